@@ -1,0 +1,110 @@
+"""An async, plugin-based hardware runtime."""
+
+import importlib
+from types import ModuleType
+
+from hwrt import bricks, graph, hardware
+from hwrt.bricks import Brick, TokenBudget
+from hwrt.hardware import (
+    AsyncHardwareOperation,
+    HardwareBackend,
+    HardwareDevice,
+    HardwareOperation,
+    HardwareScheduler,
+    JobStatus,
+    Placement,
+)
+from hwrt.hardware.discovery import DeviceReport
+from hwrt.runtime.config import Config
+from hwrt.runtime.job import Job
+from hwrt.runtime.program import Program
+from hwrt.runtime.result import TokenResult
+from hwrt.runtime.runtime import Runtime
+from hwrt.values.arrays import convert
+from hwrt.values.dtypes import Array, DType
+from hwrt.values.errors import (
+    AssertionFailedError,
+    BrickError,
+    BudgetExceededError,
+    ComputeError,
+    ConfigError,
+    ContextLengthError,
+    DeviceError,
+    DeviceLostError,
+    DeviceUnavailableError,
+    DoubleFreeError,
+    HandleError,
+    HwrtError,
+    InvalidInputError,
+    JobCancelledError,
+    MissingExtraError,
+    ModelError,
+    OutOfMemoryError,
+    RuntimeStateError,
+    TraceError,
+    UnsupportedError,
+    UseAfterFreeError,
+    UseAfterResetError,
+    WrongDeviceError,
+)
+from hwrt.values.memory import Tensor
+from hwrt.values.spec import Spec
+from hwrt.values.version import VERSION as __version__
+
+__all__ = [
+    "Array",
+    "AssertionFailedError",
+    "AsyncHardwareOperation",
+    "Brick",
+    "BrickError",
+    "BudgetExceededError",
+    "ComputeError",
+    "Config",
+    "ConfigError",
+    "ContextLengthError",
+    "DType",
+    "DeviceError",
+    "DeviceLostError",
+    "DeviceReport",
+    "DeviceUnavailableError",
+    "DoubleFreeError",
+    "HandleError",
+    "HardwareBackend",
+    "HardwareDevice",
+    "HardwareOperation",
+    "HardwareScheduler",
+    "HwrtError",
+    "InvalidInputError",
+    "Job",
+    "JobCancelledError",
+    "JobStatus",
+    "MissingExtraError",
+    "ModelError",
+    "OutOfMemoryError",
+    "Placement",
+    "Program",
+    "Runtime",
+    "RuntimeStateError",
+    "Spec",
+    "Tensor",
+    "TokenBudget",
+    "TokenResult",
+    "TraceError",
+    "UnsupportedError",
+    "UseAfterFreeError",
+    "UseAfterResetError",
+    "WrongDeviceError",
+    "__version__",
+    "bricks",
+    "convert",
+    "graph",
+    "hardware",
+]
+
+_LOADED_ON_ACCESS = ("llm",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LOADED_ON_ACCESS:
+        return importlib.import_module(f"hwrt.{name}")
+    raise AttributeError(f"module 'hwrt' has no attribute {name!r}")

@@ -1,0 +1,112 @@
+"""Statements about a brick's output, and how each is checked."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hwrt.bricks.budget import TokenBudget
+from hwrt.bricks.comparison import Mismatch, compare, first_index
+from hwrt.values.arrays import widen
+from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.errors import AssertionFailedError, BudgetExceededError, describe, require
+from hwrt.values.spec import Spec
+
+if TYPE_CHECKING:
+    from hwrt.bricks.base import Brick
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One run of a brick, as host arrays."""
+
+    brick: "Brick"
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    precision: DType = float32
+    us_per_token: float = 0.0
+    budget: TokenBudget = field(default_factory=TokenBudget)
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """A named check on a run. A sampled one is costly, and is made on a share of the runs only."""
+
+    name: str
+    find: Callable[[Evidence], Mismatch | None] = field(repr=False)
+    sampled: bool = False
+
+    def check(self, evidence: Evidence) -> None:
+        """Raise a `BrickError` that says where the run first breaks this assertion."""
+        if mismatch := self.find(evidence):
+            raise AssertionFailedError(self.name, mismatch.expected, mismatch.found, mismatch.index)
+
+
+def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> Assertion:
+    """The output agrees with the float64 reference, by default within the brick's own tolerance."""
+    require(tolerance is None or 0 <= tolerance < math.inf, f"tolerance {tolerance} must be finite and ≥ 0")
+
+    def find(run: Evidence) -> Mismatch | None:
+        inputs = [widen(array, np.float64) for array in run.inputs]
+        limit = tolerance
+        if limit is None:
+            limit = run.brick.tolerance(*map(Spec.of, run.inputs), precision=run.precision)
+        with np.errstate(all="ignore"):
+            expected, scale = run.brick.evaluate(*inputs), run.brick.term_size(*inputs)
+        for found, right in zip(run.outputs, expected, strict=True):
+            if mismatch := compare(widen(found, np.float64), right, limit, scale):
+                return mismatch
+        return None
+
+    return Assertion("equiv_scalar", find, sampled)
+
+
+def _every_element(name: str, expected: str, holds: Callable[[Array], Array]) -> Assertion:
+    def find(run: Evidence) -> Mismatch | None:
+        for output in run.outputs:
+            values = widen(output, np.float32)
+            if (index := first_index(np.asarray(~holds(values)))) is not None:
+                return Mismatch(expected, str(values[index]), index)
+        return None
+
+    return Assertion(name, find)
+
+
+def no_nan() -> Assertion:
+    return _every_element("no_nan", "no NaN", lambda values: ~np.isnan(values))
+
+
+def no_inf() -> Assertion:
+    return _every_element("no_inf", "no infinity", lambda values: ~np.isinf(values))
+
+
+def bounds(min: float, max: float) -> Assertion:
+    """Every value lies in [min, max]. NaN does not."""
+    require(min <= max, f"bounds({min}, {max}) holds no value")
+    return _every_element("bounds", f"a value in [{min}, {max}]", lambda x: (x >= min) & (x <= max))
+
+
+def budget_met() -> Assertion:
+    """The run stays within its budget."""
+
+    def find(run: Evidence) -> None:
+        if not run.budget.is_met(run.us_per_token):
+            raise BudgetExceededError(run.budget.us_per_token, run.us_per_token)
+
+    return Assertion("budget_met", find)
+
+
+def custom(name: str, predicate: Callable[..., object]) -> Assertion:
+    """`predicate(*outputs)` is true, or is an array that is true everywhere."""
+
+    def find(run: Evidence) -> Mismatch | None:
+        try:
+            holds = np.asarray(predicate(*run.outputs), dtype=bool)
+        except Exception as error:
+            return Mismatch("true", describe(error))
+        index = first_index(np.asarray(~holds))
+        return None if index is None else Mismatch("true", "false", index or None)
+
+    return Assertion(name, find)

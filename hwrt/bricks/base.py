@@ -1,0 +1,133 @@
+"""The base of every brick."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from hwrt.bricks.assertions import Assertion, equiv_scalar
+from hwrt.bricks.budget import Cost, TokenBudget
+from hwrt.bricks.symbol import recorder
+from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.errors import ComputeError, HwrtError, InvalidInputError, TraceError, describe
+from hwrt.values.spec import Spec
+
+
+@dataclass(frozen=True)
+class BrickVerification:
+    """Whether a brick is fit to run: for each check its name, whether it passed, and a remark."""
+
+    checks: tuple[tuple[str, bool, str], ...]
+
+    @property
+    def is_valid(self) -> bool:
+        return all(passed for _, passed, _ in self.checks)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{'pass' if ok else 'FAIL'} {name}: {remark}" for name, ok, remark in self.checks)
+
+
+class Brick(ABC):
+    """One operation with its parameters.
+
+    Subclass it as a frozen dataclass, with two methods; the rest has defaults.
+
+    - `infer(*specs)` returns the output's `Spec`, or a tuple of them, and refuses inputs that do not fit.
+    - `reference(*arrays)` is the specification, in NumPy. It gets floats as float64 when it judges a
+      kernel, and as float32 when `simd` runs it.
+
+    A fused brick may add `expand(*symbols)`, which builds the same result from simpler bricks.
+    """
+
+    if TYPE_CHECKING:  # Each brick names its own inputs, so no one signature fits them all.
+        infer: Callable[..., Any]
+        reference: Callable[..., Any]
+    else:
+
+        @abstractmethod
+        def infer(self, *inputs): ...
+
+        @abstractmethod
+        def reference(self, *inputs): ...
+
+    expand: Any = None
+
+    writes: ClassVar[tuple[int, ...]] = ()
+    """Positions of the inputs that the brick changes in place. Each must be a `Tensor`."""
+
+    assertions: Sequence[Assertion] = (equiv_scalar(sampled=True),)
+
+    budget: TokenBudget | None = None
+    """`None` derives a budget from `cost` and the device."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def __call__(self, *inputs: Any, name: str | None = None) -> Any:
+        """Apply the brick inside a traced function. `name` names the node in errors and reports."""
+        active = recorder.get()
+        if active is None:
+            raise TraceError(
+                f"{self.name} was called outside a traced function. "
+                "Use `await rt.run(brick, *inputs)`, or `await rt.capture(function, *inputs)`"
+            )
+        return active.record(self, inputs, name)
+
+    def cost(self, *inputs: Spec) -> Cost:
+        """The work in one run: by default, the bytes of the inputs and outputs."""
+        return Cost(bytes=sum(spec.nbytes for spec in (*inputs, *self.output_specs(*inputs))))
+
+    def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
+        """The relative error allowed to a kernel whose arithmetic has `precision`."""
+        rounding = max((spec.dtype.epsilon for spec in self.output_specs(*inputs)), default=0.0)
+        return precision.epsilon * (32 + self.reduction_length(*inputs) / 2) + rounding
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        """How many terms are summed into one output element."""
+        return 1
+
+    def term_size(self, *inputs: Array) -> Array | None:
+        """The size of those terms, for a brick whose outputs may all cancel to near zero."""
+        return None
+
+    def verify(self) -> BrickVerification:
+        names = ", ".join(assertion.name for assertion in self.assertions)
+        budget = self.budget
+        return BrickVerification(
+            (
+                ("assertions", bool(names), names or "the brick has none"),
+                ("budget", True, "derived from the brick's cost")
+                if budget is None
+                else ("budget", budget.us_per_token > 0, f"{budget.us_per_token:g} µs a token"),
+            )
+        )
+
+    def can_run(self) -> bool:
+        return self.verify().is_valid
+
+    def output_specs(self, *inputs: Spec) -> tuple[Spec, ...]:
+        """What `infer` gives, always as a tuple, and failing only with an `InvalidInputError`."""
+        try:
+            outputs = self.infer(*inputs)
+        except Exception as error:
+            specs = ", ".join(map(str, inputs))
+            raise InvalidInputError(f"{self.name}({specs}): {describe(error)}") from error
+        outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+        if not all(isinstance(output, Spec) for output in outputs):
+            raise InvalidInputError(f"{self.name}.infer must return a Spec or a tuple of them, not {outputs}")
+        return outputs
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        """What `reference` gives, always as a tuple of arrays, and failing only with an `HwrtError`."""
+        try:
+            outputs = self.reference(*inputs)
+            if outputs is None:
+                return ()
+            return tuple(map(np.asarray, outputs)) if isinstance(outputs, tuple) else (np.asarray(outputs),)
+        except (HwrtError, MemoryError):
+            raise
+        except Exception as error:
+            raise ComputeError(f"{self.name}.reference raised {describe(error)}") from error

@@ -1,0 +1,54 @@
+"""Rotary position embedding, in two steps so that all layers share one table of angles."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from hwrt.bricks.base import Brick
+from hwrt.bricks.operands import require_floats, require_integers
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import require
+from hwrt.values.spec import Spec
+
+
+@dataclass(frozen=True)
+class RopeAngles(Brick):
+    """The cosine and the sine of each position times each frequency."""
+
+    def infer(self, positions: Spec, frequencies: Spec) -> tuple[Spec, Spec]:
+        require_integers(positions=positions)
+        require_floats(frequencies=frequencies)
+        require(positions.ndim == frequencies.ndim == 1, "positions and frequencies must be vectors")
+        table = Spec((*positions.shape, *frequencies.shape))
+        return table, table
+
+    def reference(self, positions: Array, frequencies: Array) -> tuple[Array, Array]:
+        angles = np.outer(positions.astype(np.float64), frequencies)
+        return np.cos(angles), np.sin(angles)
+
+
+@dataclass(frozen=True)
+class Rope(Brick):
+    """Rotate pairs of values in each head of `x`, which is (rows, heads * head_dim).
+
+    `cos` and `sin` are (rows, head_dim / 2). Hugging Face checkpoints pair a head's two halves, and
+    GGUF files pair neighbours.
+    """
+
+    pairs: Literal["halves", "neighbours"] = "halves"
+
+    def infer(self, x: Spec, cos: Spec, sin: Spec) -> Spec:
+        require(self.pairs in ("halves", "neighbours"), f"pairs is {self.pairs!r}, not halves or neighbours")
+        require_floats(x=x, cos=cos, sin=sin)
+        require(x.ndim == cos.ndim == 2 and cos.shape == sin.shape, "x, cos and sin must be matrices")
+        require(x.shape[0] == cos.shape[0], "x, cos and sin must have the same rows")
+        require(cos.shape[1] and x.shape[1] % (2 * cos.shape[1]) == 0, "a row must hold whole heads")
+        return Spec(x.shape)
+
+    def reference(self, x: Array, cos: Array, sin: Array) -> Array:
+        rows, half = cos.shape
+        head, axis = ((2, half), 2) if self.pairs == "halves" else ((half, 2), 3)
+        first, second = np.moveaxis(x.reshape(rows, x.shape[1] // (2 * half), *head), axis, 0)
+        cos, sin = cos[:, None], sin[:, None]
+        return np.stack([first * cos - second * sin, second * cos + first * sin], axis).reshape(x.shape)

@@ -1,0 +1,35 @@
+"""Replace a fused brick by the simpler ones that it stands for."""
+
+from hwrt.graph.graph import Node
+from hwrt.graph.tracing import Tracer
+from hwrt.values.errors import TraceError
+
+
+def expand(node: Node) -> tuple[Node, ...]:
+    """The nodes of `node.brick.expand`, wired to the node's own inputs and outputs.
+
+    The last one takes the node's name, and the others are named under it.
+    """
+    tracer = Tracer()
+    returned = tracer.call(node.brick.expand, node.inputs)
+    if returned is None:
+        returned = ()
+    results = [tracer.value_of(leaf) for leaf in (returned if isinstance(returned, tuple) else (returned,))]
+
+    expected, found = [value.spec for value in node.outputs], [value.spec for value in results]
+    if found != expected:
+        raise TraceError(f"{node.brick.name}.expand gives {found}, but its infer gives {expected}")
+    made = {value for part in tracer.nodes for value in part.outputs}
+    if len(made.intersection(results)) != len(results):
+        raise TraceError(f"each output of {node.brick.name}.expand must be the result of a brick of its own")
+
+    renamed = dict(zip(results, node.outputs, strict=True))
+    return tuple(
+        Node(
+            node.name if part is tracer.nodes[-1] else f"{node.name}/{part.name}",
+            part.brick,
+            tuple(renamed.get(value, value) for value in part.inputs),
+            tuple(renamed.get(value, value) for value in part.outputs),
+        )
+        for part in tracer.nodes
+    )

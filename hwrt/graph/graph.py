@@ -1,0 +1,78 @@
+"""Values, nodes and graphs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from hwrt.bricks.base import Brick
+from hwrt.values.dtypes import Array
+from hwrt.values.memory import Tensor
+from hwrt.values.spec import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An edge of a graph. Values compare by identity, and keep it through expansion and splitting."""
+
+    spec: Spec
+    constant: Tensor | Array | Spec | None = None
+    """What the traced function closed over. A `Spec` stands in for a tensor that is not made yet."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One brick, applied."""
+
+    name: str
+    brick: Brick
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.brick.name}({', '.join(map(str, self.input_specs))})"
+
+    @cached_property
+    def input_specs(self) -> tuple[Spec, ...]:
+        return tuple(value.spec for value in self.inputs)
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        """The inputs that the brick changes in place."""
+        return tuple(self.inputs[position] for position in self.brick.writes)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(spec.ragged is not None for spec in self.input_specs)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order in which they must run."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def constants(self) -> tuple[Value, ...]:
+        used = (*(value for node in self.nodes for value in node.inputs), *self.outputs)
+        return tuple(dict.fromkeys(value for value in used if value.is_constant))
+
+    @cached_property
+    def written(self) -> frozenset[Value]:
+        return frozenset(value for node in self.nodes for value in node.written)
+
+    def expiring(self) -> list[list[Value]]:
+        """For each node, the intermediate values that nothing needs once it has run."""
+        last_use: dict[Value, int] = {}
+        for index, node in enumerate(self.nodes):
+            last_use |= {value: index for value in node.inputs if value in last_use}
+            last_use |= dict.fromkeys(node.outputs, index)
+        expiring: list[list[Value]] = [[] for _ in self.nodes]
+        for value, index in last_use.items():
+            if value not in self.outputs:
+                expiring[index].append(value)
+        return expiring

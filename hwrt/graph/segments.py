@@ -1,0 +1,73 @@
+"""Give each node a device, and cut the graph where the device changes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from hwrt.graph.expansion import expand
+from hwrt.graph.graph import Graph, Node
+from hwrt.values.errors import TraceError
+
+Supports = Callable[[Node], str | None]
+"""`None` if a device can run the node, else the reason why it cannot."""
+
+MAX_EXPANSION_DEPTH = 32
+
+
+class Segment(NamedTuple):
+    """Neighbouring nodes that run on one device, as a graph of their own."""
+
+    device_id: str
+    graph: Graph
+
+
+@dataclass
+class Assignment:
+    """Nodes with their devices, in order, and a line for each node that found none."""
+
+    placed: list[tuple[str, Node]] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+
+
+def assign(nodes: Sequence[Node], devices: Mapping[str, Supports], depth: int = 0) -> Assignment:
+    """Give each node to the first of `devices` that can run it, as it is or expanded."""
+    if depth > MAX_EXPANSION_DEPTH:
+        raise TraceError(f"{nodes[0].brick.name} is nested in more than {MAX_EXPANSION_DEPTH} expansions")
+    assignment = Assignment()
+    for node in nodes:
+        outcome = _assign_node(node, devices, depth)
+        assignment.placed += outcome.placed
+        assignment.refused += outcome.refused
+    return assignment
+
+
+def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Assignment:
+    reasons, parts = [], None
+    for device_id, supports in devices.items():
+        reason = supports(node)
+        if reason is None:
+            return Assignment([(device_id, node)])
+        reasons.append(reason if len(devices) == 1 else f"{device_id}: {reason}")
+        if node.brick.expand is not None:
+            parts = parts or expand(node)
+            outcome = assign(parts, {device_id: supports}, depth + 1)
+            if not outcome.refused or len(devices) == 1:
+                return outcome
+    if parts is not None:
+        return assign(parts, devices, depth + 1)
+    return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
+
+
+def split(graph: Graph, placed: Sequence[tuple[str, Node]]) -> tuple[Segment, ...]:
+    """Cut the placed nodes into segments, each with the values that cross its border."""
+    runs = [(key, tuple(node for _, node in run)) for key, run in groupby(placed, lambda pair: pair[0])]
+    needed_later, segments = set(graph.outputs), []
+    for device_id, nodes in reversed(runs):
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        used = dict.fromkeys(value for node in nodes for value in node.inputs)
+        inputs = tuple(value for value in used if value not in made and not value.is_constant)
+        outputs = tuple(value for value in made if value in needed_later)
+        segments.append(Segment(device_id, Graph(inputs, nodes, outputs)))
+        needed_later.update(inputs)
+    return tuple(reversed(segments))

@@ -1,0 +1,152 @@
+"""Turn a plain function of bricks into a graph, by calling it on symbols."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from hwrt.bricks.base import Brick
+from hwrt.bricks.symbol import Symbol, recorder
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.values.arrays import as_array
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe
+from hwrt.values.memory import Tensor
+from hwrt.values.spec import Spec
+
+MAX_NODES = 200_000
+
+
+class Trace(NamedTuple):
+    """A graph, and what its function returned, with the index of an output in place of each array."""
+
+    graph: Graph
+    returned: Any
+
+    def arrange(self, outputs: Sequence[Any]) -> Any:
+        """The graph's outputs as the array, tuple, list or dict that the function returned."""
+        return _map_leaves(self.returned, outputs.__getitem__)
+
+
+def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str] | None = None) -> Trace:
+    """Trace `function`, passing the inputs as keywords if they have `names`."""
+    tracer = Tracer()
+    inputs = tuple(map(Value, specs))
+    outputs: list[Value] = []
+
+    def add_output(leaf: Any) -> int:
+        outputs.append(tracer.value_of(leaf))
+        return len(outputs) - 1
+
+    returned = _map_leaves(tracer.call(function, inputs, names), add_output)
+    return Trace(Graph(inputs, _needed(tracer.nodes, outputs), tuple(outputs)), returned)
+
+
+def array_identity(array: Array) -> Hashable:
+    """Equal for two views of the same elements, for as long as both are alive."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+class Tracer:
+    """Records the bricks that a function calls."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._values: dict[Hashable, Value] = {}
+        self._names: Counter[str] = Counter()
+
+    def call(
+        self, function: Callable[..., Any], inputs: Sequence[Value], names: Sequence[str] | None = None
+    ) -> Any:
+        symbols = [self._symbol_for(value) for value in inputs]
+        token = recorder.set(self)
+        try:
+            return function(*symbols) if names is None else function(**dict(zip(names, symbols, strict=True)))
+        except HwrtError:
+            raise
+        except Exception as error:
+            raise TraceError(f"tracing {name_of(function)} failed: {describe(error)}") from error
+        finally:
+            recorder.reset(token)
+
+    def record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
+        if not brick.can_run():
+            raise BrickError(f"{brick.name} fails its verification, so it cannot run:\n{brick.verify()}")
+        if len(self.nodes) >= MAX_NODES:
+            raise TraceError(f"a graph may have at most {MAX_NODES:,} nodes")
+        values = tuple(map(self.value_of, inputs))
+        outputs = tuple(map(Value, _infer(brick, [value.spec for value in values])))
+        self.nodes.append(Node(self._unique(name or brick.name), brick, values, outputs))
+        symbols = tuple(map(self._symbol_for, outputs))
+        return symbols[0] if len(symbols) == 1 else symbols or None
+
+    def value_of(self, operand: Any) -> Value:
+        """The value behind a symbol, or a constant for anything else."""
+        if isinstance(operand, Symbol):
+            if operand not in self._values:
+                raise TraceError(f"a traced {operand.spec} was kept from another trace, and used in this one")
+            return self._values[operand]
+        if isinstance(operand, Spec):
+            return Value(operand, operand)
+        if isinstance(operand, Tensor):
+            return self._values.setdefault(operand, Value(operand.spec, operand))
+        array = as_array(operand)
+        return self._values.setdefault(array_identity(array), Value(Spec.of(array), array))
+
+    def _symbol_for(self, value: Value) -> Symbol:
+        symbol = Symbol(value.spec)
+        self._values[symbol] = value
+        return symbol
+
+    def _unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
+
+
+def name_of(work: Callable[..., Any]) -> str:
+    return work.name if isinstance(work, Brick) else getattr(work, "__name__", type(work).__name__)
+
+
+def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:
+    """The brick's output specs, each marked with the ragged axis that its rows follow.
+
+    Bricks know nothing of ragged rows. So each axis is given one more row, to see what moves.
+    """
+    plain = [spec if spec.ragged is None else replace(spec, ragged=None) for spec in inputs]
+    outputs = list(brick.output_specs(*plain))
+    for axis in dict.fromkeys(spec.ragged for spec in inputs if spec.ragged is not None):
+        rows = next(spec.shape[0] for spec in inputs if spec.ragged == axis)
+        grown = [p.with_rows(rows + 1) if s.ragged == axis else p for s, p in zip(inputs, plain, strict=True)]
+        refusal = f"{brick.name}({', '.join(map(str, inputs))}) does not work for every count of {axis!r}"
+        try:
+            moved = brick.output_specs(*grown)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{refusal}: {error}") from None
+        for index, (before, after) in enumerate(zip(outputs, moved, strict=True)):
+            if after.shape == before.shape:
+                continue
+            if before.ragged or before.shape[0] != rows or after != before.with_rows(rows + 1):
+                raise InvalidInputError(f"{refusal}: only the first axis of its output can be ragged")
+            outputs[index] = replace(before, ragged=axis)
+    return outputs
+
+
+def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
+    """The nodes that an output, or a write in place, depends on."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.brick.writes or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if tree is None:
+        return None
+    if isinstance(tree, tuple | list):
+        items = (_map_leaves(item, change) for item in tree)
+        return getattr(type(tree), "_make", type(tree))(items)  # a named tuple keeps its names
+    if isinstance(tree, Mapping):
+        return {key: _map_leaves(item, change) for key, item in tree.items()}
+    return change(tree)

@@ -1,0 +1,67 @@
+"""The hardware layer: all that a backend imports, beside `hwrt.bricks` and `hwrt.graph`."""
+
+from hwrt.hardware.allocations import Allocations
+from hwrt.hardware.backend import DriverBackend
+from hwrt.hardware.driver import Driver, Executable, Kernel
+from hwrt.hardware.hooks import API_VERSION, hookimpl
+from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
+from hwrt.hardware.protocols import (
+    AsyncHardwareOperation,
+    HardwareBackend,
+    HardwareDevice,
+    HardwareOperation,
+    HardwareScheduler,
+)
+from hwrt.hardware.records import (
+    DeviceStatus,
+    HardwareCapabilities,
+    HardwareConfig,
+    HardwareMetrics,
+    HardwareType,
+    JobStatus,
+    Launch,
+    MemoryUsage,
+    OperationHandle,
+    Placement,
+    SchedulerStatistics,
+    Survey,
+)
+from hwrt.values.memory import DeviceMemory, MemoryType
+from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
+from hwrt.values.settings import Section
+
+__all__ = [
+    "API_VERSION",
+    "Allocations",
+    "AsyncHardwareOperation",
+    "DeviceMemory",
+    "DeviceStatus",
+    "Driver",
+    "DriverBackend",
+    "Executable",
+    "HardwareBackend",
+    "HardwareCapabilities",
+    "HardwareConfig",
+    "HardwareDevice",
+    "HardwareMetrics",
+    "HardwareOperation",
+    "HardwareScheduler",
+    "HardwareType",
+    "JobStatus",
+    "Kernel",
+    "Launch",
+    "MemoryType",
+    "MemoryUsage",
+    "OperationHandle",
+    "OperationRequirements",
+    "PerformanceRequirements",
+    "Placement",
+    "SchedulerStatistics",
+    "Section",
+    "Survey",
+    "hookimpl",
+    "host_cores",
+    "host_memory",
+    "host_zeros",
+    "processor_name",
+]

@@ -1,0 +1,151 @@
+"""The few blocking calls behind a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.graph.memory_plan import plan_memory
+from hwrt.hardware.records import DeviceStatus, HardwareCapabilities, HardwareConfig, HardwareType
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe
+from hwrt.values.memory import MemoryType
+from hwrt.values.settings import Section
+from hwrt.values.spec import Spec
+
+Buffer = TypeVar("Buffer")
+
+Kernel = Callable[..., object]
+"""Called with a node's input buffers and then its output buffers, which it fills."""
+
+
+class Executable(ABC, Generic[Buffer]):
+    """A linked graph."""
+
+    held_bytes: int = 0
+    """Scratch memory that it holds until `close`."""
+    transient_bytes: int = 0
+    """The most scratch memory that it allocates during a run."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        """Run to the end, and return a new buffer for each output. Unless `keep`, they go to `take`."""
+
+    def close(self) -> None:
+        """Release what linking made."""
+
+
+class Driver(ABC, Generic[Buffer]):
+    """Subclass this, and the core supplies the async device: a thread, a queue, handles and accounting.
+
+    All calls may block, and come one at a time on the device's thread, except for `count`, `supports`
+    and `status`. Buffers are opaque to the core. Raise `UnsupportedError`, `OutOfMemoryError` or
+    `DeviceLostError` where they apply; any other exception fails that one call.
+    """
+
+    hardware_type: ClassVar[HardwareType] = HardwareType.CPU
+    memory_type: ClassVar[MemoryType] = MemoryType.HOST
+    options: ClassVar[type[Section]] = Section
+    """The backend's section of the config."""
+    operations: ClassVar[Collection[str]] = ()
+    """The names of the bricks that it has kernels for."""
+
+    capabilities: HardwareCapabilities
+
+    @classmethod
+    def count(cls, options: Any) -> int:
+        """How many devices there are. With none, raise `DeviceUnavailableError` with the reason."""
+        return 1
+
+    def __init__(self, config: HardwareConfig) -> None:
+        """Open the device."""
+        self.config = config
+
+    def close(self) -> None:
+        """Close the device. Its buffers and executables have been released."""
+
+    @abstractmethod
+    def supports(self, node: Node) -> str | None:
+        """`None` if the driver can run `node`, else the reason. Pure, and called from any thread."""
+
+    @abstractmethod
+    def allocate(self, spec: Spec) -> Buffer:
+        """A buffer of zeros."""
+
+    def free(self, buffer: Buffer) -> None:
+        """Release a buffer. The default leaves it to the garbage collector."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, array: Array, at: int) -> None:
+        """Copy `array` over the rows from `at` on. It fits, and has the buffer's dtype and rank."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer) -> Array:
+        """A copy of the whole buffer."""
+
+    def lower(self, node: Node) -> Kernel:
+        """The kernel for a supported node. A driver implements either this or `link`."""
+        raise UnsupportedError(f"{type(self).__name__} implements neither `lower` nor `link`")
+
+    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> Executable[Buffer]:
+        """Make a graph ready to run. The default calls each node's kernel in turn."""
+        return KernelSequence(self, graph, constants)
+
+    def borrow(self, array: Array) -> Buffer:
+        """A buffer with the array's values, which one run reads. A host driver can avoid the copy."""
+        buffer = self.allocate(Spec.of(array))
+        try:
+            self.write(buffer, array, 0)
+        except BaseException:
+            self.free(buffer)
+            raise
+        return buffer
+
+    def take(self, buffer: Buffer) -> Array:
+        """Read a buffer that is freed next. A host driver can avoid the copy."""
+        return self.read(buffer)
+
+    def footprint(self, spec: Spec) -> int:
+        """The bytes that a buffer of `spec` takes."""
+        return spec.nbytes
+
+    def status(self) -> DeviceStatus:
+        """What sensors tell: temperature, power and utilization. Quick, and called from any thread."""
+        return DeviceStatus(online=True)
+
+
+class KernelSequence(Executable[Buffer]):
+    """Runs a graph node by node, and frees each intermediate buffer after its last use."""
+
+    def __init__(self, driver: Driver[Buffer], graph: Graph, constants: Mapping[Value, Buffer]) -> None:
+        self._driver, self._graph, self._constants = driver, graph, dict(constants)
+        self._steps = list(zip(graph.nodes, map(driver.lower, graph.nodes), graph.expiring(), strict=True))
+        self.transient_bytes = plan_memory(graph).size
+
+    def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        given = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
+        made: dict[Value, Buffer] = {}
+        try:
+            for node, kernel, expired in self._steps:
+                for value in node.outputs:
+                    made[value] = self._driver.allocate(value.spec.live(rows))
+                buffers = [made[v] if v in made else given[v] for v in (*node.inputs, *node.outputs)]
+                _call(kernel, buffers, node)
+                for value in expired:
+                    self._driver.free(made.pop(value))
+            return [made.pop(value) for value in self._graph.outputs]
+        finally:
+            for buffer in made.values():
+                self._driver.free(buffer)
+
+
+def _call(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:
+    try:
+        kernel(*buffers)
+    except HwrtError as error:
+        error.args = (f"{node.name}: {error}",)
+        raise
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ComputeError(f"{node}: {describe(error)}") from error

@@ -1,0 +1,203 @@
+"""A driver, with the handles, checks and counts that every device needs. It lives on one thread."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from hwrt.graph.graph import Graph, Value
+from hwrt.hardware.allocations import Allocations
+from hwrt.hardware.driver import Driver, Executable
+from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, MemoryUsage
+from hwrt.values.arrays import as_plain
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import HandleError, InvalidInputError, OutOfMemoryError, UnsupportedError, require
+from hwrt.values.memory import DeviceMemory, MemoryType
+from hwrt.values.spec import Spec
+
+
+@dataclass
+class _Stored:
+    buffer: Any
+    spec: Spec
+
+
+@dataclass
+class _Linked:
+    executable: Executable[Any]
+    graph: Graph
+    constants: tuple[DeviceMemory, ...]
+    checked_at: int
+    """The count of removals at which all constants were last known to be live."""
+
+
+class Ledger:
+    """Checks each call before the driver sees it, so a driver never meets a dead or misfit buffer."""
+
+    def __init__(self, driver_type: type[Driver[Any]], config: HardwareConfig) -> None:
+        self._driver_type, self._config = driver_type, config
+        self._allocations = Allocations[_Stored | _Linked](config.device_id)
+        self._opened = time.perf_counter()
+        self._done = self._failed = self._bytes_moved = 0
+        self._busy_s = 0.0
+        self.driver = driver_type(config)
+        size = self.driver.capabilities.memory_size
+        self._limit = config.memory_limit or (size and size // config.processes)
+
+    def close(self) -> None:
+        with ExitStack() as steps:  # Each step runs even if one before it fails, as on a lost device.
+            steps.callback(self.driver.close)
+            for entry in reversed(self._allocations.clear()):
+                steps.callback(self._release, entry)
+
+    def reopen(self) -> None:
+        self.driver = self._driver_type(self._config)
+
+    def memory_usage(self) -> MemoryUsage:
+        used = self._allocations.used
+        return MemoryUsage(self._limit, used, self._limit and self._limit - used)
+
+    def metrics(self) -> HardwareMetrics:
+        elapsed, runs = time.perf_counter() - self._opened, self._done + self._failed
+        return HardwareMetrics(
+            operations_done=self._done,
+            operations_failed=self._failed,
+            operations_per_s=self._done / elapsed,
+            latency_us=1e6 * self._busy_s / runs if runs else 0.0,
+            bytes_moved=self._bytes_moved,
+            utilization=self._busy_s / elapsed,
+        )
+
+    def allocate(self, spec: Spec) -> DeviceMemory:
+        if spec.dtype not in self.driver.capabilities.dtypes:
+            raise UnsupportedError(f"{self._config.device_id} cannot hold {spec.dtype}")
+        require(spec.ragged is None, f"a tensor cannot be ragged, but {spec} is")
+        self._require_room(self.driver.footprint(spec))
+        return self._store(self.driver.allocate(spec), spec)
+
+    def free(self, *memories: DeviceMemory) -> None:
+        for memory in memories:
+            self._release(self._allocations.remove(memory))
+
+    def write(self, memory: DeviceMemory, array: Array, at: int) -> None:
+        stored, array = self._stored(memory), as_plain(array)
+        target, source = stored.spec, Spec.of(array)
+        require(
+            (source.dtype, source.ndim, source.shape[1:]) == (target.dtype, target.ndim, target.shape[1:]),
+            f"cannot write {source} into {target}: the dtype and all axes but the first must match",
+        )
+        rows, room = (source.shape or (1,))[0], (target.shape or (1,))[0]
+        require(0 <= at <= room - rows, f"{rows} rows at {at} do not fit {target}")
+        if target.ndim == 1:
+            require(at % target.dtype.block == 0, f"{at} is inside a block of {target}")
+        self.driver.write(stored.buffer, array, at)
+        self._bytes_moved += array.nbytes
+
+    def read(self, memory: DeviceMemory) -> Array:
+        array = self.driver.read(self._stored(memory).buffer)
+        self._bytes_moved += array.nbytes
+        return array
+
+    def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
+        buffers = {value: self._buffer_for(value.spec, constants[value]) for value in graph.constants}
+        executable = self.driver.link(graph, buffers)
+        try:
+            self._require_room(executable.held_bytes)
+        except OutOfMemoryError:
+            executable.close()
+            raise
+        linked = _Linked(executable, graph, tuple(constants.values()), self._allocations.removals)
+        return self._allocations.add(linked, executable.held_bytes, MemoryType.CACHE)
+
+    def launch(
+        self,
+        memory: DeviceMemory,
+        inputs: Sequence[Array | DeviceMemory],
+        rows: dict[str, int],
+        keep: bool,
+        on_start: Callable[[], None],
+    ) -> Launch:
+        on_start()
+        start = time.perf_counter()
+        try:
+            outputs = self._run(self._linked(memory), inputs, rows, keep)
+        except BaseException:
+            self._failed += 1
+            raise
+        finally:
+            seconds = time.perf_counter() - start
+            self._busy_s += seconds
+        self._done += 1
+        return Launch(outputs, 1e6 * seconds)
+
+    def _run(
+        self, linked: _Linked, inputs: Sequence[Array | DeviceMemory], rows: dict[str, int], keep: bool
+    ) -> tuple[Array | DeviceMemory, ...]:
+        graph, driver = linked.graph, self.driver
+        specs = [value.spec.live(rows) for value in graph.outputs]
+        self._require_room(linked.executable.transient_bytes + sum(map(driver.footprint, specs)))
+        buffers, temporary = [], []
+        try:
+            for value, given in zip(graph.inputs, inputs, strict=True):
+                spec = value.spec.live(rows)
+                if spec.shape > value.spec.shape:
+                    raise InvalidInputError(f"{spec} has more rows than {value.spec}")
+                if isinstance(given, DeviceMemory):
+                    buffers.append(self._buffer_for(spec, given))
+                    continue
+                if Spec.of(given) != spec or value in graph.written:
+                    raise InvalidInputError(f"an array of {Spec.of(given)} cannot stand for this {spec}")
+                temporary.append(driver.borrow(as_plain(given)))
+                buffers.append(temporary[-1])
+                self._bytes_moved += given.nbytes
+            results = linked.executable.run(buffers, rows, keep)
+            if keep:
+                return tuple(map(self._store, results, specs))
+            temporary += results
+            self._bytes_moved += sum(spec.nbytes for spec in specs)
+            return tuple(map(driver.take, results))
+        finally:
+            for buffer in temporary:
+                driver.free(buffer)
+
+    def _store(self, buffer: Any, spec: Spec) -> DeviceMemory:
+        return self._allocations.add(
+            _Stored(buffer, spec), self.driver.footprint(spec), self.driver.memory_type
+        )
+
+    def _stored(self, memory: DeviceMemory) -> _Stored:
+        entry = self._allocations.get(memory)
+        if not isinstance(entry, _Stored):
+            raise HandleError("this handle is a linked graph, not a tensor")
+        return entry
+
+    def _buffer_for(self, spec: Spec, memory: DeviceMemory) -> Any:
+        stored = self._stored(memory)
+        if stored.spec != spec:
+            raise InvalidInputError(f"the graph needs {spec}, but the tensor is {stored.spec}")
+        return stored.buffer
+
+    def _linked(self, memory: DeviceMemory) -> _Linked:
+        entry = self._allocations.get(memory)
+        if not isinstance(entry, _Linked):
+            raise HandleError("this handle is a tensor, not a linked graph")
+        if entry.checked_at != self._allocations.removals:
+            for constant in entry.constants:
+                self._allocations.get(constant)
+            entry.checked_at = self._allocations.removals
+        return entry
+
+    def _release(self, entry: _Stored | _Linked) -> None:
+        if isinstance(entry, _Stored):
+            self.driver.free(entry.buffer)
+        else:
+            entry.executable.close()
+
+    def _require_room(self, size: int) -> None:
+        used = self._allocations.used
+        if self._limit is not None and used + size > self._limit:
+            raise OutOfMemoryError(
+                f"{self._config.device_id} needs {size:,} more bytes, "
+                f"but {used:,} of its {self._limit:,} are in use"
+            )

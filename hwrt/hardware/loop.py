@@ -1,0 +1,50 @@
+"""The two things that hwrt needs from an event loop and anyio does not offer.
+
+anyio's call from a thread waits for the loop, which would stall a device behind a busy server. Its
+task groups must be left by the task that entered them, which a runtime that is opened in one
+callback and closed in another cannot do.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio.lowlevel
+
+logger = logging.getLogger("hwrt")
+
+
+class Loop:
+    """The event loop that was running when this object was made: asyncio, uvloop or trio."""
+
+    def __init__(self) -> None:
+        self._native: Any = anyio.lowlevel.current_token().native_token
+        self._is_asyncio = isinstance(self._native, asyncio.AbstractEventLoop)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def call_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """Call `function` on the loop. Safe from any thread, and from a finalizer."""
+        schedule = self._native.call_soon_threadsafe if self._is_asyncio else self._native.run_sync_soon
+        with contextlib.suppress(RuntimeError):  # The loop has ended, so nobody is waiting.
+            schedule(function, *args)
+
+    def spawn(self, function: Callable[..., Awaitable[object]], *args: Any) -> None:
+        """Run `function` in a task that no caller's cancellation reaches. Call it on the loop."""
+
+        async def task() -> None:
+            try:
+                await function(*args)
+            except Exception:
+                logger.exception("a background task failed")
+
+        if self._is_asyncio:
+            handle = self._native.create_task(task())
+            self._tasks.add(handle)
+            handle.add_done_callback(self._tasks.discard)
+        else:
+            import trio
+
+            trio.lowlevel.spawn_system_task(task, context=contextvars.copy_context())

@@ -1,0 +1,164 @@
+"""The values that the hardware protocols take and give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hwrt.values.dtypes import BUILT_IN, Array, DType, float32
+from hwrt.values.memory import DeviceMemory
+from hwrt.values.requirements import OperationRequirements
+
+
+class HardwareType(str):
+    """`CPU`, `GPU`, or any name that a plugin brings, such as `HardwareType("npu")`."""
+
+    CPU: ClassVar["HardwareType"]
+    GPU: ClassVar["HardwareType"]
+
+
+HardwareType.CPU = HardwareType("cpu")
+HardwareType.GPU = HardwareType("gpu")
+
+
+@dataclass(frozen=True)
+class HardwareCapabilities:
+    """What a device is and can do. `None` is a figure that it does not know."""
+
+    name: str
+    dtypes: frozenset[DType] = BUILT_IN
+    """What its memory can hold."""
+    precision: DType = float32
+    """The precision of its arithmetic, from which tolerances follow."""
+    memory_size: int | None = None
+    compute_units: int = 1
+    bandwidth: float | None = None
+    """Bytes a second."""
+    throughput: float | None = None
+    """Arithmetic operations a second."""
+    features: frozenset[str] = frozenset()
+    """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
+    no Python per node) and "vector" (it has vector units)."""
+
+
+@dataclass(frozen=True)
+class HardwareConfig:
+    """How to open one device."""
+
+    device_id: str
+    memory_limit: int | None = None
+    queue_depth: int = 64
+    options: Any = None
+    """What the backend's `validate_config` returned."""
+    processes: int = 1
+    """How many processes share the machine. Default threads and memory are divided by it."""
+    cache_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class HardwareMetrics:
+    """Totals and means since the device was opened."""
+
+    operations_done: int = 0
+    operations_failed: int = 0
+    operations_per_s: float = 0.0
+    latency_us: float = 0.0
+    bytes_moved: int = 0
+    """Between the host and the device, both ways."""
+    utilization: float = 0.0
+
+
+@dataclass(frozen=True)
+class MemoryUsage:
+    """In bytes. `total` is the limit in force; it and `free` are `None` if there is none."""
+
+    total: int | None
+    used: int
+    free: int | None
+    fragmentation: float | None = None
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    """A device at this moment. What cannot be read is `None`."""
+
+    online: bool
+    busy: bool = False
+    error: str | None = None
+    memory_usage: MemoryUsage | None = None
+    temperature: float | None = None
+    """Degrees Celsius."""
+    power_consumption: float | None = None
+    """Watts."""
+    utilization: float | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one run of a linked graph gave."""
+
+    outputs: tuple[Array | DeviceMemory, ...]
+    run_us: float
+
+
+class JobStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(eq=False)
+class OperationHandle:
+    """An operation that has been started."""
+
+    id: int
+    device_id: str
+    operation_name: str
+    start_time: float
+    """Seconds since the epoch."""
+    status: JobStatus = JobStatus.QUEUED
+    error: BaseException | None = None
+    """The cause, once the status is failed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What a scheduler needs to know about a call. Calls that are alike may share one, and its placement."""
+
+    name: str
+    refusals: Mapping[str, tuple[str, ...]]
+    """For each device, a line for each node that it cannot run. Empty if it can run them all."""
+    resident_bytes: Mapping[str, int] = field(default_factory=dict)
+    """How many bytes of the inputs and constants each device holds already."""
+    requirements: OperationRequirements = field(default_factory=OperationRequirements)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an operation runs, and why."""
+
+    devices: tuple[str, ...]
+    """Each node goes to the first of these that can run it. Usually there is one."""
+    reasons: tuple[str, ...]
+    """Why the first device won, then why each other one lost."""
+    fell_back: bool = False
+    """Whether some of the work leaves the device that the caller or the config asked for."""
+
+    @property
+    def device_id(self) -> str:
+        return self.devices[0]
+
+    def __str__(self) -> str:
+        return "\n".join(self.reasons)
+
+
+@dataclass(frozen=True)
+class SchedulerStatistics:
+    total_operations: int
+    operations_per_device: Mapping[str, int]
+    failed_operations: int
+    mean_scheduling_us: float
+    utilization: Mapping[str, float | None]

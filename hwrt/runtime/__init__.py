@@ -1,0 +1,1 @@
+"""The runtime: config, tensors, programs and jobs."""

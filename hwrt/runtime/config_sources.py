@@ -1,0 +1,91 @@
+"""Settings from TOML files and the environment, each with the place that it came from."""
+
+import logging
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hwrt.values.errors import ConfigError
+from hwrt.values.settings import Key, suggest
+
+logger = logging.getLogger("hwrt")
+
+CONFIG_VARIABLE = "HWRT_CONFIG"
+MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 16
+
+
+@dataclass
+class Layers:
+    """Tables laid over one another. The later wins, key by key, and keys have no case."""
+
+    table: dict[str, Any] = field(default_factory=dict)
+    sources: dict[Key, str] = field(default_factory=dict)
+
+    def add(self, table: Mapping[str, Any], source: str) -> None:
+        self._merge(self.table, table, (), source)
+
+    def add_file(self, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) > MAX_FILE_BYTES:
+                raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a config")
+            table = tomllib.loads("\n".join(data.decode("utf-8-sig").replace("\r\n", "\n").split("\r")))
+        except OSError as error:
+            raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        self.add(table, str(path))
+
+    def add_environment(self, top_level_keys: Collection[str]) -> None:
+        if "processes" not in self.table and (workers := os.environ.get("WEB_CONCURRENCY")):
+            self.add({"processes": workers}, "WEB_CONCURRENCY")
+        for name, text in os.environ.items():
+            if not name.startswith("HWRT_") or name == CONFIG_VARIABLE or not text.strip():
+                continue
+            *tables, key = name.removeprefix("HWRT_").lower().split("__")
+            if not tables and key not in top_level_keys:
+                # No error: Kubernetes sets HWRT_PORT and the like for a service that is named hwrt.
+                logger.warning("%s is ignored, as it is no setting. %s", name, suggest(key, top_level_keys))
+                continue
+            setting = {key: _parse_variable(name, text.strip())}
+            for table in reversed(tables):
+                setting = {table: setting}
+            self.add(setting, name)
+
+    def source_of(self, key: Key) -> str | None:
+        """Where `key` was set, or else the nearest table around it."""
+        return next((self.sources[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.sources), None)
+
+    def _merge(self, target: dict[str, Any], table: Mapping[str, Any], path: Key, source: str) -> None:
+        if len(path) > MAX_DEPTH:
+            raise ConfigError(f"{source}: tables are nested more than {MAX_DEPTH} deep")
+        seen = set()
+        for spelling, value in table.items():
+            name = str(spelling).lower()
+            key = (*path, name)
+            if name in seen:
+                raise ConfigError(f"{source}: {'.'.join(key)} is set twice, in different letter case")
+            seen.add(name)
+            if not isinstance(value, Mapping):
+                target[name], self.sources[key] = value, source
+                continue
+            if not isinstance(target.get(name), dict):
+                target[name], self.sources[key] = {}, source
+            self._merge(target[name], value, key, source)
+
+
+def _parse_variable(name: str, text: str) -> Any:
+    """A list is written as in TOML. Anything else is text, which its setting converts."""
+    if not text.startswith("["):
+        return text
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        raise ConfigError(f'{name} is {text!r}, which is not a list such as ["cpu", "simd"]') from None

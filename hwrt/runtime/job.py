@@ -1,0 +1,73 @@
+"""One run of a program, in the background."""
+
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
+
+import anyio
+
+from hwrt.hardware.records import JobStatus, OperationHandle
+from hwrt.runtime.result import TokenResult
+from hwrt.runtime.session import Session
+from hwrt.values.errors import JobCancelledError
+
+_ids = itertools.count(1)
+
+Run = Callable[[Callable[[], None]], Awaitable[TokenResult]]
+"""Placed work. It calls its argument, from any thread, as each of its parts leaves a queue."""
+
+
+class Job(OperationHandle):
+    """Await it for the result, read its `status`, or `cancel` it.
+
+    Cancelling a task that awaits the job leaves the job running, since others may await it too.
+    """
+
+    def __init__(self, session: Session, name: str, device_id: str, run: Run) -> None:
+        super().__init__(next(_ids), device_id, name, time.time())
+        self._loop = session.loop
+        self._result: TokenResult | None = None
+        self._ended = anyio.Event()
+        self._scope = session.spawn(lambda: self._drive(run))
+
+    def __await__(self) -> Generator[Any, None, TokenResult]:
+        return self._outcome().__await__()
+
+    def cancel(self) -> bool:
+        """Give up on the job, unless it has ended. A kernel that has started runs on, unseen."""
+        self._scope.cancel()
+        return self._end(JobStatus.CANCELLED)
+
+    async def _outcome(self) -> TokenResult:
+        await self._ended.wait()
+        if self._result is not None:
+            return self._result
+        raise self.error or JobCancelledError(f"job {self.id} ({self.operation_name}) was cancelled")
+
+    async def _drive(self, run: Run) -> None:
+        try:
+            result = await run(self._on_start)
+            if self._end(JobStatus.COMPLETED):
+                self._result, self.device_id = result, result.device_id
+        except Exception as error:
+            if self._end(JobStatus.FAILED):
+                self.error = error
+        finally:
+            self._end(JobStatus.CANCELLED)
+
+    def _on_start(self) -> None:
+        if self.status is JobStatus.CANCELLED:
+            raise JobCancelledError("the job was cancelled while it was queued")
+        self._loop.call_soon(self._mark_running)
+
+    def _mark_running(self) -> None:
+        if self.status is JobStatus.QUEUED:
+            self.status = JobStatus.RUNNING
+
+    def _end(self, status: JobStatus) -> bool:
+        if self._ended.is_set():
+            return False
+        self.status = status
+        self._ended.set()
+        return True

@@ -1,0 +1,75 @@
+"""Conversions of host arrays, between what users bring and what devices hold."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hwrt.values.dtypes import Array, DType
+from hwrt.values.errors import InvalidInputError, describe
+from hwrt.values.spec import Spec
+
+
+def as_array(value: Any) -> Array:
+    """View an array, a DLPack producer, a number or a nested list as a NumPy array."""
+    if type(value) is np.ndarray:
+        return value
+    if np.ma.is_masked(value):
+        raise InvalidInputError("a masked array would lose its mask; pass array.filled(...) instead")
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"cannot read a {type(value).__name__} as an array: {describe(error)}"
+        ) from error
+    if array.dtype.kind in "OSU":
+        raise InvalidInputError(
+            f"expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
+        )
+    return array
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a device can take the array as it is: contiguous, aligned, and in one of hwrt's dtypes."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype == Spec.of(array).dtype.storage
+
+
+def as_plain(array: Array) -> Array:
+    return array if is_plain(array) else convert(array, DType.of(array.dtype))
+
+
+def convert(values: Any, dtype: DType | DTypeLike) -> Array:
+    """`values` as a contiguous host array of `dtype`, which may be a block format such as "q8_0".
+
+    Rounding is allowed. A value beyond the dtype's range, or a float for an integer, is an error.
+    """
+    array, target = as_array(values), DType.of(dtype)
+    if array.dtype == target.storage:
+        return np.require(array, requirements=["C", "A"])
+    array = unpack(array)
+    if target.encode is not None:
+        blocks = (*Spec(array.shape, target).storage_shape, target.block)
+        return target.encode(convert(array, "float32").reshape(blocks))
+    if not target.is_float and DType.of(array.dtype).is_float:
+        raise InvalidInputError(f"{array.dtype} values cannot be held as {target}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(target.storage, order="C")
+    if not np.can_cast(array.dtype, target.storage):
+        lost = np.isinf(converted) & np.isfinite(array) if target.is_float else converted != array
+        if lost.any():
+            raise InvalidInputError(f"the {array.dtype} value {array[lost].flat[0]} does not fit {target}")
+    return converted
+
+
+def unpack(array: Array) -> Array:
+    """The float32 values of an array of blocks. Any other array is returned as it is."""
+    decode = DType.of(array.dtype).decode
+    return array if decode is None else decode(array).reshape(Spec.of(array).shape)
+
+
+def widen(array: Array, floats: DTypeLike) -> Array:
+    """The array as a reference takes it: floats of any format as `floats`, integers as they are."""
+    return unpack(array).astype(floats, copy=False) if DType.of(array.dtype).is_float else array

@@ -1,0 +1,61 @@
+"""Validation of settings, with errors that name the key, the value and the nearest valid key."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from hwrt.values.errors import ConfigError
+
+Key = tuple[str, ...]
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Name = Annotated[str, AnyCase]
+
+
+class SettingError(ConfigError):
+    """A fault in one setting. `source` is the file or variable that it came from, once that is known."""
+
+    def __init__(self, key: Key, problem: str, source: str | None = None) -> None:
+        super().__init__(f"{f'{source}: ' if source else ''}{'.'.join(key)} {problem}")
+        self.key, self.problem = key, problem
+
+
+class Section(BaseModel):
+    """A table of settings that refuses unknown keys. A backend's options derive from it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, table: Mapping[str, Any]) -> Self:
+        """Validate `table`, and raise a `ConfigError` for its first fault."""
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            raise explain(error, cls) from None
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> SettingError:
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    key = tuple(part for part in fault["loc"] if isinstance(part, str))
+    if fault["type"] == "extra_forbidden":
+        return SettingError(key, f"is not a known key. {suggest(key[-1], _keys_at(model, key[:-1]))}")
+    if fault["type"] == "missing":
+        return SettingError(key, "is missing")
+    return SettingError(key, f"cannot be {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}")
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    choices = sorted(valid)
+    if not choices:
+        return "There are none here."
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0)[0]
+    return f"The nearest is {nearest!r}, of: {', '.join(choices)}."
+
+
+def _keys_at(annotation: Any, path: Key) -> Iterable[str]:
+    for part in path:
+        fields = getattr(annotation, "model_fields", None)
+        annotation = fields[part].annotation if fields else get_args(annotation)[-1]  # a dict's values
+    return getattr(annotation, "model_fields", ())

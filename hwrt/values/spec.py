@@ -1,0 +1,102 @@
+"""What is known of an array before it has values."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.errors import InvalidInputError
+
+
+@dataclass(frozen=True, init=False, repr=False, slots=True)
+class Spec:
+    """A shape and a dtype.
+
+    With `ragged`, the first axis is a capacity: each run brings its own count of live rows, up to
+    `shape[0]`, and all arrays whose axis has the same name bring the same count.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    ragged: str | None
+    size: int = field(init=False, compare=False)
+    nbytes: int = field(init=False, compare=False)
+    _hash: int = field(init=False, compare=False)
+
+    def __init__(
+        self, shape: Iterable[int], dtype: DType | DTypeLike = float32, ragged: str | None = None
+    ) -> None:
+        try:
+            sizes = tuple(map(operator.index, shape))
+        except TypeError:
+            raise InvalidInputError(f"a shape is a sequence of integers, not {shape!r}") from None
+        dtype = DType.of(dtype)
+        if sizes and min(sizes) < 0:
+            raise InvalidInputError(f"shape {sizes} has a negative size")
+        if dtype.block > 1 and (not sizes or sizes[-1] % dtype.block):
+            raise InvalidInputError(f"{dtype} needs a last axis divisible by {dtype.block}, not {sizes}")
+        if ragged is not None and len(sizes) < (2 if dtype.block > 1 else 1):
+            raise InvalidInputError(f"{dtype}{list(sizes)} has no rows, so it cannot be ragged")
+        size = math.prod(sizes)
+        fields = {"shape": sizes, "dtype": dtype, "ragged": ragged, "size": size}
+        fields |= {
+            "nbytes": size // dtype.block * dtype.storage.itemsize,
+            "_hash": hash((sizes, dtype, ragged)),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.shape, self.dtype, self.ragged)
+
+    @staticmethod
+    def of(array: Array) -> "Spec":
+        """The spec of the values that a host array stands for."""
+        return _of_array(array.shape, array.dtype)
+
+    def __repr__(self) -> str:
+        sizes = [str(size) for size in self.shape]
+        if self.ragged is not None:
+            sizes[0] = f"{self.ragged}≤{sizes[0]}"
+        return f"{self.dtype}[{', '.join(sizes)}]"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def storage_shape(self) -> tuple[int, ...]:
+        """The shape of the host array, whose last axis counts blocks."""
+        if self.dtype.block == 1:
+            return self.shape
+        return (*self.shape[:-1], self.shape[-1] // self.dtype.block)
+
+    def with_rows(self, rows: int, ragged: str | None = None) -> "Spec":
+        return _with_rows(self, rows, ragged)
+
+    def live(self, rows: dict[str, int]) -> "Spec":
+        """The plain spec of the live rows, given the count of each ragged axis."""
+        return self if self.ragged is None else _with_rows(self, rows[self.ragged], None)
+
+
+# Every run asks for the same few specs, and finding one is far cheaper than checking it again.
+
+
+@functools.lru_cache(4096)
+def _of_array(shape: tuple[int, ...], storage: np.dtype[Any]) -> Spec:
+    dtype = DType.of(storage)
+    return Spec((*shape[:-1], shape[-1] * dtype.block) if shape else shape, dtype)
+
+
+@functools.lru_cache(4096)
+def _with_rows(spec: Spec, rows: int, ragged: str | None) -> Spec:
+    return Spec((rows, *spec.shape[1:]), spec.dtype, ragged)
