@@ -1,0 +1,84 @@
+"""The driver of `cpu`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hwrt.graph import Graph, Node, Value
+from hwrt.hardware import (
+    Driver,
+    HardwareCapabilities,
+    HardwareConfig,
+    Section,
+    host_cores,
+    host_memory,
+    processor_name,
+)
+from hwrt.values.dtypes import Array
+from hwrt.values.settings import AnyCase
+from hwrt.values.spec import Spec
+from hwrt_cpu import isa, library, lowering
+from hwrt_cpu.buffers import Buffer
+from hwrt_cpu.executable import CpuExecutable, Machine
+
+
+class CpuOptions(Section):
+    """The `[backends.cpu]` table."""
+
+    threads: int | None = Field(None, ge=1, le=1024)
+    """By default, the cores that the process may use, divided by `processes`."""
+    isa: Annotated[Literal["scalar", "avx2", "avx512bw", "avx512", "neon"], AnyCase] | None = None
+    """The widest vector path to use."""
+
+
+class CpuDriver(Driver[Buffer]):
+    options = CpuOptions
+    operations = tuple(brick.__name__ for brick in lowering.LOWERINGS)
+
+    @classmethod
+    def count(cls, options: CpuOptions) -> int:
+        library.load()
+        return 1
+
+    def __init__(self, config: HardwareConfig) -> None:
+        super().__init__(config)
+        options: CpuOptions = config.options or CpuOptions.parse({})
+        threads = options.threads or max(1, host_cores() // config.processes)
+        context = library.load().hwrt_open(threads)
+        if not context:
+            raise MemoryError("cannot start its threads")
+        path, kernels = isa.choose(context, options.isa)
+        self._machine = Machine(context, kernels)
+        self.capabilities = HardwareCapabilities(
+            f"{processor_name()} ({path})",
+            memory_size=host_memory(),
+            compute_units=threads,
+            features=frozenset({"ragged", "compiled", path, *([] if path == "scalar" else ["vector"])}),
+        )
+
+    def close(self) -> None:
+        context, self._machine.context = self._machine.context, 0
+        if context:
+            library.load().hwrt_close(context)
+
+    def supports(self, node: Node) -> str | None:
+        return lowering.refusal(node)
+
+    def allocate(self, spec: Spec) -> Buffer:
+        return Buffer.zeros(spec)
+
+    def write(self, buffer: Buffer, array: Array, at: int) -> None:
+        buffer.write(array, at)
+
+    def read(self, buffer: Buffer) -> Array:
+        return buffer.read()
+
+    def borrow(self, array: Array) -> Buffer:
+        return Buffer(Spec.of(array), array)
+
+    def take(self, buffer: Buffer) -> Array:
+        return buffer.array
+
+    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> CpuExecutable:
+        return CpuExecutable(self._machine, graph, constants)

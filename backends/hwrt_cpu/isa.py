@@ -1,0 +1,64 @@
+"""Choose the widest vector path that this processor has, and that gives right answers on it."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from hwrt import bricks
+from hwrt.graph.tracing import trace
+from hwrt.values.arrays import convert
+from hwrt.values.dtypes import Array
+from hwrt.values.spec import Spec
+from hwrt_cpu import library
+from hwrt_cpu.buffers import Buffer
+from hwrt_cpu.executable import CpuExecutable, Machine
+
+logger = logging.getLogger("hwrt.cpu")
+
+# Narrowest first. `avx512bw` is AVX-512 without VNNI.
+PATHS = ("scalar", "avx2", "avx512bw", "avx512")
+
+
+def choose(context: int, cap: str | None) -> tuple[str, int]:
+    """The path's name and its table of kernels. No NEON kernels are built, so that cap leaves `scalar`."""
+    allowed = PATHS if cap is None else PATHS[: PATHS.index(cap) + 1] if cap in PATHS else PATHS[:1]
+    scalar = library.load().hwrt_kernels(b"scalar")
+    for name in reversed(allowed[1:]):
+        if kernels := library.load().hwrt_kernels(name.encode()):
+            pairs = zip(probe(Machine(context, kernels)), probe(Machine(context, scalar)), strict=True)
+            if all(np.abs(found - right).max() <= 1e-4 * np.abs(right).max() for found, right in pairs):
+                return name, kernels
+            logger.warning(
+                "cpu's %s kernels disagree with its scalar ones on this processor, so it steps down", name
+            )
+    return "scalar", scalar
+
+
+def probe(machine: Machine) -> list[Array]:
+    """The results of a tiny program that uses every vector primitive."""
+    x, weight = (
+        np.sin(np.arange(7 * 64.0) ** 2).reshape(7, 64),
+        np.cos(np.arange(40 * 64.0) ** 2).reshape(40, 64),
+    )
+    arrays = [
+        convert(x, "float32"),
+        *(convert(weight, dtype) for dtype in ("q8_0", "float16", "bfloat16")),
+        np.zeros((1, 1, 64, 16), np.float16),
+        np.zeros((1, 1, 16, 64), np.float16),
+        np.arange(7, dtype=np.int32),
+        np.zeros(7, np.int32),
+        np.zeros((1, 1), np.int32),
+    ]
+
+    def program(x: Any, q8: Any, half: Any, brain: Any, *cache: Any) -> Any:
+        bricks.StoreKv()(x, x, *cache)
+        return (
+            bricks.Linear()(x, q8),
+            bricks.GatedLinear()(x, half, brain),
+            bricks.PagedAttention()(x, *cache),
+        )
+
+    buffers = [Buffer(Spec.of(array), array) for array in arrays]
+    graph = trace(program, [buffer.spec for buffer in buffers]).graph
+    return [output.array for output in CpuExecutable(machine, graph, {}).run(buffers, {}, False)]

@@ -1,0 +1,74 @@
+// The inner loop of every float product: rows of A against panels of B, each 16 columns wide.
+//
+// An output is one chain of multiply-adds in the order of the depth, whatever the tile that it falls
+// in, so its bits do not depend on the other rows.
+#pragma once
+
+#include "../kernel.h"
+#include "../vector/vector.h"
+
+enum { FLOAT_TILE_ROWS = 6, PREFETCH_BYTES = 512 };
+
+typedef struct {
+    const float *a;
+    int64_t a_stride;  // floats from one row to the next
+    const char *b;
+    DType dtype;
+    int64_t b_step, b_panel;  // bytes from one depth to the next, and from one panel to the next
+    int64_t depth;
+    float *c;
+    int64_t c_stride;
+    bool accumulate;  // add the product to C, rather than store it
+} FloatProduct;
+
+INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const DType dtype, const int rows,
+                       const int panels) {
+    const float *a = p->a + row * p->a_stride;
+    const char *b = p->b + panel * p->b_panel;
+    vf sum[FLOAT_TILE_ROWS][STREAMS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
+
+    for (int64_t k = 0; k < p->depth; k++) {
+        vf weights[STREAMS];
+        UNROLL for (int n = 0; n < panels; n++) {
+            prefetch(b + k * p->b_step + n * p->b_panel, PREFETCH_BYTES);
+            weights[n] = vf_load_as(dtype, b + k * p->b_step + n * p->b_panel);
+        }
+        UNROLL for (int r = 0; r < rows; r++) {
+            const vf x = vf_splat(a[r * p->a_stride + k]);
+            UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_fma(x, weights[n], sum[r][n]);
+        }
+    }
+
+    float *const c = p->c + row * p->c_stride + panel * LANES;
+    const int64_t c_stride = p->c_stride;
+    const bool accumulate = p->accumulate;
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int n = 0; n < panels; n++) {
+            float *to = c + r * c_stride + n * LANES;
+            vf_store(to, accumulate ? vf_add(vf_load(to), sum[r][n]) : sum[r][n]);
+        }
+}
+
+INLINE void float_tiles(const FloatProduct *p, int64_t rows, int64_t panel, const DType dtype, const int panels) {
+    int64_t row = 0;
+    for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS) float_tile(p, row, panel, dtype, FLOAT_TILE_ROWS, panels);
+    UNROLL for (int rest = 1; rest < FLOAT_TILE_ROWS; rest++)
+        if (rows - row == rest) float_tile(p, row, panel, dtype, rest, panels);
+}
+
+INLINE void float_panels(const FloatProduct *p, int64_t rows, int64_t panels, const DType dtype) {
+    int64_t panel = 0;
+    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS) float_tile(p, 0, panel, dtype, 1, STREAMS);
+    if (PANELS_AT_ONCE > 1)
+        for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE) float_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
+    for (; panel < panels; panel++) float_tiles(p, rows, panel, dtype, 1);
+}
+
+// Writes `rows` rows of `16 * panels` columns.
+static void float_product(const FloatProduct *p, int64_t rows, int64_t panels) {
+    if (p->dtype == F32) float_panels(p, rows, panels, F32);
+    else if (p->dtype == F16) float_panels(p, rows, panels, F16);
+    else float_panels(p, rows, panels, BF16);
+}

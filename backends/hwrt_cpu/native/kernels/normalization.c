@@ -1,0 +1,102 @@
+// Softmax, LogSoftmax and RmsNorm.
+#include "convert.h"
+#include "exponentiate.h"
+
+// The input is seen as (outer, length, inner), with the axis in the middle.
+typedef struct {
+    const float *x;
+    float *out;
+    int64_t length, inner;
+    bool logarithm;
+} Softmax;
+
+static void softmax_rows_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Softmax *job = context;
+    const int64_t length = job->length;
+    for (int64_t row = begin; row < end; row++) {
+        const float *x = job->x + row * length;
+        float *restrict out = job->out + row * length, largest;
+        const float sum = exponentiate(x, length, out, &largest), log_sum = logf(sum);
+        if (job->logarithm)
+            for (int64_t i = 0; i < length; i++) out[i] = x[i] - largest - log_sum;
+        else
+            for (int64_t i = 0; i < length; i++) out[i] /= sum;
+    }
+}
+
+// An item is 16 neighbouring columns, one in each lane.
+static void softmax_columns_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Softmax *job = context;
+    const int64_t inner = job->inner, strips = ceil_div(inner, LANES), span = job->length * inner;
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t column = item % strips * LANES, lanes = inner - column;
+        const float *x = job->x + item / strips * span + column;
+        float *out = job->out + item / strips * span + column;
+        vf peak = vf_splat(-INFINITY), sum = vf_splat(0);
+        for (int64_t i = 0; i < span; i += inner) peak = vf_max(peak, vf_load_part(x + i, lanes, 0));
+        for (int64_t i = 0; i < span; i += inner) {
+            const vf weight = vf_exp(vf_sub(vf_load_part(x + i, lanes, 0), peak));
+            vf_store_part(out + i, lanes, weight);
+            sum = vf_add(sum, weight);
+        }
+        float logs[LANES];
+        vf_store(logs, sum);
+        for (int lane = 0; job->logarithm && lane < LANES; lane++) logs[lane] = logf(logs[lane]);
+        for (int64_t i = 0; i < span; i += inner) {
+            const vf result = job->logarithm
+                                  ? vf_sub(vf_sub(vf_load_part(x + i, lanes, 0), peak), vf_load(logs))
+                                  : vf_div(vf_load_part(out + i, lanes, 0), sum);
+            vf_store_part(out + i, lanes, result);
+        }
+    }
+}
+
+static void normalize(Context *context, const Tensor *operands, int axis, bool logarithm) {
+    const Tensor *x = &operands[0];
+    Softmax job = {as_floats(context, x), (float *)operands[1].data, x->shape[axis], 1, logarithm};
+    if (!job.x || !x->size) return;
+    for (int later = axis + 1; later < x->rank; later++) job.inner *= x->shape[later];
+    const int64_t outer = x->size / job.length / job.inner;
+    if (axis == x->rank - 1)
+        parallel_for(context->pool, outer, grain_for(job.length), softmax_rows_task, &job);
+    else
+        parallel_for(context->pool, outer * ceil_div(job.inner, LANES), grain_for(LANES * job.length),
+                     softmax_columns_task, &job);
+}
+
+static void softmax(Context *context, const Tensor *operands, double axis) {
+    normalize(context, operands, (int)axis, false);
+}
+static void log_softmax(Context *context, const Tensor *operands, double axis) {
+    normalize(context, operands, (int)axis, true);
+}
+
+typedef struct {
+    const float *x, *weight;
+    float *out;
+    int64_t width;
+    float eps;
+} RmsNorm;
+
+static void rms_norm_task(void *context, int64_t begin, int64_t end, int thread) {
+    const RmsNorm *job = context;
+    const int64_t width = job->width;
+    for (int64_t row = begin; row < end; row++) {
+        const float *x = job->x + row * width;
+        vf squares = vf_splat(0);
+        for (int64_t i = 0; i < width; i += LANES) {
+            const vf value = vf_load_part(x + i, width - i, 0);
+            squares = vf_fma(value, value, squares);
+        }
+        const float scale = 1 / sqrtf(vf_sum(squares) / (float)width + job->eps);
+        float *restrict out = job->out + row * width;
+        for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * job->weight[i];
+    }
+}
+
+static void rms_norm(Context *context, const Tensor *operands, double eps) {
+    RmsNorm job = {as_floats(context, &operands[0]), as_floats(context, &operands[1]),
+                   (float *)operands[2].data, operands[1].size, (float)eps};
+    if (!context->fault.kind && job.width)
+        parallel_for(context->pool, operands[0].size / job.width, grain_for(job.width), rms_norm_task, &job);
+}

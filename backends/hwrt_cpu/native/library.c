@@ -1,0 +1,118 @@
+// The functions that Python calls. A whole program runs in one call, so it runs without the GIL.
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel.h"
+#include "panels.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+extern const NamedKernel kernels_scalar[], kernels_avx2[], kernels_avx512bw[], kernels_avx512[];
+
+// Temporaries are kept for the next run, up to this size each.
+enum { KEPT_BYTES = 8 << 20 };
+
+#ifdef HWRT_SANITIZE
+static const bool EXACT_TEMPORARIES = true;  // so that the sanitizer sees where each ends
+#else
+static const bool EXACT_TEMPORARIES = false;
+#endif
+
+static void drop_temporary(Context *context, int index) {
+    free(context->temporaries[index].data);
+    context->temporaries[index].data = NULL;
+    context->temporaries[index].size = 0;
+}
+
+void *temporary(Context *context, int64_t bytes) {
+    const int index = context->temporaries_used++;
+    const size_t size = (size_t)round_up(max(bytes, 1), ALIGNMENT);
+    if (index < MAX_TEMPORARIES && (EXACT_TEMPORARIES || size > context->temporaries[index].size)) {
+        drop_temporary(context, index);
+        context->temporaries[index].data = aligned_alloc(ALIGNMENT, size);
+        if (context->temporaries[index].data) context->temporaries[index].size = size;
+    }
+    if (index < MAX_TEMPORARIES && context->temporaries[index].data) return context->temporaries[index].data;
+    context->fault = (Fault){.kind = OUT_OF_MEMORY, .value = bytes};
+    return NULL;
+}
+
+bool in_range(Context *context, int64_t index, int64_t limit) {
+    if (index >= 0 && index < limit) return true;
+    context->fault = (Fault){.kind = INDEX_OUT_OF_RANGE, .value = index, .limit = limit};
+    return false;
+}
+
+// The kernels for an instruction set, or NULL if it was not compiled or this processor lacks it.
+EXPORT const NamedKernel *hwrt_kernels(const char *isa) {
+    if (!strcmp(isa, "scalar")) return kernels_scalar;
+#ifdef HWRT_AVX2
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (!strcmp(isa, "avx2") && avx2) return kernels_avx2;
+#endif
+#ifdef HWRT_AVX512
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    if (!strcmp(isa, "avx512bw") && avx512) return kernels_avx512bw;
+    if (!strcmp(isa, "avx512") && avx512 && __builtin_cpu_supports("avx512vnni")) return kernels_avx512;
+#endif
+    return NULL;
+}
+
+// The index of a brick's kernel, which is the same for every instruction set, or -1.
+EXPORT int hwrt_find_kernel(const char *brick) {
+    for (int index = 0; kernels_scalar[index].brick; index++)
+        if (!strcmp(kernels_scalar[index].brick, brick)) return index;
+    return -1;
+}
+
+EXPORT Context *hwrt_open(int threads) {
+    Context *context = calloc(1, sizeof *context);
+    if (context && (context->pool = pool_open(threads))) return context;
+    free(context);
+    return NULL;
+}
+
+EXPORT void hwrt_close(Context *context) {
+    pool_close(context->pool);
+    for (int index = 0; index < MAX_TEMPORARIES; index++) drop_temporary(context, index);
+    free(context);
+}
+
+static Tensor resolve(const Operand *operand, const Slot *slots, const int64_t *rows) {
+    const Slot *slot = &slots[operand->slot];
+    Tensor tensor = {slot->data + operand->offset, operand->dtype, slot->packed, operand->rank, .size = 1};
+    memcpy(tensor.shape, operand->shape, sizeof tensor.shape);
+    if (operand->axis >= 0) tensor.shape[0] = max(0, min(rows[operand->axis], tensor.shape[0]));
+    for (int axis = 0; axis < tensor.rank; axis++) tensor.size *= tensor.shape[axis];
+    return tensor;
+}
+
+EXPORT void hwrt_run(Context *context, const NamedKernel *kernels, const Step *steps, int64_t count,
+                     const Slot *slots, const int64_t *rows, Fault *fault) {
+    context->fault = (Fault){0};
+    for (int64_t index = 0; index < count && !context->fault.kind; index++) {
+        const Step *step = &steps[index];
+        Tensor operands[MAX_OPERANDS];
+        for (int i = 0; i < step->count; i++) operands[i] = resolve(&step->operands[i], slots, rows);
+        context->temporaries_used = 0;
+        kernels[step->kernel].run(context, operands, step->parameter);
+        context->fault.step = index;
+    }
+    for (int index = 0; index < MAX_TEMPORARIES; index++)
+        if (context->temporaries[index].size > KEPT_BYTES) drop_temporary(context, index);
+    *fault = context->fault;
+}
+
+// Packs or unpacks, in place, `panels` panels of a matrix. `spare` has room for one.
+EXPORT void hwrt_repack(char *data, int dtype, int64_t panels, int64_t columns, int pack, char *spare) {
+    const int64_t row_bytes = bytes_of(dtype, columns);
+    for (char *panel = data; panels--; panel += LANES * row_bytes) {
+        memcpy(spare, panel, (size_t)(LANES * row_bytes));
+        for (int lane = 0; lane < LANES; lane++) {
+            if (pack)
+                pack_row(dtype, panel, lane, 0, columns, spare + lane * row_bytes);
+            else
+                unpack_row(dtype, spare, lane, 0, columns, panel + lane * row_bytes);
+        }
+    }
+}

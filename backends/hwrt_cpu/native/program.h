@@ -1,0 +1,35 @@
+// What Python hands to the library. `native.py` mirrors these types field by field.
+#pragma once
+
+#include <stdint.h>
+
+enum { MAX_RANK = 8, MAX_OPERANDS = 8 };
+
+typedef enum { F32, F16, BF16, Q8_0, I64, I32, U32, I8, U8, BOOL } DType;
+
+// A block of memory. Slots are filled in for each run, so a program holds no address of its own.
+typedef struct {
+    char *data;
+    int64_t packed;  // whether it is a matrix whose whole panels are transposed; see panels.h
+} Slot;
+
+typedef struct {
+    int32_t slot, dtype, rank;
+    int32_t axis;  // which of the run's row counts replaces shape[0], or -1
+    int64_t offset;
+    int64_t shape[MAX_RANK];
+} Operand;
+
+// One node: its inputs, then its outputs. Python has checked that their shapes fit the kernel.
+typedef struct {
+    int32_t kernel, count;
+    double parameter;
+    Operand operands[MAX_OPERANDS];
+} Step;
+
+typedef enum { NO_FAULT, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY } FaultKind;
+
+typedef struct {
+    int64_t kind, step;
+    int64_t value, limit;  // the index and its bound, or the bytes asked for
+} Fault;

@@ -1,0 +1,100 @@
+// The primitives on AVX2, with FMA and F16C. A vector is two registers.
+//
+// The byte multiply of AVX2 saturates on 8-bit values, so weights are split into even and odd bytes
+// and multiplied as 16-bit ones. A quad of activations is stored in the order 0, 2, 1, 3 to match.
+#pragma once
+
+#include <immintrin.h>
+
+enum { PANELS_AT_ONCE = 1 };
+
+typedef struct {
+    __m256 low, high;
+} vf;
+typedef struct {
+    __m256i low, high;
+} vi;
+typedef struct {
+    vi even, odd;
+} vq;
+typedef int16_t Activation;
+
+#define BOTH(operation, a, b) {operation(a.low, b.low), operation(a.high, b.high)}
+
+INLINE __m128i load_128(const void *from) { return _mm_loadu_si128((const __m128i *)from); }
+INLINE __m256i load_256(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
+
+INLINE __m256 widen_bf16(const uint16_t *from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
+}
+
+INLINE __m256 power_of_two(__m256 rounded) {
+    const __m256i exponent = _mm256_add_epi32(_mm256_castps_si256(rounded), _mm256_set1_epi32(127));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23));
+}
+
+INLINE vf vf_splat(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+INLINE vf vf_load(const float *from) { return (vf){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
+INLINE vf vf_load_f16(const uint16_t *from) {
+    return (vf){_mm256_cvtph_ps(load_128(from)), _mm256_cvtph_ps(load_128(from + 8))};
+}
+INLINE vf vf_load_bf16(const uint16_t *from) { return (vf){widen_bf16(from), widen_bf16(from + 8)}; }
+INLINE void vf_store(float *to, vf x) { _mm256_storeu_ps(to, x.low), _mm256_storeu_ps(to + 8, x.high); }
+
+INLINE void vf_store_f16(uint16_t *to, vf x) {
+    _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128((__m128i *)(to + 8), _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vf vf_add(vf a, vf b) { return (vf)BOTH(_mm256_add_ps, a, b); }
+INLINE vf vf_sub(vf a, vf b) { return (vf)BOTH(_mm256_sub_ps, a, b); }
+INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }
+INLINE vf vf_div(vf a, vf b) { return (vf)BOTH(_mm256_div_ps, a, b); }
+INLINE vf vf_max(vf a, vf b) { return (vf)BOTH(_mm256_max_ps, a, b); }
+INLINE vf vf_min(vf a, vf b) { return (vf)BOTH(_mm256_min_ps, a, b); }
+INLINE vf vf_fma(vf a, vf b, vf c) {
+    return (vf){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+INLINE vf vf_power_of_two(vf rounded) { return (vf){power_of_two(rounded.low), power_of_two(rounded.high)}; }
+
+INLINE float vf_sum(vf x) {
+    const __m256 eight = _mm256_add_ps(x.low, x.high);
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE float vf_largest(vf x) {
+    const __m256 eight = _mm256_max_ps(x.low, x.high);
+    const __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE void vf_store_activations(Activation *to, vf x) {
+    const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high));
+    const __m256i ordered = _mm256_permute4x64_epi64(packed, 0xD8);
+    _mm256_storeu_si256((__m256i *)to, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(ordered, 0xD8), 0xD8));
+}
+
+INLINE vi vi_splat(int32_t x) { return (vi){_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
+INLINE vf vi_to_floats(vi x) { return (vf){_mm256_cvtepi32_ps(x.low), _mm256_cvtepi32_ps(x.high)}; }
+
+INLINE vq vq_load(const uint8_t *from) {
+    const __m256i low = load_256(from), high = load_256(from + 32), mask = _mm256_set1_epi16(0xFF);
+    return (vq){{_mm256_and_si256(low, mask), _mm256_and_si256(high, mask)},
+                {_mm256_srli_epi16(low, 8), _mm256_srli_epi16(high, 8)}};
+}
+
+INLINE vi add_pairs(vi sum, vi weights, const Activation *pair) {
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    const vi a = vi_splat(both), products = BOTH(_mm256_madd_epi16, weights, a);
+    sum = (vi)BOTH(_mm256_add_epi32, sum, products);
+    __asm__("" : "+x"(sum.low), "+x"(sum.high));  // Else the compiler reorders the sums, and spills them.
+    return sum;
+}
+
+INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
+    return add_pairs(add_pairs(sum, w.even, a), w.odd, a + 2);
+}

@@ -1,0 +1,85 @@
+// The primitives on AVX-512 (F and BW). Without VNNI, bytes are multiplied as avx2.h describes.
+#pragma once
+
+#include <immintrin.h>
+
+enum { PANELS_AT_ONCE = 2 };
+
+typedef __m512 vf;
+typedef __m512i vi;
+
+INLINE __m256i load_256(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
+
+INLINE vf vf_splat(float x) { return _mm512_set1_ps(x); }
+INLINE vf vf_load(const float *from) { return _mm512_loadu_ps(from); }
+INLINE vf vf_load_f16(const uint16_t *from) { return _mm512_cvtph_ps(load_256(from)); }
+INLINE vf vf_load_bf16(const uint16_t *from) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16));
+}
+INLINE void vf_store(float *to, vf x) { _mm512_storeu_ps(to, x); }
+INLINE void vf_store_f16(uint16_t *to, vf x) {
+    _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
+INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
+INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
+INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float vf_sum(vf x) { return _mm512_reduce_add_ps(x); }
+INLINE float vf_largest(vf x) { return _mm512_reduce_max_ps(x); }
+
+INLINE vf vf_power_of_two(vf rounded) {
+    const vi exponent = _mm512_add_epi32(_mm512_castps_si512(rounded), _mm512_set1_epi32(127));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(exponent, 23));
+}
+
+INLINE vi vi_splat(int32_t x) { return _mm512_set1_epi32(x); }
+INLINE vf vi_to_floats(vi x) { return _mm512_cvtepi32_ps(x); }
+
+INLINE vi splat_four_bytes(const void *from) {
+    int32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vi_splat(bytes);
+}
+
+#ifdef __AVX512VNNI__
+
+typedef __m512i vq;
+typedef int8_t Activation;
+
+INLINE void vf_store_activations(Activation *to, vf x) {
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
+}
+INLINE vq vq_load(const uint8_t *from) { return _mm512_loadu_si512(from); }
+INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
+    return _mm512_dpbusd_epi32(sum, w, splat_four_bytes(a));
+}
+
+#else
+
+typedef struct {
+    vi even, odd;
+} vq;
+typedef int16_t Activation;
+
+INLINE void vf_store_activations(Activation *to, vf x) {
+    const __m256i ordered = _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x));
+    _mm256_storeu_si256((__m256i *)to, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(ordered, 0xD8), 0xD8));
+}
+
+INLINE vq vq_load(const uint8_t *from) {
+    const vi bytes = _mm512_loadu_si512(from);
+    return (vq){_mm512_and_si512(bytes, _mm512_set1_epi16(0xFF)), _mm512_srli_epi16(bytes, 8)};
+}
+
+INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(w.even, splat_four_bytes(a)));
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(w.odd, splat_four_bytes(a + 2)));
+    __asm__("" : "+v"(sum));  // Else the compiler reorders the sums, and spills them.
+    return sum;
+}
+
+#endif

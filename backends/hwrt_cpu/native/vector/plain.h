@@ -1,0 +1,95 @@
+// The primitives in portable C. This is the `scalar` path, and the definition of each primitive.
+// It takes AVX-512's tile shapes, so that their logic is tested on every machine.
+#pragma once
+
+enum { PANELS_AT_ONCE = 2 };  // how many panels a tile of several rows spans
+
+typedef struct {
+    float lane[LANES];
+} vf;
+typedef struct {
+    int32_t lane[LANES];
+} vi;
+typedef struct {
+    const uint8_t *bytes;
+} vq;                       // a quad of biased weights in each lane
+typedef int8_t Activation;  // their order within a quad is up to the instruction set
+
+#define EACH_LANE(type, value)                           \
+    type r;                                              \
+    for (int i = 0; i < LANES; i++) r.lane[i] = (value); \
+    return r
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE float from_half(uint16_t half) {
+    const uint32_t rest = (uint32_t)(half & 0x7FFF) << 13;
+    const uint32_t magnitude = rest >= 0x0F800000 ? rest | 0x7F800000 : bits_of(float_of(rest) * 0x1p112f);
+    return float_of(magnitude | (uint32_t)(half & 0x8000) << 16);
+}
+
+INLINE uint16_t to_half(float x) {
+    const uint32_t sign = bits_of(x) >> 16 & 0x8000, bits = bits_of(fabsf(x));
+    if (bits >= 0x47800000) return (uint16_t)(sign | (isnan(x) ? 0x7E00 : 0x7C00));
+    if (bits < 0x38800000) return (uint16_t)(sign | (bits_of(fabsf(x) + 0.5f) - bits_of(0.5f)));  // subnormal
+    return (uint16_t)(sign | (bits - 0x38000000 + 0xFFF + (bits >> 13 & 1)) >> 13);
+}
+
+INLINE vf vf_splat(float x) { EACH_LANE(vf, x); }
+INLINE vf vf_load(const float *from) { EACH_LANE(vf, from[i]); }
+INLINE vf vf_load_f16(const uint16_t *from) { EACH_LANE(vf, from_half(from[i])); }
+INLINE vf vf_load_bf16(const uint16_t *from) { EACH_LANE(vf, float_of((uint32_t)from[i] << 16)); }
+INLINE void vf_store(float *to, vf x) { memcpy(to, x.lane, sizeof x.lane); }
+INLINE void vf_store_f16(uint16_t *to, vf x) {
+    for (int i = 0; i < LANES; i++) to[i] = to_half(x.lane[i]);
+}
+
+INLINE vf vf_add(vf a, vf b) { EACH_LANE(vf, a.lane[i] + b.lane[i]); }
+INLINE vf vf_sub(vf a, vf b) { EACH_LANE(vf, a.lane[i] - b.lane[i]); }
+INLINE vf vf_mul(vf a, vf b) { EACH_LANE(vf, a.lane[i] * b.lane[i]); }
+INLINE vf vf_div(vf a, vf b) { EACH_LANE(vf, a.lane[i] / b.lane[i]); }
+INLINE vf vf_fma(vf a, vf b, vf c) { EACH_LANE(vf, a.lane[i] * b.lane[i] + c.lane[i]); }
+
+// Both give `b` if either is NaN.
+INLINE vf vf_max(vf a, vf b) { EACH_LANE(vf, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
+
+// 2^n, given n + ROUNDER.
+INLINE vf vf_power_of_two(vf rounded) { EACH_LANE(vf, float_of((bits_of(rounded.lane[i]) + 127) << 23)); }
+
+INLINE float vf_sum(vf x) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++) sum += x.lane[i];
+    return sum;
+}
+
+INLINE float vf_largest(vf x) {
+    float largest = x.lane[0];
+    for (int i = 1; i < LANES; i++) largest = x.lane[i] > largest ? x.lane[i] : largest;
+    return largest;
+}
+
+// Stores lanes that hold whole numbers within ±127.
+INLINE void vf_store_activations(Activation *to, vf x) {
+    for (int i = 0; i < LANES; i++) to[i] = (Activation)x.lane[i];
+}
+
+INLINE vi vi_splat(int32_t x) { EACH_LANE(vi, x); }
+INLINE vf vi_to_floats(vi x) { EACH_LANE(vf, (float)x.lane[i]); }
+INLINE vq vq_load(const uint8_t *from) { return (vq){from}; }
+
+// Adds to each lane the dot product of its quad of weights with one quad of activations.
+INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
+    const uint8_t *b = w.bytes;
+    EACH_LANE(
+        vi, sum.lane[i] + b[4 * i] * a[0] + b[4 * i + 1] * a[1] + b[4 * i + 2] * a[2] + b[4 * i + 3] * a[3]);
+}

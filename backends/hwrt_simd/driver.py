@@ -1,0 +1,109 @@
+"""The driver of `simd`. It holds every float as float32, so BLAS takes its arrays as they are."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from hwrt.graph import Node
+from hwrt.hardware import (
+    Driver,
+    HardwareCapabilities,
+    HardwareConfig,
+    Kernel,
+    host_cores,
+    host_memory,
+    host_zeros,
+)
+from hwrt.values.arrays import convert, widen
+from hwrt.values.dtypes import Array, float32
+from hwrt.values.errors import ComputeError
+from hwrt.values.spec import Spec
+
+
+@dataclass(eq=False)
+class Buffer:
+    spec: Spec
+    _values: Array | None = None
+    """Made on first use: a kernel's result replaces it, so an output never needs its zeros."""
+    blocks: Array | None = None
+    """A block format's own bytes, which rounding the values again would not always give back."""
+
+    @property
+    def values(self) -> Array:
+        if self._values is None:
+            dtype = float32 if self.spec.dtype.is_float else self.spec.dtype
+            self._values = host_zeros(Spec(self.spec.shape, dtype))
+        return self._values
+
+
+class SimdDriver(Driver[Buffer]):
+    operations = ("*",)
+
+    def __init__(self, config: HardwareConfig) -> None:
+        super().__init__(config)
+        self.capabilities = HardwareCapabilities(
+            f"NumPy {np.__version__}",
+            memory_size=host_memory(),
+            compute_units=host_cores(),
+            features=frozenset({"ragged", "vector"}),
+        )
+
+    def supports(self, node: Node) -> str | None:
+        if any(value.spec.dtype.block > 1 for value in node.written):
+            return "it cannot write a block format in place"
+        return None
+
+    def footprint(self, spec: Spec) -> int:
+        if not spec.dtype.is_float:
+            return spec.nbytes
+        return 4 * spec.size + (spec.nbytes if spec.dtype.block > 1 else 0)
+
+    def allocate(self, spec: Spec) -> Buffer:
+        blocks = host_zeros(spec) if spec.dtype.block > 1 else None
+        return Buffer(spec, blocks=blocks)
+
+    def write(self, buffer: Buffer, array: Array, at: int) -> None:
+        values = widen(array, np.float32)
+        buffer.values[slice(at, at + len(values)) if values.ndim else ()] = values
+        if buffer.blocks is not None:
+            first = at // buffer.spec.dtype.block if array.ndim == 1 else at
+            buffer.blocks[first : first + len(array)] = array
+
+    def read(self, buffer: Buffer) -> Array:
+        return (buffer.values if buffer.blocks is None else buffer.blocks).astype(buffer.spec.dtype.storage)
+
+    def borrow(self, array: Array) -> Buffer:
+        return Buffer(Spec.of(array), widen(array, np.float32))
+
+    def take(self, buffer: Buffer) -> Array:
+        held = buffer.values if buffer.blocks is None else buffer.blocks
+        return held.astype(buffer.spec.dtype.storage, copy=False)
+
+    def lower(self, node: Node) -> Kernel:
+        return partial(_run_reference, node)
+
+
+def _run_reference(node: Node, *buffers: Buffer) -> None:
+    inputs, outputs = buffers[: len(node.inputs)], buffers[len(node.inputs) :]
+    arrays = [buffer.values.view() for buffer in inputs]
+    for position, array in enumerate(arrays):
+        array.flags.writeable = position in node.brick.writes
+    with np.errstate(all="ignore"):
+        results = node.brick.evaluate(*arrays)
+        found, expected = [result.shape for result in results], [buffer.spec.shape for buffer in outputs]
+        if found != expected:
+            raise ComputeError(f"its reference gave the shapes {found}, but its infer gave {expected}")
+        for buffer, result in zip(outputs, results, strict=True):
+            _fill(buffer, result, arrays)
+
+
+def _fill(buffer: Buffer, result: Array, inputs: list[Array]) -> None:
+    dtype = buffer.spec.dtype
+    if dtype.block > 1:
+        result = buffer.blocks = convert(result, dtype)
+    else:
+        # A reference may return an input, or a view of one.
+        fresh = result.flags.writeable and result.base is None and not any(result is x for x in inputs)
+        result = result.astype(dtype.storage, order="C", copy=not fresh)
+    buffer._values = widen(result, np.float32)
