@@ -1,0 +1,3 @@
+from hwrt.cli import main
+
+main()

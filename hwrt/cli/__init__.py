@@ -1,0 +1,30 @@
+"""The `hwrt` command."""
+
+import logging
+import sys
+
+import typer
+
+from hwrt import HwrtError
+from hwrt.cli import devices, models
+from hwrt.cli.output import TerminalFormatter, note
+
+app = typer.Typer(
+    help="An async, plugin-based hardware runtime.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (devices.devices, models.run, models.score, models.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(TerminalFormatter())
+    logging.getLogger("hwrt").addHandler(handler)
+    try:
+        app(prog_name="hwrt")
+    except HwrtError as error:
+        note(f"error: {error}")
+        sys.exit(2)

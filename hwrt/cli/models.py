@@ -1,0 +1,145 @@
+"""`hwrt run`, `hwrt score` and `hwrt bench`."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import anyio
+from typer import Argument, Option
+
+import hwrt
+from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights
+from hwrt.cli.output import note, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from hwrt.llm import Model
+
+MAX_TEXT_BYTES = 64 << 20
+
+
+def run(
+    model: ModelName,
+    prompt: Annotated[str, Argument(help="What the user says.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int, Option(help="The longest answer.")] = 256,
+    temperature: Annotated[float | None, Option(help="Sample. Default: greedy.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the likeliest that reach this mass.")] = None,
+    seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    device: Device = None,
+    weights: Weights = None,
+    context: Context = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Stream a model's answer to a prompt."""
+
+    async def answer(loaded: "Model") -> None:
+        generation = loaded.generate(
+            prompt if raw else [{"role": "user", "content": prompt}],
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+        )
+        times = [time.perf_counter()]
+        async for piece in generation:
+            times.append(time.perf_counter())
+            if not json:
+                show(piece.text, end="")
+        count = len(generation.tokens)
+        rate = (count - 1) / (times[-1] - times[1]) if count > 1 else count / (time.perf_counter() - times[0])
+        if json:
+            fields = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason")
+            show_json(
+                {f: getattr(generation, f) for f in fields}
+                | {"device": loaded.device_id, "tokens_per_s": rate}
+            )
+        else:
+            show("")
+            cut = ", cut at the limit" if generation.finish_reason == "length" else ""
+            note(f"{count} tokens on {loaded.device_id}{cut}: {rate:.1f} tokens/s")
+
+    _with_model(answer, config, model, device=device, weights=weights, context=context)
+
+
+def score(
+    model: ModelName,
+    file: Annotated[Path, Argument(help="One UTF-8 text.")],
+    device: Device = None,
+    weights: Weights = None,
+    context: Context = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Measure how well a model predicts a text."""
+    text = _read_text(file)
+
+    async def report(loaded: "Model") -> None:
+        result = await loaded.score(text)
+        if json:
+            show_json({"perplexity": result.perplexity, **asdict(result), "device": loaded.device_id})
+        else:
+            show(f"{loaded.device_id}: perplexity {result.perplexity:.4f}, {len(result.tokens):,} tokens")
+
+    _with_model(report, config, model, device=device, weights=weights, context=context)
+
+
+def bench(
+    model: ModelName,
+    prompt: Annotated[int, Option(help="Tokens to prefill.")] = 512,
+    generate: Annotated[int, Option(help="Tokens to decode in each stream.")] = 128,
+    depth: Annotated[int, Option(help="Tokens in the cache before decoding.")] = 0,
+    streams: Annotated[int, Option(help="Sequences that decode together.")] = 1,
+    repeat: Annotated[int, Option(help="Each figure is the median of this many.")] = 3,
+    device: Device = None,
+    weights: Weights = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Measure a model's tokens a second."""
+    from hwrt.llm import speed
+
+    work = speed.Workload(prompt, generate, depth, streams, repeat)
+
+    async def report(loaded: "Model") -> None:
+        figures = asdict(await speed.measure(loaded, work))
+        if json:
+            show_json(figures | asdict(work) | {"device": loaded.device_id})
+        else:
+            rows = [(name.removesuffix("_tokens_per_s"), f"{value:,.1f}") for name, value in figures.items()]
+            show_table((loaded.device_id, "tokens/s"), rows)
+
+    _with_model(report, config, model, device=device, weights=weights, cache_tokens=work.cache_tokens)
+
+
+def _with_model(
+    use: Callable[["Model"], Awaitable[None]], config: Path | None, name: str, **options: Any
+) -> None:
+    from hwrt.llm import load
+
+    async def main() -> None:
+        async with hwrt.Runtime(hwrt.Config.load(config)) as rt:
+            await use(await load(rt, name, progress=True, **options))
+
+    anyio.run(main)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise hwrt.InvalidInputError(
+                f"{path} is larger than {MAX_TEXT_BYTES:,} bytes. Score it in parts."
+            )
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise hwrt.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise hwrt.InvalidInputError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None

@@ -1,0 +1,16 @@
+"""Language models, built on the runtime's public calls alone. Needs the extra `llm`."""
+
+from importlib.util import find_spec
+
+from hwrt import MissingExtraError
+
+for _module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
+    if find_spec(_module) is None:
+        raise MissingExtraError("llm", _module)
+
+from hwrt.llm.engine import Piece  # noqa: E402
+from hwrt.llm.generation import Generation, Usage  # noqa: E402
+from hwrt.llm.loading import load  # noqa: E402
+from hwrt.llm.model import Model, Score  # noqa: E402
+
+__all__ = ["Generation", "Model", "Piece", "Score", "Usage", "load"]

@@ -1,0 +1,82 @@
+"""What all decoder architectures share: their sizes, and the inputs of a forward pass."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+
+from hwrt import Array
+from hwrt.bricks import Symbol
+from hwrt.llm.rope import RopeSettings
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+FREQUENCIES = "rope.frequencies"
+
+
+class Batch(NamedTuple):
+    """One forward pass. Prefill, decode and a mixture of both differ only in these values."""
+
+    tokens: Symbol
+    positions: Symbol
+    sequences: Symbol
+    """Each row's line of the page table."""
+    page_table: Symbol
+    wanted: Symbol
+    """The rows whose logits are computed."""
+
+
+class Architecture(BaseModel):
+    """A config.json, with transformers' names and defaults."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Settings that would change the result, each with the values that are implemented."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    tie_word_embeddings: bool = False
+    rope_parameters: RopeSettings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for key, implemented in cls.only.items():
+            if config.get(key) is not None and config[key] not in implemented:
+                raise ValueError(f"{key} is {config[key]!r}, which hwrt does not implement")
+        return config | {"rope_parameters": RopeSettings.gather(config)}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_size % 2 or not self.head_size:
+            raise ValueError(f"head_dim is {self.head_size}, but rotary embedding needs pairs of values")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def computed_weights(self) -> dict[str, Array]:
+        """Constants that follow from the config."""
+        return {FREQUENCIES: self.rope_parameters.frequencies(self.head_size)}
+
+    @abstractmethod
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each tensor that it reads from the checkpoint."""
+
+    @abstractmethod
+    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]], batch: Batch) -> Symbol:
+        """The logits of the wanted rows. `cache` has the keys and the values of each layer."""

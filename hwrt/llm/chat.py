@@ -1,0 +1,103 @@
+"""A model's own chat template, rendered in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hwrt import InvalidInputError, ModelError
+from hwrt.llm.files import read_text
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    """Renders as transformers does, since that is what templates are written against."""
+
+    def __init__(
+        self, folder: Path, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
+    ) -> None:
+        self._special_tokens = special_tokens
+        self._path = folder / "chat_template.jinja"
+        if self._path.exists():
+            source: Any = read_text(self._path)
+        else:
+            self._path, source = folder / "tokenizer_config.json", tokenizer_config.get("chat_template")
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
+        self._source = source
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The text of the conversation, up to where the assistant's answer starts."""
+        template = self._template
+        try:
+            return template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **self._special_tokens,
+            )
+        except jinja2.exceptions.SecurityError as error:
+            raise ModelError(f"the chat template in {self._path} is not safe to run: {error}") from None
+        except Exception as error:
+            raise InvalidInputError(f"the model's chat template refused the messages: {error}") from error
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        if not isinstance(self._source, str) or not self._source:
+            raise ModelError(
+                f"{self._path.parent} has no chat template. Give the prompt as text (--raw in the CLI)."
+            )
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(
+            value, **{"ensure_ascii": False} | options
+        )
+        helpers = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        try:
+            return environment.from_string(self._source, globals=helpers)
+        except (jinja2.TemplateSyntaxError, RecursionError) as error:
+            raise ModelError(f"the chat template in {self._path} is not valid: {error}") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def normalize(message: object) -> dict[str, Any]:
+    """Check a message, and join content that is given as parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidInputError(f"a message is a mapping with a role and content, not {message!r:.80}")
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise InvalidInputError(
+            f"a message's content must be text or a list of text parts, not {content!r:.80}"
+        )
+    return {**message, "content": content}

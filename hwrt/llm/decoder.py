@@ -1,0 +1,113 @@
+"""A model's forward pass as one program over ragged rows, with its KV cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from hwrt import Array, DType, OutOfMemoryError, Placement, Program, Runtime, Spec, Tensor
+from hwrt.bricks import LogSoftmax, Symbol
+from hwrt.llm.architectures.base import Architecture, Batch
+from hwrt.llm.pages import PAGE_SIZE, CachedSequence, PagePool, pages_for
+
+MAX_ROWS = 256
+"""A longer prompt goes in chunks, which bounds both scratch memory and the wait of other work."""
+MAX_SEQUENCES = 64
+"""Also the most rows of one pass that get logits."""
+
+_PLAN_ROWS = (1, 16, MAX_ROWS)
+
+
+class Chunk(NamedTuple):
+    """The next tokens of a sequence. The last `wanted` of them get logits."""
+
+    sequence: CachedSequence
+    tokens: Sequence[int]
+    wanted: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shapes of a model's cache and inputs."""
+
+    architecture: Architecture
+    context: int
+    cache_tokens: int
+    cache_dtype: DType
+
+    def cache_specs(self) -> tuple[Spec, Spec]:
+        pages, heads, head_size = (
+            pages_for(self.cache_tokens),
+            self.architecture.kv_heads,
+            self.architecture.head_size,
+        )
+        return (
+            Spec((pages, heads, head_size, PAGE_SIZE), self.cache_dtype),
+            Spec((pages, heads, PAGE_SIZE, head_size), self.cache_dtype),
+        )
+
+    def input_specs(self, rows: int) -> tuple[Spec, ...]:
+        each_row, sequences = Spec((rows,), "int32", "rows"), min(rows, MAX_SEQUENCES)
+        page_table = Spec((sequences, pages_for(self.context)), "int32", "sequences")
+        return each_row, each_row, each_row, page_table, Spec((sequences,), "int32", "wanted")
+
+    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]]) -> Any:
+        def forward(*batch: Symbol) -> Any:
+            return LogSoftmax()(self.architecture.forward(weights, cache, Batch(*batch)), name="logprobs")
+
+        return forward
+
+    async def place(self, rt: Runtime, weights: Mapping[str, Any], device: str | None) -> Placement:
+        """Choose the model's device, before any of its tensors exist."""
+        cache = [self.cache_specs()] * self.architecture.num_hidden_layers
+        return await rt.place(self.forward(weights, cache), *self.input_specs(1), device=device)
+
+
+class Decoder:
+    def __init__(self, rt: Runtime, program: Program, layout: Layout, tensors: Sequence[Tensor]) -> None:
+        self.rt, self.layout, self.tensors = rt, layout, tensors
+        self.pages = PagePool(pages_for(layout.cache_tokens), MAX_SEQUENCES)
+        self._program = program
+
+    @classmethod
+    async def build(cls, rt: Runtime, layout: Layout, weights: Mapping[str, Tensor], device: str) -> Self:
+        keys, values = layout.cache_specs()
+        try:
+            cache = [
+                (
+                    await rt.zeros(keys.shape, keys.dtype, device=device),
+                    await rt.zeros(values.shape, values.dtype, device=device),
+                )
+                for _ in range(layout.architecture.num_hidden_layers)
+            ]
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"a KV cache of {layout.cache_tokens:,} tokens does not fit: {error}. Set a smaller context."
+            ) from None
+        program = await rt.capture(
+            layout.forward(weights, cache), *layout.input_specs(_PLAN_ROWS[0]), device=device
+        )
+        for rows in _PLAN_ROWS[1:]:
+            await program.warm(*layout.input_specs(rows))
+        return cls(
+            rt, program, layout, [*dict.fromkeys(weights.values()), *(t for layer in cache for t in layer)]
+        )
+
+    async def step(self, chunks: Sequence[Chunk]) -> Array:
+        """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities."""
+        tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()
+        page_table = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
+        for line, (sequence, new, count) in enumerate(chunks):
+            tokens += new
+            positions += range(sequence.length, sequence.length + len(new))
+            sequences += [line] * len(new)
+            wanted += range(len(tokens) - count, len(tokens))
+            used = pages_for(sequence.length + len(new))
+            page_table[line, :used] = sequence.pages[:used]
+        rows = np.array([tokens, positions, sequences], np.int32)
+        result = await self.rt.run(self._program, *rows, page_table, np.array(wanted, np.int32))
+        for chunk in chunks:
+            chunk.sequence.length += len(chunk.tokens)
+        logprobs: Array = result.output
+        return logprobs

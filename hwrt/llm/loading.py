@@ -1,0 +1,109 @@
+"""Load a model onto a device."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from hwrt import DType, ModelError, Runtime
+from hwrt.bricks import require
+from hwrt.llm import hub
+from hwrt.llm.architectures import read_architecture
+from hwrt.llm.architectures.base import HEAD
+from hwrt.llm.decoder import Decoder, Layout
+from hwrt.llm.files import read_json
+from hwrt.llm.model import Model
+from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.weights import FORMATS, match, upload
+
+
+async def load(
+    rt: Runtime,
+    model: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    device: str | None = None,
+    context: int | None = None,
+    revision: str | None = None,
+    cache_tokens: int | None = None,
+    progress: bool | None = None,
+) -> Model:
+    """Load a model that the config names, a folder, or a hub name. Arguments override the config's.
+
+    `weights` is "float32", "float16", "bfloat16" or "q8_0", and defaults to the stored dtype.
+    `context` defaults to the model's own. `cache_tokens` is the size of the KV cache that concurrent
+    requests share, and defaults to one context. `progress` shows bars on stderr, by default if it is
+    a terminal.
+    """
+    require(isinstance(model, str | os.PathLike), f"a model is a name or a folder, not {model!r}")
+    name = source = os.fspath(model)
+    if named := rt.config.models.get(name.lower()):
+        source, revision, device = named.source, revision or named.revision, device or named.device
+        weights, context = weights or named.weights, named.context if context is None else context
+    weights = None if weights is None else str(weights).lower()
+    require(weights in (None, *FORMATS), f"weights must be one of {', '.join(FORMATS)}, not {weights!r}")
+    for option, value in (("context", context), ("cache_tokens", cache_tokens)):
+        require(
+            value is None or (isinstance(value, Integral) and value > 0),
+            f"{option} must be above 0, not {value!r}",
+        )
+    if device is not None:
+        rt.device(device)  # A device that is missing is better found before a download than after it.
+    show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+
+    folder = await rt.to_thread(hub.locate, source, revision, rt.config, show)
+    architecture = await rt.to_thread(read_architecture, folder / "config.json")
+    trained = architecture.max_position_embeddings
+    if context is not None and context > trained:
+        raise ModelError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
+    matched = await rt.to_thread(match, folder, architecture, weights)
+    tokenizer, eos = await rt.to_thread(_read_vocabulary, folder)
+
+    # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
+    cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
+    layout = Layout(architecture, context or trained, cache_tokens or context or trained, cache_dtype)
+    computed = architecture.computed_weights()
+    placement = await layout.place(
+        rt, {key: weight.spec for key, weight in matched.items()} | computed, device
+    )
+
+    with _progress_bar(
+        f"Loading {name}", sum(weight.spec.size for weight in set(matched.values())), show
+    ) as advance:
+        tensors = await upload(rt, matched, placement.device_id, advance)
+        tensors |= {key: await rt.put(array, device=placement.device_id) for key, array in computed.items()}
+        decoder = await Decoder.build(rt, layout, tensors, placement.device_id)
+    return Model(name, decoder, tokenizer, eos, placement)
+
+
+def _read_vocabulary(folder: Path) -> tuple[Tokenizer | None, frozenset[int]]:
+    """The tokenizer, if there is one, and every token that either config says ends an answer."""
+    tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+    eos: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        value = read_json(path, optional=True).get("eos_token_id")
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(id, int) for id in ids):
+            raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
+        eos.update(ids)
+    if not eos and tokenizer is not None and tokenizer.eos is not None:
+        eos.add(tokenizer.eos)
+    return tokenizer, frozenset(eos)
+
+
+@contextmanager
+def _progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
+    if not show:
+        yield lambda count: None
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task("".join(filter(str.isprintable, title)), total=total)
+        yield lambda count: bar.advance(task, count)

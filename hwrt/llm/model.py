@@ -1,0 +1,189 @@
+"""A loaded model."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, ModelError, Placement
+from hwrt.bricks import require
+from hwrt.llm.chat import Message
+from hwrt.llm.decoder import MAX_SEQUENCES, Chunk, Decoder
+from hwrt.llm.engine import Engine, Request
+from hwrt.llm.generation import Generation
+from hwrt.llm.sampling import Sampler, require_numbers
+from hwrt.llm.text_stream import TextStream
+from hwrt.llm.tokenizer import Tokenizer
+
+Prompt = str | Sequence[Message] | Sequence[int] | Array
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: list[int]
+    logprobs: list[float]
+    """Of each token after the first, in nats."""
+
+    @property
+    def perplexity(self) -> float:
+        return float(np.exp(-math.fsum(self.logprobs) / len(self.logprobs)))
+
+
+class Model:
+    """A language model on one device. `hwrt.llm.load` makes one, and any number of tasks may share it."""
+
+    def __init__(
+        self, name: str, decoder: Decoder, tokenizer: Tokenizer | None, eos: Set[int], placement: Placement
+    ) -> None:
+        self.name, self.placement = name, placement
+        self.device_id = placement.device_id
+        self.context = decoder.layout.context
+        self.vocab_size = decoder.layout.architecture.vocab_size
+        self._decoder, self._tokenizer, self._eos = decoder, tokenizer, eos
+        self._engine = Engine(decoder)
+
+    def __repr__(self) -> str:
+        return f"<model {self.name} on {self.device_id}>"
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+    ) -> Generation:
+        """Answer messages through the chat template, or continue text or token ids as they are.
+
+        It is greedy unless given a `temperature`. It ends at one of the model's EOS tokens, before a
+        `stop` string, after `max_tokens`, or at the end of the context.
+        """
+        require(
+            max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0),
+            f"max_tokens must be a count, not {max_tokens!r}",
+        )
+        stops = _stop_strings(stop)
+        text = TextStream(self._text_tokenizer() if stops else self._tokenizer, stops)
+        request = Request(
+            Sampler(temperature, top_k, top_p, seed), text, frozenset() if ignore_eos else self._eos
+        )
+
+        async def admit() -> None:
+            request.prompt = await self._decoder.rt.to_thread(self._encode_prompt, prompt)
+            room = self.context - len(request.prompt)
+            request.max_tokens = room if max_tokens is None else min(int(max_tokens), room)
+            if request.max_tokens:
+                await self._engine.admit(request)
+            else:
+                request.finish("length")
+
+        return Generation(request, admit)
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` or `score` would start from."""
+        return await self._decoder.rt.to_thread(self._encode, prompt)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        """The text of token ids, without the special ones."""
+        return await self._decoder.rt.to_thread(lambda: self._text_tokenizer().decode(self._checked(tokens)))
+
+    async def score(self, text: Prompt) -> Score:
+        """The log-probability of each token after the first.
+
+        A text longer than the context goes in windows of the context that do not overlap. The last
+        row of each window predicts the first token of the next.
+        """
+        tokens = await self.tokenize(text)
+        require(len(tokens) >= 2, f"scoring needs at least 2 tokens, but the text has {len(tokens)}")
+        decoder, logprobs = self._decoder, list[float]()
+        for first in range(0, len(tokens), self.context):
+            end = min(first + self.context, len(tokens))
+            sequence = await decoder.pages.reserve(end - first)
+            try:
+                for start in range(first, end, MAX_SEQUENCES):
+                    rows = tokens[start : min(start + MAX_SEQUENCES, end)]
+                    table = await decoder.step([Chunk(sequence, rows, len(rows))])
+                    following = tokens[start + 1 : start + 1 + len(rows)]
+                    chosen = table[np.arange(len(following)), following]
+                    require_numbers(chosen)
+                    logprobs += chosen.tolist()
+            finally:
+                decoder.pages.release(sequence)
+        return Score(tokens, logprobs)
+
+    async def close(self) -> None:
+        """Free the weights and the KV cache now, rather than when the model is collected."""
+        for tensor in self._decoder.tensors:
+            with contextlib.suppress(DoubleFreeError):
+                await self._decoder.rt.free(tensor)
+
+    def _encode_prompt(self, prompt: Prompt) -> list[int]:
+        limit = f"{self.name} has a context of {self.context:,} tokens, and the answer needs one of them"
+        characters = _characters(prompt)
+        if self._tokenizer and characters > 2 * self.context * self._tokenizer.longest_token:
+            raise ContextLengthError(f"the prompt has {characters:,} characters, but {limit}")
+        tokens = self._encode(prompt)
+        require(tokens, "the prompt is empty")
+        if len(tokens) >= self.context:
+            raise ContextLengthError(f"the prompt has {len(tokens):,} tokens, but {limit}")
+        return tokens
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self._text_tokenizer().encode(prompt)
+        elif isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
+            prompt = self._text_tokenizer().encode_chat(prompt)
+        return self._checked(prompt)
+
+    def _checked(self, tokens: Any) -> list[int]:
+        ids = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
+        if not isinstance(ids, list | tuple | range) or not all(
+            isinstance(id, int | np.integer) for id in ids
+        ):
+            raise InvalidInputError(
+                f"a prompt is text, a list of messages or a list of token ids, not {tokens!r:.80}"
+            )
+        for id in ids:
+            if not 0 <= id < self.vocab_size:
+                raise InvalidInputError(
+                    f"token id {id} is out of range for a vocabulary of {self.vocab_size:,}"
+                )
+        return list(map(int, ids))
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ModelError(f"{self.name} has no tokenizer.json, so it takes and gives only token ids")
+        return self._tokenizer
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    require(
+        len(stops) <= MAX_STOP_STRINGS
+        and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops),
+        f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters, not {stop!r:.80}",
+    )
+    return stops
+
+
+def _characters(prompt: Any) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    if isinstance(prompt, Mapping):
+        return _characters(prompt.get("content") or prompt.get("text"))
+    return (
+        sum(_characters(item) for item in prompt if isinstance(item, Mapping))
+        if isinstance(prompt, list)
+        else 0
+    )

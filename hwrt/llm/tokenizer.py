@@ -1,0 +1,159 @@
+"""Text and conversations to token ids, and back."""
+
+import re
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from hwrt import InvalidInputError, ModelError
+from hwrt.llm.chat import ChatTemplate, Message, normalize
+from hwrt.llm.files import read_json, read_text
+
+_MAX_NESTING = 32
+
+
+class Tokenizer:
+    """A model's tokenizer.json and chat template. Encoding blocks, so call it off the loop."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # The library raises nothing more exact.
+            raise ModelError(
+                f"{path} is not a valid tokenizer, so it may be damaged or cut short: {error}"
+            ) from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = read_json(folder / "special_tokens_map.json", optional=True)
+        config |= read_json(folder / "tokenizer_config.json", optional=True)
+        spelled = {key: _spelling(value) for key, value in config.items() if key.endswith("_token")}
+        named = {key: text for key, text in spelled.items() if text}
+        self._template = ChatTemplate(folder, config, named)
+        self.eos: int | None = self._tokenizer.token_to_id(named.get("eos_token", ""))
+
+        declared: list[str | None] = [*named.values()]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            declared += map(_spelling, config[key]) if isinstance(config.get(key), list) else ()
+        self._declare_special(declared)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = {id: token for id, token in added.items() if token.special}
+        self._size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()), default=1)
+        self._guard = _Guard(self._tokenizer, self._special)
+        self._lock = threading.Lock()
+
+    def encode(self, text: str) -> list[int]:
+        """With the tokenizer's defaults: it may add a BOS, and a special token's spelling is that token."""
+        return self._encode(text, add_defaults=True, specials_are_text=False)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Only the template can write a special token. In a message, the same spelling stays text."""
+        plain = [normalize(message) for message in messages]
+        defused = self._guard.defuse(plain)
+        if defused == plain:
+            return self._encode(self._template.render(plain), add_defaults=False, specials_are_text=False)
+        text = self._guard.alias(self._template.render(defused))
+        return self._guard.restore(self._encode(text, add_defaults=False, specials_are_text=True))
+
+    def is_text(self, token: int) -> bool:
+        return token < self._size and token not in self._special
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of the tokens, without the special ones."""
+        text: str = self._tokenizer.decode([token for token in tokens if self.is_text(token)])
+        return text
+
+    def _encode(self, text: str, *, add_defaults: bool, specials_are_text: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInputError(f"the text is not valid Unicode: {error}") from None
+        with self._lock:
+            if self._tokenizer.encode_special_tokens != specials_are_text:
+                self._tokenizer.encode_special_tokens = specials_are_text
+            # Unlike `encode`, the batch form releases the GIL.
+            ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_defaults)[0].ids
+        return ids
+
+    def _declare_special(self, spellings: Sequence[str | None]) -> None:
+        """Make special what only tokenizer_config.json calls so, as transformers does."""
+        added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
+        for text in spellings:
+            if (
+                text
+                and self._tokenizer.token_to_id(text) is not None
+                and not (text in added and added[text].special)
+            ):
+                self._tokenizer.add_special_tokens([added.get(text, text)])
+
+
+class _Guard:
+    """Tells the special tokens that a template wrote from those that a message spells.
+
+    A secret mark is put inside each spelling in the messages. Whatever is still whole after rendering
+    came from the template, and is replaced by a secret alias that the tokenizer knows. The marks are
+    then removed, and the text is encoded with special tokens switched off.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, special: Mapping[int, tokenizers.AddedToken]) -> None:
+        secret = secrets.randbits(64)
+        self._mark = f"\ufdd0{secret}\ufdd0"  # U+FDD0 and U+FDD1 are set aside for a program's own use.
+        self._aliases = {token.content: f"\ufdd1{secret}:{id}\ufdd1" for id, token in special.items()}
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                )
+                for t in special.values()
+            ]
+        )
+        self._originals = {tokenizer.token_to_id(self._aliases[t.content]): id for id, t in special.items()}
+        self._spelled = re.compile(
+            "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
+        )
+        self._beginnings = {text[:end] for text in self._aliases for end in range(1, len(text))}
+        self._longest = max(map(len, self._aliases), default=0)
+
+    def defuse(self, value: Any, depth: int = 0) -> Any:
+        if depth > _MAX_NESTING:
+            raise InvalidInputError(f"a message is nested more than {_MAX_NESTING} deep")
+        if isinstance(value, Mapping):
+            return {self.defuse(key): self.defuse(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.defuse(item, depth + 1) for item in value]
+        if not isinstance(value, str):
+            return value
+        # A mark follows the first character, of overlapping spellings too.
+        cuts, start = [], 0
+        while match := self._spelled.search(value, start):
+            cuts.append(start := match.start() + 1)
+        # The text that the template puts next could complete a spelling that this one only begins.
+        end = len(value.rstrip())
+        cuts += [
+            at + 1 for at in range(max(0, end - self._longest), end) if value[at:end] in self._beginnings
+        ]
+        bounds = [0, *sorted(cuts), len(value)]
+        return self._mark.join(value[a:b] for a, b in pairwise(bounds))
+
+    def alias(self, rendered: str) -> str:
+        def replace(match: re.Match[str]) -> str:
+            is_marked = rendered.startswith(self._mark, match.start() + 1)  # a token of one character
+            return match[0] if is_marked and len(match[0]) == 1 else self._aliases[match[0]]
+
+        return self._spelled.sub(replace, rendered).replace(self._mark, "")
+
+    def restore(self, ids: Sequence[int]) -> list[int]:
+        return [self._originals.get(id, id) for id in ids]
+
+
+def _spelling(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
