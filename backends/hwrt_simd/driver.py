@@ -36,6 +36,13 @@ class Buffer:
             self._values = host_zeros(Spec(self.spec.shape, dtype))
         return self._values
 
+    def stored(self, copy: bool) -> Array:
+        """The values in the spec's own dtype."""
+        with np.errstate(all="ignore"):
+            return (self.values if self.blocks is None else self.blocks).astype(
+                self.spec.dtype.storage, copy=copy
+            )
+
 
 class SimdDriver(Driver[Buffer]):
     operations = ("*",)
@@ -71,14 +78,13 @@ class SimdDriver(Driver[Buffer]):
             buffer.blocks[first : first + len(array)] = array
 
     def read(self, buffer: Buffer) -> Array:
-        return (buffer.values if buffer.blocks is None else buffer.blocks).astype(buffer.spec.dtype.storage)
+        return buffer.stored(copy=True)
 
     def borrow(self, array: Array) -> Buffer:
         return Buffer(Spec.of(array), widen(array, np.float32))
 
     def take(self, buffer: Buffer) -> Array:
-        held = buffer.values if buffer.blocks is None else buffer.blocks
-        return held.astype(buffer.spec.dtype.storage, copy=False)
+        return buffer.stored(copy=False)
 
     def lower(self, node: Node) -> Kernel:
         return partial(_run_reference, node)

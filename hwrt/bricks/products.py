@@ -123,8 +123,9 @@ class GatedLinear(_Projection):
         return Multiply()(Silu()(Linear()(x, gate)), Linear()(x, up))
 
     def term_size(self, *inputs: Array) -> Array:
-        x, gate, up = inputs
-        return _term_size(x, gate.T) * _term_size(x, up.T)
+        x, gate, up = inputs  # Each factor's rounding is multiplied by the other factor.
+        size: Array = _term_size(x, gate.T) * np.abs(x @ up.T) + _term_size(x, up.T) * np.abs(x @ gate.T)
+        return size
 
 
 @dataclass(frozen=True)
@@ -141,4 +142,5 @@ class GatedFeedForward(_Projection):
         return Linear()(GatedLinear()(x, gate, up), down)
 
     def term_size(self, *inputs: Array) -> Array:
-        return _term_size(GatedLinear().term_size(*inputs[:3]), inputs[3].T)
+        *first, down = inputs
+        return _term_size(np.abs(GatedLinear().reference(*first)) + GatedLinear().term_size(*first), down.T)

@@ -117,7 +117,8 @@ class DriverDevice:
         await self._call(lambda: None)
 
     async def allocate_memory(self, size: int) -> DeviceMemory:
-        return await self.allocate_tensor(Spec((size,), uint8))
+        spec = Spec((size,), uint8)
+        return await self._call(lambda: self._ledger.allocate_raw(spec), undo=self._discard)
 
     async def allocate_tensor(self, spec: Spec) -> DeviceMemory:
         return await self._call(lambda: self._ledger.allocate(spec), undo=self._discard)

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 import pluggy
+from pydantic import PositiveFloat
 
 from hwrt.hardware import hooks
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice
@@ -25,7 +26,7 @@ class PluginSettings(Section):
 
     disable: tuple[Name, ...] = ()
     """Entry points that are never imported."""
-    timeout: float = 15.0
+    timeout: PositiveFloat = 15.0
     """Seconds that a plugin gets to load, and again to open its devices."""
 
 
@@ -140,6 +141,7 @@ class Discovery:
         if scope.cancelled_caught:
             reason = f"it did not answer within {self.settings.timeout:g} s (plugins.timeout)"
         if reason is not None:
+            reason = " ".join(reason.split())
             logger.log(level, "%s is left out: %s", subject, reason)
             self.failures.append(DeviceReport(subject, backend, False, reason))
 

@@ -70,7 +70,7 @@ class Driver(ABC, Generic[Buffer]):
 
     @abstractmethod
     def allocate(self, spec: Spec) -> Buffer:
-        """A buffer of zeros."""
+        """A buffer of zeros. Its dtype is one that the device declares, or uint8 for plain bytes."""
 
     def free(self, buffer: Buffer) -> None:
         """Release a buffer. The default leaves it to the garbage collector."""

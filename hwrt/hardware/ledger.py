@@ -73,6 +73,9 @@ class Ledger:
         if spec.dtype not in self.driver.capabilities.dtypes:
             raise UnsupportedError(f"{self._config.device_id} cannot hold {spec.dtype}")
         require(spec.ragged is None, f"a tensor cannot be ragged, but {spec} is")
+        return self.allocate_raw(spec)
+
+    def allocate_raw(self, spec: Spec) -> DeviceMemory:
         self._require_room(self.driver.footprint(spec))
         return self._store(self.driver.allocate(spec), spec)
 

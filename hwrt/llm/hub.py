@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from hwrt import Config, ModelError
 from hwrt.llm.checkpoint import INDEX, shard_names
@@ -58,11 +59,14 @@ def _cached(name: str, revision: str | None, cache: Path | None) -> Path | None:
 
 def _download(name: str, revision: str | None, cache: Path, progress: bool) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
-    from tqdm.asyncio import tqdm_asyncio
+    from tqdm import tqdm
 
-    class Bar(tqdm_asyncio):  # type: ignore[type-arg]
-        def __init__(self, *args: object, name: object = None, **options: object) -> None:
-            super().__init__(*args, **options | {"disable": not progress})  # type: ignore[call-overload]
+    def bar(shown: bool) -> Any:
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": not shown})
+
+        return Bar
 
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -74,11 +78,11 @@ def _download(name: str, revision: str | None, cache: Path, progress: bool) -> P
         # The weights come last, so that a folder which has them is whole.
         folder = Path(
             snapshot_download(
-                name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, tqdm_class=Bar
+                name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, tqdm_class=bar(False)
             )
         )
         for shard in shard_names(folder):
-            hf_hub_download(name, shard, revision=folder.name, cache_dir=cache, tqdm_class=Bar)
+            hf_hub_download(name, shard, revision=folder.name, cache_dir=cache, tqdm_class=bar(progress))
     except ModelError:
         raise
     except Exception as error:

@@ -199,7 +199,8 @@ class Program:
     def _wish(self, options: Options) -> dict[str, Any]:
         """The device that a call asks for, or else the one that the program was captured for."""
         fallback = self._defaults.fallback if options.fallback is None else options.fallback
-        return {"device": options.device or self._defaults.device, "fallback": bool(fallback)}
+        device = self._defaults.device if options.device is None else options.device
+        return {"device": device, "fallback": bool(fallback)}
 
     def _place(self, call: _Call, options: Options) -> Placement:
         return self._session.scheduler.place(self.survey(call), **self._wish(options))

@@ -232,14 +232,15 @@ class Runtime:
         return await work._admit(inputs, options)
 
     def _program_of(self, brick: Brick) -> Program:
-        """A brick that is a value keeps its program. One that can change is traced for each call."""
-        if type(brick).__hash__ in (None, object.__hash__):
+        """A frozen dataclass keeps its program. A brick that can change is traced for each call."""
+        if not getattr(getattr(brick, "__dataclass_params__", None), "frozen", False):
             return Program(self._session, brick)
+        key = (brick, *vars(brick).values())  # A subclass may have attributes that equality leaves out.
         try:
-            program = self._brick_programs.use(brick)
-        except TypeError:  # One of its fields is an array or a list.
+            program = self._brick_programs.use(key)
+        except TypeError:  # One of them is an array or a list.
             return Program(self._session, brick)
-        return program or self._brick_programs.keep(brick, Program(self._session, brick))
+        return program or self._brick_programs.keep(key, Program(self._session, brick))
 
 
 def _admit_operation(

@@ -44,7 +44,7 @@ class Tensors:
 
     def free_with(self, owner: object, memory: DeviceMemory) -> "weakref.finalize[..., object]":
         """Free `memory` once `owner` has been collected."""
-        finalizer = weakref.finalize(owner, self._loop.call_soon, self._loop.spawn, self._collect, memory)
+        finalizer = weakref.finalize(owner, self._loop.call_soon, self._collect, memory)
         finalizer.atexit = False
         return finalizer
 
@@ -114,6 +114,12 @@ class Tensors:
                 except UseAfterResetError:
                     replicas.pop(device_id, None)
 
-    async def _collect(self, memory: DeviceMemory) -> None:
-        with contextlib.suppress(HwrtError):  # A reset or a shutdown has freed it already.
-            await self._devices[memory.device_id].free_memory(memory)
+    def _collect(self, memory: DeviceMemory) -> None:
+        device = self._devices[memory.device_id]
+
+        async def free() -> None:
+            with contextlib.suppress(HwrtError):  # A reset or a shutdown has freed it already.
+                await device.free_memory(memory)
+
+        if device.is_available():  # Once the runtime has closed, the loop may take no more tasks.
+            self._loop.spawn(free)

@@ -18,10 +18,10 @@ class Buffer:
     """What a real device would hold at an address. The core never looks inside."""
 
     memory: bytearray
-    shape: tuple[int, ...]
+    spec: Spec
 
-    def floats(self) -> Array:
-        return np.frombuffer(self.memory, np.float32).reshape(self.shape)
+    def view(self) -> Array:
+        return np.frombuffer(self.memory, self.spec.dtype.storage).reshape(self.spec.shape)
 
 
 class MinimalDriver(Driver[Buffer]):
@@ -33,18 +33,18 @@ class MinimalDriver(Driver[Buffer]):
         return None if type(node.brick) in KERNELS else "it has no kernel for this brick"
 
     def allocate(self, spec: Spec) -> Buffer:
-        return Buffer(bytearray(spec.nbytes), spec.shape)
+        return Buffer(bytearray(spec.nbytes), spec)
 
     def write(self, buffer: Buffer, array: Array, at: int) -> None:
         start = at * array[:1].nbytes if at else 0
         buffer.memory[start : start + array.nbytes] = array.tobytes()
 
     def read(self, buffer: Buffer) -> Array:
-        return buffer.floats().copy()
+        return buffer.view().copy()
 
     def lower(self, node: Node) -> Kernel:
         ufunc = KERNELS[type(node.brick)]
-        return lambda a, b, out: ufunc(a.floats(), b.floats(), out=out.floats())
+        return lambda a, b, out: ufunc(a.view(), b.view(), out=out.view())
 
 
 @hookimpl

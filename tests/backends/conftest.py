@@ -1,0 +1,54 @@
+import functools
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+import hwrt
+from hwrt_cpu import isa, library
+
+PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
+"""The vector paths that this processor has."""
+
+
+class Blocking:
+    """A runtime behind plain calls, as Hypothesis needs. Work goes to one device."""
+
+    def __init__(self, portal, rt, device):
+        self.portal, self.rt, self.device = portal, rt, device
+
+    def run(self, work, *inputs):
+        return self.portal.call(functools.partial(self.rt.run, work, *inputs, device=self.device)).output
+
+    def put(self, array):
+        return self.portal.call(functools.partial(self.rt.put, array, device=self.device))
+
+    def get(self, tensor):
+        return self.portal.call(self.rt.get, tensor)
+
+    def write(self, tensor, rows, at):
+        self.portal.call(functools.partial(self.rt.write, tensor, rows, at=at))
+
+
+@contextmanager
+def opened(device, **options):
+    runtime = hwrt.Runtime(hwrt.Config(backends={"cpu": options}))
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(runtime) as rt:
+        if path := options.get("isa"):
+            assert path in portal.call(rt.device, "cpu").capabilities.features, "it stepped down"
+        yield Blocking(portal, rt, device)
+
+
+@pytest.fixture(scope="module", params=["simd", *PATHS])
+def device(request):
+    with (
+        opened("simd") if request.param == "simd" else opened("cpu", isa=request.param, threads=3) as blocking
+    ):
+        yield blocking
+
+
+@pytest.fixture(scope="module", params=PATHS)
+def thread_counts(request):
+    """One vector path, with 1, 2 and 7 threads."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(opened("cpu", isa=request.param, threads=count)) for count in (1, 2, 7)]

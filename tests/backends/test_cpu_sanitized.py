@@ -1,0 +1,44 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+
+
+@pytest.mark.slow
+def test_the_kernels_are_clean_under_asan_and_ubsan(tmp_path):
+    gcc = shutil.which("gcc")
+    runtime = gcc and subprocess.check_output([gcc, "-print-file-name=libasan.so"], text=True).strip()
+    if not runtime or not Path(runtime).is_absolute():
+        pytest.skip("needs gcc with its sanitizers")
+    build = [
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        tmp_path,
+        "--config-settings=cmake.define.HWRT_SANITIZE=ON",
+        ROOT,
+    ]
+    subprocess.run([sys.executable, "-m", *build], check=True, env=os.environ | {"CC": gcc})
+    library = tmp_path / "hwrt_cpu" / "libhwrt_cpu.so"
+    assert b"__asan_report_load" in library.read_bytes()
+    assert b"__ubsan_handle" in library.read_bytes()
+
+    # ASan intercepts C++ exceptions, and must find the library that throws them when it starts.
+    cxx = subprocess.check_output([gcc, "-print-file-name=libstdc++.so.6"], text=True).strip()
+    sanitized = {"LD_PRELOAD": f"{runtime} {cxx}", "ASAN_OPTIONS": "detect_leaks=0"}
+    tests = [
+        "backends/test_kernels.py",
+        "backends/test_cpu_bits.py",
+        "runtime/test_ragged.py",
+        "llm/test_tiny_models.py",
+    ]
+    command = ["pytest", "-x", "-q", "--capture=sys", "-k", "not simd", f"--cpu-library={library}", *tests]
+    subprocess.run(
+        [sys.executable, "-m", *command], check=True, cwd=ROOT / "tests", env=os.environ | sanitized
+    )

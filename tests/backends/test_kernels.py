@@ -1,0 +1,136 @@
+"""Every kernel against its brick's reference, on `simd` and on each vector path of `cpu`."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hwrt
+from hwrt import bricks
+from hwrt.bricks.assertions import Evidence
+from hwrt.values.arrays import as_plain
+from hwrt_cpu.lowering import LOWERINGS
+from support import cases, noise
+
+
+def assert_agrees(brick, inputs, output):
+    outputs = output if isinstance(output, tuple) else (output,)
+    assert [hwrt.Spec.of(each) for each in outputs] == list(brick.output_specs(*map(hwrt.Spec.of, inputs)))
+    bricks.equiv_scalar().check(Evidence(brick, tuple(map(as_plain, inputs)), outputs))
+
+
+def test_every_brick_and_kernel_has_cases():
+    catalogue = {name for name in bricks.__all__ if hasattr(getattr(bricks, name), "reference")} - {"Brick"}
+    assert catalogue == {*cases.CASES, "StoreKv"} >= {brick.__name__ for brick in LOWERINGS}
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+@given(data=st.data())
+def test_a_kernel_agrees_with_its_reference(device, name, data):
+    brick, inputs = data.draw(cases.CASES[name])
+    if data.draw(st.booleans(), "as constants"):
+        constants = [device.put(array) for array in inputs[1:]]
+        output = device.run(lambda first: brick(first, *constants), inputs[0])
+    else:
+        output = device.run(brick, *inputs)
+    assert_agrees(brick, inputs, output)
+
+
+@given(data=st.data())
+def test_store_kv_changes_its_slots_and_no_others(device, data):
+    width, (keys, values, *rest) = data.draw(cases.paged())
+    k, v = (data.draw(cases.arrays((len(rest[0]), width))) for _ in range(2))
+    tensors = device.put(keys), device.put(values)
+    device.run(bricks.StoreKv(), k, v, *tensors, *rest)
+    bricks.StoreKv().reference(k, v, keys, values, *rest)
+    assert [device.get(tensor).tobytes() for tensor in tensors] == [keys.tobytes(), values.tobytes()]
+
+
+def test_every_float16_is_read_and_rounded_as_numpy_does(device):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        np.testing.assert_array_equal(device.run(bricks.Multiply(), halves, np.float32(1)), exact)
+        ties = np.append(exact[:-1] / 2 + exact[1:] / 2, np.float32(65520))
+        rows = np.stack([exact, ties, np.nextafter(ties, np.float32(0)), exact * 3])
+        for dtype in (np.float16, ml_dtypes.bfloat16):
+            cache = [
+                device.put(np.zeros(shape, dtype)) for shape in ((1, 1, 1 << 16, 16), (1, 1, 16, 1 << 16))
+            ]
+            device.run(bricks.StoreKv(), rows, rows, *cache, np.arange(4), np.zeros(4, int), [[0]])
+            found = device.get(cache[1])[0, 0, :4].astype(np.float32)
+            np.testing.assert_array_equal(found, rows.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    "brick", [bricks.Silu(), bricks.Softmax(), bricks.Softmax(0), bricks.LogSoftmax()], ids=repr
+)
+def test_infinities_and_nan_go_where_the_reference_puts_them(device, brick):
+    x = noise(6, 20)
+    x[0, 3], x[1, 19], x[2, 0], x[3], x[4, :4] = np.nan, np.inf, -np.inf, -np.inf, [-88, 88, -104, 3e38]
+    assert_agrees(brick, [x], device.run(brick, x))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_activation_spoils_its_own_row_of_a_q8_product_only(device, bad):
+    x = noise(3, 64)
+    x[1, 40] = bad
+    output = device.run(bricks.Linear(), x, hwrt.convert(noise(20, 64), "q8_0"))
+    assert np.isfinite(output).all(axis=1).tolist() == [True, False, True]
+    assert not np.isfinite(output[1]).any()
+
+
+def test_a_long_sum_does_not_stall(device):
+    ones = np.full(3_000_000, 0.1, np.float32)
+    assert device.run(bricks.MatMul(), ones, np.ones_like(ones)) == pytest.approx(300_000, rel=1e-3)
+
+
+@pytest.mark.parametrize("index", [-1, 5, 2**31, -(2**63), 2**63 - 1])
+def test_an_index_out_of_range_is_an_error(device, index):
+    with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of range for size 5"):
+        device.run(bricks.Embedding(), np.array([0, index]), noise(5, 3))
+
+
+@pytest.mark.parametrize("wrong", [-1, 64, 2**40])
+@pytest.mark.parametrize("where", ["position", "sequence", "page"])
+def test_cache_indices_out_of_range_are_errors_and_write_nothing(device, where, wrong):
+    given = {"position": [3, 17], "sequence": [0, 0], "page": [1, 0]}
+    given[where][1] = wrong
+    cache = [device.put(np.zeros((2, 1, 16, 16), np.float32)) for _ in range(2)]
+    indices = np.array(given["position"]), np.array(given["sequence"]), np.array([given["page"]])
+    x = noise(2, 16)
+    for brick, rows in ((bricks.StoreKv(), (x, x)), (bricks.PagedAttention(), (x,))):
+        with pytest.raises(hwrt.InvalidInputError, match=f"index {wrong} is out of range"):
+            device.run(brick, *rows, *cache, *indices)
+    assert not any(device.get(tensor).any() for tensor in cache)
+
+
+def test_attention_ignores_what_earlier_users_left_in_a_page(device):
+    keys, values = noise(2, 1, 16, 32), noise(2, 1, 32, 16)
+    inputs = noise(3, 32), keys, values, np.array([33, 34, 35]), np.zeros(3, int), np.array([[0, 1, -1]])
+    clean = device.run(bricks.PagedAttention(), *inputs)
+    keys[1, ..., 4:], values[1, :, 4:] = np.nan, np.inf
+    np.testing.assert_array_equal(device.run(bricks.PagedAttention(), *inputs), clean)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
+def test_a_weight_keeps_its_values_whatever_layout_the_device_gives_it(device, dtype):
+    weight, x = hwrt.convert(noise(53, 288), dtype), noise(2, 288)
+    tensor = device.put(weight)
+    earlier = device.portal.call(
+        lambda: device.rt.capture(lambda y: bricks.Add()(y, tensor), x[0], device=device.device)
+    )
+    device.run(earlier, x[0])
+    device.run(lambda x: bricks.Linear()(x, tensor), x)
+
+    weight[13:50] = hwrt.convert(noise(37, 288, seed=1), dtype)
+    device.write(tensor, weight[13:50], 13)
+    assert device.get(tensor).tobytes() == weight.tobytes()
+    assert_agrees(bricks.Add(), [x[0], weight], device.run(earlier, x[0]))
+    for brick, first in (
+        (bricks.Linear(), x),
+        (bricks.Embedding(), np.arange(53)),
+        (bricks.MatMul(), noise(4, 53)),
+    ):
+        assert_agrees(brick, [first, weight], device.run(brick, first, tensor))

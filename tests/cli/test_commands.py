@@ -1,0 +1,116 @@
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from hwrt import cli
+from hwrt.cli.output import inert
+from support import oracle
+from support.checkpoints import write_checkpoint
+
+
+@pytest.fixture
+def hwrt(monkeypatch, capsys, tmp_path):
+    """Run the command in a folder that has the model `tiny`. Gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("hwrt"), "handlers", [])
+    write_checkpoint(tmp_path / "tiny")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hwrt", *arguments])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def as_json(outcome):
+    status, out, _ = outcome
+    assert status == 0
+    return json.loads(out)
+
+
+def test_devices_lists_what_works_and_why_the_rest_does_not(hwrt, tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "[plugins]\ndisable = ['minimal']\n[device]\nprefer = 'minimal'\nrequired = true"
+    )
+    rows = {
+        row["id"]: (row["backend"], row["available"], row["reason"])
+        for row in as_json(hwrt("devices", "--json", "--config", "a.toml"))
+    }
+    assert (
+        rows.items()
+        >= {
+            "cpu:0": ("cpu", True, None),
+            "simd:0": ("simd", True, None),
+            "minimal": ("minimal", False, "disabled by config"),
+        }.items()
+    )
+    assert "simd:0" in hwrt("devices")[1]
+
+
+def test_run_answers_through_the_chat_template_unless_raw(hwrt):
+    expected, question = oracle.recorded()["plain"], oracle.CHAT[0]["content"]
+    answer = as_json(hwrt("run", "tiny", question, "--max-tokens", "8", "--json", "--device", "simd"))
+    assert (answer["prompt_tokens"], answer["tokens"], answer["device"]) == (
+        expected["prompt"],
+        expected["answer"][:8],
+        "simd:0",
+    )
+    _, out, err = hwrt("run", "tiny", question, "--max-tokens", "8")
+    assert out == inert(answer["text"]) + "\n"
+    assert "tokens/s" in err
+    assert (
+        len(as_json(hwrt("run", "tiny", "abc", "--raw", "--json", "--max-tokens", "1"))["prompt_tokens"]) == 4
+    )
+
+
+def test_score_reads_a_windows_file_like_a_clean_one(hwrt, tmp_path):
+    (tmp_path / "clean.txt").write_bytes("é one\n\n two \n".encode())
+    (tmp_path / "windows.txt").write_bytes("\ufeffé one\r\n\r\n two \r\n".encode())
+    clean = as_json(hwrt("score", "tiny", "clean.txt", "--json"))
+    assert clean == as_json(hwrt("score", "tiny", "windows.txt", "--json"))
+    assert len(clean["tokens"]) == len(clean["logprobs"]) + 1 == 15
+    assert f"{clean['perplexity']:.4f}" in hwrt("score", "tiny", "clean.txt")[1]
+
+
+@pytest.mark.parametrize("options", [[], ["--streams", "5", "--depth", "300", "--weights", "q8_0"]])
+def test_bench_gives_three_rates(hwrt, options):
+    figures = as_json(hwrt("bench", "tiny", "--generate", "4", "--json", *options))
+    assert all(figures[f"{name}_tokens_per_s"] > 0 for name in ("prefill", "decode", "generate"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "tiny", "hi", "--device", "npu"], "npu was asked for"),
+        (["run", "tiny", "hi", "--weights", "q3"], "weights must be"),
+        (["run", "tiny", "hi", "--max-tokens", "many"], "Invalid value"),
+        (["run", "tiny", "x" * 2000], "context of 1,024"),
+        (["run", "./missing", "hi"], "neither a folder"),
+        (["run", "tiny/config.json", "hi"], "is a file"),
+        (["score", "tiny", "missing.txt"], "cannot read missing.txt"),
+        (["score", "tiny", "tiny/model.safetensors"], "not UTF-8"),
+        (["bench", "tiny", "--prompt", "5000"], "needs a context"),
+        (["bench", "tiny", "--streams", "0"], "streams"),
+        (["devices", "--config", "missing\x1b[2J.toml"], "missing\\x1b[2J.toml"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_exits_with_status_2_and_a_message(hwrt, arguments, cause):
+    status, out, err = hwrt(*arguments)
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_a_missing_extra_prints_the_line_that_installs_it():
+    script = "import sys; sys.modules['tokenizers'] = None; from hwrt.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "run", "model", "hi"], capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert done.stderr.strip().endswith('pip install ".[llm]"')
+    assert "Traceback" not in done.stderr

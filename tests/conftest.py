@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hwrt
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail the tests that would skip, as CI does")
+    parser.addoption("--cpu-library", type=Path, help="test another build of the cpu kernels")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--cpu-library"):
+        from hwrt_cpu import library
+
+        library.find = lambda: path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("HWRT_") or name == "WEB_CONCURRENCY":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+async def rt():
+    async with hwrt.Runtime() as runtime:
+        yield runtime

@@ -1,0 +1,120 @@
+import sys
+import textwrap
+import threading
+
+import pytest
+
+import hwrt
+from hwrt import bricks
+from support import ROOT, noise
+from support.backends import RemoteBackend
+
+PREAMBLE = """
+import threading
+from hwrt import DeviceUnavailableError
+from hwrt.hardware import DriverBackend, hookimpl
+from support.backends import HalfDriver
+HWRT_API_VERSION = 1
+release = threading.Event()
+class Driver(HalfDriver): pass
+@hookimpl
+def hwrt_backends(): return [DriverBackend("extra", "1", Driver)]
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Install a distribution with the entry point `extra`, whose module ends with the given code."""
+
+    def write(code):
+        (tmp_path / "extra_plugin.py").write_text(PREAMBLE + textwrap.dedent(code))
+        metadata = tmp_path / "extra_plugin-1.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: extra-plugin\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text("[hwrt]\nextra = extra_plugin\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield write
+    if plugin := sys.modules.get("extra_plugin"):
+        plugin.release.set()
+    for thread in threading.enumerate():
+        if "extra" in thread.name:
+            thread.join()
+    sys.modules.pop("extra_plugin", None)
+
+
+async def test_an_entry_point_is_all_that_a_backend_needs(install):
+    install("")
+    async with hwrt.Runtime() as rt:
+        assert hwrt.DeviceReport("extra:0", "extra", True) in rt.inventory()
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("import a_missing_library", "No module named 'a_missing_library'"),
+        ("raise SystemExit('goodbye')", "goodbye"),
+        ("def (", "SyntaxError"),
+        ("HWRT_API_VERSION = 2", "HWRT_API_VERSION is 2, but this hwrt has version 1"),
+        ("del HWRT_API_VERSION", "HWRT_API_VERSION is None"),
+        ("release.wait()", "did not answer within 1 s"),
+        ("@hookimpl\ndef hwrt_backends(): return 1 / 0", "ZeroDivisionError"),
+        ("@hookimpl\ndef hwrt_backends(): return ['text']", "not a HardwareBackend"),
+        ("@hookimpl\ndef hwrt_backends(unknown): ...", "unknown"),
+        ("@hookimpl\ndef hwrt_backend(): ...", "unknown hook 'hwrt_backend'"),
+        ("@hookimpl\ndef hwrt_backends(): return [DriverBackend('cpu', '1', Driver)]", "named 'cpu' already"),
+        ("Driver.count = lambda options: release.wait()", "did not answer"),
+        ("Driver.count = lambda options: 0", "found no device"),
+        (
+            "def count(options): raise DeviceUnavailableError('plug it in')\nDriver.count = count",
+            "plug it in",
+        ),
+        ("Driver.__init__ = lambda self, config: {}['boom']", "KeyError: 'boom'"),
+        ("Driver.__init__ = lambda self, config: release.wait() and None", "did not answer"),
+    ],
+)
+async def test_a_broken_plugin_is_listed_with_its_cause_and_harms_no_other(install, code, cause):
+    install(code)
+    async with hwrt.Runtime(hwrt.Config(plugins={"timeout": 1 if "wait" in code else 60})) as rt:
+        [broken] = [report for report in rt.inventory() if not report.available]
+        assert broken.backend == "extra"
+        assert cause in broken.reason
+        assert (await rt.run(bricks.Silu(), noise(3))).device_id == "cpu:0"
+        with pytest.raises(
+            hwrt.DeviceUnavailableError, match=r"extra was asked for, but .* Available: cpu:0"
+        ):
+            await rt.run(bricks.Silu(), noise(3), device="extra")
+
+
+async def test_a_dropped_plugin_is_logged_once(install, caplog):
+    install("raise RuntimeError('boom')")
+    async with hwrt.Runtime() as rt:
+        await rt.run(bricks.Silu(), noise(3))
+    assert caplog.messages == ["extra is left out: RuntimeError: boom"]
+
+
+async def test_a_disabled_plugin_is_never_imported(install):
+    install("")
+    async with hwrt.Runtime(hwrt.Config(plugins={"disable": ["extra"]})) as rt:
+        assert hwrt.DeviceReport("extra", "extra", False, "disabled by config") in rt.inventory()
+    assert "extra_plugin" not in sys.modules
+
+
+async def test_a_backend_gets_its_own_section():
+    async with hwrt.Runtime(
+        hwrt.Config(backends={"remote": {"workers": 2}}), backends=[RemoteBackend()]
+    ) as rt:
+        assert [report.id for report in rt.inventory() if report.backend == "remote"] == [
+            "remote:0",
+            "remote:1",
+        ]
+
+
+async def test_the_minimal_plugin_computes_in_at_most_100_lines(rt):
+    a, b = noise(3, 4), noise(4)
+    result = await rt.run(lambda a: bricks.Add()(bricks.Multiply()(a, b), a), a, device="minimal")
+    assert (result.output == a * b + a).all()
+    assert (
+        sum(len(path.read_text().splitlines()) for path in (ROOT / "plugins/hwrt-minimal").glob("*.py"))
+        <= 100
+    )

@@ -1,0 +1,72 @@
+"""Install as a user does: into a new environment, without our pins, and run outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from support import ROOT, oracle
+from support.checkpoints import write_checkpoint
+
+pytestmark = pytest.mark.slow
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+
+    def run(self, program, *arguments, **variables):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+        command = [self.folder / "venv/bin" / program, *arguments]
+        return subprocess.run(
+            command, cwd=self.folder, env=clean, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    def devices(self):
+        return {row["backend"]: row["reason"] for row in json.loads(self.run("hwrt", "devices", "--json"))}
+
+    def assert_answers(self, device):
+        model, question = write_checkpoint(self.folder / "tiny"), oracle.CHAT[0]["content"]
+        answer = json.loads(self.run("hwrt", "run", model, question, "--max-tokens=8", "--json"))
+        assert (answer["device"], answer["tokens"]) == (device, oracle.recorded()["plain"]["answer"][:8])
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
+
+
+def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environment, tmp_path):
+    environment.run("pip", "wheel", "--no-deps", ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    environment.run("pip", "install", f"{wheel}[all]")
+    assert environment.devices().items() >= {"cpu": None, "simd": None}.items()
+    assert "minimal" not in environment.devices()
+    environment.assert_answers("cpu:0")
+    environment.run("pip", "install", ROOT / "plugins/hwrt-minimal")
+    assert environment.devices()["minimal"] is None
+
+
+def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        pytest.skip("needs git and a clone")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ranges = project["dependencies"] + project["optional-dependencies"]["llm"]
+    oldest = (
+        [requirement.split(",")[0].replace(">=", "==") for requirement in ranges]
+        if sys.version_info < (3, 13)
+        else []
+    )
+    environment.run("pip", "install", f"hwrt-runtime[llm] @ git+file://localhost{ROOT}", *oldest)
+    environment.assert_answers("cpu:0")
+
+
+def test_with_no_compiler_it_installs_and_says_why_cpu_is_missing(environment):
+    environment.run("pip", "install", "--no-cache-dir", f"{ROOT}[llm]", CC="/no/compiler")
+    assert "no C compiler" in environment.devices()["cpu"]
+    environment.assert_answers("simd:0")

@@ -1,0 +1,121 @@
+import pytest
+
+import hwrt
+from support import ROOT
+
+CLEAN = """offline = true
+[device]
+prefer = ["cpu", "simd"]
+[backends.cpu]
+threads = 1
+[models.small]
+source = "Owner/Model"
+weights = "q8_0"
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content):
+        path = tmp_path / "hwrt.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
+async def test_each_shipped_config_opens_without_a_warning(path, caplog):
+    async with hwrt.Runtime(hwrt.Config.load(path)) as rt:
+        assert rt.devices
+    assert not caplog.messages
+
+
+def test_the_default_file_holds_the_defaults():
+    assert hwrt.Config.load(ROOT / "configs/default.toml").model_dump(
+        exclude={"backends"}
+    ) == hwrt.Config().model_dump(exclude={"backends"})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "  \n\n").rstrip(),
+        CLEAN.upper().replace("TRUE", "true").replace("OWNER/MODEL", "Owner/Model"),
+        CLEAN.replace('["cpu", "simd"]', '"cpu, simd"'),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(file, content):
+    assert hwrt.Config.load(file(content)).model_dump() == hwrt.Config.load(file(CLEAN)).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("ofline = true", "ofline is not a known key. The nearest is 'offline'"),
+        ("[devices]\nprefer = []", "nearest is 'device'"),
+        ("[device]\nprefered = []", "device.prefered is not a known key. The nearest is 'prefer'"),
+        ("[models.a]\nsorce = 'x'", "models.a.sorce is not a known key. The nearest is 'source'"),
+        ("[models.a]\nweights = 'q8_0'", "models.a.source is missing"),
+        ("[models.a]\nsource = 'x'\nweights = 'q9'", "models.a.weights cannot be 'q9'"),
+        ("processes = 0", "processes cannot be 0"),
+        ("device = 3", "device cannot be 3"),
+        ("[device]\nrequired = true", "names no device"),
+        ("[backends.cpu]\nthread = 2", "backends.cpu.thread is not a known key. The nearest is 'threads'"),
+        ("[backends.cpu]\nisa = 'mmx'", "backends.cpu.isa cannot be 'mmx'"),
+        ("[backends.simd]\nthreads = 2", "backends.simd.threads is not a known key"),
+        ("[plugins]\ntimeout = 0", "plugins.timeout cannot be 0"),
+        ("offline = true\nOffline = false", "set twice"),
+        ("self = 1", "self is not a known key"),
+        ("offline = yes", "not valid TOML"),
+        pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
+        pytest.param("#" * 2_000_000, "larger than", id="large"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+async def test_a_fault_names_the_file_and_the_key(file, content, cause):
+    path = file(content)
+    with pytest.raises(hwrt.ConfigError) as caught:
+        await hwrt.Runtime(hwrt.Config.load(path)).__aenter__()
+    assert str(path) in str(caught.value)
+    assert cause in str(caught.value)
+
+
+def test_a_missing_file_is_named(monkeypatch):
+    monkeypatch.setenv("HWRT_CONFIG", "nowhere.toml")
+    with pytest.raises(hwrt.ConfigError, match=r"nowhere\.toml"):
+        hwrt.Runtime()
+
+
+def test_keywords_beat_the_environment_which_beats_the_file(file, monkeypatch):
+    monkeypatch.setenv("HWRT_CONFIG", str(file(CLEAN)))
+    monkeypatch.setenv("HWRT_DEVICE__PREFER", '["simd"]')
+    monkeypatch.setenv("HWRT_MODELS__SMALL__CONTEXT", "64")
+    monkeypatch.setenv("WEB_CONCURRENCY", "3")
+    config = hwrt.Runtime().config
+    assert (config.offline, config.device.prefer, config.processes) == (True, ("simd",), 3)
+    assert (config.models["small"].source, config.models["small"].context) == ("Owner/Model", 64)
+    assert config.source_of("device", "prefer") == "HWRT_DEVICE__PREFER"
+    assert hwrt.Config.load(device={"prefer": "cpu"}, processes=2).device.prefer == ("cpu",)
+
+
+async def test_a_wrong_variable_is_named(monkeypatch, caplog):
+    monkeypatch.setenv("HWRT_OFLINE", "1")
+    monkeypatch.setenv("HWRT_BACKENDS__CPU__THREADS", "many")
+    with pytest.raises(hwrt.ConfigError, match=r"HWRT_BACKENDS__CPU__THREADS: .* cannot be 'many'"):
+        await hwrt.Runtime().__aenter__()
+    assert "HWRT_OFLINE is ignored, as it is no setting. The nearest is 'offline'" in caplog.text
+
+
+async def test_the_section_of_an_absent_backend_is_a_warning(file, caplog):
+    path = file("[backends.tpu]\nanything = 1")
+    async with hwrt.Runtime(hwrt.Config.load(path)):
+        assert f"{path}: backends.tpu is ignored" in caplog.text
+
+
+def test_paths_start_at_the_files_folder(file, tmp_path):
+    (tmp_path / "local").mkdir()
+    config = hwrt.Config.load(file("cache_dir = 'cache'\n[models.a]\nsource = 'local'"))
+    assert (config.cache_dir, config.models["a"].source) == (tmp_path / "cache", str(tmp_path / "local"))
