@@ -64,7 +64,8 @@ def _download(name: str, revision: str | None, cache: Path, progress: bool) -> P
     def bar(shown: bool) -> Any:
         class Bar(tqdm):  # type: ignore[type-arg]
             def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": not shown})
+                options["disable"] = not shown
+                super().__init__(*args, **options)
 
         return Bar
 

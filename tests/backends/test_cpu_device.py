@@ -93,7 +93,8 @@ def test_a_program_runs_without_the_gil():
                 library.load().hwrt_run = counted
                 sys.setswitchinterval(100)
                 x = np.ones((1500, 1500), np.float32)
-                job = await rt.start(lambda x: hwrt.bricks.Silu()(hwrt.bricks.MatMul()(x, x)), x, device="cpu")
+                work = lambda x: hwrt.bricks.Silu()(hwrt.bricks.MatMul()(x, x))
+                job = await rt.start(work, x, device="cpu")
                 while not seen:
                     ticks += 1
                     await anyio.sleep(0.001)

@@ -45,7 +45,7 @@ def test_outputs_are_arranged_as_they_were_returned():
 
 @pytest.mark.parametrize(
     "misuse",
-    [lambda x: np.tanh(x), lambda x: x if x else x, lambda x: float(x), lambda x: x.nothing, lambda: 0],
+    [lambda x: np.tanh(x), lambda x: x or None, lambda x: float(x), lambda x: x.nothing, lambda: 0],
 )
 def test_a_function_that_needs_values_cannot_be_traced(misuse):
     with pytest.raises(hwrt.TraceError):
