@@ -2,9 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
+FORMATTED := $(NATIVE) $(wildcard backends/hwrt_cuda/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h)
+OFFLINE_INSTALL := $(PYTHON) -m pip install --quiet --no-index --no-deps --target build/site
+REPORT ?= build/gpu-report.md
+GPU_PYTHON ?= 3.12
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-all test-slow oracles lint format bench constraints
+.PHONY: demo test test-all test-slow oracles lint format bench gpu-check gpu-wheels constraints
 
 demo: .venv/product
 	$(BIN)/hwrt devices
@@ -25,18 +29,41 @@ oracles: .venv/oracles
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 bench: .venv/peer
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/footprint.py
+
+# With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
+ifeq ($(wildcard .wheels/*.whl),)
+gpu-check: oracles
+	$(BIN)/python benchmarks/gpu_check.py $(REPORT)
+else
+gpu-check: export PYTHONPATH := $(CURDIR)/build/site
+gpu-check:
+	rm -rf build/site
+	$(OFFLINE_INSTALL) .wheels/*.whl
+	$(OFFLINE_INSTALL) --no-build-isolation .
+	$(PYTHON) benchmarks/gpu_check.py $(REPORT)
+endif
+
+# The small packages that a machine set up for PyTorch tends to lack.
+gpu-wheels: .venv/dev
+	rm -rf .wheels
+	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest .wheels --no-deps \
+	  --only-binary=:all: --python-version $(GPU_PYTHON) \
+	  $(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
+	  annotated-types anyio hypothesis iniconfig ml_dtypes packaging pathspec platformdirs pluggy pydantic \
+	  pydantic_core pygments pytest pytest-asyncio scikit_build_core sortedcontainers typing-inspection \
+	  typing_extensions
 
 # Record the versions in .venv as the tested ones.
 constraints:

@@ -72,7 +72,7 @@ def main() -> None:
             )
 
     # pip compiles what it installs to bytecode, but not a checkout that it installs as editable.
-    for package in ("hwrt", "hwrt_cpu", "hwrt_simd"):
+    for package in ("hwrt", "hwrt_cpu", "hwrt_cuda", "hwrt_simd"):
         compileall.compile_dir(Path(str(importlib.import_module(package).__file__)).parent, quiet=1)
     turns = [
         [float(output_of("-c", TIMED.format(code))) for code in (OPENING, DEPENDENCIES)] for _ in range(11)

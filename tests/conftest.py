@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hwrt
+from support import stand_in
 
 settings.register_profile(
     "seeded",
@@ -19,10 +20,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail the tests that would skip, as CI does")
+    parser.addoption("--stand-in", action="store_true", help="use the stand-in CUDA driver even beside a GPU")
     parser.addoption("--cpu-library", type=Path, help="test another build of the cpu kernels")
 
 
 def pytest_configure(config):
+    stand_in.forced = config.getoption("--stand-in")
     if path := config.getoption("--cpu-library"):
         from hwrt_cpu import library
 
@@ -38,10 +41,13 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_the_shell(monkeypatch):
+def _no_settings_from_the_shell(request, monkeypatch):
     for name in list(os.environ):
         if name.startswith("HWRT_") or name == "WEB_CONCURRENCY":
             monkeypatch.delenv(name)
+    # A GPU would win every automatic placement, so only the tests that are about it get one.
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda")
 
 
 @pytest.fixture

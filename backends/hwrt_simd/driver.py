@@ -53,7 +53,7 @@ class SimdDriver(Driver[Buffer]):
             f"NumPy {np.__version__}",
             memory_size=host_memory(),
             compute_units=host_cores(),
-            features=frozenset({"ragged", "vector"}),
+            features=frozenset({"ragged", "reference", "vector"}),
         )
 
     def supports(self, node: Node) -> str | None:
@@ -101,15 +101,13 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
         if found != expected:
             raise ComputeError(f"its reference gave the shapes {found}, but its infer gave {expected}")
         for buffer, result in zip(outputs, results, strict=True):
-            _fill(buffer, result, arrays)
+            _fill(buffer, result)
 
 
-def _fill(buffer: Buffer, result: Array, inputs: list[Array]) -> None:
+def _fill(buffer: Buffer, result: Array) -> None:
+    """Always a copy: a reference may return an input, one array twice, or an array that it keeps."""
     dtype = buffer.spec.dtype
     if dtype.block > 1:
-        result = buffer.blocks = convert(result, dtype)
-    else:
-        # A reference may return an input, or a view of one.
-        fresh = result.flags.writeable and result.base is None and not any(result is x for x in inputs)
-        result = result.astype(dtype.storage, order="C", copy=not fresh)
-    buffer._values = widen(result, np.float32)
+        buffer.blocks = convert(result, dtype).copy()
+    stored = result.astype(dtype.storage, order="C") if buffer.blocks is None else buffer.blocks
+    buffer._values = widen(stored, np.float32)

@@ -10,7 +10,7 @@ from hwrt.bricks.symbol import Symbol, recorder
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.values.arrays import as_array
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe
+from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
@@ -110,24 +110,33 @@ def name_of(work: Callable[..., Any]) -> str:
 def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:
     """The brick's output specs, each marked with the ragged axis that its rows follow.
 
-    Bricks know nothing of ragged rows. So each axis is given one more row, to see what moves.
+    Bricks know nothing of ragged rows. So each axis is given more rows, to see what moves. It takes two
+    tries, since one count may happen to broadcast with a fixed size.
     """
     plain = [spec if spec.ragged is None else replace(spec, ragged=None) for spec in inputs]
     outputs = list(brick.output_specs(*plain))
     for axis in dict.fromkeys(spec.ragged for spec in inputs if spec.ragged is not None):
         rows = next(spec.shape[0] for spec in inputs if spec.ragged == axis)
-        grown = [p.with_rows(rows + 1) if s.ragged == axis else p for s, p in zip(inputs, plain, strict=True)]
-        refusal = f"{brick.name}({', '.join(map(str, inputs))}) does not work for every count of {axis!r}"
         try:
-            moved = brick.output_specs(*grown)
+            tries = [
+                brick.output_specs(
+                    *(
+                        p.with_rows(count) if s.ragged == axis else p
+                        for s, p in zip(inputs, plain, strict=True)
+                    )
+                )
+                for count in (rows + 1, rows + 2)
+            ]
+            for index, (before, *after) in enumerate(zip(outputs, *tries, strict=True)):
+                if any(each.shape != before.shape for each in after):
+                    follows = [before, *after] == [before.with_rows(rows + more) for more in range(3)]
+                    require(follows, "only the first axis of its output can be ragged")
+                    outputs[index] = before.with_rows(rows, axis)
         except InvalidInputError as error:
-            raise InvalidInputError(f"{refusal}: {error}") from None
-        for index, (before, after) in enumerate(zip(outputs, moved, strict=True)):
-            if after.shape == before.shape:
-                continue
-            if before.ragged or before.shape[0] != rows or after != before.with_rows(rows + 1):
-                raise InvalidInputError(f"{refusal}: only the first axis of its output can be ragged")
-            outputs[index] = replace(before, ragged=axis)
+            specs = ", ".join(map(str, inputs))
+            raise InvalidInputError(
+                f"{brick.name}({specs}) does not work for every count of {axis!r}: {error}"
+            ) from None
     return outputs
 
 

@@ -26,6 +26,7 @@ from hwrt.hardware.records import (
     SchedulerStatistics,
     Survey,
 )
+from hwrt.hardware.sharing import SharingDevice, SharingDriver
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
 from hwrt.values.settings import Section
@@ -58,6 +59,8 @@ __all__ = [
     "Placement",
     "SchedulerStatistics",
     "Section",
+    "SharingDevice",
+    "SharingDriver",
     "Survey",
     "hookimpl",
     "host_cores",

@@ -15,6 +15,7 @@ from hwrt.hardware.records import (
     HardwareMetrics,
     Launch,
 )
+from hwrt.hardware.sharing import SharingDriver
 from hwrt.hardware.worker import Worker
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import (
@@ -22,6 +23,7 @@ from hwrt.values.errors import (
     DeviceLostError,
     DeviceUnavailableError,
     HwrtError,
+    InvalidInputError,
     OutOfMemoryError,
     describe,
 )
@@ -64,7 +66,7 @@ class DriverDevice:
         return replace(
             sensed,
             busy=self._worker.pending > 0,
-            memory_usage=self._ledger.memory_usage(),
+            memory_usage=self._ledger.memory_usage(sensed.memory_usage),
             utilization=self._ledger.metrics().utilization
             if sensed.utilization is None
             else sensed.utilization,
@@ -148,6 +150,22 @@ class DriverDevice:
             lambda: self._ledger.launch(linked, inputs, rows, keep, on_start),
             undo=lambda launch: self._discard(*launch.outputs),
         )
+
+    @property
+    def dlpack_device(self) -> tuple[int, int] | None:
+        return self._ledger.sharing.dlpack_device if issubclass(self._driver_type, SharingDriver) else None
+
+    async def import_dlpack(self, producer: Any, copy: bool) -> tuple[DeviceMemory, Spec]:
+        try:  # On the caller's thread, since that is where the producer knows its current stream.
+            capsule = producer.__dlpack__(stream=self._ledger.sharing.dlpack_stream)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidInputError(f"cannot share a {type(producer).__name__}: {describe(error)}") from error
+        return await self._call(
+            lambda: self._ledger.import_capsule(capsule, copy), undo=lambda pair: self._discard(pair[0])
+        )
+
+    def export_dlpack(self, memory: DeviceMemory) -> Any:
+        return self._ledger.export_capsule(memory)
 
     def _discard(self, *results: Array | DeviceMemory) -> None:
         self._ledger.free(*(result for result in results if isinstance(result, DeviceMemory)))

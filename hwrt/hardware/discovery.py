@@ -16,7 +16,7 @@ from hwrt.hardware.protocols import HardwareBackend, HardwareDevice
 from hwrt.hardware.records import HardwareConfig
 from hwrt.hardware.worker import Worker
 from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, describe
-from hwrt.values.settings import Name, Section, SettingError
+from hwrt.values.settings import Names, Section, SettingError
 
 logger = logging.getLogger("hwrt")
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("hwrt")
 class PluginSettings(Section):
     """The `[plugins]` table."""
 
-    disable: tuple[Name, ...] = ()
+    disable: Names = ()
     """Entry points that are never imported."""
     timeout: PositiveFloat = 15.0
     """Seconds that a plugin gets to load, and again to open its devices."""

@@ -110,7 +110,7 @@ class Driver(ABC, Generic[Buffer]):
         return spec.nbytes
 
     def status(self) -> DeviceStatus:
-        """What sensors tell: temperature, power and utilization. Quick, and called from any thread."""
+        """What sensors tell: free memory, temperature, power, utilization. Quick, and on any thread."""
         return DeviceStatus(online=True)
 
 

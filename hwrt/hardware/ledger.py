@@ -10,6 +10,7 @@ from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, Executable
 from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, MemoryUsage
+from hwrt.hardware.sharing import SharingDriver
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import HandleError, InvalidInputError, OutOfMemoryError, UnsupportedError, require
@@ -54,9 +55,12 @@ class Ledger:
     def reopen(self) -> None:
         self.driver = self._driver_type(self._config)
 
-    def memory_usage(self) -> MemoryUsage:
+    def memory_usage(self, sensed: MemoryUsage | None) -> MemoryUsage:
+        """Our own use against our limit. Less is free if the driver sees other processes on the device."""
         used = self._allocations.used
-        return MemoryUsage(self._limit, used, self._limit and self._limit - used)
+        bounds = (self._limit and self._limit - used, sensed.free if sensed else None)
+        free = min((bound for bound in bounds if bound is not None), default=None)
+        return MemoryUsage(self._limit, used, free, sensed.fragmentation if sensed else None)
 
     def metrics(self) -> HardwareMetrics:
         elapsed, runs = time.perf_counter() - self._opened, self._done + self._failed
@@ -101,6 +105,20 @@ class Ledger:
         array = self.driver.read(self._stored(memory).buffer)
         self._bytes_moved += array.nbytes
         return array
+
+    def import_capsule(self, capsule: Any, copy: bool) -> tuple[DeviceMemory, Spec]:
+        buffer, spec = self.sharing.import_capsule(capsule, copy)
+        return self._store(buffer, spec), spec
+
+    def export_capsule(self, memory: DeviceMemory) -> Any:
+        """The one call that comes from other threads. It only reads the table."""
+        return self.sharing.export_capsule(self._stored(memory).buffer)
+
+    @property
+    def sharing(self) -> SharingDriver[Any]:
+        if not isinstance(self.driver, SharingDriver):
+            raise UnsupportedError(f"{self._config.device_id} shares no memory through DLPack")
+        return self.driver
 
     def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
         buffers = {value: self._buffer_for(value.spec, constants[value]) for value in graph.constants}

@@ -39,7 +39,7 @@ class HardwareCapabilities:
     """Arithmetic operations a second."""
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
-    no Python per node) and "vector" (it has vector units)."""
+    no Python per node), "vector" (it has vector units) and "reference" (it runs the bricks' references)."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Self
 
+import anyio
 import anyio.lowlevel
 
 from hwrt import JobCancelledError
@@ -34,6 +35,7 @@ class Generation:
         self.request_id = uuid.uuid4().hex
         self._request = request
         self._admit: Callable[[], Awaitable[None]] | None = admit
+        self._admitting: anyio.CancelScope | None = None
         self._entered = False
         self._read = 0
         weakref.finalize(self, _abandon, request).atexit = False
@@ -70,6 +72,8 @@ class Generation:
     def cancel(self) -> None:
         """Stop within one step. The pieces so far stay readable."""
         self._request.finish("cancelled")
+        if self._admitting is not None:
+            self._admitting.cancel()
 
     async def __aenter__(self) -> Self:
         await self._start()
@@ -111,7 +115,8 @@ class Generation:
         if admit is None or self.finish_reason:
             return
         try:
-            await admit()
+            with anyio.CancelScope() as self._admitting:
+                await admit()
         except Exception as error:
             self._request.finish("error", error)
             raise

@@ -52,6 +52,7 @@ async def load(
             value is None or (isinstance(value, Integral) and value > 0),
             f"{option} must be above 0, not {value!r}",
         )
+    require(revision is None or isinstance(revision, str), f"revision must be text, not {revision!r}")
     if device is not None:
         rt.device(device)  # A device that is missing is better found before a download than after it.
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress

@@ -44,7 +44,7 @@ class Model:
     ) -> None:
         self.name, self.placement = name, placement
         self.device_id = placement.device_id
-        self.context = decoder.layout.context
+        self.context = min(decoder.layout.context, decoder.layout.cache_tokens)
         self.vocab_size = decoder.layout.architecture.vocab_size
         self._decoder, self._tokenizer, self._eos = decoder, tokenizer, eos
         self._engine = Engine(decoder)

@@ -34,6 +34,10 @@ class Tokenizer:
 
         config = read_json(folder / "special_tokens_map.json", optional=True)
         config |= read_json(folder / "tokenizer_config.json", optional=True)
+        if config.get("add_prefix_space") and _adds_no_space(self._tokenizer):
+            raise ModelError(
+                f"{folder}: tokenizer_config.json sets add_prefix_space, but tokenizer.json does not"
+            )
         spelled = {key: _spelling(value) for key, value in config.items() if key.endswith("_token")}
         named = {key: text for key, text in spelled.items() if text}
         self._template = ChatTemplate(folder, config, named)
@@ -152,6 +156,12 @@ class _Guard:
 
     def restore(self, ids: Sequence[int]) -> list[int]:
         return [self._originals.get(id, id) for id in ids]
+
+
+def _adds_no_space(tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether it works on bytes, and starts a text without the space that stands before other words."""
+    pieces = tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str("a a")
+    return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
 
 
 def _spelling(token: Any) -> str | None:

@@ -23,9 +23,14 @@ async def check_run(
 ) -> None:
     """Raise if the brick's `count`th run breaks an assertion that is due.
 
-    A brick that writes in place is not sampled: its inputs are no longer what it was given.
+    A brick that writes in place is not sampled, as its inputs are no longer what it was given. Nor is a
+    run of the reference itself: no kernel took part, and only float32's rounding could show.
     """
-    sampling = count % SAMPLE_EVERY == 0 and not brick.writes
+    sampling = (
+        count % SAMPLE_EVERY == 0
+        and not brick.writes
+        and "reference" not in session.devices[result.device_id].capabilities.features
+    )
     due = [assertion for assertion in brick.assertions if sampling or not assertion.sampled]
     if not due:
         return

@@ -34,6 +34,14 @@ class Claim:
     async def __aexit__(self, *exception: object) -> None:
         self.release()
 
+    def amended(self, uses: Set[Tensor], writes: Set[Tensor]) -> "Claim":
+        """The same place for less. For more, a new one: waiting while holding this could deadlock."""
+        if uses <= self.uses and writes <= self.writes:
+            self.uses, self.writes = uses, writes
+            return self
+        self.release()
+        return self.claims.claim(uses, writes)
+
     def release(self) -> None:
         self.claims.open.discard(self)
         self.claims.writing.discard(self)

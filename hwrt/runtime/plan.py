@@ -117,8 +117,9 @@ class Plan:
                 else:
                     values[value] = output
                 made_on[value] = device_id
+        # Popped, so that a value that is returned twice is copied the second time.
         return Replay(
-            [await self._output(v, values, made_on.get(v), keep) for v in self.graph.outputs], run_us
+            [await self._output(v, values, made_on.pop(v, None), keep) for v in self.graph.outputs], run_us
         )
 
     async def _argument(self, operand: Array | Tensor, device_id: str) -> Array | DeviceMemory:

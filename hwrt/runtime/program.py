@@ -14,12 +14,12 @@ from hwrt.graph.tracing import name_of, trace
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.records import JobStatus, OperationHandle, Placement, Survey
 from hwrt.runtime.checks import check_run
-from hwrt.runtime.claims import Claim
+from hwrt.runtime.claims import NOTHING, Claim
 from hwrt.runtime.job import Job, Run
 from hwrt.runtime.plan import Plan, Snapshots
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.session import Session
-from hwrt.runtime.signature import Inputs, Signature
+from hwrt.runtime.signature import Inputs, Signature, share_inputs
 from hwrt.runtime.variant import Homes, Variant
 from hwrt.values.errors import BrickError, InvalidInputError, UseAfterResetError
 from hwrt.values.lru import Lru
@@ -99,9 +99,9 @@ class Program:
 
     async def warm(self, *inputs: Any, device: str | None = None, fallback: bool | None = None) -> Placement:
         """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        call = await self._prepare(inputs, exact=True)
-        placement = self._place(call, Options(device, fallback))
-        async with self._claim(call, writing=False):
+        call, placement = await self._place(inputs, Options(device, fallback))
+        uses, _ = self._tensors_of(call.inputs, call.entry.variant)
+        async with self._session.claims.claim(uses):
             await self._plan(call, placement)
         return placement
 
@@ -141,10 +141,20 @@ class Program:
 
     async def _admit(self, given: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         """Check the inputs, place the work and take its place in line. The `Run` must then be awaited."""
-        call = await self._prepare(given)
-        scheduler = self._session.scheduler
-        placement = scheduler.schedule_operation(self, call, **self._wish(options))
-        claim, placed_at = self._claim(call), time.perf_counter()
+        session, scheduler = self._session, self._session.scheduler
+        inputs = self._bind(await share_inputs(given, session.tensors))
+        # Tracing may take a while, so the place in line is taken first, for what is known of the work.
+        claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._entries else None))
+        try:
+            call = await self._prepare(inputs)
+            placement = scheduler.schedule_operation(self, call, **self._wish(options))
+        except BaseException:
+            claim.release()
+            raise
+        needs = self._tensors_of(inputs, call.entry.variant)
+        if needs != (claim.uses, claim.writes):
+            claim = claim.amended(*needs)
+        placed_at = time.perf_counter()
 
         async def run(on_start: Callable[[], None]) -> TokenResult:
             try:
@@ -202,16 +212,20 @@ class Program:
         device = self._defaults.device if options.device is None else options.device
         return {"device": device, "fallback": bool(fallback)}
 
-    def _place(self, call: _Call, options: Options) -> Placement:
-        return self._session.scheduler.place(self.survey(call), **self._wish(options))
+    async def _place(self, given: Sequence[Any], options: Options) -> tuple[_Call, Placement]:
+        """Trace at exactly these shapes, and choose a device, without counting an operation."""
+        call = await self._prepare(self._bind(await share_inputs(given, self._session.tensors)), exact=True)
+        return call, self._session.scheduler.place(self.survey(call), **self._wish(options))
 
-    def _claim(self, call: _Call, writing: bool = True) -> Claim:
-        variant = call.entry.variant
-        uses, writes = variant.tensors, variant.written
-        if given := [operand for operand in call.inputs.operands if isinstance(operand, Tensor)]:
-            uses = uses.union(given)
-            writes = writes.union(x for i in variant.written_inputs if isinstance(x := call[i], Tensor))
-        return self._session.claims.claim(uses, writes if writing else frozenset())
+    def _tensors_of(
+        self, inputs: Inputs, variant: Variant | None
+    ) -> tuple[frozenset[Tensor], frozenset[Tensor]]:
+        """What a call uses, and what of that it writes."""
+        uses, writes = (variant.tensors, variant.written) if variant else (NOTHING, NOTHING)
+        if given := {index: x for index, x in enumerate(inputs.operands) if isinstance(x, Tensor)}:
+            written = variant.written_inputs if variant else getattr(self._work, "writes", ())
+            uses, writes = uses.union(given.values()), writes.union(given[i] for i in written if i in given)
+        return uses, writes
 
     async def _plan(self, call: _Call, placement: Placement) -> Plan:
         entry = call.entry
@@ -222,9 +236,9 @@ class Program:
                     entry.plans[key] = await Plan.link(self._session, entry.variant, *key, self._snapshots)
         return entry.plans[key]
 
-    async def _prepare(self, given: Sequence[Any], exact: bool = False) -> _Call:
+    async def _prepare(self, inputs: Inputs, exact: bool = False) -> _Call:
         """Find the variant for a call. Tracing it, and asking the devices about it, happen off the loop."""
-        host, inputs = self._session.host, self._bind(given)
+        host = self._session.host
         entry = self._find(inputs, exact)
         if entry is None:
             async with self._tracing:

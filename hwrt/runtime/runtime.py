@@ -19,7 +19,6 @@ from hwrt.runtime.job import Job, Run
 from hwrt.runtime.program import Options, Program
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.session import Session
-from hwrt.values.arrays import as_array
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import ConfigError, InvalidInputError, RuntimeStateError
 from hwrt.values.lru import Lru
@@ -142,15 +141,23 @@ class Runtime:
         self, function: Callable[..., Any], *inputs: Any, device: str | None = None, fallback: bool = False
     ) -> Placement:
         """Say where a function would run. A `Spec` may stand for any tensor, so none need exist yet."""
-        program = Program(self._session, function, inputs)
-        return program._place(await program._prepare(inputs, exact=True), Options(device, fallback))
+        _, placement = await Program(self._session, function, inputs)._place(
+            inputs, Options(device, fallback)
+        )
+        return placement
 
     async def put(
         self, values: Any, *, device: str | None = None, dtype: DType | DTypeLike | None = None
     ) -> Tensor:
         """Copy an array or a tensor to a device, as `dtype` (such as "q8_0") if one is given."""
         tensors = self._session.tensors
-        array = await self.get(values) if isinstance(values, Tensor) else as_array(values)
+        if dtype is None and not isinstance(values, Tensor):
+            values = await tensors.shared(values, copy=True)
+            if isinstance(values, Tensor) and (
+                device is None or self.device(device).device_id == values.device_id
+            ):
+                return values
+        array = await (self.get(values) if isinstance(values, Tensor) else tensors.on_host(values))
         home = self._home_for(DType.of(array.dtype if dtype is None else dtype), device)
         return await tensors.put(await tensors.plain(array, dtype), home)
 
@@ -172,8 +179,9 @@ class Runtime:
         session = self._session
         if not hasattr(at, "__index__"):
             raise InvalidInputError(f"at must be a row's number, not {at!r}")
-        async with session.claims.claim({session.tensors.check(tensor)}, {tensor}):
-            array = await session.tensors.plain(as_array(rows), tensor.dtype)
+        source = {session.tensors.check(rows)} if isinstance(rows, Tensor) else set()
+        async with session.claims.claim({session.tensors.check(tensor), *source}, {tensor}):
+            array = await session.tensors.plain(await session.tensors.on_host(rows), tensor.dtype)
             await session.tensors.write(tensor, array, operator.index(at))
 
     async def free(self, tensor: Tensor) -> None:
@@ -206,9 +214,21 @@ class Runtime:
             await discovery.open_devices(config.backends, config.for_device)
         except SettingError as error:
             raise SettingError(error.key, error.problem, config.source_of(*error.key)) from None
-        for name in sorted(config.backends.keys() - discovery.backends.keys()):
-            source, hint = config.source_of("backends", name), suggest(name, discovery.backends)
-            logger.warning("%s: backends.%s is ignored, as that backend is not here. %s", source, name, hint)
+        present = {*discovery.backends, *discovery.devices}
+        for table, names, known in (
+            (("backends",), config.backends, set(discovery.backends)),
+            (("device", "memory_limit"), config.device.memory_limit, present),
+            (
+                ("plugins", "disable"),
+                config.plugins.disable,
+                present | {each.id for each in discovery.failures},
+            ),
+        ):
+            for name in sorted(set(names) - known):
+                source, key = config.source_of(*table, name), ".".join((*table, name))
+                logger.warning(
+                    "%s: %s is ignored, as %r is not here. %s", source, key, name, suggest(name, known)
+                )
 
     def _home_for(self, dtype: DType, device: str | None) -> str:
         session = self._session
@@ -235,10 +255,11 @@ class Runtime:
         """A frozen dataclass keeps its program. A brick that can change is traced for each call."""
         if not getattr(getattr(brick, "__dataclass_params__", None), "frozen", False):
             return Program(self._session, brick)
-        key = (brick, *vars(brick).values())  # A subclass may have attributes that equality leaves out.
+        # Equality leaves out a subclass's own attributes, and takes 2 for 2.0. The text does neither.
+        key = (brick, *vars(brick).values(), repr(vars(brick)))
         try:
             program = self._brick_programs.use(key)
-        except TypeError:  # One of them is an array or a list.
+        except TypeError:  # An attribute is an array or a list.
             return Program(self._session, brick)
         return program or self._brick_programs.keep(key, Program(self._session, brick))
 

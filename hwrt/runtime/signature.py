@@ -4,8 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hwrt.bricks.base import Brick
 from hwrt.graph.tracing import name_of
+from hwrt.runtime.tensors import Tensors
 from hwrt.values.arrays import as_array
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError
@@ -67,6 +70,13 @@ class Signature:
                 f"{name_of(self._work)} takes the inputs {list(names)}, not {list(named)}"
             )
         return [named[name] for name in names]
+
+
+async def share_inputs(given: Sequence[Any], tensors: Tensors) -> Sequence[Any]:
+    """The inputs, with a tensor in place of each that another library holds on a device."""
+    if _is_mapping(given):
+        return [{name: await tensors.shared(value) for name, value in given[0].items()}]
+    return [value if type(value) is np.ndarray else await tensors.shared(value) for value in given]
 
 
 def spec_of(operand: Operand) -> Spec:

@@ -10,10 +10,19 @@ from numpy.typing import DTypeLike
 
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareDevice
+from hwrt.hardware.sharing import SharingDevice
 from hwrt.hardware.worker import Worker
-from hwrt.values.arrays import convert, is_plain
+from hwrt.values import dlpack
+from hwrt.values.arrays import as_array, convert, is_plain
 from hwrt.values.dtypes import Array, DType
-from hwrt.values.errors import HwrtError, InvalidInputError, UseAfterResetError, WrongDeviceError
+from hwrt.values.errors import (
+    DeviceUnavailableError,
+    HwrtError,
+    InvalidInputError,
+    OutOfMemoryError,
+    UseAfterResetError,
+    WrongDeviceError,
+)
 from hwrt.values.memory import DeviceMemory, Tensor
 from hwrt.values.spec import Spec
 
@@ -38,7 +47,8 @@ class Tensors:
         self._replicas = weakref.WeakKeyDictionary[Tensor, weakref.WeakValueDictionary[str, Replica]]()
 
     def adopt(self, memory: DeviceMemory, spec: Spec) -> Tensor:
-        tensor = Tensor(memory, spec)
+        device = self._devices[memory.device_id]
+        tensor = Tensor(memory, spec, device if getattr(device, "dlpack_device", None) else None)
         self._finalizers[tensor] = self.free_with(tensor, memory)
         return tensor
 
@@ -55,6 +65,22 @@ class Tensors:
             raise WrongDeviceError(f"{tensor} belongs to another runtime")
         return tensor
 
+    async def shared(self, value: Any, copy: bool = False) -> Any:
+        """A tensor for a DLPack producer in a device's memory. Any other value is returned as it is."""
+        where = None if isinstance(value, Tensor) else dlpack.device_of(value)
+        if where is None:
+            return value
+        for device in self._devices.values():
+            if isinstance(device, SharingDevice) and device.is_available() and device.dlpack_device == where:
+                return self.adopt(*await device.import_dlpack(value, copy))
+        raise DeviceUnavailableError(
+            f"a {type(value).__name__} is on DLPack's device {where}, which is not here. Move it to the host."
+        )
+
+    async def on_host(self, values: Any) -> Array:
+        values = await self.shared(values)
+        return await self.read(values) if isinstance(values, Tensor) else as_array(values)
+
     async def plain(self, array: Array, dtype: DType | DTypeLike | None = None) -> Array:
         """The array as a device takes it, converted off the loop if it is large."""
         if dtype is None and is_plain(array):
@@ -62,7 +88,12 @@ class Tensors:
         target = DType.of(array.dtype if dtype is None else dtype)
         if array.size * DType.of(array.dtype).block <= _INLINE_VALUES:
             return convert(array, target)
-        return await self._host.call(lambda: convert(array, target))
+        try:
+            return await self._host.call(lambda: convert(array, target))
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"the host cannot hold a contiguous copy of {Spec.of(array)}: {error}"
+            ) from None
 
     async def zeros(self, spec: Spec, device_id: str) -> Tensor:
         return self.adopt(await self._devices[device_id].allocate_tensor(spec), spec)

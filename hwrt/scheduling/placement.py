@@ -4,25 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import ByteSize, Field, PositiveInt, ValidationInfo, field_validator
 
 from hwrt.hardware.discovery import backend_of
 from hwrt.hardware.records import HardwareCapabilities, HardwareType, Placement, Survey
 from hwrt.values.errors import DeviceUnavailableError, UnsupportedError
 from hwrt.values.requirements import OperationRequirements
-from hwrt.values.settings import Name, Section
+from hwrt.values.settings import Name, Names, Section
 
 _SHOWN_NODES = 12
-
-
-def _as_list(names: Any) -> Any:
-    return [name for name in names.split(",") if name.strip()] if isinstance(names, str) else names
 
 
 class DeviceSettings(Section):
     """The `[device]` table."""
 
-    prefer: Annotated[tuple[Name, ...], BeforeValidator(_as_list)] = ()
+    prefer: Names = ()
     """Backends or device ids, best first."""
     required: bool = False
     """Whether work may run on the preferred devices only."""

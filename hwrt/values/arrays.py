@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hwrt.values import dlpack
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import InvalidInputError, describe
 from hwrt.values.spec import Spec
@@ -18,7 +19,9 @@ def as_array(value: Any) -> Array:
         raise InvalidInputError("a masked array would lose its mask; pass array.filled(...) instead")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
+            if dlpack.device_of(value) is not None:
+                raise ValueError("it is not in host memory, so pass it as an input or through `rt.put`")
+            return _from_host_producer(value)
         array = np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidInputError(
@@ -29,6 +32,13 @@ def as_array(value: Any) -> Array:
             f"expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
         )
     return array
+
+
+def _from_host_producer(producer: Any) -> Array:
+    try:
+        return np.from_dlpack(producer)
+    except (BufferError, RuntimeError):  # NumPy does not know bfloat16.
+        return dlpack.consume(producer.__dlpack__())
 
 
 def is_plain(array: Array) -> bool:

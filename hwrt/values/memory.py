@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from hwrt.values.dtypes import DType
 from hwrt.values.errors import InvalidInputError
@@ -34,12 +35,29 @@ class Tensor:
 
     memory: DeviceMemory
     spec: Spec
+    _sharer: Any = None
+    """Its device, if other libraries can share that device's memory."""
 
     def __repr__(self) -> str:
         return f"Tensor({self.spec} on {self.device_id})"
 
     def __array__(self, *args: object, **kwargs: object) -> None:
         raise InvalidInputError(f"{self} is not a host array; read it with `await rt.get(tensor)`")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self._sharer is None:
+            raise InvalidInputError(
+                f"{self.device_id} shares no memory; read {self} with `await rt.get(tensor)`"
+            )
+        device: tuple[int, int] = self._sharer.dlpack_device
+        return device
+
+    def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **options: object) -> Any:
+        """Share the memory. Every call that has returned is complete, so no stream needs to wait."""
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError(f"{self} can be shared, not copied; read it with `await rt.get(tensor)`")
+        return self._sharer.export_dlpack(self.memory)
 
     @property
     def device_id(self) -> str:

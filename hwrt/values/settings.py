@@ -12,6 +12,10 @@ Key = tuple[str, ...]
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Name = Annotated[str, AnyCase]
+Names = Annotated[
+    tuple[Name, ...],
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+]
 
 
 class SettingError(ConfigError):

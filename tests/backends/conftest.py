@@ -6,6 +6,7 @@ from anyio.from_thread import start_blocking_portal
 
 import hwrt
 from hwrt_cpu import isa, library
+from support import stand_in
 
 PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
 """The vector paths that this processor has."""
@@ -17,8 +18,10 @@ class Blocking:
     def __init__(self, portal, rt, device):
         self.portal, self.rt, self.device = portal, rt, device
 
-    def run(self, work, *inputs):
-        return self.portal.call(functools.partial(self.rt.run, work, *inputs, device=self.device)).output
+    def run(self, work, *inputs, keep=False):
+        return self.portal.call(
+            functools.partial(self.rt.run, work, *inputs, device=self.device, keep=keep)
+        ).output
 
     def put(self, array):
         return self.portal.call(functools.partial(self.rt.put, array, device=self.device))
@@ -32,18 +35,22 @@ class Blocking:
 
 @contextmanager
 def opened(device, **options):
-    runtime = hwrt.Runtime(hwrt.Config(backends={"cpu": options}))
+    others = [] if device == "cuda" else ["cuda"]
+    if device == "cuda":
+        stand_in.provide_driver()
+    runtime = hwrt.Runtime(
+        hwrt.Config(backends={"cpu": options}, plugins={"disable": others}, cache_dir=stand_in.CACHE_DIR)
+    )
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(runtime) as rt:
         if path := options.get("isa"):
             assert path in portal.call(rt.device, "cpu").capabilities.features, "it stepped down"
         yield Blocking(portal, rt, device)
 
 
-@pytest.fixture(scope="module", params=["simd", *PATHS])
+@pytest.fixture(scope="module", params=["simd", *PATHS, pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    with (
-        opened("simd") if request.param == "simd" else opened("cpu", isa=request.param, threads=3) as blocking
-    ):
+    name = request.param
+    with opened("cpu", isa=name, threads=3) if name in PATHS else opened(name) as blocking:
         yield blocking
 
 

@@ -38,7 +38,16 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(tmp_path):
         "runtime/test_ragged.py",
         "llm/test_tiny_models.py",
     ]
-    command = ["pytest", "-x", "-q", "--capture=sys", "-k", "not simd", f"--cpu-library={library}", *tests]
+    command = [
+        "pytest",
+        "-x",
+        "-q",
+        "--capture=sys",
+        "-k",
+        "not simd and not cuda",
+        f"--cpu-library={library}",
+        *tests,
+    ]
     subprocess.run(
         [sys.executable, "-m", *command], check=True, cwd=ROOT / "tests", env=os.environ | sanitized
     )

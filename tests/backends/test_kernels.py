@@ -1,4 +1,4 @@
-"""Every kernel against its brick's reference, on `simd` and on each vector path of `cpu`."""
+"""Every kernel against its brick's reference, on `simd`, each vector path of `cpu`, and `cuda`."""
 
 import ml_dtypes
 import numpy as np
@@ -29,11 +29,14 @@ def test_every_brick_and_kernel_has_cases():
 @given(data=st.data())
 def test_a_kernel_agrees_with_its_reference(device, name, data):
     brick, inputs = data.draw(cases.CASES[name])
-    if data.draw(st.booleans(), "as constants"):
-        constants = [device.put(array) for array in inputs[1:]]
-        output = device.run(lambda first: brick(first, *constants), inputs[0])
-    else:
+    given_as = data.draw(st.sampled_from(["arrays", "tensors", "constants"]))
+    if given_as == "arrays":
         output = device.run(brick, *inputs)
+    else:
+        first, *rest = map(device.put, inputs)
+        work = (brick, first, *rest) if given_as == "tensors" else (lambda first: brick(first, *rest), first)
+        kept = device.run(*work, keep=True)
+        output = tuple(map(device.get, kept)) if isinstance(kept, tuple) else device.get(kept)
     assert_agrees(brick, inputs, output)
 
 

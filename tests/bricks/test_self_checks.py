@@ -8,6 +8,7 @@ import hwrt
 from hwrt import TokenBudget, bricks
 from hwrt.bricks.assertions import Evidence
 from support import noise
+from support.backends import HalfDriver
 from support.bricks import Cube
 
 
@@ -99,12 +100,22 @@ async def test_the_runtime_checks_a_bricks_own_assertions(rt):
     assert caught.value.actual_us > caught.value.limit_us == 1e-6
 
 
-async def test_the_default_assertion_catches_a_wrong_result_on_a_sampled_run(rt):
-    @dataclass(frozen=True)
-    class WrongInFloat32(Cube):
-        def reference(self, x):
-            return x**3 + (x.dtype == np.float32)
+async def test_the_default_assertion_catches_a_wrong_kernel_on_a_sampled_run():
+    class Transposing(HalfDriver):
+        def read(self, buffer):
+            return super().read(buffer).T
 
-    with pytest.raises(hwrt.AssertionFailedError, match="equiv_scalar"):
-        for _ in range(128):
-            await rt.run(WrongInFloat32(), noise(3))
+    x = noise(8, 8).astype(np.float16)
+    async with hwrt.Runtime(backends=[hwrt.hardware.DriverBackend("wrong", "1", Transposing)]) as rt:
+        with pytest.raises(hwrt.AssertionFailedError, match="equiv_scalar"):
+            for _ in range(128):
+                await rt.run(bricks.MatMul(), x, x, device="wrong")
+
+
+async def test_a_reference_that_is_touchy_in_float32_is_not_held_against_itself(rt):
+    @dataclass(frozen=True)
+    class Touchy(Cube):
+        def reference(self, x):
+            return np.sin(1e5 * x)
+
+    assert len({(await rt.run(Touchy(), noise(9))).output.tobytes() for _ in range(130)}) == 1

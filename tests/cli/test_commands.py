@@ -33,10 +33,9 @@ def as_json(outcome):
     return json.loads(out)
 
 
-def test_devices_lists_what_works_and_why_the_rest_does_not(hwrt, tmp_path):
-    (tmp_path / "a.toml").write_text(
-        "[plugins]\ndisable = ['minimal']\n[device]\nprefer = 'minimal'\nrequired = true"
-    )
+def test_devices_lists_what_works_and_why_the_rest_does_not(hwrt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "minimal,cuda")
+    (tmp_path / "a.toml").write_text("[device]\nprefer = 'minimal'\nrequired = true")
     rows = {
         row["id"]: (row["backend"], row["available"], row["reason"])
         for row in as_json(hwrt("devices", "--json", "--config", "a.toml"))

@@ -126,6 +126,24 @@ async def test_each_way_of_leaving_stops_the_work(model):
         assert (await model.generate(oracle.CHAT, max_tokens=5)).tokens == ANSWER[:5]
 
 
+async def test_a_request_that_waits_for_cache_can_be_cancelled(model):
+    held = await model._decoder.pages.reserve(model.context)
+    generation = model.generate(IDS)
+    waiting = asyncio.ensure_future(generation)
+    await eventually(lambda: generation.prompt_tokens)
+    generation.cancel()
+    with pytest.raises(hwrt.JobCancelledError):
+        await asyncio.wait_for(waiting, 20)
+    model._decoder.pages.release(held)
+    assert is_idle(model)
+
+
+async def test_a_small_cache_shortens_the_context(rt, folder):
+    model = await hwrt.llm.load(rt, folder, cache_tokens=64)
+    assert (await model.generate(IDS[:9], ignore_eos=True)).usage.total_tokens == model.context == 64
+    assert len((await model.score(IDS)).logprobs) == len(IDS) - 1
+
+
 async def test_closing_ends_the_answers_under_way_with_an_error(folder):
     async with hwrt.Runtime() as rt:
         model = await hwrt.llm.load(rt, folder)

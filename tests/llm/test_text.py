@@ -78,6 +78,13 @@ def test_a_templates_faults_are_named(tmp_path, template, error, cause):
         with_template(tmp_path, template).encode_chat(oracle.CHAT)
 
 
+def test_a_prefix_space_that_only_the_config_asks_for_is_refused(tmp_path):
+    write_tokenizer(tmp_path)
+    update_json(tmp_path / "tokenizer_config.json", add_prefix_space=True)
+    with pytest.raises(hwrt.ModelError, match="add_prefix_space"):
+        Tokenizer(tmp_path)
+
+
 def test_a_template_has_what_transformers_gives_it(tmp_path):
     source = "{% generation %}{{ messages[0] | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
     tokenizer = with_template(

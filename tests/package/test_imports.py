@@ -11,6 +11,7 @@ def test_importing_hwrt_loads_no_backend_and_no_extra():
     ).split()
     heavy = {
         "hwrt_cpu",
+        "hwrt_cuda",
         "hwrt_simd",
         "hwrt.llm",
         "hwrt.cli",

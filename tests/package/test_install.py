@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from support import ROOT, oracle
+from support import ROOT, oracle, stand_in
 from support.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -27,13 +27,25 @@ class Environment:
             command, cwd=self.folder, env=clean, check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    def devices(self):
-        return {row["backend"]: row["reason"] for row in json.loads(self.run("hwrt", "devices", "--json"))}
+    def devices(self, **variables):
+        return {
+            row["backend"]: row["reason"]
+            for row in json.loads(self.run("hwrt", "devices", "--json", **variables))
+        }
 
-    def assert_answers(self, device):
+    def assert_answers(self, device, **variables):
         model, question = write_checkpoint(self.folder / "tiny"), oracle.CHAT[0]["content"]
-        answer = json.loads(self.run("hwrt", "run", model, question, "--max-tokens=8", "--json"))
+        command = ("hwrt", "run", model, question, "--max-tokens=8", "--json")
+        answer = json.loads(self.run(*command, **variables))
         assert (answer["device"], answer["tokens"]) == (device, oracle.recorded()["plain"]["answer"][:8])
+
+
+def on_the_stand_in(folder):
+    return {
+        "LD_LIBRARY_PATH": str(stand_in.build()),
+        "HWRT_CACHE_DIR": str(folder / "cache"),
+        "HWRT_PLUGINS__DISABLE": "",
+    }
 
 
 @pytest.fixture
@@ -47,6 +59,8 @@ def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environme
     environment.run("pip", "install", f"{wheel}[all]")
     assert environment.devices().items() >= {"cpu": None, "simd": None}.items()
     assert "minimal" not in environment.devices()
+    environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
+    assert list((tmp_path / "cache/cuda").glob("*.cubin"))
     environment.assert_answers("cpu:0")
     environment.run("pip", "install", ROOT / "plugins/hwrt-minimal")
     assert environment.devices()["minimal"] is None
@@ -56,17 +70,28 @@ def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):
     if not shutil.which("git") or not (ROOT / ".git").exists():
         pytest.skip("needs git and a clone")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    ranges = project["dependencies"] + project["optional-dependencies"]["llm"]
+    ranges = project["dependencies"] + [
+        need for extra in ("llm", "cuda") for need in project["optional-dependencies"][extra]
+    ]
     oldest = (
         [requirement.split(",")[0].replace(">=", "==") for requirement in ranges]
         if sys.version_info < (3, 13)
         else []
     )
-    environment.run("pip", "install", f"hwrt-runtime[llm] @ git+file://localhost{ROOT}", *oldest)
+    environment.run("pip", "install", f"hwrt-runtime[all] @ git+file://localhost{ROOT}", *oldest)
     environment.assert_answers("cpu:0")
+    environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
+    with pytest.raises(subprocess.CalledProcessError, match="status 2"):
+        environment.run("hwrt", "score", "tiny")
+    oracle.folder_of(oracle.SMALL)
+    empty_caches = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HWRT_CACHE_DIR": str(tmp_path / "cache")}
+    assert "Paris" in environment.run(
+        "hwrt", "run", oracle.SMALL, "The capital of France?", "--max-tokens=12", **empty_caches
+    )
 
 
-def test_with_no_compiler_it_installs_and_says_why_cpu_is_missing(environment):
+def test_with_no_compiler_and_no_cuda_extra_it_installs_and_says_what_is_missing(environment):
     environment.run("pip", "install", "--no-cache-dir", f"{ROOT}[llm]", CC="/no/compiler")
     assert "no C compiler" in environment.devices()["cpu"]
+    assert 'pip install ".[cuda]"' in environment.devices(**on_the_stand_in(environment.folder))["cuda"]
     environment.assert_answers("simd:0")

@@ -1,7 +1,7 @@
 import pytest
 
 import hwrt
-from support import ROOT
+from support import ROOT, stand_in
 
 CLEAN = """offline = true
 [device]
@@ -25,8 +25,11 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
-async def test_each_shipped_config_opens_without_a_warning(path, caplog):
-    async with hwrt.Runtime(hwrt.Config.load(path)) as rt:
+async def test_each_shipped_config_opens_without_a_warning(path, caplog, monkeypatch):
+    if "cuda" in hwrt.Config.load(path).device.prefer:
+        stand_in.provide_driver()
+        monkeypatch.delenv("HWRT_PLUGINS__DISABLE")
+    async with hwrt.Runtime(hwrt.Config.load(path, cache_dir=stand_in.CACHE_DIR)) as rt:
         assert rt.devices
     assert not caplog.messages
 
@@ -110,9 +113,12 @@ async def test_a_wrong_variable_is_named(monkeypatch, caplog):
 
 
 async def test_the_section_of_an_absent_backend_is_a_warning(file, caplog):
-    path = file("[backends.tpu]\nanything = 1")
+    path = file("[backends.tpu]\nanything = 1\n[device.memory_limit]\ncpuu = 1\n[plugins]\ndisable = 'cuda'")
     async with hwrt.Runtime(hwrt.Config.load(path)):
         assert f"{path}: backends.tpu is ignored" in caplog.text
+        assert (
+            "device.memory_limit.cpuu is ignored, as 'cpuu' is not here. The nearest is 'cpu'" in caplog.text
+        )
 
 
 def test_paths_start_at_the_files_folder(file, tmp_path):

@@ -42,6 +42,8 @@ async def test_ragged_rows_cross_devices_and_can_be_kept(rt):
 async def test_ragged_rows_are_refused_where_they_have_no_meaning(rt):
     with pytest.raises(hwrt.InvalidInputError, match="every count of 'rows'"):
         await rt.capture(lambda x: bricks.Add()(x, noise(16, 8)), ROWS)
+    with pytest.raises(hwrt.InvalidInputError, match="every count of 'rows'"):
+        await rt.capture(lambda x: bricks.Add()(x, noise(2, 8)), Spec((1, 8), ragged="rows"))
     with pytest.raises(hwrt.InvalidInputError, match="only the first axis"):
         await rt.capture(lambda x: bricks.Add()(x, noise(2, 1, 8)), ROWS)
     with pytest.raises(hwrt.UnsupportedError, match="ragged"):

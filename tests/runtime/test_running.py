@@ -67,6 +67,7 @@ async def test_bad_input_is_named_and_the_runtime_lives_on(rt):
         ((bricks.Silu(), x.astype(complex)), {}, "complex128"),
         ((bricks.Silu(), None), {}, "NoneType"),
         ((bricks.Silu(), np.array([1e300])), {}, "does not fit float32"),
+        ((bricks.Silu(), np.broadcast_to(x[0, 0], (2**24, 2**24))), {}, "cannot hold a contiguous copy"),
         ((bricks.Embedding(), x, x), {}, "indices must hold integers"),
         ((bricks.Silu, x), {}, r"write Silu\(\)"),
         (("silu", x), {}, "must be a brick"),
@@ -113,6 +114,7 @@ async def test_bricks_that_differ_never_share_a_plan(rt):
     for brick in (Plain(2), Plain(3), WithArray(np.float32([4])), WithArray(np.float32([5]))):
         assert (await rt.run(brick, [1.0])).output == brick.factor
     assert (await rt.run(Negated(), 3.0, 1.0)).output == 2
+    assert [np.signbit((await rt.run(Plain(zero), 1.0)).output) for zero in (0, -0.0)] == [False, True]
 
 
 async def test_a_faulty_brick_is_named(rt):
@@ -151,6 +153,32 @@ async def test_an_output_aliases_nothing(rt):
         assert not np.shares_memory(*outputs)
         assert not np.shares_memory(outputs[0], x)
         assert outputs[0].flags.writeable
+
+
+async def test_one_array_returned_twice_or_kept_by_a_brick_gives_separate_outputs(rt):
+    kept = noise(3)
+    twice = type(
+        "Twice", (Cube,), {"infer": lambda self, x: (x, x), "reference": lambda self, x: (kept, kept)}
+    )()
+    for work in (twice, lambda x: (bricks.Silu()(x),) * 2):
+        first, second = (await rt.run(work, kept, keep=True)).output
+        await rt.write(first, np.zeros(3))
+        assert (await rt.get(second)).all() and kept.all()
+        assert not np.shares_memory(*(await rt.run(work, kept)).output)
+
+
+async def test_a_first_run_keeps_its_place_before_a_later_write(rt):
+    tensor, outputs = await rt.put(np.ones(4)), []
+
+    async def run():
+        outputs.append((await rt.run(bricks.Add(), tensor, tensor)).output.tolist())
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        await anyio.sleep(0)
+        await anyio.sleep(0)
+        await rt.write(tensor, np.zeros(4))
+    assert outputs == [[2] * 4]
 
 
 async def test_a_program_is_traced_once_for_each_shape_and_its_plans_share_weights(rt):

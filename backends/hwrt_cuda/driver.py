@@ -1,0 +1,102 @@
+"""The driver of `cuda`."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from hwrt.graph import Graph, Node, Value
+from hwrt.hardware import (
+    DeviceStatus,
+    Driver,
+    HardwareCapabilities,
+    HardwareConfig,
+    HardwareType,
+    MemoryType,
+    SharingDriver,
+)
+from hwrt.values import dlpack
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import DeviceLostError, UseAfterFreeError
+from hwrt.values.spec import Spec
+from hwrt_cuda import api, lowering, sharing
+from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
+from hwrt_cuda.gpu import Gpu
+from hwrt_cuda.pool import Pool
+from hwrt_cuda.sensors import Sensors
+from hwrt_cuda.staging import Staging
+from hwrt_cuda.steps import Target
+from hwrt_cuda.tile_check import working_tile_formats
+
+
+class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
+    """Every call returns with the GPU done, so whatever it leaves is ready for any other stream."""
+
+    hardware_type = HardwareType.GPU
+    memory_type = MemoryType.LOCAL
+    operations = lowering.OPERATIONS
+
+    @classmethod
+    def count(cls, options: Any) -> int:
+        return api.count_gpus()
+
+    def __init__(self, config: HardwareConfig) -> None:
+        super().__init__(config)
+        with ExitStack() as cleanup:
+            gpu = Gpu(int(config.device_id.partition(":")[2]), config.cache_dir, cleanup)
+            self._machine = Machine(gpu, Pool(gpu, cleanup), Staging(gpu))
+            self._target = Target(gpu.multiprocessors, working_tile_formats(self._machine))
+            self._sensors = Sensors(gpu.bus_id, cleanup)
+            self.dlpack_device, self.dlpack_stream = (dlpack.CUDA, gpu.ordinal), int(gpu.stream)
+            tensor_cores = (f"tensor-cores-{dtype}" for dtype in self._target.tile_formats)
+            self.capabilities = HardwareCapabilities(
+                gpu.name,
+                memory_size=gpu.memory_size,
+                compute_units=gpu.multiprocessors,
+                bandwidth=gpu.bandwidth or None,
+                throughput=gpu.throughput or None,
+                features=frozenset({"ragged", "compiled", f"sm_{gpu.architecture}", *tensor_cores}),
+            )
+            self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        with suppress(DeviceLostError):  # Its jobs have had the cause, and there is nothing left to free.
+            self._cleanup.close()
+
+    def status(self) -> DeviceStatus:
+        return self._sensors.latest
+
+    def supports(self, node: Node) -> str | None:
+        return lowering.refusal(node, self._target)
+
+    def allocate(self, spec: Spec) -> Buffer:
+        gpu, buffer = self._machine.gpu, Buffer(spec, self._machine.pool.allocate(spec.nbytes))
+        if spec.nbytes:
+            api.call("cuMemsetD8Async", buffer.address, 0, spec.nbytes, gpu.stream)
+        gpu.wait()
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        buffer.block = None
+        self._machine.pool.collect()
+
+    def write(self, buffer: Buffer, array: Array, at: int) -> None:
+        self._machine.staging.write(buffer.address, buffer.spec, array, at)
+
+    def read(self, buffer: Buffer) -> Array:
+        return self._machine.values_of(buffer)
+
+    def borrow(self, array: Array) -> Buffer:
+        return Buffer(Spec.of(array), array=array)
+
+    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> CudaExecutable:
+        return CudaExecutable(self._machine, self._target, graph, constants)
+
+    def import_capsule(self, capsule: Any, copy: bool) -> tuple[Buffer, Spec]:
+        buffer = sharing.adopt(self._machine, self._target, capsule, copy)
+        return buffer, buffer.spec
+
+    def export_capsule(self, buffer: Buffer) -> Any:
+        if (block := buffer.block) is None:
+            raise UseAfterFreeError(f"a {buffer.spec} was freed while it was being shared")
+        block.shared = True
+        return dlpack.produce(block.address, buffer.spec, self.dlpack_device, block)

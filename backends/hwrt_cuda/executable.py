@@ -1,0 +1,149 @@
+"""A graph as one CUDA graph.
+
+Constants and scratch have fixed addresses. Those of inputs and outputs change, so kernels find them in
+the mailbox, beside the counts of live rows. The mailbox stands in the middle of the staging memory,
+with the host's inputs after it and the outputs for the host before it. A run is then one copy in, one
+launch, one copy out and one wait. Only what does not fit there is allocated and copied by itself.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hwrt.graph import Graph, Node, Value, plan_memory
+from hwrt.hardware import Executable
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import InvalidInputError
+from hwrt.values.spec import Spec
+from hwrt_cuda import steps
+from hwrt_cuda.api import call
+from hwrt_cuda.fusion import launches_of
+from hwrt_cuda.gpu import Gpu
+from hwrt_cuda.pool import Block, Pool, aligned
+from hwrt_cuda.staging import HALF, Staging, from_device_layout, to_device_layout
+from hwrt_cuda.steps import FAULT_WORDS, Launch, Place, Target
+
+_LINE = 256  # Values start on a line of the GPU's cache.
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor on the GPU, or a host array on its way into or out of one run."""
+
+    spec: Spec
+    block: Block | None = None
+    array: Array | None = None
+
+    @property
+    def address(self) -> int:
+        assert self.block is not None
+        return self.block.address
+
+
+class Machine(NamedTuple):
+    gpu: Gpu
+    pool: Pool
+    staging: Staging
+
+    @property
+    def mailbox(self) -> int:
+        return self.staging.device_address + HALF
+
+    def values_of(self, buffer: Buffer) -> Array:
+        return self.staging.read(buffer.address, buffer.spec) if buffer.array is None else buffer.array
+
+
+class CudaExecutable(Executable[Buffer]):
+    """The mailbox's words are the addresses of the inputs and the outputs, then the row counts."""
+
+    def __init__(
+        self, machine: Machine, target: Target, graph: Graph, constants: Mapping[Value, Buffer]
+    ) -> None:
+        self._machine, self._graph = machine, graph
+        self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
+        self._launches = launches_of(graph, target)
+        memory = plan_memory(
+            Graph(graph.inputs, tuple(_as_node(*pair) for pair in self._launches), graph.outputs), _LINE
+        )
+        self.held_bytes = memory.size
+        self._scratch: Block | None = machine.pool.allocate(memory.size)
+
+        ends = (*graph.inputs, *graph.outputs)
+        places = {value: Place(slot=slot) for slot, value in enumerate(ends)}
+        places |= {value: Place(buffer.address) for value, buffer in constants.items()}
+        places |= {value: Place(self._scratch.address + offset) for value, offset in memory.offsets.items()}
+        axes = {axis: len(ends) + index for index, axis in enumerate(self._axes)}
+
+        gpu, ready = machine.gpu, []
+        gpu.load(launch.family for _, launch in self._launches)
+        for number, (_, launch) in enumerate(self._launches, 1):
+            operands = [
+                None if v is None else steps.operand(v.spec, places[v], axes.get(v.spec.ragged or "", -1))
+                for v in launch.operands
+            ]
+            step = steps.pack(launch, machine.mailbox, number, operands)
+            ready.append((gpu.function(launch.family, launch.kernel), launch, step))
+
+        def enqueue(stream: object) -> None:
+            for each in ready:
+                steps.enqueue(stream, *each)
+
+        self._replay = gpu.record(enqueue)
+
+    def close(self) -> None:
+        self._scratch = None
+        call("cuGraphExecDestroy", self._replay)
+        self._machine.pool.collect()
+
+    def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        gpu, pool, staging = self._machine
+        outputs = [Buffer(value.spec.live(rows)) for value in self._graph.outputs]
+        words = FAULT_WORDS + len(inputs) + len(outputs) + len(self._axes)
+        start, end = HALF, HALF + aligned(8 * words, _LINE)
+        staged: dict[Buffer, int] = {}
+        for buffer in inputs:
+            if buffer.array is not None and end + buffer.spec.nbytes <= 2 * HALF:
+                staged[buffer], end = end, aligned(end + buffer.spec.nbytes, _LINE)
+            elif buffer.array is not None:
+                buffer.block = pool.allocate(buffer.spec.nbytes)
+                staging.write(buffer.address, buffer.spec, buffer.array, 0)
+        for buffer in outputs:
+            if not keep and buffer.spec.nbytes <= start:
+                staged[buffer] = start = start - aligned(buffer.spec.nbytes, _LINE)
+            else:
+                buffer.block = pool.allocate(buffer.spec.nbytes)
+
+        for buffer in inputs:
+            if buffer.array is not None and buffer in staged:
+                np.concatenate(to_device_layout(buffer.array), out=self._bytes(staged[buffer], buffer))
+        addresses = [
+            staging.device_address + staged[b] if b in staged else b.address for b in (*inputs, *outputs)
+        ]
+        mailbox = staging.host[HALF : HALF + 8 * words].view(np.int64)
+        mailbox[:] = [0] * FAULT_WORDS + addresses + [rows[axis] for axis in self._axes]
+
+        host, device = staging.host_address, staging.device_address
+        call("cuMemcpyHtoDAsync", device + HALF, host + HALF, end - HALF, gpu.stream)
+        call("cuGraphLaunch", self._replay, gpu.stream)
+        call("cuMemcpyDtoHAsync", host + start, device + start, HALF + 8 * FAULT_WORDS - start, gpu.stream)
+        gpu.wait()
+
+        number, index, limit, _ = mailbox[:FAULT_WORDS].tolist()
+        if number:
+            node, _ = self._launches[number - 1]
+            raise InvalidInputError(f"{node.name}: index {index} is out of range for size {limit}")
+        for buffer in outputs:
+            if buffer in staged:
+                buffer.array = from_device_layout(self._bytes(staged[buffer], buffer).copy(), buffer.spec)
+        return outputs
+
+    def _bytes(self, offset: int, buffer: Buffer) -> Array:
+        return self._machine.staging.host[offset : offset + buffer.spec.nbytes]
+
+
+def _as_node(node: Node, launch: Launch) -> Node:
+    """A launch as the memory planner sees it."""
+    inputs = tuple(value for value in launch.operands if value is not None and value not in launch.makes)
+    return Node(node.name, node.brick, inputs, tuple(launch.makes))

@@ -1,0 +1,110 @@
+"""One GPU: its context, its stream and its kernels. Use it only on the thread that opened it."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hwrt.values.errors import DeviceUnavailableError
+from hwrt_cuda import compiler
+from hwrt_cuda.api import bindings, call
+
+LEAST_ARCHITECTURE = 75
+
+
+class Gpu:
+    """It uses the primary context, which is the one that PyTorch and CuPy use. `cleanup` closes it."""
+
+    def __init__(self, ordinal: int, cache_dir: Path | None, cleanup: ExitStack) -> None:
+        cuda = bindings()
+        self.ordinal, self._cache_dir, self._cleanup = ordinal, cache_dir, cleanup
+        self.handle = call("cuDeviceGet", ordinal)
+        self.name: str = call("cuDeviceGetName", 256, self.handle).partition(b"\0")[0].decode()
+        self.bus_id: str = call("cuDeviceGetPCIBusId", 32, self.handle).partition(b"\0")[0].decode()
+        self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        if self.architecture < LEAST_ARCHITECTURE:
+            raise DeviceUnavailableError(
+                f"{self.name} is sm_{self.architecture}, and CUDA 13 needs sm_{LEAST_ARCHITECTURE} or newer"
+            )
+        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.memory_size: int = call("cuDeviceTotalMem", self.handle)
+
+        context = call("cuDevicePrimaryCtxRetain", self.handle)
+        cleanup.callback(call, "cuDevicePrimaryCtxRelease", self.handle)
+        call("cuCtxSetCurrent", context)
+        # Capturing has its own stream, since other libraries add waits to the first at any time.
+        self.stream, self._capture_stream = (
+            self.own("cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            for _ in range(2)
+        )
+        flags = cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._event = self.own("cuEventDestroy", call("cuEventCreate", flags))
+        self._modules: dict[str, Any] = {}
+        cleanup.callback(self._unload)
+
+    def own(self, destructor: str, handle: Any) -> Any:
+        """While the GPU opens: have `handle` destroyed when it closes."""
+        self._cleanup.callback(call, destructor, handle)
+        return handle
+
+    def attribute(self, name: str) -> int:
+        key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", key, self.handle))
+
+    @property
+    def bandwidth(self) -> float:
+        """Bytes a second, from the memory's clock and bus."""
+        return 2e3 * self.attribute("MEMORY_CLOCK_RATE") * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+
+    @property
+    def throughput(self) -> float:
+        """Float32 operations a second, without tensor cores."""
+        lanes = 64 if self.architecture in (75, 80) else 128
+        return 2e3 * self.attribute("CLOCK_RATE") * lanes * self.multiprocessors
+
+    def wait(self) -> None:
+        """Sleep until the stream is empty. A blocking event holds neither a core nor the GIL."""
+        call("cuEventRecord", self._event, self.stream)
+        call("cuEventSynchronize", self._event)
+
+    def load(self, families: Iterable[str]) -> None:
+        """Load these families of kernels. Those that are not cached are compiled side by side."""
+        missing = sorted(set(families) - self._modules.keys())
+        with ThreadPoolExecutor(thread_name_prefix="hwrt nvrtc") as threads:
+            images = list(
+                threads.map(
+                    lambda family: compiler.cubin(family, self.architecture, self._cache_dir), missing
+                )
+            )
+        for family, image in zip(missing, images, strict=True):
+            self._modules[family] = call("cuModuleLoadData", image)
+
+    def _unload(self) -> None:
+        for module in self._modules.values():
+            call("cuModuleUnload", module)
+
+    def function(self, family: str, name: str) -> Any:
+        return call("cuModuleGetFunction", self._modules[family], name.encode())
+
+    def record(self, enqueue: Callable[[Any], None]) -> Any:
+        """The launches of `enqueue(stream)`, as an executable graph. It must not allocate, free or wait."""
+        call(
+            "cuStreamBeginCapture",
+            self._capture_stream,
+            bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        )
+        try:
+            enqueue(self._capture_stream)
+        except BaseException:
+            status, graph = bindings().cuStreamEndCapture(self._capture_stream)
+            if not status:
+                call("cuGraphDestroy", graph)
+            raise
+        graph = call("cuStreamEndCapture", self._capture_stream)
+        try:
+            return call("cuGraphInstantiate", graph, 0)
+        finally:
+            call("cuGraphDestroy", graph)

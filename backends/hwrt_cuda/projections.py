@@ -1,0 +1,92 @@
+"""Launches for the matrix products."""
+
+import math
+from typing import NamedTuple
+
+from hwrt import bricks
+from hwrt.graph import Node, Value
+from hwrt.values.spec import Spec
+from hwrt_cuda.steps import WARP, Launch, Target, threads_for
+
+PROJECTIONS: set[type[bricks.Brick]] = {bricks.Linear, bricks.GatedLinear, bricks.QkvProjection}
+
+# Up to this many rows, reading the weights takes longer than multiplying by them.
+FEW_ROWS = 4
+_ROW_WARPS, _TILE_ROWS, _TILE_WEIGHTS, _MATMUL_SIDE = 4, 64, 128, 64
+
+
+class Projection(NamedTuple):
+    """A projection node, with the `RmsNorm` before it and the `Add` after it where those are fused in."""
+
+    node: Node
+    norm: Node | None = None
+    residual: Node | None = None
+
+
+def fast_family(node: Node, target: Target) -> str | None:
+    """The family of fused kernels that can take this node, if one can."""
+    if type(node.brick) not in PROJECTIONS:
+        return None
+    x, *weights = node.input_specs
+    formats = {weight.dtype.name for weight in weights}
+    if x.dtype != "float32" or not x.size or x.shape[-1] % 32 or len(formats) > 1:
+        return None
+    if x.size <= FEW_ROWS * x.shape[-1]:
+        return "project_rows"
+    return "project_tiles" if formats <= target.tile_formats else None
+
+
+def lower_projection(fused: Projection, target: Target) -> list[Launch]:
+    node, norm, residual = fused
+    x, *weights = node.inputs
+    family, dtype = str(fast_family(node, target)), weights[0].spec.dtype.name
+    rows, gated = x.spec.size // x.spec.shape[-1], type(node.brick) is bricks.GatedLinear
+
+    launches, scales, norm_weight, eps = [], None, None, 0.0
+    if norm is not None:
+        (x, norm_weight), eps = norm.inputs, vars(norm.brick)["eps"]
+    if family == "project_tiles" or dtype == "q8_0":
+        rounded = Value(Spec(x.spec.shape, "int8" if dtype == "q8_0" else dtype, x.spec.ragged))
+        scales = Value(Spec([x.spec.size // 32 if dtype == "q8_0" else rows]))
+        operands = [x, scales, norm_weight, None, None, None, None, rounded]
+        threads = threads_for(x.spec.shape[-1] // 4)
+        launches.append(Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), eps))
+        x, norm_weight = rounded, None
+
+    outputs, addend = node.outputs, None
+    if residual is not None:
+        outputs, addend = (
+            residual.outputs,
+            next(value for value in residual.inputs if value not in node.outputs),
+        )
+
+    def strips(columns: int) -> int:
+        return sum(
+            math.ceil(output.spec.shape[-1] / (columns // 2 if gated else columns)) for output in outputs
+        )
+
+    if family == "project_rows":
+        blocks = rows * math.ceil(strips(2) / _ROW_WARPS)
+    else:
+        blocks = math.ceil(rows / _TILE_ROWS) * strips(_TILE_WEIGHTS)
+    operands = [x, scales, norm_weight, addend, *weights, *[None] * (3 - len(weights)), *outputs]
+    return [
+        *launches,
+        Launch(family, f"{family}_{dtype}", max(blocks, 1), 4 * WARP, operands, outputs, eps, (gated, rows)),
+    ]
+
+
+def lower_product(node: Node, target: Target) -> list[Launch]:
+    """`MatMul`, or a `Linear` that no fused kernel takes."""
+    a, b = node.input_specs
+    transposed, size = type(node.brick) is bricks.Linear, node.outputs[0].spec.size
+    columns = max(1, b.shape[0] if transposed else b.shape[-1] if b.ndim > 1 else 1)
+    rows = max(1, size // columns if b.ndim <= 2 else a.shape[-2] if a.ndim > 1 else 1)
+    if (transposed or columns == 1) and min(rows, columns) <= FEW_ROWS:
+        kernel, blocks = "matmul_dots", target.blocks_for(size * WARP)
+    else:
+        squares = size // rows // columns * math.ceil(rows / _MATMUL_SIDE) * math.ceil(columns / _MATMUL_SIDE)
+        kernel, blocks = "matmul_blocks", target.blocks_for(squares, 1)
+    return [
+        Launch("matmul", kernel, blocks, 256, node.inputs + node.outputs, node.outputs, options=[transposed])
+    ]

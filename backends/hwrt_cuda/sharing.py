@@ -1,0 +1,43 @@
+"""Tensors that other libraries hold on the same GPU."""
+
+from typing import Any
+
+from hwrt.values import dlpack
+from hwrt.values.errors import InvalidInputError, describe, require
+from hwrt.values.spec import Spec
+from hwrt_cuda import steps
+from hwrt_cuda.executable import Buffer, Machine
+from hwrt_cuda.pool import ALIGNMENT, Block
+from hwrt_cuda.steps import MAX_RANK, Launch, Place, Target
+
+
+def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
+    """The capsule's own memory, if kernels can take it as it is. Else a copy, made on the GPU."""
+    try:
+        layout = dlpack.consume(capsule)  # Its values are on the GPU, and must not be touched.
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidInputError(f"cannot share this tensor: {describe(error)}") from None
+    gpu, spec, address = machine.gpu, Spec.of(layout), layout.ctypes.data
+    if (
+        not copy
+        and layout.flags.c_contiguous
+        and layout.dtype == spec.dtype.storage
+        and address % ALIGNMENT == 0
+    ):
+        gpu.wait()  # The producer has put its own work ahead of this stream's.
+        return Buffer(spec, Block(address, layout))
+
+    require(
+        layout.dtype.name in steps.DTYPES, f"{layout.dtype} is not supported on the GPU; convert it there"
+    )
+    require(spec.ndim <= MAX_RANK, f"a tensor that is not contiguous may have at most {MAX_RANK} axes")
+    buffer = Buffer(spec, machine.pool.allocate(spec.nbytes))
+    launch = Launch(
+        "indexing", "gather", target.blocks_for(spec.size), 256, (), (), layout.itemsize, layout.strides
+    )
+    source = steps.operand(spec, Place(address), dtype=layout.dtype.name)
+    step = steps.pack(launch, machine.mailbox, 0, [source, steps.operand(spec, Place(buffer.address))])
+    gpu.load([launch.family])
+    steps.enqueue(gpu.stream, gpu.function(launch.family, launch.kernel), launch, step)
+    gpu.wait()
+    return buffer

@@ -1,0 +1,83 @@
+"""Copies between the host and the GPU, through pinned memory."""
+
+import ctypes
+from collections.abc import Iterator
+
+import numpy as np
+
+from hwrt.values.dtypes import Array
+from hwrt.values.spec import Spec
+from hwrt_cuda.api import call
+from hwrt_cuda.gpu import Gpu
+
+HALF = 32 << 20
+
+
+class Staging:
+    """Pinned memory, and its twin on the GPU. Every method returns with the stream empty.
+
+    A long copy takes the two halves in turn, so that the host fills one while the other is on the bus.
+    A program's run uses them as `executable.py` describes.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.host_address = int(gpu.own("cuMemFreeHost", call("cuMemHostAlloc", 2 * HALF, 0)))
+        self.device_address = int(gpu.own("cuMemFree", call("cuMemAlloc", 2 * HALF)))
+        self.host: Array = np.ctypeslib.as_array(
+            (ctypes.c_uint8 * (2 * HALF)).from_address(self.host_address)
+        )
+
+    def upload(self, address: int, data: Array) -> None:
+        for start, half, size in _pieces(len(data)):
+            self.host[half : half + size] = data[start : start + size]
+            if start:
+                self._gpu.wait()
+            call("cuMemcpyHtoDAsync", address + start, self.host_address + half, size, self._gpu.stream)
+        self._gpu.wait()
+
+    def download(self, address: int, count: int) -> Array:
+        data, arrived = np.empty(count, np.uint8), (0, 0, 0)
+        for piece in (*_pieces(count), None):
+            if piece is not None:
+                start, half, size = piece
+                call("cuMemcpyDtoHAsync", self.host_address + half, address + start, size, self._gpu.stream)
+            start, half, size = arrived
+            data[start : start + size] = self.host[half : half + size]
+            if piece is not None:
+                self._gpu.wait()
+                arrived = piece
+        return data
+
+    def write(self, address: int, spec: Spec, array: Array, at: int) -> None:
+        """Overwrite the rows of a tensor from `at` on."""
+        first = at * spec.with_rows(1).size if spec.ndim > 1 else at
+        starts = [first * spec.dtype.storage.itemsize]
+        if spec.dtype.block > 1:
+            starts = [first, spec.size + 2 * first // spec.dtype.block]
+        for start, part in zip(starts, to_device_layout(array), strict=True):
+            self.upload(address + start, part)
+
+    def read(self, address: int, spec: Spec) -> Array:
+        return from_device_layout(self.download(address, spec.nbytes), spec)
+
+
+def to_device_layout(array: Array) -> list[Array]:
+    """The bytes of each part of a tensor. Q8_0 keeps its values apart from its scales, to align both."""
+    parts = [array] if array.dtype.names is None else [array["values"], array["scale"]]
+    return [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
+
+
+def from_device_layout(data: Array, spec: Spec) -> Array:
+    if spec.dtype.block == 1:
+        return data.view(spec.dtype.storage).reshape(spec.shape)
+    array = np.empty(spec.storage_shape, spec.dtype.storage)
+    array["values"] = data[: spec.size].view(np.int8).reshape(array["values"].shape)
+    array["scale"] = data[spec.size :].view(np.float16).reshape(array.shape)
+    return array
+
+
+def _pieces(count: int) -> Iterator[tuple[int, int, int]]:
+    """Where each piece starts, the half that it goes through, and its size."""
+    for start in range(0, count, HALF):
+        yield start, start % (2 * HALF), min(HALF, count - start)

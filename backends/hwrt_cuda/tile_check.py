@@ -1,0 +1,48 @@
+"""Find the formats for which this GPU's tensor cores give what its ordinary cores give."""
+
+import logging
+
+import numpy as np
+
+from hwrt import bricks
+from hwrt.graph.tracing import trace
+from hwrt.values.arrays import convert
+from hwrt.values.dtypes import Array
+from hwrt.values.spec import Spec
+from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
+from hwrt_cuda.steps import Target
+
+logger = logging.getLogger("hwrt.cuda")
+
+# More than one tile each way, and more stages than are in flight.
+_ROWS, _OUTPUTS, _DEPTH = 67, 136, 288
+
+
+def working_tile_formats(machine: Machine) -> frozenset[str]:
+    gpu, working = machine.gpu, set()
+    gpu.load(["matmul", "rounding", "project_tiles"])
+    x = convert(np.sin(np.arange(_ROWS * _DEPTH) ** 1.5).reshape(_ROWS, _DEPTH), "float32")
+    values = np.cos(np.arange(_OUTPUTS * _DEPTH) ** 1.5).reshape(_OUTPUTS, _DEPTH)
+    for dtype in ("float16", "q8_0", *(["bfloat16"] if gpu.architecture >= 80 else [])):
+        values = -2 * values  # Else a kernel that writes nothing would pass on the last result.
+        weight = convert(values, dtype)
+        found, right = (_linear(machine, frozenset(formats), x, weight) for formats in ([dtype], []))
+        if np.abs(found - right).max() <= 0.02 * np.abs(right).max():
+            working.add(dtype)
+        else:
+            logger.warning(
+                "the tensor cores of cuda:%d disagree with its plain kernel on %s, so it steps down to that",
+                gpu.ordinal,
+                dtype,
+            )
+    return frozenset(working)
+
+
+def _linear(machine: Machine, tile_formats: frozenset[str], *arrays: Array) -> Array:
+    inputs = [Buffer(Spec.of(array), array=array) for array in arrays]
+    graph = trace(bricks.Linear(), [buffer.spec for buffer in inputs]).graph
+    executable = CudaExecutable(machine, Target(machine.gpu.multiprocessors, tile_formats), graph, {})
+    try:
+        return machine.values_of(executable.run(inputs, {}, keep=False)[0])
+    finally:
+        executable.close()

@@ -1,0 +1,176 @@
+import threading
+
+import numpy as np
+import pytest
+
+import hwrt
+from hwrt import Spec, bricks
+from hwrt.graph.tracing import trace
+from hwrt_cuda import staging
+from hwrt_cuda.fusion import launches_of
+from hwrt_cuda.steps import Target
+from support import eventually, noise, oracle, stand_in, used
+from support.bricks import Cube
+from support.checkpoints import IDS, KINDS, write_checkpoint
+
+pytestmark = pytest.mark.cuda
+
+
+async def test_a_gpu_reports_what_it_is_and_how_it_is(rt):
+    device = rt.device("cuda")
+    has, status = device.capabilities, device.status()
+    assert device.hardware_type == "gpu"
+    assert min(has.memory_size, has.compute_units, has.bandwidth, has.throughput) > 0
+    assert {"tensor-cores-float16", "tensor-cores-q8_0"} <= has.features, "it stepped down"
+    assert 0 < status.memory_usage.free < has.memory_size
+    assert 0 < status.temperature < 120
+
+
+async def test_each_gpu_is_a_device_with_its_own_sensors(driver):
+    with driver.changed({"gpus": 2}):
+        async with hwrt.Runtime() as rt:
+            first, second = (rt.device(f"cuda:{index}").status() for index in range(2))
+            assert (first.temperature, first.power_consumption, first.utilization) == (61, 123.5, 0.4)
+            assert (first.memory_usage.free, second.power_consumption) == (5 << 30, None)
+            assert rt.device("cuda").capabilities.bandwidth == 32e9
+            result = await rt.run(bricks.Silu(), await rt.put(noise(3), device="cuda:1"))
+            assert result.device_id == "cuda:1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "limit"),
+    [
+        ("plain", None, 1e-4),
+        ("odd widths", None, 1e-4),
+        ("own head_dim", None, 1e-4),
+        ("float16", None, 3e-3),
+        ("bfloat16 shards", None, 0.03),
+        ("tied", "q8_0", 0.09),
+    ],
+)
+async def test_a_tiny_model_gives_what_simd_and_transformers_give(rt, tmp_path, kind, weights, limit):
+    folder = write_checkpoint(tmp_path, **KINDS[kind])
+    model, plain = [
+        await hwrt.llm.load(rt, folder, device=name, weights=weights) for name in ("cuda", "simd")
+    ]
+    assert oracle.distance((await model.score(IDS)).logprobs, oracle.recorded()[kind]) <= limit
+    answer = await model.generate(oracle.CHAT, max_tokens=12)
+    replayed = (await plain.score(answer.prompt_tokens + answer.tokens)).logprobs[-len(answer.tokens) :]
+    assert np.abs(np.subtract(answer.logprobs, replayed)).mean() <= limit
+    if limit < 0.01:  # Narrower formats may round a near tie the other way.
+        assert answer.tokens == (await plain.generate(oracle.CHAT, max_tokens=12)).tokens
+    assert (await rt.device("cpu").metrics()).operations_done == 0
+
+
+async def test_a_token_is_one_graph_launch_with_no_allocation(driver, rt, tmp_path):
+    model = await hwrt.llm.load(rt, write_checkpoint(tmp_path, dtype="bfloat16"))
+    expected = {
+        "cuGraphLaunch": 10,
+        "cuMemcpyHtoDAsync": 10,
+        "cuMemcpyDtoHAsync": 10,
+        "cuEventSynchronize": 10,
+        "cuLaunchKernel": 0,
+        "cuMemAllocFromPoolAsync": 0,
+        "cuMemAlloc": 0,
+        "cuMemHostAlloc": 0,
+    }
+    before = {name: driver[name] for name in expected}
+    await model.generate(IDS[:5], max_tokens=10, ignore_eos=True)
+    assert {name: driver[name] - before[name] for name in expected} == expected
+
+
+def feed_forward(x, norm, gate, up, down):
+    return bricks.Add()(x, bricks.Linear()(bricks.GatedLinear()(bricks.RmsNorm()(x, norm), gate, up), down))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "kernels"),
+    [
+        (1, "bfloat16", ["project_rows_bfloat16"] * 2),
+        (1, "q8_0", ["round_rows", "project_rows_q8_0"] * 2),
+        (70, "float16", ["round_rows", "project_tiles_float16"] * 2),
+    ],
+)
+def test_norms_activations_and_residuals_are_fused_into_the_products(rows, dtype, kernels):
+    specs = [
+        Spec((rows, 64)),
+        Spec((64,)),
+        Spec((96, 64), dtype),
+        Spec((96, 64), dtype),
+        Spec((64, 96), dtype),
+    ]
+    launches = launches_of(trace(feed_forward, specs).graph, Target(100, frozenset({"float16"})))
+    assert [launch.kernel for _, launch in launches] == kernels
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
+@pytest.mark.parametrize("capacity", [1, 4, 130])
+async def test_fused_ragged_programs_agree_with_simd(rt, dtype, capacity):
+    shapes = [(160, 288), (160, 288), (288, 160)]
+    weights = [
+        noise(288) + 1,
+        *(hwrt.convert(noise(*shape, seed=i) / 16, dtype) for i, shape in enumerate(shapes)),
+    ]
+
+    def function(x):
+        normed = bricks.RmsNorm()(x, weights[0])  # It is needed twice, so it cannot be fused away.
+        product = bricks.Linear()(normed, weights[1])
+        return feed_forward(x, *weights), normed, bricks.Add()(product, product)
+
+    program = await rt.capture(function, Spec((capacity, 288), ragged="rows"))
+    for rows in {0, 1, capacity // 2, capacity}:
+        x = noise(rows, 288) * 3
+        found, expected = [(await rt.run(program, x, device=name)).output for name in ("cuda", "simd")]
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.shape == theirs.shape
+            np.testing.assert_allclose(ours, theirs, atol=1e-4 + 16 * hwrt.DType.of(dtype).epsilon)
+
+
+async def test_activations_beyond_float16_do_not_overflow_its_tensor_cores(rt):
+    x, weight = noise(20, 64) * 1e7, noise(8, 64).astype(np.float16)
+    expected = x @ weight.astype(np.float32).T
+    np.testing.assert_allclose(
+        (await rt.run(bricks.Linear(), x, weight)).output, expected, atol=2e-3 * abs(expected).max()
+    )
+
+
+async def test_float32_products_are_never_rounded(rt):
+    x = np.full((70, 64), 1 + 2**-20, np.float32)
+    assert ((await rt.run(bricks.Linear(), x, np.eye(64))).output == x).all()
+
+
+async def test_what_is_larger_than_the_staging_memory_goes_in_pieces(monkeypatch):
+    for module in ("staging", "executable"):
+        monkeypatch.setattr(f"hwrt_cuda.{module}.HALF", 4096)
+    stand_in.provide_driver()
+    x = noise(5 * staging.HALF // 4 + 3)
+    async with hwrt.Runtime() as rt:
+        assert (await rt.get(await rt.put(x, device="cuda")) == x).all()
+        assert ((await rt.run(bricks.Multiply(), x, 2.0, device="cuda")).output == 2 * x).all()
+
+
+async def test_a_users_brick_runs_between_two_segments_on_the_gpu(rt):
+    x = noise(5, 7)
+    result = await rt.run(lambda x: bricks.Add()(Cube()(bricks.Add()(x, x)), x), x, fallback=True)
+    assert result.devices == ("cuda:0", "simd:0")
+    np.testing.assert_allclose(result.output, (2 * x) ** 3 + x, rtol=1e-5)
+
+
+async def test_dropped_programs_and_tensors_give_their_memory_back(rt):
+    program = await rt.capture(lambda x: bricks.Silu()(bricks.MatMul()(x, noise(8, 8))), noise(2, 8))
+    kept = await rt.run(program, noise(2, 8), keep=True)
+    assert used(rt, "cuda") > 0
+    del program, kept
+    await eventually(lambda: used(rt, "cuda") == 0)
+
+
+@pytest.mark.parametrize("pools", [1, 0])
+async def test_closing_releases_every_handle_and_thread(driver, pools):
+    before = driver["live"], driver["contexts"], threading.active_count()
+    with driver.changed({"pools": pools}):
+        async with hwrt.Runtime() as rt:
+            weight = await rt.put(noise(8, 8))
+            kept = await rt.run(lambda x: bricks.Silu()(bricks.MatMul()(x, weight)), noise(2, 8), keep=True)
+            assert kept.device_id == "cuda:0"
+            assert driver["live"] > before[0]
+    assert (driver["live"], driver["contexts"], threading.active_count()) == before

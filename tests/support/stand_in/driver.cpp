@@ -1,0 +1,250 @@
+// The functions of libcuda.so.1 that the backend calls, as strict as the real ones or stricter.
+//
+// Tests steer it through named numbers: the settings below, "fail NAME" and "fail_once NAME" (an error
+// code for a function), and "NAME" (how often it was called).
+#include <dlfcn.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "fibers.h"
+
+namespace {
+
+enum {
+    SUCCESS,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    NO_DEVICE = 100,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT,
+    NO_BINARY = 209,
+    NOT_FOUND = 500,
+    NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900
+};
+
+std::map<std::string, int64_t> numbers = {
+    {"version", 13000},    {"gpus", 1},  {"architecture", 90},
+    {"memory", 8LL << 30}, {"pools", 1}, {"broken_tiles", 0},  // whether the tensor core kernels do nothing
+    {"sticky", 0},                                             // the error that every call now gives
+    {"live", 0},    // allocations and handles that have not been released
+    {"used", 0},    // bytes in use
+    {"pooled", 0},  // bytes that are freed, but that the pool has kept
+};
+
+typedef std::vector<std::function<int()>> Work;
+
+struct Stream {
+    Work pending, *capture = nullptr;
+};
+
+struct Event {
+    Stream *stream;
+};
+
+struct Function {
+    void *address;
+    bool uses_tiles;
+};
+
+struct Allocation {
+    size_t size;
+    bool pinned;
+};
+
+std::mutex one_call_at_a_time;
+thread_local bool has_context, is_capturing;
+std::map<char *, Allocation> allocations;
+std::map<std::string, Function> functions;
+std::map<Stream *, bool> streams;
+
+int finish(Stream *stream) {
+    for (auto &work : stream->pending)
+        if (!numbers["sticky"]) numbers["sticky"] = work();
+    stream->pending.clear();
+    return numbers["sticky"];
+}
+
+int enqueue(Stream *stream, std::function<int()> work) {
+    if (!streams.count(stream)) return INVALID_VALUE;
+    (stream->capture ? *stream->capture : stream->pending).push_back(work);
+    return SUCCESS;
+}
+
+size_t whole_pages(size_t size) { return (size + 4095) / 4096 * 4096; }
+
+int allocate(char **address, size_t size, bool pinned) {
+    if (!size) return INVALID_VALUE;
+    if (!pinned && numbers["used"] + numbers["pooled"] + (int64_t)size > numbers["memory"])
+        return OUT_OF_MEMORY;
+    char *start =
+        (char *)mmap(nullptr, whole_pages(size) + 8192, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;
+    mprotect(start, whole_pages(size), PROT_READ | PROT_WRITE);
+    *address = start + (whole_pages(size) - size) / 16 * 16;
+    if (size < 16 << 20) memset(*address, 0xFF, size);
+    allocations[*address] = {size, pinned};
+    numbers["live"]++, numbers["used"] += pinned ? 0 : size;
+    return SUCCESS;
+}
+
+int release(char *address, bool to_pool) {
+    if (!allocations.count(address)) return INVALID_VALUE;
+    const Allocation gone = allocations[address];
+    allocations.erase(address);
+    munmap((char *)((uintptr_t)address / 4096 * 4096 - 4096), whole_pages(gone.size) + 8192);
+    numbers["live"]--, numbers["used"] -= gone.pinned ? 0 : gone.size,
+        numbers["pooled"] += to_pool ? gone.size : 0;
+    return SUCCESS;
+}
+
+bool is_inside(const char *address, size_t size, bool pinned) {
+    auto next = allocations.upper_bound((char *)address);
+    if (next == allocations.begin()) return false;
+    const auto &[start, allocation] = *--next;
+    return allocation.pinned == pinned && address + size <= start + allocation.size;
+}
+
+int copy(char *to, const char *from, size_t size, bool to_host, Stream *stream) {
+    if (!is_inside(to, size, to_host) || !is_inside(from, size, !to_host)) return INVALID_VALUE;
+    return enqueue(stream, [=] { return memcpy(to, from, size), 0; });
+}
+
+template <class T>
+int create(T **handle, T value) {
+    return *handle = new T(value), numbers["live"]++, SUCCESS;
+}
+
+template <class T>
+int destroy(T *handle) {
+    return delete handle, numbers["live"]--, SUCCESS;
+}
+
+enum Needs { NOTHING, CONTEXT, NO_CAPTURE };
+
+int admit(const std::string &name, Needs needs) {
+    numbers[name]++;
+    if (const int64_t error = numbers["fail " + name] | numbers["fail_once " + name]) {
+        numbers["fail_once " + name] = 0;
+        if (error >= 700 && error < 720) numbers["sticky"] = error;
+        return error;
+    }
+    if (needs == NOTHING) return SUCCESS;
+    return !has_context                          ? INVALID_CONTEXT
+           : needs == NO_CAPTURE && is_capturing ? CAPTURE_UNSUPPORTED
+                                                 : numbers["sticky"];
+}
+
+}  // namespace
+
+#define API(name, needs, parameters, ...)                        \
+    extern "C" int name parameters {                             \
+        std::lock_guard<std::mutex> lock(one_call_at_a_time);    \
+        if (const int error = admit(#name, needs)) return error; \
+        __VA_ARGS__;                                             \
+        return SUCCESS;                                          \
+    }
+
+// clang-format off
+API(cuInit, NOTHING, (unsigned), if (!numbers["gpus"]) return NO_DEVICE)
+API(cuDriverGetVersion, NOTHING, (int *version), *version = numbers["version"])
+API(cuGetExportTable, NOTHING, (), return NOT_SUPPORTED)
+API(cuDeviceGetCount, NOTHING, (int *count), *count = numbers["gpus"])
+API(cuDeviceGet, NOTHING, (int *device, int ordinal), *device = ordinal)
+API(cuDeviceGetName, NOTHING, (char *name, int size, int), snprintf(name, size, "Stand-in for a GPU"))
+API(cuDeviceGetPCIBusId, NOTHING, (char *id, int size, int device), snprintf(id, size, "0000:%02x:00.0", device))
+API(cuDeviceTotalMem, NOTHING, (size_t *bytes, int), *bytes = numbers["memory"])
+API(cuDeviceGetAttribute, NOTHING, (int *value, int attribute, int),
+    switch (attribute) {
+    case 13: *value = 1000000; break;  // the clock, in kHz
+    case 16: *value = 2; break;        // multiprocessors
+    case 36: *value = 500000; break;   // the memory's clock
+    case 37: *value = 256; break;      // the memory's bus, in bits
+    case 75: *value = numbers["architecture"] / 10; break;
+    case 76: *value = numbers["architecture"] % 10; break;
+    case 115: *value = numbers["pools"]; break;
+    default: return INVALID_VALUE;
+    })
+
+API(cuDevicePrimaryCtxRetain, NOTHING, (void **context, int), *context = &numbers; numbers["contexts"]++)
+API(cuDevicePrimaryCtxRelease, NOTHING, (int), numbers["contexts"]--)
+API(cuCtxSetCurrent, NOTHING, (void *context), has_context = context)
+API(cuCtxSynchronize, NO_CAPTURE, (), for (auto &each : streams) finish(each.first); return numbers["sticky"])
+
+API(cuStreamCreate, NO_CAPTURE, (Stream **stream, unsigned flags), if (flags != 1) return INVALID_VALUE; create(stream, {}); streams[*stream])
+API(cuStreamDestroy, NO_CAPTURE, (Stream *stream), finish(stream); streams.erase(stream); destroy(stream))
+// An event without the blocking flag would spin a core.
+API(cuEventCreate, NO_CAPTURE, (Event **event, unsigned flags), return flags & 1 ? create(event, {}) : INVALID_VALUE)
+API(cuEventDestroy, NO_CAPTURE, (Event *event), destroy(event))
+API(cuEventRecord, NO_CAPTURE, (Event *event, Stream *stream), event->stream = stream)
+API(cuEventSynchronize, NO_CAPTURE, (Event *event), return finish(event->stream))
+
+API(cuMemGetInfo, CONTEXT, (size_t *free, size_t *total), *total = numbers["memory"]; *free = *total - numbers["used"] - numbers["pooled"])
+API(cuMemAlloc, NO_CAPTURE, (char **address, size_t size), return allocate(address, size, false))
+API(cuMemFree, NO_CAPTURE, (char *address), for (auto &each : streams) finish(each.first); return release(address, false))
+API(cuMemHostAlloc, NO_CAPTURE, (char **address, size_t size, unsigned), return allocate(address, size, true))
+API(cuMemFreeHost, NO_CAPTURE, (char *address), return release(address, false))
+API(cuMemPoolCreate, NO_CAPTURE, (bool **pool, const int *properties), return properties[0] == 1 && properties[2] == 1 ? create(pool, false) : INVALID_VALUE)
+API(cuMemPoolDestroy, NO_CAPTURE, (bool *pool), numbers["pooled"] = 0; destroy(pool))
+API(cuMemPoolSetAttribute, CONTEXT, (bool *keeps, int attribute, uint64_t *value), *keeps = attribute == 4 && *value)
+API(cuMemPoolTrimTo, NO_CAPTURE, (bool *, size_t), numbers["pooled"] = 0)
+// The pool is as fragmented as can be: what it has kept fits nothing.
+API(cuMemAllocFromPoolAsync, NO_CAPTURE, (char **address, size_t size, bool *keeps, Stream *), return *keeps ? allocate(address, size, false) : INVALID_VALUE)
+API(cuMemFreeAsync, NO_CAPTURE, (char *address, Stream *stream), return enqueue(stream, [=] { return release(address, true); }))
+API(cuMemcpyHtoDAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, false, stream))
+API(cuMemcpyDtoHAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, true, stream))
+API(cuMemsetD8Async, CONTEXT, (char *to, unsigned char value, size_t size, Stream *stream),
+    return is_inside(to, size, false) ? enqueue(stream, [=] { return memset(to, value, size), 0; }) : INVALID_VALUE)
+
+// A module is NVRTC's real cubin. Its kernels run from this library, which was built from the same sources.
+API(cuModuleLoadData, NO_CAPTURE, (std::string **module, const Elf64_Ehdr *image),
+    if (memcmp(image->e_ident, ELFMAG, SELFMAG) || image->e_machine != EM_CUDA) return INVALID_IMAGE;
+    if ((image->e_flags >> 8 & 0xFF) != numbers["architecture"]) return NO_BINARY;
+    create(module, std::string((const char *)image, image->e_shoff)))
+API(cuModuleUnload, NO_CAPTURE, (std::string *module), destroy(module))
+API(cuModuleGetFunction, NO_CAPTURE, (Function **function, std::string *module, const char *name),
+    void *address = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    if (!address || module->find(std::string(".text.") + name + '\0') == std::string::npos) return NOT_FOUND;
+    *function = &(functions[name] = {address, strstr(name, "tiles") != nullptr}))
+API(cuLaunchKernel, CONTEXT, (Function *function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+                              unsigned shared, Stream *stream, char **parameters, void **),
+    if (!blocks || blocks >> 31 || !threads || threads > 1024 || threads % 32 || y * z * ty * tz != 1 || shared) return INVALID_VALUE;
+    const std::vector<char> argument(parameters[0], parameters[0] + ARGUMENT_BYTES);
+    return enqueue(stream, [=] {
+        return function->uses_tiles && numbers["broken_tiles"] ? 0 : run_grid(function->address, argument.data(), blocks, threads);
+    }))
+
+API(cuStreamBeginCapture, NO_CAPTURE, (Stream *stream, int mode), if (mode != 1) return INVALID_VALUE; is_capturing = true; create(&stream->capture, {}))
+API(cuStreamEndCapture, CONTEXT, (Stream *stream, Work **graph), is_capturing = false; *graph = stream->capture; stream->capture = nullptr)
+API(cuGraphInstantiateWithFlags, NO_CAPTURE, (Work **executable, Work *graph, uint64_t), create(executable, *graph))
+API(cuGraphDestroy, NO_CAPTURE, (Work *graph), destroy(graph))
+API(cuGraphExecDestroy, NO_CAPTURE, (Work *executable), destroy(executable))
+API(cuGraphLaunch, NO_CAPTURE, (Work *executable, Stream *stream), for (auto &work : *executable) enqueue(stream, work))
+// clang-format on
+
+// The bindings find every function through this one, by its name without a version.
+extern "C" int cuGetProcAddress_v2(const char *name, void **function, int, uint64_t, int *status) {
+    const bool renamed = !strcmp(name, "cuGraphInstantiate");
+    *function =
+        dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), renamed ? "cuGraphInstantiateWithFlags" : name);
+    if (status) *status = !*function;
+    return SUCCESS;
+}
+
+extern "C" int64_t stand_in_get(const char *key) {
+    std::lock_guard<std::mutex> lock(one_call_at_a_time);
+    return numbers[key];
+}
+
+extern "C" void stand_in_set(const char *key, int64_t value) {
+    std::lock_guard<std::mutex> lock(one_call_at_a_time);
+    numbers[key] = value;
+}
