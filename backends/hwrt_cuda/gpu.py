@@ -32,9 +32,11 @@ class Gpu:
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.memory_size: int = call("cuDeviceTotalMem", self.handle)
 
-        context = call("cuDevicePrimaryCtxRetain", self.handle)
+        self._context = call("cuDevicePrimaryCtxRetain", self.handle)
         cleanup.callback(call, "cuDevicePrimaryCtxRelease", self.handle)
-        call("cuCtxSetCurrent", context)
+        call("cuCtxSetCurrent", self._context)
+        # Else this thread's waits and allocations would break a capture that PyTorch has under way.
+        call("cuThreadExchangeStreamCaptureMode", cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         # Capturing has its own stream, since other libraries add waits to the first at any time.
         self.stream, self._capture_stream = (
             self.own("cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -69,6 +71,13 @@ class Gpu:
         """Sleep until the stream is empty. A blocking event holds neither a core nor the GIL."""
         call("cuEventRecord", self._event, self.stream)
         call("cuEventSynchronize", self._event)
+
+    def wait_for_all_streams(self) -> bool:
+        """Sleep until other libraries' work is done too. That fails while one of them is capturing."""
+        (status,) = bindings().cuCtxRecordEvent(self._context, self._event)
+        if not status:
+            call("cuEventSynchronize", self._event)
+        return not status
 
     def load(self, families: Iterable[str]) -> None:
         """Load these families of kernels. Those that are not cached are compiled side by side."""

@@ -11,12 +11,16 @@ from hwrt_cuda.gpu import Gpu
 ALIGNMENT = 16
 """Of every address that a kernel gets, so that it can load 16 bytes at a time."""
 
+KEPT_BYTES = 512 << 20
+"""Free memory that the pool keeps. The rest goes back to the driver, and so to other libraries."""
+
 
 @dataclass(eq=False)
 class Block:
     """Memory that lasts as long as this object."""
 
     address: int
+    size: int
     owner: object
     """The `Pool` that made it, or what keeps another library's memory alive."""
     shared: bool = False
@@ -25,14 +29,15 @@ class Block:
     def __del__(self) -> None:
         # This may run on any thread, or inside a capture, so it only leaves word.
         if isinstance(self.owner, Pool):
-            self.owner.dropped.append((self.address, self.shared))
+            self.owner.dropped.append((self.address, self.size, self.shared))
 
 
 class Pool:
     def __init__(self, gpu: Gpu, cleanup: ExitStack) -> None:
         cuda = bindings()
-        self.dropped: deque[tuple[int, bool]] = deque()
-        self._gpu, self._live = gpu, 0
+        self.dropped: deque[tuple[int, int, bool]] = deque()
+        self._gpu = gpu
+        self._live = self._peak = 0  # bytes: now, and the most since the last trim
         self._handle = None
         if gpu.attribute("MEMORY_POOLS_SUPPORTED"):  # Some virtual GPUs have none.
             properties = cuda.CUmemPoolProps()
@@ -50,29 +55,38 @@ class Pool:
         try:
             address = self._reserve(size)
         except OutOfMemoryError:
-            self._gpu.wait()
-            if self._handle is not None:
-                call("cuMemPoolTrimTo", self._handle, 0)
+            self._trim()
             try:
                 address = self._reserve(size)
             except OutOfMemoryError:
                 free, total = call("cuMemGetInfo")
                 sizes = f"{size:,} more bytes, but {free:,} of its {total:,} are free"
                 raise OutOfMemoryError(f"cuda:{self._gpu.ordinal} needs {sizes}") from None
-        self._live += 1
-        return Block(address, self)
+        self._live += size
+        self._peak = max(self._peak, self._live)
+        return Block(address, size, self)
 
     def collect(self) -> None:
         """Free the blocks that have been dropped."""
-        while self.dropped:
-            address, shared = self.dropped.popleft()
-            self._live -= 1
-            if shared:  # The other library lets go when its work is queued, not when it is done.
-                call("cuCtxSynchronize")
+        blocks = [self.dropped.popleft() for _ in range(len(self.dropped))]
+        # Another library lets go of a block when its work on it is queued, not when that is done.
+        if any(shared for *_, shared in blocks) and not self._gpu.wait_for_all_streams():
+            self.dropped.extend(blocks)
+            return
+        for address, size, _ in blocks:
+            self._live -= size
             if self._handle is None:
                 call("cuMemFree", address)
             else:
                 call("cuMemFreeAsync", address, self._gpu.stream)
+        if self._peak - self._live > KEPT_BYTES:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._gpu.wait()
+        self._peak = self._live
+        if self._handle is not None:
+            call("cuMemPoolTrimTo", self._handle, 0)
 
     def _reserve(self, size: int) -> int:
         if self._handle is None:

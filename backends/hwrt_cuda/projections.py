@@ -12,7 +12,8 @@ PROJECTIONS: set[type[bricks.Brick]] = {bricks.Linear, bricks.GatedLinear, brick
 
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 FEW_ROWS = 4
-_ROW_WARPS, _TILE_ROWS, _TILE_WEIGHTS, _MATMUL_SIDE = 4, 64, 128, 64
+_ROW_WARPS, _TILE_ROWS, _MATMUL_SIDE = 4, 64, 64
+_TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
 
 
 class Projection(NamedTuple):
@@ -33,7 +34,11 @@ def fast_family(node: Node, target: Target) -> str | None:
         return None
     if x.size <= FEW_ROWS * x.shape[-1]:
         return "project_rows"
-    return "project_tiles" if formats <= target.tile_formats else None
+    if not formats <= target.tile_formats:
+        return None
+    bands = math.ceil(x.size // x.shape[-1] / _TILE_ROWS)
+    wide_blocks = bands * sum(weight.shape[0] for weight in weights) / _TILE_WEIGHTS["wide_tiles"]
+    return "wide_tiles" if wide_blocks >= 2 * target.multiprocessors else "narrow_tiles"
 
 
 def lower_projection(fused: Projection, target: Target) -> list[Launch]:
@@ -45,7 +50,7 @@ def lower_projection(fused: Projection, target: Target) -> list[Launch]:
     launches, scales, norm_weight, eps = [], None, None, 0.0
     if norm is not None:
         (x, norm_weight), eps = norm.inputs, vars(norm.brick)["eps"]
-    if family == "project_tiles" or dtype == "q8_0":
+    if family in _TILE_WEIGHTS or dtype == "q8_0":
         rounded = Value(Spec(x.spec.shape, "int8" if dtype == "q8_0" else dtype, x.spec.ragged))
         scales = Value(Spec([x.spec.size // 32 if dtype == "q8_0" else rows]))
         operands = [x, scales, norm_weight, None, None, None, None, rounded]
@@ -68,7 +73,7 @@ def lower_projection(fused: Projection, target: Target) -> list[Launch]:
     if family == "project_rows":
         blocks = rows * math.ceil(strips(2) / _ROW_WARPS)
     else:
-        blocks = math.ceil(rows / _TILE_ROWS) * strips(_TILE_WEIGHTS)
+        blocks = math.ceil(rows / _TILE_ROWS) * strips(_TILE_WEIGHTS[family])
     operands = [x, scales, norm_weight, addend, *weights, *[None] * (3 - len(weights)), *outputs]
     return [
         *launches,

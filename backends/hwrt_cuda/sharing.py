@@ -14,18 +14,13 @@ from hwrt_cuda.steps import MAX_RANK, Launch, Place, Target
 def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
     """The capsule's own memory, if kernels can take it as it is. Else a copy, made on the GPU."""
     try:
-        layout = dlpack.consume(capsule)  # Its values are on the GPU, and must not be touched.
+        layout = dlpack.Foreign(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
         raise InvalidInputError(f"cannot share this tensor: {describe(error)}") from None
-    gpu, spec, address = machine.gpu, Spec.of(layout), layout.ctypes.data
-    if (
-        not copy
-        and layout.flags.c_contiguous
-        and layout.dtype == spec.dtype.storage
-        and address % ALIGNMENT == 0
-    ):
+    gpu, spec, address = machine.gpu, Spec(layout.shape, layout.dtype), layout.address
+    if not copy and layout.is_contiguous and layout.dtype == spec.dtype.storage and address % ALIGNMENT == 0:
         gpu.wait()  # The producer has put its own work ahead of this stream's.
-        return Buffer(spec, Block(address, layout))
+        return Buffer(spec, Block(address, spec.nbytes, layout))
 
     require(
         layout.dtype.name in steps.DTYPES, f"{layout.dtype} is not supported on the GPU; convert it there"
@@ -33,7 +28,7 @@ def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
     require(spec.ndim <= MAX_RANK, f"a tensor that is not contiguous may have at most {MAX_RANK} axes")
     buffer = Buffer(spec, machine.pool.allocate(spec.nbytes))
     launch = Launch(
-        "indexing", "gather", target.blocks_for(spec.size), 256, (), (), layout.itemsize, layout.strides
+        "indexing", "gather", target.blocks_for(spec.size), 256, (), (), layout.dtype.itemsize, layout.strides
     )
     source = steps.operand(spec, Place(address), dtype=layout.dtype.name)
     step = steps.pack(launch, machine.mailbox, 0, [source, steps.operand(spec, Place(buffer.address))])

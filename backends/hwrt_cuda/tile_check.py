@@ -20,14 +20,19 @@ _ROWS, _OUTPUTS, _DEPTH = 67, 136, 288
 
 def working_tile_formats(machine: Machine) -> frozenset[str]:
     gpu, working = machine.gpu, set()
-    gpu.load(["matmul", "rounding", "project_tiles"])
+    gpu.load(["matmul", "rounding", "narrow_tiles", "wide_tiles"])
     x = convert(np.sin(np.arange(_ROWS * _DEPTH) ** 1.5).reshape(_ROWS, _DEPTH), "float32")
     values = np.cos(np.arange(_OUTPUTS * _DEPTH) ** 1.5).reshape(_OUTPUTS, _DEPTH)
     for dtype in ("float16", "q8_0", *(["bfloat16"] if gpu.architecture >= 80 else [])):
         values = -2 * values  # Else a kernel that writes nothing would pass on the last result.
         weight = convert(values, dtype)
-        found, right = (_linear(machine, frozenset(formats), x, weight) for formats in ([dtype], []))
-        if np.abs(found - right).max() <= 0.02 * np.abs(right).max():
+        # One multiprocessor gets wide tiles, and many get narrow ones. Each run has another result.
+        wide, narrow = (
+            _linear(machine, Target(count, frozenset([dtype])), sign * x, weight)
+            for count, sign in ((1, 1), (99, -1))
+        )
+        right = _linear(machine, Target(gpu.multiprocessors, frozenset()), x, weight)
+        if np.abs([wide - right, narrow + right]).max() <= 0.02 * np.abs(right).max():
             working.add(dtype)
         else:
             logger.warning(
@@ -38,10 +43,10 @@ def working_tile_formats(machine: Machine) -> frozenset[str]:
     return frozenset(working)
 
 
-def _linear(machine: Machine, tile_formats: frozenset[str], *arrays: Array) -> Array:
+def _linear(machine: Machine, target: Target, *arrays: Array) -> Array:
     inputs = [Buffer(Spec.of(array), array=array) for array in arrays]
     graph = trace(bricks.Linear(), [buffer.spec for buffer in inputs]).graph
-    executable = CudaExecutable(machine, Target(machine.gpu.multiprocessors, tile_formats), graph, {})
+    executable = CudaExecutable(machine, target, graph, {})
     try:
         return machine.values_of(executable.run(inputs, {}, keep=False)[0])
     finally:

@@ -16,7 +16,7 @@ MAX_ROWS = 256
 MAX_SEQUENCES = 64
 """Also the most rows of one pass that get logits."""
 
-_PLAN_ROWS = (1, 16, MAX_ROWS)
+_PLAN_ROWS = (1, 4, 16, MAX_ROWS)
 
 
 class Chunk(NamedTuple):

@@ -2,10 +2,11 @@
 
 NumPy already parses, makes and releases capsules, but only for the host and its own dtypes. So a
 capsule passes through NumPy under a false label. For memory that is not the host's, the array that
-results is only a description, with an owner: its values must never be touched.
+results is only a description and an owner: its values must never be touched.
 """
 
 import ctypes
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class _Header(ctypes.Structure):
 class _Holder:
     """Offers NumPy a capsule, or an address that `owner` keeps valid."""
 
-    def __init__(self, owner: object, interface: dict[str, Any] | None = None) -> None:
+    def __init__(self, owner: Any, interface: dict[str, Any] | None = None) -> None:
         self.owner, self.__array_interface__ = owner, interface
 
     def __dlpack__(self, **options: object) -> Any:
@@ -50,7 +51,7 @@ def device_of(value: Any) -> tuple[int, int] | None:
 
 
 def consume(capsule: Any) -> Array:
-    """An array that describes the capsule's tensor, and releases it when dropped."""
+    """The capsule's tensor as an array, which releases it when dropped. See `Foreign` for a GPU's."""
     header = _header(capsule)
     kind, code = header.device_type, header.code
     header.device_type, header.code = HOST, _UINT if code == _BFLOAT else code
@@ -59,6 +60,17 @@ def consume(capsule: Any) -> Array:
     finally:
         header.device_type, header.code = kind, code
     return array.view(bfloat16.storage) if code == _BFLOAT else array
+
+
+class Foreign:
+    """Memory that is not the host's. It hides its array, since even printing that would crash the process."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._owner = _Holder(consume(capsule))
+        self.address: int = self._owner.owner.ctypes.data
+        self.shape, self.strides, self.dtype, self.is_contiguous = attrgetter(
+            "shape", "strides", "dtype", "flags.c_contiguous"
+        )(self._owner.owner)
 
 
 def produce(address: int, spec: Spec, device: tuple[int, int], owner: object) -> Any:

@@ -32,7 +32,7 @@ def test_nvrtc_compiles_every_kernel(architecture):
         )
     for family, image in zip(FAMILIES, images, strict=True):
         names = set(re.findall(r"^KERNEL\((\w+)", (compiler.KERNELS / f"{family}.cu").read_text(), re.M))
-        names -= {"project_tiles_bfloat16"} if architecture == 75 else set()
+        names -= {"wide_tiles_bfloat16", "narrow_tiles_bfloat16"} if architecture == 75 else set()
         assert {name.decode() for name in re.findall(rb"\0\.text\.(\w+)", image)} == names != set()
 
 

@@ -88,7 +88,8 @@ def feed_forward(x, norm, gate, up, down):
     [
         (1, "bfloat16", ["project_rows_bfloat16"] * 2),
         (1, "q8_0", ["round_rows", "project_rows_q8_0"] * 2),
-        (70, "float16", ["round_rows", "project_tiles_float16"] * 2),
+        (70, "float16", ["round_rows", "narrow_tiles_float16"] * 2),
+        (40_000, "float16", ["round_rows", "wide_tiles_float16"] * 2),
     ],
 )
 def test_norms_activations_and_residuals_are_fused_into_the_products(rows, dtype, kernels):
@@ -162,6 +163,14 @@ async def test_dropped_programs_and_tensors_give_their_memory_back(rt):
     assert used(rt, "cuda") > 0
     del program, kept
     await eventually(lambda: used(rt, "cuda") == 0)
+
+
+async def test_a_large_free_gives_the_memory_back_to_the_driver(driver, rt, monkeypatch):
+    monkeypatch.setattr("hwrt_cuda.pool.KEPT_BYTES", 1 << 20)
+    for size, kept in ((1 << 21, 0), (1 << 10, 1 << 10)):
+        await rt.free(await rt.zeros((size,), "uint8"))
+        await rt.run(bricks.Silu(), noise(3))
+        assert driver["pooled"] == kept
 
 
 @pytest.mark.parametrize("pools", [1, 0])

@@ -1,6 +1,7 @@
 """DLPack, in and out."""
 
 import gc
+import traceback
 import weakref
 
 import numpy as np
@@ -122,6 +123,27 @@ async def test_what_cannot_be_shared_is_refused_by_name(rt):
         np.from_dlpack(await rt.put(noise(4), device="cpu"))
 
 
+async def test_an_error_reporter_can_print_every_local(rt):
+    table = await rt.put(noise(3, 4))
+    for inputs in (([99], Foreign(table)), ([0], Foreign(table, lambda x: x.view(np.int16)))):
+        with pytest.raises(hwrt.InvalidInputError) as caught:
+            await rt.run(bricks.Embedding(), *inputs)
+        assert "Embedding" in "".join(
+            traceback.TracebackException.from_exception(caught.value, capture_locals=True).format()
+        )
+
+
+async def test_shared_memory_is_not_freed_while_other_streams_cannot_be_waited_for(driver, rt):
+    tensor = await rt.put(noise(1000))
+    Foreign(tensor)
+    before = driver["cuMemFreeAsync"]
+    with driver.changed({"fail cuCtxRecordEvent": 900}):
+        await rt.free(tensor)
+    assert driver["cuMemFreeAsync"] == before
+    await rt.zeros((1,))
+    assert driver["cuMemFreeAsync"] > before
+
+
 async def test_pytorch_shares_both_ways(rt):
     """Without a GPU, PyTorch still shows that it reads our capsules, and we its own, bfloat16 too."""
     torch = pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
@@ -131,7 +153,7 @@ async def test_pytorch_shares_both_ways(rt):
     if on_gpu:
         assert await bytes_moved(rt) == 0
         shared = torch.from_dlpack(kept)
-        assert shared.data_ptr() == dlpack.consume(kept.__dlpack__()).ctypes.data
+        assert shared.data_ptr() == dlpack.Foreign(kept.__dlpack__()).address
     else:
         array = hwrt.convert(await rt.get(kept), "bfloat16")
         shared = torch.from_dlpack(

@@ -80,10 +80,11 @@ DEVICE void plain_tile(typename Format::Sum (&c)[4], const u32 (&a)[4], const u3
     }
 }
 
-#define MMA(shape_and_types, kind)                                                                   \
-    asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-        : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                             \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define MMA(shape_and_types, kind)                                        \
+    asm volatile("mma.sync.aligned." shape_and_types                      \
+                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+                 : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 struct HalfTile {
     typedef float Sum;
@@ -97,7 +98,8 @@ struct HalfTile {
 #elif ARCH >= 750
 #pragma unroll
         for (int k = 0; k < 2; k++)
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+            asm volatile(
+                "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
                 "{%0,%1,%2,%3};"
                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                 : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
@@ -131,9 +133,9 @@ struct ByteTile {
 #elif ARCH >= 750
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-                : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
-                : "r"(a[i]), "r"(b[i / 2]));
+            asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+                         : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+                         : "r"(a[i]), "r"(b[i / 2]));
 #else
         plain_tile<ByteTile>(c, a, b);
 #endif

@@ -5,18 +5,35 @@ DEVICE float normalized(float shifted, float sum, bool logarithm) {
     return logarithm ? shifted - logf(sum) : expf(shifted) / sum;
 }
 
+// Calls `use(x, i)` for this thread's share of a row, or with `out`, stores what that returns.
+template <class Use>
+DEVICE void visit_row(const Tensor &x, i64 start, i64 length, Use use, float *out = nullptr) {
+    const i64 quads = x.dtype == F32 && length % 4 == 0 ? length / 4 : 0;
+    for (i64 quad = threadIdx.x; quad < quads; quad += blockDim.x) {
+        const float4 v = ((const float4 *)x.data)[start / 4 + quad];
+        const float4 result = {use(v.x, 4 * quad), use(v.y, 4 * quad + 1), use(v.z, 4 * quad + 2),
+                               use(v.w, 4 * quad + 3)};
+        if (out) ((float4 *)out)[start / 4 + quad] = result;
+    }
+    for (i64 i = 4 * quads + threadIdx.x; i < length; i += blockDim.x) {
+        const float result = use(load(x, start + i), i);
+        if (out) out[start + i] = result;
+    }
+}
+
 // Along the last axis. options[0] asks for the logarithm.
 KERNEL(softmax_rows, 1024) {
     const Tensor x = operand(step, 0), out = operand(step, 1);
     const i64 length = x.last();
     for (i64 start = blockIdx.x * length; start < x.size; start += gridDim.x * length) {
         float largest = -infinity(), sum = 0;
-        for (i64 i = threadIdx.x; i < length; i += blockDim.x) largest = fmaxf(largest, load(x, start + i));
+        visit_row(x, start, length, [&](float v, i64) { return largest = fmaxf(largest, v); });
         largest = block_reduce<Max>(largest);
-        for (i64 i = threadIdx.x; i < length; i += blockDim.x) sum += expf(load(x, start + i) - largest);
+        visit_row(x, start, length, [&](float v, i64) { return sum += expf(v - largest); });
         sum = block_reduce<Sum>(sum);
-        for (i64 i = threadIdx.x; i < length; i += blockDim.x)
-            out.floats()[start + i] = normalized(load(x, start + i) - largest, sum, step.options[0]);
+        visit_row(
+            x, start, length, [&](float v, i64) { return normalized(v - largest, sum, step.options[0]); },
+            out.floats());
     }
 }
 
@@ -43,10 +60,8 @@ KERNEL(rms_norm, 1024) {
     const i64 width = weight.size;
     for (i64 start = blockIdx.x * width; start < x.size; start += gridDim.x * width) {
         float squares = 0;
-        for (i64 i = threadIdx.x; i < width; i += blockDim.x)
-            squares += load(x, start + i) * load(x, start + i);
+        visit_row(x, start, width, [&](float v, i64) { return squares += v * v; });
         const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameter);
-        for (i64 i = threadIdx.x; i < width; i += blockDim.x)
-            out.floats()[start + i] = load(x, start + i) * scale * load(weight, i);
+        visit_row(x, start, width, [&](float v, i64 i) { return v * scale * load(weight, i); }, out.floats());
     }
 }

@@ -67,10 +67,23 @@ std::map<char *, Allocation> allocations;
 std::map<std::string, Function> functions;
 std::map<Stream *, bool> streams;
 
+size_t whole_pages(size_t size) { return (size + 4095) / 4096 * 4096; }
+char *page_of(char *address) { return (char *)((uintptr_t)address / 4096 * 4096); }
+
+// The GPU's memory can be reached only while its work runs, so the host faults if it touches any.
+void open_memory(bool open) {
+    for (auto &[address, allocation] : allocations)
+        if (!allocation.pinned)
+            mprotect(page_of(address), whole_pages(allocation.size),
+                     open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
 int finish(Stream *stream) {
+    open_memory(true);
     for (auto &work : stream->pending)
         if (!numbers["sticky"]) numbers["sticky"] = work();
     stream->pending.clear();
+    open_memory(false);
     return numbers["sticky"];
 }
 
@@ -79,8 +92,6 @@ int enqueue(Stream *stream, std::function<int()> work) {
     (stream->capture ? *stream->capture : stream->pending).push_back(work);
     return SUCCESS;
 }
-
-size_t whole_pages(size_t size) { return (size + 4095) / 4096 * 4096; }
 
 int allocate(char **address, size_t size, bool pinned) {
     if (!size) return INVALID_VALUE;
@@ -91,6 +102,7 @@ int allocate(char **address, size_t size, bool pinned) {
     mprotect(start, whole_pages(size), PROT_READ | PROT_WRITE);
     *address = start + (whole_pages(size) - size) / 16 * 16;
     if (size < 16 << 20) memset(*address, 0xFF, size);
+    if (!pinned) mprotect(start, whole_pages(size), PROT_NONE);
     allocations[*address] = {size, pinned};
     numbers["live"]++, numbers["used"] += pinned ? 0 : size;
     return SUCCESS;
@@ -100,7 +112,7 @@ int release(char *address, bool to_pool) {
     if (!allocations.count(address)) return INVALID_VALUE;
     const Allocation gone = allocations[address];
     allocations.erase(address);
-    munmap((char *)((uintptr_t)address / 4096 * 4096 - 4096), whole_pages(gone.size) + 8192);
+    munmap(page_of(address) - 4096, whole_pages(gone.size) + 8192);
     numbers["live"]--, numbers["used"] -= gone.pinned ? 0 : gone.size,
         numbers["pooled"] += to_pool ? gone.size : 0;
     return SUCCESS;
@@ -177,7 +189,8 @@ API(cuDeviceGetAttribute, NOTHING, (int *value, int attribute, int),
 API(cuDevicePrimaryCtxRetain, NOTHING, (void **context, int), *context = &numbers; numbers["contexts"]++)
 API(cuDevicePrimaryCtxRelease, NOTHING, (int), numbers["contexts"]--)
 API(cuCtxSetCurrent, NOTHING, (void *context), has_context = context)
-API(cuCtxSynchronize, NO_CAPTURE, (), for (auto &each : streams) finish(each.first); return numbers["sticky"])
+API(cuThreadExchangeStreamCaptureMode, NOTHING, (int *mode), *mode = 0)
+API(cuCtxRecordEvent, NO_CAPTURE, (void *, Event *event), for (auto &each : streams) finish(event->stream = each.first))
 
 API(cuStreamCreate, NO_CAPTURE, (Stream **stream, unsigned flags), if (flags != 1) return INVALID_VALUE; create(stream, {}); streams[*stream])
 API(cuStreamDestroy, NO_CAPTURE, (Stream *stream), finish(stream); streams.erase(stream); destroy(stream))
