@@ -32,6 +32,7 @@ async def test_the_360m_model_agrees_with_transformers(rt):
         await check(rt, oracle.LARGER, expected, *setup)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*KINDS, oracle.SMALL])
 def test_the_recorded_figures_are_what_transformers_gives(name):
     live, recorded = oracle.ask_about(name), oracle.recorded()[name]
