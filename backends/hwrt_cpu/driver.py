@@ -54,7 +54,9 @@ class CpuDriver(Driver[Buffer]):
             f"{processor_name()} ({path})",
             memory_size=host_memory(),
             compute_units=threads,
-            features=frozenset({"ragged", "compiled", path, *([] if path == "scalar" else ["vector"])}),
+            features=frozenset(
+                {"ragged", "compiled", "timed", path, *([] if path == "scalar" else ["vector"])}
+            ),
         )
 
     def close(self) -> None:

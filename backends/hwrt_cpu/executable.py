@@ -8,7 +8,7 @@ import numpy as np
 
 from hwrt.graph import Graph, Value, plan_memory
 from hwrt.hardware import Executable
-from hwrt.values.dtypes import uint8
+from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
@@ -70,6 +70,15 @@ class CpuExecutable(Executable[Buffer]):
             constants[value].advise("MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        return self._run(inputs, rows, None)
+
+    def run_timed(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
+    ) -> tuple[Sequence[Buffer], Array]:
+        ends = np.empty(len(self._steps) + 1, np.int64)
+        return self._run(inputs, rows, ends.ctypes.data), (ends[1:] - ends[:-1]) / 1000
+
+    def _run(self, inputs: Sequence[Buffer], rows: dict[str, int], ends: int | None) -> list[Buffer]:
         machine = self._machine
         if self._packings != machine.packings:
             self._slots[-len(self._held) :] = [(buffer.address, buffer.packed) for buffer in self._held]
@@ -82,7 +91,7 @@ class CpuExecutable(Executable[Buffer]):
         self._rows[:] = [rows[axis] for axis in self._axes]
 
         fault = self._fault
-        library.load().hwrt_run(machine.context, machine.kernels, *self._arguments)
+        library.load().hwrt_run(machine.context, machine.kernels, *self._arguments, ends)
         if fault.kind == library.INDEX_OUT_OF_RANGE:
             node = self._graph.nodes[fault.step]
             raise InvalidInputError(

@@ -39,7 +39,10 @@ _SIGNATURES = {
     "hwrt_find_kernel": (c_int, [c_char_p]),
     "hwrt_open": (c_void_p, [c_int]),
     "hwrt_close": (None, [c_void_p]),
-    "hwrt_run": (None, [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(Fault)]),
+    "hwrt_run": (
+        None,
+        [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(Fault), c_void_p],
+    ),
     "hwrt_repack": (None, [c_void_p, c_int, c_int64, c_int64, c_int, c_void_p]),
 }
 

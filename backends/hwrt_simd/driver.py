@@ -15,7 +15,7 @@ from hwrt.hardware import (
     host_memory,
     host_zeros,
 )
-from hwrt.values.arrays import convert, widen
+from hwrt.values.arrays import pack, widen
 from hwrt.values.dtypes import Array, float32
 from hwrt.values.errors import ComputeError
 from hwrt.values.spec import Spec
@@ -108,6 +108,6 @@ def _fill(buffer: Buffer, result: Array) -> None:
     """Always a copy: a reference may return an input, one array twice, or an array that it keeps."""
     dtype = buffer.spec.dtype
     if dtype.block > 1:
-        buffer.blocks = convert(result, dtype).copy()
+        buffer.blocks = pack(result.astype(np.float32), dtype)
     stored = result.astype(dtype.storage, order="C") if buffer.blocks is None else buffer.blocks
     buffer._values = widen(stored, np.float32)

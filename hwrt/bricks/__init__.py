@@ -1,40 +1,170 @@
 """Bricks: operations that know their output shapes and their right answer."""
 
+from hwrt.bricks.activations import (
+    Elu,
+    Gelu,
+    Hardsigmoid,
+    Hardswish,
+    LeakyRelu,
+    Relu,
+    Sigmoid,
+    Silu,
+    Softplus,
+)
+from hwrt.bricks.arithmetic import (
+    Add,
+    Divide,
+    FloorDivide,
+    Maximum,
+    Minimum,
+    Multiply,
+    Power,
+    Remainder,
+    Subtract,
+)
 from hwrt.bricks.assertions import Assertion, bounds, budget_met, custom, equiv_scalar, no_inf, no_nan
-from hwrt.bricks.attention import PagedAttention, StoreKv
-from hwrt.bricks.base import Brick, BrickVerification
+from hwrt.bricks.attention import ScaledDotProductAttention
+from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
-from hwrt.bricks.elementwise import Add, Multiply, Silu
-from hwrt.bricks.indexing import Embedding
-from hwrt.bricks.normalization import LogSoftmax, RmsNorm, Softmax
-from hwrt.bricks.products import GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
+from hwrt.bricks.casts import Cast, Quantize
+from hwrt.bricks.functions import (
+    Abs,
+    Ceil,
+    Clip,
+    Cos,
+    Erf,
+    Exp,
+    Floor,
+    Log,
+    Negative,
+    Reciprocal,
+    Round,
+    Rsqrt,
+    Sign,
+    Sin,
+    Sqrt,
+    Square,
+    Tanh,
+)
+from hwrt.bricks.indexing import Embedding, Take
+from hwrt.bricks.layer import TransformerLayer
+from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
+from hwrt.bricks.logic import (
+    BitwiseAnd,
+    BitwiseOr,
+    BitwiseXor,
+    Equal,
+    Greater,
+    GreaterEqual,
+    Invert,
+    Less,
+    LessEqual,
+    LogicalAnd,
+    LogicalNot,
+    LogicalOr,
+    NotEqual,
+    Where,
+)
+from hwrt.bricks.normalization import LayerNorm, LogSoftmax, RmsNorm, Softmax
+from hwrt.bricks.paged_attention import PagedAttention, StoreKv
+from hwrt.bricks.products import Dot, GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
+from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.symbol import Symbol
+from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
 
 __all__ = [
+    "Abs",
     "Add",
+    "Argmax",
+    "Argmin",
     "Assertion",
+    "AvgPool2d",
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
     "Brick",
     "BrickVerification",
+    "BroadcastTo",
+    "Cast",
+    "Ceil",
+    "Clip",
+    "Concatenate",
+    "Conv2d",
+    "Cos",
     "Cost",
+    "Divide",
+    "Dot",
+    "Elu",
     "Embedding",
+    "Equal",
+    "Erf",
+    "Exp",
+    "Floor",
+    "FloorDivide",
     "GatedFeedForward",
     "GatedLinear",
+    "Gelu",
+    "Greater",
+    "GreaterEqual",
+    "Hardsigmoid",
+    "Hardswish",
+    "Invert",
+    "LayerNorm",
+    "LeakyRelu",
+    "Less",
+    "LessEqual",
     "Linear",
+    "Log",
     "LogSoftmax",
+    "LogicalAnd",
+    "LogicalNot",
+    "LogicalOr",
     "MatMul",
+    "Max",
+    "MaxPool2d",
+    "Maximum",
+    "Mean",
+    "Min",
+    "Minimum",
     "Multiply",
+    "Negative",
+    "NotEqual",
     "PagedAttention",
+    "Portion",
+    "Power",
     "QkvProjection",
+    "Quantize",
+    "Reciprocal",
+    "Relu",
+    "Remainder",
+    "Reshape",
     "RmsNorm",
     "Rope",
     "RopeAngles",
+    "Round",
+    "Rsqrt",
+    "ScaledDotProductAttention",
+    "Sigmoid",
+    "Sign",
     "Silu",
+    "Sin",
+    "Slice",
     "Softmax",
+    "Softplus",
+    "Sqrt",
+    "Square",
     "StoreKv",
+    "Subtract",
+    "Sum",
     "Symbol",
+    "Take",
+    "Tanh",
     "TokenBudget",
+    "TransformerLayer",
+    "Transpose",
+    "Where",
     "bounds",
     "budget_met",
     "custom",

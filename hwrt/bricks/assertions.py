@@ -28,6 +28,16 @@ class Evidence:
     precision: DType = float32
     us_per_token: float = 0.0
     budget: TokenBudget = field(default_factory=TokenBudget)
+    written: tuple[Array, ...] = ()
+    """The inputs that the brick changes in place, after the run. `inputs` has them from before it."""
+
+    @property
+    def results(self) -> tuple[Array, ...]:
+        """The outputs, then what was written in place."""
+        if not self.written:
+            return self.outputs
+        after = dict(enumerate(self.inputs)) | dict(zip(self.brick.writes, self.written, strict=True))
+        return (*self.outputs, *self.brick.effects(*after.values()))
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Assertion:
     name: str
     find: Callable[[Evidence], Mismatch | None] = field(repr=False)
     sampled: bool = False
+    needs_inputs: bool = field(default=False, kw_only=True)
+    needs_time: bool = field(default=False, kw_only=True)
 
     def check(self, evidence: Evidence) -> None:
         """Raise a `BrickError` that says where the run first breaks this assertion."""
@@ -49,23 +61,28 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
     require(tolerance is None or 0 <= tolerance < math.inf, f"tolerance {tolerance} must be finite and ≥ 0")
 
     def find(run: Evidence) -> Mismatch | None:
-        inputs = [widen(array, np.float64) for array in run.inputs]
-        limit = tolerance
+        brick, limit = run.brick, tolerance
         if limit is None:
-            limit = run.brick.tolerance(*map(Spec.of, run.inputs), precision=run.precision)
-        with np.errstate(all="ignore"):
-            expected, scale = run.brick.evaluate(*inputs), run.brick.term_size(*inputs)
-        for found, right in zip(run.outputs, expected, strict=True):
-            if mismatch := compare(widen(found, np.float64), right, limit, scale):
-                return mismatch
+            limit = brick.tolerance(*map(Spec.of, run.inputs), precision=run.precision)
+        for given, index in brick.portions(run.inputs):
+            inputs = [widen(array, np.float64) for array in given]
+            inputs = [x.copy() if position in brick.writes else x for position, x in enumerate(inputs)]
+            with np.errstate(all="ignore"):
+                scale, expected = brick.term_size(*inputs), brick.evaluate(*inputs)
+            for found, right in zip(run.outputs, expected, strict=True):
+                if mismatch := compare(found[index], right, limit, scale):
+                    return mismatch.within(found.shape, index)
+            for found, position in zip(run.written, brick.writes, strict=True):
+                if mismatch := compare(found, inputs[position], limit + DType.of(found.dtype).epsilon):
+                    return mismatch
         return None
 
-    return Assertion("equiv_scalar", find, sampled)
+    return Assertion("equiv_scalar", find, sampled, needs_inputs=True)
 
 
 def _every_element(name: str, expected: str, holds: Callable[[Array], Array]) -> Assertion:
     def find(run: Evidence) -> Mismatch | None:
-        for output in run.outputs:
+        for output in run.results:
             values = widen(output, np.float32)
             if (index := first_index(np.asarray(~holds(values)))) is not None:
                 return Mismatch(expected, str(values[index]), index)
@@ -95,7 +112,7 @@ def budget_met() -> Assertion:
         if not run.budget.is_met(run.us_per_token):
             raise BudgetExceededError(run.budget.us_per_token, run.us_per_token)
 
-    return Assertion("budget_met", find)
+    return Assertion("budget_met", find, needs_time=True)
 
 
 def custom(name: str, predicate: Callable[..., object]) -> Assertion:
@@ -103,7 +120,7 @@ def custom(name: str, predicate: Callable[..., object]) -> Assertion:
 
     def find(run: Evidence) -> Mismatch | None:
         try:
-            holds = np.asarray(predicate(*run.outputs), dtype=bool)
+            holds = np.asarray(predicate(*run.results), dtype=bool)
         except Exception as error:
             return Mismatch("true", describe(error))
         index = first_index(np.asarray(~holds))

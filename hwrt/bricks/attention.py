@@ -1,10 +1,4 @@
-"""Attention over a paged KV cache.
-
-The cache is two pools of pages: `keys` is (pages, kv_heads, head_dim, page_size) and `values` is
-(pages, kv_heads, page_size, head_dim), so both products of attention read along the last axis.
-Each row has a position and a sequence, and position p of sequence s lives in slot `p % page_size`
-of page `page_table[s, p // page_size]`.
-"""
+"""Attention over plain arrays."""
 
 import math
 from dataclasses import dataclass
@@ -13,118 +7,77 @@ import numpy as np
 
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
-from hwrt.bricks.normalization import Softmax
-from hwrt.bricks.operands import require_floats, require_in_range, require_integers
-from hwrt.values.dtypes import Array
+from hwrt.bricks.operands import broadcast, require_finite, require_floats
+from hwrt.values.dtypes import Array, bool_
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
-
-def _cache_width(x: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, table: Spec) -> int:
-    """Check the inputs that both bricks take, and return `kv_heads * head_dim`."""
-    require_floats(rows=x, keys=keys, values=values)
-    require_integers(positions=positions, sequences=sequences, page_table=table)
-    require(keys.ndim == 4 and all(keys.shape[1:]), "keys must be (pages, kv_heads, head_dim, page_size)")
-    pages, kv_heads, head_dim, page_size = keys.shape
-    require(values.shape == (pages, kv_heads, page_size, head_dim), "values must be keys, transposed")
-    require(keys.dtype == values.dtype and keys.dtype.block == 1, "keys and values need one plain dtype")
-    require(x.ndim == table.ndim == 2, "the rows and the page table must be matrices")
-    require(positions.shape == sequences.shape == x.shape[:1], "each row needs a position and a sequence")
-    return kv_heads * head_dim
-
-
-def _require_in_table(positions: Array, sequences: Array, page_table: Array, page_size: int) -> None:
-    require_in_range(sequences, page_table.shape[0])
-    require_in_range(positions, page_table.shape[1] * page_size)
+_QUERIES_AT_ONCE = 128  # bounds the size of the reference's scores
 
 
 @dataclass(frozen=True)
-class StoreKv(Brick):
-    """Write each row of `k` and `v` into the cache, at its position. It has no output."""
+class ScaledDotProductAttention(Brick):
+    """`softmax(q @ k.T * scale + mask) @ v`. Kernels go tile by tile, and never hold all the scores.
 
-    writes = (2, 3)
-
-    def infer(
-        self, k: Spec, v: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, page_table: Spec
-    ) -> tuple[()]:
-        width = _cache_width(k, keys, values, positions, sequences, page_table)
-        require_floats(v=v)
-        require(k.shape == v.shape == (k.shape[0], width), f"k and v must have rows of {width} values")
-        return ()
-
-    def reference(
-        self,
-        k: Array,
-        v: Array,
-        keys: Array,
-        values: Array,
-        positions: Array,
-        sequences: Array,
-        page_table: Array,
-    ) -> None:
-        _, kv_heads, head_dim, page_size = keys.shape
-        _require_in_table(positions, sequences, page_table, page_size)
-        entries, slots = np.divmod(positions.astype(np.int64), page_size)
-        pages = page_table[sequences, entries]
-        require_in_range(pages, len(keys))
-        keys[pages, :, :, slots] = k.reshape(-1, kv_heads, head_dim)
-        values[pages, :, slots, :] = v.reshape(-1, kv_heads, head_dim)
-
-    def cost(self, *inputs: Spec) -> Cost:
-        return Cost(bytes=4 * inputs[0].nbytes)
-
-
-@dataclass(frozen=True)
-class PagedAttention(Brick):
-    """Causal grouped-query attention: each row of `q` sees its sequence up to its own position.
-
-    `q` is (rows, heads * head_dim), and neighbouring heads share a KV head. `scale` defaults to
-    1 / √head_dim.
+    `q` is (..., heads, queries, dim), `k` is (..., kv_heads, keys, dim) and `v` is (..., kv_heads, keys,
+    any), or all are matrices. Neighbouring heads share a KV head. `mask` broadcasts to the scores, and is
+    floats to add, or bools that are true for a key that may be seen. With `is_causal`, query i sees the
+    keys up to i. A query that sees no key gives zeros. `scale` defaults to 1 / √dim.
     """
 
+    is_causal: bool = False
     scale: float | None = None
 
-    def infer(
-        self, q: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, page_table: Spec
-    ) -> Spec:
-        width = _cache_width(q, keys, values, positions, sequences, page_table)
-        require(q.shape[1] and q.shape[1] % width == 0, f"rows of q must hold a multiple of {width} values")
-        require(math.isfinite(self.scale_for(keys.shape[2])), f"scale must be finite, not {self.scale}")
-        return Spec(q.shape)
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
+        require_floats(q=q, k=k, v=v)
+        require(q.ndim == k.ndim == v.ndim >= 2, "q, k and v must have the same number of axes, at least 2")
+        require(q.shape[-1] == k.shape[-1] > 0, "q and k must have one last axis, which is not empty")
+        require(k.shape[:-1] == v.shape[:-1], "k and v must differ in their last axis only")
+        require(q.shape[:-3] == k.shape[:-3], "q and k must have the same batch")
+        if q.ndim > 2:
+            require(k.shape[-3] and q.shape[-3] % k.shape[-3] == 0, "heads must be a multiple of kv_heads")
+        require_finite(scale=self.scale_for(q.shape[-1]))
+        if mask is not None:
+            scores = (*q.shape[:-1], k.shape[-2])
+            require(
+                mask.dtype.is_float or mask.dtype == bool_, f"mask must hold floats or bools, but is {mask}"
+            )
+            require(broadcast(mask.shape, scores) == scores, f"mask must broadcast to {scores}")
+        return Spec((*q.shape[:-1], v.shape[-1]))
 
-    def scale_for(self, head_dim: int) -> float:
-        return 1 / math.sqrt(head_dim) if self.scale is None else self.scale
+    def scale_for(self, dim: int) -> float:
+        return 1 / math.sqrt(dim) if self.scale is None else self.scale
 
-    def reference(
-        self, q: Array, keys: Array, values: Array, positions: Array, sequences: Array, page_table: Array
-    ) -> Array:
-        _, kv_heads, head_dim, page_size = keys.shape
-        _require_in_table(positions, sequences, page_table, page_size)
-        output = np.empty_like(q)
-        for sequence in np.unique(sequences):
-            rows = np.flatnonzero(sequences == sequence)
-            length = int(positions[rows].max()) + 1
-            pages = page_table[sequence, : math.ceil(length / page_size)]
-            require_in_range(pages, len(keys))
-            k = keys[pages].transpose(1, 2, 0, 3).reshape(kv_heads, head_dim, -1)[:, :, :length]
-            v = values[pages].transpose(1, 0, 2, 3).reshape(kv_heads, -1, head_dim)[:, :length]
-            for block in np.array_split(rows, math.ceil(len(rows) / 32)):  # bounds the scores' size
-                queries = q[block].reshape(len(block), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
-                seen = np.arange(length) <= positions[block, None]
-                scores = np.where(seen, queries @ k * self.scale_for(head_dim), -np.inf)
-                mixed = Softmax().reference(scores) @ v
-                output[block] = mixed.transpose(2, 1, 0, 3).reshape(len(block), -1)
+    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+        if q.ndim > 2:
+            k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+        queries, keys = q.shape[-2], k.shape[-2]
+        output = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+        for first in range(0, queries, _QUERIES_AT_ONCE):
+            block = np.s_[..., first : first + _QUERIES_AT_ONCE, :]
+            scores = q[block] @ k.swapaxes(-1, -2) * self.scale_for(q.shape[-1])
+            if mask is not None:
+                part = np.broadcast_to(mask, (*q.shape[:-1], keys))[block]
+                scores = np.where(part, scores, -np.inf) if mask.dtype == bool else scores + part
+            if self.is_causal:
+                scores = np.where(np.tri(scores.shape[-2], keys, first, bool), scores, -np.inf)
+            largest = scores.max(-1, keepdims=True, initial=-np.inf)
+            weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
+            output[block] = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
         return output
 
-    def _context(self, *inputs: Spec) -> int:
-        _, keys, *_, page_table = inputs
-        return page_table.shape[1] * keys.shape[3]
-
     def reduction_length(self, *inputs: Spec) -> int:
-        return inputs[1].shape[2] + self._context(*inputs)
+        return sum(inputs[1].shape[-2:])
+
+    def term_size(self, *inputs: Array) -> Array:
+        """A score's rounding grows with its size, and moves weight from one value to another."""
+        q, k, v, *_ = (np.square(x, dtype=np.float64) for x in inputs)
+        score = np.sqrt(q.sum(-1, keepdims=True) * k.sum() / max(k.size, 1)) * abs(
+            self.scale_for(q.shape[-1])
+        )
+        return np.asarray(np.maximum(score, 1) * np.sqrt(v.sum() / max(v.size, 1)))
 
     def cost(self, *inputs: Spec) -> Cost:
-        """An upper bound: the positions are data, so every sequence counts as full."""
-        q, keys, *_, page_table = inputs
-        read = 2 * page_table.size * keys.with_rows(1).nbytes
-        return Cost(4 * q.size * self._context(*inputs), 2 * q.nbytes + read)
+        q, k, v, *_ = inputs
+        scores = math.prod(q.shape[:-1]) * k.shape[-2] // (2 if self.is_causal else 1)
+        return Cost(scores * (2 * q.shape[-1] + 2 * v.shape[-1] + 48), super().cost(*inputs).bytes)

@@ -1,9 +1,10 @@
 """The base of every brick."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from hwrt.bricks.assertions import Assertion, equiv_scalar
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.symbol import recorder
 from hwrt.values.dtypes import Array, DType, float32
-from hwrt.values.errors import ComputeError, HwrtError, InvalidInputError, TraceError, describe
+from hwrt.values.errors import ComputeError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.spec import Spec
 
 
@@ -29,6 +30,13 @@ class BrickVerification:
         return "\n".join(f"{'pass' if ok else 'FAIL'} {name}: {remark}" for name, ok, remark in self.checks)
 
 
+class Portion(NamedTuple):
+    """Inputs that are enough to compute `output[index]`."""
+
+    inputs: tuple[Array, ...]
+    index: Any = ...
+
+
 class Brick(ABC):
     """One operation with its parameters.
 
@@ -38,7 +46,8 @@ class Brick(ABC):
     - `reference(*arrays)` is the specification, in NumPy. It gets floats as float64 when it judges a
       kernel, and as float32 when `simd` runs it.
 
-    A fused brick may add `expand(*symbols)`, which builds the same result from simpler bricks.
+    A fused brick may add `expand(*symbols)`, which builds the same result from simpler bricks, or returns
+    `NotImplemented` for inputs that it cannot simplify.
     """
 
     if TYPE_CHECKING:  # Each brick names its own inputs, so no one signature fits them all.
@@ -76,9 +85,30 @@ class Brick(ABC):
             )
         return active.record(self, inputs, name)
 
+    def with_assertions(self, *assertions: Assertion) -> Self:
+        """The same brick, with these assertions in place of its own. It keeps its kernels."""
+        require(
+            all(isinstance(each, Assertion) for each in assertions), f"{assertions} are not all assertions"
+        )
+        return self._with("assertions", assertions)
+
+    def with_budget(self, budget: TokenBudget | None) -> Self:
+        """The same brick, with this budget in place of the derived one."""
+        require(budget is None or isinstance(budget, TokenBudget), f"{budget!r} is not a TokenBudget")
+        return self._with("budget", budget)
+
+    def _with(self, attribute: str, value: object) -> Self:
+        changed = copy.copy(self)
+        object.__setattr__(changed, attribute, value)
+        return changed
+
     def cost(self, *inputs: Spec) -> Cost:
         """The work in one run: by default, the bytes of the inputs and outputs."""
         return Cost(bytes=sum(spec.nbytes for spec in (*inputs, *self.output_specs(*inputs))))
+
+    def cost_given(self, specs: Sequence[Spec], values: Sequence[Array | None]) -> Cost:
+        """The same, for a brick whose work depends on its inputs. `values` has those that the host holds."""
+        return self.cost(*specs)
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
         """The relative error allowed to a kernel whose arithmetic has `precision`."""
@@ -92,6 +122,14 @@ class Brick(ABC):
     def term_size(self, *inputs: Array) -> Array | None:
         """The size of those terms, for a brick whose outputs may all cancel to near zero."""
         return None
+
+    def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
+        """The check of a run, in parts, for a brick whose inputs would be too large in float64."""
+        yield Portion(inputs)
+
+    def effects(self, *inputs: Array) -> tuple[Array, ...]:
+        """What the brick has written in place, given its inputs after a run."""
+        return tuple(inputs[position] for position in self.writes)
 
     def verify(self) -> BrickVerification:
         names = ", ".join(assertion.name for assertion in self.assertions)

@@ -1,13 +1,15 @@
 """Bricks that rescale each row by a sum over it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Real
 
 import numpy as np
 
 from hwrt.bricks.base import Brick
-from hwrt.bricks.operands import as_floats, require_floats
+from hwrt.bricks.budget import Cost
+from hwrt.bricks.operands import as_floats, as_sizes, axis_of, require_floats
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
@@ -20,10 +22,7 @@ class Softmax(Brick):
     axis: int = -1
 
     def infer(self, x: Spec) -> Spec:
-        require(
-            isinstance(self.axis, Integral) and -x.ndim <= self.axis < x.ndim,
-            f"axis {self.axis!r} is not one of the {x.ndim} axes of the input",
-        )
+        axis_of(self.axis, x.ndim)
         return Spec(x.shape)
 
     def reference(self, x: Array) -> Array:
@@ -34,6 +33,9 @@ class Softmax(Brick):
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[0].shape[self.axis]
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(64 * inputs[0].size, super().cost(*inputs).bytes)
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,60 @@ class RmsNorm(Brick):
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class LayerNorm(Brick):
+    """Bring each row to zero mean and unit variance, then apply `weight` and `bias` if they are given.
+
+    A row is the last axes of `x`: `normalized_shape`, or else the weight's shape, or else the last axis.
+    """
+
+    eps: float = 1e-5
+    normalized_shape: int | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.normalized_shape is not None:
+            object.__setattr__(self, "normalized_shape", as_sizes("normalized_shape", self.normalized_shape))
+
+    def row_shape(self, x: Spec, weight: Spec | None = None, bias: Spec | None = None) -> tuple[int, ...]:
+        if self.normalized_shape is not None:
+            return as_sizes("normalized_shape", self.normalized_shape)
+        return x.shape[-1:] if weight is None else weight.shape
+
+    def infer(self, x: Spec, weight: Spec | None = None, bias: Spec | None = None) -> Spec:
+        require_floats(x=x, weight=weight, bias=bias)
+        require(
+            isinstance(self.eps, Real) and 0 <= self.eps < math.inf,
+            f"eps must be finite and not negative, but is {self.eps}",
+        )
+        row = self.row_shape(x, weight)
+        require(row and x.shape[-len(row) :] == row, f"the shape of x must end in that of a row, {row}")
+        require(all(each.shape == row for each in (weight, bias) if each), f"weight and bias must be {row}")
+        return Spec(x.shape)
+
+    def reference(self, x: Array, *affine: Array) -> Array:
+        centred, deviation = self._moments(x, *affine)
+        result = centred / deviation
+        for apply, values in zip((np.multiply, np.add), affine, strict=False):
+            result = apply(result, values)
+        return result
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return math.prod(self.row_shape(*inputs))
+
+    def term_size(self, *inputs: Array) -> Array:
+        """The mean's rounding counts for more as the row's spread is smaller."""
+        x, *affine = inputs
+        centred, deviation = self._moments(x, *affine)
+        size: Array = (np.abs(x - centred) / deviation + 1) * (np.abs(affine[0]) if affine else 1)
+        return size
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(16 * inputs[0].size, super().cost(*inputs).bytes)
+
+    def _moments(self, x: Array, *affine: Array) -> tuple[Array, Array]:
+        row = self.row_shape(*map(Spec.of, (x, *affine)))
+        axes, count = tuple(range(-len(row), 0)), max(math.prod(row), 1)
+        centred = x - x.sum(axes, keepdims=True) / count
+        return centred, np.sqrt(np.square(centred).sum(axes, keepdims=True) / count + self.eps)

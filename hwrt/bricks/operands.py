@@ -1,5 +1,10 @@
 """Rules about inputs that several families of bricks share."""
 
+import math
+import operator
+from numbers import Integral, Real
+from typing import Any
+
 import numpy as np
 
 from hwrt.values.dtypes import Array, DType, float32
@@ -18,12 +23,39 @@ def promote(*inputs: Spec) -> DType:
     """The dtype of a sum or a product: float32 if any input is a float, else what NumPy gives."""
     if any(spec.dtype.is_float for spec in inputs):
         return float32
-    return DType.of(np.result_type(*(spec.dtype.storage for spec in inputs)))
+    return DType.of(np.result_type(*{spec.dtype.storage for spec in inputs}))
 
 
-def require_floats(**inputs: Spec) -> None:
+def moved(dtype: DType) -> DType:
+    """The dtype of values that are only moved: their own, unless they come out of blocks."""
+    return dtype if dtype.block == 1 else float32
+
+
+def axis_of(axis: Any, ndim: int) -> int:
+    """An axis, counted from the first."""
+    require(
+        isinstance(axis, Integral) and -ndim <= int(axis) < ndim,
+        f"axis {axis!r} is not one of the {ndim} axes of the input",
+    )
+    return int(axis) % ndim
+
+
+def as_sizes(name: str, value: Any) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    try:
+        return tuple(map(operator.index, value if np.iterable(value) else [value]))
+    except TypeError:
+        raise InvalidInputError(f"{name} must be an integer or a sequence of them, not {value!r}") from None
+
+
+def require_finite(**parameters: Any) -> None:
+    for name, value in parameters.items():
+        require(isinstance(value, Real) and math.isfinite(value), f"{name} must be finite, not {value!r}")
+
+
+def require_floats(**inputs: Spec | None) -> None:
     for name, spec in inputs.items():
-        require(spec.dtype.is_float, f"{name} must hold floats, but is {spec}")
+        require(spec is None or spec.dtype.is_float, f"{name} must hold floats, but is {spec}")
 
 
 def require_integers(**inputs: Spec) -> None:
@@ -31,11 +63,21 @@ def require_integers(**inputs: Spec) -> None:
         require(spec.dtype.is_integer, f"{name} must hold integers, but is {spec}")
 
 
-def require_in_range(indices: Array, size: int) -> None:
-    outside = indices[(indices < 0) | (indices >= size)]
+def require_in_range(indices: Array, size: int, from_the_end: bool = False) -> None:
+    wide = indices.astype(np.int64, copy=False)
+    outside = wide[(wide < (-size if from_the_end else 0)) | (wide >= size)]
     if outside.size:
         raise InvalidInputError(f"index {outside[0]} is out of range for size {size}")
 
 
 def as_floats(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+    """An integer that is used as a float is first rounded to float32."""
+    return x if x.dtype.kind == "f" else x.astype(np.float32).astype(np.float64)
+
+
+def alike(*arrays: Array) -> list[Array]:
+    """The arrays as floats if any is, else in the one integer dtype that `promote` gives."""
+    if any(x.dtype.kind == "f" for x in arrays):
+        return list(map(as_floats, arrays))
+    common = DType.of(np.result_type(*{x.dtype for x in arrays})).storage
+    return [x.astype(common, copy=False) for x in arrays]

@@ -1,18 +1,25 @@
 """Matrix products, and the layers that are made of them."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.activations import Silu
+from hwrt.bricks.arithmetic import Add, Multiply
+from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
-from hwrt.bricks.elementwise import Multiply, Silu
-from hwrt.bricks.operands import as_floats, broadcast, promote, require_floats
+from hwrt.bricks.layout import Reshape, Transpose
+from hwrt.bricks.operands import alike, as_floats, broadcast, promote, require_floats
 from hwrt.bricks.symbol import Symbol
-from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.arrays import widen
+from hwrt.values.dtypes import Array, DType, float32, q8_0
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
+
+_PORTION_VALUES = 1 << 20
 
 
 def _term_size(a: Array, b: Array) -> Array:
@@ -35,7 +42,7 @@ class MatMul(Brick):
         return Spec((*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns), promote(a, b))
 
     def reference(self, a: Array, b: Array) -> Array:
-        return a @ b
+        return np.matmul(*alike(a, b))
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[0].shape[-1]
@@ -47,10 +54,49 @@ class MatMul(Brick):
         return Cost(2 * self.infer(*inputs).size * inputs[0].shape[-1], super().cost(*inputs).bytes)
 
 
+@dataclass(frozen=True)
+class Dot(Brick):
+    """`np.dot`: the sum over the last axis of `a` and the one before the last of `b`, or its only one."""
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        if not (a.ndim and b.ndim):
+            return Multiply().infer(a, b)
+        if b.ndim <= 2:
+            return MatMul().infer(a, b)
+        one = MatMul().infer(a, Spec(b.shape[-2:], b.dtype))
+        return Spec((*a.shape[:-1], *b.shape[:-2], b.shape[-1]), one.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.dot(*alike(a, b)))
+
+    def expand(self, a: Symbol, b: Symbol) -> Any:
+        if not (a.ndim and b.ndim):
+            return Multiply()(a, b)
+        if b.ndim <= 2:
+            return MatMul()(a, b)
+        *stack, depth, columns = b.shape
+        by_depth = Transpose((b.ndim - 2, *range(b.ndim - 2), b.ndim - 1))(b)
+        flat = MatMul()(a, Reshape((depth, math.prod(stack) * columns))(by_depth))
+        rows = (-1, *a.shape[1:-1]) if a.spec.ragged else a.shape[:-1]
+        return Reshape((*rows, *stack, columns))(flat)
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return inputs[0].shape[-1] if all(spec.ndim for spec in inputs) else 1
+
+    def term_size(self, *inputs: Array) -> Array:
+        return np.sqrt(self.reference(*(np.square(as_floats(x)) for x in inputs)))
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(
+            2 * self.infer(*inputs).size * self.reduction_length(*inputs), super().cost(*inputs).bytes
+        )
+
+
 class _Projection(Brick):
     """Rows of activations against weights that are stored as (outputs, inputs).
 
-    A kernel may round the activations to the weights' format, and the tolerance allows for that.
+    A kernel may round the activations to the weights' format, or to int8 blocks at the coarsest,
+    and the tolerance allows for that.
     """
 
     def _project(self, x: Spec, weight: Spec) -> Spec:
@@ -61,31 +107,46 @@ class _Projection(Brick):
         )
         return Spec((*x.shape[:-1], weight.shape[0]))
 
+    def _weights(self, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+        return tuple(weight for weight in inputs[1:] if weight.ndim == 2)
+
     def reduction_length(self, *inputs: Spec) -> int:
-        return sum(weight.shape[1] for weight in inputs[1:])
+        return sum(weight.shape[1] for weight in self._weights(inputs))
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
-        rounding = sum(weight.dtype.epsilon for weight in inputs[1:])
+        rounding = max(min(weight.dtype.epsilon, q8_0.epsilon) for weight in self._weights(inputs))
         return super().tolerance(*inputs, precision=precision) + 8 * rounding
 
     def cost(self, *inputs: Spec) -> Cost:
-        x, *weights = inputs
+        x, weights = inputs[0], self._weights(inputs)
         rows = x.size // max(x.shape[-1], 1)
         return Cost(2 * rows * sum(weight.size for weight in weights), super().cost(*inputs).bytes)
 
 
 @dataclass(frozen=True)
 class Linear(_Projection):
-    """`x @ weight.T`."""
+    """`x @ weight.T`, plus `bias` if it is given."""
 
-    def infer(self, x: Spec, weight: Spec) -> Spec:
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
+        require_floats(bias=bias)
+        require(bias is None or bias.shape == weight.shape[:1], "bias must have one value for each output")
         return self._project(x, weight)
 
-    def reference(self, x: Array, weight: Array) -> Array:
-        return x @ weight.T
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        return x @ weight.T if bias is None else x @ weight.T + bias
+
+    def expand(self, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Any:
+        return NotImplemented if bias is None else Add()(Linear()(x, weight), bias)
 
     def term_size(self, *inputs: Array) -> Array:
         return _term_size(inputs[0], inputs[1].T)
+
+    def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
+        x, weight, *bias = inputs
+        rows = max(1, _PORTION_VALUES // max(Spec.of(weight).shape[1], 1))
+        for first in range(0, len(weight), rows):
+            span = slice(first, first + rows)
+            yield Portion((x, weight[span], *(widen(each, np.float32)[span] for each in bias)), (..., span))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,17 @@
 """What a traced function handles in place of arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hwrt.values.arrays import convert
 from hwrt.values.dtypes import DType
-from hwrt.values.errors import TraceError
+from hwrt.values.errors import TraceError, require
+from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
 if TYPE_CHECKING:
@@ -20,12 +25,73 @@ class Recorder(Protocol):
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
+_Operator = Callable[["Symbol", Any], "Symbol"]
+
+_BRICK_OF: dict[np.ufunc, str] = {}
+"""What NumPy calls for an operator with an array on its left."""
+
+
+def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
+    from hwrt import bricks  # The catalogue is built on this module.
+
+    result: Symbol = getattr(bricks, brick)(**parameters)(*inputs)
+    return result
+
+
+def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
+    """The method, and the one for a symbol on the right."""
+    _BRICK_OF[ufunc] = brick
+
+    def typed(other: Any, symbol: "Symbol") -> Any:
+        """As in NumPy, a plain Python integer takes the dtype of the integers that it is combined with."""
+        adapts = type(other) is int and symbol.dtype.is_integer and ufunc is not np.divide
+        return convert(other, symbol.dtype) if adapts else other
+
+    return (
+        lambda self, other: _apply(brick, self, typed(other, self)),
+        lambda self, other: _apply(brick, typed(other, self), self),
+    )
+
+
+def _comparison(brick: str, ufunc: np.ufunc) -> Callable[["Symbol", Any], Any]:
+    _BRICK_OF[ufunc] = brick
+    return lambda self, other: NotImplemented if other is None else _apply(brick, self, other)
+
+
+def _reduction(brick: str) -> Callable[..., "Symbol"]:
+    return lambda self, axis=None, keepdims=False: _apply(brick, self, axis=axis, keepdims=keepdims)
+
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    """An array whose spec is known, and whose values come only when the program runs."""
+    """An array whose spec is known, and whose values come only when the program runs.
+
+    Its operators and methods are NumPy's, and each applies a brick.
+    """
 
     spec: Spec
+
+    __add__, __radd__ = _operator("Add", np.add)
+    __sub__, __rsub__ = _operator("Subtract", np.subtract)
+    __mul__, __rmul__ = _operator("Multiply", np.multiply)
+    __truediv__, __rtruediv__ = _operator("Divide", np.divide)
+    __floordiv__, __rfloordiv__ = _operator("FloorDivide", np.floor_divide)
+    __mod__, __rmod__ = _operator("Remainder", np.remainder)
+    __pow__, __rpow__ = _operator("Power", np.power)
+    __matmul__, __rmatmul__ = _operator("MatMul", np.matmul)
+    __and__, __rand__ = _operator("BitwiseAnd", np.bitwise_and)
+    __or__, __ror__ = _operator("BitwiseOr", np.bitwise_or)
+    __xor__, __rxor__ = _operator("BitwiseXor", np.bitwise_xor)
+    __eq__ = _comparison("Equal", np.equal)
+    __ne__ = _comparison("NotEqual", np.not_equal)
+    __lt__ = _comparison("Less", np.less)
+    __le__ = _comparison("LessEqual", np.less_equal)
+    __gt__ = _comparison("Greater", np.greater)
+    __ge__ = _comparison("GreaterEqual", np.greater_equal)
+    __hash__ = object.__hash__
+
+    sum, mean, max, min = map(_reduction, ("Sum", "Mean", "Max", "Min"))
+    argmax, argmin = map(_reduction, ("Argmax", "Argmin"))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,10 +105,65 @@ class Symbol:
     def ndim(self) -> int:
         return self.spec.ndim
 
+    @property
+    def T(self) -> "Symbol":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Symbol":
+        return _apply("Transpose", self, axes=axes[0] if len(axes) == 1 else axes or None)
+
+    def reshape(self, *shape: Any) -> "Symbol":
+        return _apply("Reshape", self, shape=shape[0] if len(shape) == 1 else shape)
+
+    def astype(self, dtype: DType | DTypeLike) -> "Symbol":
+        return _apply("Cast", self, dtype=dtype)
+
+    def __neg__(self) -> "Symbol":
+        return _apply("Negative", self)
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __abs__(self) -> "Symbol":
+        return _apply("Abs", self)
+
+    def __invert__(self) -> "Symbol":
+        return _apply("Invert", self)
+
+    def __getitem__(self, key: Any) -> "Symbol":
+        """A slice, or with one array of indices, those entries of its axis."""
+        parts = key if isinstance(key, tuple) else (key,)
+        arrays = [
+            at for at, part in enumerate(parts) if isinstance(part, Symbol | Tensor | np.ndarray | list)
+        ]
+        if not arrays:
+            return _apply("Slice", self, key=key)
+        at, rest = arrays[0], [*parts[: arrays[0]], *parts[arrays[0] + 1 :]]
+        require(
+            all(part is ... or isinstance(part, slice) for part in rest),
+            "an array of indices can stand beside slices and ... only; index in two steps",
+        )
+        if any(part not in (..., slice(None)) for part in rest):
+            self = self[(*parts[:at], slice(None), *parts[at + 1 :])]
+        return _apply("Take", self, parts[at], axis=at - len(parts) if ... in parts[:at] else at)
+
+    def __len__(self) -> int:
+        if not self.shape or self.spec.ragged is not None:
+            raise TraceError(f"a traced {self.spec} has no fixed count of rows")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Symbol":
+        if method != "__call__" or options or ufunc not in _BRICK_OF:
+            self._refuse()
+        return _apply(_BRICK_OF[ufunc], *inputs)
+
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TraceError(
-            f"a traced {self.spec} has no values yet, so NumPy, operators and `if` cannot use it. "
-            "Build the function from bricks, or put the NumPy code in a brick's `reference`"
+            f"a traced {self.spec} has no values yet, so NumPy's functions and `if` cannot use it. "
+            "Build the function from bricks and operators, or put the NumPy code in a brick's `reference`"
         )
 
     __array__ = __bool__ = __float__ = __int__ = _refuse

@@ -5,13 +5,17 @@ from hwrt.graph.tracing import Tracer
 from hwrt.values.errors import TraceError
 
 
-def expand(node: Node) -> tuple[Node, ...]:
-    """The nodes of `node.brick.expand`, wired to the node's own inputs and outputs.
+def expand(node: Node) -> tuple[Node, ...] | None:
+    """The nodes of `node.brick.expand`, wired to the node's own inputs and outputs, if it has any.
 
     The last one takes the node's name, and the others are named under it.
     """
+    if node.brick.expand is None:
+        return None
     tracer = Tracer()
     returned = tracer.call(node.brick.expand, node.inputs)
+    if returned is NotImplemented:
+        return None
     if returned is None:
         returned = ()
     results = [tracer.value_of(leaf) for leaf in (returned if isinstance(returned, tuple) else (returned,))]
@@ -30,6 +34,7 @@ def expand(node: Node) -> tuple[Node, ...]:
             part.brick,
             tuple(renamed.get(value, value) for value in part.inputs),
             tuple(renamed.get(value, value) for value in part.outputs),
+            node.origin,
         )
         for part in tracer.nodes
     )

@@ -30,6 +30,12 @@ class Node:
     brick: Brick
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    part_of: "Node | None" = None
+    """The traced node, if this one comes from its expansion."""
+
+    @property
+    def origin(self) -> "Node":
+        return self.part_of or self
 
     def __str__(self) -> str:
         return f"{self.name}: {self.brick.name}({', '.join(map(str, self.input_specs))})"

@@ -49,12 +49,11 @@ def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Ass
         if reason is None:
             return Assignment([(device_id, node)])
         reasons.append(reason if len(devices) == 1 else f"{device_id}: {reason}")
-        if node.brick.expand is not None:
-            parts = parts or expand(node)
+        if parts := parts or expand(node):
             outcome = assign(parts, {device_id: supports}, depth + 1)
             if not outcome.refused or len(devices) == 1:
                 return outcome
-    if parts is not None:
+    if parts:
         return assign(parts, devices, depth + 1)
     return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
 

@@ -1,8 +1,11 @@
 """The few blocking calls behind a device."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import plan_memory
@@ -30,6 +33,15 @@ class Executable(ABC, Generic[Buffer]):
     @abstractmethod
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         """Run to the end, and return a new buffer for each output. Unless `keep`, they go to `take`."""
+
+    def run_timed(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
+    ) -> tuple[Sequence[Buffer], Array]:
+        """Like `run`, and give each node's microseconds. Only for a device with the feature "timed".
+
+        Where nodes are fused, one of them gets the time and the others get zero.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot time its nodes")
 
     def close(self) -> None:
         """Release what linking made."""
@@ -123,6 +135,17 @@ class KernelSequence(Executable[Buffer]):
         self.transient_bytes = plan_memory(graph).size
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        return self._run(inputs, rows, None)
+
+    def run_timed(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
+    ) -> tuple[Sequence[Buffer], Array]:
+        moments = [time.perf_counter()]
+        return self._run(inputs, rows, moments), 1e6 * np.diff(moments)
+
+    def _run(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], moments: list[float] | None
+    ) -> list[Buffer]:
         given = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
         made: dict[Value, Buffer] = {}
         try:
@@ -133,6 +156,8 @@ class KernelSequence(Executable[Buffer]):
                 _call(kernel, buffers, node)
                 for value in expired:
                     self._driver.free(made.pop(value))
+                if moments is not None:
+                    moments.append(time.perf_counter())
             return [made.pop(value) for value in self._graph.outputs]
         finally:
             for buffer in made.values():

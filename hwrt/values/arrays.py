@@ -61,8 +61,12 @@ def convert(values: Any, dtype: DType | DTypeLike) -> Array:
         return np.require(array, requirements=["C", "A"])
     array = unpack(array)
     if target.encode is not None:
-        blocks = (*Spec(array.shape, target).storage_shape, target.block)
-        return target.encode(convert(array, "float32").reshape(blocks))
+        floats = convert(array, "float32")
+        if not -target.largest <= floats.min(initial=0) <= floats.max(initial=0) <= target.largest:
+            raise InvalidInputError(
+                f"{target} cannot hold NaN, infinity or values beyond ±{target.largest:.2g}"
+            )
+        return pack(floats, target)
     if not target.is_float and DType.of(array.dtype).is_float:
         raise InvalidInputError(f"{array.dtype} values cannot be held as {target}")
     with np.errstate(over="ignore", invalid="ignore"):
@@ -72,6 +76,12 @@ def convert(values: Any, dtype: DType | DTypeLike) -> Array:
         if lost.any():
             raise InvalidInputError(f"the {array.dtype} value {array[lost].flat[0]} does not fit {target}")
     return converted
+
+
+def pack(floats: Array, dtype: DType) -> Array:
+    """Float32 values as an array of blocks. A NaN spoils its block."""
+    assert dtype.encode is not None
+    return dtype.encode(floats.reshape(*Spec(floats.shape, dtype).storage_shape, dtype.block))
 
 
 def unpack(array: Array) -> Array:

@@ -31,6 +31,8 @@ class DType:
     encode: Callable[[Array], Array] | None = field(default=None, kw_only=True)
     """Float32 values of shape (..., block) to records of shape (...). Block formats only."""
     decode: Callable[[Array], Array] | None = field(default=None, kw_only=True)
+    largest: float = field(default=3.4e38, kw_only=True)
+    """The largest size that a block format holds."""
 
     def __post_init__(self) -> None:
         _KNOWN[self.name] = _KNOWN[self.storage] = self
@@ -68,13 +70,13 @@ class DType:
 
 
 _Q8_0_RECORD = np.dtype([("scale", "<f2"), ("values", "i1", (32,))])
+# The low halves of the bytes are the block's first 16 values, plus 8, and the high halves its last 16.
+_Q4_0_RECORD = np.dtype([("scale", "<f2"), ("values", "u1", (16,))])
 
 
 def _encode_q8_0(blocks: Array) -> Array:
     """GGUF's rounding, to the bit: the largest value maps to ±127, and halves round away from zero."""
     scale = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
-    if not (scale <= np.finfo(np.float16).max).all():
-        raise InvalidInputError("q8_0 cannot hold NaN, infinity or values beyond ±8.3e6")
     scaled = blocks * np.divide(1, scale, out=np.zeros_like(scale), where=scale > 1e-30)
     scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
     records = np.empty(blocks.shape[:-1], _Q8_0_RECORD)
@@ -87,6 +89,22 @@ def _decode_q8_0(records: Array) -> Array:
     return values
 
 
+def _encode_q4_0(blocks: Array) -> Array:
+    """GGUF's rounding, to the bit: the value furthest from zero maps to -8."""
+    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-8)
+    scaled = blocks * np.divide(1, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)
+    nibbles = np.minimum((scaled + np.float32(8.5)).astype(np.uint8), 15)
+    records = np.empty(blocks.shape[:-1], _Q4_0_RECORD)
+    records["scale"], records["values"] = scale[..., 0], nibbles[..., :16] | nibbles[..., 16:] << 4
+    return records
+
+
+def _decode_q4_0(records: Array) -> Array:
+    nibbles = np.concatenate([records["values"] & 15, records["values"] >> 4], -1).view(np.int8)
+    values: Array = (nibbles - 8) * records["scale"].astype(np.float32)[..., None]
+    return values
+
+
 float32 = DType("float32", np.dtype(np.float32), 2.0**-23)
 float16 = DType("float16", np.dtype(np.float16), 2.0**-10)
 bfloat16 = DType("bfloat16", np.dtype(ml_dtypes.bfloat16), 2.0**-7)
@@ -96,9 +114,14 @@ uint32 = DType("uint32", np.dtype(np.uint32))
 int8 = DType("int8", np.dtype(np.int8))
 uint8 = DType("uint8", np.dtype(np.uint8))
 bool_ = DType("bool", np.dtype(np.bool_))
-q8_0 = DType("q8_0", _Q8_0_RECORD, 1 / 127, block=32, encode=_encode_q8_0, decode=_decode_q8_0)
+q8_0 = DType(
+    "q8_0", _Q8_0_RECORD, 1 / 127, block=32, encode=_encode_q8_0, decode=_decode_q8_0, largest=127 * 65504
+)
+q4_0 = DType(
+    "q4_0", _Q4_0_RECORD, 1 / 8, block=32, encode=_encode_q4_0, decode=_decode_q4_0, largest=8 * 65504
+)
 
-BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, q8_0})
+BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, q8_0, q4_0})
 
 _KNOWN |= {
     np.dtype(np.longdouble): float32,

@@ -3,15 +3,15 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import hwrt
 from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
+from hwrt.testing.cases import CASES, case
+from hwrt.testing.checking import WAYS, check
 from hwrt.values.arrays import as_plain
 from hwrt_cpu.lowering import LOWERINGS
-from support import cases, noise
+from support import noise
 
 
 def assert_agrees(brick, inputs, output):
@@ -22,32 +22,27 @@ def assert_agrees(brick, inputs, output):
 
 def test_every_brick_and_kernel_has_cases():
     catalogue = {name for name in bricks.__all__ if hasattr(getattr(bricks, name), "reference")} - {"Brick"}
-    assert catalogue == {*cases.CASES, "StoreKv"} >= {brick.__name__ for brick in LOWERINGS}
+    assert catalogue == set(CASES) >= {brick.__name__ for brick in LOWERINGS}
 
 
-@pytest.mark.parametrize("name", cases.CASES)
-@given(data=st.data())
-def test_a_kernel_agrees_with_its_reference(device, name, data):
-    brick, inputs = data.draw(cases.CASES[name])
-    given_as = data.draw(st.sampled_from(["arrays", "tensors", "constants"]))
-    if given_as == "arrays":
-        output = device.run(brick, *inputs)
-    else:
-        first, *rest = map(device.put, inputs)
-        work = (brick, first, *rest) if given_as == "tensors" else (lambda first: brick(first, *rest), first)
-        kept = device.run(*work, keep=True)
-        output = tuple(map(device.get, kept)) if isinstance(kept, tuple) else device.get(kept)
-    assert_agrees(brick, inputs, output)
+def check_cases(device, name, numbers):
+    for number in numbers:
+        drawn, way = case(name, number), WAYS[(number + number // 4) % len(WAYS)]
+        try:
+            device.portal.call(check, device.rt, device.device, drawn, way)
+        except hwrt.HwrtError as error:
+            pytest.fail(f"case {number}, as {way}: {drawn}: {error}")
 
 
-@given(data=st.data())
-def test_store_kv_changes_its_slots_and_no_others(device, data):
-    width, (keys, values, *rest) = data.draw(cases.paged())
-    k, v = (data.draw(cases.arrays((len(rest[0]), width))) for _ in range(2))
-    tensors = device.put(keys), device.put(values)
-    device.run(bricks.StoreKv(), k, v, *tensors, *rest)
-    bricks.StoreKv().reference(k, v, keys, values, *rest)
-    assert [device.get(tensor).tobytes() for tensor in tensors] == [keys.tobytes(), values.tobytes()]
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_agrees_with_its_reference(device, name):
+    check_cases(device, name, range(16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_agrees_with_its_reference_at_every_size(device, name):
+    check_cases(device, name, range(16, 104))
 
 
 def test_every_float16_is_read_and_rounded_as_numpy_does(device):

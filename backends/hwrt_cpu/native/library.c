@@ -87,9 +87,11 @@ static Tensor resolve(const Operand *operand, const Slot *slots, const int64_t *
     return tensor;
 }
 
+// `ends`, unless it is NULL, gets the nanosecond at which the run starts, then that at which each step ends.
 EXPORT void hwrt_run(Context *context, const NamedKernel *kernels, const Step *steps, int64_t count,
-                     const Slot *slots, const int64_t *rows, Fault *fault) {
+                     const Slot *slots, const int64_t *rows, Fault *fault, int64_t *ends) {
     context->fault = (Fault){0};
+    if (ends) ends[0] = now_ns();
     for (int64_t index = 0; index < count && !context->fault.kind; index++) {
         const Step *step = &steps[index];
         Tensor operands[MAX_OPERANDS];
@@ -97,6 +99,7 @@ EXPORT void hwrt_run(Context *context, const NamedKernel *kernels, const Step *s
         context->temporaries_used = 0;
         kernels[step->kernel].run(context, operands, step->parameter);
         context->fault.step = index;
+        if (ends) ends[index + 1] = now_ns();
     }
     for (int index = 0; index < MAX_TEMPORARIES; index++)
         if (context->temporaries[index].size > KEPT_BYTES) drop_temporary(context, index);

@@ -47,7 +47,7 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static int64_t now_ns(void) {
+int64_t now_ns(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;

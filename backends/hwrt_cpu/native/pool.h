@@ -15,3 +15,6 @@ int pool_threads(const Pool *pool);
 
 // Does items [0, count) in tasks of `grain` items, and returns when all are done.
 void parallel_for(Pool *pool, int64_t count, int64_t grain, Task *task, void *context);
+
+// A monotonic clock.
+int64_t now_ns(void);

@@ -5,19 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from hwrt.bricks import (
-    Add,
-    Embedding,
-    GatedFeedForward,
-    Linear,
-    PagedAttention,
-    QkvProjection,
-    RmsNorm,
-    Rope,
-    RopeAngles,
-    StoreKv,
-    Symbol,
-)
+from hwrt.bricks import Embedding, Linear, RmsNorm, RopeAngles, Symbol, TransformerLayer
 from hwrt.llm.architectures.base import EMBEDDING, FREQUENCIES, HEAD, Architecture, Batch
 
 
@@ -38,10 +26,11 @@ class Llama(Architecture):
     intermediate_size: PositiveInt
     rms_norm_eps: NonNegativeFloat = 1e-6
 
-    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """In the order in which `TransformerLayer` takes them."""
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
-        layer = {
+        return {
             "input_layernorm": (hidden,),
             "self_attn.q_proj": (queries, hidden),
             "self_attn.k_proj": (keys, hidden),
@@ -52,42 +41,23 @@ class Llama(Architecture):
             "mlp.up_proj": (inner, hidden),
             "mlp.down_proj": (hidden, inner),
         }
-        yield EMBEDDING, (self.vocab_size, hidden)
+
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield EMBEDDING, (self.vocab_size, self.hidden_size)
         for index in range(self.num_hidden_layers):
-            for part, shape in layer.items():
+            for part, shape in self.layer_shapes().items():
                 yield f"model.layers.{index}.{part}.weight", shape
-        yield "model.norm.weight", (hidden,)
-        yield HEAD, (self.vocab_size, hidden)
+        yield "model.norm.weight", (self.hidden_size,)
+        yield HEAD, (self.vocab_size, self.hidden_size)
 
     def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]], batch: Batch) -> Symbol:
-        norm = RmsNorm(self.rms_norm_eps)
         angles = RopeAngles()(batch.positions, weights[FREQUENCIES], name="rope_angles")
-
-        def layer(x: Symbol, index: int) -> Any:
-            def w(*parts: str) -> list[Any]:
-                return [weights[f"model.layers.{index}.{part}.weight"] for part in parts]
-
-            step = f"layer{index}"
-            paged = (*cache[index], batch.positions, batch.sequences, batch.page_table)
-            h = norm(x, *w("input_layernorm"), name=f"{step}_attn_norm")
-            q, k, v = QkvProjection()(
-                h, *w("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), name=f"{step}_qkv"
-            )
-            q = Rope()(q, *angles, name=f"{step}_rope_q")
-            k = Rope()(k, *angles, name=f"{step}_rope_k")
-            StoreKv()(k, v, *paged, name=f"{step}_store_kv")
-            h = PagedAttention()(q, *paged, name=f"{step}_attention")
-            h = Linear()(h, *w("self_attn.o_proj"), name=f"{step}_o_proj")
-            x = Add()(x, h, name=f"{step}_attn_residual")
-
-            h = norm(x, *w("post_attention_layernorm"), name=f"{step}_ffn_norm")
-            h = GatedFeedForward()(h, *w("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), name=f"{step}_ffn")
-            return Add()(x, h, name=f"{step}_ffn_residual")
-
         x = Embedding()(batch.tokens, weights[EMBEDDING], name="embedding")
         for index in range(self.num_hidden_layers):
-            x = layer(x, index)
+            layer = TransformerLayer(f"layer{index}", self.rms_norm_eps)
+            own = [weights[f"model.layers.{index}.{part}.weight"] for part in self.layer_shapes()]
+            x = layer(x, *own, *angles, *cache[index], batch.positions, batch.sequences, batch.page_table)
         x = Embedding()(batch.wanted, x, name="wanted_rows")
-        x = norm(x, weights["model.norm.weight"], name="final_norm")
+        x = RmsNorm(self.rms_norm_eps)(x, weights["model.norm.weight"], name="final_norm")
         logits: Symbol = Linear()(x, weights[HEAD], name="logits")
         return logits

@@ -1,0 +1,221 @@
+"""Bricks that slide a window over images: (batch, channels, height, width), or one without the batch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hwrt.bricks.base import Brick
+from hwrt.bricks.budget import Cost
+from hwrt.bricks.operands import as_sizes, require_floats
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import require
+from hwrt.values.spec import Spec
+
+Pair = int | Sequence[int]
+"""One number for both axes, or (height, width)."""
+
+MAX_STEP = 1 << 20
+"""The largest kernel size, stride, padding or dilation."""
+
+
+class Slide(NamedTuple):
+    """How windows cross one axis. Tap t of window w reads `w * stride + t * dilation - before`."""
+
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    ceil_mode: bool = False
+
+    @property
+    def windows(self) -> int:
+        room = self.before + self.length + self.after - self.dilation * (self.taps - 1) - 1
+        count = (room + self.ceil_mode * (self.stride - 1)) // self.stride + 1
+        # A window that rounding up adds must start before the padding at the end.
+        adds_one = self.ceil_mode and count > 1 and (count - 1) * self.stride >= self.before + self.length
+        return count - adds_one
+
+    def inside(self, tap: int) -> tuple[slice, slice]:
+        """The windows whose `tap` is inside the image, and the pixels that it then reads."""
+        shift = tap * self.dilation - self.before
+        first = max(0, -(shift // self.stride))
+        count = max(0, min(self.windows, (self.length - 1 - shift) // self.stride + 1) - first)
+        start = first * self.stride + shift
+        return slice(first, first + count), slice(start, start + count * self.stride, self.stride)
+
+    def counts(self, with_padding: bool) -> Array:
+        """How many taps of each window are in the image, or else in the padded image."""
+        low, high = (-self.before, self.length + self.after) if with_padding else (0, self.length)
+        at = (
+            np.arange(self.windows)[:, None] * self.stride
+            + np.arange(self.taps) * self.dilation
+            - self.before
+        )
+        return np.asarray(((at >= low) & (at < high)).sum(-1))
+
+
+def _pair(name: str, value: Pair, least: int) -> tuple[int, ...]:
+    sizes = as_sizes(name, value)
+    require(
+        len(sizes) in (1, 2) and all(least <= size <= MAX_STEP for size in sizes),
+        f"{name} must be one or two integers from {least} to {MAX_STEP:,}, not {value!r}",
+    )
+    return (sizes * 2)[:2]
+
+
+def _image_shape(x: Spec, channels: int, slides: Sequence[Slide]) -> Spec:
+    require(
+        all(each.length and each.windows > 0 for each in slides), "the window is larger than the padded image"
+    )
+    return Spec((*x.shape[:-3], channels, *(each.windows for each in slides)))
+
+
+def _require_images(x: Spec) -> None:
+    require_floats(x=x)
+    require(x.ndim in (3, 4), "x must be (batch, channels, height, width), or that without the batch")
+
+
+def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
+    """Each tap of the window, with the outputs that it adds to and the pixels that it reads."""
+    for tap in product(*(range(each.taps) for each in slides)):
+        outputs, pixels = zip(*map(Slide.inside, slides, tap), strict=True)
+        yield tap, outputs, pixels
+
+
+class _Sliding(Brick):
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, list):  # which could not be hashed
+                object.__setattr__(self, name, tuple(value))
+
+
+@dataclass(frozen=True)
+class Conv2d(_Sliding):
+    """`torch.nn.functional.conv2d`: `weight` is (outputs, channels / groups, height, width)."""
+
+    stride: Pair = 1
+    padding: Pair | Literal["same", "valid"] = 0
+    dilation: Pair = 1
+    groups: int = 1
+
+    def slides(self, x: Spec, weight: Spec) -> tuple[Slide, ...]:
+        strides, dilations = _pair("stride", self.stride, 1), _pair("dilation", self.dilation, 1)
+        if self.padding == "same":
+            require(strides == (1, 1), 'padding="same" needs a stride of 1')
+            totals = [
+                dilation * (taps - 1) for dilation, taps in zip(dilations, weight.shape[2:], strict=True)
+            ]
+        else:
+            padding = 0 if self.padding == "valid" else self.padding
+            totals = [2 * size for size in _pair("padding", padding, 0)]  # type: ignore[arg-type]
+        return tuple(
+            Slide(*sizes, total // 2, total - total // 2)
+            for *sizes, total in zip(x.shape[-2:], weight.shape[2:], strides, dilations, totals, strict=True)
+        )
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
+        _require_images(x)
+        require_floats(weight=weight, bias=bias)
+        require(
+            weight.ndim == 4 and all(weight.shape[2:]), "weight must be (outputs, channels / groups, h, w)"
+        )
+        outputs, groups = weight.shape[0], self.groups
+        require(
+            isinstance(groups, int | np.integer) and groups > 0, f"groups must be a count, not {groups!r}"
+        )
+        require(outputs % groups == 0, f"{outputs} outputs do not divide into {groups} groups")
+        require(x.shape[-3] == weight.shape[1] * groups, f"x must have {weight.shape[1] * groups} channels")
+        require(bias is None or bias.shape == (outputs,), "bias must have one value for each output channel")
+        return _image_shape(x, outputs, self.slides(x, weight))
+
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        slides, batch = self.slides(Spec.of(x), Spec.of(weight)), x.shape[:-3]
+        size, depth = [each.windows for each in slides], math.prod(weight.shape[1:])
+        filters = weight.reshape(self.groups, len(weight) // self.groups, depth)
+        result = np.empty((*batch, len(weight), *size), x.dtype)
+        patches = np.zeros((x.shape[-3], *weight.shape[2:], *size), x.dtype)
+        for image in np.ndindex(batch):
+            for tap, outputs, pixels in _taps(slides):
+                patches[:, *tap, *outputs] = x[*image, :, *pixels]
+            columns = patches.reshape(self.groups, depth, math.prod(size))
+            result[image] = (filters @ columns).reshape(len(weight), *size)
+        return result if bias is None else result + bias[:, None, None]
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return math.prod(inputs[1].shape[1:])
+
+    def term_size(self, *inputs: Array) -> Array:
+        return np.sqrt(self.reference(*map(np.square, inputs)))
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(
+            2 * self.infer(*inputs).size * self.reduction_length(*inputs), super().cost(*inputs).bytes
+        )
+
+
+@dataclass(frozen=True)
+class _Pool(_Sliding):
+    kernel_size: Pair
+    stride: Pair | None = None
+    padding: Pair = 0
+
+    def slides(self, x: Spec) -> tuple[Slide, ...]:
+        taps, padding = _pair("kernel_size", self.kernel_size, 1), _pair("padding", self.padding, 0)
+        require(all(map(int.__le__, padding, taps)), f"padding {padding} is more than the kernel size {taps}")
+        strides = taps if self.stride is None else _pair("stride", self.stride, 1)
+        dilations = _pair("dilation", getattr(self, "dilation", 1), 1)
+        ceil_mode = bool(getattr(self, "ceil_mode", False))
+        return tuple(map(Slide, x.shape[-2:], taps, strides, dilations, padding, padding, [ceil_mode] * 2))
+
+    def infer(self, x: Spec) -> Spec:
+        _require_images(x)
+        return _image_shape(x, x.shape[-3], self.slides(x))
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return math.prod(each.taps for each in self.slides(inputs[0]))
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(
+            8 * self.infer(*inputs).size * self.reduction_length(*inputs), super().cost(*inputs).bytes
+        )
+
+    def _fold(self, x: Array, combine: np.ufunc, start: float) -> Array:
+        result = np.full(self.infer(Spec.of(x)).shape, start, x.dtype)
+        for _, outputs, pixels in _taps(self.slides(Spec.of(x))):
+            combine(result[..., *outputs], x[..., *pixels], out=result[..., *outputs])
+        return result
+
+
+@dataclass(frozen=True)
+class MaxPool2d(_Pool):
+    """The largest value of each window, or NaN if it has one. A window of padding alone gives -inf."""
+
+    dilation: Pair = 1
+    ceil_mode: bool = False
+
+    def reference(self, x: Array) -> Array:
+        return self._fold(x, np.maximum, -np.inf)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return np.zeros(())
+
+
+@dataclass(frozen=True)
+class AvgPool2d(_Pool):
+    """The mean of each window. Unless `count_include_pad`, a window of padding alone gives NaN."""
+
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+    def reference(self, x: Array) -> Array:
+        down, across = (each.counts(self.count_include_pad) for each in self.slides(Spec.of(x)))
+        return self._fold(x, np.add, 0) / np.outer(down, across).astype(x.dtype)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return self.reference(np.abs(inputs[0]))

@@ -1,0 +1,1 @@
+"""Checks of devices against the references of the bricks."""

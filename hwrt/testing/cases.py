@@ -1,0 +1,245 @@
+"""For each brick of the catalogue, a way to draw its parameters and inputs."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
+from hwrt.testing import transformer_cases
+from hwrt.testing.draw import BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
+
+Drawn = tuple[Brick, list[Array]]
+
+
+class Case(NamedTuple):
+    brick: Brick
+    inputs: list[Array]
+
+    def __str__(self) -> str:
+        return f"{self.brick!r} on {', '.join(str(Spec.of(each)) for each in self.inputs)}"
+
+
+def case(name: str, number: int, seed: int = 0) -> Case:
+    """The same on every machine."""
+    return Case(*CASES[name](Draw(name, number, seed)))
+
+
+def _elementwise(make: Callable[[Draw], Brick], count: int, draw: Draw) -> Drawn:
+    def takes(dtypes: list[str]) -> bool:
+        try:
+            return bool(brick.output_specs(*(Spec((), dtype) for dtype in dtypes)))
+        except InvalidInputError:
+            return False
+
+    brick, first = make(draw), draw.one(PLAIN)
+    dtypes = [first, *(draw.one([first, draw.one(PLAIN)]) for _ in range(count - 1))]
+    if count == 3:
+        dtypes = [draw.one(["bool", "bool", first]), *dtypes[1:]]
+    if not takes(dtypes):
+        bits = [draw.one([*INTEGERS, "bool"]) for _ in dtypes]
+        dtypes = bits if takes(bits) else ["int32"] * count
+    shapes = draw.broadcasting(count) if count > 1 else [draw.shape()]
+    return brick, list(map(draw.stressful, shapes, dtypes))
+
+
+def _moved(draw: Draw, least: int = 0) -> Array:
+    dtype, shape = draw.one([*PLAIN, "q8_0", "q4_0"]), draw.shape(least)
+    return draw.stressful((*shape[:-1][-1:], 64) if DType.of(dtype).block > 1 else shape, dtype)
+
+
+def _axis(draw: Draw, ndim: int) -> int:
+    return draw.one(range(-ndim, ndim))
+
+
+def _reshape(draw: Draw) -> Drawn:
+    x = _moved(draw)
+    shape = Spec.of(x).shape
+    return bricks.Reshape(draw.one([(-1,), shape[::-1], (1, math.prod(shape[:1]), math.prod(shape[1:]))])), [
+        x
+    ]
+
+
+def _transpose(draw: Draw) -> Drawn:
+    x = _moved(draw)
+    return bricks.Transpose(draw.one([None, *[draw.random.permutation(x.ndim).tolist()] * 2])), [x]
+
+
+def _broadcast_to(draw: Draw) -> Drawn:
+    shapes = draw.broadcasting(2)
+    return bricks.BroadcastTo((2, *np.broadcast_shapes(*shapes))), [
+        draw.stressful(shapes[0], draw.one(PLAIN))
+    ]
+
+
+def _slice(draw: Draw) -> Drawn:
+    x, key = _moved(draw), list[Any]()
+    for size in Spec.of(x).shape[: draw.one([1, 8, 8])]:
+        start, stop = draw.random.integers(-size - 2, size + 3, 2).tolist()
+        parts = [slice(None), slice(start, None), slice(1, -1), slice(start, stop), slice(None, None, -1)]
+        key += draw.one([[], [], [None]])
+        key.append(
+            draw.one(
+                [*parts, slice(start % 3, None, 2), slice(stop, None, -3), *[start % size] * 2]
+                if size
+                else parts
+            )
+        )
+    return bricks.Slice(tuple(part for at, part in enumerate(key) if part is not None or at < 4)), [x]
+
+
+def _concatenate(draw: Draw) -> Drawn:
+    shape, dtype = draw.shape() or (1,), draw.one(PLAIN)
+    axis, count = (
+        _axis(draw, len(shape)),
+        draw.one([1, 2, 2, 3, 7, 19] if math.prod(shape) < 9000 else [2, 3]),
+    )
+    mixed, arrays = draw.one([False, False, True]), []
+    for _ in range(count):
+        sizes = list(shape)
+        sizes[axis] = draw.one([shape[axis], draw.size(most=5)])
+        arrays.append(draw.stressful(sizes, draw.one(PLAIN) if mixed else dtype))
+    return bricks.Concatenate(axis), arrays
+
+
+def _take(draw: Draw) -> Drawn:
+    x = _moved(draw, least=1)
+    spec, dtype = Spec.of(x), draw.one(INTEGERS)
+    axis = draw.one([None, *[_axis(draw, x.ndim)] * 3]) if x.ndim else None
+    size, held = spec.size if axis is None else spec.shape[axis], np.iinfo(dtype)
+    shape = draw.one([(), (2, 3), (draw.size(most=300 if spec.size // size < 500 else 3),)])
+    indices = draw.random.integers(max(-size, held.min), min(size, held.max), shape)
+    return bricks.Take(axis), [x, np.asarray(indices).astype(dtype)]
+
+
+def _reduction(kind: Callable[..., Brick], draw: Draw) -> Drawn:
+    sums = kind in (bricks.Sum, bricks.Mean)
+    shape, dtype = draw.shape(least=0 if sums else 1), draw.one(PLAIN)
+    axes: list[Any] = [None, *[_axis(draw, len(shape))] * 3] if shape else [None]
+    if kind not in (bricks.Argmax, bricks.Argmin):
+        axes += [tuple(axis for axis in range(len(shape)) if draw.random.random() < 0.5)] * 2
+    if sums and (kind is bricks.Mean or dtype in FLOATS):
+        x = draw.array(shape, dtype, scale := draw.one([1e-3, 1, 3000]), draw.one([0, 5 * scale]))
+    else:
+        x = draw.stressful(shape, dtype)
+    return kind(draw.one(axes), draw.one([False, True])), [x]
+
+
+def _softmax(kind: Callable[[int], Brick], draw: Draw) -> Drawn:
+    shape = (*draw.leading(), draw.size())
+    return kind(_axis(draw, len(shape))), [draw.array(shape, draw.one(FLOATS), draw.one([1, 10, 3000]))]
+
+
+def _layer_norm(draw: Draw) -> Drawn:
+    row, scale = (
+        draw.one([*[(draw.size(),)] * 3, (3, draw.size(most=33)), (4099,)]),
+        draw.one([1e-3, 1, 3000]),
+    )
+    leading = draw.leading() if math.prod(row) < 4000 else (3,)
+    x = draw.array((*leading, *row), draw.one(FLOATS), scale, draw.one([0, 0, 100 * scale]))
+    affine = [draw.array(row, draw.one(FLOATS)) for _ in range(draw.one([0, 1, 2, 2]))]
+    return bricks.LayerNorm(draw.one([1e-5, 1e-2]), None if affine else row), [x, *affine]
+
+
+def _product(brick: Brick, draw: Draw) -> Drawn:
+    stack = draw.random.integers(0, 4, draw.one([0, 0, 0, 1, 2])).tolist()
+    left, right = ([draw.one([size, size, 1]) for size in stack[draw.one([0, 0, 1]) :]] for _ in range(2))
+    depth, most = draw.size(), 65 if stack else 300
+    a = draw.one([*[(*left, draw.size(most=most), depth)] * 3, (depth,)])
+    b = draw.one([*[(*right, depth, draw.size(most=most))] * 3, (depth,)])
+    a, b = draw.one([*[(a, b)] * 9, ((70_001,), (70_001,)), ((), b) if type(brick) is bricks.Dot else (a, b)])
+    dtypes, scale = draw.one([FLOATS, FLOATS, FLOATS, PLAIN, INTEGERS]), draw.one([1, 1, 1e-3, 3000])
+    return brick, [draw.array(shape, draw.one(dtypes), scale) for shape in (a, b)]
+
+
+def _images(draw: Draw, channels: int, spans: list[int]) -> Array:
+    batch = draw.one([(), (0,), (1,), (1,), (2,), (3,)])
+    sizes = [span + draw.size(most=most) for span, most in zip(spans, (9, 65), strict=True)]
+    return draw.array(
+        (*batch, channels, *draw.one([sizes, sizes, spans])), draw.one(FLOATS), draw.one([1, 3000])
+    )
+
+
+def _pair(draw: Draw, *options: int) -> tuple[int, int]:
+    first = draw.one(options)
+    return first, draw.one([first, draw.one(options)])
+
+
+def _conv2d(draw: Draw) -> Drawn:
+    taps, stride, dilation = _pair(draw, 1, 1, 2, 3, 3, 5), _pair(draw, 1, 1, 2, 3), _pair(draw, 1, 1, 1, 2)
+    padding: Any = draw.one([0, _pair(draw, 0, 1, 3), 1, "same" if stride == (1, 1) else "valid"])
+    plain = (1, draw.size(1, 33), draw.size(most=65))
+    groups, inputs, outputs = draw.one([plain, plain, (2, 3, 5), (draw.size(1, 17), 1, 1), (3, 1, 2)])
+    x = _images(
+        draw, groups * inputs, [step * (size - 1) + 1 for step, size in zip(dilation, taps, strict=True)]
+    )
+    weight = draw.array((groups * outputs, inputs, *taps), draw.one(FLOATS), draw.one([0.1, 30]))
+    bias = draw.one([[], [draw.array((groups * outputs,), draw.one(FLOATS))]])
+    return bricks.Conv2d(stride, padding, dilation, groups), [x, weight, *bias]
+
+
+def _pool(is_max: bool, draw: Draw) -> Drawn:
+    taps, dilation = _pair(draw, 1, 2, 2, 3, 3, 7), _pair(draw, 1, 1, 2) if is_max else (1, 1)
+    padding = tuple(draw.one([0, 0, size // 2, size - 1, size]) for size in taps)
+    shared = taps, draw.one([None, _pair(draw, 1, 2, 3)]), padding
+    x = _images(
+        draw, draw.size(1, 9), [step * (size - 1) + 1 for step, size in zip(dilation, taps, strict=True)]
+    )
+    ceil_mode = draw.one([False, False, True])
+    if is_max:
+        return bricks.MaxPool2d(*shared, dilation, ceil_mode), [draw.stressful(x.shape, x.dtype.name)]
+    return bricks.AvgPool2d(*shared, ceil_mode, draw.one([False, True])), [x]
+
+
+def _quantize(draw: Draw) -> Drawn:
+    shape, dtype = (*draw.leading(), draw.one(BLOCKS)), draw.one(FLOATS)
+    return bricks.Quantize(), [draw.one([draw.array(shape, dtype), draw.stressful(shape, dtype)])]
+
+
+def _without_parameters(names: str, count: int) -> dict[str, Callable[[Draw], Drawn]]:
+    return {
+        name: partial(_elementwise, partial(lambda kind, draw: kind(), getattr(bricks, name)), count)
+        for name in names.split()
+    }
+
+
+_WITH_PARAMETERS: dict[str, Callable[[Draw], Brick]] = {
+    "Cast": lambda draw: bricks.Cast(draw.one(PLAIN[2:5] + PLAIN[-6:])),
+    "Clip": lambda draw: bricks.Clip(*draw.one([(-1, 2), (0, 6), (None, 0.3), (1, None), (None, None)])),
+    "Elu": lambda draw: bricks.Elu(draw.one([1.0, 0.3])),
+    "Gelu": lambda draw: bricks.Gelu(draw.one(("none", "tanh"))),
+    "LeakyRelu": lambda draw: bricks.LeakyRelu(draw.one([0.01, -2.0])),
+}
+
+CASES: dict[str, Callable[[Draw], Drawn]] = {
+    **_without_parameters("Add Subtract Multiply Divide FloorDivide Remainder Power Maximum Minimum", 2),
+    **_without_parameters("Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr", 2),
+    **_without_parameters("BitwiseAnd BitwiseOr BitwiseXor", 2),
+    **_without_parameters("Where", 3),
+    **_without_parameters("LogicalNot Invert Negative Abs Sign Square Floor Ceil Round Reciprocal", 1),
+    **_without_parameters("Sqrt Rsqrt Exp Log Tanh Erf Sin Cos", 1),
+    **_without_parameters("Relu Sigmoid Silu Softplus Hardsigmoid Hardswish", 1),
+    **{name: partial(_elementwise, make, 1) for name, make in _WITH_PARAMETERS.items()},
+    "Quantize": _quantize,
+    "Reshape": _reshape,
+    "Transpose": _transpose,
+    "BroadcastTo": _broadcast_to,
+    "Slice": _slice,
+    "Concatenate": _concatenate,
+    "Take": _take,
+    **{
+        kind.__name__: partial(_reduction, kind)
+        for kind in (bricks.Sum, bricks.Mean, bricks.Max, bricks.Min, bricks.Argmax, bricks.Argmin)
+    },
+    "Softmax": partial(_softmax, bricks.Softmax),
+    "LogSoftmax": partial(_softmax, bricks.LogSoftmax),
+    "LayerNorm": _layer_norm,
+    "MatMul": partial(_product, bricks.MatMul()),
+    "Dot": partial(_product, bricks.Dot()),
+    "Conv2d": _conv2d,
+    "MaxPool2d": partial(_pool, True),
+    "AvgPool2d": partial(_pool, False),
+    **transformer_cases.CASES,
+}

@@ -1,0 +1,61 @@
+"""Run one case on one device, and hold the result to the brick's reference."""
+
+from typing import Any
+
+from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor, bricks, convert
+from hwrt.bricks.assertions import Evidence
+from hwrt.testing.cases import Case
+
+WAYS = ("arrays", "constants", "tensors", "ragged")
+"""How a case's inputs reach the kernel. A device may lay constants out in its own way."""
+
+
+async def check(rt: Runtime, device: str, case: Case, way: str = "arrays") -> None:
+    """Raise an `UnsupportedError` if the device declines the case, and a `BrickError` if it gets it wrong."""
+    brick, given = case.brick, tuple(convert(each, Spec.of(each).dtype) for each in case.inputs)
+    specs = [Spec.of(each) for each in given]
+    inputs: list[Any] = [
+        await rt.put(array, device=device) if way in ("constants", "tensors") or at in brick.writes else array
+        for at, array in enumerate(case.inputs)
+    ]
+    if way == "constants":
+        result = await rt.run(lambda first: brick(first, *inputs[1:]), inputs[0], device=device, keep=True)
+    elif way == "ragged" and (roomy := _with_spare_rows(brick, specs)):
+        result = await rt.run(await rt.capture(brick, *roomy, device=device), *inputs)
+    else:
+        result = await rt.run(brick, *inputs, device=device, keep=way == "tensors")
+
+    returned = (
+        ()
+        if result.output is None
+        else result.output
+        if isinstance(result.output, tuple)
+        else (result.output,)
+    )
+    outputs = tuple([await rt.get(each) if isinstance(each, Tensor) else each for each in returned])
+    expected, found = brick.output_specs(*specs), tuple(map(Spec.of, outputs))
+    if found != expected:
+        raise AssertionFailedError("equiv_scalar", str(expected), str(found))
+    written = tuple([await rt.get(inputs[position]) for position in brick.writes])
+    evidence = Evidence(brick, given, outputs, rt.device(device).capabilities.precision, written=written)
+    await rt.to_thread(bricks.equiv_scalar().check, evidence)
+
+
+def _with_spare_rows(brick: bricks.Brick, specs: list[Spec]) -> list[Spec] | None:
+    """The specs with ragged rows and room for more, if the brick works row by row or reduces its rows."""
+    first = specs[0]
+    if first.ndim < 1 + (first.dtype.block > 1) or isinstance(brick, bricks.Slice) or brick.writes:
+        return None
+    rows, outputs = first.shape[0], brick.output_specs(*specs)
+    alike = [at for at, spec in enumerate(specs) if spec.shape[:1] == (rows,) and spec.dtype.block == 1]
+    for ragged in ([0], [0, *alike]):
+        try:
+            for count in (rows + 3, rows + 4, rows + 5):
+                grown = [spec.with_rows(count) if at in ragged else spec for at, spec in enumerate(specs)]
+                for before, after in zip(outputs, brick.output_specs(*grown), strict=True):
+                    follows = before.shape[:1] == (rows,) and after == before.with_rows(count)
+                    bricks.require(follows or after == before, "its rows do not follow")
+        except InvalidInputError:
+            continue
+        return [spec.with_rows(rows + 3, "rows") if at in ragged else spec for at, spec in enumerate(specs)]
+    return None

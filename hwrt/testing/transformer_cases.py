@@ -1,0 +1,119 @@
+"""Cases for the bricks that transformers are made of."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from hwrt import Array, Brick, DType, bricks
+from hwrt.testing.draw import BLOCKS, FLOATS, INTEGERS, SIZES, WEIGHTS, Draw
+
+Drawn = tuple[Brick, list[Array]]
+
+
+def _rms_norm(draw: Draw) -> Drawn:
+    width = draw.size()
+    x = draw.array((*draw.leading(), width), draw.one(FLOATS), draw.one([1e-3, 1, 3000]))
+    return bricks.RmsNorm(draw.one([1e-6, 1e-2])), [x, draw.array((width,), draw.one(FLOATS))]
+
+
+def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
+    first, mixed = draw.one(WEIGHTS), draw.one([False, False, True])
+    dtypes = [first, *(draw.one(WEIGHTS) if mixed else first for _ in range(count - 1))]
+    in_blocks = any(DType.of(dtype).block > 1 for dtype in dtypes) or draw.one([False, True])
+    depth, width = (draw.one(BLOCKS if in_blocks else SIZES) for _ in range(2))
+    if type(brick) is bricks.GatedFeedForward:
+        shapes = [(width, depth), (width, depth), (draw.size(), width)]
+    else:
+        outputs = [draw.size() for _ in dtypes]
+        shapes = [(outputs[0 if type(brick) is bricks.GatedLinear else i], depth) for i in range(count)]
+    leading = draw.one([draw.leading(), draw.leading(), (draw.size(1, 4),)])
+    # The largest scale is beyond float16, which a kernel that rounds activations must allow for.
+    x = draw.array(
+        (*leading, depth), draw.one([*FLOATS, *["q8_0"] * in_blocks]), draw.one([1e-3, 1, 100, 1e5])
+    )
+    weights = [draw.array(shape, dtype, 0.1) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    bias = draw.one([[], [], [draw.array(shapes[0][:1])]]) if count == 1 else []
+    return brick, [x, *weights, *bias]
+
+
+def _embedding(draw: Draw) -> Drawn:
+    dtype, rows = draw.one(WEIGHTS), draw.size(1)
+    indices = np.asarray(draw.random.integers(0, min(rows, 128), draw.leading())).astype(draw.one(INTEGERS))
+    table = draw.array((rows, draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)), dtype)
+    return bricks.Embedding(), [indices, table]
+
+
+def _rope_angles(draw: Draw) -> Drawn:
+    return bricks.RopeAngles(), [draw.random.integers(0, 200_000, draw.size()), draw.array((draw.size(),))]
+
+
+def _rope(draw: Draw) -> Drawn:
+    rows, heads, half = draw.size(), draw.size(most=3), draw.one([1, 3, 8, 20, 32])
+    shapes = (rows, heads * 2 * half), (rows, half), (rows, half)
+    return bricks.Rope(draw.one(("halves", "neighbours"))), [
+        draw.array(each, draw.one(FLOATS)) for each in shapes
+    ]
+
+
+def _paged(draw: Draw) -> tuple[int, list[Array]]:
+    """The width of a row of keys, then keys, values, positions, sequences and the page table."""
+    kv_heads, head_dim, page_size = draw.size(1, 3), draw.one([2, 16, 22, 64]), draw.one([16, 32, 48])
+    lengths = [draw.one([1, 2, 16, 17, 33, 70, 256, 257, 600]) for _ in range(draw.size(1, 3))]
+    width, dtype = -(-max(lengths) // page_size), draw.one(FLOATS)
+    table = draw.random.permutation(width * len(lengths)).reshape(len(lengths), width)
+    slots = [
+        (position, sequence)
+        for sequence, length in enumerate(lengths)
+        for position in range(max(0, length - draw.one([0, 1, 1, 5, 60])), length)
+    ]
+    rows = np.array(slots, np.int32).reshape(-1, 2)
+    positions, sequences = draw.one([rows, draw.random.permutation(rows)]).T
+    keys = draw.array((table.size, kv_heads, head_dim, page_size), dtype)
+    values = draw.array((table.size, kv_heads, page_size, head_dim), dtype)
+    return kv_heads * head_dim, [keys, values, positions, sequences, table]
+
+
+def _store_kv(draw: Draw) -> Drawn:
+    width, cache = _paged(draw)
+    k, v = (draw.array((len(cache[2]), width), scale=draw.one([1, 1, 1e-6, 1e5])) for _ in range(2))
+    return bricks.StoreKv(), [k, v, *cache]
+
+
+def _paged_attention(draw: Draw) -> Drawn:
+    width, cache = _paged(draw)
+    group = draw.one([1, 3, 7, 50 if width < 50 else 4])
+    q = draw.array((len(cache[2]), width * group), scale=draw.one([1, 8]))
+    return bricks.PagedAttention(draw.one([None, 0.3])), [q, *cache]
+
+
+def _attention(draw: Draw) -> Drawn:
+    batch, kv_heads, group = draw.one([(), (), (2,), (0,), (2, 1)]), draw.size(1, 2), draw.size(1, 3)
+    heads, shared = draw.one([*[((*batch, kv_heads * group), (*batch, kv_heads))] * 4, ((), ())])
+    queries, keys = draw.size(most=129), draw.one([draw.size(), draw.size(), 600])
+    dim, dtype = draw.one([1, 8, 22, 64, 80]), draw.one(FLOATS)
+    q = draw.array((*heads, queries, dim), dtype, draw.one([1, 1, 8]))
+    k = draw.array((*shared, keys, dim), dtype)
+    v = draw.array((*shared, keys, draw.one([dim, dim, 17])), dtype, draw.one([1, 3000]))
+    shape = draw.one(
+        [(queries, keys), (*heads, queries, keys), (keys,), (*heads[:1], *[1] * len(heads), keys)]
+    )
+    seen = draw.random.random(shape) < draw.one([0.02, 0.7])
+    added = np.where(seen, draw.array(shape), -np.inf).astype(np.float32)
+    brick = bricks.ScaledDotProductAttention(draw.one([False, True]), draw.one([None, 0.3]))
+    return brick, [q, k, v, *draw.one([[], [], [seen], [added]])]
+
+
+CASES: dict[str, Callable[[Draw], Drawn]] = {
+    "Embedding": _embedding,
+    "RmsNorm": _rms_norm,
+    "Linear": partial(_projection, bricks.Linear(), 1),
+    "QkvProjection": partial(_projection, bricks.QkvProjection(), 3),
+    "GatedLinear": partial(_projection, bricks.GatedLinear(), 2),
+    "GatedFeedForward": partial(_projection, bricks.GatedFeedForward(), 3),
+    "RopeAngles": _rope_angles,
+    "Rope": _rope,
+    "StoreKv": _store_kv,
+    "PagedAttention": _paged_attention,
+    "ScaledDotProductAttention": _attention,
+}
