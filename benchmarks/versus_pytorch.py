@@ -154,8 +154,9 @@ async def load(
     }
     tensors |= {name: await rt.put(array, device="cuda") for name, array in shape.computed_weights().items()}
     layout = Layout(shape, context, context, hwrt.DType.of("float16"))
-    decoder = await Decoder.build(rt, layout, tensors, "cuda")
-    return Model("random", decoder, None, frozenset(), await layout.place(rt, tensors, "cuda")), decoder
+    placement, homes = await layout.place(rt, tensors, "cuda")
+    decoder = await Decoder.build(rt, layout, tensors, homes, fallback=False)
+    return Model("random", decoder, None, frozenset(), placement), decoder
 
 
 async def compare(

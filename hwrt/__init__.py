@@ -20,19 +20,24 @@ from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.runtime import Runtime
+from hwrt.runtime.scope import LiveTensor, Scope
+from hwrt.stations.health import DeviceHealth, Quarantine
 from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import (
     AssertionFailedError,
     BrickError,
+    BrokenReferenceError,
     BudgetExceededError,
     ComputeError,
     ConfigError,
     ContextLengthError,
     DeviceError,
+    DeviceHungError,
     DeviceLostError,
     DeviceUnavailableError,
     DoubleFreeError,
+    FileFormatError,
     HandleError,
     HwrtError,
     InvalidInputError,
@@ -41,6 +46,7 @@ from hwrt.values.errors import (
     ModelError,
     OutOfMemoryError,
     RuntimeStateError,
+    TensorLostError,
     TraceError,
     UnsupportedError,
     UseAfterFreeError,
@@ -57,6 +63,7 @@ __all__ = [
     "AsyncHardwareOperation",
     "Brick",
     "BrickError",
+    "BrokenReferenceError",
     "BudgetExceededError",
     "ComputeError",
     "Config",
@@ -64,10 +71,13 @@ __all__ = [
     "ContextLengthError",
     "DType",
     "DeviceError",
+    "DeviceHealth",
+    "DeviceHungError",
     "DeviceLostError",
     "DeviceReport",
     "DeviceUnavailableError",
     "DoubleFreeError",
+    "FileFormatError",
     "HandleError",
     "HardwareBackend",
     "HardwareDevice",
@@ -78,15 +88,19 @@ __all__ = [
     "Job",
     "JobCancelledError",
     "JobStatus",
+    "LiveTensor",
     "MissingExtraError",
     "ModelError",
     "OutOfMemoryError",
     "Placement",
     "Program",
+    "Quarantine",
     "Runtime",
     "RuntimeStateError",
+    "Scope",
     "Spec",
     "Tensor",
+    "TensorLostError",
     "TokenBudget",
     "TokenResult",
     "TraceError",
@@ -101,7 +115,7 @@ __all__ = [
     "hardware",
 ]
 
-_LOADED_ON_ACCESS = ("llm",)
+_LOADED_ON_ACCESS = ("llm", "observe")
 
 
 def __getattr__(name: str) -> ModuleType:

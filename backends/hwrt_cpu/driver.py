@@ -15,7 +15,7 @@ from hwrt.hardware import (
     host_memory,
     processor_name,
 )
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.settings import AnyCase
 from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
@@ -52,6 +52,7 @@ class CpuDriver(Driver[Buffer]):
         self._machine = Machine(context, kernels)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
+            dtypes=frozenset(map(DType.of, library.DTYPES)),
             memory_size=host_memory(),
             compute_units=threads,
             features=frozenset(
@@ -81,6 +82,9 @@ class CpuDriver(Driver[Buffer]):
 
     def take(self, buffer: Buffer) -> Array:
         return buffer.array
+
+    def runs_inline(self, graph: Graph) -> bool:
+        return True
 
     def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> CpuExecutable:
         return CpuExecutable(self._machine, graph, constants)

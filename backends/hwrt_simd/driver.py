@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from hwrt.graph import Node
+from hwrt.graph import Graph, Node
 from hwrt.hardware import (
     Driver,
     HardwareCapabilities,
@@ -17,7 +17,7 @@ from hwrt.hardware import (
 )
 from hwrt.values.arrays import pack, widen
 from hwrt.values.dtypes import Array, float32
-from hwrt.values.errors import ComputeError
+from hwrt.values.errors import BrokenReferenceError
 from hwrt.values.spec import Spec
 
 
@@ -86,6 +86,10 @@ class SimdDriver(Driver[Buffer]):
     def take(self, buffer: Buffer) -> Array:
         return buffer.stored(copy=False)
 
+    def runs_inline(self, graph: Graph) -> bool:
+        """A user's reference may block at any time, however quick it has been."""
+        return all(type(node.brick).__module__.startswith("hwrt.bricks.") for node in graph.nodes)
+
     def lower(self, node: Node) -> Kernel:
         return partial(_run_reference, node)
 
@@ -99,7 +103,9 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
         results = node.brick.evaluate(*arrays)
         found, expected = [result.shape for result in results], [buffer.spec.shape for buffer in outputs]
         if found != expected:
-            raise ComputeError(f"its reference gave the shapes {found}, but its infer gave {expected}")
+            raise BrokenReferenceError(
+                f"its reference gave the shapes {found}, but its infer gave {expected}"
+            )
         for buffer, result in zip(outputs, results, strict=True):
             _fill(buffer, result)
 

@@ -12,7 +12,14 @@ from hwrt.bricks.assertions import Assertion, equiv_scalar
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.symbol import recorder
 from hwrt.values.dtypes import Array, DType, float32
-from hwrt.values.errors import ComputeError, HwrtError, InvalidInputError, TraceError, describe, require
+from hwrt.values.errors import (
+    BrokenReferenceError,
+    HwrtError,
+    InvalidInputError,
+    TraceError,
+    describe,
+    require,
+)
 from hwrt.values.spec import Spec
 
 
@@ -168,4 +175,4 @@ class Brick(ABC):
         except (HwrtError, MemoryError):
             raise
         except Exception as error:
-            raise ComputeError(f"{self.name}.reference raised {describe(error)}") from error
+            raise BrokenReferenceError(f"{self.name}.reference raised {describe(error)}") from error

@@ -53,7 +53,3 @@ class Cost:
 
     operations: int = 0
     bytes: int = 0
-
-    def microseconds(self, operations_per_s: float, bytes_per_s: float) -> float:
-        """The least time that a device with these limits needs."""
-        return 1e6 * max(self.operations / operations_per_s, self.bytes / bytes_per_s)

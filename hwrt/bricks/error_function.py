@@ -20,7 +20,7 @@ def erfc(x: Array) -> Array:
     size = np.minimum(np.abs(x), _UNDERFLOW)
     u = size / (size + 3) * (1 + 3 / _UNDERFLOW)
     tail = np.exp(-x * x) * _evaluate(_scaled_tail, u) / (size + 1)
-    return np.where(x < 0, 2 - tail, tail)
+    return np.asarray(np.where(x < 0, 2 - tail, tail))
 
 
 def _near_zero(square: float) -> float:

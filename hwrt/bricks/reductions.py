@@ -106,18 +106,14 @@ class Max(_Extreme):
     """The largest value, or NaN if there is one."""
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(
-            np.maximum.reduce(x, self.axes(x.ndim), keepdims=self.keepdims, initial=_range_of(x)[0])
-        )
+        return np.asarray(np.max(x, self.axes(x.ndim), keepdims=self.keepdims, initial=_range_of(x)[0]))
 
 
 class Min(_Extreme):
     """The smallest value, or NaN if there is one."""
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(
-            np.minimum.reduce(x, self.axes(x.ndim), keepdims=self.keepdims, initial=_range_of(x)[1])
-        )
+        return np.asarray(np.min(x, self.axes(x.ndim), keepdims=self.keepdims, initial=_range_of(x)[1]))
 
 
 class Argmax(Reduction):

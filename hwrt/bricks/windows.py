@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _require_images(x: Spec) -> None:
     require(x.ndim in (3, 4), "x must be (batch, channels, height, width), or that without the batch")
 
 
-def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
+def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Any, Any]]:
     """Each tap of the window, with the outputs that it adds to and the pixels that it reads."""
     for tap in product(*(range(each.taps) for each in slides)):
         outputs, pixels = zip(*map(Slide.inside, slides, tap), strict=True)
@@ -113,10 +113,12 @@ class Conv2d(_Sliding):
             ]
         else:
             padding = 0 if self.padding == "valid" else self.padding
-            totals = [2 * size for size in _pair("padding", padding, 0)]  # type: ignore[arg-type]
+            totals = [2 * size for size in _pair("padding", padding, 0)]
         return tuple(
-            Slide(*sizes, total // 2, total - total // 2)
-            for *sizes, total in zip(x.shape[-2:], weight.shape[2:], strides, dilations, totals, strict=True)
+            Slide(size, taps, stride, dilation, total // 2, total - total // 2)
+            for size, taps, stride, dilation, total in zip(
+                x.shape[-2:], weight.shape[2:], strides, dilations, totals, strict=True
+            )
         )
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
@@ -142,7 +144,8 @@ class Conv2d(_Sliding):
         patches = np.zeros((x.shape[-3], *weight.shape[2:], *size), x.dtype)
         for image in np.ndindex(batch):
             for tap, outputs, pixels in _taps(slides):
-                patches[:, *tap, *outputs] = x[*image, :, *pixels]
+                place: Any = (slice(None), *tap, *outputs)
+                patches[place] = x[*image, :, *pixels]
             columns = patches.reshape(self.groups, depth, math.prod(size))
             result[image] = (filters @ columns).reshape(len(weight), *size)
         return result if bias is None else result + bias[:, None, None]
@@ -215,7 +218,7 @@ class AvgPool2d(_Pool):
 
     def reference(self, x: Array) -> Array:
         down, across = (each.counts(self.count_include_pad) for each in self.slides(Spec.of(x)))
-        return self._fold(x, np.add, 0) / np.outer(down, across).astype(x.dtype)
+        return np.asarray(self._fold(x, np.add, 0) / np.outer(down, across).astype(x.dtype))
 
     def term_size(self, *inputs: Array) -> Array:
         return self.reference(np.abs(inputs[0]))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from hwrt import HwrtError
-from hwrt.cli import devices, models
+from hwrt.cli import config, devices, explain, models, observing, verify
 from hwrt.cli.output import TerminalFormatter, note
 
 app = typer.Typer(
@@ -15,7 +15,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (devices.devices, models.run, models.score, models.bench):
+for command in (
+    devices.devices,
+    models.run,
+    models.score,
+    models.bench,
+    verify.verify,
+    observing.parity,
+    observing.profile,
+    observing.top,
+    explain.explain,
+    config.config,
+):
     app.command()(command)
 
 

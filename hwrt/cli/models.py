@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import anyio
 from typer import Argument, Option
 
 import hwrt
 from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights
 from hwrt.cli.output import note, show, show_json, show_table
+from hwrt.cli.running import load, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -121,13 +121,10 @@ def bench(
 def _with_model(
     use: Callable[["Model"], Awaitable[None]], config: Path | None, name: str, **options: Any
 ) -> None:
-    from hwrt.llm import load
+    async def main(rt: hwrt.Runtime) -> None:
+        await use(await load(rt, name, **options))
 
-    async def main() -> None:
-        async with hwrt.Runtime(hwrt.Config.load(config)) as rt:
-            await use(await load(rt, name, progress=True, **options))
-
-    anyio.run(main)
+    with_runtime(main, config)
 
 
 def _read_text(path: Path) -> str:

@@ -5,13 +5,31 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import hwrt
+from hwrt.values.settings import suggest
+
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="A TOML file. Default: $HWRT_CONFIG.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
-Device = Annotated[str | None, Option(help="A backend's name or a device's id. Default: automatic.")]
-Weights = Annotated[str | None, Option(help="float32, float16, bfloat16 or q8_0. Default: as stored.")]
+Device = Annotated[
+    str | None, Option(help="A backend or a device's id, or several with commas. Default: automatic.")
+]
+Weights = Annotated[str | None, Option(help="float32, float16, bfloat16, q8_0 or q4_0. Default: as stored.")]
 Context = Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's own.")]
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub name, a folder, or a model named in the config.")
 ]
+
+
+def brick_named(name: str) -> type[hwrt.Brick]:
+    kinds = {
+        key.lower(): kind
+        for key, kind in vars(hwrt.bricks).items()
+        if isinstance(kind, type) and issubclass(kind, hwrt.Brick) and kind is not hwrt.Brick
+    }
+    if name.lower() not in kinds:
+        raise hwrt.InvalidInputError(
+            f"{name!r} is no brick. {suggest(name, [kind.__name__ for kind in kinds.values()])}"
+        )
+    return kinds[name.lower()]

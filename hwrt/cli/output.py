@@ -4,13 +4,16 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+_PIPED_WIDTH = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,16 +32,49 @@ def note(text: str) -> None:
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(value))
+    """NaN and infinity, which JSON lacks, become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(inert(cell)) for cell in row))
-    Console().print(table)
+def plain(text: str, style: str = "") -> Text:
+    return Text(inert(text), style)
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], figures: int = 0, styles: Iterable[str] = ()
+) -> Table:
+    """The last `figures` columns are aligned to the right. `styles` has a colour for each row."""
+    result = Table(box=None, pad_edge=False)
+    for at, heading in enumerate(headings):
+        result.add_column(
+            plain(heading), overflow="fold", justify="left" if at < len(headings) - figures else "right"
+        )
+    for row, style in zip_longest(rows, styles):
+        result.add_row(*map(plain, row), style=style)
+    return result
+
+
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], figures: int = 0, styles: Iterable[str] = ()
+) -> None:
+    console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    with console.capture() as captured:
+        console.print(table(headings, rows, figures, styles))
+    lines = "\n".join(map(str.rstrip, captured.get().splitlines()))
+    print(lines.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def size_text(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda: bar.advance(task)
 
 
 class TerminalFormatter(logging.Formatter):

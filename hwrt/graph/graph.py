@@ -78,7 +78,8 @@ class Graph:
             last_use |= {value: index for value in node.inputs if value in last_use}
             last_use |= dict.fromkeys(node.outputs, index)
         expiring: list[list[Value]] = [[] for _ in self.nodes]
+        outputs = set(self.outputs)
         for value, index in last_use.items():
-            if value not in self.outputs:
+            if value not in outputs:
                 expiring[index].append(value)
         return expiring

@@ -19,9 +19,10 @@ def plan_memory(graph: Graph, alignment: int = 64) -> MemoryPlan:
     """
     spans: dict[Value, tuple[int, int]] = {}
     taken: list[tuple[int, int]] = []
+    outputs = set(graph.outputs)
     for node, expired in zip(graph.nodes, graph.expiring(), strict=True):
         for value in node.outputs:
-            if value not in graph.outputs:
+            if value not in outputs:
                 size = -(-value.spec.nbytes // alignment) * alignment
                 start = _first_gap(taken, size)
                 spans[value] = (start, start + size)

@@ -1,12 +1,11 @@
 """Give each node a device, and cut the graph where the device changes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple
 
 from hwrt.graph.expansion import expand
-from hwrt.graph.graph import Graph, Node
+from hwrt.graph.graph import Graph, Node, Value
 from hwrt.values.errors import TraceError
 
 Supports = Callable[[Node], str | None]
@@ -58,15 +57,27 @@ def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Ass
     return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
 
 
-def split(graph: Graph, placed: Sequence[tuple[str, Node]]) -> tuple[Segment, ...]:
-    """Cut the placed nodes into segments, each with the values that cross its border."""
-    runs = [(key, tuple(node for _, node in run)) for key, run in groupby(placed, lambda pair: pair[0])]
-    needed_later, segments = set(graph.outputs), []
+def split(
+    graph: Graph,
+    placed: Sequence[tuple[str, Node]],
+    cuts: Set[Node] = frozenset(),
+    kept: Set[Value] = frozenset(),
+) -> tuple[Segment, ...]:
+    """Cut the placed nodes into segments, each with the values that cross its border.
+
+    A segment also ends before each node in `cuts`, and has among its outputs what it makes of `kept`.
+    """
+    runs: list[tuple[str, list[Node]]] = []
+    for device_id, node in placed:
+        if not runs or runs[-1][0] != device_id or node in cuts:
+            runs.append((device_id, []))
+        runs[-1][1].append(node)
+    needed_later, segments = {*graph.outputs, *kept}, []
     for device_id, nodes in reversed(runs):
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         used = dict.fromkeys(value for node in nodes for value in node.inputs)
         inputs = tuple(value for value in used if value not in made and not value.is_constant)
         outputs = tuple(value for value in made if value in needed_later)
-        segments.append(Segment(device_id, Graph(inputs, nodes, outputs)))
+        segments.append(Segment(device_id, Graph(inputs, tuple(nodes), outputs)))
         needed_later.update(inputs)
     return tuple(reversed(segments))

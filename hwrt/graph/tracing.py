@@ -87,7 +87,7 @@ class Tracer:
                 raise TraceError(f"a traced {operand.spec} was kept from another trace, and used in this one")
             return self._values[operand]
         if isinstance(operand, Spec):
-            return Value(operand, operand)
+            return self._values.setdefault(id(operand), Value(operand, operand))
         if isinstance(operand, Tensor):
             return self._values.setdefault(operand, Value(operand.spec, operand))
         array = as_array(operand)

@@ -5,6 +5,7 @@ from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
+from hwrt.hardware.limits import Limits
 from hwrt.hardware.protocols import (
     AsyncHardwareOperation,
     HardwareBackend,
@@ -14,6 +15,8 @@ from hwrt.hardware.protocols import (
 )
 from hwrt.hardware.records import (
     DeviceStatus,
+    Estimate,
+    Forecast,
     HardwareCapabilities,
     HardwareConfig,
     HardwareMetrics,
@@ -39,7 +42,9 @@ __all__ = [
     "DeviceStatus",
     "Driver",
     "DriverBackend",
+    "Estimate",
     "Executable",
+    "Forecast",
     "HardwareBackend",
     "HardwareCapabilities",
     "HardwareConfig",
@@ -51,6 +56,7 @@ __all__ = [
     "JobStatus",
     "Kernel",
     "Launch",
+    "Limits",
     "MemoryType",
     "MemoryUsage",
     "OperationHandle",

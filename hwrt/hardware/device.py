@@ -1,19 +1,24 @@
 """The one async device, built on any driver."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.driver import Driver
 from hwrt.hardware.ledger import Ledger
+from hwrt.hardware.limits import Limits
+from hwrt.hardware.local import Direct
+from hwrt.hardware.measuring import Gauge
 from hwrt.hardware.records import (
     DeviceStatus,
     HardwareCapabilities,
     HardwareConfig,
     HardwareMetrics,
     Launch,
+    MemoryUsage,
 )
 from hwrt.hardware.sharing import SharingDriver
 from hwrt.hardware.worker import Worker
@@ -32,6 +37,8 @@ from hwrt.values.spec import Spec
 
 T = TypeVar("T")
 
+_measured: dict[Hashable, Limits] = {}
+
 
 class DriverDevice:
     """A `HardwareDevice` that makes its driver's calls on one thread, in the order of one queue.
@@ -48,25 +55,27 @@ class DriverDevice:
         self._driver_type = driver_type
         self._open = False
         self._lost: str | None = None
+        self._abandoned: int | None = None
 
     def __repr__(self) -> str:
         return f"<device {self.device_id}>"
 
     @property
     def capabilities(self) -> HardwareCapabilities:
-        return self._ledger.driver.capabilities
+        return self._ledger.capabilities
 
     def is_available(self) -> bool:
         return self._open and self._lost is None
 
     def status(self) -> DeviceStatus:
         if not self.is_available():
-            return DeviceStatus(online=False, error=self._lost)
+            usage = MemoryUsage(None, self._abandoned or 0, None)
+            return DeviceStatus(online=False, error=self._lost, memory_usage=usage)
         sensed = self._ledger.driver.status()
         return replace(
             sensed,
-            busy=self._worker.pending > 0,
-            memory_usage=self._ledger.memory_usage(sensed.memory_usage),
+            busy=bool(self._worker.calls),
+            memory_usage=self._ledger.quota.usage(sensed.memory_usage),
             utilization=self._ledger.metrics().utilization
             if sensed.utilization is None
             else sensed.utilization,
@@ -101,7 +110,7 @@ class DriverDevice:
 
     async def reset(self) -> None:
         def start_afresh() -> None:
-            with contextlib.suppress(Exception):  # A lost device may fail to free what is gone anyway.
+            with contextlib.suppress(Exception):  # A device that needs a reset may fail to close.
                 self._ledger.close()
             self._lost = None
             try:
@@ -110,6 +119,8 @@ class DriverDevice:
                 self._lost = f"it did not open again after a reset: {describe(error)}"
                 raise DeviceLostError(f"{self.device_id} is lost: {self._lost}") from error
 
+        if self._abandoned is not None:
+            raise DeviceLostError(f"{self.device_id} cannot be reset: {self._lost}")
         await self._queue().insist(start_afresh)
 
     async def metrics(self) -> HardwareMetrics:
@@ -145,11 +156,63 @@ class DriverDevice:
         rows: dict[str, int],
         keep: bool,
         on_start: Callable[[], None],
+        timed: bool = False,
     ) -> Launch:
-        return await self._call(
-            lambda: self._ledger.launch(linked, inputs, rows, keep, on_start),
-            undo=lambda launch: self._discard(*launch.outputs),
-        )
+        def launch() -> Launch:
+            on_start()
+            return self._ledger.launch(linked, inputs, rows, keep, timed)
+
+        return await self._call(launch, undo=lambda launch: self._discard(*launch.outputs))
+
+    def launch_inline(
+        self,
+        linked: DeviceMemory,
+        inputs: Sequence[Array | DeviceMemory],
+        rows: dict[str, int],
+        keep: bool,
+        on_start: Callable[[], None],
+    ) -> Launch | None:
+        if not self._may_run_inline(linked):
+            return None
+        on_start()
+        if not (keep or any(isinstance(each, DeviceMemory) for each in inputs)):
+            # The way that a repeat would take, so that the time says what that takes.
+            direct = self.direct(linked, rows)
+            if done := direct and self._guarded(lambda: direct(inputs))():  # type: ignore[arg-type]
+                return Launch(tuple(done[0]), done[1])
+        return self._guarded(lambda: self._ledger.launch(linked, inputs, rows, keep))()
+
+    def direct(self, linked: DeviceMemory, rows: dict[str, int]) -> Direct | None:
+        if not self._may_run_inline(linked) or self._driver_type.free is not Driver.free:
+            return None
+        run, calls = self._ledger.direct(linked, rows), self._worker.calls
+        return lambda arrays: None if calls else run(arrays)
+
+    def footprint(self, spec: Spec) -> int:
+        return self._ledger.driver.footprint(spec)
+
+    async def measure(self, on_progress: Callable[[], None], again: bool = False) -> Limits:
+        ledger = self._ledger
+        key = (self._driver_type, self.device_id, repr(self.capabilities), ledger.quota.limit)
+        if again or key not in _measured:
+            hops = []
+            for _ in range(5):
+                start = time.perf_counter()
+                await self.synchronize()
+                hops.append(1e6 * (time.perf_counter() - start))
+            limits = await self._call(
+                lambda: Gauge(
+                    ledger.driver, self.supports, ledger.quota.usage(None).free, on_progress
+                ).measure()
+            )
+            _measured[key] = replace(limits, hop_us=sorted(hops)[1])
+        return _measured[key]
+
+    def abandon(self, reason: str) -> int:
+        if self._abandoned is None:
+            self._lost, self._abandoned = reason, self._ledger.abandon()
+            self._worker.abandon(DeviceLostError(f"{self.device_id} is lost: {reason}"), self._ledger.close)
+        return self._abandoned
 
     @property
     def dlpack_device(self) -> tuple[int, int] | None:
@@ -167,12 +230,17 @@ class DriverDevice:
     def export_dlpack(self, memory: DeviceMemory) -> Any:
         return self._ledger.export_capsule(memory)
 
+    def _may_run_inline(self, linked: DeviceMemory) -> bool:
+        return self.is_available() and not self._worker.calls and self._ledger.runs_inline(linked)
+
     def _discard(self, *results: Array | DeviceMemory) -> None:
         self._ledger.free(*(result for result in results if isinstance(result, DeviceMemory)))
 
     def _queue(self) -> Worker:
         if not self._open:
             raise DeviceUnavailableError(f"{self.device_id} is not open")
+        if self._abandoned is not None:
+            raise DeviceLostError(f"{self.device_id} is lost: {self._lost}")
         return self._worker
 
     async def _call(self, function: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
@@ -188,6 +256,9 @@ class DriverDevice:
                 return function()
             except DeviceLostError as error:
                 self._lost = str(error)
+                if self._open:
+                    with contextlib.suppress(Exception):  # It may fail to free what is gone anyway.
+                        self._ledger.close()
                 raise
             except HwrtError:
                 raise

@@ -74,10 +74,8 @@ class Discovery:
                 if self.backends.setdefault(backend.name, backend) is not backend:
                     raise HwrtError(f"another plugin has a backend named {backend.name!r} already")
 
-    async def open_devices(
-        self, sections: Mapping[str, Mapping[str, Any]], config_for: Callable[[str], HardwareConfig]
-    ) -> None:
-        """Open every device. A section that its backend refuses is the user's to fix, so it is raised."""
+    def validate(self, sections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """Each backend's options. A section that it refuses is the user's to fix, so that is raised."""
         options, refusals = {}, []
         for name, backend in self.backends.items():
             with self._isolated(name, name):
@@ -89,11 +87,23 @@ class Discovery:
                     refusals.append(SettingError(("backends", name), f"is not valid: {error}"))
         if refusals:
             raise refusals[0]
+        return options
+
+    async def open_devices(
+        self,
+        sections: Mapping[str, Mapping[str, Any]],
+        config_for: Callable[[str], HardwareConfig],
+        excluded: Callable[[str], str | None],
+    ) -> None:
+        """`excluded` gives the reason why a backend or a device is not to be touched, if there is one."""
+        options = self.validate(sections)
 
         async def open_device(name: str, device_id: str) -> None:
             with self._isolated(device_id, name):
                 if backend_of(device_id) != name:
                     raise HwrtError(f"a device's id must start with '{name}:'")
+                if reason := excluded(device_id):
+                    raise DeviceUnavailableError(reason)
                 config = replace(config_for(device_id), options=options[name])
                 device = await self.backends[name].create_device(config)
                 await device.initialize(config)
@@ -101,6 +111,8 @@ class Discovery:
 
         async def open_backend(name: str) -> None:
             with self._isolated(name, name):
+                if reason := excluded(name):
+                    raise DeviceUnavailableError(reason)
                 device_ids = list(await self.backends[name].discover_devices())
                 if not device_ids:
                     raise DeviceUnavailableError("it found no device")
@@ -112,20 +124,6 @@ class Discovery:
                 tasks.start_soon(open_backend, name)
         for device_id in sorted(self.devices):  # so that their order does not depend on which opened first
             self.devices[device_id] = self.devices.pop(device_id)
-
-    async def close_devices(self) -> None:
-        for device_id, device in self.devices.items():
-            try:
-                await device.shutdown()
-            except Exception as error:
-                logger.warning("%s did not shut down cleanly: %s", device_id, describe(error))
-
-    def reports(self) -> list[DeviceReport]:
-        rows = []
-        for device_id, device in self.devices.items():
-            reason = None if device.is_available() else device.status().error or "it is offline"
-            rows.append(DeviceReport(device_id, backend_of(device_id), reason is None, reason))
-        return rows + sorted(self.failures, key=lambda report: report.id)
 
     @contextmanager
     def _isolated(self, subject: str, backend: str) -> Iterator[None]:

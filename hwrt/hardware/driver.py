@@ -11,7 +11,7 @@ from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import plan_memory
 from hwrt.hardware.records import DeviceStatus, HardwareCapabilities, HardwareConfig, HardwareType
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe
+from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe, locate
 from hwrt.values.memory import MemoryType
 from hwrt.values.settings import Section
 from hwrt.values.spec import Spec
@@ -50,9 +50,9 @@ class Executable(ABC, Generic[Buffer]):
 class Driver(ABC, Generic[Buffer]):
     """Subclass this, and the core supplies the async device: a thread, a queue, handles and accounting.
 
-    All calls may block, and come one at a time on the device's thread, except for `count`, `supports`
-    and `status`. Buffers are opaque to the core. Raise `UnsupportedError`, `OutOfMemoryError` or
-    `DeviceLostError` where they apply; any other exception fails that one call.
+    All calls may block, and come one at a time on the device's thread, except for `count`, `supports`,
+    `footprint`, `pooled_bytes` and `status`. Buffers are opaque to the core. Raise `UnsupportedError`,
+    `OutOfMemoryError` or `DeviceLostError` where they apply; any other exception fails that one call.
     """
 
     hardware_type: ClassVar[HardwareType] = HardwareType.CPU
@@ -121,6 +121,20 @@ class Driver(ABC, Generic[Buffer]):
         """The bytes that a buffer of `spec` takes."""
         return spec.nbytes
 
+    def pooled_bytes(self) -> int:
+        """Freed memory that the driver keeps for reuse. Quick, and on any thread."""
+        return 0
+
+    def trim(self) -> None:
+        """Give that memory back. The core calls this before it refuses an allocation."""
+
+    def runs_inline(self, graph: Graph) -> bool:
+        """Whether a run of `graph` that has measured quick may be made on the event loop's thread.
+
+        It is made only while the device is idle, so calls still come one at a time.
+        """
+        return False
+
     def status(self) -> DeviceStatus:
         """What sensors tell: free memory, temperature, power, utilization. Quick, and on any thread."""
         return DeviceStatus(online=True)
@@ -168,7 +182,7 @@ def _call(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:
     try:
         kernel(*buffers)
     except HwrtError as error:
-        error.args = (f"{node.name}: {error}",)
+        locate(error, node.name)
         raise
     except MemoryError:
         raise

@@ -37,6 +37,26 @@ def host_memory() -> int | None:
     return min(sizes, default=None)
 
 
+def host_available(promised: int = 0) -> int | None:
+    """Bytes that can still be had without swapping, or `None` where that cannot be read.
+
+    Of the `promised` bytes that this process has allocated, those that it has not written yet count too.
+    """
+    system = _fields(Path("/proc/meminfo")).get("MemAvailable")
+    if system is None:
+        return None
+    left = [1024 * system]
+    for folder, limit, usage, cache in (
+        (_CGROUP, "memory.max", "memory.current", "inactive_file"),
+        (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        with contextlib.suppress(ValueError):  # No such file, or "max".
+            room = int(_read(folder / limit)) - int(_read(folder / usage))
+            left.append(room + _fields(folder / "memory.stat").get(cache, 0))
+    written = 1024 * _fields(Path("/proc/self/status")).get("RssAnon", 0)
+    return min(left) - max(promised - written, 0)
+
+
 def host_zeros(spec: Spec) -> Array:
     """Zeros that are committed a page at a time as they are written, and returned at once when dropped.
 
@@ -54,6 +74,10 @@ def host_zeros(spec: Spec) -> Array:
 def processor_name() -> str:
     match = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo"), 4096), re.MULTILINE)
     return match[1] if match else platform.machine()
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
 
 
 def _read(path: Path, size: int = -1) -> str:

@@ -1,15 +1,17 @@
 """A driver, with the handles, checks and counts that every device needs. It lives on one thread."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, Executable
-from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, MemoryUsage
+from hwrt.hardware.local import Direct
+from hwrt.hardware.quota import Quota
+from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch
 from hwrt.hardware.sharing import SharingDriver
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
@@ -31,6 +33,7 @@ class _Linked:
     constants: tuple[DeviceMemory, ...]
     checked_at: int
     """The count of removals at which all constants were last known to be live."""
+    runs_inline: bool = False
 
 
 class Ledger:
@@ -42,25 +45,43 @@ class Ledger:
         self._opened = time.perf_counter()
         self._done = self._failed = self._bytes_moved = 0
         self._busy_s = 0.0
-        self.driver = driver_type(config)
-        size = self.driver.capabilities.memory_size
-        self._limit = config.memory_limit or (size and size // config.processes)
+        self._running: tuple[_Linked, Sequence[Array | DeviceMemory]] | None = None
+        self._stranded: list[_Stored | _Linked] = []
+        self._is_closed = True
+        self.reopen()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         with ExitStack() as steps:  # Each step runs even if one before it fails, as on a lost device.
             steps.callback(self.driver.close)
-            for entry in reversed(self._allocations.clear()):
+            for entry in reversed([*self._stranded, *self._allocations.clear()]):
                 steps.callback(self._release, entry)
 
     def reopen(self) -> None:
-        self.driver = self._driver_type(self._config)
+        self.driver = driver = self._driver_type(self._config)
+        self.quota, self._is_closed = Quota(driver, self._config, self._allocations), False
+        self.capabilities = driver.capabilities
+        if type(driver).link is Driver.link:
+            self.capabilities = replace(self.capabilities, features=self.capabilities.features | {"timed"})
 
-    def memory_usage(self, sensed: MemoryUsage | None) -> MemoryUsage:
-        """Our own use against our limit. Less is free if the driver sees other processes on the device."""
-        used = self._allocations.used
-        bounds = (self._limit and self._limit - used, sensed.free if sensed else None)
-        free = min((bound for bound in bounds if bound is not None), default=None)
-        return MemoryUsage(self._limit, used, free, sensed.fragmentation if sensed else None)
+    def abandon(self) -> int:
+        """Called from another thread while this one hangs. Returns the bytes that cannot be given back.
+
+        Those are what the hung run uses, and all that only the driver can free. The rest is let go.
+        """
+        held: set[DeviceMemory] = set()
+        passing = 0
+        if self._running is not None:
+            linked, inputs = self._running
+            held = {*linked.constants, *(each for each in inputs if isinstance(each, DeviceMemory))}
+            passing = linked.executable.held_bytes + self._run_bytes(linked, None)
+        is_collected = type(self.driver).free is Driver.free
+        lost = sum(memory.size for memory in held) if is_collected else self._allocations.used
+        entries = self._allocations.clear()
+        self._stranded = [] if is_collected else entries
+        return lost + passing
 
     def metrics(self) -> HardwareMetrics:
         elapsed, runs = time.perf_counter() - self._opened, self._done + self._failed
@@ -80,7 +101,7 @@ class Ledger:
         return self.allocate_raw(spec)
 
     def allocate_raw(self, spec: Spec) -> DeviceMemory:
-        self._require_room(self.driver.footprint(spec))
+        self.quota.require(self.driver.footprint(spec))
         return self._store(self.driver.allocate(spec), spec)
 
     def free(self, *memories: DeviceMemory) -> None:
@@ -102,7 +123,9 @@ class Ledger:
         self._bytes_moved += array.nbytes
 
     def read(self, memory: DeviceMemory) -> Array:
-        array = self.driver.read(self._stored(memory).buffer)
+        stored = self._stored(memory)
+        self.quota.require(0, passing=stored.spec.nbytes)
+        array = self.driver.read(stored.buffer)
         self._bytes_moved += array.nbytes
         return array
 
@@ -124,12 +147,16 @@ class Ledger:
         buffers = {value: self._buffer_for(value.spec, constants[value]) for value in graph.constants}
         executable = self.driver.link(graph, buffers)
         try:
-            self._require_room(executable.held_bytes)
+            self.quota.require(executable.held_bytes)
         except OutOfMemoryError:
             executable.close()
             raise
         linked = _Linked(executable, graph, tuple(constants.values()), self._allocations.removals)
+        linked.runs_inline = self.driver.runs_inline(graph)
         return self._allocations.add(linked, executable.held_bytes, MemoryType.CACHE)
+
+    def runs_inline(self, memory: DeviceMemory) -> bool:
+        return self._linked(memory).runs_inline
 
     def launch(
         self,
@@ -137,27 +164,58 @@ class Ledger:
         inputs: Sequence[Array | DeviceMemory],
         rows: dict[str, int],
         keep: bool,
-        on_start: Callable[[], None],
+        timed: bool = False,
     ) -> Launch:
-        on_start()
         start = time.perf_counter()
         try:
-            outputs = self._run(self._linked(memory), inputs, rows, keep)
+            self._running = self._linked(memory), inputs
+            outputs, node_us = self._run(*self._running, rows, keep, timed)
         except BaseException:
             self._failed += 1
             raise
         finally:
-            seconds = time.perf_counter() - start
+            seconds, self._running = time.perf_counter() - start, None
             self._busy_s += seconds
         self._done += 1
-        return Launch(outputs, 1e6 * seconds)
+        return Launch(outputs, 1e6 * seconds, node_us)
+
+    def direct(self, memory: DeviceMemory, rows: dict[str, int]) -> Direct:
+        """`launch` for arrays that fit, for as long as nothing has been allocated or freed."""
+        linked, allocations, driver = self._linked(memory), self._allocations, self.driver
+        self.quota.require(self._run_bytes(linked, rows))
+        removals, used, clock = allocations.removals, allocations.used, time.perf_counter
+        moved = sum(value.spec.live(rows).nbytes for value in (*linked.graph.inputs, *linked.graph.outputs))
+        borrow, run, take = driver.borrow, linked.executable.run, driver.take
+
+        def direct(arrays: Sequence[Array]) -> tuple[list[Array], float] | None:
+            if allocations.removals != removals or allocations.used != used:
+                return None
+            start = clock()
+            outputs = list(map(take, run(list(map(borrow, arrays)), rows, False)))
+            seconds = clock() - start
+            self._busy_s += seconds
+            self._done += 1
+            self._bytes_moved += moved
+            return outputs, 1e6 * seconds
+
+        return direct
+
+    def _run_bytes(self, linked: _Linked, rows: dict[str, int] | None) -> int:
+        specs = (value.spec if rows is None else value.spec.live(rows) for value in linked.graph.outputs)
+        return linked.executable.transient_bytes + sum(map(self.driver.footprint, specs))
 
     def _run(
-        self, linked: _Linked, inputs: Sequence[Array | DeviceMemory], rows: dict[str, int], keep: bool
-    ) -> tuple[Array | DeviceMemory, ...]:
-        graph, driver = linked.graph, self.driver
-        specs = [value.spec.live(rows) for value in graph.outputs]
-        self._require_room(linked.executable.transient_bytes + sum(map(driver.footprint, specs)))
+        self,
+        linked: _Linked,
+        inputs: Sequence[Array | DeviceMemory],
+        rows: dict[str, int],
+        keep: bool,
+        timed: bool,
+    ) -> tuple[tuple[Array | DeviceMemory, ...], Array | None]:
+        graph, driver, executable = linked.graph, self.driver, linked.executable
+        specs, size = [value.spec.live(rows) for value in graph.outputs], self._run_bytes(linked, rows)
+        # A reference makes temporaries of its own, which nothing counts.
+        self.quota.require(size, passing=2 * size if "reference" in self.capabilities.features else 0)
         buffers, temporary = [], []
         try:
             for value, given in zip(graph.inputs, inputs, strict=True):
@@ -172,12 +230,16 @@ class Ledger:
                 temporary.append(driver.borrow(as_plain(given)))
                 buffers.append(temporary[-1])
                 self._bytes_moved += given.nbytes
-            results = linked.executable.run(buffers, rows, keep)
+            results, node_us = (
+                executable.run_timed(buffers, rows, keep)
+                if timed
+                else (executable.run(buffers, rows, keep), None)
+            )
             if keep:
-                return tuple(map(self._store, results, specs))
+                return tuple(map(self._store, results, specs)), node_us
             temporary += results
             self._bytes_moved += sum(spec.nbytes for spec in specs)
-            return tuple(map(driver.take, results))
+            return tuple(map(driver.take, results)), node_us
         finally:
             for buffer in temporary:
                 driver.free(buffer)
@@ -214,11 +276,3 @@ class Ledger:
             self.driver.free(entry.buffer)
         else:
             entry.executable.close()
-
-    def _require_room(self, size: int) -> None:
-        used = self._allocations.used
-        if self._limit is not None and used + size > self._limit:
-            raise OutOfMemoryError(
-                f"{self._config.device_id} needs {size:,} more bytes, "
-                f"but {used:,} of its {self._limit:,} are in use"
-            )

@@ -1,15 +1,18 @@
-"""The two things that hwrt needs from an event loop and anyio does not offer.
+"""The few things that hwrt needs from an event loop and anyio does not offer.
 
 anyio's call from a thread waits for the loop, which would stall a device behind a busy server. Its
 task groups must be left by the task that entered them, which a runtime that is opened in one
-callback and closed in another cannot do.
+callback and closed in another cannot do. And its clock and its checkpoint
+take as long as a tiny brick.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio.lowlevel
@@ -24,6 +27,14 @@ class Loop:
         self._native: Any = anyio.lowlevel.current_token().native_token
         self._is_asyncio = isinstance(self._native, asyncio.AbstractEventLoop)
         self._tasks: set[asyncio.Task[None]] = set()
+        self.now: Callable[[], float] = time.perf_counter
+        """Seconds, from any thread. uvloop's own clock counts whole milliseconds; trio's may be virtual."""
+        self.pause: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        """Let the other tasks run."""
+        if not self._is_asyncio:
+            import trio
+
+            self.now, self.pause = trio.lowlevel.current_clock().current_time, trio.lowlevel.checkpoint
 
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:
         """Call `function` on the loop. Safe from any thread, and from a finalizer."""

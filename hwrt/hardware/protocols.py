@@ -88,12 +88,14 @@ class HardwareDevice(Protocol):
         rows: dict[str, int],
         keep: bool,
         on_start: Callable[[], None],
+        timed: bool = False,
     ) -> Launch:
         """Run a linked graph once.
 
         `rows` has the count of each ragged axis; ragged inputs and outputs hold just those rows.
         The outputs are new tensors if `keep`, else new host arrays. `on_start` is called, from any
-        thread, when the work leaves the queue; if it raises, the work is not done.
+        thread, when the work leaves the queue; if it raises, the work is not done and the launch
+        raises the same. `timed` is passed only to a device with the feature "timed".
         """
 
 
@@ -168,8 +170,9 @@ class HardwareScheduler(Protocol):
         operation: HardwareOperation,
         inputs: Sequence[Any],
         *,
-        device: str | None = None,
+        device: str | Sequence[str] | None = None,
         fallback: bool = False,
+        priority: float = 0,
     ) -> Placement:
         """Choose a device, with reasons. A named `device` is strict, unless `fallback`."""
 

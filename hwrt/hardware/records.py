@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from hwrt.values.dtypes import BUILT_IN, Array, DType, float32
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.requirements import OperationRequirements
+from hwrt.values.spec import Spec
 
 
 class HardwareType(str):
@@ -39,7 +40,8 @@ class HardwareCapabilities:
     """Arithmetic operations a second."""
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
-    no Python per node), "vector" (it has vector units) and "reference" (it runs the bricks' references)."""
+    no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run) and
+    "reference" (it runs the bricks' references)."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ class MemoryUsage:
     used: int
     free: int | None
     fragmentation: float | None = None
+    """The share of what the device holds that lies idle in its pool."""
+    pooled: int = 0
+    """Freed, but kept for reuse. It counts as free."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class Launch:
 
     outputs: tuple[Array | DeviceMemory, ...]
     run_us: float
+    node_us: Array | None = None
+    """The time of each node, if the run was timed."""
 
 
 class JobStatus(StrEnum):
@@ -124,6 +131,29 @@ class OperationHandle:
     """The cause, once the status is failed."""
 
 
+class BrickUse(NamedTuple):
+    """A brick in a call, as rules and heuristics see it."""
+
+    name: str
+    dtypes: frozenset[str]
+    """Of its inputs."""
+    size: int
+    """The values in its largest input."""
+
+
+class Forecast(NamedTuple):
+    """What a call would take on a device, by that device's limits."""
+
+    run_us: float
+    overhead_us: float = 0.0
+    """To get there and back, with the arrays that the host passes and gets."""
+    moving_us: float = 0.0
+    """To bring over the tensors and constants that it lacks."""
+    memory: int = 0
+    """The bytes that it would have to allocate."""
+    basis: str = "nominal limits"
+
+
 @dataclass(frozen=True, eq=False)
 class Survey:
     """What a scheduler needs to know about a call. Calls that are alike may share one, and its placement."""
@@ -134,6 +164,31 @@ class Survey:
     resident_bytes: Mapping[str, int] = field(default_factory=dict)
     """How many bytes of the inputs and constants each device holds already."""
     requirements: OperationRequirements = field(default_factory=OperationRequirements)
+    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    """By device. A key such as "a:0+b:0" offers to cut the work between those devices."""
+    kind: str | None = None
+    """The operation, dtype and size class under which its times are remembered, if they are."""
+    bricks: tuple[BrickUse, ...] = ()
+    """Each different use once, the costliest first."""
+    is_one_brick: bool = False
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """When a candidate would finish a call, and what became of it."""
+
+    device_id: str
+    verdict: str
+    queue_us: float = 0.0
+    transfer_us: float = 0.0
+    run_us: float | None = None
+    """`None` if it cannot run the call."""
+    source: str = ""
+    """Where the times came from."""
+
+    @property
+    def finish_us(self) -> float | None:
+        return None if self.run_us is None else self.queue_us + self.transfer_us + self.run_us
 
 
 @dataclass(frozen=True)
@@ -141,15 +196,26 @@ class Placement:
     """Where an operation runs, and why."""
 
     devices: tuple[str, ...]
-    """Each node goes to the first of these that can run it. Usually there is one."""
+    """Usually one. With more, the graph is cut between them by cost."""
     reasons: tuple[str, ...]
     """Why the first device won, then why each other one lost."""
     fell_back: bool = False
     """Whether some of the work leaves the device that the caller or the config asked for."""
+    candidates: tuple[Estimate, ...] = ()
+    """The winner first."""
+    is_trial: bool = False
+    """Whether the device was chosen in order to measure it."""
+    favours_first: bool = False
+    """Whether the first of several devices keeps the longest stretch that it can run, whatever that costs."""
+    homes: tuple[tuple[Spec, str], ...] = field(default=(), repr=False)
 
     @property
     def device_id(self) -> str:
         return self.devices[0]
+
+    def device_of(self, constant: Spec) -> str:
+        """Where to put the tensor that this very object stood for in `rt.place`."""
+        return next((device_id for spec, device_id in self.homes if spec is constant), self.device_id)
 
     def __str__(self) -> str:
         return "\n".join(self.reasons)

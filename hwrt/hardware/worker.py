@@ -30,8 +30,8 @@ class Worker:
     """A bounded queue, and up to `threads` threads that start as needed. One thread keeps the order."""
 
     def __init__(self, name: str, *, threads: int = 1, depth: int = 64) -> None:
-        self.pending = 0
-        """Calls that are queued or running."""
+        self.calls: set[_Call] = set()
+        """Those that are queued or running."""
         self._name, self._most_threads = name, threads
         self._loop = Loop()
         self._slots = anyio.Semaphore(depth, fast_acquire=True)
@@ -47,7 +47,7 @@ class Worker:
             return await worker.call(function)
         finally:
             worker.stop()
-            if not worker.pending:
+            if not worker.calls:
                 await worker.join()
 
     async def call(self, function: Callable[[], T], *, undo: Callable[[T], object] | None = None) -> T:
@@ -85,9 +85,18 @@ class Worker:
             for _ in self._threads:
                 self._queue.put(None)
 
+    def abandon(self, error: Exception, last: Callable[[], object]) -> None:
+        """Fail every call, and wait for no thread. One that comes back to life runs `last`, and ends."""
+        for call in list(self.calls):
+            call.dropped, call.error = True, error
+            self._finish(call)
+        self._stopped = False
+        self.stop(last)
+        self._threads.clear()
+
     async def join(self) -> None:
         """Wait until the threads of a stopped worker have ended."""
-        for thread, ended in self._threads.items():
+        for thread, ended in list(self._threads.items()):
             await ended.wait()
             thread.join()  # It has only to return.
 
@@ -96,8 +105,8 @@ class Worker:
             if call.holds_slot:
                 self._slots.release()
             raise DeviceUnavailableError(f"{self._name} has been shut down")
-        self.pending += 1
-        if len(self._threads) < min(self.pending, self._most_threads):
+        self.calls.add(call)
+        if len(self._threads) < min(len(self.calls), self._most_threads):
             # A daemon, so that a call that hangs cannot keep the process from exiting.
             ended = anyio.Event()
             thread = threading.Thread(
@@ -122,7 +131,9 @@ class Worker:
         self._loop.call_soon(ended.set)
 
     def _finish(self, call: _Call) -> None:
-        self.pending -= 1
+        if call not in self.calls:  # It was abandoned.
+            return
+        self.calls.remove(call)
         if call.holds_slot:
             self._slots.release()
         call.done.set()

@@ -10,7 +10,7 @@ for _module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
 
 from hwrt.llm.engine import Piece  # noqa: E402
 from hwrt.llm.generation import Generation, Usage  # noqa: E402
-from hwrt.llm.loading import load  # noqa: E402
+from hwrt.llm.loading import load, place  # noqa: E402
 from hwrt.llm.model import Model, Score  # noqa: E402
 
-__all__ = ["Generation", "Model", "Piece", "Score", "Usage", "load"]
+__all__ = ["Generation", "Model", "Piece", "Score", "Usage", "load", "place"]

@@ -58,41 +58,60 @@ class Layout:
 
         return forward
 
-    async def place(self, rt: Runtime, weights: Mapping[str, Any], device: str | None) -> Placement:
-        """Choose the model's device, before any of its tensors exist."""
-        cache = [self.cache_specs()] * self.architecture.num_hidden_layers
-        return await rt.place(self.forward(weights, cache), *self.input_specs(1), device=device)
+    async def place(
+        self, rt: Runtime, weights: Mapping[str, Any], device: str | Sequence[str] | None
+    ) -> tuple[Placement, list[tuple[str, str]]]:
+        """Choose the model's devices before any of its tensors exist, and those of each layer's cache."""
+        cache = [self.cache_specs() for _ in range(self.architecture.num_hidden_layers)]
+        rows = self.input_specs(MAX_ROWS)
+        try:
+            placement = await rt.place(self.forward(weights, cache), *rows, device=device)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error}. {self.advice()}") from None
+        return placement, [(placement.device_of(keys), placement.device_of(values)) for keys, values in cache]
+
+    def advice(self) -> str:
+        size = self.architecture.num_hidden_layers * sum(spec.nbytes for spec in self.cache_specs())
+        return f"The KV cache of {self.cache_tokens:,} tokens takes {size:,} bytes. Set a smaller context."
 
 
 class Decoder:
     def __init__(self, rt: Runtime, program: Program, layout: Layout, tensors: Sequence[Tensor]) -> None:
         self.rt, self.layout, self.tensors = rt, layout, tensors
         self.pages = PagePool(pages_for(layout.cache_tokens), MAX_SEQUENCES)
-        self._program = program
+        self.program = program
 
     @classmethod
-    async def build(cls, rt: Runtime, layout: Layout, weights: Mapping[str, Tensor], device: str) -> Self:
+    async def build(
+        cls,
+        rt: Runtime,
+        layout: Layout,
+        weights: Mapping[str, Tensor],
+        homes: Sequence[tuple[str, str]],
+        fallback: bool,
+    ) -> Self:
         keys, values = layout.cache_specs()
         try:
             cache = [
                 (
-                    await rt.zeros(keys.shape, keys.dtype, device=device),
-                    await rt.zeros(values.shape, values.dtype, device=device),
+                    await rt.zeros(keys.shape, keys.dtype, device=keys_home),
+                    await rt.zeros(values.shape, values.dtype, device=values_home),
                 )
-                for _ in range(layout.architecture.num_hidden_layers)
+                for keys_home, values_home in homes
             ]
         except OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"a KV cache of {layout.cache_tokens:,} tokens does not fit: {error}. Set a smaller context."
-            ) from None
+            raise OutOfMemoryError(f"{error}. {layout.advice()}") from None
+        tensors = [*dict.fromkeys(weights.values()), *(tensor for layer in cache for tensor in layer)]
+        devices = list(dict.fromkeys(tensor.device_id for tensor in tensors))
         program = await rt.capture(
-            layout.forward(weights, cache), *layout.input_specs(_PLAN_ROWS[0]), device=device
+            layout.forward(weights, cache),
+            *layout.input_specs(_PLAN_ROWS[0]),
+            device=devices,
+            fallback=fallback,
         )
         for rows in _PLAN_ROWS[1:]:
             await program.warm(*layout.input_specs(rows))
-        return cls(
-            rt, program, layout, [*dict.fromkeys(weights.values()), *(t for layer in cache for t in layer)]
-        )
+        return cls(rt, program, layout, tensors)
 
     async def step(self, chunks: Sequence[Chunk]) -> Array:
         """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities."""
@@ -106,7 +125,7 @@ class Decoder:
             used = pages_for(sequence.length + len(new))
             page_table[line, :used] = sequence.pages[:used]
         rows = np.array([tokens, positions, sequences], np.int32)
-        result = await self.rt.run(self._program, *rows, page_table, np.array(wanted, np.int32))
+        result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
         for chunk in chunks:
             chunk.sequence.length += len(chunk.tokens)
         logprobs: Array = result.output

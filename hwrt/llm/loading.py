@@ -2,24 +2,39 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from hwrt import DType, ModelError, Runtime
+from hwrt import DType, ModelError, Placement, Runtime, Spec
 from hwrt.bricks import require
 from hwrt.llm import hub
 from hwrt.llm.architectures import read_architecture
-from hwrt.llm.architectures.base import HEAD
+from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.decoder import Decoder, Layout
 from hwrt.llm.files import read_json
 from hwrt.llm.model import Model
 from hwrt.llm.tokenizer import Tokenizer
-from hwrt.llm.weights import FORMATS, match, upload
+from hwrt.llm.weights import FORMATS, Weight, match, upload
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    """A model that has been found and placed, with none of its weights read."""
+
+    folder: Path
+    layout: Layout
+    weights: dict[str, Weight]
+    homes: dict[Weight, str]
+    cache_homes: list[tuple[str, str]]
+    placement: Placement
+    may_move: bool
+    """Whether a brick may leave the model's devices, as when its kernel is quarantined."""
 
 
 async def load(
@@ -27,7 +42,7 @@ async def load(
     model: str | os.PathLike[str],
     *,
     weights: str | None = None,
-    device: str | None = None,
+    device: str | Sequence[str] | None = None,
     context: int | None = None,
     revision: str | None = None,
     cache_tokens: int | None = None,
@@ -35,11 +50,48 @@ async def load(
 ) -> Model:
     """Load a model that the config names, a folder, or a hub name. Arguments override the config's.
 
-    `weights` is "float32", "float16", "bfloat16" or "q8_0", and defaults to the stored dtype.
+    `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype.
+    If several devices are allowed and the first lacks the memory, it takes the layers that fit.
     `context` defaults to the model's own. `cache_tokens` is the size of the KV cache that concurrent
     requests share, and defaults to one context. `progress` shows bars on stderr, by default if it is
     a terminal.
     """
+    show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+    plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
+    name = os.fspath(model)
+    tokenizer, eos = await rt.to_thread(_read_vocabulary, plan.folder)
+    with _progress_bar(f"Loading {name}", sum(weight.spec.size for weight in plan.homes), show) as advance:
+        tensors = await upload(rt, plan.weights, plan.homes, advance)
+        for key, array in plan.layout.architecture.computed_weights().items():
+            tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
+        decoder = await Decoder.build(rt, plan.layout, tensors, plan.cache_homes, plan.may_move)
+    return Model(name, decoder, tokenizer, eos, plan.placement)
+
+
+async def place(
+    rt: Runtime,
+    model: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    device: str | Sequence[str] | None = None,
+    context: int | None = None,
+    revision: str | None = None,
+    cache_tokens: int | None = None,
+) -> Placement:
+    """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
+    return (await _draw_up(rt, model, weights, device, context, revision, cache_tokens, False)).placement
+
+
+async def _draw_up(
+    rt: Runtime,
+    model: str | os.PathLike[str],
+    weights: str | None,
+    device: str | Sequence[str] | None,
+    context: int | None,
+    revision: str | None,
+    cache_tokens: int | None,
+    show: bool,
+) -> _Blueprint:
     require(isinstance(model, str | os.PathLike), f"a model is a name or a folder, not {model!r}")
     name = source = os.fspath(model)
     if named := rt.config.models.get(name.lower()):
@@ -53,9 +105,8 @@ async def load(
             f"{option} must be above 0, not {value!r}",
         )
     require(revision is None or isinstance(revision, str), f"revision must be text, not {revision!r}")
-    if device is not None:
-        rt.device(device)  # A device that is missing is better found before a download than after it.
-    show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+    if device:
+        await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
     folder = await rt.to_thread(hub.locate, source, revision, rt.config, show)
     architecture = await rt.to_thread(read_architecture, folder / "config.json")
@@ -63,23 +114,18 @@ async def load(
     if context is not None and context > trained:
         raise ModelError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
     matched = await rt.to_thread(match, folder, architecture, weights)
-    tokenizer, eos = await rt.to_thread(_read_vocabulary, folder)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
     layout = Layout(architecture, context or trained, cache_tokens or context or trained, cache_dtype)
-    computed = architecture.computed_weights()
-    placement = await layout.place(
-        rt, {key: weight.spec for key, weight in matched.items()} | computed, device
+    # Each weight stands as an object of its own, by which the placement knows it.
+    specs = {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in matched.values()}
+    stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
+    placement, cache_homes = await layout.place(rt, stand_ins, device)
+    homes = {weight: placement.device_of(spec) for weight, spec in specs.items()}
+    return _Blueprint(
+        folder, layout, matched, homes, cache_homes, placement, not (device or rt.config.device.required)
     )
-
-    with _progress_bar(
-        f"Loading {name}", sum(weight.spec.size for weight in set(matched.values())), show
-    ) as advance:
-        tensors = await upload(rt, matched, placement.device_id, advance)
-        tensors |= {key: await rt.put(array, device=placement.device_id) for key, array in computed.items()}
-        decoder = await Decoder.build(rt, layout, tensors, placement.device_id)
-    return Model(name, decoder, tokenizer, eos, placement)
 
 
 def _read_vocabulary(folder: Path) -> tuple[Tokenizer | None, frozenset[int]]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, ModelError, Placement
 from hwrt.bricks import require
 from hwrt.llm.chat import Message
-from hwrt.llm.decoder import MAX_SEQUENCES, Chunk, Decoder
+from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.engine import Engine, Request
 from hwrt.llm.generation import Generation
 from hwrt.llm.sampling import Sampler, require_numbers
@@ -37,13 +38,17 @@ class Score:
 
 
 class Model:
-    """A language model on one device. `hwrt.llm.load` makes one, and any number of tasks may share it."""
+    """A language model. `hwrt.llm.load` makes one, and any number of tasks may share it."""
 
     def __init__(
         self, name: str, decoder: Decoder, tokenizer: Tokenizer | None, eos: Set[int], placement: Placement
     ) -> None:
         self.name, self.placement = name, placement
-        self.device_id = placement.device_id
+        self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in decoder.tensors))
+        """Those that hold its layers, in their order."""
+        self.device_id = self.devices[0]
+        self.program = decoder.program
+        """Its forward pass, to attach a tracer or a profile to."""
         self.context = min(decoder.layout.context, decoder.layout.cache_tokens)
         self.vocab_size = decoder.layout.architecture.vocab_size
         self._decoder, self._tokenizer, self._eos = decoder, tokenizer, eos
@@ -121,6 +126,29 @@ class Model:
             finally:
                 decoder.pages.release(sequence)
         return Score(tokens, logprobs)
+
+    async def next_logprobs(self, prompt: Prompt, *, decoded: int = 0) -> Array:
+        """The log-probability of each token that could follow.
+
+        The prompt's last `decoded` tokens pass one at a time, as the tokens of an answer do.
+        """
+        tokens, decoder = await self.tokenize(prompt), self._decoder
+        require(tokens, "the prompt is empty")
+        require(isinstance(decoded, Integral) and decoded >= 0, f"decoded must be a count, not {decoded!r}")
+        if len(tokens) > self.context:
+            raise ContextLengthError(
+                f"the prompt has {len(tokens):,} tokens, but {self.name} has a context of {self.context:,}"
+            )
+        together = max(len(tokens) - decoded, 0)
+        starts = [*range(0, together, MAX_ROWS), *range(together, len(tokens) + 1)]
+        sequence = await decoder.pages.reserve(len(tokens))
+        try:
+            for start, end in pairwise(starts):
+                table = await decoder.step([Chunk(sequence, tokens[start:end], 1)])
+        finally:
+            decoder.pages.release(sequence)
+        row: Array = table[0]
+        return row
 
     async def close(self) -> None:
         """Free the weights and the KV cache now, rather than when the model is collected."""

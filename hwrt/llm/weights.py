@@ -12,7 +12,7 @@ from hwrt.llm.checkpoint import StoredTensor, list_tensors
 
 logger = logging.getLogger("hwrt.llm")
 
-FORMATS = ("float32", "float16", "bfloat16", "q8_0")
+FORMATS = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ def match(folder: Path, architecture: Architecture, format: str | None) -> dict[
 
 
 async def upload(
-    rt: Runtime, weights: Mapping[str, Weight], device: str, advance: Callable[[int], None]
+    rt: Runtime, weights: Mapping[str, Weight], homes: Mapping[Weight, str], advance: Callable[[int], None]
 ) -> dict[str, Tensor]:
     """Copy the weights in chunks, so the host never holds a whole one. `advance` counts values."""
     # Allocated together, neighbouring tensors can share the host's huge pages.
     tensors = {
-        weight: await rt.zeros(weight.spec.shape, weight.spec.dtype, device=device)
+        weight: await rt.zeros(weight.spec.shape, weight.spec.dtype, device=homes[weight])
         for weight in dict.fromkeys(weights.values())
     }
     for weight, tensor in tensors.items():

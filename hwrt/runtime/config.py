@@ -1,17 +1,24 @@
 """The whole config, composed of each layer's section."""
 
+import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, ValidationError
 
-from hwrt.hardware.discovery import PluginSettings, backend_of
+from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.records import HardwareConfig
+from hwrt.runtime.check_settings import CheckSettings
 from hwrt.runtime.config_sources import CONFIG_VARIABLE, Layers
-from hwrt.scheduling.placement import DeviceSettings
-from hwrt.values.settings import AnyCase, Name, Section, SettingError, explain
+from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
+from hwrt.stations.health import HealthSettings
+from hwrt.telemetry.recorder import TelemetrySettings
+from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, explain, suggest
+
+logger = logging.getLogger("hwrt")
 
 
 class ModelSettings(Section):
@@ -19,7 +26,7 @@ class ModelSettings(Section):
 
     source: str = Field(min_length=1)
     revision: str | None = None
-    weights: Annotated[Literal["float32", "float16", "bfloat16", "q8_0"], AnyCase] | None = None
+    weights: Annotated[Literal["float32", "float16", "bfloat16", "q8_0", "q4_0"], AnyCase] | None = None
     context: PositiveInt | None = None
     device: Name | None = None
 
@@ -33,6 +40,10 @@ class Config(Section):
     offline: bool = False
     processes: PositiveInt = 1
     device: DeviceSettings = Field(default_factory=DeviceSettings)
+    scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
+    checks: CheckSettings = Field(default_factory=CheckSettings)
+    health: HealthSettings = Field(default_factory=HealthSettings)
+    telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings)
     plugins: PluginSettings = Field(default_factory=PluginSettings)
     backends: dict[str, dict[str, Any]] = Field(default_factory=dict)
     models: dict[str, ModelSettings] = Field(default_factory=dict)
@@ -62,6 +73,43 @@ class Config(Section):
     def source_of(self, *key: str) -> str:
         """The file or variable that set a key."""
         return self._layers.source_of(key) or "the defaults"
+
+    def in_force(self) -> Iterator[tuple[str, Any, str]]:
+        """Each setting's dotted key, its value as JSON has it, and its source. Secrets are masked."""
+
+        def leaves(key: Key, value: Any) -> Iterator[tuple[str, Any, str]]:
+            if isinstance(value, dict) and (value or not key):
+                for name, inner in value.items():
+                    yield from leaves((*key, name), inner)
+            else:
+                yield ".".join(key), value, self._layers.sources.get(key, "the defaults")
+
+        return leaves((), self.model_dump(mode="json"))
+
+    def exclusion(self, name: str) -> str | None:
+        """Why a backend or a device is not to be opened, if it is not."""
+        key = self.device.exclusion(name)
+        return key and f"device.{key} of {self.source_of('device', key)} leaves it out"
+
+    def warn_of_strangers(self, found: Discovery) -> None:
+        """Of each backend, device or plugin that a setting names and that is not here."""
+        known = {*found.backends, *found.devices, *(each.id for each in found.failures)}
+        device = self.device
+        for table, names in (
+            (("backends",), self.backends),
+            (("plugins", "disable"), self.plugins.disable),
+            *(
+                (("device", key), getattr(device, key))
+                for key in ("memory_limit", "priority", "allow", "deny")
+            ),
+            (("device", "rules"), [name for rule in device.rules for name in (*rule.use, *rule.deny)]),
+        ):
+            for name in sorted(set(names) - known):
+                if backend_of(name) not in (each.id for each in found.failures):
+                    source, key = self.source_of(*table, name), ".".join((*table, name))
+                    logger.warning(
+                        "%s: %s is ignored, as %r is not here. %s", source, key, name, suggest(name, known)
+                    )
 
     def for_device(self, device_id: str) -> HardwareConfig:
         limits = self.device.memory_limit

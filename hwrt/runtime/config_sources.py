@@ -74,11 +74,21 @@ class Layers:
                 raise ConfigError(f"{source}: {'.'.join(key)} is set twice, in different letter case")
             seen.add(name)
             if not isinstance(value, Mapping):
-                target[name], self.sources[key] = value, source
+                target[name], self.sources[key] = self._folded(value, key, source), source
                 continue
             if not isinstance(target.get(name), dict):
                 target[name], self.sources[key] = {}, source
             self._merge(target[name], value, key, source)
+
+    def _folded(self, value: Any, key: Key, source: str) -> Any:
+        """The value, with the keys of any tables in its list in lower case."""
+        if not isinstance(value, list | tuple):
+            return value
+        tables: list[Any] = [{} if isinstance(item, Mapping) else item for item in value]
+        for number, (table, item) in enumerate(zip(tables, value, strict=True), 1):
+            if isinstance(item, Mapping):
+                self._merge(table, item, (*key, str(number)), source)
+        return tables
 
 
 def _parse_variable(name: str, text: str) -> Any:

@@ -1,71 +1,46 @@
 """Programs: traced functions that replay in one await."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
 
-from hwrt.bricks.base import Brick
-from hwrt.bricks.budget import TokenBudget
 from hwrt.graph.tracing import name_of, trace
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.records import JobStatus, OperationHandle, Placement, Survey
-from hwrt.runtime.checks import check_run
-from hwrt.runtime.claims import NOTHING, Claim
+from hwrt.runtime.claims import NOTHING
+from hwrt.runtime.constants import Snapshots
+from hwrt.runtime.execution import Execution
+from hwrt.runtime.inspection import Inspector
 from hwrt.runtime.job import Job, Run
-from hwrt.runtime.plan import Plan, Snapshots
+from hwrt.runtime.observer import Observer
+from hwrt.runtime.options import Devices, Options
+from hwrt.runtime.plan import Plan
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.session import Session
+from hwrt.runtime.shortcut import Shortcut, likeness
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
-from hwrt.runtime.variant import Homes, Variant
-from hwrt.values.errors import BrickError, InvalidInputError, UseAfterResetError
+from hwrt.runtime.variant import Variant
+from hwrt.scheduling.placement import listed
+from hwrt.telemetry.recorder import Pace
+from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
 
 MAX_VARIANTS = 32
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords of a run."""
-
-    device: str | None = None
-    fallback: bool | None = None
-    keep: bool = False
-    budget: TokenBudget | None = None
-    tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        if not (self.budget is None or isinstance(self.budget, TokenBudget)):
-            raise InvalidInputError(f"budget must be a TokenBudget, not {self.budget!r}")
-        if not (self.tokens is None or (isinstance(self.tokens, Integral) and self.tokens >= 0)):
-            raise InvalidInputError(f"tokens must be a count, not {self.tokens!r}")
+_MAX_PLANS = 8
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
     variant: Variant
-    plans: dict[tuple[tuple[str, ...], Homes], Plan] = field(default_factory=dict)
+    plans: Lru[Hashable, Plan] = field(default_factory=lambda: Lru(_MAX_PLANS))
     linking: anyio.Lock = field(default_factory=anyio.Lock)
-
-
-@dataclass(frozen=True)
-class _Call(Sequence[Any]):
-    """Checked inputs with their variant. The scheduler sees them as the sequence that they are."""
-
-    inputs: Inputs
-    entry: _Entry
-
-    def __len__(self) -> int:
-        return len(self.inputs.operands)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.inputs.operands[index]
 
 
 class Program:
@@ -81,6 +56,7 @@ class Program:
         work: Callable[..., Any],
         example: Sequence[Any] | None = None,
         defaults: Options | None = None,
+        requirements: OperationRequirements | None = None,
     ) -> None:
         if not callable(work) or isinstance(work, type):
             hint = f"; write {work.__name__}()" if isinstance(work, type) else ""
@@ -88,22 +64,42 @@ class Program:
         self.name = name_of(work)
         self._session, self._work, self._defaults = session, work, defaults or Options()
         self._signature = Signature(work, example)
-        self._entries = Lru[tuple[Spec, ...], _Entry](MAX_VARIANTS)
+        self._requirements = requirements or OperationRequirements()
+        self._entries = Lru[tuple[Spec, ...], Entry](MAX_VARIANTS)
         self._fitting = Lru[tuple[Spec, ...], tuple[Spec, ...]](MAX_VARIANTS)
-        self._snapshots = Snapshots()
+        self._snapshots = Snapshots(session, self.name)
         self._tracing = anyio.Lock()
-        self._runs = 0
+        self._inspector, self._pace = Inspector(session, self.name), Pace()
+        self._shortcuts = Lru[Hashable, Shortcut](MAX_VARIANTS)
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
 
-    async def warm(self, *inputs: Any, device: str | None = None, fallback: bool | None = None) -> Placement:
+    async def warm(self, *inputs: Any, device: Devices = None, fallback: bool | None = None) -> Placement:
         """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        call, placement = await self._place(inputs, Options(device, fallback))
-        uses, _ = self._tensors_of(call.inputs, call.entry.variant)
-        async with self._session.claims.claim(uses):
-            await self._plan(call, placement)
+        entry, bound, placement = await self._place(inputs, Options(device, fallback))
+        async with self._session.claims.claim(self._tensors_of(bound, entry.variant)[0]):
+            plan = await self._plan(entry, bound, placement)
+            await plan.route(self._inspector.standing_sight(plan))
         return placement
+
+    def attach(self, observer: Observer) -> contextlib.ExitStack:
+        """Show each run from now on to a tracer, a profile or another observer.
+
+        To end that, leave a `with` block on the result, or call its `close()`.
+        """
+        if not isinstance(observer, Observer):
+            raise InvalidInputError(f"expected an observer, such as a BrickTracer, not {observer!r}")
+        inspector, attachment = self._inspector, contextlib.ExitStack()
+
+        def detach() -> None:
+            inspector.observers = tuple(each for each in inspector.observers if each is not observer)
+
+        detach()
+        inspector.observers += (observer,)
+        self._shortcuts.clear()
+        attachment.callback(detach)
+        return attachment
 
     def validate_params(self) -> None:
         for node in self._latest().graph.nodes:
@@ -115,12 +111,13 @@ class Program:
         return self._latest().requirements()
 
     def estimate_cost(self, device: HardwareDevice, inputs: Sequence[Any]) -> float:
-        call = self._prepare_now(inputs)
-        return call.entry.variant.estimate_us(device, call.entry.variant.homes(call.inputs))
+        survey = self.survey(inputs)
+        return math.inf if survey.refusals[device.device_id] else survey.forecasts[device.device_id].run_us
 
     def survey(self, inputs: Sequence[Any]) -> Survey:
-        call = inputs if isinstance(inputs, _Call) else self._prepare_now(inputs)
-        return call.entry.variant.survey(call.inputs)
+        """As a plain method, it has to trace where it stands if the shapes are new."""
+        bound = self._bind(inputs)
+        return (self._find(bound, False) or self._keep(self._trace(bound, False))).variant.survey_now(bound)
 
     async def execute(self, device: HardwareDevice, inputs: Sequence[Any]) -> TokenResult:
         _, run = await self._admit(inputs, Options(device.device_id, False))
@@ -139,83 +136,58 @@ class Program:
     async def cancel(self, handle: OperationHandle) -> None:
         _job(handle).cancel()
 
+    def _repeat(self, device: object, inputs: Sequence[Any]) -> TokenResult | None:
+        """The result, if a call like this one has left a shortcut."""
+        key = likeness(device, inputs)
+        if (shortcut := self._shortcuts.get(key)) is None:
+            return None
+        if (result := shortcut.run(inputs)) is None:
+            self._pace.count(self._shortcuts.pop(key).settle(), self._session.loop.now())
+        return result
+
+    def _keep_shortcut(self, key: Hashable, shortcut: Shortcut) -> None:
+        if key in self._shortcuts:
+            self._shortcuts[key].settle()
+        self._shortcuts.keep(key, shortcut)
+
     async def _admit(self, given: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         """Check the inputs, place the work and take its place in line. The `Run` must then be awaited."""
-        session, scheduler = self._session, self._session.scheduler
+        session = self._session
+        called_at = session.loop.now()
         inputs = self._bind(await share_inputs(given, session.tensors))
         # Tracing may take a while, so the place in line is taken first, for what is known of the work.
         claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._entries else None))
         try:
-            call = await self._prepare(inputs)
-            placement = scheduler.schedule_operation(self, call, **self._wish(options))
+            entry, survey = await self._prepare(inputs, options)
+            needs = self._tensors_of(inputs, entry.variant)
+            if needs != (claim.uses, claim.writes):
+                claim = claim.amended(*needs)
+            if any(session.stations[id].is_lost for id in survey.resident_bytes):
+                session.tensors.require_present(claim.uses)
+            execution = Execution(self, entry, inputs, survey, options, claim, called_at)
         except BaseException:
             claim.release()
             raise
-        needs = self._tensors_of(inputs, call.entry.variant)
-        if needs != (claim.uses, claim.writes):
-            claim = claim.amended(*needs)
-        placed_at = time.perf_counter()
+        return execution.placement, execution.run
 
-        async def run(on_start: Callable[[], None]) -> TokenResult:
-            try:
-                async with claim:
-                    return await self._run(call, placement, options, claim, placed_at, on_start)
-            except Exception:
-                scheduler.record_failure(placement)
-                raise
-
-        return placement, run
-
-    async def _run(
-        self,
-        call: _Call,
-        placement: Placement,
-        options: Options,
-        claim: Claim,
-        placed_at: float,
-        on_start: Callable[[], None],
-    ) -> TokenResult:
-        inputs, writes = call.inputs, frozenset(claim.writes)
-        try:
-            plan = await self._plan(call, placement)
-            replay = await plan.run(inputs, writes, options.keep, on_start)
-        except UseAfterResetError:
-            # What the program made for itself can be made again. A caller's stale tensor fails twice.
-            call.entry.plans.clear()
-            self._snapshots.clear()
-            await self._session.tensors.drop_dead_replicas()
-            if writes:
-                raise
-            plan = await self._plan(call, placement)
-            replay = await plan.run(inputs, writes, options.keep, on_start)
-
-        tokens = next(iter(inputs.rows.values()), 1) if options.tokens is None else options.tokens
-        run_us = sum(replay.run_us.values())
-        result = TokenResult(
-            output=call.entry.variant.trace.arrange(replay.outputs),
-            tokens_processed=tokens,
-            run_us=run_us,
-            queued_us=max(1e6 * (time.perf_counter() - placed_at) - run_us, 0.0),
-            budget=options.budget or plan.budget(tokens),
-            device_id=max(replay.run_us, key=replay.run_us.__getitem__, default=placement.device_id),
-            devices=tuple(replay.run_us) or (placement.device_id,),
-            placement=placement,
-        )
-        if isinstance(self._work, Brick):
-            self._runs += 1
-            await check_run(self._session, self._work, self._runs, call, replay.outputs, result)
-        return result
-
-    def _wish(self, options: Options) -> dict[str, Any]:
-        """The device that a call asks for, or else the one that the program was captured for."""
-        fallback = self._defaults.fallback if options.fallback is None else options.fallback
-        device = self._defaults.device if options.device is None else options.device
-        return {"device": device, "fallback": bool(fallback)}
-
-    async def _place(self, given: Sequence[Any], options: Options) -> tuple[_Call, Placement]:
+    async def _place(self, given: Sequence[Any], options: Options) -> tuple[Entry, Inputs, Placement]:
         """Trace at exactly these shapes, and choose a device, without counting an operation."""
-        call = await self._prepare(self._bind(await share_inputs(given, self._session.tensors)), exact=True)
-        return call, self._session.scheduler.place(self.survey(call), **self._wish(options))
+        inputs = self._bind(await share_inputs(given, self._session.tensors))
+        entry, survey = await self._prepare(inputs, options, exact=True)
+        return entry, inputs, self._session.scheduler.place(survey, options.wish(self._defaults))
+
+    async def _foresee(self, given: Sequence[Any], options: Options) -> Placement:
+        """The placement, with a home for each tensor that does not exist yet."""
+        entry, inputs, placement = await self._place(given, options)
+        if len(placement.devices) == 1:
+            return placement
+        cut = await self._session.host.call(
+            lambda: entry.variant.cut(placement.devices, inputs, placement.favours_first)
+        )
+        if cut.refused:
+            raise UnsupportedError(f"no device can run these nodes of {self.name}:{listed(cut.refused)}")
+        homes = tuple((v.constant, id) for v, id in cut.homes.items() if isinstance(v.constant, Spec))
+        return replace(placement, homes=homes)
 
     def _tensors_of(
         self, inputs: Inputs, variant: Variant | None
@@ -227,34 +199,41 @@ class Program:
             uses, writes = uses.union(given.values()), writes.union(given[i] for i in written if i in given)
         return uses, writes
 
-    async def _plan(self, call: _Call, placement: Placement) -> Plan:
-        entry = call.entry
-        key = (placement.devices, entry.variant.homes(call.inputs))
-        if key not in entry.plans:
+    async def _plan(self, entry: Entry, inputs: Inputs, placement: Placement) -> Plan:
+        session, variant, ids = self._session, entry.variant, placement.devices
+        quarantined = [len(session.stations[id].quarantined) for id in ids]
+        key = (ids, placement.favours_first, variant.homes(inputs), *quarantined)
+        plan = entry.plans.use(key)
+        if plan is None or plan.has_lost_constants():
             async with entry.linking:
-                if key not in entry.plans:
-                    entry.plans[key] = await Plan.link(self._session, entry.variant, *key, self._snapshots)
-        return entry.plans[key]
+                if entry.plans.get(key) is plan:
+                    entry.plans.keep(
+                        key, await Plan.build(session, variant, inputs, placement, self._snapshots)
+                    )
+                    variant.linked_on |= set(ids) if len(ids) == 1 else set()
+                plan = entry.plans[key]
+        return plan
 
-    async def _prepare(self, inputs: Inputs, exact: bool = False) -> _Call:
+    async def _forget_plans(self, entry: Entry) -> None:
+        entry.plans.clear()
+        entry.variant.linked_on = frozenset()
+        self._snapshots.forget_tensors()
+        await self._session.tensors.drop_dead_replicas()
+
+    async def _prepare(self, inputs: Inputs, options: Options, exact: bool = False) -> tuple[Entry, Survey]:
         """Find the variant for a call. Tracing it, and asking the devices about it, happen off the loop."""
-        host = self._session.host
+        session = self._session
         entry = self._find(inputs, exact)
         if entry is None:
             async with self._tracing:
                 entry = self._find(inputs, exact) or self._keep(
-                    await host.call(lambda: self._trace(inputs, exact))
+                    await session.host.call(lambda: self._trace(inputs, exact))
                 )
-        homes = entry.variant.homes(inputs)
-        if not entry.variant.is_surveyed(homes):
-            await host.call(lambda: entry.variant.refusals(homes))
-        self._session.require_usable()
-        return _Call(inputs, entry)
-
-    def _prepare_now(self, given: Sequence[Any]) -> _Call:
-        """For the protocol's plain methods, which have to trace where they stand if the shapes are new."""
-        inputs = self._bind(given)
-        return _Call(inputs, self._find(inputs, False) or self._keep(self._trace(inputs, False)))
+        if not session.calibration.is_complete:
+            await session.calibration.prepare(session.contenders(options.wish(self._defaults)))
+        survey = await entry.variant.survey(inputs)
+        session.require_usable()
+        return entry, survey
 
     def _bind(self, given: Sequence[Any]) -> Inputs:
         self._session.require_usable()
@@ -264,7 +243,7 @@ class Program:
                 self._session.tensors.check(operand)
         return inputs
 
-    def _find(self, inputs: Inputs, exact: bool) -> _Entry | None:
+    def _find(self, inputs: Inputs, exact: bool) -> Entry | None:
         specs = inputs.specs
         if inputs.rows and not exact:
             specs = self._fitting.use(specs) or self._fitting.keep(specs, self._smallest_that_fits(specs))
@@ -280,17 +259,16 @@ class Program:
             spec if exact or spec.ragged is None else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
             for spec in inputs.specs
         ]
-        variant = Variant(
-            self.name, trace(self._work, specs, self._signature.keywords), self._session.devices
-        )
+        traced = trace(self._work, specs, self._signature.keywords)
+        variant = Variant(self.name, traced, self._session, self._requirements)
         for tensor in variant.tensors:
             self._session.tensors.check(tensor)
-        variant.refusals(variant.homes(inputs))
+        variant.survey_now(inputs)
         return variant
 
-    def _keep(self, variant: Variant) -> _Entry:
+    def _keep(self, variant: Variant) -> Entry:
         self._fitting.clear()
-        return self._entries.keep(variant.specs, _Entry(variant))
+        return self._entries.keep(variant.specs, Entry(variant))
 
     def _latest(self) -> Variant:
         return next(reversed(self._entries.values())).variant

@@ -23,6 +23,8 @@ class TokenResult:
     """Where most of the work ran."""
     devices: tuple[str, ...]
     placement: Placement
+    deadline_met: bool | None = None
+    """`None` if the call had no deadline."""
 
     @property
     def us_per_token(self) -> float:

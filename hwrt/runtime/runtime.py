@@ -1,9 +1,8 @@
 """The runtime: the one object that a program opens."""
 
-import logging
+import contextlib
 import operator
 import os
-import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -12,26 +11,32 @@ from numpy.typing import DTypeLike
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.hardware.limits import Limits
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.records import Placement, Survey
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job, Run
-from hwrt.runtime.program import Options, Program
+from hwrt.runtime.operations import admit_operation
+from hwrt.runtime.options import Devices, Options
+from hwrt.runtime.program import Program
 from hwrt.runtime.result import TokenResult
+from hwrt.runtime.scope import LiveTensor, Origin, Scope
 from hwrt.runtime.session import Session
+from hwrt.scheduling.scheduler import wish_for
+from hwrt.stations.health import DeviceHealth
 from hwrt.values.dtypes import Array, DType
-from hwrt.values.errors import ConfigError, InvalidInputError, RuntimeStateError
+from hwrt.values.errors import ConfigError, HwrtError, InvalidInputError, RuntimeStateError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
-from hwrt.values.settings import SettingError, suggest
+from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
-
-logger = logging.getLogger("hwrt")
 
 T = TypeVar("T")
 Work = Brick | Program | HardwareOperation | Callable[..., Any]
 
 MAX_BRICK_PROGRAMS = 256
+_LONGEST_HOLD_S = 250e-6
+"""Tiny runs in a row let the other tasks run this often."""
 
 
 class Runtime:
@@ -54,8 +59,7 @@ class Runtime:
             raise RuntimeStateError("the runtime is open already")
         session = Session(self.config)
         try:
-            await self._open_devices(session)
-            session.scheduler.check_preferences()
+            await session.open(self._backends)
         except BaseException:
             await session.close()
             raise
@@ -71,7 +75,7 @@ class Runtime:
 
     @property
     def devices(self) -> list[HardwareDevice]:
-        return list(self._session.devices.values())
+        return [station.device for station in self._session.stations.values()]
 
     @property
     def scheduler(self) -> HardwareScheduler:
@@ -80,77 +84,125 @@ class Runtime:
     def device(self, name: str) -> HardwareDevice:
         """The device with this id, or a backend's first."""
         session = self._session
-        return session.devices[session.scheduler.place(Survey("a lookup", {}), name).device_id]
+        if isinstance(name, str) and (station := session.stations.get(name.lower())):
+            return station.device
+        return session.stations[
+            session.scheduler.place(Survey("a lookup", {}), wish_for(name)).device_id
+        ].device
 
     def inventory(self) -> list[DeviceReport]:
         """Every device, then every backend and plugin that gave none, with the reason."""
-        return self._session.discovery.reports()
+        return self._session.reports()
+
+    def health(self) -> dict[str, DeviceHealth]:
+        """For each device its state, its queue, its faults and misses, and its quarantined kernels."""
+        return {id: station.health() for id, station in self._session.stations.items()}
+
+    async def limits(self, device: str, *, again: bool = False) -> Limits:
+        """How fast a device is. That is measured once and stored, unless `again`."""
+        session = self._session
+        station = session.stations[self.device(device).device_id]
+        await session.calibration.prepare([] if again else [station])
+        if again:
+            await session.calibration.measure(station, again=True)
+        return station.limits
 
     async def run(
         self,
         work: Work,
         *inputs: Any,
-        device: str | None = None,
+        device: Devices = None,
         fallback: bool | None = None,
         keep: bool = False,
         budget: TokenBudget | None = None,
         tokens: int | None = None,
+        priority: float = 0,
+        deadline: float | None = None,
     ) -> TokenResult:
         """Run a brick, a program, or a function of bricks, which is then traced for this call alone.
 
         Inputs are arrays, DLPack producers or tensors, positional or as one mapping by name. An array
         is borrowed: leave it unchanged until the call returns. A named `device` is strict, unless
         `fallback`. With `keep` the outputs stay on their device, as tensors. `budget` replaces the
-        derived one, and `tokens` says how many tokens the call counts as.
+        derived one, and `tokens` says how many tokens the call counts as. A device takes the higher
+        `priority` first, and then the earlier `deadline`, in seconds from now. A late call still runs.
 
         A cancelled call returns at once. Work that has not started is dropped.
         """
-        _, run = await self._admit(work, inputs, Options(device, fallback, keep, budget, tokens))
+        session = self._session
+        work = self._program_of(work) if isinstance(work, Brick) else work
+        is_plain = (
+            fallback is None and tokens is None and deadline is None and not (keep or budget or priority)
+        )
+        if is_plain and isinstance(work, Program) and work._shortcuts and work._session is session:
+            result = work._repeat(device, inputs) if device is None or isinstance(device, str) else None
+            if result is not None:
+                if session.loop.now() > session.paused_at + _LONGEST_HOLD_S:
+                    await session.loop.pause()
+                    session.paused_at = session.loop.now()
+                return result
+        _, run = await self._admit(
+            work, inputs, Options(device, fallback, keep, budget, tokens, priority, deadline)
+        )
         return await run(lambda: None)
 
     async def start(
         self,
         work: Work,
         *inputs: Any,
-        device: str | None = None,
+        device: Devices = None,
         fallback: bool | None = None,
         keep: bool = False,
         budget: TokenBudget | None = None,
         tokens: int | None = None,
+        priority: float = 0,
+        deadline: float | None = None,
     ) -> Job:
         """Like `run`, but return a `Job` once the work is placed. Arrays are borrowed until it ends."""
-        placement, run = await self._admit(work, inputs, Options(device, fallback, keep, budget, tokens))
+        options = Options(device, fallback, keep, budget, tokens, priority, deadline)
+        placement, run = await self._admit(work, inputs, options)
         return Job(
             self._session, getattr(work, "name", getattr(work, "__name__", "work")), placement.device_id, run
         )
 
     async def capture(
-        self, function: Callable[..., Any], *inputs: Any, device: str | None = None, fallback: bool = False
+        self,
+        function: Callable[..., Any],
+        *inputs: Any,
+        device: Devices = None,
+        fallback: bool = False,
+        requirements: OperationRequirements | None = None,
     ) -> Program:
         """Trace a pure function of bricks with the shapes and dtypes of `inputs`, and link it.
 
         A `Spec` will do for an input, and is the way to declare ragged rows. Tensors that the function
         closes over stay live: the program sees each `write`. NumPy arrays are copied, once.
-        `device` and `fallback` become the defaults of the program's runs.
+        `device` and `fallback` become the defaults of the program's runs, and only a device that meets
+        the `requirements` gets any of them.
         """
-        program = Program(self._session, function, inputs, Options(device, fallback))
+        if not isinstance(requirements, OperationRequirements | None):
+            raise InvalidInputError(f"requirements must be an OperationRequirements, not {requirements!r}")
+        program = Program(self._session, function, inputs, Options(device, fallback), requirements)
         await program.warm(*inputs)
         return program
 
     async def place(
-        self, function: Callable[..., Any], *inputs: Any, device: str | None = None, fallback: bool = False
+        self,
+        work: Callable[..., Any] | Program,
+        *inputs: Any,
+        device: Devices = None,
+        fallback: bool | None = None,
     ) -> Placement:
-        """Say where a function would run. A `Spec` may stand for any tensor, so none need exist yet."""
-        _, placement = await Program(self._session, function, inputs)._place(
-            inputs, Options(device, fallback)
-        )
-        return placement
+        """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet."""
+        program = work if isinstance(work, Program) else Program(self._session, work, inputs)
+        return await self._own(program)._foresee(inputs, Options(device, fallback))
 
     async def put(
         self, values: Any, *, device: str | None = None, dtype: DType | DTypeLike | None = None
     ) -> Tensor:
         """Copy an array or a tensor to a device, as `dtype` (such as "q8_0") if one is given."""
         tensors = self._session.tensors
+        origin = Origin.of_caller(tensors)
         if dtype is None and not isinstance(values, Tensor):
             values = await tensors.shared(values, copy=True)
             if isinstance(values, Tensor) and (
@@ -159,14 +211,14 @@ class Runtime:
                 return values
         array = await (self.get(values) if isinstance(values, Tensor) else tensors.on_host(values))
         home = self._home_for(DType.of(array.dtype if dtype is None else dtype), device)
-        return await tensors.put(await tensors.plain(array, dtype), home)
+        return await tensors.put(await tensors.plain(array, dtype), home, origin)
 
     async def zeros(
         self, shape: Iterable[int], dtype: DType | DTypeLike = "float32", *, device: str | None = None
     ) -> Tensor:
         """A tensor of zeros. Host devices commit its memory only as it is written."""
-        spec = Spec(shape, dtype)
-        return await self._session.tensors.zeros(spec, self._home_for(spec.dtype, device))
+        spec, tensors = Spec(shape, dtype), self._session.tensors
+        return await tensors.zeros(spec, self._home_for(spec.dtype, device), Origin.of_caller(tensors))
 
     async def get(self, tensor: Tensor) -> Array:
         """Read a tensor into a new array, after the earlier jobs that write it."""
@@ -190,6 +242,21 @@ class Runtime:
         async with session.claims.claim({session.tensors.check(tensor)}, {tensor}):
             await session.tensors.free(tensor)
 
+    def scope(self) -> Scope:
+        """`async with rt.scope() as scope:` frees the tensors made inside it, but for those it `keep`s."""
+        tensors = self._session.tensors
+
+        async def free(tensor: Tensor) -> None:
+            if not tensors.is_freed(tensor):
+                with contextlib.suppress(HwrtError):  # A reset or a shutdown has freed it already.
+                    await self.free(tensor)
+
+        return Scope(tensors, free)
+
+    def live_tensors(self) -> list[LiveTensor]:
+        """Every tensor that holds memory, oldest first, with where it was made."""
+        return self._session.tensors.live()
+
     async def to_thread(self, function: Callable[..., T], *args: Any) -> T:
         """Call a blocking function on one of the runtime's threads, which the application does not share."""
         return await self._session.host.call(lambda: function(*args))
@@ -207,37 +274,14 @@ class Runtime:
         self._opened.require_usable()
         return self._opened
 
-    async def _open_devices(self, session: Session) -> None:
-        config, discovery = self.config, session.discovery
-        await discovery.load_plugins(self._backends)
-        try:
-            await discovery.open_devices(config.backends, config.for_device)
-        except SettingError as error:
-            raise SettingError(error.key, error.problem, config.source_of(*error.key)) from None
-        present = {*discovery.backends, *discovery.devices}
-        for table, names, known in (
-            (("backends",), config.backends, set(discovery.backends)),
-            (("device", "memory_limit"), config.device.memory_limit, present),
-            (
-                ("plugins", "disable"),
-                config.plugins.disable,
-                present | {each.id for each in discovery.failures},
-            ),
-        ):
-            for name in sorted(set(names) - known):
-                source, key = config.source_of(*table, name), ".".join((*table, name))
-                logger.warning(
-                    "%s: %s is ignored, as %r is not here. %s", source, key, name, suggest(name, known)
-                )
-
     def _home_for(self, dtype: DType, device: str | None) -> str:
         session = self._session
         refusals = {
-            device_id: (f"it cannot hold {dtype}",)
-            for device_id, candidate in session.devices.items()
-            if dtype not in candidate.capabilities.dtypes
+            id: (f"it cannot hold {dtype}",)
+            for id, station in session.stations.items()
+            if dtype not in station.device.capabilities.dtypes
         }
-        return session.scheduler.place(Survey(f"a {dtype} tensor", refusals), device).device_id
+        return session.scheduler.place(Survey(f"a {dtype} tensor", refusals), wish_for(device)).device_id
 
     async def _admit(self, work: Work, inputs: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         session = self._session
@@ -245,11 +289,14 @@ class Runtime:
             work = self._program_of(work)
         elif not isinstance(work, Program):
             if isinstance(work, HardwareOperation):
-                return _admit_operation(session, work, inputs, options)
+                return admit_operation(session, work, inputs, options)
             work = Program(session, work, inputs)
-        if work._session is not session:
-            raise RuntimeStateError(f"{work} was captured by another runtime")
-        return await work._admit(inputs, options)
+        return await self._own(work)._admit(inputs, options)
+
+    def _own(self, program: Program) -> Program:
+        if program._session is not self._session:
+            raise RuntimeStateError(f"{program} was captured by another runtime")
+        return program
 
     def _program_of(self, brick: Brick) -> Program:
         """A frozen dataclass keeps its program. A brick that can change is traced for each call."""
@@ -262,29 +309,3 @@ class Runtime:
         except TypeError:  # An attribute is an array or a list.
             return Program(self._session, brick)
         return program or self._brick_programs.keep(key, Program(self._session, brick))
-
-
-def _admit_operation(
-    session: Session, operation: HardwareOperation, inputs: Sequence[Any], options: Options
-) -> tuple[Placement, Run]:
-    """Place an operation that is not a program. It runs itself, whole, on one device."""
-    operation.validate_params()
-    scheduler = session.scheduler
-    placement = scheduler.schedule_operation(
-        operation, inputs, device=options.device, fallback=bool(options.fallback)
-    )
-    device_id = placement.device_id
-
-    async def run(on_start: Callable[[], None]) -> TokenResult:
-        on_start()
-        start = time.perf_counter()
-        try:
-            output = await operation.execute(session.devices[device_id], inputs)
-        except Exception:
-            scheduler.record_failure(placement)
-            raise
-        run_us, tokens = 1e6 * (time.perf_counter() - start), 1 if options.tokens is None else options.tokens
-        budget = options.budget or TokenBudget()
-        return TokenResult(output, tokens, run_us, 0.0, budget, device_id, (device_id,), placement)
-
-    return placement, run

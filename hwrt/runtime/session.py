@@ -2,37 +2,71 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import anyio
 
-from hwrt.hardware.discovery import Discovery
+from hwrt.hardware.discovery import DeviceReport, Discovery, backend_of
 from hwrt.hardware.loop import Loop
+from hwrt.hardware.protocols import HardwareBackend
 from hwrt.hardware.worker import Worker
 from hwrt.runtime.claims import Claims
 from hwrt.runtime.config import Config
+from hwrt.runtime.shadow import Shadows
 from hwrt.runtime.tensors import Tensors
+from hwrt.scheduling.placement import Wish
 from hwrt.scheduling.scheduler import Scheduler
+from hwrt.stations.calibration import Calibration
+from hwrt.stations.station import Station
+from hwrt.telemetry.recorder import Reading, Recorder
 from hwrt.values.errors import RuntimeStateError
+from hwrt.values.settings import SettingError
 
 _HOST_THREADS = 8
 _HOST_GRACE_S = 2.0
+_EXPORT_GRACE_S = 5.0
 
 
 class Session:
     """The devices, threads, tensors and background tasks of a runtime, from its opening to its closing."""
 
     def __init__(self, config: Config) -> None:
-        self.loop = Loop()
+        self.config, self.loop = config, Loop()
         self.host = Worker("host", threads=_HOST_THREADS, depth=_HOST_THREADS)
         self.discovery = Discovery(config.plugins)
-        self.devices = self.discovery.devices
-        self.scheduler = Scheduler(self.discovery, config.device, config.source_of("device", "prefer"))
-        self.tensors = Tensors(self.devices, self.loop, self.host)
+        self.stations: dict[str, Station] = {}
+        self.scheduler = Scheduler(
+            self.stations, self.reports, config.device, config.scheduler, config.source_of("device", "prefer")
+        )
+        self.tensors = Tensors(self.stations, self.host)
         self.claims = Claims()
+        self.shadows = Shadows(config.checks, config.cache_dir, self.host, self)
+        self.telemetry = Recorder(config.telemetry, self._readings)
+        self.version = 0
+        """Rises when what a device can run, or how fast, changes."""
+        self.paused_at = 0.0
+        """When work that runs on the loop last let other tasks run."""
         self.pid, self._thread = os.getpid(), threading.get_ident()
         self._tasks: dict[anyio.CancelScope, anyio.Event] = {}
         self._closed = False
+        self._calibrate({})
+
+    async def open(self, backends: Sequence[HardwareBackend]) -> None:
+        config, discovery = self.config, self.discovery
+        await discovery.load_plugins(backends)
+        try:
+            await discovery.open_devices(config.backends, config.for_device, config.exclusion)
+        except SettingError as error:
+            raise SettingError(error.key, error.problem, config.source_of(*error.key)) from None
+        finally:
+            self.stations |= {
+                id: Station(device, config.health, self) for id, device in discovery.devices.items()
+            }
+        self._calibrate({name: backend.version for name, backend in discovery.backends.items()})
+        config.warn_of_strangers(discovery)
+        self.scheduler.check_preferences()
+        if self.telemetry.is_wanted:
+            await self.host.call(self.telemetry.open)
 
     def require_usable(self) -> None:
         if os.getpid() != self.pid:
@@ -44,6 +78,23 @@ class Session:
             raise RuntimeStateError("the runtime is closed")
         if threading.get_ident() != self._thread:
             raise RuntimeStateError("a runtime can be used only on the event loop that opened it")
+
+    def reports(self) -> list[DeviceReport]:
+        absences = {id: station.absence() for id, station in self.stations.items()}
+        rows = [DeviceReport(id, backend_of(id), reason is None, reason) for id, reason in absences.items()]
+        return rows + sorted(self.discovery.failures, key=lambda report: report.id)
+
+    def contenders(self, wish: Wish) -> list[Station]:
+        """The devices that a call is likely to run on."""
+        names = set(wish.devices or self.config.device.prefer)
+        named = [
+            each for id, each in self.stations.items() if each.is_online and names & {id, backend_of(id)}
+        ]
+        return named or list(self.stations.values())
+
+    def note_change(self) -> None:
+        self.version += 1
+        self.scheduler.forget_decisions()
 
     def spawn(self, function: Callable[[], Awaitable[object]]) -> anyio.CancelScope:
         """Run `function` in the background, until it ends, its scope is cancelled, or the runtime closes."""
@@ -73,7 +124,14 @@ class Session:
                 for ended in list(self._tasks.values()):
                     await ended.wait()
                 self.host.stop()
-                await self.discovery.close_devices()
+                await self.calibration.save()
+                if self.config.telemetry.endpoint is None:
+                    self.telemetry.close()
+                else:
+                    with anyio.move_on_after(_EXPORT_GRACE_S):
+                        await Worker.once("telemetry", self.telemetry.close)
+                for station in self.stations.values():
+                    await station.close()
                 with anyio.move_on_after(_HOST_GRACE_S):  # A download is not worth waiting for.
                     await self.host.join()
             finally:
@@ -82,3 +140,35 @@ class Session:
         self.loop.spawn(wind_down)
         with anyio.CancelScope(shield=True):
             await closed.wait()
+
+    def _calibrate(self, backend_versions: dict[str, str]) -> None:
+        config = self.config
+        versions = {
+            id: repr((backend_versions[backend_of(id)], config.backends.get(backend_of(id))))
+            for id in self.stations
+        }
+        self.calibration = Calibration(
+            self.stations,
+            versions,
+            self.scheduler.history,
+            config.scheduler,
+            config.cache_dir,
+            self.host,
+            self,
+        )
+
+    def _readings(self) -> Iterator[Reading]:
+        for id, station in self.stations.items():
+            health, usage = station.health(), station.device.status().memory_usage
+            values = {
+                "hwrt.queue.jobs": health.jobs,
+                "hwrt.memory.used": usage.used if usage else None,
+                "hwrt.memory.pooled": usage.pooled if usage else None,
+                "hwrt.memory.limit": usage.total if usage else None,
+                "hwrt.device.online": int(station.is_online),
+                "hwrt.kernels.quarantined": len(health.quarantined),
+                "hwrt.runs": self.scheduler.placed[id],
+                "hwrt.budget.misses": health.budget_misses,
+                "hwrt.faults": health.faults,
+            }
+            yield from (Reading(metric, value, id) for metric, value in values.items() if value is not None)

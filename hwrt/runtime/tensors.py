@@ -2,29 +2,33 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.sharing import SharingDevice
 from hwrt.hardware.worker import Worker
+from hwrt.runtime.scope import LiveTensor, Origin
+from hwrt.stations.station import Station
 from hwrt.values import dlpack
 from hwrt.values.arrays import as_array, convert, is_plain
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import (
+    DeviceLostError,
     DeviceUnavailableError,
-    HwrtError,
     InvalidInputError,
     OutOfMemoryError,
+    TensorLostError,
     UseAfterResetError,
     WrongDeviceError,
 )
 from hwrt.values.memory import DeviceMemory, Tensor
 from hwrt.values.spec import Spec
+
+T = TypeVar("T")
 
 # Converting this many values takes about as long as a hop to a thread and back.
 _INLINE_VALUES = 1 << 16
@@ -38,41 +42,65 @@ class Replica:
     stale: bool = True
 
 
+class _Record(NamedTuple):
+    finalizer: Any
+    made_at: str
+
+
 class Tensors:
     """Makes tensors, moves their values, and frees those that nothing refers to."""
 
-    def __init__(self, devices: Mapping[str, HardwareDevice], loop: Loop, host: Worker) -> None:
-        self._devices, self._loop, self._host = devices, loop, host
-        self._finalizers = weakref.WeakKeyDictionary[Tensor, Any]()
+    def __init__(self, stations: Mapping[str, Station], host: Worker) -> None:
+        self._stations, self._host = stations, host
+        self._records = weakref.WeakKeyDictionary[Tensor, _Record]()
         self._replicas = weakref.WeakKeyDictionary[Tensor, weakref.WeakValueDictionary[str, Replica]]()
 
-    def adopt(self, memory: DeviceMemory, spec: Spec) -> Tensor:
-        device = self._devices[memory.device_id]
+    def adopt(self, memory: DeviceMemory, spec: Spec, origin: Origin) -> Tensor:
+        device = self._stations[memory.device_id].device
         tensor = Tensor(memory, spec, device if getattr(device, "dlpack_device", None) else None)
-        self._finalizers[tensor] = self.free_with(tensor, memory)
+        self._records[tensor] = _Record(self.free_with(tensor, memory), origin.made_at)
+        origin.enlist(tensor)
         return tensor
 
     def free_with(self, owner: object, memory: DeviceMemory) -> "weakref.finalize[..., object]":
         """Free `memory` once `owner` has been collected."""
-        finalizer = weakref.finalize(owner, self._loop.call_soon, self._collect, memory)
+        finalizer = weakref.finalize(owner, self._stations[memory.device_id].discard, memory)
         finalizer.atexit = False
         return finalizer
 
     def check(self, tensor: object) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise InvalidInputError(f"expected a Tensor, as `rt.put` returns, not a {type(tensor).__name__}")
-        if tensor not in self._finalizers:
+        if tensor not in self._records:
             raise WrongDeviceError(f"{tensor} belongs to another runtime")
         return tensor
+
+    def is_freed(self, tensor: Tensor) -> bool:
+        return not self._records[tensor].finalizer.alive
+
+    def require_present(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            station = self._stations[tensor.device_id]
+            if station.is_lost:
+                raise TensorLostError(f"{tensor} was lost with its device: {station.absence()}")
+
+    def live(self) -> list[LiveTensor]:
+        return [
+            LiveTensor(tensor.spec, tensor.device_id, tensor.memory.size, record.made_at)
+            for tensor, record in list(self._records.items())
+            if record.finalizer.alive and not self._stations[tensor.device_id].is_lost
+        ]
 
     async def shared(self, value: Any, copy: bool = False) -> Any:
         """A tensor for a DLPack producer in a device's memory. Any other value is returned as it is."""
         where = None if isinstance(value, Tensor) else dlpack.device_of(value)
         if where is None:
             return value
-        for device in self._devices.values():
-            if isinstance(device, SharingDevice) and device.is_available() and device.dlpack_device == where:
-                return self.adopt(*await device.import_dlpack(value, copy))
+        for station in self._stations.values():
+            device = station.device
+            if isinstance(device, SharingDevice) and not station.is_lost and device.dlpack_device == where:
+                origin = Origin.of_caller(self)
+                return self.adopt(*await station.call(device.import_dlpack(value, copy)), origin)
         raise DeviceUnavailableError(
             f"a {type(value).__name__} is on DLPack's device {where}, which is not here. Move it to the host."
         )
@@ -95,26 +123,33 @@ class Tensors:
                 f"the host cannot hold a contiguous copy of {Spec.of(array)}: {error}"
             ) from None
 
-    async def zeros(self, spec: Spec, device_id: str) -> Tensor:
-        return self.adopt(await self._devices[device_id].allocate_tensor(spec), spec)
+    async def host_copy(self, operand: Array | Tensor) -> Array:
+        """An array that no later change to the operand reaches."""
+        if isinstance(operand, Tensor):
+            return await self.read(operand)
+        return operand.copy() if operand.size <= _INLINE_VALUES else await self._host.call(operand.copy)
 
-    async def put(self, array: Array, device_id: str) -> Tensor:
+    async def zeros(self, spec: Spec, device_id: str, origin: Origin) -> Tensor:
+        return self.adopt(await self._stations[device_id].allocate(spec), spec, origin)
+
+    async def put(self, array: Array, device_id: str, origin: Origin) -> Tensor:
         array = await self.plain(array)
-        tensor = await self.zeros(Spec.of(array), device_id)
+        tensor = await self.zeros(Spec.of(array), device_id, origin)
         await self.write(tensor, array)
         return tensor
 
     async def read(self, tensor: Tensor) -> Array:
-        return await self._devices[tensor.device_id].read(tensor.memory)
+        return await self._ask(tensor, lambda device: device.read(tensor.memory))
 
     async def write(self, tensor: Tensor, array: Array, at: int = 0) -> None:
         self.mark_changed([tensor])
-        await self._devices[tensor.device_id].write(tensor.memory, array, at)
+        await self._ask(tensor, lambda device: device.write(tensor.memory, array, at))
 
     async def free(self, tensor: Tensor) -> None:
         self.mark_changed([tensor])  # so that a replica's next refresh meets the error
-        self._finalizers[tensor].detach()
-        await self._devices[tensor.device_id].free_memory(tensor.memory)
+        self._records[tensor].finalizer.detach()
+        with contextlib.suppress(TensorLostError):
+            await self._ask(tensor, lambda device: device.free_memory(tensor.memory))
 
     def mark_changed(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self._replicas else ():
@@ -126,7 +161,10 @@ class Tensors:
         replicas = self._replicas.setdefault(tensor, weakref.WeakValueDictionary())
         replica = replicas.get(device_id)
         if replica is None:
-            replica = replicas.setdefault(device_id, Replica(await self.zeros(tensor.spec, device_id)))
+            origin = Origin(f"a copy of the tensor from {self._records[tensor].made_at}")
+            replica = replicas.setdefault(
+                device_id, Replica(await self.zeros(tensor.spec, device_id, origin))
+            )
         await self.refresh(tensor, replica)
         return replica
 
@@ -142,15 +180,13 @@ class Tensors:
             for device_id, replica in list(replicas.items()):
                 try:
                     await self.read(replica.tensor)
-                except UseAfterResetError:
+                except (UseAfterResetError, TensorLostError):
                     replicas.pop(device_id, None)
 
-    def _collect(self, memory: DeviceMemory) -> None:
-        device = self._devices[memory.device_id]
-
-        async def free() -> None:
-            with contextlib.suppress(HwrtError):  # A reset or a shutdown has freed it already.
-                await device.free_memory(memory)
-
-        if device.is_available():  # Once the runtime has closed, the loop may take no more tasks.
-            self._loop.spawn(free)
+    async def _ask(self, tensor: Tensor, call: Callable[[HardwareDevice], Awaitable[T]]) -> T:
+        self.require_present([tensor])
+        station = self._stations[tensor.device_id]
+        try:
+            return await station.call(call(station.device))
+        except DeviceLostError as error:
+            raise TensorLostError(f"{tensor} was lost with its device: {error}") from error

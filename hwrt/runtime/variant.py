@@ -1,25 +1,29 @@
-"""A program traced at one set of shapes, and which devices can run it."""
+"""A program traced at one set of shapes, and what it would take on each device."""
 
+import contextlib
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from hwrt.graph.graph import Node, Value
-from hwrt.graph.segments import Assignment, assign
+from hwrt.graph.segments import assign
 from hwrt.graph.tracing import Trace
-from hwrt.hardware.protocols import HardwareDevice
-from hwrt.hardware.records import HardwareCapabilities, Survey
+from hwrt.hardware.records import BrickUse, Forecast, Survey
+from hwrt.runtime.session import Session
 from hwrt.runtime.signature import Inputs
-from hwrt.values.errors import InvalidInputError, describe
+from hwrt.scheduling.costs import Kinds, Load, load_of
+from hwrt.scheduling.cuts import SCRATCH_MARGIN, Cut, Share, cut, working_bytes
+from hwrt.stations.station import Station
+from hwrt.values.errors import InvalidInputError, OutOfMemoryError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
 
-# Modest limits for a device that declares none: one core without vector units.
-_NOMINAL_OPERATIONS_PER_S = 5e9
-_NOMINAL_BYTES_PER_S = 4e9
+_FEW_KINDS = 2
+"""Up to this many, working out costs takes less time than a hop to a thread."""
 
 Homes = tuple[str | None, ...]
 """The device of each input that is written in place."""
@@ -28,9 +32,9 @@ Homes = tuple[str | None, ...]
 class Variant:
     """A trace, with what can be worked out from it once and for all calls."""
 
-    def __init__(self, name: str, trace: Trace, devices: Mapping[str, HardwareDevice]) -> None:
+    def __init__(self, name: str, trace: Trace, session: Session, wanted: OperationRequirements) -> None:
         self.name, self.trace, self.graph = name, trace, trace.graph
-        self._devices = devices
+        self._session, self._wanted = session, wanted
         self.specs = tuple(value.spec for value in self.graph.inputs)
         constants = [value.constant for value in self.graph.constants]
         self.tensors = frozenset(constant for constant in constants if isinstance(constant, Tensor))
@@ -41,11 +45,12 @@ class Variant:
                 if not (isinstance(value.constant, Tensor | Spec) or value in self.graph.inputs):
                     raise InvalidInputError(f"{node} writes in place, so that {value.spec} must be a Tensor")
 
-        self._resident: Counter[str] = Counter()
-        for tensor in self.tensors:
-            self._resident[tensor.device_id] += tensor.spec.nbytes
-        self._refusals: dict[Homes, dict[str, tuple[str, ...]]] = {}
-        self._surveys = Lru[tuple[str | None, ...], Survey](16)
+        self.linked_on: frozenset[str] = frozenset()
+        """The devices that hold a plan for all of it, and so its constants and scratch memory."""
+        self._kinds, self._working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
+        self._operation = _operation_of(self._kinds)
+        self._abilities = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
+        self._surveys = Lru[Hashable, Survey](64)
 
     def fits(self, specs: Sequence[Spec]) -> bool:
         """Whether these inputs differ from the traced ones only by having fewer ragged rows."""
@@ -68,60 +73,164 @@ class Variant:
             )
         return tuple(operand.device_id if isinstance(operand, Tensor) else None for operand in operands)
 
-    def is_surveyed(self, homes: Homes) -> bool:
-        return homes in self._refusals
-
-    def refusals(self, homes: Homes) -> Mapping[str, tuple[str, ...]]:
-        """For each device, the nodes that it can neither run nor expand. Slow the first time."""
-        if homes not in self._refusals:
-            self._refusals[homes] = {
-                id: tuple(self.assign([id], homes).refused) for id in list(self._devices)
-            }
-        return self._refusals[homes]
-
-    def assign(self, device_ids: Sequence[str], homes: Homes) -> Assignment:
-        home_of = {value: getattr(value.constant, "device_id", None) for value in self.graph.written}
-        home_of |= {self.graph.inputs[i]: home for i, home in zip(self.written_inputs, homes, strict=True)}
-        return assign(self.graph.nodes, {id: partial(self._supports, id, home_of) for id in device_ids})
-
-    def survey(self, inputs: Inputs) -> Survey:
-        holders = tuple([x.device_id if isinstance(x, Tensor) else None for x in inputs.operands])
-        if survey := self._surveys.use(holders):
-            return survey
-        resident = self._resident.copy()
-        for holder, spec in zip(holders, self.specs, strict=True):
-            if holder is not None:
-                resident[holder] += spec.nbytes
-        return self._surveys.keep(holders, Survey(self.name, self.refusals(self.homes(inputs)), resident))
-
     def requirements(self) -> OperationRequirements:
-        graph = self.graph
+        graph, wanted = self.graph, self._wanted
         values = {*graph.inputs, *graph.constants, *graph.outputs}
         dtypes = {value.spec.dtype for node in graph.nodes for value in (*node.inputs, *node.outputs)}
         return OperationRequirements(
-            min_memory=sum(value.spec.nbytes for value in values),
-            dtypes=frozenset(dtypes),
-            capabilities=frozenset(["ragged"] if any(node.is_ragged for node in graph.nodes) else []),
+            max(wanted.min_memory, sum(value.spec.nbytes for value in values)),
+            wanted.compute_units,
+            wanted.dtypes | dtypes,
+            wanted.capabilities.union(["ragged"] * any(node.is_ragged for node in graph.nodes)),
+            wanted.performance,
         )
 
-    def estimate_us(self, device: HardwareDevice, homes: Homes) -> float:
-        if self.refusals(homes)[device.device_id]:
-            return math.inf
-        return sum(estimate_us(node, device.capabilities) for node in self.graph.nodes)
+    async def survey(self, inputs: Inputs) -> Survey:
+        """Asking the devices about each node, and the costs of a large graph, are left to a thread."""
+        key = self._key(inputs)
+        if survey := self._surveys.use(key):
+            return survey
+        ability = self._ability_key(inputs)
+        if ability not in self._abilities:
+            self._abilities.keep(ability, await self._session.host.call(partial(self._ask, inputs)))
+        work = partial(self._survey, inputs, *self._abilities[ability])
+        is_quick = len(self._kinds.counts) <= _FEW_KINDS
+        return self._surveys.keep(key, work() if is_quick else await self._session.host.call(work))
 
-    def _supports(self, device_id: str, home_of: Mapping[Value, str | None], node: Node) -> str | None:
-        for value in node.written:
-            if home_of.get(value) not in (None, device_id):
-                return f"it writes in place to a tensor on {home_of[value]}"
-        try:
-            return self._devices[device_id].supports(node)
-        except Exception as error:
-            return f"its `supports` raised {describe(error)}"
+    def survey_now(self, inputs: Inputs) -> Survey:
+        key, ability = self._key(inputs), self._ability_key(inputs)
+        known = self._abilities.use(ability) or self._abilities.keep(ability, self._ask(inputs))
+        return self._surveys.use(key) or self._surveys.keep(key, self._survey(inputs, *known))
+
+    def cut(self, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False) -> Cut:
+        """A device for each node."""
+        graph = self.graph
+        operands = {v: v.constant for v in graph.constants} | dict(
+            zip(graph.inputs, inputs.operands, strict=True)
+        )
+        holders = {value: each.device_id for value, each in operands.items() if isinstance(each, Tensor)}
+        shares = []
+        for station in map(self._session.stations.__getitem__, device_ids):
+            usage = station.device.status().memory_usage if len(device_ids) > 1 else None
+            supports = partial(_supports, station, holders)
+            shares.append(
+                Share(
+                    station.id,
+                    supports,
+                    station.limits,
+                    usage.free if usage else None,
+                    station.footprint,
+                    station.widens,
+                )
+            )
+        return cut(graph, shares, holders, favours_first)
+
+    def _ability_key(self, inputs: Inputs) -> Hashable:
+        return self.homes(inputs), self._session.version
+
+    def _key(self, inputs: Inputs) -> Hashable:
+        holders = [x.device_id if isinstance(x, Tensor) else None for x in inputs.operands]
+        return self._session.version, self.linked_on, *holders, *inputs.rows.values()
+
+    def _ask(self, inputs: Inputs) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
+        """For each device the nodes that it can neither run nor expand, and a cut that may beat them all."""
+        stations, nodes = self._session.stations, self.graph.nodes
+        holders = {v: v.constant.device_id for v in self.graph.written if isinstance(v.constant, Tensor)}
+        homes = zip(self.written_inputs, self.homes(inputs), strict=True)
+        holders |= {self.graph.inputs[at]: home for at, home in homes if home}
+        refusals = {
+            id: tuple(assign(nodes, {id: partial(_supports, station, holders)}).refused)
+            for id, station in stations.items()
+        }
+        online = [id for id, station in stations.items() if station.is_online]
+        if not self.graph.written and any(0 < len(refusals[id]) < len(nodes) for id in online):
+            with contextlib.suppress(OutOfMemoryError):
+                best = self.cut(online, inputs)
+                if len(used := dict(best.placed)) > 1 and not best.refused:
+                    return refusals, {"+".join(used): Forecast(best.expected_us, basis="their limits")}
+        return refusals, {}
+
+    def _survey(
+        self, inputs: Inputs, refusals: Mapping[str, tuple[str, ...]], joint: dict[str, Forecast]
+    ) -> Survey:
+        kinds, stations = self._kinds, self._session.stations
+        loads = {
+            widened: [load_of(node, inputs.rows, widened=widened) for node in kinds.examples]
+            for widened in {False, *(station.widens for station in stations.values())}
+        }
+        forecasts = {id: self._forecast(each, loads[each.widens], inputs) for id, each in stations.items()}
+        given = [x for x in inputs.operands if isinstance(x, Tensor)]
+        resident = Counter[str]()
+        for tensor in (*self.tensors, *given):
+            resident[tensor.device_id] += tensor.spec.nbytes
+
+        weights = [
+            (n * load.cost.operations, n * load.cost.bytes)
+            for n, load in zip(kinds.counts, loads[False], strict=True)
+        ]
+        operations, size = (_size_class(sum(pair[at] for pair in weights)) for at in range(2))
+        ranked = sorted(zip(weights, kinds.examples, strict=True), key=lambda pair: -sum(pair[0]))
+        return Survey(
+            self.name,
+            refusals,
+            resident,
+            self._wanted,
+            forecasts | joint,
+            f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
+            tuple(dict.fromkeys(_use_of(node, inputs.rows) for _, node in ranked)),
+            len(self.graph.nodes) == 1,
+        )
+
+    def _forecast(self, station: Station, loads: Sequence[Load], inputs: Inputs) -> Forecast:
+        limits, graph = station.limits, self.graph
+        run_us = limits.launch_us + sum(
+            n * load.expected_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
+        )
+        outputs = [value.spec.live(inputs.rows) for value in graph.outputs]
+        given = list(zip(inputs.operands, (spec.live(inputs.rows) for spec in inputs.specs), strict=True))
+        passed = [spec for operand, spec in given if not isinstance(operand, Tensor)]
+        away = [spec for x, spec in given if isinstance(x, Tensor) and x.device_id != station.id]
+        memory = sum(map(station.footprint, (*outputs, *away, *(() if limits.borrows else passed))))
+        if station.id not in self.linked_on:
+            lacking = [v for v in graph.constants if getattr(v.constant, "device_id", None) != station.id]
+            away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
+            scratch = self._working_bytes - sum(value.spec.nbytes for value in graph.outputs)
+            memory += sum(station.footprint(v.spec) for v in lacking) + scratch * (
+                SCRATCH_MARGIN if lacking else 1
+            )
+        copied = 0 if limits.borrows else sum(spec.nbytes for spec in (*passed, *outputs))
+        moving_us = sum(limits.hop_us + 2 * limits.copy_us(spec.nbytes) for spec in away)
+        return Forecast(
+            run_us, limits.hop_us + limits.copy_us(copied), moving_us, memory, f"{limits.source} limits"
+        )
 
 
-def estimate_us(node: Node, device: HardwareCapabilities) -> float:
-    """The least time in which the device can run the node."""
-    cost = node.brick.cost(*(Spec(spec.shape, spec.dtype) for spec in node.input_specs))
-    return cost.microseconds(
-        device.throughput or _NOMINAL_OPERATIONS_PER_S, device.bandwidth or _NOMINAL_BYTES_PER_S
-    )
+def _supports(station: Station, holders: Mapping[Value, str], node: Node) -> str | None:
+    for value in node.written:
+        if holders.get(value, station.id) != station.id:
+            return f"it writes in place to a tensor on {holders[value]}"
+    return station.supports(node)
+
+
+def _operation_of(kinds: Kinds) -> str:
+    """A name that is the same at every size and in every process: the bricks, their options and dtypes."""
+    uses = Counter[str]()
+    for node, count in zip(kinds.examples, kinds.counts, strict=True):
+        options = [
+            value for name, value in vars(node.brick).items() if isinstance(value, str) or "ax" in name
+        ]
+        dtypes = [f"{spec.dtype}/{spec.ndim}" for spec in node.input_specs]
+        uses[f"{node.brick.name}({', '.join(map(str, (*dtypes, *options)))})"] += count
+    if uses.total() == 1:
+        return next(iter(uses))[:200]
+    return f"{uses.total()} nodes {hashlib.sha256(repr(sorted(uses.items())).encode()).hexdigest()[:16]}"
+
+
+def _size_class(amount: int) -> float:
+    return round(2 * math.log2(max(amount, 1))) / 2
+
+
+def _use_of(node: Node, rows: dict[str, int]) -> BrickUse:
+    specs = node.input_specs
+    size = max((spec.live(rows).size for spec in specs), default=0)
+    return BrickUse(node.brick.name, frozenset(spec.dtype.name for spec in specs), size)

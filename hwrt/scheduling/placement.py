@@ -1,160 +1,221 @@
-"""Placement, as a pure function of the work, the devices and the config."""
+"""Placement, as a pure function of the work, the devices' state, the history and the config."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
-from pydantic import ByteSize, Field, PositiveInt, ValidationInfo, field_validator
-
-from hwrt.hardware.discovery import backend_of
-from hwrt.hardware.records import HardwareCapabilities, HardwareType, Placement, Survey
+from hwrt.hardware.records import Estimate, HardwareType, Placement, Survey
+from hwrt.scheduling.race import Outcome, Runner, race, runner
+from hwrt.scheduling.situation import Candidate, Situation
 from hwrt.values.errors import DeviceUnavailableError, UnsupportedError
-from hwrt.values.requirements import OperationRequirements
-from hwrt.values.settings import Name, Names, Section
 
 _SHOWN_NODES = 12
 
 
-class DeviceSettings(Section):
-    """The `[device]` table."""
+class Wish(NamedTuple):
+    """What the caller asks for."""
 
-    prefer: Names = ()
-    """Backends or device ids, best first."""
-    required: bool = False
-    """Whether work may run on the preferred devices only."""
-    queue_depth: PositiveInt = 64
-    memory_limit: dict[Name, Annotated[ByteSize, Field(gt=0)]] = Field(default_factory=dict)
-    """By backend or device id."""
-
-    @field_validator("required")
-    @classmethod
-    def _needs_a_preference(cls, required: bool, info: ValidationInfo) -> bool:
-        if required and info.data.get("prefer") == ():
-            raise ValueError("device.prefer names no device to require")
-        return required
+    devices: tuple[str, ...] = ()
+    fallback: bool = False
+    failed: tuple[str, ...] = ()
+    """Devices on which this call has failed already."""
 
 
-class Candidate(NamedTuple):
-    """A device that is online."""
-
-    id: str
-    hardware_type: HardwareType
-    capabilities: HardwareCapabilities
-    priority: float = 1.0
-
-    def answers_to(self, name: str) -> bool:
-        return name in (self.id, backend_of(self.id))
-
-    @property
-    def speed(self) -> tuple[bool, bool, bool]:
-        """A rank by declared traits: a GPU, then compiled programs, then vector units."""
-        features = self.capabilities.features
-        return self.hardware_type == HardwareType.GPU, "compiled" in features, "vector" in features
+def place(work: Survey, situation: Situation, wish: Wish = Wish()) -> Placement:  # noqa: B008
+    """Choose by the caller's wish, the config, support and priority, and then by expected finish."""
+    return _Decision(work, situation, wish).placement()
 
 
-@dataclass(frozen=True)
-class Situation:
-    """All that placement knows apart from the work."""
+class _Decision:
+    def __init__(self, work: Survey, situation: Situation, wish: Wish) -> None:
+        self.work, self.situation, self.wish = work, situation, wish
+        settings = situation.settings
+        self.strict = bool(wish.devices) or settings.required
+        self.bounds = wish.devices or settings.prefer
+        self.wanted = f"{'required' if self.strict else 'preferred'} by {situation.source}"
+        self.wanted = "asked for" if wish.devices else self.wanted
+        self.chosen = situation.named(self.bounds)
+        if not situation.candidates or (self.strict and not self.chosen and not wish.fallback):
+            raise DeviceUnavailableError(situation.absence(self.bounds or ("a device",), self.wanted))
 
-    candidates: Sequence[Candidate]
-    settings: DeviceSettings
-    missing: Mapping[str, str] = field(default_factory=dict)
-    """Why each unusable device or backend is so."""
-    source: str = "the config"
-    """Where `settings.prefer` was set."""
-
-    def named(self, names: Sequence[str]) -> list[Candidate]:
-        """The candidates that answer to `names`, in that order."""
-        matches = {each.id: each for name in names for each in self.candidates if each.answers_to(name)}
-        return list(matches.values())
-
-    def absence(self, names: Sequence[str], wanted: str) -> str:
-        """Say that none of `names` is here, though it was `wanted`."""
-        causes = [
-            next(
-                (why for id, why in self.missing.items() if name in (id, backend_of(id))),
-                "no such device is here",
-            )
-            for name in names
+        rules = () if wish.devices else tuple(enumerate(settings.rules, 1))
+        self.rule, self.ruled = next(
+            ((n, rule.use) for n, rule in rules if rule.use and any(map(rule.matches, work.bricks[:1]))),
+            (0, ()),
+        )
+        self.names = (*self.ruled, *self.bounds)
+        self.denials = [
+            (n, rule.deny) for n, rule in rules if rule.deny and any(map(rule.matches, work.bricks))
         ]
-        available = ", ".join(each.id for each in self.candidates) or "none"
-        cause = "; ".join(dict.fromkeys(cause.rstrip(".") for cause in causes))
-        return f"{' or '.join(names)} was {wanted}, but {cause}. Available: {available}."
-
-
-def place(work: Survey, situation: Situation, device: str | None = None, fallback: bool = False) -> Placement:
-    """Choose by the caller's wish, then the config, then support, then where the data lives, then speed."""
-    settings = situation.settings
-    names = (device,) if device else settings.prefer
-    strict = bool(device) or settings.required
-    wanted = "asked for" if device else f"{'required' if strict else 'preferred'} by {situation.source}"
-    chosen = situation.named(names)
-    if not situation.candidates or (strict and not chosen and not fallback):
-        raise DeviceUnavailableError(situation.absence(names or ("a device",), wanted))
-
-    def merits(each: Candidate) -> tuple[Any, ...]:
-        wish = next((index for index, name in enumerate(names) if each.answers_to(name)), len(names))
-        return -wish, work.resident_bytes.get(each.id, 0), each.priority, each.speed
-
-    ranked = sorted(situation.candidates, key=merits, reverse=True)
-    unmet = {each.id: _unmet(work.requirements, each.capabilities) for each in ranked}
-    objections = {each.id: unmet[each.id] or work.refusals.get(each.id, ()) for each in ranked}
-    allowed = [each for each in ranked if each in chosen] if strict and chosen else ranked
-    winner = next((each for each in allowed if not objections[each.id]), None)
-
-    if winner is None and strict and not fallback:
-        raise UnsupportedError(
-            f"{allowed[0].id} was {wanted}, but cannot run {work.name}:{listed(objections[allowed[0].id])}\n"
-            "Pass fallback=True to run the rest elsewhere."
+        self.ranked = sorted(
+            situation.candidates, key=lambda each: (self.tier(each), each.speed), reverse=True
         )
-    if winner is None:
-        order = tuple(each.id for each in ranked if not unmet[each.id])
-        if not order:
-            raise UnsupportedError(f"no device can run {work.name}:{listed([*unmet[ranked[0].id]])}")
-        lead = f"no {'chosen ' if strict else ''}device can run all of it, so each node goes to the first of"
-        reasons = [f"{id}: {_summary(objections[id])}" for id in objections if objections[id]]
-        return Placement(order, (f"{lead} {', '.join(order)} that can", *reasons), fell_back=bool(names))
+        self.runners = {each.id: runner(each.id, each, work, situation) for each in self.ranked}
+        self.bars = {each.id: self._bars(each) for each in self.ranked}
+        """Why a device may have no part in the work."""
+        self.objections = {id: bars or work.refusals.get(id, ()) for id, bars in self.bars.items()}
+        """Why it cannot have all of it."""
 
-    def verdict(loser: Candidate) -> str:
-        if objections[loser.id]:
-            return _summary(objections[loser.id])
-        return next(
-            (phrase for phrase, a, b in zip(_LOSSES, merits(winner), merits(loser), strict=True) if a != b),
-            "it ranks the same, and comes later",
+    def tier(self, device: Candidate) -> tuple[int, float]:
+        place = next((at for at, name in enumerate(self.names) if device.answers_to(name)), len(self.names))
+        return -place, device.priority
+
+    def placement(self) -> Placement:
+        allowed = [each for each in self.ranked if each in self.chosen or not (self.strict and self.chosen)]
+        reach = [each for each in (self.ranked if self.wish.fallback else allowed) if not self.bars[each.id]]
+        if len(self.wish.devices) > 1 and sum(each.id in self.work.resident_bytes for each in allowed) > 1:
+            return self._cut(reach, "its tensors are on several devices, so each node goes where its own are")
+
+        able = [each for each in allowed if not self.objections[each.id]]
+        if able and len(reach) > 1 and (shortage := self._shortage(able[0])):
+            roomy = [each for each in able if not self._shortage(each)]
+            is_wanted = self.tier(able[0]) > self.tier(reach[-1]) or able[0].hardware_type == HardwareType.GPU
+            if not self.work.is_one_brick and (is_wanted or not roomy):
+                order = [able[0], *(each for each in reach if each is not able[0])]
+                return self._cut(
+                    order, f"{able[0].id} {shortage}, so it takes what fits", favours_first=is_wanted
+                )
+            roomy = roomy or [
+                each for each in reach if not self.objections[each.id] and not self._shortage(each)
+            ]
+            if roomy:
+                self.objections |= {e.id: (f"work that {self._shortage(e)}",) for e in able if e not in roomy}
+                able = roomy
+        if able:
+            return self._whole(able)
+
+        if self.strict and not self.wish.fallback and len(reach) < 2:
+            raise UnsupportedError(
+                f"{allowed[0].id} was {self.wanted}, but cannot run {self.work.name}:"
+                f"{listed(self.objections[allowed[0].id])}\nPass fallback=True to run the rest elsewhere."
+            )
+        if not reach:
+            bars = [f"{id} cannot run {bar}" for id, each in self.bars.items() for bar in each]
+            raise UnsupportedError(f"no device can run {self.work.name}:{listed(bars)}")
+        lead = f"no {'chosen ' * self.strict}device can run all of it, so each node goes where it costs least"
+        return self._cut(reach, lead, favours_first=reach[0] in self.chosen)
+
+    def _whole(self, able: Sequence[Candidate]) -> Placement:
+        peers = {each.id: each for each in able if self.tier(each) == self.tier(able[0])}
+        runners = [self.runners[id] for id in peers]
+        if not (self.names or self.situation.is_fixed):
+            runners += self._joint_runners(self.tier(able[0]))
+        outcome = race(runners, self.work, self.situation)
+        winner = outcome.winner
+        estimates = [winner.estimate(self._why(outcome, able, len(runners)))]
+        for each in {each.id: each for each in (*runners, *self.runners.values())}.values():
+            if objections := self.objections.get(each.id):
+                estimates.append(Estimate(each.id, _summary(objections)))
+            elif each is not winner:
+                estimates.append(each.estimate(self._loss(each, outcome, each in runners)))
+        reasons = [f"{each.device_id}: {each.verdict}" for each in estimates]
+        if self.bounds and not self.chosen:
+            reasons.append(self.situation.absence(self.bounds, self.wanted))
+        # A preferred device that is absent was reported when the runtime opened.
+        is_second_choice = self.tier(winner.device)[0] < self.tier(self.ranked[0])[0]
+        fell_back = bool(self.wish.failed) or is_second_choice or (self.strict and not self.chosen)
+        return Placement(
+            tuple(winner.id.split("+")), tuple(reasons), fell_back, tuple(estimates), outcome.is_trial
         )
 
-    rival = next((each for each in ranked if each is not winner and not objections[each.id]), None)
-    if winner in chosen:
-        why = f"it was {wanted}"
-    elif rival is None:
-        why = "it alone can run all of it"
-    else:
-        differences = zip(_WINS, merits(winner), merits(rival), strict=True)
-        why = next((phrase for phrase, a, b in differences if a != b), "it comes first among equals")
-    reasons = [
-        f"{winner.id}: {why}",
-        *(f"{each.id}: {verdict(each)}" for each in ranked if each is not winner),
-    ]
-    if names and not chosen:
-        reasons.append(situation.absence(names, wanted))
-    # A preferred device that is absent was reported when the runtime opened.
-    fell_back = winner is not ranked[0] if chosen else strict
-    return Placement((winner.id,), tuple(reasons), fell_back)
+    def _joint_runners(self, tier: tuple[int, float]) -> list[Runner]:
+        usable = {each.id: each for each in self.ranked if not self.bars[each.id] and self.tier(each) >= tier}
+        joints = [(name, name.split("+")) for name in self.work.forecasts if "+" in name]
+        return [
+            runner(
+                name,
+                max(map(usable.__getitem__, ids), key=lambda each: each.queue_us),
+                self.work,
+                self.situation,
+            )
+            for name, ids in joints
+            if set(ids) <= usable.keys()
+        ]
 
+    def _why(self, outcome: Outcome, able: Sequence[Candidate], rivals: int) -> str:
+        device = outcome.winner.device
+        if any(map(device.answers_to, self.ruled)):
+            lead = f"rule {self.rule} of device.rules chose it"
+        elif device in self.chosen:
+            lead = f"it was {self.wanted}"
+        elif rivals > 1:
+            return outcome.why
+        else:
+            return "it has the highest priority" if len(able) > 1 else "it alone can run all of it"
+        return f"{lead}, and {outcome.why}" if rivals > 1 else lead
 
-# For each of a candidate's merits, how it wins and how it loses by it.
-_WINS = (
-    "it is the first choice that can run all of it",
-    "it holds the most of the data",
-    "it has the highest priority",
-    "it is the fastest kind of device that can run all of it",
-)
-_LOSSES = (
-    "another device was chosen before it",
-    "it holds less of the data",
-    "its priority is lower",
-    "it is a slower kind of device",
-)
+    def _loss(self, loser: Runner, outcome: Outcome, raced: bool) -> str:
+        winner = outcome.winner
+        if raced:
+            return (
+                outcome.loss
+                or f"it would finish in {_duration(loser.finish_us)}, not {_duration(winner.finish_us)}"
+            )
+        if self.tier(loser.device)[0] == self.tier(winner.device)[0]:
+            return "its priority is lower"
+        return "another device was chosen before it"
+
+    def _cut(self, order: Sequence[Candidate], why: str, favours_first: bool = False) -> Placement:
+        estimates = tuple(
+            Estimate(id, _summary(objections))
+            if objections
+            else self.runners[id].estimate("it may take a share")
+            for id, objections in self.objections.items()
+        )
+        reasons = [
+            f"{id}: {_summary(objections)}" for id, objections in self.objections.items() if objections
+        ]
+        ids = tuple(each.id for each in order)
+        fell_back = bool(self.wish.failed) or (bool(self.names) and (favours_first or len(self.chosen) < 2))
+        lead = f"{why}, among {', '.join(ids)}"
+        return Placement(ids, (lead, *reasons), fell_back, estimates, favours_first=favours_first)
+
+    def _shortage(self, device: Candidate) -> str | None:
+        forecast = self.work.forecasts.get(device.id)
+        if forecast is None or device.free is None or forecast.memory <= device.free:
+            return None
+        return f"needs {forecast.memory:,} bytes, with {device.free:,} free"
+
+    def _bars(self, device: Candidate) -> tuple[str, ...]:
+        if device.id in self.wish.failed:
+            return ("this call again, having just failed it",)
+        denials = [n for n, names in self.denials if any(map(device.answers_to, names))]
+        return (*(f"work that rule {n} of device.rules denies it" for n in denials), *self._unmet(device))
+
+    def _unmet(self, device: Candidate) -> list[str]:
+        """The requirements that a device is known to miss."""
+        needs, has, limits = self.work.requirements, device.capabilities, device.limits
+        speed, is_measured = needs.performance, limits.source == "measured" and not self.situation.is_fixed
+        floors = (
+            ("bytes of memory", needs.min_memory, has.memory_size),
+            ("compute units", needs.compute_units, has.compute_units),
+            (
+                "operations a second",
+                speed.min_throughput,
+                limits.throughput if is_measured else has.throughput,
+            ),
+            ("bytes a second", speed.memory_bandwidth, limits.bandwidth if is_measured else has.bandwidth),
+        )
+        ceilings: Mapping[str, tuple[float | None, float | None]] = {
+            "µs": (
+                speed.max_latency_us,
+                None if self.situation.is_fixed else self.runners[device.id].finish_us,
+            ),
+            "watts": (speed.power_limit, device.power),
+        }
+        return [
+            *(
+                f"work that needs {least:,.0f} {unit}, with {found:,.0f}"
+                for unit, least, found in floors
+                if least and found is not None and found < least
+            ),
+            *(
+                f"work that allows {most:,.0f} {unit}, with {found:,.0f}"
+                for unit, (most, found) in ceilings.items()
+                if most is not None and found is not None and found > most
+            ),
+            *(f"work that needs the dtype {name}" for name in sorted(map(str, needs.dtypes - has.dtypes))),
+            *(f"work that needs the feature {name!r}" for name in sorted(needs.capabilities - has.features)),
+        ]
 
 
 def listed(lines: Sequence[str]) -> str:
@@ -167,19 +228,5 @@ def _summary(objections: Sequence[str]) -> str:
     return f"it cannot run {objections[0]}{more}"
 
 
-def _unmet(needs: OperationRequirements, has: HardwareCapabilities) -> tuple[str, ...]:
-    """The requirements that a device is known to miss."""
-    figures = (
-        ("bytes of memory", needs.min_memory, has.memory_size),
-        ("compute units", needs.compute_units, has.compute_units),
-        ("operations a second", needs.performance.min_throughput, has.throughput),
-        ("bytes a second", needs.performance.memory_bandwidth, has.bandwidth),
-    )
-    return (
-        *(
-            f"work that needs {least:,} {unit}, with {found:,}"
-            for unit, least, found in figures
-            if least and found is not None and found < least
-        ),
-        *(f"work that needs the feature {name!r}" for name in sorted(needs.capabilities - has.features)),
-    )
+def _duration(us: float) -> str:
+    return f"{us:,.0f} µs" if us < 10_000 else f"{us / 1000:,.0f} ms"

@@ -101,7 +101,8 @@ def _attention(draw: Draw) -> Drawn:
     seen = draw.random.random(shape) < draw.one([0.02, 0.7])
     added = np.where(seen, draw.array(shape), -np.inf).astype(np.float32)
     brick = bricks.ScaledDotProductAttention(draw.one([False, True]), draw.one([None, 0.3]))
-    return brick, [q, k, v, *draw.one([[], [], [seen], [added]])]
+    masks: list[list[Array]] = [[], [], [seen], [added]]
+    return brick, [q, k, v, *draw.one(masks)]
 
 
 CASES: dict[str, Callable[[Draw], Drawn]] = {

@@ -4,6 +4,9 @@
 class HwrtError(Exception):
     """The base of every error that hwrt raises."""
 
+    device_id: str | None = None
+    """The device that it came from, if it came from one."""
+
 
 class ConfigError(HwrtError):
     """A setting is unknown or has a bad value."""
@@ -39,6 +42,10 @@ class ComputeError(BrickError):
     """A kernel or a reference failed while it ran."""
 
 
+class BrokenReferenceError(ComputeError):
+    """A brick's own `reference` failed, which is no fault of the device."""
+
+
 class AssertionFailedError(BrickError):
     """A brick's output broke one of its assertions."""
 
@@ -51,10 +58,10 @@ class AssertionFailedError(BrickError):
 
 
 class BudgetExceededError(BrickError):
-    """A run took longer than its budget, and an assertion demands that it does not."""
+    """A run took longer than its budget, and an assertion or the config demands that it does not."""
 
     def __init__(self, limit_us: float, actual_us: float) -> None:
-        super().__init__(f"assertion budget_met failed: {actual_us:.1f} µs a token, over {limit_us:g} µs")
+        super().__init__(f"assertion budget_met failed: {actual_us:.1f} µs a token, over {limit_us:.4g} µs")
         self.limit_us, self.actual_us = limit_us, actual_us
 
 
@@ -72,6 +79,14 @@ class DeviceUnavailableError(DeviceError):
 
 class DeviceLostError(DeviceError):
     """The device stopped working, and its memory is gone."""
+
+
+class DeviceHungError(DeviceLostError):
+    """The job did not end in the configured time, and its device was given up."""
+
+
+class TensorLostError(DeviceLostError):
+    """The tensor was on a device that has been lost."""
 
 
 class UnsupportedError(DeviceError):
@@ -102,6 +117,10 @@ class WrongDeviceError(HandleError):
     """The memory belongs to another device."""
 
 
+class FileFormatError(HwrtError):
+    """A file of hwrt's own cannot be read or written: it is cut short, damaged, or from a newer version."""
+
+
 class ModelError(HwrtError):
     """A model cannot be found, is damaged, or uses a setting that hwrt does not implement."""
 
@@ -114,6 +133,11 @@ def require(condition: object, message: str) -> None:
     """Raise `InvalidInputError(message)` unless `condition` holds."""
     if not condition:
         raise InvalidInputError(message)
+
+
+def locate(error: Exception, where: str) -> None:
+    """Put the place at which an error arose before its message."""
+    error.args = (f"{where}: {error}",)
 
 
 def describe(error: BaseException) -> str:

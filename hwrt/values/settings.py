@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -42,7 +42,13 @@ class Section(BaseModel):
 
 def explain(error: ValidationError, model: type[BaseModel]) -> SettingError:
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    key = tuple(part for part in fault["loc"] if isinstance(part, str))
+    # A table in a list of tables is named by its number, from 1. An item in a list of values is shown itself.
+    places = (
+        fault["loc"][:-1]
+        if fault["loc"] and not isinstance(fault["input"], dict) and isinstance(fault["loc"][-1], int)
+        else fault["loc"]
+    )
+    key = tuple(part if isinstance(part, str) else str(part + 1) for part in places)
     if fault["type"] == "extra_forbidden":
         return SettingError(key, f"is not a known key. {suggest(key[-1], _keys_at(model, key[:-1]))}")
     if fault["type"] == "missing":
@@ -61,5 +67,8 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 def _keys_at(annotation: Any, path: Key) -> Iterable[str]:
     for part in path:
         fields = getattr(annotation, "model_fields", None)
-        annotation = fields[part].annotation if fields else get_args(annotation)[-1]  # a dict's values
+        if part.isdigit() and get_origin(annotation) is tuple:
+            annotation = get_args(annotation)[0]
+        else:
+            annotation = fields[part].annotation if fields else get_args(annotation)[-1]  # a dict's values
     return getattr(annotation, "model_fields", ())

@@ -106,16 +106,18 @@ async def test_the_default_assertion_catches_a_wrong_kernel_on_a_sampled_run():
             return super().read(buffer).T
 
     x = noise(8, 8).astype(np.float16)
-    async with hwrt.Runtime(backends=[hwrt.hardware.DriverBackend("wrong", "1", Transposing)]) as rt:
+    config = hwrt.Config(checks={"shadow_rate": 0, "sample_share": 0.2})
+    async with hwrt.Runtime(config, backends=[hwrt.hardware.DriverBackend("wrong", "1", Transposing)]) as rt:
         with pytest.raises(hwrt.AssertionFailedError, match="equiv_scalar"):
-            for _ in range(128):
+            for _ in range(10_000):
                 await rt.run(bricks.MatMul(), x, x, device="wrong")
 
 
-async def test_a_reference_that_is_touchy_in_float32_is_not_held_against_itself(rt):
+async def test_a_reference_that_is_touchy_in_float32_is_not_held_against_itself():
     @dataclass(frozen=True)
     class Touchy(Cube):
         def reference(self, x):
             return np.sin(1e5 * x)
 
-    assert len({(await rt.run(Touchy(), noise(9))).output.tobytes() for _ in range(130)}) == 1
+    async with hwrt.Runtime(hwrt.Config(checks={"assertions": "always"})) as rt:
+        assert (await rt.run(Touchy(), noise(9))).output.tolist() == np.sin(1e5 * noise(9)).tolist()

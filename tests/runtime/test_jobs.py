@@ -104,7 +104,7 @@ async def test_the_queue_is_bounded_and_waiting_holds_no_thread():
         threads = threading.active_count()
         jobs = [await rt.start(bricks.Silu(), noise(3), device="simd") for _ in range(100)]
         await anyio.sleep(0.05)
-        assert rt.device("simd")._worker.pending == 4
+        assert len(rt.device("simd")._worker.calls) == 4
         assert threading.active_count() <= threads
         assert (await rt.run(bricks.Silu(), noise(3), device="cpu")).device_id == "cpu:0"
         gate.opened.set()

@@ -4,7 +4,10 @@ import pytest
 import hwrt
 from hwrt import bricks
 from hwrt.hardware import HardwareCapabilities, HardwareType, OperationRequirements, Survey
-from hwrt.scheduling.placement import Candidate, DeviceSettings, Situation, place
+from hwrt.scheduling.placement import place
+from hwrt.scheduling.scheduler import wish_for
+from hwrt.scheduling.settings import DeviceSettings
+from hwrt.scheduling.situation import Candidate, Situation
 from support import noise
 from support.bricks import Cube, MultiplyAdd
 
@@ -17,12 +20,12 @@ DEVICES = [
 NO_GPU = {"gpu:0": ("a node",), "gpu:1": ("a node",)}
 
 
-def decide(settings=None, refusals=None, resident=None, needs=None, **wish):
+def decide(settings=None, refusals=None, resident=None, needs=None, device=None, fallback=False):
     survey = Survey("work", refusals or {}, resident or {}, needs or OperationRequirements())
     return place(
         survey,
         Situation(DEVICES, DeviceSettings(**settings or {}), {"npu": "its driver is missing"}, "a.toml"),
-        **wish,
+        wish_for(device, fallback),
     )
 
 
@@ -70,9 +73,9 @@ def test_placement_gives_its_choice_with_a_reason(case, devices, reason, fell_ba
 
 def test_each_loser_is_told_why():
     assert decide(refusals={"gpu:0": ("x", "y")}).reasons[1:] == (
-        "gpu:0: it cannot run x (and 1 more)",
         "fast:0: it is a slower kind of device",
         "slow:0: it is a slower kind of device",
+        "gpu:0: it cannot run x (and 1 more)",
     )
 
 
@@ -84,7 +87,7 @@ def test_a_required_device_is_strict():
         == "npu was required by a.toml, but its driver is missing. Available: slow:0, fast:0, gpu:0, gpu:1."
     )
     with pytest.raises(hwrt.UnsupportedError, match="a node"):
-        decide({"prefer": ["gpu"], "required": True}, NO_GPU)
+        decide({"prefer": ["gpu:0"], "required": True}, NO_GPU)
 
 
 async def test_work_goes_whole_to_the_fastest_device_that_can_run_it(rt):

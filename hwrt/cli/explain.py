@@ -1,0 +1,94 @@
+"""`hwrt explain`."""
+
+import ast
+import contextlib
+import re
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+import hwrt
+from hwrt.bricks import require
+from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, brick_named
+from hwrt.cli.output import show, show_json, show_table
+from hwrt.cli.running import several, with_runtime
+from hwrt.values.errors import describe
+
+
+def explain(
+    work: Annotated[
+        str, Argument(metavar="BRICK|MODEL", help="A brick's name, or a model as `run` takes it.")
+    ],
+    shapes: Annotated[
+        list[str] | None, Argument(help="A brick's inputs, such as 512x64 or 512x64:float16.")
+    ] = None,
+    options: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="A brick's parameter.")
+    ] = None,
+    runs: Annotated[int, Option(min=0, help="First run the brick this often, so that it has a history.")] = 0,
+    device: Device = None,
+    weights: Weights = None,
+    context: Context = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Say where a brick or a model would run, with each candidate's estimate and why it won or lost."""
+    require(
+        shapes or not hasattr(hwrt.bricks, work), f"{work} needs the shapes of its inputs, such as 512x64"
+    )
+
+    async def place(rt: hwrt.Runtime) -> hwrt.Placement:
+        if not shapes:
+            placement: hwrt.Placement = await hwrt.llm.place(
+                rt, work, weights=weights, device=several(device), context=context
+            )
+            return placement
+        brick, specs = _brick(work, options or []), list(map(_spec, shapes))
+        arrays = [hwrt.convert(np.zeros(spec.shape, np.float32), spec.dtype) for spec in specs if runs]
+        for _ in range(runs):
+            await rt.run(brick, *arrays, device=several(device))
+        return await rt.place(brick, *specs, device=several(device))
+
+    placement = with_runtime(place, config)
+    if json:
+        candidates = [asdict(each) | {"finish_us": each.finish_us} for each in placement.candidates]
+        show_json({"devices": placement.devices, "reasons": placement.reasons, "candidates": candidates})
+        return
+    show(f"{work} would run on {' and '.join(placement.devices)}.")
+    rows = [
+        (
+            each.device_id,
+            each.source or "-",
+            *(
+                f"{us:,.0f}" if each.run_us is not None and us is not None else "-"
+                for us in (each.queue_us, each.transfer_us, each.run_us, each.finish_us)
+            ),
+        )
+        for each in placement.candidates
+    ]
+    show_table(
+        ("candidate", "estimate from", "queue µs", "transfer µs", "run µs", "finish µs"), rows, figures=4
+    )
+    show(str(placement))
+
+
+def _spec(text: str) -> hwrt.Spec:
+    shape, _, dtype = text.lower().partition(":")
+    require(
+        re.fullmatch(r"(\d{1,12}([x×,]\d{1,12})*)?", shape), f"{text!r} is not a shape such as 512x64:float16"
+    )
+    return hwrt.Spec(map(int, re.findall(r"\d+", shape)), dtype or "float32")
+
+
+def _brick(name: str, options: list[str]) -> hwrt.Brick:
+    parameters: dict[str, Any] = {}
+    for key, _, text in (option.partition("=") for option in options):
+        parameters[key] = text
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            parameters[key] = ast.literal_eval(text.capitalize() if text.isalpha() else text)
+    try:
+        return brick_named(name)(**parameters)
+    except TypeError as error:
+        raise hwrt.InvalidInputError(f"{describe(error)}. Give parameters with --set NAME=VALUE") from None

@@ -1,0 +1,165 @@
+"""`hwrt parity`, `hwrt profile` and `hwrt top`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+import hwrt
+from hwrt.bricks import require
+from hwrt.cli.options import ConfigFile, Device, Json, ModelName, Weights
+from hwrt.cli.output import note, show, show_json, show_table
+from hwrt.cli.running import UNCHECKED, load, with_runtime
+
+if TYPE_CHECKING:
+    from hwrt.llm import Model
+    from hwrt.observe import BrickTracer, Profile
+
+_PARITY_TOKENS = 40
+"""More than a page of the KV cache."""
+
+
+def parity(
+    model: ModelName,
+    device: Annotated[
+        list[str] | None,
+        Option(help="Give it twice. Default: the automatic one, then one that runs the references."),
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The text to run. Default: 40 fixed tokens.")] = None,
+    decode: Annotated[int, Option(min=0, help="How many of its last tokens pass one at a time.")] = 2,
+    tolerance: Annotated[
+        float | None, Option(help="The relative distance that counts as drift. Default: 0.14.")
+    ] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Store the first device's trace.")] = None,
+    against: Annotated[
+        Path | None, Option(metavar="FILE", help="A stored trace, as the second device.")
+    ] = None,
+    weights: Weights = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Name the first step at which two devices part. Exits with 1 if there is one."""
+    from hwrt.observe import BrickTracer, trace_model
+    from hwrt.observe.parity import DRIFT
+
+    names = [name for each in device or () for name in each.replace(",", " ").split()]
+    require(len(names) + bool(against) <= 2, "parity compares two devices, or one with a stored trace")
+    stored = [BrickTracer.load(against)] if against else []
+
+    async def trace_on(rt: hwrt.Runtime, name: str | None) -> tuple[str, "BrickTracer"]:
+        room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
+        loaded = await load(rt, model, name, weights=weights, cache_tokens=room)
+        note(f"Tracing on {loaded.device_id}")
+        tracer = await trace_model(
+            rt, loaded, _tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
+        )
+        await loaded.close()
+        return loaded.device_id, tracer
+
+    async def trace_both(rt: hwrt.Runtime) -> list[tuple[str, "BrickTracer"]]:
+        for name in names:
+            rt.device(name)
+        traces = [await trace_on(rt, next(iter(names), None))]
+        if save:
+            traces[0][1].save(save)
+        if len(names) == 2 or not (against or save):
+            others = [each for each in rt.devices if each.device_id != traces[0][0]]
+            require(others or len(names) == 2, f"there is no device to compare {traces[0][0]} with")
+            others.sort(key=lambda each: "reference" not in each.capabilities.features)
+            traces.append(await trace_on(rt, names[1] if len(names) == 2 else others[0].device_id))
+        return traces
+
+    traces = [*with_runtime(trace_both, config, **UNCHECKED), *((str(against), each) for each in stored)]
+    (a, first), (b, second) = traces[0], traces[-1]  # A trace by itself still shows a step that is wrong.
+    comparison = BrickTracer.compare(first, second, DRIFT if tolerance is None else tolerance)
+    if json:
+        diffs = [asdict(diff) for diff in comparison.diffs]
+        show_json({"a": a, "b": b, **asdict(comparison), "first_divergence": next(iter(diffs), None)})
+    else:
+        show(
+            f"a is {a}, and b is {b}.\n{comparison}"
+            if len(traces) > 1
+            else f"{a}, against the references: {comparison}"
+        )
+    if not comparison.is_equivalent():
+        raise Exit(1)
+
+
+def profile(
+    model: ModelName,
+    prompt: Annotated[int, Option(min=1, help="Tokens to prefill.")] = 128,
+    generate: Annotated[int, Option(min=0, help="Tokens to decode. With 0, the prefill is profiled.")] = 32,
+    every: Annotated[bool, Option("--all", help="List each layer's steps, not their sums.")] = False,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON trace for Perfetto.")] = None,
+    device: Device = None,
+    weights: Weights = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Time each brick of a model against its budget and its device's limit, and name the bottleneck."""
+    from hwrt.observe import Profile
+    from hwrt.observe.profiling import HEADINGS
+
+    async def measure(rt: hwrt.Runtime) -> "Profile":
+        loaded = await load(rt, model, device, weights=weights, cache_tokens=prompt + generate)
+        tokens, result = _tokens(loaded, prompt + generate), Profile(generate or 1000)
+        require(len(tokens) == prompt + generate, f"{loaded.name} has a context of {loaded.context:,} tokens")
+        with loaded.program.attach(result):
+            await loaded.next_logprobs(tokens[:4], decoded=2)
+            result.clear()
+            for _ in range(1 if generate else 3):
+                await loaded.next_logprobs(tokens, decoded=generate)
+        return result
+
+    result = with_runtime(measure, config, **UNCHECKED)
+    if trace:
+        result.export(trace)
+    if json:
+
+        def row(step: Any) -> dict[str, Any]:
+            return asdict(step) | {"gap": step.gap, "limit_fraction": step.limit_fraction}
+
+        show_json(
+            {"runs": len(result), "steps": list(map(row, result.steps)), "bottleneck": row(result.bottleneck)}
+        )
+    else:
+        steps = result.steps if every else result.folded
+        show_table(
+            HEADINGS, [step.cells() for step in steps], figures=5, styles=[step.status for step in steps]
+        )
+        total_ms = sum(step.measured_us for step in steps) / 1000
+        show(f"One {'decode' if generate else 'prefill'} pass takes {total_ms:,.2f} ms. {result.verdict()}")
+
+
+def top(
+    model: ModelName,
+    streams: Annotated[int, Option(min=1, max=64, help="Generations that run together.")] = 1,
+    seconds: Annotated[
+        float | None, Option(min=0, help="End after this long. Default: at the key q.")
+    ] = None,
+    screenshot: Annotated[Path | None, Option(metavar="FILE", help="Save the last view as SVG.")] = None,
+    device: Device = None,
+    weights: Weights = None,
+    config: ConfigFile = None,
+) -> None:
+    """Watch the devices, and the bricks against their budgets, while a model generates."""
+    try:
+        from hwrt.cli.top import ANSWER_TOKENS, PROMPT_TOKENS, watch
+    except ModuleNotFoundError as error:
+        raise hwrt.MissingExtraError("viz", error.name) from error
+
+    async def main(rt: hwrt.Runtime) -> None:
+        loaded = await load(
+            rt, model, device, weights=weights, cache_tokens=streams * (PROMPT_TOKENS + ANSWER_TOKENS)
+        )
+        await watch(
+            rt, loaded, _tokens(loaded, PROMPT_TOKENS)[: loaded.context // 2], streams, seconds, screenshot
+        )
+
+    with_runtime(main, config)
+
+
+def _tokens(model: "Model", count: int) -> list[int]:
+    """The same on every machine, and for a model without a tokenizer."""
+    return [(7919 * at + 257) % model.vocab_size for at in range(min(count, model.context))]

@@ -1,0 +1,65 @@
+"""Whether an allocation fits: under the device's limit, and for host memory in what the machine has left."""
+
+import weakref
+from typing import Any
+
+from hwrt.hardware.allocations import Allocations
+from hwrt.hardware.driver import Driver
+from hwrt.hardware.host import host_available
+from hwrt.hardware.records import HardwareConfig, MemoryUsage
+from hwrt.values.errors import OutOfMemoryError
+from hwrt.values.memory import MemoryType
+
+_ASKED_FROM = 16 << 20
+"""The kernel is asked what is left each time that about this much has been allocated."""
+_KEPT_FREE = 128 << 20
+
+_on_host: "weakref.WeakSet[Quota]" = weakref.WeakSet()
+
+
+class Quota:
+    def __init__(self, driver: Driver[Any], config: HardwareConfig, allocations: Allocations[Any]) -> None:
+        size = driver.capabilities.memory_size
+        self.limit = config.memory_limit or (size and size // config.processes)
+        self.driver, self._device_id, self._allocations = driver, config.device_id, allocations
+        self._unasked = 0
+        if driver.memory_type is MemoryType.HOST:
+            _on_host.add(self)
+
+    def usage(self, sensed: MemoryUsage | None) -> MemoryUsage:
+        """Our own use against our limit. Less is free if others use the device, or the host."""
+        used, pooled = self._allocations.used, self.driver.pooled_bytes()
+        beside_others = self._host_room() if sensed is None else sensed.free
+        bounds = (self.limit and self.limit - used, None if beside_others is None else beside_others + pooled)
+        free = min((bound for bound in bounds if bound is not None), default=None)
+        return MemoryUsage(self.limit, used, free, pooled / max(used + pooled, 1), pooled)
+
+    def require(self, size: int, passing: int = 0) -> None:
+        """Make room for `size` bytes, or raise. `passing` more may be taken for a moment, uncounted."""
+        used = self._allocations.used
+        if self.limit is not None and used + size + self.driver.pooled_bytes() > self.limit:
+            self.driver.trim()
+            if used + size > self.limit:
+                raise OutOfMemoryError(
+                    f"{self._device_id} needs {size:,} more bytes, "
+                    f"but {used:,} of its {self.limit:,} are in use"
+                )
+        self._unasked += size + passing
+        if self._unasked >= _ASKED_FROM:
+            self._unasked = 0
+            self._require_host_room(size + passing)
+
+    def _require_host_room(self, size: int) -> None:
+        if (room := self._host_room()) is not None and size > room:
+            self.driver.trim()
+            if (room := self._host_room()) is not None and size > room:
+                raise OutOfMemoryError(
+                    f"{self._device_id} needs {size:,} more bytes, but the host has {room:,} to spare, "
+                    f"with {self._allocations.used:,} in use on this device"
+                )
+
+    def _host_room(self) -> int | None:
+        if self not in _on_host:
+            return None
+        available = host_available(sum(each._allocations.used for each in list(_on_host)))
+        return None if available is None else max(available - _KEPT_FREE, 0)

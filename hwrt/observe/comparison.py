@@ -1,0 +1,143 @@
+"""Where two traces part."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hwrt.observe.events import TraceEvent, relative_distance
+
+LEAST_COSINE = 0.99
+_SHOWN = 8
+
+_Key = tuple[str, int, int]
+
+
+@dataclass(frozen=True)
+class TraceDiff:
+    """A step at which two traces do not match. A figure that one side lacks is NaN."""
+
+    name: str
+    position: int
+    reason: str
+    verdict: Literal["wrong", "drift", "unknown"] = "unknown"
+    """Whether the step is wrong by itself, or right on both sides for inputs that differ already."""
+    wrong_on: tuple[str, ...] = ()
+    norm_a: float = math.nan
+    norm_b: float = math.nan
+    distance: float = math.nan
+    """Between the two arrays, over the larger norm."""
+    cosine: float = math.nan
+    head_a: tuple[float, ...] = ()
+    head_b: tuple[float, ...] = ()
+
+    @property
+    def relative_difference(self) -> float:
+        """Of the norms."""
+        return abs(self.norm_a - self.norm_b) / (max(self.norm_a, self.norm_b) or 1.0)
+
+    def __str__(self) -> str:
+        verdict = {
+            "wrong": f"is wrong by itself on {' and '.join(self.wrong_on)}",
+            "drift": "only inherits drift, as each side is right for its own inputs",
+            "unknown": "differs",
+        }[self.verdict]
+        return f"{self.name} at position {self.position} {verdict}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class TraceComparison:
+    diffs: tuple[TraceDiff, ...]
+    """In the order of execution."""
+    steps: int
+    tolerance: float
+    largest_distance: float = 0.0
+
+    def first_divergence(self) -> TraceDiff | None:
+        return self.diffs[0] if self.diffs else None
+
+    def is_equivalent(self) -> bool:
+        return not self.diffs
+
+    def summary(self) -> str:
+        if not self.diffs:
+            return f"All {self.steps:,} steps match. The largest distance is {self.largest_distance:.2g}."
+        return f"{len(self.diffs):,} of {self.steps:,} steps do not match. The first: {self.diffs[0]}"
+
+    def __str__(self) -> str:
+        lines, first = [self.summary()], self.first_divergence()
+        if first is not None:
+            for side, norm, head in (("a", first.norm_a, first.head_a), ("b", first.norm_b, first.head_b)):
+                lines += [f"  {side}: norm {norm:.6g}, starting {' '.join(f'{x:.5g}' for x in head)}"] * bool(
+                    head
+                )
+            later = sorted(self.diffs[1:], key=lambda diff: diff.verdict != "wrong")[:_SHOWN]
+            lines += ["Later:"] * bool(later) + [f"  {diff}" for diff in later]
+        return "\n".join(lines)
+
+
+def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) -> TraceComparison:
+    first, second = _keyed(a), _keyed(b)
+    if not (first or second):
+        return TraceComparison((TraceDiff("(no step)", 0, "both traces are empty"),), 0, tolerance)
+    diffs, largest, keys = [], 0.0, _merged(list(first), list(second))
+    for key in keys:
+        diff = _compare(first.get(key), second.get(key), key, tolerance)
+        if diff.reason:
+            diffs.append(diff)
+        largest = max(largest, diff.distance)
+    return TraceComparison(tuple(diffs), len(keys), tolerance, largest)
+
+
+def _keyed(events: Sequence[TraceEvent]) -> dict[_Key, TraceEvent]:
+    """A name that is logged twice at one position pairs first with first."""
+    keyed, seen = {}, Counter[tuple[str, int]]()
+    for event in events:
+        seen[event.name, event.position] += 1
+        keyed[event.name, event.position, seen[event.name, event.position]] = event
+    return keyed
+
+
+def _merged(first: list[_Key], second: list[_Key]) -> list[_Key]:
+    """The first's order. A step that only the second has follows the one before it there."""
+    places, last = {key: (at, 0) for at, key in enumerate(first)}, -1
+    for at, key in enumerate(second, 1):
+        last = places.setdefault(key, (last, at))[0]
+    return sorted(places, key=places.__getitem__)
+
+
+def _compare(a: TraceEvent | None, b: TraceEvent | None, key: _Key, tolerance: float) -> TraceDiff:
+    """With no reason if the two match."""
+    distance = cosine = math.nan
+    if a is None or b is None:
+        reason = f"the {'first' if a is None else 'second'} trace lacks it"
+    elif a.shape != b.shape:
+        reason = f"the shapes are {a.shape} and {b.shape}"
+    elif a.nans or b.nans:
+        reason = f"they hold {a.nans:,} and {b.nans:,} NaNs"
+    elif a.infinities != b.infinities:
+        reason = "their infinities differ"
+    else:
+        distance = relative_distance(a, b)
+        ratio = min(a.l2_norm, b.l2_norm) / (max(a.l2_norm, b.l2_norm) or 1.0)
+        cosine = max(min((1 + ratio**2 - distance**2) / (2 * ratio), 1), -1) if ratio else float(not distance)
+        is_close = distance <= tolerance and cosine >= LEAST_COSINE
+        reason = "" if is_close else f"the relative distance is {distance:.2g}, and the cosine {cosine:.4f}"
+
+    faults = {
+        each.device_id or side: each.fault for side, each in (("a", a), ("b", b)) if each and each.fault
+    }
+    is_checked = bool(a and b and a.is_checked and b.is_checked)
+    return TraceDiff(
+        *key[:2],
+        reason=next(iter(faults.values()), reason),
+        verdict="wrong" if faults else "drift" if is_checked else "unknown",
+        wrong_on=tuple(faults),
+        norm_a=a.l2_norm if a else math.nan,
+        norm_b=b.l2_norm if b else math.nan,
+        distance=distance,
+        cosine=cosine,
+        head_a=a.head if a else (),
+        head_b=b.head if b else (),
+    )

@@ -1,0 +1,85 @@
+"""Run the same work on two devices, and name the first step at which they part."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hwrt.observe.comparison import TraceComparison
+from hwrt.observe.events import numbers_of, relative_distance, summarize
+from hwrt.observe.tracer import BrickTracer
+from hwrt.runtime.program import Program
+from hwrt.runtime.runtime import Runtime
+from hwrt.values.errors import require
+
+if TYPE_CHECKING:
+    from hwrt.llm import Model
+    from hwrt.llm.model import Prompt
+
+DRIFT = 0.14
+"""The distance at which the cosine falls to 0.99. A fault is found by recomputing, however small it is."""
+WHOLE = "(the whole program)"
+_SAME_DEVICE = 0.01
+
+
+async def parity(
+    rt: Runtime,
+    work: Callable[..., Any] | Program,
+    *inputs: Any,
+    devices: Sequence[str],
+    tolerance: float = DRIFT,
+) -> TraceComparison:
+    """Compare a brick, a function or a program on two devices. It runs twice on each."""
+    require(not isinstance(devices, str) and len(devices) == 2, f"parity takes two devices, not {devices!r}")
+    program = work if isinstance(work, Program) else await rt.capture(work, *inputs, device=devices[0])
+
+    async def trace_on(device: str) -> BrickTracer:
+        async def run() -> Any:
+            return (await rt.run(program, *inputs, device=device, fallback=False)).output
+
+        return await _trace(rt, program, run, rt.device(device).device_id)
+
+    return BrickTracer.compare(await trace_on(devices[0]), await trace_on(devices[1]), tolerance)
+
+
+async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
+    """A checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's would."""
+    return await _trace(
+        rt, model.program, lambda: model.next_logprobs(prompt, decoded=decoded), model.device_id
+    )
+
+
+async def _trace(
+    rt: Runtime, program: Program, run: Callable[[], Awaitable[Any]], device_id: str
+) -> BrickTracer:
+    """A traced run is cut into steps, which hides a fault in fusing them or in reusing their memory. So
+    the work runs once more as it usually does, and must give the same."""
+    tracer = BrickTracer(check=True)
+    with program.attach(tracer):
+        stepwise = await run()
+    whole = await run()
+
+    def conclude() -> None:
+        for pair in zip(_leaves(stepwise), _leaves(whole), strict=True):
+            apart, together = (summarize(WHOLE, tracer.position - 1, numbers_of(each), True) for each in pair)
+            distance, fault = relative_distance(apart, together), None
+            if distance > _SAME_DEVICE or (apart.nans, apart.infinities) != (
+                together.nans,
+                together.infinities,
+            ):
+                fault = (
+                    f"its output is a relative distance of {distance:.2g} from that of its steps, run apart"
+                )
+            tracer.events.append(
+                replace(together, device_id=device_id, is_checked=True, fault=fault, values=None)
+            )
+
+    await rt.to_thread(conclude)
+    return tracer
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping | tuple | list):
+        return [
+            leaf for each in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in _leaves(each)
+        ]
+    return [] if tree is None else [tree]

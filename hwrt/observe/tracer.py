@@ -1,0 +1,140 @@
+"""A record of each step's values, which can be stored and compared."""
+
+import math
+import os
+import weakref
+import zlib
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from hwrt.bricks.assertions import equiv_scalar
+from hwrt.observe.comparison import TraceComparison, compare
+from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
+from hwrt.runtime.observer import Observer, Step
+from hwrt.runtime.shadow import disagreement
+from hwrt.values.archive import read_archive, write_archive
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import require
+from hwrt.values.memory import Tensor
+
+FORMAT = 1
+MAX_EVENTS = 500_000
+
+
+class BrickTracer(Observer):
+    """Call `log` by hand, or pass it to `program.attach`, where each run takes the next position.
+
+    A `verbose` tracer keeps all values. With `check`, each step of a program is also recomputed from its
+    own inputs, which is what tells a wrong step from one that inherits drift.
+    """
+
+    def __init__(self, verbose: bool = False, *, check: bool = False) -> None:
+        self.verbose, self.sees = verbose, "inputs" if check else "outputs"
+        self.events: list[TraceEvent] = []
+        self.position = 0
+        self._written = weakref.WeakKeyDictionary[Tensor, tuple[str, int]]()
+
+    def __repr__(self) -> str:
+        return f"<tracer with {len(self.events):,} events>"
+
+    def log(self, name: str, tensor: Any) -> TraceEvent:
+        """Add an event at the present `position`."""
+        require(isinstance(name, str), f"a step's name is text, not {name!r}")
+        require(hasattr(self.position, "__index__"), f"position must be an integer, not {self.position!r}")
+        return self._add(summarize(name, int(self.position), numbers_of(tensor), self.verbose))
+
+    def clear(self) -> None:
+        self.events, self.position = [], 0
+
+    @staticmethod
+    def compare(a: "BrickTracer", b: "BrickTracer", tolerance: float = 0.01) -> TraceComparison:
+        """Steps match if their relative distance is within `tolerance`, and their cosine at least 0.99."""
+        require(
+            isinstance(a, BrickTracer) and isinstance(b, BrickTracer),
+            f"compare takes two tracers, not {a!r} and {b!r}",
+        )
+        require(
+            isinstance(tolerance, Real) and 0 <= tolerance < math.inf,
+            f"tolerance {tolerance!r} must be finite and ≥ 0",
+        )
+        return compare(a.events, b.events, tolerance)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        events, arrays = [], list[Array]()
+        for event in self.events:
+            events.append(vars(event) | {"values": None if event.values is None else len(arrays)})
+            arrays += [] if event.values is None else [event.values.astype("<f8").view(np.uint8)]
+        write_archive(Path(path), "trace", FORMAT, {"events": events, "position": int(self.position)}, arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "BrickTracer":
+        """Raises `FileFormatError` if the file is cut short, damaged, or of a newer format."""
+
+        def build(header: dict[str, Any], arrays: list[Array]) -> BrickTracer:
+            tracer = cls(verbose=bool(arrays))
+            tracer.position = int(header["position"])
+            for event in TypeAdapter(list[TraceEvent]).validate_python(header["events"]):
+                require(
+                    len(event.sketch) == PROJECTIONS * BUCKETS, f"the sketch of {event.name} is incomplete"
+                )
+                values = (
+                    None if event.values is None else arrays[event.values].view("<f8").reshape(event.length)
+                )
+                tracer.events.append(replace(event, values=values))
+            return tracer
+
+        return read_archive(Path(path), "trace", FORMAT, build)
+
+    def begin_run(self) -> int:
+        self._written.clear()  # Between two runs, the caller may write what it likes.
+        self.position += 1
+        return self.position - 1
+
+    def on_step(self, step: Step) -> None:
+        """A step with several results is logged as all their values in a row."""
+        parts = [numbers_of(each) for each in step.evidence.results]
+        values = (
+            parts[0]
+            if len(parts) == 1
+            else np.concatenate([np.empty(0), *(each.reshape(-1) for each in parts)])
+        )
+        is_checked = self.sees == "inputs"
+        event = summarize(step.name, step.position, values, self.verbose)
+        self._add(
+            replace(
+                event,
+                device_id=step.device_id,
+                is_checked=is_checked,
+                fault=self._fault(step) if is_checked else None,
+            )
+        )
+
+    def _add(self, event: TraceEvent) -> TraceEvent:
+        require(
+            len(self.events) < MAX_EVENTS,
+            f"a trace holds at most {MAX_EVENTS:,} events. Save it, and clear it",
+        )
+        self.events.append(event)
+        return event
+
+    def _fault(self, step: Step) -> str | None:
+        """The step disagrees with its reference, or reads a cache that is not as it was last written."""
+        node, evidence = step.node, step.evidence
+        failure = disagreement(equiv_scalar(), evidence)
+        fault = (
+            f"at index {failure.index} it gives {failure.found}, not {failure.expected}" if failure else None
+        )
+        for value, array in zip(node.inputs, evidence.inputs, strict=True):
+            if isinstance(value.constant, Tensor) and value.constant in self._written:
+                writer, checksum = self._written[value.constant]
+                if checksum != zlib.crc32(array.tobytes()):
+                    fault = fault or f"its {value.spec} is not what {writer} left there"
+        for value, array in zip(node.written, evidence.written, strict=True):
+            if isinstance(value.constant, Tensor):
+                self._written[value.constant] = step.name, zlib.crc32(array.tobytes())
+        return fault

@@ -1,0 +1,53 @@
+"""The host arrays that a traced function closed over, as they were when the program first met them."""
+
+import weakref
+import zlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from hwrt.graph.tracing import array_identity
+from hwrt.runtime.scope import Origin
+from hwrt.runtime.session import Session
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import TensorLostError
+from hwrt.values.memory import Tensor
+
+
+@dataclass(eq=False)
+class Snapshot:
+    array: Array
+    """Held so that no other array can take its address, and to copy it again if its device is lost."""
+    checksum: int
+    tensor: Tensor | None = None
+
+
+class Snapshots:
+    """A program's plans share them, and the last plan that uses one frees it."""
+
+    def __init__(self, session: Session, program: str) -> None:
+        self._session, self._origin = session, Origin(f"a constant of the program {program}")
+        self._known = weakref.WeakValueDictionary[Hashable, Snapshot]()
+
+    async def take(self, array: Array, device_id: str) -> tuple[Snapshot, Tensor]:
+        session, key = self._session, array_identity(array)
+        snapshot = self._known.get(key)
+        if snapshot and snapshot.tensor and not session.stations[snapshot.tensor.device_id].is_lost:
+            return snapshot, snapshot.tensor
+        plain = await session.tensors.plain(array)
+        checksum = await session.host.call(lambda: zlib.crc32(plain.reshape(-1).view(np.uint8).data))
+        if snapshot and snapshot.checksum != checksum:
+            raise TensorLostError(
+                f"{self._origin.made_at} was lost with its device, and the array has changed since it was "
+                "captured. Capture the function again"
+            )
+        tensor = await session.tensors.put(plain, device_id, self._origin)
+        snapshot = self._known.setdefault(key, Snapshot(array, checksum))
+        snapshot.tensor = tensor
+        return snapshot, tensor
+
+    def forget_tensors(self) -> None:
+        """After a device's reset."""
+        for snapshot in self._known.values():
+            snapshot.tensor = None

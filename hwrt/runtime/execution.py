@@ -1,0 +1,227 @@
+"""One call of a program, from its placement to its result, on as many devices as that takes."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hwrt.bricks.budget import TokenBudget
+from hwrt.hardware.records import Survey
+from hwrt.runtime.blame import is_callers_fault
+from hwrt.runtime.claims import Claim
+from hwrt.runtime.inspection import Inspection
+from hwrt.runtime.options import Options
+from hwrt.runtime.plan import Linked
+from hwrt.runtime.replay import Replay
+from hwrt.runtime.result import TokenResult
+from hwrt.runtime.scope import Origin
+from hwrt.runtime.shortcut import Shortcut, likeness
+from hwrt.runtime.signature import Inputs
+from hwrt.scheduling.history import FAST_SAMPLE, FAST_US, KindHistory
+from hwrt.stations.lane import Urgency
+from hwrt.stations.station import Station
+from hwrt.values.errors import (
+    BrokenReferenceError,
+    ComputeError,
+    DeviceError,
+    DeviceHungError,
+    HwrtError,
+    UseAfterResetError,
+)
+
+if TYPE_CHECKING:
+    from hwrt.runtime.program import Entry, Program
+
+logger = logging.getLogger("hwrt")
+
+_arrivals = itertools.count()
+
+
+class Execution:
+    """Making one places the call, and counts it in its device's queue. `run` must then be awaited."""
+
+    def __init__(
+        self,
+        program: "Program",
+        entry: "Entry",
+        inputs: Inputs,
+        survey: Survey,
+        options: Options,
+        claim: Claim,
+        called_at: float,
+    ) -> None:
+        self._program, self._entry, self._inputs, self._survey = program, entry, inputs, survey
+        self._options, self._claim, self._wish = options, claim, options.wish(program._defaults)
+        self._session = session = program._session
+        self._keep = Origin.of_caller(session.tensors) if options.keep else None
+        deadline = math.inf if options.deadline is None else called_at + options.deadline
+        self._urgency = Urgency(options.priority, deadline, next(_arrivals))
+        self._booked: list[tuple[Station, float]] = []
+        self._is_recorded = True
+        self._place()
+        self._placed_at = session.loop.now()
+
+    async def run(self, on_start: Callable[[], None]) -> TokenResult:
+        try:
+            async with self._claim:
+                result = await self._run_somewhere(on_start)
+        except Exception as error:
+            self._session.scheduler.record_failure(self.placement)
+            self._trace(None, error)
+            raise
+        finally:
+            self._release()
+        self._trace(result, None)
+        return result
+
+    def _place(self) -> None:
+        session, priority = self._session, self._urgency.priority
+        self.placement = placement = session.scheduler.schedule(lambda: self._survey, self._wish, priority)
+        expected_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
+        self._release()
+        self._is_alone = True
+        for station in map(session.stations.__getitem__, placement.devices):
+            self._is_alone &= not station.lane.jobs
+            self._booked.append((station, max(expected_us / len(placement.devices), 1.0)))
+            station.lane.book(priority, 1, self._booked[-1][1])
+
+    def _release(self) -> None:
+        while self._booked:
+            station, us = self._booked.pop()
+            station.lane.book(self._urgency.priority, -1, -us)
+
+    async def _run_somewhere(self, on_start: Callable[[], None]) -> TokenResult:
+        is_rebuilt = False
+        while True:
+            try:
+                return await self._attempt(on_start)
+            except UseAfterResetError:
+                # What the program made for itself can be made again. A caller's stale tensor fails twice.
+                await self._program._forget_plans(self._entry)
+                if is_rebuilt or self._claim.writes:
+                    raise
+                is_rebuilt = True
+            except (DeviceError, ComputeError) as error:
+                if not await self._moves_on(error):
+                    raise
+
+    async def _moves_on(self, error: HwrtError) -> bool:
+        """Count the failure, and place the call elsewhere if that is allowed and possible."""
+        session, wish, variant = self._session, self._wish, self._entry.variant
+        if error.device_id is None or isinstance(error, BrokenReferenceError):
+            return False
+        if isinstance(error, ComputeError) and await is_callers_fault(session, variant.graph, self._inputs):
+            return False
+        session.stations[error.device_id].note_failure(error)
+        is_bound = (wish.devices or session.config.device.required) and not wish.fallback
+        if (
+            is_bound
+            or self._claim.writes
+            or isinstance(error, DeviceHungError)
+            or error.device_id in wish.failed
+        ):
+            return False
+        session.tensors.require_present(self._claim.uses)
+        self._wish, failed = wish._replace(failed=(*wish.failed, error.device_id)), self.placement
+        self._survey = await variant.survey(self._inputs)
+        try:
+            self._place()
+        except HwrtError:
+            return False
+        session.scheduler.record_failure(failed)
+        logger.info("%s is tried again on %s, after: %s", variant.name, self.placement.device_id, error)
+        return True
+
+    async def _attempt(self, on_start: Callable[[], None]) -> TokenResult:
+        session, options, inputs, placement = self._session, self._options, self._inputs, self.placement
+        plan = await self._program._plan(self._entry, inputs, placement)
+        inspection = Inspection.begin(self._program._inspector, plan)
+        route = await inspection.route()
+        history, where = session.scheduler.history_of(self._survey), "+".join(placement.devices)
+        timings = history.timings.get(where) if history and session.config.scheduler.inline else None
+        is_quick = timings is not None and len(route) == 1 and timings.is_cheaper_than(FAST_US)
+
+        replay = Replay(
+            plan, inputs, self._claim.writes, self._keep, self._urgency, on_start, is_quick, inspection
+        )
+        started_at = session.loop.now()
+        outputs = await replay.run(route)
+        now, run_us = session.loop.now(), sum(replay.run_us.values())
+        tokens = next(iter(inputs.rows.values()), 1) if options.tokens is None else options.tokens
+        allowance = plan.budgets.allow(inputs.rows, replay.arrays, tokens, session.version)
+        result = TokenResult(
+            output=self._entry.variant.trace.arrange(outputs),
+            tokens_processed=tokens,
+            run_us=run_us,
+            queued_us=max(1e6 * (now - self._placed_at) - run_us, 0.0),
+            budget=options.budget or TokenBudget(allowance.total_us / max(tokens, 1)),
+            device_id=max(replay.run_us, key=replay.run_us.__getitem__, default=placement.device_id),
+            devices=tuple(replay.run_us) or (placement.device_id,),
+            placement=placement,
+            deadline_met=None if options.deadline is None else now <= self._urgency.deadline,
+        )
+        if history is not None and (len(plan.placed) == 1 or not inspection.sight.subjects):
+            self._learn(history, where, replay, run_us, 1e6 * (now - started_at) - run_us)
+            session.calibration.save_now_and_then(now)
+        inspection.conclude(result, allowance, replay.node_us, options.budget is not None)
+        if replay.ran_inline:
+            if history is not None:
+                self._leave_shortcut(replay, route[0], result, history)
+            await session.loop.pause()
+        return result
+
+    def _learn(self, history: KindHistory, where: str, replay: Replay, run_us: float, rest_us: float) -> None:
+        """The rest of the time is the way to the device and back, unless something else was in it."""
+        forecast = self._survey.forecasts.get(where)
+        is_clean = self._is_alone and not (
+            replay.inspection.sight.subjects or (forecast and forecast.moving_us)
+        )
+        overhead_us = 0.0 if replay.ran_inline else max(rest_us, 0.0) if is_clean and not self._keep else None
+        self._is_recorded = history.record(where, run_us, overhead_us, replay.ran_inline)
+
+    def _leave_shortcut(
+        self, replay: Replay, linked: Linked, result: TokenResult, history: KindHistory
+    ) -> None:
+        session, program, plan, station = self._session, self._program, replay.plan, linked.leg.station
+        graph, sight = linked.leg.graph, program._inspector.standing_sight(plan)
+        is_plain = self._options == Options(self._options.device) and not (
+            self._wish.failed or linked.replicas
+        )
+        is_whole = (graph.inputs, graph.outputs) == (
+            plan.graph.inputs,
+            plan.graph.outputs,
+        ) and not graph.written
+        is_unseen = not (sight.subjects or sight.is_timed or plan.budgets.depend_on_values)
+        if not (is_plain and is_whole and is_unseen and history.is_settled_on(station.id) and station.local):
+            return
+        key = likeness(self._options.device, self._inputs.operands)
+        if key is not None and (direct := station.local.direct(linked.memory, self._inputs.rows)):
+            runs = int(min(FAST_SAMPLE, 1 / (session.config.checks.shadow_rate or 1e-9))) - 1
+            last = TokenResult(None, *list(vars(result).values())[1:])
+            arrange, epoch = self._entry.variant.trace.arrange, session.scheduler.epoch
+            program._keep_shortcut(
+                key,
+                Shortcut(direct, arrange, last, station, program._inspector, history, epoch, runs, linked),
+            )
+
+    def _trace(self, result: TokenResult | None, error: Exception | None) -> None:
+        session, pace, now = self._session, self._program._pace, self._session.loop.now()
+        pace.count(1, now)
+        if (error or (self._is_recorded and not pace.is_hot)) and session.telemetry.admits(now):
+            survey, placement = self._survey, self.placement
+            attributes: dict[str, str | float] = {
+                "hwrt.operation": survey.name,
+                "hwrt.size": max((spec.size for spec in self._inputs.specs), default=0),
+                "hwrt.device": result.device_id if result else placement.device_id,
+                "hwrt.reason": placement.reasons[0],
+            }
+            if result is not None:
+                attributes |= {
+                    "hwrt.tokens": result.tokens_processed,
+                    "hwrt.run_us": result.run_us,
+                    "hwrt.queued_us": result.queued_us,
+                    "hwrt.budget.us_per_token": result.budget.us_per_token,
+                    "hwrt.budget.met": result.budget_met,
+                }
+            session.telemetry.span(f"hwrt {survey.name}", now - self._placed_at, attributes, error)

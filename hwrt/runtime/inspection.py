@@ -1,0 +1,205 @@
+"""All that looks at one run: assertions, budgets, shadow checks and observers."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from hwrt.bricks.assertions import Assertion, Evidence
+from hwrt.bricks.budget import TokenBudget
+from hwrt.graph.graph import Node
+from hwrt.runtime.budgets import Allowance
+from hwrt.runtime.observer import Observer, Step, Timing
+from hwrt.runtime.plan import Linked, Plan
+from hwrt.runtime.result import TokenResult
+from hwrt.runtime.route import Sight
+from hwrt.runtime.session import Session
+from hwrt.runtime.shadow import Sample, disagreement
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import AssertionFailedError, BrickError, BudgetExceededError, locate
+
+logger = logging.getLogger("hwrt")
+
+_WARN_EVERY_S = 60
+
+
+@dataclass(eq=False)
+class Inspector:
+    """What one program keeps from run to run."""
+
+    session: Session
+    name: str
+    observers: tuple[Observer, ...] = ()
+    credit_us: float = 0.0
+    """Time that sampled assertions may take. Runs earn it before they spend it."""
+    linking_us: float = 0.0
+    """What it last took to link the legs for a sample."""
+    runs: int = 0
+    """Since a shadow check was last considered."""
+    _warned_at: float = -math.inf
+
+    def earn(self, runs: int, run_us: float) -> None:
+        self.runs += runs
+        self.credit_us += self.session.config.checks.sample_share * run_us
+
+    def due(self, node: Node, is_sampled: bool = False) -> list[Assertion]:
+        mode = self.session.config.checks.assertions
+        everything = is_sampled or mode == "always"
+        return [each for each in node.brick.assertions if mode != "off" and (everything or not each.sampled)]
+
+    def standing_sight(self, plan: Plan) -> Sight:
+        """What every run of the plan has to show."""
+        seen = tuple(sorted({observer.sees for observer in self.observers}))
+        if (sight := plan.sights.use(seen)) is not None:
+            return sight
+        subjects = dict.fromkeys(plan.graph.nodes if set(seen) - {"times"} else (), "inputs" in seen)
+        is_timed = "times" in seen or (bool(plan.budgets.declared) and len(plan.graph.nodes) > 1)
+        for node in plan.stations:
+            for assertion in self.due(node):
+                is_timed |= assertion.needs_time
+                if not assertion.needs_time:
+                    subjects[node] = subjects.get(node, False) or assertion.needs_inputs
+        return plan.sights.keep(seen, Sight(subjects, is_timed))
+
+    def note_miss(self, where: str, device_id: str, budget: TokenBudget, us_per_token: float) -> None:
+        session, now = self.session, self.session.loop.now()
+        session.stations[device_id].budget_misses += 1
+        error = BudgetExceededError(budget.us_per_token, us_per_token)
+        locate(error, f"{where} on {device_id}")
+        if session.config.checks.on_budget_miss == "raise":
+            raise error
+        if session.config.checks.on_budget_miss == "warn" and now > self._warned_at + _WARN_EVERY_S:
+            self._warned_at = now
+            logger.warning("%s", error)
+
+
+@dataclass(eq=False, slots=True)
+class Inspection:
+    inspector: Inspector
+    plan: Plan
+    sight: Sight
+    positions: list[tuple[Observer, int]]
+    sampled: Sequence[Node] = ()
+    shadowed: Sequence[Node] = ()
+    _samples: list[Sample] = field(default_factory=list)
+
+    @staticmethod
+    def begin(inspector: Inspector, plan: Plan) -> "Inspection":
+        session, sight = inspector.session, inspector.standing_sight(plan)
+        positions = [(observer, observer.begin_run()) for observer in inspector.observers]
+        inspection = Inspection(inspector, plan, sight, positions)
+        runs, inspector.runs = inspector.runs + 1, -1
+        if "times" in (observer.sees for observer in inspector.observers):
+            return inspection  # A sample would disturb what is being measured.
+        is_paid_for = inspector.credit_us >= plan.samples.cost_us + inspector.linking_us
+        if is_paid_for and session.config.checks.assertions == "sampled":
+            inspection.sampled, inspector.credit_us = plan.samples.take(), 0.0
+        if session.shadows.is_due(runs):
+            inspection.shadowed = plan.kernels.take()
+        if extra := dict.fromkeys((*inspection.sampled, *inspection.shadowed), True):
+            inspection.sight = Sight({**sight.subjects, **extra}, sight.is_timed)
+        return inspection
+
+    async def route(self) -> list[Linked]:
+        if not (self.sampled or self.shadowed):
+            return await self.plan.route(self.sight)
+        now = self.plan.session.loop.now
+        start = now()
+        route = await self.plan.route(self.sight, lasting=False)
+        self.inspector.linking_us = 1e6 * (now() - start)
+        return route
+
+    @contextmanager
+    def on_the_clock(self, has_work: bool) -> Iterator[None]:
+        """Charge a sample for what it takes beyond its estimate."""
+        now = self.plan.session.loop.now
+        start = now()
+        yield
+        if has_work and self.sampled:
+            self.inspector.credit_us -= max(1e6 * (now() - start) - self.plan.samples.paid_us, 0)
+
+    async def see(self, node: Node, evidence: Evidence) -> None:
+        session, station = self.plan.session, self.plan.stations[node]
+        due = [each for each in self.inspector.due(node, node in self.sampled) if not each.needs_time]
+        onlookers = [pair for pair in self.positions if pair[0].sees != "times" and node is node.origin]
+
+        def look() -> AssertionFailedError | None:
+            for observer, position in onlookers:
+                observer.on_step(Step(node, position, station.id, evidence))
+            for assertion in due:
+                if not assertion.sampled:
+                    assertion.check(evidence)
+                elif failure := disagreement(assertion, evidence):
+                    return failure
+            return None
+
+        try:
+            failure = await session.host.call(look) if due or onlookers else None
+            if node in self.shadowed:
+                self._samples.append(await self._sample(node, evidence))
+            if failure is not None:
+                if node in self.sampled and failure.assertion == "equiv_scalar":
+                    session.shadows.convict(await self._sample(node, evidence), failure)
+                raise failure
+        except BrickError as error:
+            locate(error, f"{node.name} on {station.id}")
+            raise
+
+    def conclude(
+        self, result: TokenResult, allowance: Allowance, node_us: Array | None, is_given: bool
+    ) -> None:
+        """`is_given` says that the caller gave the run's budget, which then replaces those of its bricks."""
+        plan, inspector = self.plan, self.inspector
+        inspector.earn(1, result.run_us)
+        plan.runs += 1
+        if self._samples:
+            plan.session.shadows.check_later(self._samples)
+        is_alone = len(plan.graph.nodes) == 1
+        if node_us is not None:
+            timing = Timing(
+                plan.graph.nodes,
+                plan.devices,
+                node_us,
+                *plan.budgets.for_each_node(allowance),
+                result.tokens_processed,
+            )
+            for observer, _ in self.positions:
+                if observer.sees == "times":
+                    observer.on_timing(timing)
+            self._judge_nodes(timing, result if is_alone else None, is_given)
+        # A first run fills caches and a run that is looked at is cut up. No derived budget allows for that.
+        is_fair = is_given or len(plan.budgets.declared) == len(plan.graph.nodes)
+        if not result.budget_met and (is_fair or (plan.runs > 1 and not self.sight.subjects)):
+            inspector.note_miss(inspector.name, result.device_id, result.budget, result.us_per_token)
+
+    def _judge_nodes(self, timing: Timing, whole: TokenResult | None, is_given: bool) -> None:
+        tokens, inspector = max(timing.tokens, 1), self.inspector
+        late = [0] if whole else (timing.measured > timing.budget).nonzero()[0].tolist()
+        for at in late:
+            node, us_per_token = timing.nodes[at], float(timing.measured[at]) / tokens
+            budget = whole.budget if whole else TokenBudget(float(timing.budget[at]) / tokens)
+            try:
+                for assertion in inspector.due(node):
+                    if assertion.needs_time:
+                        assertion.check(
+                            Evidence(node.brick, (), (), us_per_token=us_per_token, budget=budget)
+                        )
+            except BrickError as error:
+                self.plan.stations[node].budget_misses += 1
+                locate(error, f"{node.name} on {timing.devices[at]}")
+                raise
+            if node.brick.budget is not None and not (whole or is_given):
+                inspector.note_miss(node.name, timing.devices[at], budget, us_per_token)
+
+    async def _sample(self, node: Node, evidence: Evidence) -> Sample:
+        """Arrays that the caller lent, or is about to get, are copied."""
+        graph, copy = self.plan.graph, self.plan.session.tensors.host_copy
+        arrays = [
+            await copy(array) if value in graph.inputs or value in graph.outputs else array
+            for value, array in zip(
+                node.inputs + node.outputs, evidence.inputs + evidence.outputs, strict=True
+            )
+        ]
+        inputs, outputs = tuple(arrays[: len(node.inputs)]), tuple(arrays[len(node.inputs) :])
+        return Sample(self.plan.stations[node], node, replace(evidence, inputs=inputs, outputs=outputs))

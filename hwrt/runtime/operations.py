@@ -1,0 +1,55 @@
+"""Run a `HardwareOperation` that is not a program. It runs itself, whole, on one device."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hwrt.bricks.budget import TokenBudget
+from hwrt.hardware.protocols import HardwareOperation
+from hwrt.hardware.records import Forecast, Placement, Survey
+from hwrt.runtime.job import Run
+from hwrt.runtime.options import Options
+from hwrt.runtime.result import TokenResult
+from hwrt.runtime.session import Session
+from hwrt.values.errors import DeviceError
+
+
+def admit_operation(
+    session: Session, operation: HardwareOperation, inputs: Sequence[Any], options: Options
+) -> tuple[Placement, Run]:
+    """What it does to its device is not known, so it is never tried again."""
+    operation.validate_params()
+    scheduler, called_at = session.scheduler, session.loop.now()
+    placement = scheduler.schedule(
+        lambda: _survey(session, operation, inputs), options.wish(Options()), options.priority
+    )
+    station = session.stations[placement.device_id]
+
+    async def run(on_start: Callable[[], None]) -> TokenResult:
+        on_start()
+        start = time.perf_counter()
+        try:
+            output = await station.watchdog.wait_for(operation.execute(station.device, inputs), lambda: True)
+        except Exception as error:
+            scheduler.record_failure(placement)
+            if isinstance(error, DeviceError):
+                station.note_failure(error)
+            raise
+        station.note_success()
+        run_us, tokens = 1e6 * (time.perf_counter() - start), 1 if options.tokens is None else options.tokens
+        in_time = None if options.deadline is None else session.loop.now() <= called_at + options.deadline
+        budget = options.budget or TokenBudget()
+        return TokenResult(output, tokens, run_us, 0.0, budget, station.id, (station.id,), placement, in_time)
+
+    return placement, run
+
+
+def _survey(session: Session, operation: HardwareOperation, inputs: Sequence[Any]) -> Survey:
+    survey = operation.survey(inputs)
+    forecasts = survey.forecasts or {
+        id: Forecast(operation.estimate_cost(station.device, inputs), basis="its own estimate")
+        for id, station in session.stations.items()
+        if station.is_online and not survey.refusals.get(id)
+    }
+    return replace(survey, requirements=operation.requirements() or survey.requirements, forecasts=forecasts)

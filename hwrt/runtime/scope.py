@@ -1,0 +1,79 @@
+"""Where a tensor was made, and the scope that frees it."""
+
+import sys
+import weakref
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple, Self
+
+import anyio
+
+from hwrt.values.errors import RuntimeStateError
+from hwrt.values.memory import Tensor
+from hwrt.values.spec import Spec
+
+_open_scopes = ContextVar[tuple["Scope", ...]]("hwrt scopes", default=())
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    spec: Spec
+    device_id: str
+    size: int
+    """Bytes on its device."""
+    made_at: str
+    """The file, line and function of the call that made it, or what the runtime made it for."""
+
+
+class Scope:
+    """Frees the tensors that were made inside its `async with`, by this task and those that it started."""
+
+    def __init__(self, owner: object, free: Callable[[Tensor], Awaitable[None]]) -> None:
+        self._owner, self._free = owner, free
+        self._tensors = weakref.WeakSet[Tensor]()
+        self._outer: tuple[Scope, ...] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._outer is not None:
+            raise RuntimeStateError("a scope can be entered only once")
+        self._outer = _open_scopes.get()
+        _open_scopes.set((*self._outer, self))
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        _open_scopes.set(self._outer or ())
+        with anyio.CancelScope(shield=True):
+            for tensor in list(self._tensors):
+                await self._free(tensor)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Let a tensor outlive this scope. It passes to the scope around it, if there is one."""
+        if tensor in self._tensors:
+            self._tensors.discard(tensor)
+            Origin("", _innermost(self._outer or (), self._owner)).enlist(tensor)
+        return tensor
+
+
+class Origin(NamedTuple):
+    made_at: str
+    scope: Scope | None = None
+
+    @classmethod
+    def of_caller(cls, owner: object) -> Self:
+        frame: FrameType = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("hwrt."):
+            frame = frame.f_back
+        code = frame.f_code
+        return cls(
+            f"{code.co_filename}:{frame.f_lineno} in {code.co_name}", _innermost(_open_scopes.get(), owner)
+        )
+
+    def enlist(self, tensor: Tensor) -> None:
+        if self.scope is not None:
+            self.scope._tensors.add(tensor)
+
+
+def _innermost(scopes: tuple[Scope, ...], owner: object) -> Scope | None:
+    return next((scope for scope in reversed(scopes) if scope._owner is owner), None)

@@ -1,0 +1,32 @@
+"""The kind of device that a single brick prefers before anything is known of it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hwrt import bricks
+from hwrt.bricks.arithmetic import Binary
+from hwrt.bricks.functions import Unary
+from hwrt.hardware.records import BrickUse, HardwareType
+from hwrt.scheduling.situation import Candidate
+
+_GPU_FROM = dict.fromkeys(("MatMul", "Linear", "Add", "Transpose"), 10_000)
+_GPU_FROM |= dict.fromkeys(("Conv2d", "MaxPool2d", "AvgPool2d"), 1_000)
+_VECTOR = {"Dot", "Where", "Sum", "Mean", "Max", "Min"} | {
+    name for name, kind in vars(bricks).items() if isinstance(kind, type) and issubclass(kind, Binary | Unary)
+}
+
+
+class Trait(NamedTuple):
+    name: str
+    is_of: Callable[[Candidate], bool]
+
+
+GPU = Trait("a GPU", lambda device: device.hardware_type == HardwareType.GPU)
+VECTOR = Trait("vector units", lambda device: "vector" in device.capabilities.features)
+CPU = Trait("a CPU", lambda device: device.hardware_type == HardwareType.CPU)
+
+
+def liked_by(brick: BrickUse) -> tuple[Trait, ...]:
+    """Best first."""
+    otherwise = (VECTOR, CPU) if brick.name in _VECTOR else (CPU,)
+    return (GPU, *otherwise) if brick.size > _GPU_FROM.get(brick.name, brick.size) else otherwise

@@ -1,0 +1,72 @@
+"""All that placement knows, apart from the work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hwrt.hardware.discovery import backend_of
+from hwrt.hardware.limits import Limits
+from hwrt.hardware.records import HardwareCapabilities, HardwareType
+from hwrt.scheduling.history import Learned
+from hwrt.scheduling.settings import DeviceSettings
+
+
+class Candidate(NamedTuple):
+    """A device that is online."""
+
+    id: str
+    hardware_type: HardwareType
+    capabilities: HardwareCapabilities
+    priority: float = 1.0
+    limits: Limits = Limits()
+    queue_us: float = 0.0
+    """Until it would start the call."""
+    free: int | None = None
+    """Bytes. Like `power`, it is read only for a call to which it may matter."""
+    power: float | None = None
+
+    def answers_to(self, name: str) -> bool:
+        return name in (self.id, backend_of(self.id))
+
+    @property
+    def speed(self) -> tuple[bool, bool, bool]:
+        """A rank by declared traits: a GPU, then compiled programs, then vector units."""
+        features = self.capabilities.features
+        return self.hardware_type == HardwareType.GPU, "compiled" in features, "vector" in features
+
+
+@dataclass(frozen=True)
+class Situation:
+    candidates: Sequence[Candidate]
+    settings: DeviceSettings
+    missing: Mapping[str, str] = field(default_factory=dict)
+    """Why each unusable device or backend is so."""
+    source: str = "the config"
+    """Where `settings.prefer` was set."""
+    learned: Mapping[str, Learned] = field(default_factory=dict)
+    """The history of this kind of work, by device."""
+    credit_us: float | None = None
+    """The time that a trial may lose, or `None` if there is to be none."""
+    is_fixed: bool = False
+
+    def named(self, names: Sequence[str]) -> list[Candidate]:
+        """The candidates that answer to `names`, in that order."""
+        matches = {each.id: each for name in names for each in self.candidates if each.answers_to(name)}
+        return list(matches.values())
+
+    def absence(self, names: Sequence[str], wanted: str) -> str:
+        """Say that none of `names` is here, though it was `wanted`."""
+        causes = [
+            next(
+                (
+                    why
+                    for id, why in self.missing.items()
+                    if name in (id, backend_of(id)) or id == backend_of(name)
+                ),
+                "no such device is here",
+            )
+            for name in names
+        ]
+        available = ", ".join(each.id for each in self.candidates) or "none"
+        cause = "; ".join(dict.fromkeys(cause.rstrip(".") for cause in causes))
+        return f"{' or '.join(names)} was {wanted}, but {cause}. Available: {available}."
