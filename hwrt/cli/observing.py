@@ -1,5 +1,6 @@
 """`hwrt parity`, `hwrt profile` and `hwrt top`."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,11 +11,11 @@ import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import ConfigFile, Device, Json, ModelName, Weights
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import UNCHECKED, load, with_runtime
+from hwrt.cli.running import UNCHECKED, load, several, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
-    from hwrt.observe import BrickTracer, Profile
+    from hwrt.observe import Profile
 
 _PARITY_TOKENS = 40
 """More than a page of the KV cache."""
@@ -22,19 +23,16 @@ _PARITY_TOKENS = 40
 
 def parity(
     model: ModelName,
-    device: Annotated[
-        list[str] | None,
-        Option(help="Give it twice. Default: the automatic one, then one that runs the references."),
-    ] = None,
-    prompt: Annotated[str | None, Option(help="The text to run. Default: 40 fixed tokens.")] = None,
-    decode: Annotated[int, Option(min=0, help="How many of its last tokens pass one at a time.")] = 2,
-    tolerance: Annotated[
-        float | None, Option(help="The relative distance that counts as drift. Default: 0.14.")
-    ] = None,
-    save: Annotated[Path | None, Option(metavar="FILE", help="Store the first device's trace.")] = None,
+    prompt: Annotated[str | None, Argument(help="A text, run as it is. Default: 40 fixed tokens.")] = None,
+    device: Device = None,
     against: Annotated[
-        Path | None, Option(metavar="FILE", help="A stored trace, as the second device.")
+        str | None, Option(help="Another device, or a stored trace. Default: one that runs the references.")
     ] = None,
+    decode: Annotated[int, Option(min=0, help="How many of the last tokens pass one at a time.")] = 2,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="The distance that counts as drift. Default: 0.14.")
+    ] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Store the trace of --device.")] = None,
     weights: Weights = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -43,11 +41,7 @@ def parity(
     from hwrt.observe import BrickTracer, trace_model
     from hwrt.observe.parity import DRIFT
 
-    names = [name for each in device or () for name in each.replace(",", " ").split()]
-    require(len(names) + bool(against) <= 2, "parity compares two devices, or one with a stored trace")
-    stored = [BrickTracer.load(against)] if against else []
-
-    async def trace_on(rt: hwrt.Runtime, name: str | None) -> tuple[str, "BrickTracer"]:
+    async def trace_on(rt: hwrt.Runtime, name: str | None) -> tuple[str, BrickTracer]:
         room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
         loaded = await load(rt, model, name, weights=weights, cache_tokens=room)
         note(f"Tracing on {loaded.device_id}")
@@ -57,31 +51,30 @@ def parity(
         await loaded.close()
         return loaded.device_id, tracer
 
-    async def trace_both(rt: hwrt.Runtime) -> list[tuple[str, "BrickTracer"]]:
-        for name in names:
-            rt.device(name)
-        traces = [await trace_on(rt, next(iter(names), None))]
+    async def trace_both(rt: hwrt.Runtime) -> tuple[tuple[str, BrickTracer], tuple[str, BrickTracer]]:
+        known = {name for each in rt.inventory() for name in (each.id, each.backend)}
+        stored = None
+        if against and against.lower() not in known and (Path(against).suffix or os.path.exists(against)):
+            stored = against, BrickTracer.load(against)
+        elif against:
+            await rt.place(lambda: None, device=several(against))
+        first = await trace_on(rt, device)
         if save:
-            traces[0][1].save(save)
-        if len(names) == 2 or not (against or save):
-            others = [each for each in rt.devices if each.device_id != traces[0][0]]
-            require(others or len(names) == 2, f"there is no device to compare {traces[0][0]} with")
-            others.sort(key=lambda each: "reference" not in each.capabilities.features)
-            traces.append(await trace_on(rt, names[1] if len(names) == 2 else others[0].device_id))
-        return traces
+            first[1].save(save)
+        others = sorted(
+            rt.devices,
+            key=lambda each: (each.device_id == first[0], "reference" not in each.capabilities.features),
+        )
+        return first, stored or await trace_on(rt, against or others[0].device_id)
 
-    traces = [*with_runtime(trace_both, config, **UNCHECKED), *((str(against), each) for each in stored)]
-    (a, first), (b, second) = traces[0], traces[-1]  # A trace by itself still shows a step that is wrong.
+    (a, first), (b, second) = with_runtime(trace_both, config, **UNCHECKED)
     comparison = BrickTracer.compare(first, second, DRIFT if tolerance is None else tolerance)
     if json:
         diffs = [asdict(diff) for diff in comparison.diffs]
-        show_json({"a": a, "b": b, **asdict(comparison), "first_divergence": next(iter(diffs), None)})
+        verdict = {"equivalent": comparison.is_equivalent(), "first_divergence": next(iter(diffs), None)}
+        show_json({"device": a, "against": b, **verdict, **asdict(comparison)})
     else:
-        show(
-            f"a is {a}, and b is {b}.\n{comparison}"
-            if len(traces) > 1
-            else f"{a}, against the references: {comparison}"
-        )
+        show(f"a is {a}, and b is {b}.\n{comparison}")
     if not comparison.is_equivalent():
         raise Exit(1)
 

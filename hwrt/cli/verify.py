@@ -62,16 +62,19 @@ def verify(
     columns = with_runtime(check_all, config, **UNCHECKED)
     outcomes = [outcome for column in columns for outcome in column]
     failed = [outcome for outcome in outcomes if outcome.failures]
+    passed, skipped = sum(each.passed for each in outcomes), sum(each.declined for each in outcomes)
+    wrong = sum(len(each.failures) for each in failed)
     if json:
-        show_json(list(map(asdict, outcomes)))
+        show_json(
+            {"passed": passed, "failed": wrong, "skipped": skipped, "results": list(map(asdict, outcomes))}
+        )
     else:
         rows = [(row[0].brick, *map(_cell, row)) for row in zip(*columns, strict=True)]
         show_table(("brick", *(column[0].device_id for column in columns)), rows)
         for outcome in failed:
             for failure in outcome.failures[:_SHOWN_FAILURES]:
                 show(f"{outcome.brick} on {outcome.device_id}: {failure}")
-        passed, wrong = sum(each.passed for each in outcomes), sum(len(each.failures) for each in failed)
-        show(f"{passed:,} cases passed, and {wrong:,} failed.")
+        show(f"{passed:,} cases passed, {wrong:,} failed, and {skipped:,} had no kernel.")
     if failed:
         raise Exit(1)
 

@@ -53,6 +53,7 @@ class TraceComparison:
     steps: int
     tolerance: float
     largest_distance: float = 0.0
+    min_cosine: float = 1.0
 
     def first_divergence(self) -> TraceDiff | None:
         return self.diffs[0] if self.diffs else None
@@ -62,7 +63,7 @@ class TraceComparison:
 
     def summary(self) -> str:
         if not self.diffs:
-            return f"All {self.steps:,} steps match. The largest distance is {self.largest_distance:.2g}."
+            return f"All {self.steps:,} steps match. The least cosine is {self.min_cosine:.6f}."
         return f"{len(self.diffs):,} of {self.steps:,} steps do not match. The first: {self.diffs[0]}"
 
     def __str__(self) -> str:
@@ -81,13 +82,13 @@ def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) 
     first, second = _keyed(a), _keyed(b)
     if not (first or second):
         return TraceComparison((TraceDiff("(no step)", 0, "both traces are empty"),), 0, tolerance)
-    diffs, largest, keys = [], 0.0, _merged(list(first), list(second))
+    diffs, largest, least, keys = [], 0.0, 1.0, _merged(list(first), list(second))
     for key in keys:
         diff = _compare(first.get(key), second.get(key), key, tolerance)
         if diff.reason:
             diffs.append(diff)
-        largest = max(largest, diff.distance)
-    return TraceComparison(tuple(diffs), len(keys), tolerance, largest)
+        largest, least = max(largest, diff.distance), min(least, diff.cosine)
+    return TraceComparison(tuple(diffs), len(keys), tolerance, largest, least)
 
 
 def _keyed(events: Sequence[TraceEvent]) -> dict[_Key, TraceEvent]:

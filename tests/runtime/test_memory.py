@@ -1,0 +1,79 @@
+import anyio
+import pytest
+
+import hwrt
+from hwrt import bricks
+from support import eventually, noise, used
+
+X = noise(1000)
+
+
+async def test_a_scope_frees_what_was_made_in_it_but_for_what_it_keeps(rt):
+    before = await rt.put(X, device="simd")
+    async with rt.scope():
+        with pytest.raises(KeyError):
+            async with rt.scope() as inner:
+                made = [await rt.zeros([9]), (await rt.run(bricks.Silu(), X, keep=True)).output]
+                made += [(await (await rt.start(bricks.Silu(), X, keep=True))).output]
+                await rt.free(await rt.put(X))
+                kept = inner.keep(await rt.put(X))
+                program = await rt.capture(lambda x: x + X, X)
+                raise KeyError
+        assert (await rt.get(kept) == X).all()
+    for tensor in (*made, kept):
+        with pytest.raises(hwrt.UseAfterFreeError):
+            await rt.get(tensor)
+    assert ((await rt.run(program, before)).output == 2 * X).all()
+
+
+async def test_a_scope_leaves_other_tasks_alone_and_frees_when_cancelled(rt):
+    entered, theirs = anyio.Event(), []
+
+    async def other():
+        await entered.wait()
+        theirs.append(await rt.put(X, device="simd"))
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(other)
+        async with rt.scope():
+            mine = await rt.put(X, device="simd")
+            entered.set()
+            await anyio.sleep_forever()
+    assert used(rt, "simd") == mine.spec.nbytes
+    assert (await rt.get(theirs[0]) == X).all()
+
+
+async def test_live_tensors_say_where_they_were_made(rt):
+    async def make_weights():
+        return await rt.put(X, device="simd")
+
+    held = [await make_weights(), await rt.capture(lambda x: x + X, X, device="simd")]
+    await rt.free(await rt.zeros([5]))
+    weights, constant = rt.live_tensors()
+    assert (weights.spec, weights.device_id, weights.size) == (hwrt.Spec([1000]), "simd:0", 4000)
+    assert weights.made_at == f"{__file__}:{make_weights.__code__.co_firstlineno + 1} in make_weights"
+    assert constant.made_at == "a constant of the program <lambda>"
+    held.clear()
+    await eventually(lambda: not rt.live_tensors() and not used(rt, "simd"))
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+async def test_the_limit_gives_an_error_with_the_sizes_and_counts_what_was_just_dropped(device):
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {device: "10 MB"}})) as rt:
+        for _ in range(20):
+            await rt.zeros([2_000_000], device=device)
+        tensor = await rt.zeros([2_000_000], device=device)
+        usage = rt.device(device).status().memory_usage
+        assert (usage.total, usage.used, usage.free) == (10_000_000, 8_000_000, 2_000_000)
+        with pytest.raises(
+            hwrt.OutOfMemoryError, match="8,000,000 more bytes, but 8,000,000 of its 10,000,000"
+        ):
+            await rt.run(bricks.Silu(), tensor, device=device)
+        assert (await rt.run(bricks.Silu(), tensor)).device_id != f"{device}:0"
+
+
+async def test_more_than_the_host_has_left_is_an_error_before_it_is_touched(rt, monkeypatch):
+    monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
+    with pytest.raises(hwrt.OutOfMemoryError, match="the host has 75,497,472 to spare"):
+        await rt.zeros([100 << 20], "uint8")

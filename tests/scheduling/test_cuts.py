@@ -1,0 +1,90 @@
+"""Graphs and models that span devices."""
+
+import numpy as np
+import pytest
+
+import hwrt
+from hwrt import Spec, bricks
+from hwrt.graph.segments import split
+from hwrt.graph.tracing import trace
+from hwrt.hardware import Limits
+from hwrt.scheduling.cuts import Share, cut
+from support import noise, used
+from support.bricks import Cube
+from support.checkpoints import IDS, write_checkpoint
+
+GPU = Share("gpu", lambda node: "no" if node.brick.name == "Cube" else None, Limits(1e13, 1e12, 1e12, 1e10))
+CPU = Share("cpu", lambda node: None, Limits(1e11, 2e10, 1e10, borrows=True))
+
+
+def segments(function, spec):
+    graph = trace(function, [spec]).graph
+    return [
+        (id, [node.brick.name for node in part.nodes])
+        for id, part in split(graph, cut(graph, [GPU, CPU], {}).placed)
+    ]
+
+
+def test_a_cheap_node_between_two_that_the_fast_device_lacks_is_not_worth_the_journey():
+    def function(x):
+        return Cube()(bricks.Relu()(Cube()(x @ x))) @ x
+
+    assert segments(function, Spec((2048, 2048))) == [
+        ("gpu", ["MatMul"]),
+        ("cpu", ["Cube", "Relu", "Cube"]),
+        ("gpu", ["MatMul"]),
+    ]
+    assert [id for id, _ in segments(function, Spec((16, 16)))] == ["cpu"]
+
+
+def test_the_cut_falls_where_the_least_crosses():
+    def function(x):
+        return Cube()(bricks.Sum(axis=0)(bricks.Relu()(x @ x)))
+
+    assert segments(function, Spec((2048, 2048))) == [("gpu", ["MatMul", "Relu", "Sum"]), ("cpu", ["Cube"])]
+
+
+async def test_a_program_too_large_for_the_preferred_device_spills_to_the_next():
+    weights, x = [noise(256, 256, seed=seed) / 16 for seed in range(6)], noise(2, 256)
+    limit = 4 * weights[0].nbytes
+
+    def layers(x):
+        for weight in weights:
+            x = x @ weight
+        return x
+
+    async with hwrt.Runtime(
+        hwrt.Config(device={"prefer": ["cpu", "simd"], "memory_limit": {"cpu": limit}})
+    ) as rt:
+        program = await rt.capture(layers, x)
+        for _ in range(3):
+            result = await rt.run(program, x)
+            assert result.devices == ("cpu:0", "simd:0")
+        assert limit / 2 < used(rt, "cpu") <= limit
+        assert sum(each.size for each in rt.live_tensors()) == sum(each.nbytes for each in weights)
+    np.testing.assert_allclose(result.output, layers(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("wish", ["config", "call"])
+async def test_a_model_too_large_for_the_preferred_device_puts_the_layers_that_fit_there(tmp_path, wish):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=12, hidden_size=128, intermediate_size=512)
+    async with hwrt.Runtime() as rt:
+        whole = await hwrt.llm.load(rt, folder, context=128)
+        expected, limit = await whole.score(IDS), used(rt, "cpu") * 6 // 10
+
+    order = ["cpu", "simd"]
+    config = hwrt.Config(device={"memory_limit": {"cpu": limit}, "prefer": order * (wish == "config")})
+    async with hwrt.Runtime(config) as rt:
+        with pytest.raises(hwrt.OutOfMemoryError):
+            await hwrt.llm.load(rt, folder, context=128, device="cpu")
+        model = await hwrt.llm.load(rt, folder, context=128, device=order if wish == "call" else None)
+        assert model.devices == ("cpu:0", "simd:0")
+        assert "it takes what fits" in model.placement.reasons[0]
+        with model.program.attach(profile := hwrt.observe.Profile()):
+            assert (await model.score(IDS)).logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        homes = [step.device_id for step in profile.steps]
+        assert homes == sorted(homes)
+        assert 0.2 < homes.count("cpu:0") / len(homes) < 0.7
+        assert not [
+            each for each in rt.live_tensors() if each.made_at.startswith("a copy") and each.size > 1000
+        ]
