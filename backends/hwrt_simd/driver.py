@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from hwrt.bricks import StoreKv
 from hwrt.graph import Graph, Node
 from hwrt.hardware import (
     Driver,
@@ -100,7 +101,7 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
     for position, array in enumerate(arrays):
         array.flags.writeable = position in node.brick.writes
     with np.errstate(all="ignore"):
-        results = node.brick.evaluate(*arrays)
+        results = _evaluate(node, arrays)
         found, expected = [result.shape for result in results], [buffer.spec.shape for buffer in outputs]
         if found != expected:
             raise BrokenReferenceError(
@@ -108,6 +109,19 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
             )
         for buffer, result in zip(outputs, results, strict=True):
             _fill(buffer, result)
+
+
+def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:
+    """What is written in place is rounded to its tensor's dtype, so that a read shows what kernels see."""
+    specs = node.input_specs
+    narrow = [at for at in node.brick.writes if arrays[at].dtype != specs[at].dtype.storage]
+    if narrow and type(node.brick) is StoreKv:  # Rounding the new rows spares a pass over the cache.
+        rows = [arrays[at].astype(specs[at + 2].dtype.storage).astype(np.float32) for at in (0, 1)]
+        return node.brick.evaluate(*rows, *arrays[2:])
+    results = node.brick.evaluate(*arrays)
+    for at in narrow:
+        arrays[at][...] = arrays[at].astype(specs[at].dtype.storage)
+    return results
 
 
 def _fill(buffer: Buffer, result: Array) -> None:

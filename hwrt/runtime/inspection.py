@@ -17,7 +17,7 @@ from hwrt.runtime.route import Sight
 from hwrt.runtime.session import Session
 from hwrt.runtime.shadow import Sample, disagreement
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import AssertionFailedError, BrickError, BudgetExceededError, locate
+from hwrt.values.errors import AssertionFailedError, BrickError, BudgetExceededError, OutOfMemoryError, locate
 
 logger = logging.getLogger("hwrt")
 
@@ -102,13 +102,16 @@ class Inspection:
         return inspection
 
     async def route(self) -> list[Linked]:
-        if not (self.sampled or self.shadowed):
-            return await self.plan.route(self.sight)
         now = self.plan.session.loop.now
-        start = now()
-        route = await self.plan.route(self.sight, lasting=False)
-        self.inspector.linking_us = 1e6 * (now() - start)
-        return route
+        if self.sampled or self.shadowed:
+            try:
+                start = now()
+                route = await self.plan.route(self.sight, lasting=False)
+                self.inspector.linking_us = 1e6 * (now() - start)
+                return route
+            except OutOfMemoryError:  # A sample is not worth a failed run.
+                self.sight, self.sampled, self.shadowed = self.inspector.standing_sight(self.plan), (), ()
+        return await self.plan.route(self.sight)
 
     @contextmanager
     def on_the_clock(self, has_work: bool) -> Iterator[None]:

@@ -50,6 +50,7 @@ class Plan:
         self.runs = 0
         self._snapshots: list[Snapshot] = []
         self._holders: set[Station] = set()
+        self._times_itself = all(station.times_nodes for station in self.stations.values())
         self._routes = Lru[Sight, list[Linked]](3)
         self._linking = anyio.Lock()
 
@@ -77,7 +78,7 @@ class Plan:
 
     async def route(self, sight: Sight, lasting: bool = True) -> list[Linked]:
         """The linked legs that show what `sight` asks for. Unless `lasting`, they are for one run."""
-        if len(self.placed) == 1 or not (sight.subjects or sight.is_timed):
+        if len(self.placed) == 1 or not (sight.subjects or (sight.is_timed and not self._times_itself)):
             sight, lasting = BLIND, True
         if not lasting:
             return await self._link(sight)

@@ -70,10 +70,7 @@ def legs_of(
         spans[node].stop for node, lap, before in zip(shown, laps, [0, *laps], strict=False) if lap > before
     }
     if sight.is_timed:  # A device that cannot time its nodes gets them one at a time.
-        untimed = {
-            id for id, station in stations.items() if "timed" not in station.device.capabilities.features
-        }
-        borders |= {spans[node.origin].start for id, node in placed if id in untimed}
+        borders |= {spans[node.origin].start for id, node in placed if not stations[id].times_nodes}
 
     kept = {value for values in shown.values() for value in values}
     segments = split(graph, placed, {nodes[at] for at in borders if at < len(nodes)}, kept)

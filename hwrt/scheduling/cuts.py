@@ -53,8 +53,9 @@ def cut(
     first_fit = assign(graph.nodes, {share.id: share.supports for share in shares})
     if first_fit.refused or len(shares) == 1 or not graph.nodes:
         return Cut(first_fit.placed, first_fit.refused)
-    search = _Search(Graph(graph.inputs, tuple(node for _, node in first_fit.placed), graph.outputs), shares)
-    search.holders, path = dict(holders), search.fitting_path(dict(holders), favour_first)
+    expanded = Graph(graph.inputs, tuple(node for _, node in first_fit.placed), graph.outputs)
+    search = _Search(expanded, shares, dict(holders))
+    path = search.fitting_path(holders, favour_first)
     # A constant that several nodes share now has a home, which draws the later ones to it.
     homes = search.homes(path)
     path = search.fitting_path(homes, favour_first)
@@ -66,10 +67,10 @@ def cut(
 class _Search:
     graph: Graph
     shares: Sequence[Share]
+    holders: dict[Value, str]
 
     def __post_init__(self) -> None:
         graph, self.total_us = self.graph, 0.0
-        self.holders: dict[Value, str] = {}
         tries = [[assign([node], {s.id: s.supports}) for s in self.shares] for node in graph.nodes]
         self.parts = [[each.placed for each in row] for row in tries]
         self._run_us = [

@@ -96,7 +96,7 @@ class KindHistory:
             timings.overheads.clear()
             timings.runs.clear()
         self.calls += 1
-        self.credit_us += _TRIAL_SHARE * run_us
+        self.credit_us += _TRIAL_SHARE * (run_us + (overhead_us or 0))
         timings.last_call = self.calls
         if run_us >= FAST_US:
             timings.watched = _DRIFT_RUNS

@@ -66,6 +66,8 @@ class Lane:
         if turn not in self._admitted:
             turn.called = anyio.Event()
             await turn.called.wait()
+            turn.called = None
+            self._admit()
 
     def leave(self, turn: Turn) -> None:
         turn.left = True
@@ -73,7 +75,8 @@ class Lane:
         self._admit()
 
     def _admit(self) -> None:
-        while self._waiting:
+        """A turn that has to be woken holds up the rest until it runs, as trio wakes tasks in any order."""
+        while self._waiting and not any(turn.called for turn in self._admitted):
             first = self._waiting[0]
             if not first.left:
                 stepping_back = [turn for turn in self._admitted if turn.overtaken]

@@ -72,6 +72,10 @@ class Station:
         """Whether it holds every float as float32."""
         return "reference" in self.device.capabilities.features
 
+    @property
+    def times_nodes(self) -> bool:
+        return "timed" in self.device.capabilities.features
+
     def absence(self) -> str | None:
         if self.is_lost:
             return self._lost or self.device.status().error or "it is offline"

@@ -1,30 +1,11 @@
 import json
-import logging
 import subprocess
 import sys
 
 import pytest
 
-from hwrt import cli
 from hwrt.cli.output import inert
 from support import oracle
-from support.checkpoints import write_checkpoint
-
-
-@pytest.fixture
-def hwrt(monkeypatch, capsys, tmp_path):
-    """Run the command in a folder that has the model `tiny`. Gives its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("hwrt"), "handlers", [])
-    write_checkpoint(tmp_path / "tiny")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hwrt", *arguments])
-        with pytest.raises(SystemExit) as caught:
-            cli.main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def as_json(outcome):
@@ -95,6 +76,18 @@ def test_bench_gives_three_rates(hwrt, options):
         (["score", "tiny", "tiny/model.safetensors"], "not UTF-8"),
         (["bench", "tiny", "--prompt", "5000"], "needs a context"),
         (["bench", "tiny", "--streams", "0"], "streams"),
+        (["verify", "--brick", "Sofmax"], "The nearest is 'Softmax'"),
+        (["verify", "--device", "npu"], "npu was asked for"),
+        (["verify", "--replay", "tiny/config.json"], "not an hwrt reproducer"),
+        (["parity", "tiny", "--against", "npu"], "npu was asked for"),
+        (["parity", "tiny", "--against", "missing.trace"], "cannot read missing.trace"),
+        (["profile", "tiny", "--prompt", "5000"], "context of 1,024"),
+        (["profile", "tiny", "--generate", "1", "--trace", "no/such.json"], "cannot write"),
+        (["top", "tiny"], "needs a terminal"),
+        (["explain", "MatMul"], "needs the shapes"),
+        (["explain", "MatMul", "3x4", "5x6"], "MatMul(float32[3, 4], float32[5, 6])"),
+        (["explain", "Add", "3by4"], "not a shape"),
+        (["explain", "Sum", "3", "--set", "axes=0"], "axes"),
         (["devices", "--config", "missing\x1b[2J.toml"], "missing\\x1b[2J.toml"),
     ],
     ids=lambda value: str(value)[:30],

@@ -1,5 +1,6 @@
 import json
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -59,9 +60,7 @@ async def test_the_export_is_in_the_trace_event_format(rt, tmp_path):
     assert [(each["ph"], each["tid"], each["name"]) for each in slices] == [
         ("X", track["tid"], name) for name in ("first", "second", "third") * 2
     ]
-    assert all(
-        0 <= a["ts"] <= a["ts"] + a["dur"] <= b["ts"] for a, b in zip(slices, slices[1:], strict=False)
-    )
+    assert all(0 <= a["ts"] <= a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
 
 
 def test_the_colour_is_green_within_budget_and_yellow_up_to_one_and_a_half():

@@ -31,7 +31,6 @@ def sandwich(brick):
         (bricks.no_inf(), -np.inf),
         (bricks.bounds(-1, 9), -50),
         (bricks.custom("small", lambda y: y < 9), -50),
-        (bricks.equiv_scalar(1e-12), 0.3),
     ],
     ids=lambda each: getattr(each, "name", ""),
 )

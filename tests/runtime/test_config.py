@@ -11,6 +11,11 @@ threads = 1
 [models.small]
 source = "Owner/Model"
 weights = "q8_0"
+[[device.rules]]
+bricks = ["add"]
+deny = ["simd"]
+[checks]
+assertions = "off"
 """
 
 
@@ -34,7 +39,9 @@ async def test_each_shipped_config_opens_without_a_warning(path, caplog, monkeyp
     assert not caplog.messages
 
 
-def test_the_default_file_holds_the_defaults():
+def test_the_default_file_holds_the_defaults(monkeypatch):
+    for key in ("PERSIST", "MEASURE"):
+        monkeypatch.delenv(f"HWRT_SCHEDULER__{key}")
     assert hwrt.Config.load(ROOT / "configs/default.toml").model_dump(
         exclude={"backends"}
     ) == hwrt.Config().model_dump(exclude={"backends"})
@@ -70,6 +77,21 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, content):
         ("[backends.cpu]\nisa = 'mmx'", "backends.cpu.isa cannot be 'mmx'"),
         ("[backends.simd]\nthreads = 2", "backends.simd.threads is not a known key"),
         ("[plugins]\ntimeout = 0", "plugins.timeout cannot be 0"),
+        (
+            "[[device.rules]]\nuse = 'cpu'\n[[device.rules]]\nuse = 'cpu'\nmin_size = -1",
+            "device.rules.2.min_size cannot be -1",
+        ),
+        (
+            "[[device.rules]]\nbrick = 'Add'",
+            "device.rules.1.brick is not a known key. The nearest is 'bricks'",
+        ),
+        ("[[device.rules]]\nbricks = 'Add'", "needs `use` or `deny`"),
+        ("[[device.rules]]\nuse = 'cpu'\ndtypes = ['float9']", "device.rules.1.dtypes cannot be ['float9']"),
+        ("[device]\nprefer = ['cpu', 3]", "device.prefer cannot be 3"),
+        ("[checks]\nassertions = 'never'", "checks.assertions cannot be 'never'"),
+        ("[checks]\nshadow_rate = nan", "checks.shadow_rate cannot be nan"),
+        ("[telemetry]\nendpoint = 'localhost'", "telemetry.endpoint cannot be 'localhost'"),
+        ('[telemetry.headers]\ntoken = "a\\r\\nHost: b"', "printable ASCII"),
         ("offline = true\nOffline = false", "set twice"),
         ("self = 1", "self is not a known key"),
         ("offline = yes", "not valid TOML"),
@@ -119,6 +141,14 @@ async def test_the_section_of_an_absent_backend_is_a_warning(file, caplog):
         assert (
             "device.memory_limit.cpuu is ignored, as 'cpuu' is not here. The nearest is 'cpu'" in caplog.text
         )
+
+
+@pytest.mark.parametrize("lists", [{"allow": "simd:0"}, {"deny": ["cpu", "minimal:0"]}])
+async def test_a_device_that_the_lists_leave_out_is_never_opened(lists):
+    async with hwrt.Runtime(hwrt.Config(device=lists)) as rt:
+        assert [device.device_id for device in rt.devices] == ["simd:0"]
+        with pytest.raises(hwrt.DeviceUnavailableError, match=f"device.{next(iter(lists))} of Config"):
+            rt.device("cpu")
 
 
 def test_paths_start_at_the_files_folder(file, tmp_path):

@@ -45,7 +45,7 @@ async def test_three_failures_take_a_device_out_and_two_good_probes_bring_it_bac
                 assert (result.device_id, result.placement.fell_back) == ("good:0", True)
                 assert (result.output == -X).all()
         assert rt.health()["bad:0"].state == "out"
-        with pytest.raises(hwrt.DeviceUnavailableError, match="3 times in a row.*the link is down"):
+        with pytest.raises(hwrt.DeviceUnavailableError, match=r"3 times in a row.*the link is down"):
             await rt.run(bricks.Negative(), X, device="bad")
         assert (await rt.get(resident) == X).all()
 

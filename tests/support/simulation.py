@@ -66,6 +66,11 @@ def on_virtual_clock(test):
     return run
 
 
+async def _call_here(function):
+    await anyio.lowlevel.checkpoint()
+    return function()
+
+
 @contextlib.asynccontextmanager
 async def simulated(*devices, **settings):
     """A runtime with these devices alone. While it is open, the clock jumps over all waiting."""
@@ -73,6 +78,7 @@ async def simulated(*devices, **settings):
     config = hwrt.Config(plugins={"disable": ["cpu", "cuda", "minimal", "simd"]}, **settings)
     clock = trio.lowlevel.current_clock()
     async with hwrt.Runtime(config, backends=list(map(SimulatedBackend, devices))) as rt:
+        rt._session.host.call = _call_here  # The clock would jump while a thread works.
         clock.autojump_threshold = 0
         try:
             yield rt
