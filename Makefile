@@ -38,9 +38,12 @@ format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)
 
-bench: .venv/peer
+bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/brick_families.py
+	$(BIN)/python benchmarks/checking.py
+	$(BIN)/python benchmarks/dispatch.py
 
 # With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
 ifeq ($(wildcard .wheels/*.whl),)

@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -30,14 +30,15 @@ def noise(*shape: int) -> hwrt.Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-WORKLOADS: list[tuple[hwrt.Brick, list[tuple[int, ...]]]] = [
-    *((bricks.Add(), [(size,)] * 2) for size in (100, 10_000, 1_000_000, 4_000_000)),
-    *((bricks.Sum(), [(size,)]) for size in (100, 100_000, 4_000_000)),
-    *((bricks.Exp(), [(size,)]) for size in (1000, 1_000_000)),
-    *((bricks.Softmax(), [(rows, 100)]) for rows in (1, 10_000)),
-    *((bricks.MatMul(), [(side, side)] * 2) for side in (10, 128, 1024)),
-    (bricks.Transpose(), [(1000, 1000)]),
-]
+WORKLOADS: dict[hwrt.Brick, tuple[int, list[tuple[int, ...]]]] = {
+    bricks.Add(): (2, [(100,), (10_000,), (1_000_000,), (4_000_000,)]),
+    bricks.Sum(): (1, [(100,), (100_000,), (4_000_000,)]),
+    bricks.Exp(): (1, [(1000,), (1_000_000,)]),
+    bricks.Softmax(): (1, [(1, 100), (10_000, 100)]),
+    bricks.MatMul(): (2, [(10, 10), (128, 128), (1024, 1024)]),
+    bricks.Transpose(): (1, [(1000, 1000)]),
+}
+"""For each brick, how many inputs it takes, and their shapes."""
 
 
 @asynccontextmanager
@@ -77,7 +78,7 @@ def report(title: str, ours: list[float], peer: str, theirs: list[float], limit:
 async def placement() -> bool:
     """Each side has its own runtime, so the fixed runs teach the automatic one nothing."""
     met = True
-    for brick, shapes in WORKLOADS:
+    for brick, shapes in ((b, [shape] * n) for b, (n, sizes) in WORKLOADS.items() for shape in sizes):
         inputs, calls = [noise(*shape) for shape in shapes], dict[str, Call]()
         async with AsyncExitStack() as stack:
             for device in (None, "cpu", "simd"):
@@ -161,8 +162,13 @@ async def recording(endpoint: str) -> bool:
 
 def main() -> None:
     with collector() as endpoint:
-        parts = {"placement": placement, "tiny": tiny_brick, "recording": partial(recording, endpoint)}
-        sys.exit(not all([asyncio.run(parts[name]()) for name in sys.argv[1:] or parts]))
+        parts: dict[str, Callable[[], Coroutine[Any, Any, bool]]] = {
+            "placement": placement,
+            "tiny": tiny_brick,
+            "recording": partial(recording, endpoint),
+        }
+        met = [asyncio.run(parts[name]()) for name in sys.argv[1:] or parts]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

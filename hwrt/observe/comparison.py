@@ -74,6 +74,8 @@ class TraceComparison:
                     head
                 )
             later = sorted(self.diffs[1:], key=lambda diff: diff.verdict != "wrong")[:_SHOWN]
+            if all(diff.verdict == "drift" for diff in self.diffs):
+                lines += ["No step is wrong by itself."]
             lines += ["Later:"] * bool(later) + [f"  {diff}" for diff in later]
         return "\n".join(lines)
 

@@ -94,29 +94,16 @@ class Profile(Observer):
     @property
     def folded(self) -> list[BrickTime]:
         """The steps, with those whose names differ only in their numbers added up, as `layer*_ffn`."""
-        groups = defaultdict[tuple[str, str, str], list[BrickTime]](list)
-        for step in self.steps:
-            groups[re.sub(r"\d+", "*", step.name), step.brick, step.device_id].append(step)
-        return [
-            BrickTime(
-                name if len(steps) > 1 else steps[0].name,
-                brick,
-                device_id,
-                *(
-                    sum(getattr(each, figure) for each in steps)
-                    for figure in ("measured_us", "share", "budget_us", "least_us")
-                ),
-            )
-            for (name, brick, device_id), steps in groups.items()
-        ]
+        return list(map(_sum_of, _grouped(self.steps)))
 
     @property
     def bottleneck(self) -> BrickTime:
-        """The step with the most time to gain: its own, less the least that its device allows."""
-        return max(
-            self._some(self.steps),
-            key=lambda step: max(step.measured_us - step.least_us, step.measured_us / 10),
-        )
+        """The worst step of the group of like steps that has the most time to gain.
+
+        That is the time over budget, if some group spends 5% of the run so. Else it is the time over the
+        least that the device allows.
+        """
+        return self._worst()[0]
 
     def slowest(self, layer: str = "") -> BrickTime:
         """The slowest of all steps, or of those named `{layer}_…`."""
@@ -124,10 +111,11 @@ class Profile(Observer):
         return max(self._some(steps), key=lambda step: step.measured_us)
 
     def verdict(self) -> str:
-        step = self.bottleneck
+        step, group = self._worst()
+        others = f" The {len(group)} steps like it take {_sum_of(group).share:.0%}." * (len(group) > 1)
         return (
             f"The bottleneck is {step.name} ({step.brick} on {step.device_id}): {step.share:.0%} of the "
-            f"time, {step.gap:.2f}× its budget, at {step.limit_fraction:.0%} of the device's limit."
+            f"time, {step.gap:.2f}× its budget, at {step.limit_fraction:.0%} of the device's limit.{others}"
         )
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -170,6 +158,19 @@ class Profile(Observer):
             else "No run."
         )
 
+    def _worst(self) -> tuple[BrickTime, list[BrickTime]]:
+        def overrun(step: BrickTime) -> float:
+            return max(step.measured_us - step.budget_us, 0)
+
+        def slack(step: BrickTime) -> float:
+            return max(step.measured_us - step.least_us, step.measured_us / 10)
+
+        steps = self._some(self.steps)
+        groups, total_us = _grouped(steps), sum(step.measured_us for step in steps)
+        gain = overrun if any(sum(map(overrun, group)) > total_us / 20 for group in groups) else slack
+        group = max(groups, key=lambda group: sum(map(gain, group)))
+        return max(group, key=gain), group
+
     @staticmethod
     def _some(steps: list[BrickTime]) -> list[BrickTime]:
         require(steps, "the profile has no such step. Attach it to a program, and run that")
@@ -192,6 +193,26 @@ async def profile(
         for _ in range(warmups + runs):
             await rt.run(program, *inputs, device=device)
     return result
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "*", name)
+
+
+def _grouped(steps: Iterable[BrickTime]) -> list[list[BrickTime]]:
+    groups = defaultdict[tuple[str, str, str], list[BrickTime]](list)
+    for step in steps:
+        groups[_pattern(step.name), step.brick, step.device_id].append(step)
+    return list(groups.values())
+
+
+def _sum_of(steps: list[BrickTime]) -> BrickTime:
+    first = steps[0]
+    sums = map(
+        sum,
+        zip(*((each.measured_us, each.share, each.budget_us, each.least_us) for each in steps), strict=True),
+    )
+    return BrickTime(_pattern(first.name), first.brick, first.device_id, *sums) if len(steps) > 1 else first
 
 
 def _table(rows: Sequence[Iterable[str]]) -> str:

@@ -13,8 +13,10 @@ from hwrt.values.lru import Lru
 
 SLACK = 4
 """A derived budget is this many times what the device's limits predict."""
+NODE_US = 4.0
+"""Each node gets this on top, for a few misses of the cache."""
 START_US = 200.0
-"""And a run gets this on top, with `SLACK` launches, for waking threads and filling caches."""
+"""And a run gets this, with `SLACK` launches, for waking threads and filling caches."""
 
 
 class Allowance(NamedTuple):
@@ -56,7 +58,9 @@ class Budgets:
             load, own = load_of(node, rows, values, station.widens), node.brick.budget
             least[kind] = load.least_us(station.limits)
             budgets[kind] = (
-                own.us_per_token * max(tokens, 1) if own else SLACK * load.expected_us(station.limits)
+                own.us_per_token * max(tokens, 1)
+                if own
+                else NODE_US + SLACK * load.expected_us(station.limits)
             )
         start = sum(START_US + SLACK * station.limits.launch_us for station in self._derived_on)
         total = start + sum(map(float.__mul__, map(float, budgets), counts))

@@ -74,8 +74,6 @@ class Recorder:
         self._emitter: Emitter | None = None
         self._burst = self._tokens = max(settings.spans_per_second, bool(settings.spans_per_second))
         self._filled_at = -math.inf
-        self.dropped = 0
-        """Spans that the limit on their rate has held back."""
 
     @property
     def is_wanted(self) -> bool:
@@ -107,7 +105,6 @@ class Recorder:
         self._tokens = min(self._tokens + min(now - self._filled_at, 3600) * rate, self._burst)
         self._filled_at = now
         if self._tokens < 1:
-            self.dropped += 1
             return False
         self._tokens -= 1
         return True

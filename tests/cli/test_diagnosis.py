@@ -114,7 +114,8 @@ def test_explain_gives_each_candidate_and_why_it_lost(hwrt):
 
 
 def test_config_gives_each_setting_with_its_source_and_a_schema(hwrt, tmp_path, monkeypatch):
-    text = "[device]\r\nqueue_depth = 3\r\n[backends.cpu]\r\nthreads = 1\r\n[telemetry.headers]\r\ntoken = 'secret'"
+    text = "[device]\r\nqueue_depth = 3\r\n[backends.cpu]\r\nthreads = 1\r\n"
+    text += "[telemetry.headers]\r\ntoken = 'secret'"
     (tmp_path / "a.toml").write_bytes(text.encode("utf-8-sig"))
     monkeypatch.setenv("HWRT_HEALTH__PROBES", "4")
     found = {
