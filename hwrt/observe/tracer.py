@@ -2,8 +2,6 @@
 
 import math
 import os
-import weakref
-import zlib
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -20,7 +18,6 @@ from hwrt.runtime.shadow import disagreement
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
-from hwrt.values.memory import Tensor
 
 FORMAT = 1
 MAX_EVENTS = 500_000
@@ -37,7 +34,6 @@ class BrickTracer(Observer):
         self.verbose, self.sees = verbose, "inputs" if check else "outputs"
         self.events: list[TraceEvent] = []
         self.position = 0
-        self._written = weakref.WeakKeyDictionary[Tensor, tuple[str, int]]()
 
     def __repr__(self) -> str:
         return f"<tracer with {len(self.events):,} events>"
@@ -91,7 +87,6 @@ class BrickTracer(Observer):
         return read_archive(Path(path), "trace", FORMAT, build)
 
     def begin_run(self) -> int:
-        self._written.clear()  # Between two runs, the caller may write what it likes.
         self.position += 1
         return self.position - 1
 
@@ -110,7 +105,7 @@ class BrickTracer(Observer):
                 event,
                 device_id=step.device_id,
                 is_checked=is_checked,
-                fault=self._fault(step) if is_checked else None,
+                fault=_fault(step) if is_checked else None,
             )
         )
 
@@ -122,19 +117,7 @@ class BrickTracer(Observer):
         self.events.append(event)
         return event
 
-    def _fault(self, step: Step) -> str | None:
-        """The step disagrees with its reference, or reads a cache that is not as it was last written."""
-        node, evidence = step.node, step.evidence
-        failure = disagreement(equiv_scalar(), evidence)
-        fault = (
-            f"at index {failure.index} it gives {failure.found}, not {failure.expected}" if failure else None
-        )
-        for value, array in zip(node.inputs, evidence.inputs, strict=True):
-            if isinstance(value.constant, Tensor) and value.constant in self._written:
-                writer, checksum = self._written[value.constant]
-                if checksum != zlib.crc32(array.tobytes()):
-                    fault = fault or f"its {value.spec} is not what {writer} left there"
-        for value, array in zip(node.written, evidence.written, strict=True):
-            if isinstance(value.constant, Tensor):
-                self._written[value.constant] = step.name, zlib.crc32(array.tobytes())
-        return fault
+
+def _fault(step: Step) -> str | None:
+    failure = disagreement(equiv_scalar(), step.evidence)
+    return f"at index {failure.index} it gives {failure.found}, not {failure.expected}" if failure else None

@@ -4,21 +4,22 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.records import Survey
 from hwrt.runtime.blame import is_callers_fault
 from hwrt.runtime.claims import Claim
-from hwrt.runtime.inspection import Inspection
+from hwrt.runtime.inspection import Inspection, Inspector
 from hwrt.runtime.options import Options
-from hwrt.runtime.plan import Linked
+from hwrt.runtime.plans import Plans
 from hwrt.runtime.replay import Replay
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.scope import Origin
-from hwrt.runtime.shortcut import Shortcut, likeness
+from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs
-from hwrt.scheduling.history import FAST_SAMPLE, FAST_US, KindHistory
+from hwrt.scheduling.history import FAST_US, KindHistory
+from hwrt.scheduling.placement import Wish
 from hwrt.stations.lane import Urgency
 from hwrt.stations.station import Station
 from hwrt.values.errors import (
@@ -30,30 +31,30 @@ from hwrt.values.errors import (
     UseAfterResetError,
 )
 
-if TYPE_CHECKING:
-    from hwrt.runtime.program import Entry, Program
-
 logger = logging.getLogger("hwrt")
 
 _arrivals = itertools.count()
 
 
+class Call(NamedTuple):
+    """What is known of a call when it is ready to be placed."""
+
+    inputs: Inputs
+    options: Options
+    wish: Wish
+    plans: Plans
+    survey: Survey
+    claim: Claim
+    called_at: float
+
+
 class Execution:
     """Making one places the call, and counts it in its device's queue. `run` must then be awaited."""
 
-    def __init__(
-        self,
-        program: "Program",
-        entry: "Entry",
-        inputs: Inputs,
-        survey: Survey,
-        options: Options,
-        claim: Claim,
-        called_at: float,
-    ) -> None:
-        self._program, self._entry, self._inputs, self._survey = program, entry, inputs, survey
-        self._options, self._claim, self._wish = options, claim, options.wish(program._defaults)
-        self._session = session = program._session
+    def __init__(self, call: Call, inspector: Inspector, shortcuts: Shortcuts) -> None:
+        self._inputs, options, self._wish, self._plans, self._survey, self._claim, called_at = call
+        self._options, self._inspector, self._shortcuts = options, inspector, shortcuts
+        self._session = session = inspector.session
         self._keep = Origin.of_caller(session.tensors) if options.keep else None
         deadline = math.inf if options.deadline is None else called_at + options.deadline
         self._urgency = Urgency(options.priority, deadline, next(_arrivals))
@@ -98,7 +99,7 @@ class Execution:
                 return await self._attempt(on_start)
             except UseAfterResetError:
                 # What the program made for itself can be made again. A caller's stale tensor fails twice.
-                await self._program._forget_plans(self._entry)
+                await self._plans.forget()
                 if is_rebuilt or self._claim.writes:
                     raise
                 is_rebuilt = True
@@ -108,7 +109,7 @@ class Execution:
 
     async def _moves_on(self, error: HwrtError) -> bool:
         """Count the failure, and place the call elsewhere if that is allowed and possible."""
-        session, wish, variant = self._session, self._wish, self._entry.variant
+        session, wish, variant = self._session, self._wish, self._plans.variant
         if error.device_id is None or isinstance(error, BrokenReferenceError):
             return False
         if isinstance(error, ComputeError) and await is_callers_fault(session, variant.graph, self._inputs):
@@ -135,8 +136,8 @@ class Execution:
 
     async def _attempt(self, on_start: Callable[[], None]) -> TokenResult:
         session, options, inputs, placement = self._session, self._options, self._inputs, self.placement
-        plan = await self._program._plan(self._entry, inputs, placement)
-        inspection = Inspection.begin(self._program._inspector, plan)
+        plan = await self._plans.get(inputs, placement)
+        inspection = Inspection.begin(self._inspector, plan)
         route = await inspection.route()
         history, where = session.scheduler.history_of(self._survey), "+".join(placement.devices)
         timings = history.timings.get(where) if history and session.config.scheduler.inline else None
@@ -150,8 +151,9 @@ class Execution:
         now, run_us = session.loop.now(), sum(replay.run_us.values())
         tokens = next(iter(inputs.rows.values()), 1) if options.tokens is None else options.tokens
         allowance = plan.budgets.allow(inputs.rows, replay.arrays, tokens, session.version)
+        arrange = self._plans.variant.trace.arrange
         result = TokenResult(
-            output=self._entry.variant.trace.arrange(outputs),
+            output=arrange(outputs),
             tokens_processed=tokens,
             run_us=run_us,
             queued_us=max(1e6 * (now - self._placed_at) - run_us, 0.0),
@@ -166,8 +168,8 @@ class Execution:
             session.calibration.save_now_and_then(now)
         inspection.conclude(result, allowance, replay.node_us, options.budget is not None)
         if replay.ran_inline:
-            if history is not None:
-                self._leave_shortcut(replay, route[0], result, history)
+            if history is not None and options == Options(options.device) and not self._wish.failed:
+                self._shortcuts.offer(options.device, replay, route[0], arrange, result, history)
             await session.loop.pause()
         return result
 
@@ -180,33 +182,8 @@ class Execution:
         overhead_us = 0.0 if replay.ran_inline else max(rest_us, 0.0) if is_clean and not self._keep else None
         self._is_recorded = history.record(where, run_us, overhead_us, replay.ran_inline)
 
-    def _leave_shortcut(
-        self, replay: Replay, linked: Linked, result: TokenResult, history: KindHistory
-    ) -> None:
-        session, program, plan, station = self._session, self._program, replay.plan, linked.leg.station
-        graph, sight = linked.leg.graph, program._inspector.standing_sight(plan)
-        is_plain = self._options == Options(self._options.device) and not (
-            self._wish.failed or linked.replicas
-        )
-        is_whole = (graph.inputs, graph.outputs) == (
-            plan.graph.inputs,
-            plan.graph.outputs,
-        ) and not graph.written
-        is_unseen = not (sight.subjects or sight.is_timed or plan.budgets.depend_on_values)
-        if not (is_plain and is_whole and is_unseen and history.is_settled_on(station.id) and station.local):
-            return
-        key = likeness(self._options.device, self._inputs.operands)
-        if key is not None and (direct := station.local.direct(linked.memory, self._inputs.rows)):
-            runs = int(min(FAST_SAMPLE, 1 / (session.config.checks.shadow_rate or 1e-9))) - 1
-            last = TokenResult(None, *list(vars(result).values())[1:])
-            arrange, epoch = self._entry.variant.trace.arrange, session.scheduler.epoch
-            program._keep_shortcut(
-                key,
-                Shortcut(direct, arrange, last, station, program._inspector, history, epoch, runs, linked),
-            )
-
     def _trace(self, result: TokenResult | None, error: Exception | None) -> None:
-        session, pace, now = self._session, self._program._pace, self._session.loop.now()
+        session, pace, now = self._session, self._shortcuts.pace, self._session.loop.now()
         pace.count(1, now)
         if (error or (self._is_recorded and not pace.is_hot)) and session.telemetry.admits(now):
             survey, placement = self._survey, self.placement

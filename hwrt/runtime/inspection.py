@@ -90,8 +90,6 @@ class Inspection:
         positions = [(observer, observer.begin_run()) for observer in inspector.observers]
         inspection = Inspection(inspector, plan, sight, positions)
         runs, inspector.runs = inspector.runs + 1, -1
-        if "times" in (observer.sees for observer in inspector.observers):
-            return inspection  # A sample would disturb what is being measured.
         is_paid_for = inspector.credit_us >= plan.samples.cost_us + inspector.linking_us
         if is_paid_for and session.config.checks.assertions == "sampled":
             inspection.sampled, inspector.credit_us = plan.samples.take(), 0.0
@@ -168,7 +166,9 @@ class Inspection:
                 result.tokens_processed,
             )
             for observer, _ in self.positions:
-                if observer.sees == "times":
+                if observer.sees == "times" and not (
+                    self.sampled or self.shadowed
+                ):  # A sample cuts a run up.
                     observer.on_timing(timing)
             self._judge_nodes(timing, result if is_alone else None, is_given)
         # A first run fills caches and a run that is looked at is cut up. No derived budget allows for that.

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -13,19 +13,18 @@ from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.records import JobStatus, OperationHandle, Placement, Survey
 from hwrt.runtime.claims import NOTHING
 from hwrt.runtime.constants import Snapshots
-from hwrt.runtime.execution import Execution
+from hwrt.runtime.execution import Call, Execution
 from hwrt.runtime.inspection import Inspector
 from hwrt.runtime.job import Job, Run
 from hwrt.runtime.observer import Observer
 from hwrt.runtime.options import Devices, Options
-from hwrt.runtime.plan import Plan
+from hwrt.runtime.plans import Plans
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.session import Session
-from hwrt.runtime.shortcut import Shortcut, likeness
+from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
 from hwrt.runtime.variant import Variant
 from hwrt.scheduling.placement import listed
-from hwrt.telemetry.recorder import Pace
 from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -33,14 +32,6 @@ from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
 
 MAX_VARIANTS = 32
-_MAX_PLANS = 8
-
-
-@dataclass(eq=False)
-class Entry:
-    variant: Variant
-    plans: Lru[Hashable, Plan] = field(default_factory=lambda: Lru(_MAX_PLANS))
-    linking: anyio.Lock = field(default_factory=anyio.Lock)
 
 
 class Program:
@@ -65,21 +56,21 @@ class Program:
         self._session, self._work, self._defaults = session, work, defaults or Options()
         self._signature = Signature(work, example)
         self._requirements = requirements or OperationRequirements()
-        self._entries = Lru[tuple[Spec, ...], Entry](MAX_VARIANTS)
+        self._variants = Lru[tuple[Spec, ...], Plans](MAX_VARIANTS)
         self._fitting = Lru[tuple[Spec, ...], tuple[Spec, ...]](MAX_VARIANTS)
         self._snapshots = Snapshots(session, self.name)
         self._tracing = anyio.Lock()
-        self._inspector, self._pace = Inspector(session, self.name), Pace()
-        self._shortcuts = Lru[Hashable, Shortcut](MAX_VARIANTS)
+        self._inspector = Inspector(session, self.name)
+        self._shortcuts = Shortcuts(self._inspector)
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
 
     async def warm(self, *inputs: Any, device: Devices = None, fallback: bool | None = None) -> Placement:
         """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        entry, bound, placement = await self._place(inputs, Options(device, fallback))
-        async with self._session.claims.claim(self._tensors_of(bound, entry.variant)[0]):
-            plan = await self._plan(entry, bound, placement)
+        plans, bound, placement = await self._place(inputs, Options(device, fallback))
+        async with self._session.claims.claim(self._tensors_of(bound, plans.variant)[0]):
+            plan = await plans.get(bound, placement)
             await plan.route(self._inspector.standing_sight(plan))
         return placement
 
@@ -136,53 +127,40 @@ class Program:
     async def cancel(self, handle: OperationHandle) -> None:
         _job(handle).cancel()
 
-    def _repeat(self, device: object, inputs: Sequence[Any]) -> TokenResult | None:
-        """The result, if a call like this one has left a shortcut."""
-        key = likeness(device, inputs)
-        if (shortcut := self._shortcuts.get(key)) is None:
-            return None
-        if (result := shortcut.run(inputs)) is None:
-            self._pace.count(self._shortcuts.pop(key).settle(), self._session.loop.now())
-        return result
-
-    def _keep_shortcut(self, key: Hashable, shortcut: Shortcut) -> None:
-        if key in self._shortcuts:
-            self._shortcuts[key].settle()
-        self._shortcuts.keep(key, shortcut)
-
     async def _admit(self, given: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         """Check the inputs, place the work and take its place in line. The `Run` must then be awaited."""
         session = self._session
         called_at = session.loop.now()
         inputs = self._bind(await share_inputs(given, session.tensors))
         # Tracing may take a while, so the place in line is taken first, for what is known of the work.
-        claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._entries else None))
+        claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._variants else None))
         try:
-            entry, survey = await self._prepare(inputs, options)
-            needs = self._tensors_of(inputs, entry.variant)
+            plans, survey = await self._prepare(inputs, options)
+            needs = self._tensors_of(inputs, plans.variant)
             if needs != (claim.uses, claim.writes):
                 claim = claim.amended(*needs)
             if any(session.stations[id].is_lost for id in survey.resident_bytes):
                 session.tensors.require_present(claim.uses)
-            execution = Execution(self, entry, inputs, survey, options, claim, called_at)
+            call = Call(inputs, options, options.wish(self._defaults), plans, survey, claim, called_at)
+            execution = Execution(call, self._inspector, self._shortcuts)
         except BaseException:
             claim.release()
             raise
         return execution.placement, execution.run
 
-    async def _place(self, given: Sequence[Any], options: Options) -> tuple[Entry, Inputs, Placement]:
+    async def _place(self, given: Sequence[Any], options: Options) -> tuple[Plans, Inputs, Placement]:
         """Trace at exactly these shapes, and choose a device, without counting an operation."""
         inputs = self._bind(await share_inputs(given, self._session.tensors))
-        entry, survey = await self._prepare(inputs, options, exact=True)
-        return entry, inputs, self._session.scheduler.place(survey, options.wish(self._defaults))
+        plans, survey = await self._prepare(inputs, options, exact=True)
+        return plans, inputs, self._session.scheduler.place(survey, options.wish(self._defaults))
 
     async def _foresee(self, given: Sequence[Any], options: Options) -> Placement:
         """The placement, with a home for each tensor that does not exist yet."""
-        entry, inputs, placement = await self._place(given, options)
+        plans, inputs, placement = await self._place(given, options)
         if len(placement.devices) == 1:
             return placement
         cut = await self._session.host.call(
-            lambda: entry.variant.cut(placement.devices, inputs, placement.favours_first)
+            lambda: plans.variant.cut(placement.devices, inputs, placement.favours_first)
         )
         if cut.refused:
             raise UnsupportedError(f"no device can run these nodes of {self.name}:{listed(cut.refused)}")
@@ -199,41 +177,20 @@ class Program:
             uses, writes = uses.union(given.values()), writes.union(given[i] for i in written if i in given)
         return uses, writes
 
-    async def _plan(self, entry: Entry, inputs: Inputs, placement: Placement) -> Plan:
-        session, variant, ids = self._session, entry.variant, placement.devices
-        quarantined = [len(session.stations[id].quarantined) for id in ids]
-        key = (ids, placement.favours_first, variant.homes(inputs), *quarantined)
-        plan = entry.plans.use(key)
-        if plan is None or plan.has_lost_constants():
-            async with entry.linking:
-                if entry.plans.get(key) is plan:
-                    entry.plans.keep(
-                        key, await Plan.build(session, variant, inputs, placement, self._snapshots)
-                    )
-                    variant.linked_on |= set(ids) if len(ids) == 1 else set()
-                plan = entry.plans[key]
-        return plan
-
-    async def _forget_plans(self, entry: Entry) -> None:
-        entry.plans.clear()
-        entry.variant.linked_on = frozenset()
-        self._snapshots.forget_tensors()
-        await self._session.tensors.drop_dead_replicas()
-
-    async def _prepare(self, inputs: Inputs, options: Options, exact: bool = False) -> tuple[Entry, Survey]:
+    async def _prepare(self, inputs: Inputs, options: Options, exact: bool = False) -> tuple[Plans, Survey]:
         """Find the variant for a call. Tracing it, and asking the devices about it, happen off the loop."""
         session = self._session
-        entry = self._find(inputs, exact)
-        if entry is None:
+        plans = self._find(inputs, exact)
+        if plans is None:
             async with self._tracing:
-                entry = self._find(inputs, exact) or self._keep(
+                plans = self._find(inputs, exact) or self._keep(
                     await session.host.call(lambda: self._trace(inputs, exact))
                 )
         if not session.calibration.is_complete:
             await session.calibration.prepare(session.contenders(options.wish(self._defaults)))
-        survey = await entry.variant.survey(inputs)
+        survey = await plans.variant.survey(inputs)
         session.require_usable()
-        return entry, survey
+        return plans, survey
 
     def _bind(self, given: Sequence[Any]) -> Inputs:
         self._session.require_usable()
@@ -243,14 +200,14 @@ class Program:
                 self._session.tensors.check(operand)
         return inputs
 
-    def _find(self, inputs: Inputs, exact: bool) -> Entry | None:
+    def _find(self, inputs: Inputs, exact: bool) -> Plans | None:
         specs = inputs.specs
         if inputs.rows and not exact:
             specs = self._fitting.use(specs) or self._fitting.keep(specs, self._smallest_that_fits(specs))
-        return self._entries.use(specs)
+        return self._variants.use(specs)
 
     def _smallest_that_fits(self, specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-        roomy = (key for key, entry in self._entries.items() if entry.variant.fits(specs))
+        roomy = (key for key, plans in self._variants.items() if plans.variant.fits(specs))
         return min(roomy, key=lambda key: sum(spec.size for spec in key), default=specs)
 
     def _trace(self, inputs: Inputs, exact: bool) -> Variant:
@@ -266,12 +223,12 @@ class Program:
         variant.survey_now(inputs)
         return variant
 
-    def _keep(self, variant: Variant) -> Entry:
+    def _keep(self, variant: Variant) -> Plans:
         self._fitting.clear()
-        return self._entries.keep(variant.specs, Entry(variant))
+        return self._variants.keep(variant.specs, Plans(self._session, variant, self._snapshots))
 
     def _latest(self) -> Variant:
-        return next(reversed(self._entries.values())).variant
+        return next(reversed(self._variants.values())).variant
 
 
 def _round_up(rows: int) -> int:

@@ -135,7 +135,7 @@ class Runtime:
             fallback is None and tokens is None and deadline is None and not (keep or budget or priority)
         )
         if is_plain and isinstance(work, Program) and work._shortcuts and work._session is session:
-            result = work._repeat(device, inputs) if device is None or isinstance(device, str) else None
+            result = work._shortcuts.repeat(device, inputs)
             if result is not None:
                 if session.loop.now() > session.paused_at + _LONGEST_HOLD_S:
                     await session.loop.pause()

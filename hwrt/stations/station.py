@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -55,6 +56,7 @@ class Station:
         self._faults = self._strikes = 0
         self._out: str | None = None
         self._lost: str | None = None
+        self._counted = weakref.WeakSet[HwrtError]()
         self._is_mourned = False
         self._abandoned: int | None = None
 
@@ -197,9 +199,10 @@ class Station:
         self._strikes, self._is_mourned = 0, False
 
     def note_failure(self, error: HwrtError) -> None:
-        """Count an error against the device, if it is of a kind that does."""
-        if not is_fault(error):
+        """Count an error against the device, if it is of a kind that does, and has not been yet."""
+        if not is_fault(error) or error in self._counted:
             return
+        self._counted.add(error)
         if isinstance(error, DeviceLostError):
             self._note_loss(str(error))
             return
