@@ -48,7 +48,7 @@ def admit_operation(
 def _survey(session: Session, operation: HardwareOperation, inputs: Sequence[Any]) -> Survey:
     survey = operation.survey(inputs)
     forecasts = survey.forecasts or {
-        id: Forecast(operation.estimate_cost(station.device, inputs), basis="its own estimate")
+        id: Forecast(operation.estimate_cost(station.device, inputs) or 0.0, basis="its own estimate")
         for id, station in session.stations.items()
         if station.is_online and not survey.refusals.get(id)
     }
