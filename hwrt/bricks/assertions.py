@@ -57,7 +57,11 @@ class Assertion:
 
 
 def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> Assertion:
-    """The output agrees with the float64 reference, by default within the brick's own tolerance."""
+    """The output agrees with the float64 reference, by default within the brick's own tolerance.
+
+    That one is for rounding, so errors that are systematic fail it even where each is small enough.
+    A `tolerance` that is given here applies to each element, and no more is asked.
+    """
     require(tolerance is None or 0 <= tolerance < math.inf, f"tolerance {tolerance} must be finite and ≥ 0")
 
     def find(run: Evidence) -> Mismatch | None:
@@ -69,8 +73,9 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
             inputs = [x.copy() if position in brick.writes else x for position, x in enumerate(inputs)]
             with np.errstate(all="ignore"):
                 scale, expected = brick.term_size(*inputs), brick.evaluate(*inputs)
-            for found, right in zip(run.outputs, expected, strict=True):
-                if mismatch := compare(found[index], right, limit, scale):
+            scales = scale if isinstance(scale, tuple) else (scale,) * len(expected)
+            for found, right, size in zip(run.outputs, expected, scales, strict=True):
+                if mismatch := compare(found[index], right, limit, size, as_rounding=tolerance is None):
                     return mismatch.within(found.shape, index)
             for found, position in zip(run.written, brick.writes, strict=True):
                 if mismatch := compare(found, inputs[position], limit + DType.of(found.dtype).epsilon):

@@ -126,8 +126,8 @@ class Brick(ABC):
         """How many terms are summed into one output element."""
         return 1
 
-    def term_size(self, *inputs: Array) -> Array | None:
-        """The size of those terms, for a brick whose outputs may all cancel to near zero."""
+    def term_size(self, *inputs: Array) -> Array | tuple[Array, ...] | None:
+        """The size of those terms, for a brick whose outputs may cancel. A tuple has one for each output."""
         return None
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:

@@ -1,5 +1,6 @@
 """The one comparison of a kernel's output with its reference."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,6 +10,13 @@ from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array, DType
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+_WIDE = 0.01
+"""Above this tolerance a fault can hide in every element, so the errors are also judged together."""
+_SHARED = 0.2
+"""How much of each allowance may err in step with the rest, as outputs of one rounded activation do."""
+_TYPICAL = 0.35
+"""How much of it the root mean square error may use. An allowance is for the worst of many elements."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +38,16 @@ def first_index(mask: Array) -> tuple[int, ...] | None:
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else None
 
 
-def compare(found: Array, expected: Array, tolerance: float, scale: Array | None = None) -> Mismatch | None:
+def compare(
+    found: Array, expected: Array, tolerance: float, scale: Array | None = None, *, as_rounding: bool = False
+) -> Mismatch | None:
     """The first element further than `tolerance * (|expected| + scale)` from the reference, if any.
 
     `scale` is the size of the terms that were summed into each element, which is what rounding is
     relative to when they cancel. It defaults to the root mean square of the output. Integers must
     be equal, and NaN and infinity must stand where the reference has them.
+
+    With `as_rounding`, the tolerance is for rounding alone, and the errors together must look like it.
     """
     dtype, found = DType.of(found.dtype), widen(found, np.float64)
     if found.shape != expected.shape:
@@ -55,4 +67,34 @@ def compare(found: Array, expected: Array, tolerance: float, scale: Array | None
     index = first_index(np.asarray(~(close | same)))
     if index is not None:
         return Mismatch(f"{expected[index]:.7g} ± {allowed[index]:.2g}", f"{found[index]:.7g}", index)
-    return None
+    if not (as_rounding and tolerance > _WIDE):
+        return None
+    with np.errstate(all="ignore"):
+        errors, values = (np.where(close, each / allowed, 0) for each in (found - expected, expected))
+    count = np.count_nonzero(close)
+    return _wrong_scale(errors, values) or _too_noisy(errors, count) if count else None
+
+
+def _wrong_scale(errors: Array, values: Array) -> Mismatch | None:
+    """Fit `found = factor * expected` by least squares. Both arrays are in units of each allowance.
+
+    Independent errors, each as large as is allowed, would move the factor by about `1 / √energy`, which
+    shrinks as elements are added. Errors with a common cause do not average out, and add a fixed part.
+    """
+    energy = float(np.square(values).sum())
+    if not energy:
+        return None
+    excess = float((errors * values).sum()) / energy
+    limit = math.hypot(energy**-0.5, _SHARED * float(np.abs(values).sum()) / energy)
+    if abs(excess) <= limit:
+        return None
+    first = first_index(np.asarray(errors * values * excess > 0))
+    return Mismatch(f"the reference times 1 ± {limit:.2g} overall", f"{1 + excess:.4g} times it", first)
+
+
+def _too_noisy(errors: Array, count: int) -> Mismatch | None:
+    used, limit = math.sqrt(np.square(errors).sum() / count), math.hypot(count**-0.5, _TYPICAL)
+    if used <= limit:
+        return None
+    expected = f"a root mean square error within {limit:.0%} of the tolerance"
+    return Mismatch(expected, f"{used:.0%}", first_index(np.asarray(np.abs(errors) > limit)))

@@ -30,6 +30,16 @@ def _term_size(a: Array, b: Array) -> Array:
     return size
 
 
+def _projected_size(x: Array, weight: Array) -> Array:
+    """The same for `x @ weight.T`, or more where an outlier coarsens the rounding of its whole block."""
+    starts = np.arange(0, x.shape[-1], q8_0.block)
+    peaks = np.maximum.reduceat(np.square(x), starts, -1)
+    energies = np.add.reduceat(np.square(weight), starts, -1)
+    evenly = np.square(x).sum(-1, keepdims=True) * energies.sum(-1) / max(x.shape[-1], 1)
+    size: Array = np.sqrt(np.maximum(evenly, peaks @ energies.T / 9))  # An ordinary peak is under 3 sigma.
+    return size
+
+
 @dataclass(frozen=True)
 class MatMul(Brick):
     """`a @ b` as in NumPy: vectors, matrices, and stacks of matrices that broadcast."""
@@ -139,7 +149,7 @@ class Linear(_Projection):
         return NotImplemented if bias is None else Add()(Linear()(x, weight), bias)
 
     def term_size(self, *inputs: Array) -> Array:
-        return _term_size(inputs[0], inputs[1].T)
+        return _projected_size(inputs[0], inputs[1])
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
         x, weight, *bias = inputs
@@ -162,9 +172,8 @@ class QkvProjection(_Projection):
     def expand(self, x: Symbol, query: Symbol, key: Symbol, value: Symbol) -> Any:
         return Linear()(x, query), Linear()(x, key), Linear()(x, value)
 
-    def term_size(self, *inputs: Array) -> Array:
-        sizes = _term_size(inputs[0], np.concatenate(inputs[1:]).T)
-        return np.asarray(sizes.max(-1, keepdims=True, initial=0))
+    def term_size(self, *inputs: Array) -> tuple[Array, ...]:
+        return tuple(_projected_size(inputs[0], weight) for weight in inputs[1:])
 
 
 @dataclass(frozen=True)
@@ -184,9 +193,16 @@ class GatedLinear(_Projection):
         return Multiply()(Silu()(Linear()(x, gate)), Linear()(x, up))
 
     def term_size(self, *inputs: Array) -> Array:
-        x, gate, up = inputs  # Each factor's rounding is multiplied by the other factor.
-        size: Array = _term_size(x, gate.T) * np.abs(x @ up.T) + _term_size(x, up.T) * np.abs(x @ gate.T)
+        """Each factor's rounding is multiplied by the other factor, which rounding may have moved too."""
+        x, gate, up = inputs
+        gate_size, up_size, gates = _projected_size(x, gate), _projected_size(x, up), x @ gate.T
+        slope = np.clip((gates + gate_size / 16 + 1) / 2, 0.1, 1.1)  # about the steepest of silu nearby
+        by_gate = gate_size * slope * np.hypot(x @ up.T, up_size / 16)
+        size: Array = np.hypot(by_gate, up_size * Silu().reference(gates))
         return size
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return _with_gating(super().cost(*inputs), self.infer(*inputs))
 
 
 @dataclass(frozen=True)
@@ -204,4 +220,13 @@ class GatedFeedForward(_Projection):
 
     def term_size(self, *inputs: Array) -> Array:
         *first, down = inputs
-        return _term_size(np.abs(GatedLinear().reference(*first)) + GatedLinear().term_size(*first), down.T)
+        inherited = np.square(GatedLinear().term_size(*first)) @ np.square(down).T
+        size: Array = np.hypot(np.sqrt(inherited), _projected_size(GatedLinear().reference(*first), down))
+        return size
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return _with_gating(super().cost(*inputs), GatedLinear().infer(*inputs[:3]))
+
+
+def _with_gating(products: Cost, hidden: Spec) -> Cost:
+    return Cost(products.operations + (Silu.effort + 1) * hidden.size, products.bytes)

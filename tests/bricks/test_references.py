@@ -1,71 +1,93 @@
-"""Each reference against PyTorch. The kernels are then held to the references."""
+"""Each reference and `infer` against NumPy or PyTorch. The kernels are then held to the references."""
+
+import inspect
 
 import numpy as np
 import pytest
 
 import hwrt
 from hwrt import bricks
-from support import noise
+from hwrt.testing.cases import CASES, Case, case
+from hwrt.values.arrays import widen
+from support import brick_oracles, noise
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Mean of empty slice", "ignore:Using padding='same'", "ignore:Initializing zero-element"
+)
+
+KEEP_THEIR_FLOATS = {"Reshape", "Transpose", "BroadcastTo", "Slice", "Concatenate", "Take"}
 
 
-@pytest.fixture(scope="module")
-def torch():
-    return pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
+def held_as(drawn, result):
+    """The dtype in which hwrt gives the oracle's result: floats are float32 unless they are only moved."""
+    if drawn.brick.name == "Quantize":
+        return "q8_0"
+    given = {hwrt.Spec.of(each).dtype for each in drawn.inputs[: 1 if drawn.brick.name == "Take" else None]}
+    if drawn.brick.name in KEEP_THEIR_FLOATS and given in ({"float16"}, {"bfloat16"}):
+        return given.pop()
+    return hwrt.DType.of(result.dtype)
 
 
-ORACLES = [
-    (bricks.Add(), [(3, 1, 5), (4, 1)], lambda t, a, b: t.add(a, b)),
-    (bricks.Multiply(), [(3, 5), ()], lambda t, a, b: t.mul(a, b)),
-    (bricks.MatMul(), [(2, 1, 3, 5), (4, 5, 6)], lambda t, a, b: t.matmul(a, b)),
-    (bricks.MatMul(), [(5,), (4, 5, 6)], lambda t, a, b: t.matmul(a, b)),
-    (bricks.Silu(), [(3, 5)], lambda t, x: t.nn.functional.silu(x)),
-    (bricks.Softmax(1), [(3, 4, 5)], lambda t, x: t.softmax(x, 1)),
-    (bricks.LogSoftmax(), [(3, 5)], lambda t, x: t.log_softmax(x, -1)),
-    (bricks.RmsNorm(0.1), [(3, 5), (5,)], lambda t, x, w: t.nn.functional.rms_norm(x, (5,), w, 0.1)),
-    (bricks.Linear(), [(2, 3, 5), (4, 5)], lambda t, x, w: t.nn.functional.linear(x, w)),
-    (
-        bricks.GatedFeedForward(),
-        [(3, 5), (7, 5), (7, 5), (4, 7)],
-        lambda t, x, g, u, d: (t.nn.functional.silu(x @ g.T) * (x @ u.T)) @ d.T,
-    ),
-]
+def assert_agrees(drawn):
+    brick = drawn.brick
+    ours, theirs = ([widen(each, np.float64).copy() for each in drawn.inputs] for _ in range(2))
+    with np.errstate(all="ignore"):
+        found, expected = brick.evaluate(*ours), brick_oracles.expected(brick, theirs)
+    specs = tuple(hwrt.Spec(each.shape, held_as(drawn, each)) for each in expected)
+    assert brick.output_specs(*map(hwrt.Spec.of, drawn.inputs)) == specs, str(drawn)
+    for a, b in zip((*found, *ours), (*expected, *theirs), strict=True):
+        b = widen(b, np.float64)
+        assert (a.shape, a.dtype.kind == "f") == (b.shape, b.dtype.kind == "f"), str(drawn)
+        if a.dtype.kind != "f":
+            np.testing.assert_array_equal(a, b, str(drawn))
+        elif not np.array_equal(a, b, equal_nan=True):
+            # Sums cancel, so their error is relative to the largest. PyTorch's gelu cancels in 1 + erf.
+            sums = not isinstance(brick, bricks.functions.Unary | bricks.arithmetic.Binary)
+            size = np.abs(b[np.isfinite(b)]).max(initial=0) if sums else 1e-3 * (brick.name == "Gelu")
+            np.testing.assert_allclose(a, b, 1e-10, 1e-11 * size + 1e-300, err_msg=str(drawn))
 
 
-@pytest.mark.parametrize(("brick", "shapes", "oracle"), ORACLES, ids=[repr(case[0]) for case in ORACLES])
-def test_a_reference_agrees_with_pytorch(torch, brick, shapes, oracle):
-    inputs = [np.asarray(noise(*shape, seed=seed), np.float64) for seed, shape in enumerate(shapes)]
-    expected = oracle(torch, *map(torch.from_numpy, inputs)).numpy()
-    np.testing.assert_allclose(brick.reference(*inputs), expected, rtol=1e-10, atol=1e-12)
-    assert brick.infer(*map(hwrt.Spec.of, inputs)).shape == expected.shape
-
-
-def test_paged_attention_agrees_with_pytorch(torch):
-    q, k, v = (noise(40, heads * 8, seed=seed).astype(np.float64) for seed, heads in enumerate((6, 2, 2)))
-    cache = (
-        np.zeros((4, 2, 8, 16)),
-        np.zeros((4, 2, 16, 8)),
-        np.arange(40),
-        np.ones(40, int),
-        np.array([[0] * 3, [3, 0, 2]]),
-    )
-    bricks.StoreKv().reference(k, v, *cache)
-    by_head = [torch.from_numpy(x).reshape(1, 40, -1, 8).transpose(1, 2) for x in (q, k, v)]
-    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
-    np.testing.assert_allclose(
-        bricks.PagedAttention().reference(q, *cache), expected.transpose(1, 2).reshape(40, -1), atol=1e-12
-    )
+def test_every_brick_has_an_oracle_and_cases():
+    exported = [getattr(bricks, name) for name in bricks.__all__]
+    kinds = [each for each in exported if inspect.isclass(each) and issubclass(each, bricks.Brick)]
+    names = sorted(kind.__name__ for kind in kinds if kind is not bricks.Brick)
+    assert names == sorted(CASES) == sorted([*brick_oracles.NUMPY, *brick_oracles.PYTORCH])
+    assert [case(name, 0).brick.name for name in names] == names
 
 
 @pytest.mark.parametrize(
-    ("pairs", "real", "imaginary"),
-    [("halves", np.s_[:4], np.s_[4:]), ("neighbours", np.s_[::2], np.s_[1::2])],
+    "numbers", [pytest.param(range(8), id="few"), pytest.param(range(8, 150), id="many", marks=pytest.mark.slow)]
 )
-def test_rope_multiplies_each_pair_as_a_complex_number(pairs, real, imaginary):
-    x, positions, frequencies = noise(5, 3, 8).astype(np.float64), np.arange(5) * 1000, np.logspace(0, -3, 4)
-    found = (
-        bricks.Rope(pairs)
-        .reference(x.reshape(5, 24), *bricks.RopeAngles().reference(positions, frequencies))
-        .reshape(x.shape)
-    )
-    expected = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * positions[:, None, None] * frequencies)
-    np.testing.assert_allclose(found[..., real] + 1j * found[..., imaginary], expected)
+@pytest.mark.parametrize("name", CASES)
+def test_a_reference_agrees_with_its_oracle(name, numbers):
+    for number in numbers:
+        assert_agrees(case(name, number))
+
+
+ODD = np.array([[np.nan, 1, 2], [-np.inf, 0, -0.0], [np.inf, 3, np.nan], [-np.inf] * 3], np.float32)
+IMAGE = noise(2, 3, 5, 6)
+EDGES = [
+    *[(kind(axis), ODD) for kind in (bricks.Softmax, bricks.LogSoftmax) for axis in (-1, -2)],
+    *[(kind(-1), ODD) for kind in (bricks.Sum, bricks.Mean, bricks.Max, bricks.Argmax, bricks.Argmin)],
+    *[(kind(-2, True), noise(2, 0, 3)) for kind in (bricks.Sum, bricks.Mean)],
+    *[(kind(-1), noise(0, 3)) for kind in (bricks.Min, bricks.Argmax)],
+    (bricks.RmsNorm(0.0), np.zeros((2, 3), np.float32), noise(3)),
+    (bricks.LayerNorm(1e-5, 3), ODD),
+    (bricks.MatMul(), ODD, ODD.T),
+    (bricks.MatMul(), noise(2, 0), noise(0, 3)),
+    (bricks.MaxPool2d((2, 2), None, (1, 1), (1, 1)), ODD[None]),
+    (bricks.MaxPool2d((2, 3), (1, 1), (2, 3), (1, 1)), IMAGE),
+    *[
+        (bricks.AvgPool2d((2, 3), (2, 2), padding, ceil_mode, count_include_pad), IMAGE)
+        for padding in ((1, 1), (2, 3))
+        for ceil_mode in (False, True)
+        for count_include_pad in (False, True)
+    ],
+    (bricks.Conv2d(padding="same", dilation=(1, 3)), IMAGE, noise(4, 3, 2, 2)),
+    (bricks.ScaledDotProductAttention(), noise(2, 4), noise(3, 4), noise(3, 5), np.zeros(3, bool)),
+]
+
+
+@pytest.mark.parametrize("edge", EDGES, ids=lambda edge: repr(edge[0]))
+def test_a_reference_agrees_with_its_oracle_at_the_edges(edge):
+    assert_agrees(Case(edge[0], list(edge[1:])))

@@ -1,0 +1,252 @@
+"""What NumPy or PyTorch gives for each brick. An oracle takes the brick, then its inputs as arrays.
+
+Floats arrive as float64. Where hwrt defines a result that neither library does, the oracle says so.
+"""
+
+import numpy as np
+import pytest
+
+NUMPY = {}
+PYTORCH = {}
+"""These take `torch` first, and tensors in place of arrays."""
+
+
+def _mixed(*arrays):
+    """hwrt has no float64, so an integer that meets a float is rounded to float32, as in PyTorch."""
+    if any(x.dtype.kind == "f" for x in arrays):
+        return _floats(*arrays)
+    has_no_home = np.result_type(*arrays) == np.int16  # which is what int8 and uint8 give
+    return [x.astype(np.int32) for x in arrays] if has_no_home else arrays
+
+
+def _floats(*arrays):
+    return [x if x.dtype.kind == "f" else x.astype(np.float32).astype(np.float64) for x in arrays]
+
+
+def _namesakes(names, prepare):
+    for name in names.split():
+        name, _, function = name.partition("=")
+        function = getattr(np, function or name.lower())
+        NUMPY[name] = lambda _, *arrays, function=function: function(*prepare(*arrays))
+
+
+_namesakes("Add Subtract Multiply FloorDivide=floor_divide Remainder Maximum Minimum MatMul Dot", _mixed)
+_namesakes("Equal NotEqual=not_equal Less LessEqual=less_equal Greater GreaterEqual=greater_equal", _mixed)
+_namesakes("LogicalAnd=logical_and LogicalOr=logical_or LogicalNot=logical_not Invert", _mixed)
+_namesakes("BitwiseAnd=bitwise_and BitwiseOr=bitwise_or BitwiseXor=bitwise_xor", _mixed)
+_namesakes("Negative Abs Sign Square Round", _mixed)
+_namesakes("Divide Reciprocal Sqrt Exp Log Tanh Sin Cos", _floats)
+
+
+def _power(_, a, b):
+    """NumPy refuses an integer to a negative power, so Python's integers compute those."""
+    a, b = _mixed(a, b)
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    exact = np.frompyfunc(lambda x, n: pow(x, n, 2**64) if n >= 0 or abs(x) == 1 else 0, 2, 1)
+    return np.asarray(exact(a, b), np.uint64).astype(np.result_type(a, b))
+
+
+def _cast(brick, x):
+    """NumPy leaves a float beyond an integer's range undefined, so Python's integers saturate it."""
+    target = brick.dtype.storage
+    if brick.dtype.is_float:
+        return _floats(x)[0].astype(target)
+    if x.dtype.kind != "f" or target.kind == "b":
+        return x.astype(target)
+    held = np.iinfo(target)
+    saturate = np.frompyfunc(lambda value: int(min(max(value, held.min), held.max)), 1, 1)
+    return np.asarray(saturate(np.nan_to_num(x)), target)
+
+
+def _clip(brick, x):
+    """Limits that the integers cannot hold make the result a float."""
+    limits = [each for each in (brick.min, brick.max) if each is not None]
+    keeps = x.dtype.kind in "iu" and all(np.asarray(each).astype(x.dtype) == each for each in limits)
+    return np.clip(x if keeps else _floats(x)[0], brick.min, brick.max)
+
+
+def _reduction(function, prepare=_mixed):
+    return lambda brick, x: function(*prepare(x), axis=brick.axis, keepdims=brick.keepdims)
+
+
+def _quantize(_, x):
+    """The reference is the values before rounding, and NaN where a block's scale overflows float16."""
+    blocks = x.reshape(-1, 32)
+    holds = np.abs(blocks).max(-1, keepdims=True) / 127 <= np.finfo(np.float16).max
+    return np.where(holds, blocks, np.nan).reshape(x.shape)
+
+
+def _rope_angles(_, positions, frequencies):
+    turns = np.exp(1j * positions[:, None] * frequencies)
+    return turns.real, turns.imag
+
+
+def _rope(brick, x, cos, sin):
+    """Each pair is a complex number, and is multiplied by its turn."""
+    rows, half = cos.shape
+    heads = x.reshape(rows, x.shape[1] // (2 * half), 2 * half).copy()
+    real, imaginary = (np.s_[:half], np.s_[half:]) if brick.pairs == "halves" else (np.s_[::2], np.s_[1::2])
+    turned = (heads[..., real] + 1j * heads[..., imaginary]) * (cos + 1j * sin)[:, None]
+    heads[..., real], heads[..., imaginary] = turned.real, turned.imag
+    return heads.reshape(x.shape)
+
+
+def _store_kv(_, k, v, keys, values, positions, sequences, table):
+    _, kv_heads, _, page_size = keys.shape
+    for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
+        page, slot = table[sequence, position // page_size], position % page_size
+        keys[page, :, :, slot] = np.split(k[row], kv_heads)
+        values[page, :, slot] = np.split(v[row], kv_heads)
+    return ()
+
+
+NUMPY |= {
+    "Power": _power,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Floor": lambda _, x: np.floor(x).astype(x.dtype) if x.dtype.kind == "f" else x,
+    "Ceil": lambda _, x: np.ceil(x).astype(x.dtype) if x.dtype.kind == "f" else x,
+    "Where": lambda _, condition, a, b: np.where(condition, *_mixed(a, b)),
+    "Quantize": _quantize,
+    "Reshape": lambda brick, x: np.reshape(x, brick.shape),
+    "Transpose": lambda brick, x: np.transpose(x, brick.axes),
+    "BroadcastTo": lambda brick, x: np.broadcast_to(x, brick.shape),
+    "Slice": lambda brick, x: x[brick.key],
+    "Concatenate": lambda brick, *arrays: np.concatenate(_mixed(*arrays), brick.axis),
+    "Take": lambda brick, x, indices: np.take(x, indices, brick.axis),
+    "Sum": _reduction(np.sum),
+    "Mean": _reduction(np.mean, _floats),
+    "Max": _reduction(np.max),
+    "Min": _reduction(np.min),
+    "Argmax": _reduction(np.argmax),
+    "Argmin": _reduction(np.argmin),
+    "RopeAngles": _rope_angles,
+    "Rope": _rope,
+    "StoreKv": _store_kv,
+}
+
+
+def _as_float(x):
+    return x if x.is_floating_point() else x.float().double()
+
+
+def _functional(name, *fields):
+    """The function of `torch.nn.functional`, given the brick's fields of the same names."""
+
+    def oracle(torch, brick, x, *others):
+        options = {field: getattr(brick, field) for field in fields}
+        return getattr(torch.nn.functional, name)(_as_float(x), *others, **options)
+
+    return oracle
+
+
+def _hardsigmoid(torch, _, x):
+    return torch.nn.functional.relu6(_as_float(x) + 3) / 6  # as PyTorch defines it, with an exact sixth
+
+
+def _layer_norm(torch, brick, x, *affine):
+    row = brick.normalized_shape or affine[0].shape
+    return torch.nn.functional.layer_norm(x, row, *affine, eps=brick.eps)
+
+
+def _gated(torch, _, x, gate, up, down=None):
+    linear = torch.nn.functional.linear
+    hidden = torch.nn.functional.silu(linear(x, gate)) * linear(x, up)
+    return hidden if down is None else linear(hidden, down)
+
+
+def _conv2d(torch, brick, x, weight, *bias):
+    """PyTorch refuses to make no channels, so it makes one that is then dropped."""
+    filters, bias = (weight, bias) if len(weight) else (weight.new_zeros(1, *weight.shape[1:]), ())
+    convolve = _functional("conv2d", "stride", "padding", "dilation", "groups")
+    return convolve(torch, brick, x, filters, *bias)[..., : len(weight), :, :]
+
+
+def _pool(torch, brick, x):
+    """PyTorch pads by half a kernel at most. Beyond that it pools an image that was padded before."""
+    functional, is_max = torch.nn.functional, brick.name == "MaxPool2d"
+    taps, stride, padding = brick.kernel_size, brick.stride or brick.kernel_size, brick.padding
+    if all(2 * pad <= size for pad, size in zip(padding, taps, strict=True)):
+        if is_max:
+            return functional.max_pool2d(x, taps, stride, padding, brick.dilation, brick.ceil_mode)
+        return functional.avg_pool2d(x, taps, stride, padding, brick.ceil_mode, brick.count_include_pad)
+
+    def pooled(image, ceil_mode):
+        sides = (padding[1], padding[1], padding[0], padding[0])
+        padded = functional.pad(image, sides, value=-np.inf if is_max else 0)
+        if is_max:
+            return functional.max_pool2d(padded, taps, stride, 0, brick.dilation, ceil_mode)
+        return functional.avg_pool2d(padded, taps, stride, 0, ceil_mode)
+
+    result = pooled(x, brick.ceil_mode)
+    if not (is_max or brick.count_include_pad):
+        result = result / pooled(torch.ones_like(x), brick.ceil_mode)
+    for axis in (-2, -1):  # PyTorch's rule for `ceil_mode`: drop the last window if it starts in the padding.
+        last = result.shape[axis] - 1
+        if brick.ceil_mode and last * stride[axis] >= x.shape[axis] + padding[axis]:
+            result = result.narrow(axis, 0, last)
+    return result
+
+
+def _attention(torch, brick, q, k, v, mask=None):
+    """PyTorch takes a mask or `is_causal`, so with both the triangle goes into the mask."""
+    if mask is not None:
+        mask = mask.expand(*q.shape[:-1], k.shape[-2])
+        if brick.is_causal:
+            later = torch.ones(mask.shape[-2:], dtype=bool).triu(1)
+            mask = mask.masked_fill(later, False if mask.dtype == torch.bool else -np.inf)
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=brick.is_causal and mask is None, scale=brick.scale, enable_gqa=q.ndim > 2
+    )
+
+
+def _paged_attention(torch, brick, q, keys, values, positions, sequences, table):
+    output = torch.empty_like(q)
+    for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
+        k = torch.cat(list(keys[table[sequence]]), -1).mT[:, : position + 1]
+        v = torch.cat(list(values[table[sequence]]), -2)[:, : position + 1]
+        grouped = q[row].reshape(len(k), -1, k.shape[-1])
+        mixed = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, scale=brick.scale)
+        output[row] = mixed.flatten()
+    return output
+
+
+PYTORCH |= {
+    "Rsqrt": lambda torch, _, x: torch.rsqrt(_as_float(x)),
+    "Erf": lambda torch, _, x: torch.erf(_as_float(x)),
+    "Relu": lambda torch, _, x: x if x.dtype == torch.uint32 else torch.relu(x),
+    "LeakyRelu": _functional("leaky_relu", "negative_slope"),
+    "Elu": _functional("elu", "alpha"),
+    "Gelu": _functional("gelu", "approximate"),
+    "Sigmoid": _functional("sigmoid"),
+    "Silu": _functional("silu"),
+    "Softplus": lambda torch, _, x: torch.nn.functional.softplus(_as_float(x), threshold=40),
+    "Hardsigmoid": _hardsigmoid,
+    "Hardswish": _functional("hardswish"),
+    "Softmax": lambda torch, brick, x: torch.softmax(x, brick.axis),
+    "LogSoftmax": lambda torch, brick, x: torch.log_softmax(x, brick.axis),
+    "RmsNorm": lambda torch, brick, x, w: torch.nn.functional.rms_norm(x, w.shape, w, brick.eps),
+    "LayerNorm": _layer_norm,
+    "Embedding": lambda torch, _, indices, table: torch.nn.functional.embedding(indices.long(), table),
+    "Linear": _functional("linear"),
+    "QkvProjection": lambda torch, _, x, *weights: tuple(torch.nn.functional.linear(x, w) for w in weights),
+    "GatedLinear": _gated,
+    "GatedFeedForward": _gated,
+    "Conv2d": _conv2d,
+    "MaxPool2d": _pool,
+    "AvgPool2d": _pool,
+    "ScaledDotProductAttention": _attention,
+    "PagedAttention": _paged_attention,
+}
+
+
+def expected(brick, inputs):
+    """The oracle's outputs, as a tuple of arrays. It writes in place what the brick does."""
+    if brick.name in NUMPY:
+        outputs = NUMPY[brick.name](brick, *inputs)
+    else:
+        torch = pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
+        outputs = PYTORCH[brick.name](torch, brick, *(torch.tensor(each.copy()) for each in inputs))
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    return tuple(each.numpy() if hasattr(each, "numpy") else np.asarray(each) for each in outputs)
