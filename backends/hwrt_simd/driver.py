@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from hwrt.bricks import StoreKv
 from hwrt.graph import Graph, Node
 from hwrt.hardware import (
     Driver,
@@ -100,7 +101,12 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
     for position, array in enumerate(arrays):
         array.flags.writeable = position in node.brick.writes
     with np.errstate(all="ignore"):
+        if type(node.brick) is StoreKv:  # Rounding its few rows spares a pass over the whole cache.
+            node.brick.evaluate(*(_rounded(rows, inputs[2].spec) for rows in arrays[:2]), *arrays[2:])
+            return
         results = node.brick.evaluate(*arrays)
+        for position in node.brick.writes:
+            arrays[position][...] = _rounded(arrays[position], inputs[position].spec)
         found, expected = [result.shape for result in results], [buffer.spec.shape for buffer in outputs]
         if found != expected:
             raise BrokenReferenceError(
@@ -108,6 +114,11 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
             )
         for buffer, result in zip(outputs, results, strict=True):
             _fill(buffer, result)
+
+
+def _rounded(values: Array, spec: Spec) -> Array:
+    """The values as the spec's dtype holds them, so that later kernels see what a read would give."""
+    return widen(values.astype(spec.dtype.storage, copy=False), np.float32)
 
 
 def _fill(buffer: Buffer, result: Array) -> None:
