@@ -89,6 +89,8 @@ class Elu(_Exponential):
 class _Gated(Unary):
     """`x` times a gate from 0 to 1. The gate's rounding is relative to 1, not to its own size."""
 
+    effort = 4
+
     def term_size(self, *inputs: Array) -> Array:
         return np.minimum(np.abs(as_floats(inputs[0])), 1) / 4
 

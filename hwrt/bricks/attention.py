@@ -15,6 +15,11 @@ from hwrt.values.spec import Spec
 _QUERIES_AT_ONCE = 128  # bounds the size of the reference's scores
 
 
+def score_effort(dim: int, value_dim: int) -> int:
+    """The operations that one query spends on one key: two products, and a step of softmax."""
+    return 2 * dim + 2 * value_dim + 48
+
+
 @dataclass(frozen=True)
 class ScaledDotProductAttention(Brick):
     """`softmax(q @ k.T * scale + mask) @ v`. Kernels go tile by tile, and never hold all the scores.
@@ -79,5 +84,9 @@ class ScaledDotProductAttention(Brick):
 
     def cost(self, *inputs: Spec) -> Cost:
         q, k, v, *_ = inputs
-        scores = math.prod(q.shape[:-1]) * k.shape[-2] // (2 if self.is_causal else 1)
-        return Cost(scores * (2 * q.shape[-1] + 2 * v.shape[-1] + 48), super().cost(*inputs).bytes)
+        queries, keys = q.shape[-2], k.shape[-2]
+        reached = min(queries, keys) if self.is_causal else keys
+        hidden = reached * (reached - 1) // 2 if self.is_causal else 0
+        scores = math.prod(q.shape[:-2]) * (queries * reached - hidden)
+        unread = (k.nbytes + v.nbytes) * (keys - reached) // max(keys, 1)
+        return Cost(scores * score_effort(q.shape[-1], v.shape[-1]), super().cost(*inputs).bytes - unread)

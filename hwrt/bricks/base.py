@@ -1,6 +1,7 @@
 """The base of every brick."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -159,11 +160,22 @@ class Brick(ABC):
             outputs = self.infer(*inputs)
         except Exception as error:
             specs = ", ".join(map(str, inputs))
-            raise InvalidInputError(f"{self.name}({specs}): {describe(error)}") from error
+            raise InvalidInputError(
+                f"{self.name}({specs}): {self._misfit(inputs) or describe(error)}"
+            ) from error
         outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
         if not all(isinstance(output, Spec) for output in outputs):
             raise InvalidInputError(f"{self.name}.infer must return a Spec or a tuple of them, not {outputs}")
         return outputs
+
+    def _misfit(self, inputs: Sequence[Spec]) -> str | None:
+        """What is wrong with the count of inputs, if anything."""
+        signature = inspect.signature(self.infer)
+        try:
+            signature.bind(*inputs)
+        except TypeError:
+            return f"it takes ({', '.join(signature.parameters)}), but was given {len(inputs)}"
+        return None
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         """What `reference` gives, always as a tuple of arrays, and failing only with an `HwrtError`."""

@@ -49,7 +49,10 @@ class TokenBudget:
 
 @dataclass(frozen=True)
 class Cost:
-    """The work in one run: arithmetic operations, and bytes read or written."""
+    """The work in one run: arithmetic operations, and bytes read or written.
+
+    An operation is an add or a multiply inside a matrix product. Slower ones count as several.
+    """
 
     operations: int = 0
     bytes: int = 0

@@ -46,6 +46,9 @@ class Cast(Brick):
     def tolerance(self, *inputs: Spec, precision: DType | None = None) -> float:
         return 0.0
 
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(4 * inputs[0].size, super().cost(*inputs).bytes)
+
 
 @dataclass(frozen=True)
 class Quantize(Brick):

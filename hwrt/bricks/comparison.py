@@ -80,12 +80,14 @@ def _wrong_scale(errors: Array, values: Array) -> Mismatch | None:
 
     Independent errors, each as large as is allowed, would move the factor by about `1 / √energy`, which
     shrinks as elements are added. Errors with a common cause do not average out, and add a fixed part.
+    That part doubles where the values have one sign, since a common offset then passes for a factor.
     """
     energy = float(np.square(values).sum())
     if not energy:
         return None
     excess = float((errors * values).sum()) / energy
-    limit = math.hypot(energy**-0.5, _SHARED * float(np.abs(values).sum()) / energy)
+    shared = _SHARED * float(np.abs(values).sum() + abs(values.sum()))
+    limit = math.hypot(energy**-0.5, shared / energy)
     if abs(excess) <= limit:
         return None
     first = first_index(np.asarray(errors * values * excess > 0))

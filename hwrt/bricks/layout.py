@@ -22,7 +22,10 @@ class Movement(Brick):
         return 0.0
 
     def cost(self, *inputs: Spec) -> Cost:
-        return Cost(bytes=2 * self.infer(*inputs).nbytes)
+        """No more values are read from an input than the output has."""
+        output = self.infer(*inputs)
+        read = sum(x.nbytes * min(output.size, x.size) // max(x.size, 1) for x in inputs)
+        return Cost(bytes=read + output.nbytes)
 
 
 class View(Movement):

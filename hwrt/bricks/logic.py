@@ -6,6 +6,7 @@ import numpy as np
 
 from hwrt.bricks.arithmetic import Binary
 from hwrt.bricks.base import Brick
+from hwrt.bricks.budget import Cost
 from hwrt.bricks.functions import Unary
 from hwrt.bricks.operands import alike, broadcast, promote
 from hwrt.values.dtypes import Array, DType, bool_
@@ -127,3 +128,6 @@ class Where(Brick):
 
     def term_size(self, *inputs: Array) -> Array:
         return np.zeros(())
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(self.infer(*inputs).size, super().cost(*inputs).bytes)

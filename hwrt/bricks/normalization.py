@@ -52,6 +52,13 @@ class LogSoftmax(Softmax):
         return np.ones(())
 
 
+def _require_eps(eps: object) -> None:
+    require(
+        isinstance(eps, Real) and 0 <= float(eps) < math.inf,
+        f"eps must be finite and not negative, but is {eps!r}",
+    )
+
+
 @dataclass(frozen=True)
 class RmsNorm(Brick):
     """Scale each row to unit root mean square, then by `weight`."""
@@ -60,7 +67,7 @@ class RmsNorm(Brick):
 
     def infer(self, x: Spec, weight: Spec) -> Spec:
         require_floats(x=x, weight=weight)
-        require(0 <= self.eps < math.inf, f"eps must be finite and not negative, but is {self.eps}")
+        _require_eps(self.eps)
         require(x.ndim and weight.shape == x.shape[-1:], "weight must have one value for each of a row's")
         return Spec(x.shape)
 
@@ -70,6 +77,9 @@ class RmsNorm(Brick):
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[0].shape[-1]
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(8 * inputs[0].size, super().cost(*inputs).bytes)
 
 
 @dataclass(frozen=True)
@@ -93,10 +103,7 @@ class LayerNorm(Brick):
 
     def infer(self, x: Spec, weight: Spec | None = None, bias: Spec | None = None) -> Spec:
         require_floats(x=x, weight=weight, bias=bias)
-        require(
-            isinstance(self.eps, Real) and 0 <= self.eps < math.inf,
-            f"eps must be finite and not negative, but is {self.eps}",
-        )
+        _require_eps(self.eps)
         row = self.row_shape(x, weight)
         require(row and x.shape[-len(row) :] == row, f"the shape of x must end in that of a row, {row}")
         require(all(each.shape == row for each in (weight, bias) if each), f"weight and bias must be {row}")

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwrt.bricks.attention import score_effort
 from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.normalization import Softmax
-from hwrt.bricks.operands import require_floats, require_in_range, require_integers
+from hwrt.bricks.operands import require_finite, require_floats, require_in_range, require_integers
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
@@ -79,7 +80,8 @@ class StoreKv(Brick):
         return keys[pages, :, :, slots].reshape(shape), values[pages, :, slots, :].reshape(shape)
 
     def cost(self, *inputs: Spec) -> Cost:
-        return Cost(32 * inputs[0].size, 4 * inputs[0].nbytes)
+        k, v, keys, *_ = inputs
+        return Cost(32 * k.size, k.nbytes + v.nbytes + 2 * k.size * keys.dtype.storage.itemsize)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class PagedAttention(Brick):
     ) -> Spec:
         width = _cache_width(q, keys, values, positions, sequences, page_table)
         require(q.shape[1] and q.shape[1] % width == 0, f"rows of q must hold a multiple of {width} values")
-        require(math.isfinite(self.scale_for(keys.shape[2])), f"scale must be finite, not {self.scale}")
+        require_finite(scale=self.scale_for(keys.shape[2]))
         return Spec(q.shape)
 
     def scale_for(self, head_dim: int) -> float:
@@ -134,8 +136,8 @@ class PagedAttention(Brick):
     def cost(self, *inputs: Spec) -> Cost:
         """An upper bound: the positions are data, so every sequence counts as full."""
         q, keys, *_, page_table = inputs
-        read = 2 * page_table.size * keys.with_rows(1).nbytes
-        return Cost(4 * q.size * self._context(*inputs), 2 * q.nbytes + read)
+        rows, context = q.shape[0], self._context(*inputs)
+        return self._cost_of(q, keys, rows * context, min(rows, page_table.shape[0]) * context)
 
     def cost_given(self, specs: Sequence[Spec], values: Sequence[Array | None]) -> Cost:
         q, keys, *_ = specs
@@ -144,8 +146,13 @@ class PagedAttention(Brick):
             return self.cost(*specs)
         seen = [position + 1 for position in positions.tolist()]
         lengths = dict(sorted(zip(sequences.tolist(), seen, strict=True)))  # which keeps each one's longest
-        read = 2 * sum(lengths.values()) * keys.with_rows(1).nbytes // keys.shape[3]
-        return Cost((4 * q.shape[1] + 48 * q.shape[1] // keys.shape[2]) * sum(seen), 2 * q.nbytes + read)
+        return self._cost_of(q, keys, sum(seen), sum(lengths.values()))
+
+    def _cost_of(self, q: Spec, keys: Spec, seen: int, slots: int) -> Cost:
+        """The rows see `seen` positions in all, which lie in `slots` different slots of the cache."""
+        _, kv_heads, head_dim, _ = keys.shape
+        read = 2 * slots * kv_heads * head_dim * keys.dtype.storage.itemsize
+        return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, head_dim), 2 * q.nbytes + read)
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
         """One, without the pages that no row can reach."""

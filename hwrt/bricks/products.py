@@ -219,8 +219,11 @@ class GatedFeedForward(_Projection):
         return Linear()(GatedLinear()(x, gate, up), down)
 
     def term_size(self, *inputs: Array) -> Array:
+        """The hidden values' errors add as if independent, or in step if that is beyond chance."""
         *first, down = inputs
-        inherited = np.square(GatedLinear().term_size(*first)) @ np.square(down).T
+        sizes = GatedLinear().term_size(*first)
+        independent, in_step = np.square(sizes) @ np.square(down).T, np.square(sizes @ down.T)
+        inherited = np.maximum(independent, in_step - 4 * independent)
         size: Array = np.hypot(np.sqrt(inherited), _projected_size(GatedLinear().reference(*first), down))
         return size
 

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.budget import Cost
+from hwrt.bricks.functions import Cos, Sin
 from hwrt.bricks.operands import require_floats, require_integers
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
@@ -26,6 +28,10 @@ class RopeAngles(Brick):
     def reference(self, positions: Array, frequencies: Array) -> tuple[Array, Array]:
         angles = np.outer(positions.astype(np.float64), frequencies)
         return np.cos(angles), np.sin(angles)
+
+    def cost(self, *inputs: Spec) -> Cost:
+        """The angles are large, so they are in float64, at half the speed."""
+        return Cost(2 * (Cos.effort + Sin.effort) * self.infer(*inputs)[0].size, super().cost(*inputs).bytes)
 
 
 @dataclass(frozen=True)
@@ -52,3 +58,6 @@ class Rope(Brick):
         first, second = np.moveaxis(x.reshape(rows, x.shape[1] // (2 * half), *head), axis, 0)
         cos, sin = cos[:, None], sin[:, None]
         return np.stack([first * cos - second * sin, second * cos + first * sin], axis).reshape(x.shape)
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(3 * inputs[0].size, super().cost(*inputs).bytes)

@@ -1,5 +1,6 @@
 """What a traced function handles in place of arrays."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hwrt.values.arrays import convert
-from hwrt.values.dtypes import DType
+from hwrt.values.arrays import as_array, convert
+from hwrt.values.dtypes import DType, bool_
 from hwrt.values.errors import TraceError, require
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
@@ -38,6 +39,11 @@ def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
     return result
 
 
+def _beside(symbol: "Symbol", other: Any) -> Any:
+    """Beside floats a Python integer is a float, so it may be too large for int64."""
+    return float(other) if type(other) is int and symbol.dtype.is_float else other
+
+
 def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
     """The method, and the one for a symbol on the right."""
     _BRICK_OF[ufunc] = brick
@@ -45,7 +51,7 @@ def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
     def typed(other: Any, symbol: "Symbol") -> Any:
         """As in NumPy, a plain Python integer takes the dtype of the integers that it is combined with."""
         adapts = type(other) is int and symbol.dtype.is_integer and ufunc is not np.divide
-        return convert(other, symbol.dtype) if adapts else other
+        return convert(other, symbol.dtype) if adapts else _beside(symbol, other)
 
     return (
         lambda self, other: _apply(brick, self, typed(other, self)),
@@ -55,7 +61,16 @@ def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
 
 def _comparison(brick: str, ufunc: np.ufunc) -> Callable[["Symbol", Any], Any]:
     _BRICK_OF[ufunc] = brick
-    return lambda self, other: NotImplemented if other is None else _apply(brick, self, other)
+    return lambda self, other: NotImplemented if other is None else _apply(brick, self, _beside(self, other))
+
+
+def _as_indices(part: Any) -> Any:
+    if isinstance(part, list):
+        part = as_array(part)
+        part = part if part.size else part.astype(np.int64)
+    dtype = DType.of(part.dtype) if isinstance(part, np.ndarray) else part.spec.dtype
+    require(dtype != bool_, "a mask would make the shape depend on the values; use Where")
+    return part
 
 
 def _reduction(brick: str) -> Callable[..., "Symbol"]:
@@ -106,6 +121,10 @@ class Symbol:
         return self.spec.ndim
 
     @property
+    def size(self) -> int:
+        return len(self) * math.prod(self.shape[1:]) if self.shape else 1
+
+    @property
     def T(self) -> "Symbol":
         return self.transpose()
 
@@ -143,9 +162,10 @@ class Symbol:
             all(part is ... or isinstance(part, slice) for part in rest),
             "an array of indices can stand beside slices and ... only; index in two steps",
         )
+        require(len(parts) - rest.count(...) <= self.ndim, f"too many indices for {self.spec}")
         if any(part not in (..., slice(None)) for part in rest):
             self = self[(*parts[:at], slice(None), *parts[at + 1 :])]
-        return _apply("Take", self, parts[at], axis=at - len(parts) if ... in parts[:at] else at)
+        return _apply("Take", self, _as_indices(parts[at]), axis=at - len(parts) if ... in parts[:at] else at)
 
     def __len__(self) -> int:
         if not self.shape or self.spec.ragged is not None:

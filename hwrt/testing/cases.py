@@ -121,7 +121,7 @@ def _reduction(kind: Callable[..., Brick], draw: Draw) -> Drawn:
     if kind not in (bricks.Argmax, bricks.Argmin):
         axes += [tuple(axis for axis in range(len(shape)) if draw.random.random() < 0.5)] * 2
     if sums and (kind is bricks.Mean or dtype in FLOATS):
-        x = draw.array(shape, dtype, scale := draw.one([1e-3, 1, 3000]), draw.one([0, 5 * scale]))
+        x = draw.array(shape, dtype, scale := draw.one([1e-3, 1, 3000, 1e5]), draw.one([0, 5 * scale]))
     else:
         x = draw.stressful(shape, dtype)
     return kind(draw.one(axes), draw.one([False, True])), [x]
@@ -129,13 +129,13 @@ def _reduction(kind: Callable[..., Brick], draw: Draw) -> Drawn:
 
 def _softmax(kind: Callable[[int], Brick], draw: Draw) -> Drawn:
     shape = (*draw.leading(), draw.size())
-    return kind(_axis(draw, len(shape))), [draw.array(shape, draw.one(FLOATS), draw.one([1, 10, 3000]))]
+    return kind(_axis(draw, len(shape))), [draw.array(shape, draw.one(FLOATS), draw.one([1, 10, 3000, 1e5]))]
 
 
 def _layer_norm(draw: Draw) -> Drawn:
     row, scale = (
         draw.one([*[(draw.size(),)] * 3, (3, draw.size(most=33)), (4099,)]),
-        draw.one([1e-3, 1, 3000]),
+        draw.one([1e-3, 1, 3000, 1e5]),
     )
     leading = draw.leading() if math.prod(row) < 4000 else (3,)
     x = draw.array((*leading, *row), draw.one(FLOATS), scale, draw.one([0, 0, 100 * scale]))
@@ -158,7 +158,7 @@ def _images(draw: Draw, channels: int, spans: list[int]) -> Array:
     batch = draw.one([(), (0,), (1,), (1,), (2,), (3,)])
     sizes = [span + draw.size(most=most) for span, most in zip(spans, (9, 65), strict=True)]
     return draw.array(
-        (*batch, channels, *draw.one([sizes, sizes, spans])), draw.one(FLOATS), draw.one([1, 3000])
+        (*batch, channels, *draw.one([sizes, sizes, spans])), draw.one(FLOATS), draw.one([1, 1e5])
     )
 
 

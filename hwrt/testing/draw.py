@@ -11,9 +11,10 @@ from hwrt import Array, DType, convert
 
 T = TypeVar("T")
 
-SIZES = (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 49, 63, 64, 65, 127, 129, 193, 257, 300)
-"""On both sides of each vector width and tile."""
-BLOCKS = (0, 32, 64, 96, 288, 544)
+TILES = (4, 8, 16, 32, 48, 64, 128, 192, 256)
+"""The widths of vectors and tiles."""
+SIZES = (0, 1, 2, 6, *(tile + step for tile in TILES for step in (-1, 0, 1)), 300)
+BLOCKS = (0, 32, 64, 96, 224, 256, 288, 544, 1056)
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16")
 WEIGHTS = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
 INTEGERS = ("int64", "int32", "uint32", "int8", "uint8")
@@ -101,6 +102,8 @@ class Draw:
             values, edges = self.random.standard_normal(shape) * 3, np.array(_FLOAT_EDGES)
             if kind == "wide":
                 values = values * 10 ** self.random.uniform(-self.one([2, 30]), self.one([2, 5, 30]), shape)
+                values = np.asarray(values)
+                values.flat[-1:] = 70_000  # Even a short array has a value that overflows float16.
             values = np.round(values) if kind == "whole" else values
         else:
             held = np.iinfo(target.storage)

@@ -13,7 +13,7 @@ Drawn = tuple[Brick, list[Array]]
 
 def _rms_norm(draw: Draw) -> Drawn:
     width = draw.size()
-    x = draw.array((*draw.leading(), width), draw.one(FLOATS), draw.one([1e-3, 1, 3000]))
+    x = draw.array((*draw.leading(), width), draw.one(FLOATS), draw.one([1e-3, 1, 3000, 1e5]))
     return bricks.RmsNorm(draw.one([1e-6, 1e-2])), [x, draw.array((width,), draw.one(FLOATS))]
 
 
@@ -38,9 +38,9 @@ def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
 
 
 def _embedding(draw: Draw) -> Drawn:
-    dtype, rows = draw.one(WEIGHTS), draw.size(1)
+    dtype, rows, scale = draw.one(WEIGHTS), draw.size(1), draw.one([1, 1e5])
     indices = np.asarray(draw.random.integers(0, min(rows, 128), draw.leading())).astype(draw.one(INTEGERS))
-    table = draw.array((rows, draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)), dtype)
+    table = draw.array((rows, draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)), dtype, scale)
     return bricks.Embedding(), [indices, table]
 
 
@@ -50,16 +50,15 @@ def _rope_angles(draw: Draw) -> Drawn:
 
 def _rope(draw: Draw) -> Drawn:
     rows, heads, half = draw.size(), draw.size(most=3), draw.one([1, 3, 8, 20, 32])
-    shapes = (rows, heads * 2 * half), (rows, half), (rows, half)
-    return bricks.Rope(draw.one(("halves", "neighbours"))), [
-        draw.array(each, draw.one(FLOATS)) for each in shapes
-    ]
+    x = draw.array((rows, heads * 2 * half), draw.one(FLOATS), draw.one([1, 1, 1e5]))
+    turns = [draw.array((rows, half), draw.one(FLOATS)) for _ in range(2)]
+    return bricks.Rope(draw.one(("halves", "neighbours"))), [x, *turns]
 
 
 def _paged(draw: Draw) -> tuple[int, list[Array]]:
     """The width of a row of keys, then keys, values, positions, sequences and the page table."""
-    kv_heads, head_dim, page_size = draw.size(1, 3), draw.one([2, 16, 22, 64]), draw.one([16, 32, 48])
-    lengths = [draw.one([1, 2, 16, 17, 33, 70, 256, 257, 600]) for _ in range(draw.size(1, 3))]
+    kv_heads, head_dim, page_size = draw.size(1, 3), draw.one([2, 16, 22, 64, 128]), draw.one([16, 32, 48])
+    lengths = [draw.one([1, 2, 15, 16, 17, 33, 70, 255, 256, 257, 600]) for _ in range(draw.size(1, 3))]
     width, dtype = -(-max(lengths) // page_size), draw.one(FLOATS)
     table = draw.random.permutation(width * len(lengths)).reshape(len(lengths), width)
     slots = [
@@ -70,7 +69,7 @@ def _paged(draw: Draw) -> tuple[int, list[Array]]:
     rows = np.array(slots, np.int32).reshape(-1, 2)
     positions, sequences = draw.one([rows, draw.random.permutation(rows)]).T
     keys = draw.array((table.size, kv_heads, head_dim, page_size), dtype)
-    values = draw.array((table.size, kv_heads, page_size, head_dim), dtype)
+    values = draw.array((table.size, kv_heads, page_size, head_dim), dtype, draw.one([1, 1, 1e5]))
     return kv_heads * head_dim, [keys, values, positions, sequences, table]
 
 
@@ -94,7 +93,7 @@ def _attention(draw: Draw) -> Drawn:
     dim, dtype = draw.one([1, 8, 22, 64, 80]), draw.one(FLOATS)
     q = draw.array((*heads, queries, dim), dtype, draw.one([1, 1, 8]))
     k = draw.array((*shared, keys, dim), dtype)
-    v = draw.array((*shared, keys, draw.one([dim, dim, 17])), dtype, draw.one([1, 3000]))
+    v = draw.array((*shared, keys, draw.one([dim, dim, 17])), dtype, draw.one([1, 1e5]))
     shape = draw.one(
         [(queries, keys), (*heads, queries, keys), (keys,), (*heads[:1], *[1] * len(heads), keys)]
     )

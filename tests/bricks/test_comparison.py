@@ -113,12 +113,21 @@ def test_sound_rounding_raises_no_alarm(name, dtype, kind):
         check(name, [x, *weights], kernel(name, x, weights))
 
 
+@pytest.mark.parametrize(("name", "count"), [("Linear", 1), ("GatedLinear", 2), ("GatedFeedForward", 3)])
 @pytest.mark.parametrize("spread", [0, 0.5])
-def test_outputs_that_share_one_rounding_error_raise_no_alarm(spread):
-    weight = hwrt.convert(1 + spread * noise(64, 256), "q8_0")
+def test_outputs_that_share_one_rounding_error_raise_no_alarm(name, count, spread):
+    weights = [hwrt.convert((1 + spread * noise(128, 128, seed=at)) / 20, "q8_0") for at in range(count)]
     for seed in range(50):
-        x = noise(1, 256, seed=seed)
-        check("Linear", [x, weight], kernel("Linear", x, [weight]))
+        x = noise(1, 128, seed=seed)
+        check(name, [x, *weights], kernel(name, x, weights))
+
+
+@each_product
+def test_a_wrong_scale_is_caught_where_every_value_is_positive(name):
+    x = np.abs(noise(1, DEPTH))
+    weights = [hwrt.convert(np.abs(floats(each)), "q8_0") for each in weights_of(name, "float32")]
+    with pytest.raises(hwrt.AssertionFailedError):
+        check(name, [x, *weights], map(FAULTS["5% high"], kernel(name, x, weights)))
 
 
 def test_a_failure_gives_the_scale_that_was_found():

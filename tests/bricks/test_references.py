@@ -56,7 +56,8 @@ def test_every_brick_has_an_oracle_and_cases():
 
 
 @pytest.mark.parametrize(
-    "numbers", [pytest.param(range(8), id="few"), pytest.param(range(8, 150), id="many", marks=pytest.mark.slow)]
+    "numbers",
+    [pytest.param(range(8), id="few"), pytest.param(range(8, 150), id="many", marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_a_reference_agrees_with_its_oracle(name, numbers):

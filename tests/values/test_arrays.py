@@ -22,6 +22,24 @@ def test_q8_0_has_the_bytes_that_gguf_gives():
     assert hwrt.Spec.of(ours).nbytes == theirs.nbytes
 
 
+def test_q4_0_has_the_bytes_that_gguf_gives():
+    values = noise(50, 96) * np.logspace(-9, 4, 50, dtype=np.float32)[:, None]
+    values[7] = 0
+    values[8, :32] = np.r_[-8, np.arange(31) / 2 - 7.5]  # exact halves
+    values[9, :64] = np.r_[3, -3, np.ones(30), -3, 3, np.ones(30)]  # the first of two peaks gives the sign
+    ours, theirs = hwrt.convert(values, "q4_0"), gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    assert ours.tobytes() == theirs.tobytes()
+    assert hwrt.Spec.of(ours) == hwrt.Spec((50, 96), "q4_0")
+    assert hwrt.Spec.of(ours).nbytes == theirs.nbytes
+
+
+def test_any_bytes_of_q4_0_mean_what_they_mean_to_gguf():
+    blocks = hwrt.convert(noise(8, 64), "q4_0")
+    blocks["values"] = np.arange(256).reshape(8, 2, 16)
+    theirs = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType.Q4_0)
+    np.testing.assert_array_equal(hwrt.convert(blocks, "float32"), theirs)
+
+
 @pytest.mark.parametrize(
     ("given", "held"),
     [
@@ -42,6 +60,8 @@ def test_each_numpy_dtype_has_a_home(given, held):
     [
         (np.ones(33), "q8_0", "divisible by 32"),
         (np.full(32, np.nan), "q8_0", "NaN"),
+        (np.ones(48), "q4_0", "divisible by 32"),
+        (np.full(32, 6e5), "q4_0", "beyond ±5.2e[+]05"),
         (np.array([1e300]), "float32", "1e[+]300 does not fit float32"),
         (np.array([1e5], np.float32), "float16", "does not fit float16"),
         (np.array([2**63], np.uint64), "int64", "does not fit int64"),

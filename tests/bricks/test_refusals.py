@@ -1,0 +1,81 @@
+"""Bad parameters and shapes are refused before anything runs, with the cause."""
+
+import pytest
+
+import hwrt
+from hwrt import Spec, bricks
+
+ROWS, IMAGE, FILTERS = (3, 4), (1, 4, 5, 5), (6, 4, 3, 3)
+INDICES = Spec((3,), "int32")
+CACHE = [(2, 1, 4, 16), (2, 1, 16, 4), INDICES, INDICES, Spec((1, 2), "int32")]
+NAN = float("nan")
+
+REFUSALS = [
+    ("Add", {}, [ROWS], r"takes \(a, b\), but was given 1"),
+    ("Linear", {}, [ROWS] * 4, r"takes \(x, weight, bias\), but was given 4"),
+    ("Subtract", {}, [Spec((), "bool")] * 2, "two bools"),
+    ("Invert", {}, [ROWS], "integers and bools only"),
+    ("Where", {}, [(2,), ROWS, ()], "do not broadcast"),
+    ("Clip", {"min": 2, "max": 1}, [ROWS], "holds no number"),
+    ("Clip", {"min": NAN}, [ROWS], "holds no number"),
+    ("Gelu", {"approximate": True}, [ROWS], "approximate is True"),
+    ("LeakyRelu", {"negative_slope": NAN}, [ROWS], "negative_slope must be finite"),
+    ("Elu", {"alpha": "1"}, [ROWS], "alpha must be finite"),
+    ("Cast", {"dtype": "q8_0"}, [(32,)], "use Quantize"),
+    ("Cast", {"dtype": "float8"}, [ROWS], "float8 is not supported"),
+    ("Quantize", {}, [ROWS], "divisible by 32"),
+    ("Reshape", {"shape": (-1, -1)}, [ROWS], "one unknown dimension"),
+    ("Reshape", {"shape": (2.0, 6)}, [ROWS], "shape must be an integer or a sequence"),
+    ("Transpose", {"axes": (0,)}, [ROWS], "axes don't match"),
+    ("BroadcastTo", {"shape": (3, 5)}, [ROWS], "does not fit"),
+    ("Slice", {"key": True}, [ROWS], "a slice takes integers"),
+    ("Concatenate", {}, [], "needs an array"),
+    ("Concatenate", {}, [ROWS, (3, 5)], "all axes but 0 must match"),
+    ("Concatenate", {"axis": 1}, [ROWS, (3,)], "all axes but 1 must match"),
+    ("Take", {"axis": 2}, [ROWS, INDICES], "axis 2 is not one of the 2 axes"),
+    ("Take", {}, [ROWS, ROWS], "indices must hold integers"),
+    ("Embedding", {}, [INDICES, (4,)], "table must be a matrix"),
+    ("Sum", {"axis": (0, -2)}, [ROWS], "names an axis twice"),
+    ("Mean", {"axis": 0.5}, [ROWS], "axis must be an integer"),
+    ("Max", {"axis": 1}, [(3, 0)], "at least one value"),
+    ("Argmax", {"axis": (0, 1)}, [ROWS], "one axis or None"),
+    ("Softmax", {"axis": None}, [ROWS], "axis None is not one"),
+    ("RmsNorm", {"eps": -1}, [ROWS, (4,)], "eps must be finite and not negative"),
+    ("RmsNorm", {"eps": None}, [ROWS, (4,)], "eps must be finite and not negative"),
+    ("RmsNorm", {}, [ROWS, (3,)], "weight must have one value"),
+    ("LayerNorm", {"normalized_shape": 3}, [ROWS], "must end in that of a row"),
+    ("LayerNorm", {}, [ROWS, (4,), (3,)], "weight and bias must be"),
+    ("MatMul", {}, [(2, 3, 4), (3, 4, 5)], "do not broadcast"),
+    ("Dot", {}, [ROWS, (2, 3, 4)], "inner sizes 4 and 3 differ"),
+    ("Linear", {}, [ROWS, (4, 5)], r"weight must be \(outputs, inputs\)"),
+    ("Linear", {}, [ROWS, (5, 4), (4,)], "bias must have one value"),
+    ("Linear", {}, [Spec(ROWS, "int32"), (5, 4)], "x must hold floats"),
+    ("GatedLinear", {}, [ROWS, (5, 4), (6, 4)], "gate and up must have one shape"),
+    ("GatedFeedForward", {}, [ROWS, *[(5, 4)] * 3], r"weight must be \(outputs, inputs\)"),
+    ("Conv2d", {"stride": 0}, [IMAGE, FILTERS], "stride must be one or two integers from 1"),
+    ("Conv2d", {"padding": -1}, [IMAGE, FILTERS], "padding must be one or two integers from 0"),
+    ("Conv2d", {"padding": "full"}, [IMAGE, FILTERS], "padding must be"),
+    ("Conv2d", {"padding": "same", "stride": 2}, [IMAGE, FILTERS], "needs a stride of 1"),
+    ("Conv2d", {"dilation": 3}, [IMAGE, FILTERS], "window is larger than the padded image"),
+    ("Conv2d", {"groups": 4}, [IMAGE, FILTERS], "6 outputs do not divide into 4 groups"),
+    ("Conv2d", {"groups": 2}, [IMAGE, FILTERS], "x must have 8 channels"),
+    ("MaxPool2d", {"kernel_size": 2, "padding": 3}, [IMAGE], "more than the kernel size"),
+    ("MaxPool2d", {"kernel_size": (2, 2, 2)}, [IMAGE], "kernel_size must be one or two"),
+    ("AvgPool2d", {"kernel_size": 6}, [IMAGE], "window is larger"),
+    ("AvgPool2d", {"kernel_size": 2}, [ROWS], "x must be .batch, channels"),
+    ("RopeAngles", {}, [(3,), (2,)], "positions must hold integers"),
+    ("Rope", {"pairs": "neox"}, [ROWS, (3, 2), (3, 2)], "pairs is 'neox'"),
+    ("Rope", {}, [ROWS, (3, 3), (3, 3)], "whole heads"),
+    ("StoreKv", {}, [(3, 8), (3, 8), *CACHE], "rows of 4 values"),
+    ("PagedAttention", {}, [(3, 6), *CACHE], "a multiple of 4 values"),
+    ("PagedAttention", {"scale": "1"}, [ROWS, *CACHE], "scale must be finite"),
+    ("ScaledDotProductAttention", {}, [(3, 2, 4), (2, 2, 4), (2, 2, 4)], "multiple of kv_heads"),
+    ("ScaledDotProductAttention", {}, [ROWS, ROWS, ROWS, (2, 3, 3)], r"mask must broadcast to \(3, 3\)"),
+]
+
+
+@pytest.mark.parametrize(("name", "parameters", "inputs", "cause"), REFUSALS)
+def test_a_refusal_gives_the_cause(name, parameters, inputs, cause):
+    specs = [each if isinstance(each, Spec) else Spec(each) for each in inputs]
+    with pytest.raises(hwrt.InvalidInputError, match=cause):
+        getattr(bricks, name)(**parameters).output_specs(*specs)
