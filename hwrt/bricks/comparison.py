@@ -71,7 +71,7 @@ def compare(
         return None
     with np.errstate(all="ignore"):
         errors, values = (np.where(close, each / allowed, 0) for each in (found - expected, expected))
-    count = np.count_nonzero(close)
+    count = int(np.count_nonzero(close))
     return _wrong_scale(errors, values) or _too_noisy(errors, count) if count else None
 
 

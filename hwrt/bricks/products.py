@@ -85,6 +85,8 @@ class Dot(Brick):
         if b.ndim <= 2:
             return MatMul()(a, b)
         *stack, depth, columns = b.shape
+        if a.spec.ragged and not math.prod((*a.shape[1:-1], *stack, columns)):
+            return NotImplemented  # A reshape cannot tell how many empty rows there are.
         by_depth = Transpose((b.ndim - 2, *range(b.ndim - 2), b.ndim - 1))(b)
         flat = MatMul()(a, Reshape((depth, math.prod(stack) * columns))(by_depth))
         rows = (-1, *a.shape[1:-1]) if a.spec.ragged else a.shape[:-1]

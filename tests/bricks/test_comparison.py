@@ -161,3 +161,12 @@ def test_a_fault_in_attention_over_a_narrow_cache_is_caught(dtype, fault):
         check(name, inputs, [sound])
         with pytest.raises(hwrt.AssertionFailedError):
             check(name, inputs, [FAULTS[fault](sound.reshape(1, -1)).reshape(sound.shape)])
+
+
+def test_attention_that_drops_the_last_key_of_a_float16_cache_is_caught():
+    q, table = noise(1, 384), np.arange(64)[None]
+    cache = [noise(*shape).astype(np.float16) for shape in [(64, 2, 64, 32), (64, 2, 32, 64)]]
+    short = bricks.PagedAttention().reference(q, *map(floats, cache), np.array([1999]), np.array([0]), table)
+    check("PagedAttention", [q, *cache, np.array([1999]), np.array([0]), table], [short])
+    with pytest.raises(hwrt.AssertionFailedError):
+        check("PagedAttention", [q, *cache, np.array([2000]), np.array([0]), table], [short])

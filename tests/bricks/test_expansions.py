@@ -1,0 +1,33 @@
+"""A fused brick and the simpler bricks that it expands to give one result."""
+
+import numpy as np
+import pytest
+
+from hwrt import Spec, bricks
+from hwrt.bricks.assertions import Evidence
+from hwrt.testing.cases import CASES, case
+from hwrt.values.arrays import as_plain
+from support import noise
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if getattr(bricks, name).expand])
+async def test_an_expansion_agrees_with_the_reference(rt, name):
+    expanded = 0
+    for number in range(12):
+        brick, inputs = case(name, number)
+
+        def expand(*symbols, brick=brick):
+            parts = brick.expand(*symbols)
+            return [] if parts is NotImplemented else parts if isinstance(parts, tuple) else [parts]
+
+        if outputs := tuple((await rt.run(expand, *inputs, device="simd")).output):
+            expanded += 1
+            assert tuple(map(Spec.of, outputs)) == brick.output_specs(*map(Spec.of, inputs))
+            bricks.equiv_scalar().check(Evidence(brick, tuple(map(as_plain, inputs)), outputs))
+    assert expanded
+
+
+async def test_a_dot_product_of_ragged_rows_may_be_empty(rt):
+    a, b = noise(3, 0, 4), noise(2, 4, 5)
+    program = await rt.capture(bricks.Dot(), Spec((6, 0, 4), ragged="rows"), b, device="simd")
+    assert (await rt.run(program, a, b)).output.shape == np.dot(a, b).shape
