@@ -101,12 +101,7 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
     for position, array in enumerate(arrays):
         array.flags.writeable = position in node.brick.writes
     with np.errstate(all="ignore"):
-        if type(node.brick) is StoreKv:  # Rounding its few rows spares a pass over the whole cache.
-            node.brick.evaluate(*(_rounded(rows, inputs[2].spec) for rows in arrays[:2]), *arrays[2:])
-            return
-        results = node.brick.evaluate(*arrays)
-        for position in node.brick.writes:
-            arrays[position][...] = _rounded(arrays[position], inputs[position].spec)
+        results = _evaluate(node, arrays)
         found, expected = [result.shape for result in results], [buffer.spec.shape for buffer in outputs]
         if found != expected:
             raise BrokenReferenceError(
@@ -116,9 +111,17 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
             _fill(buffer, result)
 
 
-def _rounded(values: Array, spec: Spec) -> Array:
-    """The values as the spec's dtype holds them, so that later kernels see what a read would give."""
-    return widen(values.astype(spec.dtype.storage, copy=False), np.float32)
+def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:
+    """What is written in place is rounded to its tensor's dtype, so that a read shows what kernels see."""
+    specs = node.input_specs
+    narrow = [at for at in node.brick.writes if arrays[at].dtype != specs[at].dtype.storage]
+    if narrow and type(node.brick) is StoreKv:  # Rounding the new rows spares a pass over the cache.
+        rows = [arrays[at].astype(specs[at + 2].dtype.storage).astype(np.float32) for at in (0, 1)]
+        return node.brick.evaluate(*rows, *arrays[2:])
+    results = node.brick.evaluate(*arrays)
+    for at in narrow:
+        arrays[at][...] = arrays[at].astype(specs[at].dtype.storage)
+    return results
 
 
 def _fill(buffer: Buffer, result: Array) -> None:
