@@ -62,7 +62,7 @@ async def test_bad_input_is_named_and_the_runtime_lives_on(rt):
     for arguments, options, cause in (
         ((bricks.MatMul(), x, x), {}, r"MatMul\(float32\[3, 4\], float32\[3, 4\]\): the inner sizes 4 and 3"),
         ((bricks.Add(), x, noise(5)), {}, "do not broadcast"),
-        ((bricks.Add(), x), {}, "missing 1 required"),
+        ((bricks.Add(), x), {}, "but was given 1"),
         ((bricks.Softmax(axis=2), x), {}, "axis 2"),
         ((bricks.Silu(), x.astype(complex)), {}, "complex128"),
         ((bricks.Silu(), None), {}, "NoneType"),
