@@ -1,6 +1,7 @@
 """The base of every brick."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -126,8 +127,8 @@ class Brick(ABC):
         """How many terms are summed into one output element."""
         return 1
 
-    def term_size(self, *inputs: Array) -> Array | None:
-        """The size of those terms, for a brick whose outputs may all cancel to near zero."""
+    def term_size(self, *inputs: Array) -> Array | tuple[Array, ...] | None:
+        """The size of those terms, for a brick whose outputs may cancel. A tuple has one for each output."""
         return None
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
@@ -159,11 +160,22 @@ class Brick(ABC):
             outputs = self.infer(*inputs)
         except Exception as error:
             specs = ", ".join(map(str, inputs))
-            raise InvalidInputError(f"{self.name}({specs}): {describe(error)}") from error
+            raise InvalidInputError(
+                f"{self.name}({specs}): {self._misfit(inputs) or describe(error)}"
+            ) from error
         outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
         if not all(isinstance(output, Spec) for output in outputs):
             raise InvalidInputError(f"{self.name}.infer must return a Spec or a tuple of them, not {outputs}")
         return outputs
+
+    def _misfit(self, inputs: Sequence[Spec]) -> str | None:
+        """What is wrong with the count of inputs, if anything."""
+        signature = inspect.signature(self.infer)
+        try:
+            signature.bind(*inputs)
+        except TypeError:
+            return f"it takes ({', '.join(signature.parameters)}), but was given {len(inputs)}"
+        return None
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         """What `reference` gives, always as a tuple of arrays, and failing only with an `HwrtError`."""
