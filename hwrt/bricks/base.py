@@ -188,3 +188,10 @@ class Brick(ABC):
             raise
         except Exception as error:
             raise BrokenReferenceError(f"{self.name}.reference raised {describe(error)}") from error
+
+
+def known_bricks(kind: type[Brick] = Brick) -> Iterator[type[Brick]]:
+    """Every class of brick that has been imported."""
+    for child in kind.__subclasses__():
+        yield child
+        yield from known_bricks(child)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import re
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -15,6 +16,8 @@ from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, brick_n
 from hwrt.cli.output import show, show_json, show_table
 from hwrt.cli.running import several, with_runtime
 from hwrt.values.errors import describe
+
+_MOST_BYTES = 1 << 30
 
 
 def explain(
@@ -36,7 +39,8 @@ def explain(
 ) -> None:
     """Say where a brick or a model would run, with each candidate's estimate and why it won or lost."""
     require(
-        shapes or not hasattr(hwrt.bricks, work), f"{work} needs the shapes of its inputs, such as 512x64"
+        shapes or work.lower() not in map(str.lower, hwrt.bricks.__all__) or os.path.exists(work),
+        f"{work} needs the shapes of its inputs, such as 512x64",
     )
 
     async def place(rt: hwrt.Runtime) -> hwrt.Placement:
@@ -46,6 +50,10 @@ def explain(
             )
             return placement
         brick, specs = _brick(work, options or []), list(map(_spec, shapes))
+        require(
+            not runs or sum(spec.nbytes for spec in specs) <= _MOST_BYTES,
+            f"--runs takes inputs of up to {_MOST_BYTES:,} bytes",
+        )
         arrays = [hwrt.convert(np.zeros(spec.shape, np.float32), spec.dtype) for spec in specs if runs]
         for _ in range(runs):
             await rt.run(brick, *arrays, device=several(device))

@@ -71,7 +71,10 @@ class DriverDevice:
         if not self.is_available():
             usage = MemoryUsage(None, self._abandoned or 0, None)
             return DeviceStatus(online=False, error=self._lost, memory_usage=usage)
-        sensed = self._ledger.driver.status()
+        try:
+            sensed = self._ledger.driver.status()
+        except Exception as error:
+            sensed = DeviceStatus(online=True, error=f"its sensors cannot be read: {describe(error)}")
         return replace(
             sensed,
             busy=bool(self._worker.calls),

@@ -62,6 +62,9 @@ class Ledger:
     def reopen(self) -> None:
         self.driver = driver = self._driver_type(self._config)
         self.quota, self._is_closed = Quota(driver, self._config, self._allocations), False
+        self._copies_inputs = (
+            type(driver).borrow is Driver.borrow or driver.memory_type is not MemoryType.HOST
+        )
         self.capabilities = driver.capabilities
         if type(driver).link is Driver.link:
             self.capabilities = replace(self.capabilities, features=self.capabilities.features | {"timed"})
@@ -214,6 +217,10 @@ class Ledger:
     ) -> tuple[tuple[Array | DeviceMemory, ...], Array | None]:
         graph, driver, executable = linked.graph, self.driver, linked.executable
         specs, size = [value.spec.live(rows) for value in graph.outputs], self._run_bytes(linked, rows)
+        if self._copies_inputs:
+            size += sum(
+                driver.footprint(Spec.of(each)) for each in inputs if not isinstance(each, DeviceMemory)
+            )
         # A reference makes temporaries of its own, which nothing counts.
         self.quota.require(size, passing=2 * size if "reference" in self.capabilities.features else 0)
         buffers, temporary = [], []

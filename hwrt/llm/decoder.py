@@ -90,15 +90,14 @@ class Decoder:
         homes: Sequence[tuple[str, str]],
         fallback: bool,
     ) -> Self:
+        async def zeros(spec: Spec, home: str) -> Tensor:
+            # A device that runs the references holds all floats as float32, and gains nothing by rounding.
+            is_wide = "reference" in rt.device(home).capabilities.features
+            return await rt.zeros(spec.shape, "float32" if is_wide else spec.dtype, device=home)
+
         keys, values = layout.cache_specs()
         try:
-            cache = [
-                (
-                    await rt.zeros(keys.shape, keys.dtype, device=keys_home),
-                    await rt.zeros(values.shape, values.dtype, device=values_home),
-                )
-                for keys_home, values_home in homes
-            ]
+            cache = [(await zeros(keys, first), await zeros(values, second)) for first, second in homes]
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{error}. {layout.advice()}") from None
         tensors = [*dict.fromkeys(weights.values()), *(tensor for layer in cache for tensor in layer)]

@@ -1,43 +1,54 @@
-"""Tell a kernel that fails from inputs that nothing could compute."""
+"""Tell a device that fails from inputs that nothing could compute."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from hwrt.graph.graph import Graph, Value
 from hwrt.runtime.session import Session
 from hwrt.runtime.signature import Inputs
-from hwrt.values.arrays import widen
+from hwrt.stations.probing import probe
+from hwrt.stations.station import Station
+from hwrt.values.arrays import as_plain, widen
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import HwrtError
+from hwrt.values.errors import HwrtError, locate
 from hwrt.values.memory import Tensor
 
 
-async def is_callers_fault(session: Session, graph: Graph, inputs: Inputs) -> bool:
-    """Whether the references fail on these inputs too. A graph that is too large to try is not."""
-    operands = {value: value.constant for value in graph.constants} | dict(
-        zip(graph.inputs, inputs.operands, strict=True)
-    )
-    if sum(value.spec.nbytes for value in operands) > session.config.checks.max_bytes:
-        return False
-    try:
-        arrays = {
-            v: await session.tensors.read(x) if isinstance(x, Tensor) else np.asarray(x)
-            for v, x in operands.items()
-        }
-    except HwrtError:
-        return False
-    return await session.host.call(lambda: _fails(graph, arrays))
+class Blame(NamedTuple):
+    """With neither, it is not known."""
+
+    is_devices: bool = False
+    callers_error: HwrtError | None = None
 
 
-def _fails(graph: Graph, arrays: dict[Value, Array]) -> bool:
+async def assign_blame(session: Session, station: Station, graph: Graph, inputs: Inputs) -> Blame:
+    """Try the references on the same inputs. If those are too large to fetch, probe the device."""
+    operands = {value: value.constant for value in graph.constants}
+    operands |= zip(graph.inputs, inputs.operands, strict=True)
+    size = sum(each.spec.nbytes for each in operands.values() if isinstance(each, Tensor))
     try:
-        with np.errstate(all="ignore"):
-            for node, expired in zip(graph.nodes, graph.expiring(), strict=True):
-                given = [widen(arrays[value], np.float32) for value in node.inputs]
+        if size > session.config.checks.max_bytes:
+            await station.watchdog.wait_for(probe(station.device))
+            return Blame()
+        read = session.tensors.read
+        arrays = {v: await read(x) if isinstance(x, Tensor) else np.asarray(x) for v, x in operands.items()}
+    except Exception:
+        return Blame(is_devices=True)
+    return await session.host.call(lambda: _try_references(graph, arrays))
+
+
+def _try_references(graph: Graph, arrays: dict[Value, Array]) -> Blame:
+    for node, expired in zip(graph.nodes, graph.expiring(), strict=True):
+        try:
+            with np.errstate(all="ignore"):
+                given = [widen(as_plain(arrays[value]), np.float32) for value in node.inputs]
                 arrays |= zip(node.outputs, node.brick.evaluate(*given), strict=False)
-                for value in expired:
-                    arrays.pop(value, None)
-    except HwrtError:
-        return True
-    except MemoryError:
-        return False
-    return False
+        except HwrtError as error:
+            locate(error, node.name)
+            return Blame(callers_error=error)
+        except MemoryError:
+            return Blame()
+        for value in expired:
+            arrays.pop(value, None)
+    return Blame(is_devices=True)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ByteSize, Field
 
-from hwrt.values.settings import AnyCase, Section
+from hwrt.values.settings import AnyCase, Section, Size
 
 
 class CheckSettings(Section):
@@ -18,5 +18,5 @@ class CheckSettings(Section):
     """Every miss is recorded. A program warns at most once a minute."""
     shadow_rate: Annotated[float, Field(ge=0, le=1)] = 0.001
     """The share of runs of which some bricks are recomputed from their references, in the background."""
-    max_bytes: Annotated[ByteSize, Field(ge=0)] = ByteSize(64 << 20)
+    max_bytes: Annotated[Size, Field(ge=0)] = ByteSize(64 << 20)
     """A brick whose inputs and outputs are larger is left out of samples and shadow checks."""

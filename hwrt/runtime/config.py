@@ -1,5 +1,6 @@
 """The whole config, composed of each layer's section."""
 
+import difflib
 import logging
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import platformdirs
 from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, ValidationError
 
+from hwrt.bricks.base import known_bricks
 from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.records import HardwareConfig
 from hwrt.runtime.check_settings import CheckSettings
@@ -110,6 +112,16 @@ class Config(Section):
                     logger.warning(
                         "%s: %s is ignored, as %r is not here. %s", source, key, name, suggest(name, known)
                     )
+        bricks = {kind.__name__.lower() for kind in known_bricks()}
+        for name in sorted({name for rule in device.rules for name in rule.bricks} - bricks):
+            nearest = difflib.get_close_matches(name, bricks, 1, 0)[0]
+            source = self.source_of("device", "rules")
+            logger.warning(
+                "%s: device.rules names %r, which is no known brick. The nearest is %r.",
+                source,
+                name,
+                nearest,
+            )
 
     def for_device(self, device_id: str) -> HardwareConfig:
         limits = self.device.memory_limit

@@ -39,7 +39,7 @@ class Layers:
             raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
         except UnicodeDecodeError as error:
             raise ConfigError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}") from None
         self.add(table, str(path))
 
@@ -97,5 +97,5 @@ def _parse_variable(name: str, text: str) -> Any:
         return text
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         raise ConfigError(f'{name} is {text!r}, which is not a list such as ["cpu", "simd"]') from None

@@ -29,6 +29,16 @@ class Snapshots:
     def __init__(self, session: Session, program: str) -> None:
         self._session, self._origin = session, Origin(f"a constant of the program {program}")
         self._known = weakref.WeakValueDictionary[Hashable, Snapshot]()
+        self.taken = 0
+
+    def home_of(self, constant: object) -> str | None:
+        """The device that holds a constant, if one does."""
+        if isinstance(constant, np.ndarray):
+            snapshot = self._known.get(array_identity(constant))
+            constant = snapshot and snapshot.tensor
+            if constant and self._session.stations[constant.device_id].is_lost:
+                return None
+        return constant.device_id if isinstance(constant, Tensor) else None
 
     async def take(self, array: Array, device_id: str) -> tuple[Snapshot, Tensor]:
         session, key = self._session, array_identity(array)
@@ -45,6 +55,7 @@ class Snapshots:
         tensor = await session.tensors.put(plain, device_id, self._origin)
         snapshot = self._known.setdefault(key, Snapshot(array, checksum))
         snapshot.tensor = tensor
+        self.taken += 1
         return snapshot, tensor
 
     def forget_tensors(self) -> None:

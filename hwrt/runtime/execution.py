@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.records import Survey
-from hwrt.runtime.blame import is_callers_fault
+from hwrt.runtime.blame import assign_blame
 from hwrt.runtime.claims import Claim
 from hwrt.runtime.inspection import Inspection, Inspector
 from hwrt.runtime.options import Options
+from hwrt.runtime.plan import Plan
 from hwrt.runtime.plans import Plans
 from hwrt.runtime.replay import Replay
 from hwrt.runtime.result import TokenResult
@@ -20,20 +21,33 @@ from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs
 from hwrt.scheduling.history import FAST_US, KindHistory
 from hwrt.scheduling.placement import Wish
+from hwrt.stations.health import is_fault
 from hwrt.stations.lane import Urgency
 from hwrt.stations.station import Station
 from hwrt.values.errors import (
+    AssertionFailedError,
     BrokenReferenceError,
     ComputeError,
     DeviceError,
     DeviceHungError,
+    DeviceLostError,
     HwrtError,
+    InvalidInputError,
+    OutOfMemoryError,
+    UnsupportedError,
     UseAfterResetError,
 )
 
 logger = logging.getLogger("hwrt")
 
 _arrivals = itertools.count()
+
+
+_MOST_SECOND_THOUGHTS = 2
+
+
+class _OutdatedError(HwrtError):
+    """What the job was placed by no longer holds. None of it has run."""
 
 
 class Call(NamedTuple):
@@ -58,9 +72,14 @@ class Execution:
         self._keep = Origin.of_caller(session.tensors) if options.keep else None
         deadline = math.inf if options.deadline is None else called_at + options.deadline
         self._urgency = Urgency(options.priority, deadline, next(_arrivals))
-        self._booked: list[tuple[Station, float]] = []
-        self._is_recorded = True
-        self._place()
+        self._booked: list[Station] = []
+        self._is_recorded, self._second_thoughts = True, 0
+        self._suspects: list[tuple[Station, HwrtError]] = []
+        """Failures that count only if the same call succeeds elsewhere."""
+        self._is_bound = (
+            bool(self._wish.devices or session.config.device.required) and not self._wish.fallback
+        )
+        self._place(is_new=True)
         self._placed_at = session.loop.now()
 
     async def run(self, on_start: Callable[[], None]) -> TokenResult:
@@ -76,21 +95,39 @@ class Execution:
         self._trace(result, None)
         return result
 
-    def _place(self) -> None:
-        session, priority = self._session, self._urgency.priority
-        self.placement = placement = session.scheduler.schedule(lambda: self._survey, self._wish, priority)
-        expected_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
+    def _place(self, is_new: bool) -> None:
+        session, survey, priority = self._session, self._survey, self._urgency.priority
+        scheduler, wish = session.scheduler, self._wish
+        shunned = [id for id, station in session.stations.items() if station.shuns(survey.kind)]
+        others = (
+            id
+            for id, station in session.stations.items()
+            if station.is_online and id not in (*shunned, *wish.failed)
+        )
+        if shunned and not self._is_bound and any(not survey.refusals[id] for id in others):
+            wish = wish._replace(failed=(*wish.failed, *shunned))
         self._release()
-        self._is_alone = True
-        for station in map(session.stations.__getitem__, placement.devices):
-            self._is_alone &= not station.lane.jobs
-            self._booked.append((station, max(expected_us / len(placement.devices), 1.0)))
-            station.lane.book(priority, 1, self._booked[-1][1])
+        self.placement = placement = (
+            scheduler.schedule(lambda: survey, wish, priority)
+            if is_new
+            else scheduler.place(survey, wish, priority, True)
+        )
+        self._history = history = scheduler.history_of(survey)
+        self._placed_by = session.version, history.version if history else 0
+        run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
+        self._urgency = self._urgency._replace(expected_us=max(run_us / len(placement.devices), 1.0))
+        self._booked = list(map(session.stations.__getitem__, placement.devices))
+        self._is_alone = not any(station.lane.jobs for station in self._booked)
+        for station in self._booked:
+            station.lane.book(priority, 1, self._urgency.expected_us)
+
+    async def _place_again(self, is_new: bool) -> None:
+        self._survey = await self._plans.variant.survey(self._inputs)
+        self._place(is_new)
 
     def _release(self) -> None:
         while self._booked:
-            station, us = self._booked.pop()
-            station.lane.book(self._urgency.priority, -1, -us)
+            self._booked.pop().lane.book(self._urgency.priority, -1, -self._urgency.expected_us)
 
     async def _run_somewhere(self, on_start: Callable[[], None]) -> TokenResult:
         is_rebuilt = False
@@ -103,52 +140,91 @@ class Execution:
                 if is_rebuilt or self._claim.writes:
                     raise
                 is_rebuilt = True
-            except (DeviceError, ComputeError) as error:
+            except _OutdatedError:
+                await self._place_again(is_new=False)
+            except (DeviceError, ComputeError, AssertionFailedError) as error:
                 if not await self._moves_on(error):
                     raise
 
     async def _moves_on(self, error: HwrtError) -> bool:
-        """Count the failure, and place the call elsewhere if that is allowed and possible."""
-        session, wish, variant = self._session, self._wish, self._plans.variant
-        if error.device_id is None or isinstance(error, BrokenReferenceError):
-            return False
-        if isinstance(error, ComputeError) and await is_callers_fault(session, variant.graph, self._inputs):
-            return False
-        session.stations[error.device_id].note_failure(error)
-        is_bound = (wish.devices or session.config.device.required) and not wish.fallback
-        if (
-            is_bound
-            or self._claim.writes
-            or isinstance(error, DeviceHungError)
-            or error.device_id in wish.failed
+        """Place the call elsewhere, if that is allowed and possible."""
+        session, wish, failed = self._session, self._wish, self.placement
+        if error.device_id is None:
+            # A kernel has been quarantined since the job was placed, perhaps by this very run.
+            is_quarantine = (
+                isinstance(error, UnsupportedError) or getattr(error, "assertion", None) == "equiv_scalar"
+            )
+            if not is_quarantine or self._placed_by[0] == session.version:
+                return False
+        elif (
+            not await self._count(error, session.stations[error.device_id]) or error.device_id in wish.failed
         ):
             return False
+        else:
+            self._wish = wish._replace(failed=(*wish.failed, error.device_id))
+        has_run = error.device_id is not None or isinstance(error, AssertionFailedError)
+        if self._is_bound or (self._claim.writes and has_run):
+            return False
         session.tensors.require_present(self._claim.uses)
-        self._wish, failed = wish._replace(failed=(*wish.failed, error.device_id)), self.placement
-        self._survey = await variant.survey(self._inputs)
         try:
-            self._place()
+            await self._place_again(is_new=True)
         except HwrtError:
             return False
         session.scheduler.record_failure(failed)
-        logger.info("%s is tried again on %s, after: %s", variant.name, self.placement.device_id, error)
+        logger.info("%s is tried again on %s, after: %s", self._survey.name, self.placement.device_id, error)
         return True
+
+    async def _count(self, error: HwrtError, station: Station) -> bool:
+        """Hold the error against the device if it is to blame, and tell whether another could do better."""
+        session, kind = self._session, self._survey.kind
+        if isinstance(error, DeviceLostError) or not is_fault(error):
+            station.note_failure(error, kind)
+            stays = isinstance(error, OutOfMemoryError) and session.config.scheduler.mode == "fixed"
+            return not (stays or isinstance(error, DeviceHungError | BrokenReferenceError))
+        blame = await assign_blame(session, station, self._plans.variant.graph, self._inputs)
+        if isinstance(blame.callers_error, InvalidInputError):
+            raise blame.callers_error from error
+        if blame.is_devices:
+            station.note_failure(error, kind)
+        else:
+            self._suspects.append((station, error))
+        return blame.callers_error is None
+
+    def _reconsider(self, plan: Plan) -> None:
+        """Raise if the job should be placed again. Called from any thread, as it leaves a queue."""
+        if plan.trusted != self._session.count_quarantined():
+            raise _OutdatedError
+        has_learned = self._history is not None and self._history.version != self._placed_by[1]
+        has_choice = not (self._is_alone or self._is_bound) and len(self.placement.candidates) > 1
+        if has_learned and has_choice and self._second_thoughts < _MOST_SECOND_THOUGHTS:
+            self._second_thoughts += 1
+            raise _OutdatedError
 
     async def _attempt(self, on_start: Callable[[], None]) -> TokenResult:
         session, options, inputs, placement = self._session, self._options, self._inputs, self.placement
         plan = await self._plans.get(inputs, placement)
         inspection = Inspection.begin(self._inspector, plan)
         route = await inspection.route()
-        history, where = session.scheduler.history_of(self._survey), "+".join(placement.devices)
+        history, where = self._history, "+".join(placement.devices)
         timings = history.timings.get(where) if history and session.config.scheduler.inline else None
         is_quick = timings is not None and len(route) == 1 and timings.is_cheaper_than(FAST_US)
 
-        replay = Replay(
-            plan, inputs, self._claim.writes, self._keep, self._urgency, on_start, is_quick, inspection
+        def start() -> None:
+            if not replay.run_us:
+                self._reconsider(plan)
+            on_start()
+
+        replay: Replay = Replay(
+            plan, inputs, self._claim.writes, self._keep, self._urgency, start, is_quick, inspection
         )
         started_at = session.loop.now()
         outputs = await replay.run(route)
         now, run_us = session.loop.now(), sum(replay.run_us.values())
+        for device_id in replay.run_us:
+            session.stations[device_id].note_success(self._survey.kind)
+        while self._suspects:
+            station, error = self._suspects.pop()
+            station.note_failure(error, self._survey.kind)
         tokens = next(iter(inputs.rows.values()), 1) if options.tokens is None else options.tokens
         allowance = plan.budgets.allow(inputs.rows, replay.arrays, tokens, session.version)
         arrange = self._plans.variant.trace.arrange

@@ -35,12 +35,11 @@ class Inspector:
     """Time that sampled assertions may take. Runs earn it before they spend it."""
     linking_us: float = 0.0
     """What it last took to link the legs for a sample."""
-    runs: int = 0
-    """Since a shadow check was last considered."""
+    skipped: int = 0
+    """Runs that took a shortcut since a shadow check was last considered."""
     _warned_at: float = -math.inf
 
-    def earn(self, runs: int, run_us: float) -> None:
-        self.runs += runs
+    def earn(self, run_us: float) -> None:
         self.credit_us += self.session.config.checks.sample_share * run_us
 
     def due(self, node: Node, is_sampled: bool = False) -> list[Assertion]:
@@ -89,7 +88,7 @@ class Inspection:
         session, sight = inspector.session, inspector.standing_sight(plan)
         positions = [(observer, observer.begin_run()) for observer in inspector.observers]
         inspection = Inspection(inspector, plan, sight, positions)
-        runs, inspector.runs = inspector.runs + 1, -1
+        runs, inspector.skipped = inspector.skipped + 1, 0
         is_paid_for = inspector.credit_us >= plan.samples.cost_us + inspector.linking_us
         if is_paid_for and session.config.checks.assertions == "sampled":
             inspection.sampled, inspector.credit_us = plan.samples.take(), 0.0
@@ -152,7 +151,7 @@ class Inspection:
     ) -> None:
         """`is_given` says that the caller gave the run's budget, which then replaces those of its bricks."""
         plan, inspector = self.plan, self.inspector
-        inspector.earn(1, result.run_us)
+        inspector.earn(result.run_us)
         plan.runs += 1
         if self._samples:
             plan.session.shadows.check_later(self._samples)

@@ -2,20 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import anyio
 
 from hwrt.hardware.records import JobStatus, OperationHandle
-from hwrt.runtime.result import TokenResult
+from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
 from hwrt.values.errors import JobCancelledError
 
 _ids = itertools.count(1)
-
-Run = Callable[[Callable[[], None]], Awaitable[TokenResult]]
-"""Placed work. It calls its argument, from any thread, as each of its parts leaves a queue."""
 
 
 class Job(OperationHandle):

@@ -1,6 +1,5 @@
 """Run a `HardwareOperation` that is not a program. It runs itself, whole, on one device."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,14 +7,13 @@ from typing import Any
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.protocols import HardwareOperation
 from hwrt.hardware.records import Forecast, Placement, Survey
-from hwrt.runtime.job import Run
 from hwrt.runtime.options import Options
-from hwrt.runtime.result import TokenResult
+from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
 from hwrt.values.errors import DeviceError
 
 
-def admit_operation(
+async def admit_operation(
     session: Session, operation: HardwareOperation, inputs: Sequence[Any], options: Options
 ) -> tuple[Placement, Run]:
     """What it does to its device is not known, so it is never tried again."""
@@ -25,19 +23,23 @@ def admit_operation(
         lambda: _survey(session, operation, inputs), options.wish(Options()), options.priority
     )
     station = session.stations[placement.device_id]
+    expected_us = max(next((each.run_us for each in placement.candidates if each.run_us), 0), 1)
+    station.lane.book(options.priority, 1, expected_us)
 
     async def run(on_start: Callable[[], None]) -> TokenResult:
-        on_start()
-        start = time.perf_counter()
+        start = session.loop.now()
         try:
-            output = await station.watchdog.wait_for(operation.execute(station.device, inputs), lambda: True)
+            on_start()
+            output = await station.watchdog.wait_for(operation.execute(station.device, inputs), lambda: start)
         except Exception as error:
             scheduler.record_failure(placement)
             if isinstance(error, DeviceError):
-                station.note_failure(error)
+                station.note_failure(error, operation.name)
             raise
-        station.note_success()
-        run_us, tokens = 1e6 * (time.perf_counter() - start), 1 if options.tokens is None else options.tokens
+        finally:
+            station.lane.book(options.priority, -1, -expected_us)
+        station.note_success(operation.name)
+        run_us, tokens = 1e6 * (session.loop.now() - start), 1 if options.tokens is None else options.tokens
         in_time = None if options.deadline is None else session.loop.now() <= called_at + options.deadline
         budget = options.budget or TokenBudget()
         return TokenResult(output, tokens, run_us, 0.0, budget, station.id, (station.id,), placement, in_time)

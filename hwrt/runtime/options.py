@@ -10,6 +10,8 @@ from hwrt.scheduling.placement import Wish
 from hwrt.scheduling.scheduler import wish_for
 from hwrt.values.errors import InvalidInputError
 
+_HUGE = 2**63
+
 Devices = str | Sequence[str] | None
 """A backend's name or a device's id, or several to choose from."""
 
@@ -27,12 +29,16 @@ class Options:
     def __post_init__(self) -> None:
         if not (self.budget is None or isinstance(self.budget, TokenBudget)):
             raise InvalidInputError(f"budget must be a TokenBudget, not {self.budget!r}")
-        if not (self.tokens is None or (isinstance(self.tokens, Integral) and self.tokens >= 0)):
-            raise InvalidInputError(f"tokens must be a count, not {self.tokens!r}")
-        if self.priority != 0 and not (isinstance(self.priority, Real) and math.isfinite(self.priority)):
-            raise InvalidInputError(f"priority must be a finite number, not {self.priority!r}")
-        if not (self.deadline is None or (isinstance(self.deadline, Real) and not math.isnan(self.deadline))):
-            raise InvalidInputError(f"deadline must be a number of seconds from now, not {self.deadline!r}")
+        if not (self.tokens is None or (isinstance(self.tokens, Integral) and 0 <= self.tokens < _HUGE)):
+            raise InvalidInputError("tokens must be a count")
+        if not (isinstance(self.priority, int | Real) and abs(self.priority) < _HUGE):
+            raise InvalidInputError("priority must be a finite number")
+        deadline = self.deadline
+        if not (
+            deadline is None
+            or (isinstance(deadline, Real) and (abs(deadline) < _HUGE or deadline == math.inf))
+        ):
+            raise InvalidInputError("deadline must be a number of seconds from now")
 
     def wish(self, defaults: "Options") -> Wish:
         """The device that the call asks for, or else the one that its program was captured for."""

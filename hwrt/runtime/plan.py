@@ -48,6 +48,8 @@ class Plan:
         self.sights = Lru[tuple[object, ...], Sight](2)
         """What every run has to show, by who is looking."""
         self.runs = 0
+        self.trusted = session.count_quarantined()
+        """It may use a kernel that was quarantined after this count."""
         self._snapshots: list[Snapshot] = []
         self._holders: set[Station] = set()
         self._times_itself = all(station.times_nodes for station in self.stations.values())
@@ -76,6 +78,18 @@ class Plan:
     def has_lost_constants(self) -> bool:
         return any(station.is_lost for station in self._holders)
 
+    def held_on(self, station: Station) -> int:
+        return sum(
+            each.memory.size
+            for route in self._routes.values()
+            for each in route
+            if each.leg.station is station
+        )
+
+    def vacate(self) -> None:
+        """Let go of the linked legs. Those that are running live on until they end."""
+        self._routes.clear()
+
     async def route(self, sight: Sight, lasting: bool = True) -> list[Linked]:
         """The linked legs that show what `sight` asks for. Unless `lasting`, they are for one run."""
         if len(self.placed) == 1 or not (sight.subjects or (sight.is_timed and not self._times_itself)):
@@ -99,6 +113,7 @@ class Plan:
                 memories[value] = tensor.memory
             route.append(Linked(leg, await leg.station.link(leg.graph, memories), replicas))
             session.tensors.free_with(route[-1], route[-1].memory)
+            leg.station.tenants.add(self)
         return route
 
     async def _place(self, value: Value, device_id: str, snapshots: Snapshots) -> None:

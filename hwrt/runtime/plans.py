@@ -23,8 +23,7 @@ class Plans:
 
     async def get(self, inputs: Inputs, placement: Placement) -> Plan:
         session, variant, ids = self._session, self.variant, placement.devices
-        quarantined = [len(session.stations[id].quarantined) for id in ids]
-        key = (ids, placement.favours_first, variant.homes(inputs), *quarantined)
+        key = (ids, placement.favours_first, variant.homes(inputs))
         if (plan := self._usable(key)) is not None:
             return plan
         async with self._building:
@@ -44,4 +43,6 @@ class Plans:
 
     def _usable(self, key: Hashable) -> Plan | None:
         plan = self._plans.use(key)
-        return None if plan is None or plan.has_lost_constants() else plan
+        if plan is None or plan.has_lost_constants() or plan.trusted != self._session.count_quarantined():
+            return None
+        return plan

@@ -15,11 +15,11 @@ from hwrt.runtime.claims import NOTHING
 from hwrt.runtime.constants import Snapshots
 from hwrt.runtime.execution import Call, Execution
 from hwrt.runtime.inspection import Inspector
-from hwrt.runtime.job import Job, Run
+from hwrt.runtime.job import Job
 from hwrt.runtime.observer import Observer
 from hwrt.runtime.options import Devices, Options
 from hwrt.runtime.plans import Plans
-from hwrt.runtime.result import TokenResult
+from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
 from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
@@ -129,8 +129,13 @@ class Program:
 
     async def _admit(self, given: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         """Check the inputs, place the work and take its place in line. The `Run` must then be awaited."""
+        called_at = self._session.loop.now()
+        return await self._session.admission.admit(lambda: self._line_up(given, options, called_at))
+
+    async def _line_up(
+        self, given: Sequence[Any], options: Options, called_at: float
+    ) -> tuple[Placement, Run]:
         session = self._session
-        called_at = session.loop.now()
         inputs = self._bind(await share_inputs(given, session.tensors))
         # Tracing may take a while, so the place in line is taken first, for what is known of the work.
         claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._variants else None))
@@ -217,7 +222,7 @@ class Program:
             for spec in inputs.specs
         ]
         traced = trace(self._work, specs, self._signature.keywords)
-        variant = Variant(self.name, traced, self._session, self._requirements)
+        variant = Variant(self.name, traced, self._session, self._snapshots, self._requirements)
         for tensor in variant.tensors:
             self._session.tensors.check(tensor)
         variant.survey_now(inputs)

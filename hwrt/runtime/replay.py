@@ -101,9 +101,9 @@ class Replay:
             if launch is not None:
                 self.ran_inline = True
                 return launch
-        timed = {"timed": True} if is_timed else {}
+        is_pure, timed = not linked.leg.graph.written, {"timed": True} if is_timed else {}
         return await station.launch(
-            linked.memory, arguments, self.urgency, self.on_start, rows=rows, keep=keep, **timed
+            linked.memory, arguments, self.urgency, self.on_start, is_pure, rows=rows, keep=keep, **timed
         )
 
     async def _evidence(self, node: Node, with_inputs: bool) -> Evidence:

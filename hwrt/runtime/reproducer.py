@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hwrt.bricks.assertions import Evidence
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Brick, known_bricks
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import FileFormatError, InvalidInputError
@@ -47,7 +47,7 @@ def save(folder: Path, device_id: str, run: Evidence, reason: str) -> Path:
 
 def load(path: Path) -> Reproducer:
     def build(header: dict[str, Any], inputs: list[Array]) -> Reproducer:
-        kinds = [each for each in _descendants(Brick) if each.__qualname__ == header["brick"]]
+        kinds = [each for each in known_bricks() if each.__qualname__ == header["brick"]]
         if not kinds:
             raise FileFormatError(
                 f"{path} is about {header['brick']} from the module {header['module']}, which is not "
@@ -74,12 +74,6 @@ def halvings(brick: Brick, inputs: Sequence[Array]) -> Iterator[list[Array]]:
             with contextlib.suppress(InvalidInputError):
                 brick.output_specs(*map(Spec.of, smaller))
                 yield smaller
-
-
-def _descendants(kind: type[Brick]) -> Iterator[type[Brick]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
 
 
 def _encode(value: Any) -> Any:

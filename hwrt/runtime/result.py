@@ -1,5 +1,6 @@
 """What a run returns."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,3 +38,7 @@ class TokenResult:
     @property
     def budget_met(self) -> bool:
         return self.budget.is_met(self.us_per_token)
+
+
+Run = Callable[[Callable[[], None]], Awaitable[TokenResult]]
+"""Placed work. It calls its argument, from any thread, as each of its parts leaves a queue."""

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from numpy.typing import DTypeLike
@@ -15,11 +16,11 @@ from hwrt.hardware.limits import Limits
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.records import Placement, Survey
 from hwrt.runtime.config import Config
-from hwrt.runtime.job import Job, Run
+from hwrt.runtime.job import Job
 from hwrt.runtime.operations import admit_operation
 from hwrt.runtime.options import Devices, Options
 from hwrt.runtime.program import Program
-from hwrt.runtime.result import TokenResult
+from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.scope import LiveTensor, Origin, Scope
 from hwrt.runtime.session import Session
 from hwrt.scheduling.scheduler import wish_for
@@ -35,6 +36,9 @@ T = TypeVar("T")
 Work = Brick | Program | HardwareOperation | Callable[..., Any]
 
 MAX_BRICK_PROGRAMS = 256
+_USUAL_PRIORITY = 0
+_STARTS_IN_A_ROW = 64
+"""After this many, other tasks get to run."""
 _LONGEST_HOLD_S = 250e-6
 """Tiny runs in a row let the other tasks run this often."""
 
@@ -131,10 +135,14 @@ class Runtime:
         """
         session = self._session
         work = self._program_of(work) if isinstance(work, Brick) else work
-        is_plain = (
-            fallback is None and tokens is None and deadline is None and not (keep or budget or priority)
-        )
-        if is_plain and isinstance(work, Program) and work._shortcuts and work._session is session:
+        is_plain = fallback is None and tokens is None and deadline is None and budget is None and not keep
+        if (
+            is_plain
+            and priority is _USUAL_PRIORITY
+            and isinstance(work, Program)
+            and work._shortcuts
+            and work._session is session
+        ):
             result = work._shortcuts.repeat(device, inputs)
             if result is not None:
                 if session.loop.now() > session.paused_at + _LONGEST_HOLD_S:
@@ -161,9 +169,15 @@ class Runtime:
         """Like `run`, but return a `Job` once the work is placed. Arrays are borrowed until it ends."""
         options = Options(device, fallback, keep, budget, tokens, priority, deadline)
         placement, run = await self._admit(work, inputs, options)
-        return Job(
-            self._session, getattr(work, "name", getattr(work, "__name__", "work")), placement.device_id, run
-        )
+        name = getattr(work, "name", getattr(work, "__name__", "work"))
+        job = Job(self._session, name, placement.device_id, run)
+        if job.id % _STARTS_IN_A_ROW == 0:
+            try:
+                await self._session.loop.pause()
+            except BaseException:
+                job.cancel()
+                raise
+        return job
 
     async def capture(
         self,
@@ -259,7 +273,7 @@ class Runtime:
 
     async def to_thread(self, function: Callable[..., T], *args: Any) -> T:
         """Call a blocking function on one of the runtime's threads, which the application does not share."""
-        return await self._session.host.call(lambda: function(*args))
+        return await self._session.guests.call(lambda: function(*args))
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> None:
         """Run `function` in a task of the runtime's own, which is cancelled when the runtime closes."""
@@ -289,7 +303,7 @@ class Runtime:
             work = self._program_of(work)
         elif not isinstance(work, Program):
             if isinstance(work, HardwareOperation):
-                return admit_operation(session, work, inputs, options)
+                return await session.admission.admit(partial(admit_operation, session, work, inputs, options))
             work = Program(session, work, inputs)
         return await self._own(work)._admit(inputs, options)
 

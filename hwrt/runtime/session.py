@@ -10,6 +10,7 @@ from hwrt.hardware.discovery import DeviceReport, Discovery, backend_of
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareBackend
 from hwrt.hardware.worker import Worker
+from hwrt.runtime.admission import Admission
 from hwrt.runtime.claims import Claims
 from hwrt.runtime.config import Config
 from hwrt.runtime.shadow import Shadows
@@ -33,6 +34,9 @@ class Session:
     def __init__(self, config: Config) -> None:
         self.config, self.loop = config, Loop()
         self.host = Worker("host", threads=_HOST_THREADS, depth=_HOST_THREADS)
+        self.guests = Worker("guest", threads=_HOST_THREADS, depth=_HOST_THREADS)
+        """For callers' own blocking work, which must not hold up tracing and checking."""
+        self.admission = Admission(config.scheduler)
         self.discovery = Discovery(config.plugins)
         self.stations: dict[str, Station] = {}
         self.scheduler = Scheduler(
@@ -92,6 +96,9 @@ class Session:
         ]
         return named or list(self.stations.values())
 
+    def count_quarantined(self) -> int:
+        return sum(len(station.quarantined) for station in self.stations.values())
+
     def note_change(self) -> None:
         self.version += 1
         self.scheduler.forget_decisions()
@@ -124,6 +131,7 @@ class Session:
                 for ended in list(self._tasks.values()):
                     await ended.wait()
                 self.host.stop()
+                self.guests.stop()
                 await self.calibration.save()
                 if self.config.telemetry.endpoint is None:
                     self.telemetry.close()
@@ -134,6 +142,7 @@ class Session:
                     await station.close()
                 with anyio.move_on_after(_HOST_GRACE_S):  # A download is not worth waiting for.
                     await self.host.join()
+                    await self.guests.join()
             finally:
                 closed.set()
 
@@ -159,7 +168,7 @@ class Session:
 
     def _readings(self) -> Iterator[Reading]:
         for id, station in self.stations.items():
-            health, usage = station.health(), station.device.status().memory_usage
+            health, usage = station.health(), station.status().memory_usage
             values = {
                 "hwrt.queue.jobs": health.jobs,
                 "hwrt.memory.used": usage.used if usage else None,

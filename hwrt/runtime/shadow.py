@@ -24,6 +24,7 @@ from hwrt.values.errors import AssertionFailedError, BrokenReferenceError, HwrtE
 logger = logging.getLogger("hwrt")
 
 _MOST_PENDING = 2
+_NEAR_OVERFLOW = 1e30
 
 
 class Sample(NamedTuple):
@@ -37,8 +38,8 @@ class Sample(NamedTuple):
 def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | None:
     """The failure of a check that the runtime makes unasked, if the kernel is to blame for it.
 
-    It is not if the reference fails too when it computes in float32: the inputs are then ill-conditioned,
-    or overflow.
+    It is not if the inputs are ill-conditioned, so that the reference fails too when it computes in float32.
+    Nor if they lead to NaN or near to overflow, where the order of the operations decides the result.
     """
     try:
         assertion.check(run)
@@ -51,6 +52,8 @@ def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | 
             with np.errstate(all="ignore"):
                 plain = run.brick.evaluate(*(widen(each, np.float32) for each in run.inputs))
                 outputs = tuple(convert(a, b.dtype) for a, b in zip(plain, run.outputs, strict=True))
+            if not all((np.abs(each) < _NEAR_OVERFLOW).all() for each in plain if each.dtype.kind == "f"):
+                return None
             assertion.check(replace(run, outputs=outputs))
         except HwrtError:
             return None

@@ -1,5 +1,6 @@
 """Repeat a tiny run on the loop's own thread, with all that was decided for it the last time."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +13,10 @@ from hwrt.runtime.plan import Linked
 from hwrt.runtime.replay import Replay
 from hwrt.runtime.result import TokenResult
 from hwrt.scheduling.history import FAST_SAMPLE, FAST_US, KindHistory
+from hwrt.stations.station import Station
 from hwrt.telemetry.recorder import Pace
-from hwrt.values.dtypes import Array
+from hwrt.values.arrays import convert
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.lru import Lru
 
 _MOST = 32
@@ -24,7 +27,9 @@ Arrange = Callable[[Sequence[Array]], Any]
 @dataclass(eq=False, slots=True)
 class _Shortcut:
     direct: Direct
-    linked: Linked
+    station: Station
+    conversions: list[DType] | None
+    """The inputs' dtypes, if the caller's arrays are in others."""
     arrange: Arrange
     last: TokenResult
     history: KindHistory
@@ -78,9 +83,14 @@ class Shortcuts:
         if direct := station.local.direct(linked.memory, replay.inputs.rows):
             runs = int(min(FAST_SAMPLE, 1 / (session.config.checks.shadow_rate or 1e-9))) - 1
             self._close(key)
+            is_as_given = all(map(operator.is_, replay.arrays.values(), replay.inputs.operands))
+            conversions = None if is_as_given else [value.spec.dtype for value in part.inputs]
             last = replace(result, output=None)
             self._open.keep(
-                key, _Shortcut(direct, linked, arrange, last, history, session.scheduler.epoch, runs)
+                key,
+                _Shortcut(
+                    direct, station, conversions, arrange, last, history, session.scheduler.epoch, runs
+                ),
             )
 
     def repeat(self, device: object, inputs: Sequence[Any]) -> TokenResult | None:
@@ -88,14 +98,14 @@ class Shortcuts:
         key = _likeness(device, inputs)
         if (way := self._open.get(key)) is None:
             return None
-        scheduler, station, done = self._session.scheduler, way.linked.leg.station, None
+        scheduler, station, done = self._session.scheduler, way.station, None
         if (
             way.left > 0
             and way.epoch == scheduler.epoch
             and not (station.lane.jobs or self._session.claims.writing)
         ):
             try:
-                done = way.direct(inputs)
+                done = way.direct(list(map(convert, inputs, way.conversions)) if way.conversions else inputs)
             except Exception:  # It has no side effects, and the whole way gives the error its type and place.
                 done = None
         if done is None:
@@ -121,7 +131,8 @@ class Shortcuts:
     def _close(self, key: Hashable) -> None:
         if way := self._open.pop(key, None):
             way.history.skip(way.runs, way.total_us)
-            self._inspector.earn(way.runs, way.total_us)
+            self._inspector.skipped += way.runs
+            self._inspector.earn(way.total_us)
             self.pace.count(way.runs, self._session.loop.now())
 
 

@@ -82,7 +82,9 @@ class Tensors:
         for tensor in tensors:
             station = self._stations[tensor.device_id]
             if station.is_lost:
-                raise TensorLostError(f"{tensor} was lost with its device: {station.absence()}")
+                raise station.blame(
+                    TensorLostError(f"{tensor} was lost with its device: {station.absence()}")
+                )
 
     def live(self) -> list[LiveTensor]:
         return [
@@ -189,4 +191,4 @@ class Tensors:
         try:
             return await station.call(call(station.device))
         except DeviceLostError as error:
-            raise TensorLostError(f"{tensor} was lost with its device: {error}") from error
+            raise station.blame(TensorLostError(f"{tensor} was lost with its device: {error}")) from error

@@ -11,6 +11,7 @@ from hwrt.graph.graph import Node, Value
 from hwrt.graph.segments import assign
 from hwrt.graph.tracing import Trace
 from hwrt.hardware.records import BrickUse, Forecast, Survey
+from hwrt.runtime.constants import Snapshots
 from hwrt.runtime.session import Session
 from hwrt.runtime.signature import Inputs
 from hwrt.scheduling.costs import Kinds, Load, load_of
@@ -32,9 +33,11 @@ Homes = tuple[str | None, ...]
 class Variant:
     """A trace, with what can be worked out from it once and for all calls."""
 
-    def __init__(self, name: str, trace: Trace, session: Session, wanted: OperationRequirements) -> None:
+    def __init__(
+        self, name: str, trace: Trace, session: Session, snapshots: Snapshots, wanted: OperationRequirements
+    ) -> None:
         self.name, self.trace, self.graph = name, trace, trace.graph
-        self._session, self._wanted = session, wanted
+        self._session, self._snapshots, self._wanted = session, snapshots, wanted
         self.specs = tuple(value.spec for value in self.graph.inputs)
         constants = [value.constant for value in self.graph.constants]
         self.tensors = frozenset(constant for constant in constants if isinstance(constant, Tensor))
@@ -108,10 +111,15 @@ class Variant:
         operands = {v: v.constant for v in graph.constants} | dict(
             zip(graph.inputs, inputs.operands, strict=True)
         )
-        holders = {value: each.device_id for value, each in operands.items() if isinstance(each, Tensor)}
+        homes = {
+            value: self._snapshots.home_of(x)
+            for value, x in operands.items()
+            if value.is_constant or isinstance(x, Tensor)
+        }
+        holders = {value: home for value, home in homes.items() if home}
         shares = []
         for station in map(self._session.stations.__getitem__, device_ids):
-            usage = station.device.status().memory_usage if len(device_ids) > 1 else None
+            usage = station.status().memory_usage if len(device_ids) > 1 else None
             supports = partial(_supports, station, holders)
             shares.append(
                 Share(
@@ -130,7 +138,7 @@ class Variant:
 
     def _key(self, inputs: Inputs) -> Hashable:
         holders = [x.device_id if isinstance(x, Tensor) else None for x in inputs.operands]
-        return self._session.version, self.linked_on, *holders, *inputs.rows.values()
+        return self._session.version, self._snapshots.taken, self.linked_on, *holders, *inputs.rows.values()
 
     def _ask(self, inputs: Inputs) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
         """For each device the nodes that it can neither run nor expand, and a cut that may beat them all."""
@@ -192,7 +200,7 @@ class Variant:
         away = [spec for x, spec in given if isinstance(x, Tensor) and x.device_id != station.id]
         memory = sum(map(station.footprint, (*outputs, *away, *(() if limits.borrows else passed))))
         if station.id not in self.linked_on:
-            lacking = [v for v in graph.constants if getattr(v.constant, "device_id", None) != station.id]
+            lacking = [v for v in graph.constants if self._snapshots.home_of(v.constant) != station.id]
             away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
             scratch = self._working_bytes - sum(value.spec.nbytes for value in graph.outputs)
             memory += sum(station.footprint(v.spec) for v in lacking) + scratch * (

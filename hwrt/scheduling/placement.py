@@ -34,8 +34,11 @@ class _Decision:
         self.wanted = f"{'required' if self.strict else 'preferred'} by {situation.source}"
         self.wanted = "asked for" if wish.devices else self.wanted
         self.chosen = situation.named(self.bounds)
+        if not (situation.candidates or self.bounds):
+            causes = [f"{name}: {why}" for name, why in situation.missing.items()]
+            raise DeviceUnavailableError(f"no device is available:{listed(causes)}")
         if not situation.candidates or (self.strict and not self.chosen and not wish.fallback):
-            raise DeviceUnavailableError(situation.absence(self.bounds or ("a device",), self.wanted))
+            raise DeviceUnavailableError(situation.absence(self.bounds, self.wanted))
 
         rules = () if wish.devices else tuple(enumerate(settings.rules, 1))
         self.rule, self.ruled = next(
@@ -177,7 +180,7 @@ class _Decision:
 
     def _bars(self, device: Candidate) -> tuple[str, ...]:
         if device.id in self.wish.failed:
-            return ("this call again, having just failed it",)
+            return ("work that it has just failed",)
         denials = [n for n, names in self.denials if any(map(device.answers_to, names))]
         return (*(f"work that rule {n} of device.rules denies it" for n in denials), *self._unmet(device))
 

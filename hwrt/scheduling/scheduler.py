@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from hwrt.hardware.discovery import DeviceReport, backend_of
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.protocols import HardwareDevice, HardwareOperation
-from hwrt.hardware.records import Placement, SchedulerStatistics, Survey
-from hwrt.scheduling.history import History, KindHistory
+from hwrt.hardware.records import DeviceStatus, Placement, SchedulerStatistics, Survey
+from hwrt.scheduling.history import STABLE, History, KindHistory
 from hwrt.scheduling.placement import Wish, place
 from hwrt.scheduling.race import is_stale
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
@@ -37,6 +37,12 @@ class Site(Protocol):
 
     @property
     def is_online(self) -> bool: ...
+
+    @property
+    def reclaimable(self) -> int:
+        """Bytes that programs hold there, and would give up if memory ran out."""
+
+    def status(self) -> DeviceStatus: ...
 
     def queue_us(self, priority: float) -> float:
         """How long a call of this priority would wait."""
@@ -120,7 +126,10 @@ class Scheduler:
             self._fallbacks.keep(key, placement)
             logger.warning("%s falls back. %s", survey.name, "; ".join(placement.reasons))
         if history is not None and may_try:
-            history.is_settled = not placement.is_trial
+            learned = history.timings.get("+".join(placement.devices))
+            history.is_settled = (
+                not placement.is_trial and learned is not None and len(learned.runs) >= STABLE
+            )
             if placement.is_trial:
                 self._pay_for_trial(history, placement, situation)
         is_lasting = not any(each.queue_us or each.free is not None for each in situation.candidates)
@@ -147,7 +156,7 @@ class Scheduler:
             operations_per_device={device_id: self.placed[device_id] for device_id in self._sites},
             failed_operations=self._failed + self._unplaced,
             mean_scheduling_us=1e6 * self._seconds / max(total, 1),
-            utilization={id: site.device.status().utilization for id, site in self._sites.items()},
+            utilization={id: site.status().utilization for id, site in self._sites.items()},
         )
 
     def update_priorities(self, priorities: Mapping[str, float]) -> None:
@@ -185,9 +194,11 @@ class Scheduler:
             if site.is_online:
                 device, forecast, free, power = site.device, survey.forecasts.get(id), None, None
                 if (forecast and forecast.memory > least) or survey.requirements.performance.power_limit:
-                    status = device.status()
+                    status = site.status()
                     usage, power = status.memory_usage, status.power_consumption
                     free = None if usage is None else usage.total if is_fixed else usage.free
+                    if forecast and free is not None and free < forecast.memory and not is_fixed:
+                        free += site.reclaimable
                     # Ample room is as good as unknown room, and lets the decision be used again.
                     free = None if free is None or not forecast or free > 8 * forecast.memory else free
                 queue_us = 0.0 if is_fixed else site.queue_us(priority)

@@ -4,7 +4,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    ByteSize,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,7 +16,7 @@ from pydantic import (
 from hwrt.hardware.discovery import backend_of
 from hwrt.hardware.records import BrickUse
 from hwrt.values.dtypes import DType
-from hwrt.values.settings import AnyCase, Name, Names, Section
+from hwrt.values.settings import AnyCase, Name, Names, Section, Size
 
 
 class Rule(Section):
@@ -69,7 +68,7 @@ class DeviceSettings(Section):
     """Choices by brick, dtype and size."""
     queue_depth: PositiveInt = 64
     """Calls that a device queues before callers wait."""
-    memory_limit: dict[Name, Annotated[ByteSize, Field(gt=0)]] = Field(default_factory=dict)
+    memory_limit: dict[Name, Annotated[Size, Field(gt=0)]] = Field(default_factory=dict)
     """By backend or device id."""
 
     @field_validator("required")
@@ -98,5 +97,8 @@ class SchedulerSettings(Section):
     """Whether to time each device before its first run. If not, its limits are those that it declares."""
     persist: bool = True
     """Whether to keep times and limits in `cache_dir`, between runs."""
+    max_jobs: PositiveInt = 10_000
+    """The most that are queued or running, on all devices together."""
+    when_full: Annotated[Literal["wait", "refuse"], AnyCase] = "wait"
     inline: bool = True
     """Whether work that is cheaper than a hop to a thread may run on the event loop."""

@@ -16,6 +16,8 @@ class Urgency(NamedTuple):
     deadline: float = math.inf
     """On the loop's clock."""
     arrival: int = 0
+    expected_us: float = 0.0
+    """How long it is likely to keep the device."""
 
 
 @dataclass(eq=False, slots=True)
@@ -23,10 +25,15 @@ class Turn:
     """One launch. If it is `overtaken` before it has started, it steps back and waits again."""
 
     rank: tuple[float, float, int]
-    started: bool = False
+    expected_us: float = 0.0
+    started_at: float = math.inf
     overtaken: bool = False
     left: bool = False
     called: anyio.Event | None = None
+
+    @property
+    def priority(self) -> float:
+        return -self.rank[0]
 
     def __lt__(self, other: "Turn") -> bool:
         return self.rank < other.rank
@@ -60,7 +67,7 @@ class Lane:
         self._admitted.discard(turn)
         turn.overtaken, turn.called = False, None
         for other in self._admitted:
-            other.overtaken |= turn < other and not other.started
+            other.overtaken |= turn < other and other.started_at == math.inf
         heapq.heappush(self._waiting, turn)
         self._admit()
         if turn not in self._admitted:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
@@ -14,19 +15,30 @@ from hwrt.hardware.limits import Limits
 from hwrt.hardware.local import LocalDevice
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareDevice
-from hwrt.hardware.records import Launch
+from hwrt.hardware.records import DeviceStatus, Launch
 from hwrt.stations.health import DeviceHealth, HealthSettings, Quarantine, is_fault
 from hwrt.stations.lane import Lane, Turn, Urgency
 from hwrt.stations.probing import probe
 from hwrt.stations.watchdog import Watchdog
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import DeviceError, DeviceLostError, DeviceUnavailableError, HwrtError, describe
+from hwrt.values.errors import (
+    DeviceError,
+    DeviceLostError,
+    DeviceUnavailableError,
+    HwrtError,
+    OutOfMemoryError,
+    describe,
+)
+from hwrt.values.lru import Lru
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.spec import Spec
 
 logger = logging.getLogger("hwrt")
 
 T = TypeVar("T")
+
+_SHUN_S = 60.0
+"""How long a kind of work avoids a device that keeps failing it, though it runs other kinds."""
 
 
 class Owner(Protocol):
@@ -37,6 +49,14 @@ class Owner(Protocol):
 
     def note_change(self) -> None:
         """What a device can run, or how fast, is no longer what it was."""
+
+
+class Tenant(Protocol):
+    """A cache of things that hold memory on devices, and can be made again."""
+
+    def held_on(self, station: "Station") -> int: ...
+
+    def vacate(self) -> None: ...
 
 
 class _OvertakenError(HwrtError):
@@ -50,10 +70,16 @@ class Station:
         self.limits = Limits.declared(device.capabilities)
         self.quarantined: dict[Hashable, Quarantine] = {}
         self.budget_misses = 0
-        self.watchdog = Watchdog(self.id, settings.hang_timeout, owner.loop, self._give_up)
+        self.watchdog = Watchdog(device, settings.hang_timeout, owner.loop, self._give_up)
         self._settings, self._owner = settings, owner
         self._garbage: deque[DeviceMemory] = deque()
-        self._faults = self._strikes = 0
+        self._latest: Turn | None = None
+        """The launch that started last, until it is known to have ended."""
+        self._faults = self._strikes = self._slips = 0
+        """In all, of runs in a row, and of other calls in a row."""
+        self._setbacks = Lru[str, tuple[int, float]](256)
+        """For each kind of work, its failures in a row and the time of the last."""
+        self.tenants = weakref.WeakSet[Tenant]()
         self._out: str | None = None
         self._lost: str | None = None
         self._counted = weakref.WeakSet[HwrtError]()
@@ -80,7 +106,7 @@ class Station:
 
     def absence(self) -> str | None:
         if self.is_lost:
-            return self._lost or self.device.status().error or "it is offline"
+            return self._lost or self.status().error or "it is offline"
         return self._out
 
     def health(self) -> DeviceHealth:
@@ -96,8 +122,30 @@ class Station:
             self._abandoned or 0,
         )
 
+    @property
+    def reclaimable(self) -> int:
+        return sum(tenant.held_on(self) for tenant in self.tenants)
+
+    def status(self) -> DeviceStatus:
+        try:
+            return self.device.status()
+        except Exception as error:
+            return DeviceStatus(self.device.is_available(), error=f"its `status` raised {describe(error)}")
+
     def queue_us(self, priority: float) -> float:
-        return self.lane.booked_us(priority) if self.lane.jobs else 0.0
+        """What is booked ahead, and the rest of what runs now. A late run is given as long again."""
+        booked_us, running = self.lane.booked_us(priority) if self.lane.jobs else 0.0, self._latest
+        if running is None or (running.left and not self.watchdog.orphans):
+            return booked_us
+        if running.priority >= priority and not running.left:
+            booked_us = max(booked_us - running.expected_us, 0)
+        return booked_us + max(
+            abs(running.expected_us - 1e6 * (self._owner.loop.now() - running.started_at)), 1
+        )
+
+    def shuns(self, kind: str | None) -> bool:
+        count, last = self._setbacks.get(kind, (0, 0)) if self._setbacks and kind else (0, 0)
+        return count >= 2 * self._settings.failures and self._owner.loop.now() < last + _SHUN_S
 
     def footprint(self, spec: Spec) -> int:
         return self.local.footprint(spec) if self.local else spec.nbytes
@@ -111,12 +159,10 @@ class Station:
             return f"its `supports` raised {describe(error)}"
 
     async def allocate(self, spec: Spec) -> DeviceMemory:
-        await self._sweep()
-        return await self.call(self.device.allocate_tensor(spec))
+        return await self._with_room(lambda: self.call(self.device.allocate_tensor(spec)))
 
     async def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
-        await self._sweep()
-        return await self.call(self.device.link(graph, constants))
+        return await self._with_room(lambda: self.call(self.device.link(graph, constants)))
 
     async def launch(
         self,
@@ -124,28 +170,31 @@ class Station:
         inputs: Sequence[Array | DeviceMemory],
         urgency: Urgency,
         on_start: Callable[[], None],
+        is_pure: bool,
         **options: Any,
     ) -> Launch:
         """Wait for the turn, then for the run. The caller decides whether a failure counts."""
-        turn = Turn((-urgency.priority, urgency.deadline, urgency.arrival))
+        turn = Turn((-urgency.priority, urgency.deadline, urgency.arrival), urgency.expected_us)
 
         def start() -> None:
-            if turn.overtaken:
+            if turn.overtaken and turn.started_at == math.inf:
                 raise _OvertakenError
-            turn.started = True
-            self.watchdog.note_progress()
             on_start()
+            turn.started_at, self._latest = self._owner.loop.now(), turn
+            self.watchdog.note_progress()
+
+        def attempt() -> Awaitable[Launch]:
+            launching = self.device.launch(linked, inputs, on_start=start, **options)
+            return self.watchdog.wait_for(launching, lambda: turn.started_at)
 
         try:
             while True:
                 await self.lane.enter(turn)
                 if not self.is_online:
                     raise DeviceUnavailableError(f"{self.id} takes no work: {self.absence()}")
-                await self._sweep()
                 with contextlib.suppress(_OvertakenError):
-                    launching = self.device.launch(linked, inputs, on_start=start, **options)
-                    launch = await self.watchdog.wait_for(launching, lambda: turn.started)
-                    self.note_success()
+                    launch = await self._with_room(attempt, is_pure)
+                    self._latest = None if self._latest is turn else self._latest
                     return launch
         except Exception as error:
             self.blame(error)
@@ -165,20 +214,19 @@ class Station:
         if not (self.local and self.lane.is_empty and self.is_online):
             return None
         try:
-            launch = self.local.launch_inline(linked, inputs, rows, keep, on_start)
+            return self.local.launch_inline(linked, inputs, rows, keep, on_start)
         except Exception as error:
             self.blame(error)
             raise
-        if launch is not None:
-            self.note_success()
-        return launch
 
     async def call(self, call: Awaitable[T]) -> T:
         try:
-            return await self.watchdog.wait_for(call)
+            result = await self.watchdog.wait_for(call)
         except Exception as error:
             self.note_failure(self.blame(error, counts=True))
             raise
+        self._slips = 0
+        return result
 
     def blame(self, error: Exception, counts: bool = False) -> HwrtError:
         """Mark an error as this device's. If it is not one of hwrt's, raise one that is in its place."""
@@ -195,11 +243,17 @@ class Station:
         self._garbage.append(memory)
         self._owner.loop.call_soon(self._sweep_soon)
 
-    def note_success(self) -> None:
-        self._strikes, self._is_mourned = 0, False
+    def note_success(self, kind: str | None) -> None:
+        """Of a run."""
+        self._strikes, self._slips, self._is_mourned = 0, 0, False
+        if self._setbacks and kind:
+            self._setbacks.pop(kind, None)
 
-    def note_failure(self, error: HwrtError) -> None:
-        """Count an error against the device, if it is of a kind that does, and has not been yet."""
+    def note_failure(self, error: HwrtError, kind: str | None = None) -> None:
+        """Count an error against the device, if it speaks against it and has not been counted yet.
+
+        `kind` is that of the work, if the error is from a run.
+        """
         if not is_fault(error) or error in self._counted:
             return
         self._counted.add(error)
@@ -207,9 +261,13 @@ class Station:
             self._note_loss(str(error))
             return
         self._faults += 1
-        self._strikes += 1
-        if self._strikes >= self._settings.failures and self.is_online:
-            self._out = f"it failed {self._strikes} times in a row, lastly with: {error}"
+        if kind is None:
+            self._slips += 1
+        else:
+            self._strikes += 1
+            self._setbacks.keep(kind, (self._setbacks.get(kind, (0,))[0] + 1, self._owner.loop.now()))
+        if (count := self._strikes + self._slips) >= self._settings.failures and self.is_online:
+            self._out = f"it failed {count} times in a row, lastly with: {error}"
             logger.warning("%s is taken out: %s", self.id, self._out)
             self._owner.note_change()
             self._owner.spawn(self._probe_until_well)
@@ -233,6 +291,19 @@ class Station:
         finally:
             self.watchdog.stop()
 
+    async def _with_room(self, attempt: Callable[[], Awaitable[T]], may_repeat: bool = True) -> T:
+        """If memory runs out, idle programs give theirs up, and there is one more attempt."""
+        await self._sweep()
+        try:
+            return await attempt()
+        except OutOfMemoryError:
+            for tenant in list(self.tenants) if may_repeat else ():
+                tenant.vacate()
+            if not (may_repeat and self._garbage):
+                raise
+        await self._sweep()
+        return await attempt()
+
     def _note_loss(self, reason: str) -> None:
         """A device that reports its own loss may come back through its `reset`. Another stays lost."""
         if not self.is_lost:
@@ -244,7 +315,7 @@ class Station:
 
     def _give_up(self, reason: str) -> None:
         if self._abandoned is None:
-            usage = self.device.status().memory_usage
+            usage = self.status().memory_usage
             self._abandoned = self.local.abandon(reason) if self.local else usage.used if usage else 0
             self._lost, self._faults = reason, self._faults + 1
             logger.error(
@@ -264,7 +335,8 @@ class Station:
             except Exception as error:
                 good = 0
                 logger.info("%s fails a probe: %s", self.id, describe(error))
-        self._out, self._strikes = None, 0
+        self._out, self._strikes, self._slips = None, 0, 0
+        self._setbacks.clear()
         if not self.is_lost:
             logger.warning("%s is back, after %d good probes", self.id, good)
             self._owner.note_change()

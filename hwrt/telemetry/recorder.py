@@ -5,7 +5,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from pydantic import AfterValidator, AnyHttpUrl, Field, NonNegativeFloat, PositiveFloat, SecretStr
+from pydantic import (
+    AfterValidator,
+    AnyHttpUrl,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    SecretStr,
+    field_serializer,
+)
 
 from hwrt.values.errors import MissingExtraError
 from hwrt.values.settings import Section
@@ -44,6 +52,10 @@ class TelemetrySettings(Section):
     """The most that are made, on average."""
     export_interval: PositiveFloat = 10.0
     """Seconds between exports."""
+
+    @field_serializer("endpoint", when_used="json-unless-none")
+    def _without_password(self, endpoint: AnyHttpUrl) -> str:
+        return str(endpoint).replace(f":{endpoint.password}@", ":**********@")
 
 
 class Reading(NamedTuple):

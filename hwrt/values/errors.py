@@ -97,6 +97,10 @@ class OutOfMemoryError(DeviceError):
     """An allocation does not fit. The device stays usable."""
 
 
+class QueueFullError(HwrtError):
+    """The runtime holds as many jobs as it may, and the config says to refuse more."""
+
+
 class HandleError(HwrtError):
     """A memory handle was misused."""
 

@@ -1,10 +1,19 @@
 """Validation of settings, with errors that name the key, the value and the nearest valid key."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from hwrt.values.errors import ConfigError
 
@@ -16,6 +25,18 @@ Names = Annotated[
     tuple[Name, ...],
     BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
 ]
+
+
+def _whole_size(value: Any) -> Any:
+    """pydantic would read "4,096 MiB" as 4, and "50%" as 50."""
+    if isinstance(value, bool) or (
+        isinstance(value, str) and not re.fullmatch(r"\s*\d+(\.\d+)?\s*[A-Za-z]*\s*", value)
+    ):
+        raise ValueError('a size is a number of bytes, or text such as "1.5 GiB"')
+    return value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
 
 
 class SettingError(ConfigError):
@@ -30,6 +51,14 @@ class Section(BaseModel):
     """A table of settings that refuses unknown keys. A backend's options derive from it."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and {bool, Any}.isdisjoint((kind, *get_args(kind))):
+            raise ValueError("it is not a switch")
+        return value
 
     @classmethod
     def parse(cls, table: Mapping[str, Any]) -> Self:
@@ -53,7 +82,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> SettingError:
         return SettingError(key, f"is not a known key. {suggest(key[-1], _keys_at(model, key[:-1]))}")
     if fault["type"] == "missing":
         return SettingError(key, "is missing")
-    return SettingError(key, f"cannot be {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}")
+    value = "that" if "headers" in key else repr(fault["input"])  # A header is likely to be a secret.
+    return SettingError(key, f"cannot be {value}: {fault['msg'].removeprefix('Value error, ')}")
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
