@@ -4,11 +4,15 @@ Constants and scratch have fixed addresses. Those of inputs and outputs change, 
 the mailbox, beside the counts of live rows. The mailbox stands in the middle of the staging memory,
 with the host's inputs after it and the outputs for the host before it. A run is then one copy in, one
 launch, one copy out and one wait. Only what does not fit there is allocated and copied by itself.
+
+A timed run replays a second graph, in which each kernel notes the GPU's clock as it starts. Those stamps
+stand just before the mailbox, so they come back in the same copy.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +27,10 @@ from hwrt_cuda.fusion import launches_of
 from hwrt_cuda.gpu import Gpu
 from hwrt_cuda.pool import Block, Pool, aligned
 from hwrt_cuda.staging import HALF, Staging, from_device_layout, to_device_layout
-from hwrt_cuda.steps import FAULT_WORDS, Launch, Place, Target
+from hwrt_cuda.steps import FAULT_WORDS, WARP, Launch, Place, Target
 
 _LINE = 256  # Values start on a line of the GPU's cache.
+_STOP_CLOCK = Launch("clock", "stop_clock", 1, WARP, ())
 
 
 @dataclass(eq=False)
@@ -76,32 +81,68 @@ class CudaExecutable(Executable[Buffer]):
         places |= {value: Place(self._scratch.address + offset) for value, offset in memory.offsets.items()}
         axes = {axis: len(ends) + index for index, axis in enumerate(self._axes)}
 
-        gpu, ready = machine.gpu, []
-        gpu.load(launch.family for _, launch in self._launches)
+        self._steps: list[tuple[Launch, Array]] = []
         for number, (_, launch) in enumerate(self._launches, 1):
             operands = [
                 None if v is None else steps.operand(v.spec, places[v], axes.get(v.spec.ragged or "", -1))
                 for v in launch.operands
             ]
-            step = steps.pack(launch, machine.mailbox, number, operands)
-            ready.append((gpu.function(launch.family, launch.kernel), launch, step))
+            self._steps.append((launch, steps.pack(launch, machine.mailbox, number, operands)))
+        self._replay = self._record(self._steps)
+        self._timed_replay = None
+
+    def _record(self, packed: Sequence[tuple[Launch, Array]]) -> Any:
+        gpu = self._machine.gpu
+        gpu.load(launch.family for launch, _ in packed)
+        ready = [(gpu.function(launch.family, launch.kernel), launch, step) for launch, step in packed]
 
         def enqueue(stream: object) -> None:
             for each in ready:
                 steps.enqueue(stream, *each)
 
-        self._replay = gpu.record(enqueue)
+        return gpu.record(enqueue)
 
     def close(self) -> None:
         self._scratch = None
-        call("cuGraphExecDestroy", self._replay)
+        for replay in (self._replay, self._timed_replay):
+            if replay is not None:
+                call("cuGraphExecDestroy", replay)
         self._machine.pool.collect()
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
+        return self._run(self._replay, inputs, rows, keep)
+
+    def run_timed(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
+    ) -> tuple[Sequence[Buffer], Array]:
+        """A launch lasts from its start to the start of the next."""
+        machine, count = self._machine, len(self._steps) + 1
+        stamp_bytes = aligned(8 * count, _LINE)
+        if self._timed_replay is None:
+            packed = [*self._steps, (_STOP_CLOCK, steps.pack(_STOP_CLOCK, machine.mailbox, 0, ()))]
+            first = machine.mailbox - stamp_bytes
+            self._timed_replay = self._record(
+                [(launch, steps.stamping(step, first + 8 * at)) for at, (launch, step) in enumerate(packed)]
+            )
+        outputs = self._run(self._timed_replay, inputs, rows, keep, stamp_bytes)
+        stamps = machine.staging.host[HALF - stamp_bytes : HALF].view(np.int64)[:count]
+        microseconds = np.zeros(len(self._graph.nodes))
+        np.add.at(microseconds, self._owners, np.diff(stamps).clip(0) / 1e3)
+        return outputs, microseconds
+
+    @cached_property
+    def _owners(self) -> Array:
+        """For each launch, its node's position in the graph."""
+        positions = {node: position for position, node in enumerate(self._graph.nodes)}
+        return np.array([positions[node] for node, _ in self._launches], np.intp)
+
+    def _run(
+        self, replay: Any, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, stamp_bytes: int = 0
+    ) -> Sequence[Buffer]:
         gpu, pool, staging = self._machine
         outputs = [Buffer(value.spec.live(rows)) for value in self._graph.outputs]
         words = FAULT_WORDS + len(inputs) + len(outputs) + len(self._axes)
-        start, end = HALF, HALF + aligned(8 * words, _LINE)
+        start, end = HALF - stamp_bytes, HALF + aligned(8 * words, _LINE)
         staged: dict[Buffer, int] = {}
         for buffer in inputs:
             if buffer.array is not None and end + buffer.spec.nbytes <= 2 * HALF:
@@ -126,7 +167,7 @@ class CudaExecutable(Executable[Buffer]):
 
         host, device = staging.host_address, staging.device_address
         call("cuMemcpyHtoDAsync", device + HALF, host + HALF, end - HALF, gpu.stream)
-        call("cuGraphLaunch", self._replay, gpu.stream)
+        call("cuGraphLaunch", replay, gpu.stream)
         call("cuMemcpyDtoHAsync", host + start, device + start, HALF + 8 * FAULT_WORDS - start, gpu.stream)
         gpu.wait()
 

@@ -11,7 +11,7 @@ from hwrt_cuda.steps import Launch, Target
 
 
 def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
-    """Each launch, with the node that is to blame if it meets a bad index."""
+    """Each launch, with the node that gets its time, and the blame if it meets a bad index."""
     launches, checked = [], set[Hashable]()
     for unit in _fuse(graph, target):
         if isinstance(unit, Projection):

@@ -3,16 +3,19 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from hwrt import bricks
 from hwrt.graph import Node, Value
 from hwrt.values.spec import Spec
-from hwrt_cuda.steps import WARP, Launch, Target, threads_for
+from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target, threads_for
+from hwrt_cuda.walks import Walk, broadcasting
 
 PROJECTIONS: set[type[bricks.Brick]] = {bricks.Linear, bricks.GatedLinear, bricks.QkvProjection}
 
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 FEW_ROWS = 4
-_ROW_WARPS, _TILE_ROWS, _MATMUL_SIDE = 4, 64, 64
+_ROW_WARPS, _TILE_ROWS = 4, 64
 _TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
 
 
@@ -24,9 +27,14 @@ class Projection(NamedTuple):
     residual: Node | None = None
 
 
+def bias_refusal(node: Node) -> str | None:
+    biased = type(node.brick) is bricks.Linear and len(node.inputs) > 2
+    return "it adds a bias in a kernel of its own" if biased else None
+
+
 def fast_family(node: Node, target: Target) -> str | None:
     """The family of fused kernels that can take this node, if one can."""
-    if type(node.brick) not in PROJECTIONS:
+    if type(node.brick) not in PROJECTIONS or bias_refusal(node):
         return None
     x, *weights = node.input_specs
     formats = {weight.dtype.name for weight in weights}
@@ -44,18 +52,18 @@ def fast_family(node: Node, target: Target) -> str | None:
 def lower_projection(fused: Projection, target: Target) -> list[Launch]:
     node, norm, residual = fused
     x, *weights = node.inputs
-    family, dtype = str(fast_family(node, target)), weights[0].spec.dtype.name
+    family, dtype = str(fast_family(node, target)), weights[0].spec.dtype
     rows, gated = x.spec.size // x.spec.shape[-1], type(node.brick) is bricks.GatedLinear
 
     launches, scales, norm_weight, eps = [], None, None, 0.0
     if norm is not None:
         (x, norm_weight), eps = norm.inputs, vars(norm.brick)["eps"]
-    if family in _TILE_WEIGHTS or dtype == "q8_0":
-        rounded = Value(Spec(x.spec.shape, "int8" if dtype == "q8_0" else dtype, x.spec.ragged))
-        scales = Value(Spec([x.spec.size // 32 if dtype == "q8_0" else rows]))
+    if family in _TILE_WEIGHTS or dtype.block > 1:
+        rounded = Value(Spec(x.spec.shape, "int8" if dtype.block > 1 else dtype, x.spec.ragged))
+        scales = Value(Spec([x.spec.size // 32 if dtype.block > 1 else rows]))
         operands = [x, scales, norm_weight, None, None, None, None, rounded]
         threads = threads_for(x.spec.shape[-1] // 4)
-        launches.append(Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), eps))
+        launches.append(Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps]))
         x, norm_weight = rounded, None
 
     outputs, addend = node.outputs, None
@@ -77,21 +85,29 @@ def lower_projection(fused: Projection, target: Target) -> list[Launch]:
     operands = [x, scales, norm_weight, addend, *weights, *[None] * (3 - len(weights)), *outputs]
     return [
         *launches,
-        Launch(family, f"{family}_{dtype}", max(blocks, 1), 4 * WARP, operands, outputs, eps, (gated, rows)),
+        Launch(
+            family, f"{family}_{dtype}", max(blocks, 1), 4 * WARP, operands, outputs, [eps], (gated, rows)
+        ),
     ]
 
 
-def lower_product(node: Node, target: Target) -> list[Launch]:
+def _product(node: Node, target: Target) -> list[Launch]:
     """`MatMul`, or a `Linear` that no fused kernel takes."""
     a, b = node.input_specs
-    transposed, size = type(node.brick) is bricks.Linear, node.outputs[0].spec.size
+    transposed, out = type(node.brick) is bricks.Linear, node.outputs[0].spec
     columns = max(1, b.shape[0] if transposed else b.shape[-1] if b.ndim > 1 else 1)
-    rows = max(1, size // columns if b.ndim <= 2 else a.shape[-2] if a.ndim > 1 else 1)
+    rows = max(1, out.size // columns if b.ndim <= 2 else a.shape[-2] if a.ndim > 1 else 1)
+    family = "matmul" if out.dtype.is_float else "integer_matmul"
     if (transposed or columns == 1) and min(rows, columns) <= FEW_ROWS:
-        kernel, blocks = "matmul_dots", target.blocks_for(size * WARP)
+        kernel, blocks = "dots", target.blocks_for(out.size * WARP)
     else:
-        squares = size // rows // columns * math.ceil(rows / _MATMUL_SIDE) * math.ceil(columns / _MATMUL_SIDE)
-        kernel, blocks = "matmul_blocks", target.blocks_for(squares, 1)
-    return [
-        Launch("matmul", kernel, blocks, 256, node.inputs + node.outputs, node.outputs, options=[transposed])
-    ]
+        squares = (
+            out.size // rows // columns * math.ceil(rows / SQUARE_SIDE) * math.ceil(columns / SQUARE_SIDE)
+        )
+        kernel, blocks = "long_squares" if out.dtype == "int64" else "squares", target.blocks_for(squares, 1)
+    stacks = a.shape[:-2], b.shape[:-2]
+    walk = Walk(broadcasting(np.broadcast_shapes(*stacks), *stacks))
+    return [Launch.of(node, family, f"{family}_{kernel}", blocks)._replace(options=[transposed], walk=walk)]
+
+
+LOWERINGS: Lowerings = {bricks.Linear: _product, bricks.MatMul: _product}

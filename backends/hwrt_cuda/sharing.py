@@ -9,6 +9,7 @@ from hwrt_cuda import steps
 from hwrt_cuda.executable import Buffer, Machine
 from hwrt_cuda.pool import ALIGNMENT, Block
 from hwrt_cuda.steps import MAX_RANK, Launch, Place, Target
+from hwrt_cuda.walks import Walk, merged
 
 
 def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
@@ -27,9 +28,8 @@ def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
     )
     require(spec.ndim <= MAX_RANK, f"a tensor that is not contiguous may have at most {MAX_RANK} axes")
     buffer = Buffer(spec, machine.pool.allocate(spec.nbytes))
-    launch = Launch(
-        "indexing", "gather", target.blocks_for(spec.size), 256, (), (), layout.dtype.itemsize, layout.strides
-    )
+    walk = Walk(merged(spec.shape, layout.strides))
+    launch = Launch("indexing", "gather", target.blocks_for(spec.size), 256, (), walk=walk)
     source = steps.operand(spec, Place(address), dtype=layout.dtype.name)
     step = steps.pack(launch, machine.mailbox, 0, [source, steps.operand(spec, Place(buffer.address))])
     gpu.load([launch.family])

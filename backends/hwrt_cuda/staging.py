@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.spec import Spec
 from hwrt_cuda.api import call
 from hwrt_cuda.gpu import Gpu
@@ -54,7 +54,10 @@ class Staging:
         first = at * spec.with_rows(1).size if spec.ndim > 1 else at
         starts = [first * spec.dtype.storage.itemsize]
         if spec.dtype.block > 1:
-            starts = [first, spec.size + 2 * first // spec.dtype.block]
+            starts = [
+                _value_bytes(spec.dtype, first),
+                _value_bytes(spec.dtype, spec.size) + 2 * first // spec.dtype.block,
+            ]
         for start, part in zip(starts, to_device_layout(array), strict=True):
             self.upload(address + start, part)
 
@@ -63,7 +66,7 @@ class Staging:
 
 
 def to_device_layout(array: Array) -> list[Array]:
-    """The bytes of each part of a tensor. Q8_0 keeps its values apart from its scales, to align both."""
+    """The bytes of each part of a tensor. Blocks keep their values apart from their scales, to align both."""
     parts = [array] if array.dtype.names is None else [array["values"], array["scale"]]
     return [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
 
@@ -72,9 +75,15 @@ def from_device_layout(data: Array, spec: Spec) -> Array:
     if spec.dtype.block == 1:
         return data.view(spec.dtype.storage).reshape(spec.shape)
     array = np.empty(spec.storage_shape, spec.dtype.storage)
-    array["values"] = data[: spec.size].view(np.int8).reshape(array["values"].shape)
-    array["scale"] = data[spec.size :].view(np.float16).reshape(array.shape)
+    values, scales = np.split(data, [_value_bytes(spec.dtype, spec.size)])
+    array["values"] = values.view(array["values"].dtype).reshape(array["values"].shape)
+    array["scale"] = scales.view(np.float16).reshape(array.shape)
     return array
+
+
+def _value_bytes(dtype: DType, count: int) -> int:
+    """What `count` values of a block format take, without their scales."""
+    return count // dtype.block * dtype.storage["values"].itemsize
 
 
 def _pieces(count: int) -> Iterator[tuple[int, int, int]]:

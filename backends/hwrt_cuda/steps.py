@@ -1,22 +1,27 @@
 """Kernel launches, and the `Step` of `kernels/prelude.cuh` that each takes."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hwrt.graph import Value
+from hwrt.bricks import Brick
+from hwrt.graph import Node, Value
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 from hwrt_cuda.api import call
+from hwrt_cuda.walks import Walk
 
 MAX_RANK, MAX_OPERANDS, WARP = 8, 10, 32
+SQUARE_SIDE = 64
+"""Of the outputs that a block makes in `kernels/squares.cuh`."""
 DTYPES = (
     "float32",
     "float16",
     "bfloat16",
     "q8_0",
+    "q4_0",
     "int64",
     "int32",
     "uint32",
@@ -27,6 +32,7 @@ DTYPES = (
 )
 FAULT_WORDS = 4
 
+_MAX_PARAMETERS, _MAX_OPTIONS, _MAX_WALKED = 2, 12, 3
 _OPERAND = np.dtype(
     [
         ("address", "u8"),
@@ -38,13 +44,18 @@ _OPERAND = np.dtype(
         ("shape", "i8", MAX_RANK),
     ]
 )
+_WALK = np.dtype(
+    [("rank", "i4"), ("run", "i4"), ("sizes", "i8", MAX_RANK), ("strides", "i8", (_MAX_WALKED, MAX_RANK))]
+)
 _STEP = np.dtype(
     [
         ("mailbox", "u8"),
         ("node", "u8"),
-        ("parameter", "f8"),
-        ("options", "i8", MAX_RANK),
+        ("stamp", "u8"),
+        ("parameters", "f8", _MAX_PARAMETERS),
+        ("options", "i8", _MAX_OPTIONS),
         ("operands", _OPERAND, MAX_OPERANDS),
+        ("walk", _WALK),
     ]
 )
 _ABSENT = (0, -1, -1, -1, 0, 0, (0,) * MAX_RANK)
@@ -58,8 +69,14 @@ class Launch(NamedTuple):
     operands: Sequence[Value | None]
     makes: Sequence[Value] = ()
     """The operands that it is the first to write."""
-    parameter: float = 0
+    parameters: Sequence[float] = ()
     options: Sequence[int] = ()
+    walk: Walk = Walk()
+
+    @staticmethod
+    def of(node: Node, family: str, kernel: str, blocks: int, threads: int = 256) -> "Launch":
+        """A kernel that takes the node's inputs and then its outputs."""
+        return Launch(family, kernel, blocks, threads, node.inputs + node.outputs, node.outputs)
 
 
 class Place(NamedTuple):
@@ -81,21 +98,46 @@ class Target(NamedTuple):
         return max(1, min(math.ceil(items / per_block), 32 * self.multiprocessors))
 
 
+Lowerings: TypeAlias = dict[type[Brick], Callable[[Node, Target], list[Launch]]]
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
 def threads_for(items: int) -> int:
     """The width of a block that takes one row."""
-    return min(1024, max(WARP, 1 << (max(items, 1) - 1).bit_length()))
+    return min(1024, max(WARP, power_of_two(items)))
 
 
 def operand(spec: Spec, place: Place, axis: int = -1, dtype: str | None = None) -> tuple[object, ...]:
     shape = spec.shape or (1,)
-    padded = shape + (0,) * (MAX_RANK - len(shape))
+    padded = _filled(shape, MAX_RANK)
     return *place, axis, DTYPES.index(dtype or spec.dtype.name), spec.ndim, math.prod(shape[1:]), padded
 
 
 def pack(launch: Launch, mailbox: int, node: int, operands: Sequence[tuple[object, ...] | None]) -> Array:
     padded = [each or _ABSENT for each in (*operands, *[None] * (MAX_OPERANDS - len(operands)))]
-    options = (*launch.options, *[0] * (MAX_RANK - len(launch.options)))
-    return np.array([(mailbox, node, launch.parameter, options, padded)], _STEP)
+    parameters, options = _filled(launch.parameters, _MAX_PARAMETERS), _filled(launch.options, _MAX_OPTIONS)
+    return np.array([(mailbox, node, 0, parameters, options, padded, _packed_walk(launch.walk))], _STEP)
+
+
+def stamping(step: Array, address: int) -> Array:
+    """The same step, for a kernel that notes at `address` when it starts."""
+    step = step.copy()
+    step["stamp"] = address
+    return step
+
+
+def _packed_walk(walk: Walk) -> tuple[object, ...]:
+    strides = np.zeros((_MAX_WALKED, MAX_RANK), np.int64)
+    for index, axis in enumerate(walk.axes):
+        strides[: len(axis.strides), index] = axis.strides
+    return len(walk.axes), walk.run, _filled([axis.size for axis in walk.axes], MAX_RANK), strides
+
+
+def _filled(numbers: Sequence[float], count: int) -> tuple[float, ...]:
+    return *numbers, *[0] * (count - len(numbers))
 
 
 def enqueue(stream: object, function: object, launch: Launch, step: Array) -> None:

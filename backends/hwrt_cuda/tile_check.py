@@ -23,7 +23,7 @@ def working_tile_formats(machine: Machine) -> frozenset[str]:
     gpu.load(["matmul", "rounding", "narrow_tiles", "wide_tiles"])
     x = convert(np.sin(np.arange(_ROWS * _DEPTH) ** 1.5).reshape(_ROWS, _DEPTH), "float32")
     values = np.cos(np.arange(_OUTPUTS * _DEPTH) ** 1.5).reshape(_OUTPUTS, _DEPTH)
-    for dtype in ("float16", "q8_0", *(["bfloat16"] if gpu.architecture >= 80 else [])):
+    for dtype in ("float16", "q8_0", "q4_0", *(["bfloat16"] if gpu.architecture >= 80 else [])):
         values = -2 * values  # Else a kernel that writes nothing would pass on the last result.
         weight = convert(values, dtype)
         # One multiprocessor gets wide tiles, and many get narrow ones. Each run has another result.

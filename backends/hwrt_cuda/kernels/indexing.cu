@@ -1,35 +1,32 @@
-// Embedding, and the copy that makes another library's strided tensor contiguous.
-#include "prelude.cuh"
+// Take and Embedding, and the copy that makes another library's strided tensor contiguous.
+#include "moving.cuh"
 
-// A row of no values still has its index checked, so it counts as one item.
-KERNEL(embedding, 256) {
-    const Tensor indices = operand(step, 0), table = operand(step, 1), out = operand(step, 2);
-    const i64 width = table.shape[1], items = width ? width : 1;
-    for (i64 i = thread_index(); i < indices.size * items; i += thread_count()) {
-        const i64 row = load_integer(indices, i / items);
-        if (in_range(step, row, table.rows) && width) out.floats()[i] = load(table, row * width + i % width);
+enum { FIRST_AXIS, END_AXIS, COUNTS_BACK };  // options
+
+// The axes of x from FIRST_AXIS up to END_AXIS are indexed as one. A thread takes one value of the output,
+// so neighbours read neighbours wherever an index picks a whole row.
+KERNEL(take, 256) {
+    const Tensor x = operand(step, 0), indices = operand(step, 1), out = operand(step, 2);
+    const int end = (int)step.options[END_AXIS];
+    const i64 length = x.span((int)step.options[FIRST_AXIS], end), inner = x.span(end, x.rank);
+    const i64 items = out.size ? out.size : indices.size;  // Indices that pick nothing are still checked.
+    for (i64 i = thread_index(); i < items; i += thread_count()) {
+        const i64 pick = out.size ? i / inner : i, outer = pick / indices.size;
+        i64 index = load_integer(indices, pick - outer * indices.size);
+        if (step.options[COUNTS_BACK] && index < 0 && index >= -length) index += length;
+        if (in_range(step, index, length) && out.size)
+            store_bits(out, i, bits_as(out.dtype, x, (outer * length + index - pick) * inner + i));
     }
 }
 
-// The options are the source's strides in bytes, and the parameter is the size of its elements. The
-// source is aligned to those only.
+// The walk's strides are in bytes, and the source is aligned to its elements only.
 KERNEL(gather, 256) {
     const Tensor from = operand(step, 0), out = operand(step, 1);
-    const int bytes = (int)step.parameter;
     for (i64 i = thread_index(); i < out.size; i += thread_count()) {
-        const char *at = from.data;
-        i64 rest = i;
-        for (int axis = out.rank - 1; axis >= 0; rest /= out.shape[axis--])
-            at += rest % out.shape[axis] * step.options[axis];
-        if (from.dtype == F64)
-            out.floats()[i] = (float)*(const double *)at;
-        else if (bytes == 8)
-            ((u64 *)out.data)[i] = *(const u64 *)at;
-        else if (bytes == 4)
-            ((u32 *)out.data)[i] = *(const u32 *)at;
-        else if (bytes == 2)
-            ((u16 *)out.data)[i] = *(const u16 *)at;
-        else
-            out.data[i] = *at;
+        Tensor element = from;
+        element.data += offset_of(step.walk, i);
+        store_bits(out, i,
+                   from.dtype == F64 ? __float_as_uint((float)*(const double *)element.data)
+                                     : load_bits(element, 0));
     }
 }

@@ -33,6 +33,19 @@ DEVICE u16 float_to_half(float x) {
 #endif
 }
 
+// A clock that all multiprocessors share. It ticks every 32 ns on Hopper, and about every µs before that.
+DEVICE u64 nanoseconds() {
+#if ARCH
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+#else
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+#endif
+}
+
 // Starts copying 16 bytes to shared memory, or writing zeros there unless `wanted`. `from` is always valid.
 DEVICE void start_copy(uint4 *to, const uint4 *from, bool wanted) {
 #if ARCH >= 800

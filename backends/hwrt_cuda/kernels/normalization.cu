@@ -1,4 +1,4 @@
-// Softmax, LogSoftmax and RmsNorm. A block takes a row, and is as wide as the row is worth.
+// Softmax, LogSoftmax, RmsNorm and LayerNorm. A block takes a row, and is as wide as the row is worth.
 #include "prelude.cuh"
 
 DEVICE float normalized(float shifted, float sum, bool logarithm) {
@@ -42,8 +42,7 @@ KERNEL(softmax_rows, 1024) {
 KERNEL(softmax_columns, 256) {
     const Tensor x = operand(step, 0), out = operand(step, 1);
     const int axis = (int)step.options[1];
-    i64 inner = 1;
-    for (int later = axis + 1; later < x.rank; later++) inner *= x.shape[later];
+    const i64 inner = x.span(axis + 1, x.rank);
     const i64 span = x.dim(axis) * inner, columns = x.size ? x.size / x.dim(axis) : 0;
     for (i64 column = thread_index(); column < columns; column += thread_count()) {
         const i64 start = column / inner * span + column % inner;
@@ -61,7 +60,26 @@ KERNEL(rms_norm, 1024) {
     for (i64 start = blockIdx.x * width; start < x.size; start += gridDim.x * width) {
         float squares = 0;
         visit_row(x, start, width, [&](float v, i64) { return squares += v * v; });
-        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameter);
+        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameters[0]);
         visit_row(x, start, width, [&](float v, i64 i) { return v * scale * load(weight, i); }, out.floats());
+    }
+}
+
+// A row is the last options[0] axes. The variance has a pass of its own, so a large mean cannot swamp it.
+KERNEL(layer_norm, 1024) {
+    const Tensor x = operand(step, 0), weight = operand(step, 1), bias = operand(step, 2),
+                 out = operand(step, 3);
+    const i64 width = x.span(x.rank - (int)step.options[0], x.rank);
+    for (i64 start = blockIdx.x * width; start < x.size; start += gridDim.x * width) {
+        float sum = 0, squares = 0;
+        visit_row(x, start, width, [&](float v, i64) { return sum += v; });
+        const float mean = block_reduce<Sum>(sum) / width;
+        visit_row(x, start, width, [&](float v, i64) { return squares += (v - mean) * (v - mean); });
+        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameters[0]);
+        const auto affine = [&](float v, i64 i) {
+            return (v - mean) * scale * (weight.dtype == ABSENT ? 1 : load(weight, i)) +
+                   (bias.dtype == ABSENT ? 0 : load(bias, i));
+        };
+        visit_row(x, start, width, affine, out.floats());
     }
 }

@@ -8,15 +8,24 @@ typedef unsigned int u32;
 typedef unsigned short u16;
 
 #define DEVICE static __device__ __forceinline__
-#define KERNEL(name, threads) \
-    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Step step)
+
+// Every kernel begins by noting the time, if its step asks for that.
+#define KERNEL(name, threads)                                                                       \
+    DEVICE void name##_body(const Step &step);                                                      \
+    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Step step) { \
+        if (step.stamp && blockIdx.x == 0 && threadIdx.x == 0) *step.stamp = nanoseconds();         \
+        name##_body(step);                                                                          \
+    }                                                                                               \
+    DEVICE void name##_body(const Step &step)
 
 #include "instructions.cuh"
 
-enum { WARP = 32, BLOCK = 32, MAX_RANK = 8, MAX_OPERANDS = 10 };
+enum { WARP = 32, BLOCK = 32, MAX_RANK = 8, MAX_OPERANDS = 10, MAX_OPTIONS = 12, MAX_WALKED = 3 };
 
-// A Q8_0 tensor is all its int8 values, then a float16 scale for each BLOCK of them. Both are aligned.
-enum DType { ABSENT = -1, F32, F16, BF16, Q8_0, I64, I32, U32, I8, U8, BOOL, F64 };
+// A tensor in a block format is all its live values, then a float16 scale for each BLOCK of them. Both are
+// aligned. Q8_0's values are int8. Q4_0 has 16 bytes a block: its first 16 values, plus 8, are their low
+// halves, and its last 16 their high halves.
+enum DType { ABSENT = -1, F32, F16, BF16, Q8_0, Q4_0, I64, I32, U32, I8, U8, BOOL, F64 };
 
 // What changes between replays of a graph. It is copied in before each, and `fault` is copied out after.
 struct Mailbox {
@@ -36,13 +45,23 @@ struct Operand {
     i64 shape[MAX_RANK];
 };
 
+// Axes, and the steps that a few operands take along each, in elements. `walks.cuh` follows it.
+struct Walk {
+    int rank;
+    int run;  // how many neighbours along the last axis a thread may take at once
+    i64 sizes[MAX_RANK];
+    i64 strides[MAX_WALKED][MAX_RANK];
+};
+
 // The one argument of every kernel. Grids are sized for the most rows, and idle threads leave at once.
 struct Step {
     Mailbox *mailbox;
     u64 node;
-    double parameter;
-    i64 options[MAX_RANK];
+    u64 *stamp;  // where to note when the kernel starts, or null
+    double parameters[2];
+    i64 options[MAX_OPTIONS];
     Operand operands[MAX_OPERANDS];
+    Walk walk;
 };
 
 // An operand as it is in this replay. Its address is a multiple of 16.
@@ -54,6 +73,11 @@ struct Tensor {
 
     __device__ i64 dim(int axis) const { return axis ? shape[axis] : rows; }
     __device__ i64 last() const { return dim(rank - 1); }
+    __device__ i64 span(int first, int end) const {  // the product of these axes
+        i64 product = 1;
+        for (int axis = first; axis < end; axis++) product *= dim(axis);
+        return product;
+    }
     __device__ float *floats() const { return (float *)data; }
 };
 
@@ -71,10 +95,21 @@ DEVICE Tensor operand(const Step &step, int position) {
 
 DEVICE float infinity() { return __uint_as_float(0x7F800000); }
 DEVICE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+DEVICE i64 at_most(i64 a, i64 b) { return a < b ? a : b; }
 DEVICE i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE i64 thread_count() { return (i64)gridDim.x * blockDim.x; }
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE float sigmoid_weighted(float x) { return x / (1 + expf(-x)); }
+
+// Unlike fmaxf and fminf, these give NaN if either is.
+template <class T>
+DEVICE T larger(T a, T b) {
+    return a > b || a != a ? a : b;
+}
+template <class T>
+DEVICE T smaller(T a, T b) {
+    return a < b || a != a ? a : b;
+}
 
 // Whether 0 <= index < limit. The first index that is not becomes the program's fault.
 DEVICE bool in_range(const Step &step, i64 index, i64 limit) {
@@ -95,7 +130,29 @@ DEVICE float widen(int dtype, u32 bits) {
     return dtype == F16 ? half_to_float((u16)bits) : bfloat_to_float(bits);
 }
 DEVICE u16 narrow(int dtype, float x) { return dtype == F16 ? float_to_half(x) : float_to_bfloat(x); }
-DEVICE const u16 *block_scales(const Tensor &t) { return (const u16 *)(t.data + t.size); }
+DEVICE const u16 *block_scales(const Tensor &t, int dtype) {
+    return (const u16 *)(t.data + (dtype == Q4_0 ? t.size >> 1 : t.size));
+}
+
+// The low or the high halves of a word of Q4_0, as four int8 values that are NIBBLE_GAIN times too large.
+enum { NIBBLE_GAIN = 16 };
+DEVICE u32 nibbles_as_bytes(u32 word, bool high) {
+    return ((high ? word : word << 4) & 0xF0F0F0F0) ^ 0x80808080;
+}
+
+DEVICE int element_bytes(int dtype) {
+    return dtype == I64                                   ? 8
+           : dtype == F32 || dtype == I32 || dtype == U32 ? 4
+           : dtype == F16 || dtype == BF16                ? 2
+                                                          : 1;
+}
+
+// The range of an integer dtype.
+DEVICE i64 highest(int dtype) {
+    return dtype == BOOL ? 1
+                         : (i64)(~0ull >> (64 - 8 * element_bytes(dtype) + (dtype != U32 && dtype != U8)));
+}
+DEVICE i64 lowest(int dtype) { return dtype == BOOL || dtype == U32 || dtype == U8 ? 0 : ~highest(dtype); }
 
 DEVICE i64 load_integer(const Tensor &t, i64 i) {
     switch (t.dtype) {
@@ -111,9 +168,38 @@ DEVICE i64 load_integer(const Tensor &t, i64 i) {
 DEVICE float load(const Tensor &t, i64 i) {
     if (t.dtype == F32) return t.floats()[i];
     if (t.dtype == F16 || t.dtype == BF16) return widen(t.dtype, ((const u16 *)t.data)[i]);
-    if (t.dtype == Q8_0) return ((const signed char *)t.data)[i] * half_to_float(block_scales(t)[i / BLOCK]);
-    return (float)load_integer(t, i);
+    if (t.dtype != Q8_0 && t.dtype != Q4_0) return (float)load_integer(t, i);
+    const u64 block = (u64)i / BLOCK;
+    const int byte = ((const signed char *)t.data)[t.dtype == Q8_0 ? i : block * 16 + (i & 15)];
+    const int value = t.dtype == Q8_0 ? byte : (byte >> (i & 16 ? 4 : 0) & 15) - 8;
+    return value * half_to_float(block_scales(t, t.dtype)[block]);
 }
+
+// For code that is written once for floats and for integers.
+template <class T>
+DEVICE T load_as(const Tensor &t, i64 i) {
+    return (T)load_integer(t, i);
+}
+template <>
+__device__ __forceinline__ float load_as<float>(const Tensor &t, i64 i) {
+    return load(t, i);
+}
+
+// Stores as many of the low bits as an element has, so an integer wraps around.
+DEVICE void store_bits(const Tensor &t, i64 i, u64 bits) {
+    switch (element_bytes(t.dtype)) {
+    case 8: ((u64 *)t.data)[i] = bits; break;
+    case 4: ((u32 *)t.data)[i] = (u32)bits; break;
+    case 2: ((u16 *)t.data)[i] = (u16)bits; break;
+    default: t.data[i] = t.dtype == BOOL ? bits != 0 : (char)bits;
+    }
+}
+
+// Four neighbours, aligned so that they move in as few accesses as can be.
+template <class T>
+struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {
+    T at[4];
+};
 
 // Eight neighbours from a multiple of 8 on, in 16-byte loads.
 template <int dtype>
@@ -132,17 +218,24 @@ DEVICE void load_eight(const char *data, i64 first, float (&to)[8]) {
 }
 
 DEVICE float exchange(float x, int lanes) { return __shfl_xor_sync(0xFFFFFFFF, x, lanes); }
+DEVICE u64 exchange(u64 x, int lanes) { return __shfl_xor_sync(0xFFFFFFFF, x, lanes); }
 
 struct Sum {
-    __device__ static float of(float a, float b) { return a + b; }
+    template <class T>
+    __device__ static T of(T a, T b) {
+        return a + b;
+    }
+};
+struct MaxOrNan {
+    __device__ static float of(float a, float b) { return larger(a, b); }
 };
 struct Max {
     __device__ static float of(float a, float b) { return fmaxf(a, b); }
 };
 
 // Over each group of `lanes` neighbours. The whole warp must call it, and every lane gets its result.
-template <class Operation>
-DEVICE float warp_reduce(float x, int lanes = WARP) {
+template <class Operation, class T>
+DEVICE T warp_reduce(T x, int lanes = WARP) {
 #pragma unroll
     for (int apart = lanes / 2; apart; apart /= 2) x = Operation::of(x, exchange(x, apart));
     return x;

@@ -52,7 +52,7 @@ DEVICE void project_floats(const Step &step) {
         }
     }
     finish(work, first, second,
-           normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / work.depth + (float)step.parameter) : 1);
+           normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / work.depth + (float)step.parameters[0]) : 1);
 }
 
 template <int dtype>
@@ -67,27 +67,43 @@ KERNEL(project_rows_float32, WARPS *WARP) { project<F32>(step); }
 KERNEL(project_rows_float16, WARPS *WARP) { project<F16>(step); }
 KERNEL(project_rows_bfloat16, WARPS *WARP) { project<BF16>(step); }
 
-// Half a block of weights from `at` on, against the same half of a block of activations.
-DEVICE float half_block(const Tensor &weight, i64 at, const uint4 &x) {
-    const uint4 w = ((const uint4 *)weight.data)[at / 16];
-    const int dot =
-        __dp4a((int)w.x, (int)x.x,
-               __dp4a((int)w.y, (int)x.y, __dp4a((int)w.z, (int)x.z, __dp4a((int)w.w, (int)x.w, 0))));
-    return dot * half_to_float(block_scales(weight)[at / BLOCK]);
+DEVICE int dot_sixteen(const uint4 &w, const uint4 &x) {
+    return __dp4a((int)w.x, (int)x.x,
+                  __dp4a((int)w.y, (int)x.y, __dp4a((int)w.z, (int)x.z, __dp4a((int)w.w, (int)x.w, 0))));
 }
 
-// The activations come from round_rows.
-KERNEL(project_rows_q8_0, WARPS *WARP) {
+DEVICE uint4 unpacked(const uint4 &w, bool high) {
+    return {nibbles_as_bytes(w.x, high), nibbles_as_bytes(w.y, high), nibbles_as_bytes(w.z, high),
+            nibbles_as_bytes(w.w, high)};
+}
+
+// The 16 bytes of weights from value `at` on, against `x`: half a block of Q8_0, or a whole one of Q4_0.
+template <int dtype>
+DEVICE float dot_piece(const Tensor &weight, i64 at, const uint4 *x) {
+    const uint4 w = ((const uint4 *)weight.data)[at / (dtype == Q4_0 ? 32 : 16)];
+    const int dot = dtype == Q4_0
+                        ? dot_sixteen(unpacked(w, false), x[0]) + dot_sixteen(unpacked(w, true), x[1])
+                        : dot_sixteen(w, x[0]);
+    return dot * half_to_float(block_scales(weight, dtype)[at / BLOCK]);
+}
+
+// The activations are int8 blocks from round_rows.
+template <int dtype>
+DEVICE void project_blocks(const Step &step) {
+    constexpr int PIECE = dtype == Q4_0 ? 32 : 16;
     const Tensor x = operand(step, X), scales = operand(step, X_SCALES);
     const Work work = find_work(step, x);
     if (work.idle) return;
     float first = 0, second = 0;
 #pragma unroll 4
-    for (i64 k = 16 * lane_index(); k < work.depth; k += 16 * WARP) {
+    for (i64 k = PIECE * lane_index(); k < work.depth; k += PIECE * WARP) {
         const i64 at = work.row * work.depth + k;
-        const uint4 values = ((const uint4 *)x.data)[at / 16];
-        first += half_block(work.strip.first, work.first + k, values) * scales.floats()[at / BLOCK];
-        second += half_block(work.strip.second, work.second + k, values) * scales.floats()[at / BLOCK];
+        const uint4 *values = (const uint4 *)x.data + at / 16;
+        first += dot_piece<dtype>(work.strip.first, work.first + k, values) * scales.floats()[at / BLOCK];
+        second += dot_piece<dtype>(work.strip.second, work.second + k, values) * scales.floats()[at / BLOCK];
     }
-    finish(work, first, second, 1);
+    finish(work, first, second, dtype == Q4_0 ? 1.0f / NIBBLE_GAIN : 1);
 }
+
+KERNEL(project_rows_q8_0, WARPS *WARP) { project_blocks<Q8_0>(step); }
+KERNEL(project_rows_q4_0, WARPS *WARP) { project_blocks<Q4_0>(step); }

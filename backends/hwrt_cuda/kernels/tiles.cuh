@@ -7,6 +7,7 @@
 // The depth goes through shared memory in stages of two pieces, three stages in flight. A piece is the
 // 32 bytes of a row that one tile multiplies, which for Q8_0 is one block. A lane reads its 8 bytes of a
 // piece in one load: that reorders the depth, but alike in both operands, and meets no bank conflict.
+// A block of Q4_0 fills only half of its piece, and becomes int8 on its way from there to the registers.
 #pragma once
 
 #include "projection.cuh"
@@ -19,8 +20,9 @@ DEVICE i64 column_of(const Strip &strip, int line, int half) {
 }
 DEVICE i64 clamped(i64 index, i64 count) { return index < count ? index : count - 1; }
 
-template <class Format, bool quantized, int across>
+template <class Format, int dtype, int across>
 DEVICE void project(const Step &step) {
+    constexpr bool packed = dtype == Q4_0, quantized = packed || dtype == Q8_0;
     constexpr int HALF = 4 * across, TILE_WEIGHTS = 8 * HALF, LINES = TILE_ROWS + TILE_WEIGHTS;
     constexpr int LOADS = LINES * PIECES * 2 / THREADS;
     __shared__ uint4 stages[STAGES][PIECES][LINES][2];
@@ -38,18 +40,21 @@ DEVICE void project(const Step &step) {
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
         const int line = i * (THREADS / 4) + threadIdx.x / 4, of_weights = line - TILE_ROWS;
-        sources[i] =
-            (const uint4 *)(line < TILE_ROWS
-                                ? x.data + clamped(band + line, rows) * row_bytes
-                                : (of_weights / HALF % 2 ? strip.second.data : strip.first.data) +
-                                      clamped(column_of(strip, of_weights, HALF), strip.width) * row_bytes);
+        sources[i] = (const uint4 *)(line < TILE_ROWS
+                                         ? x.data + clamped(band + line, rows) * row_bytes
+                                         : (of_weights / HALF % 2 ? strip.second.data : strip.first.data) +
+                                               clamped(column_of(strip, of_weights, HALF), strip.width) *
+                                                   (packed ? row_bytes / 2 : row_bytes));
     }
     const auto fetch = [&](i64 turn) {
         const bool wanted = turn * PIECES + part / 2 < pieces;
 #pragma unroll
-        for (int i = 0; i < LOADS; i++)
+        for (int i = 0; i < LOADS; i++) {
+            const bool halved = packed && i * (THREADS / 4) >= TILE_ROWS;
+            if (halved && part % 2) continue;
             start_copy(&stages[turn % STAGES][part / 2][i * (THREADS / 4) + threadIdx.x / 4][part % 2],
-                       sources[i] + (wanted ? 4 * turn + part : 0), wanted);
+                       sources[i] + (wanted ? (4 * turn + part) >> halved : 0), wanted);
+        }
         commit_copies();
     };
 
@@ -70,13 +75,14 @@ DEVICE void project(const Step &step) {
             float weight_scales[across][2];
 #pragma unroll
             for (int n = 0; n < across; n++) {
-                const uint2 words = lines[TILE_ROWS + own + 8 * n + g][t];
-                b[n][0] = words.x, b[n][1] = words.y;
+                const uint2 words = lines[TILE_ROWS + own + 8 * n + g][packed ? t % 2 : t];
+                b[n][0] = packed ? nibbles_as_bytes(words.x, t / 2) : words.x;
+                b[n][1] = packed ? nibbles_as_bytes(words.y, t / 2) : words.y;
 #pragma unroll
                 for (int i = 0; quantized && i < 2; i++) {
                     const i64 column = clamped(column_of(strip, own + 8 * n + 2 * t + i, HALF), strip.width);
-                    weight_scales[n][i] = half_to_float(
-                        block_scales(n < across / 2 ? strip.first : strip.second)[column * pieces + piece]);
+                    weight_scales[n][i] = half_to_float(block_scales(
+                        n < across / 2 ? strip.first : strip.second, dtype)[column * pieces + piece]);
                 }
             }
 #pragma unroll
@@ -109,7 +115,8 @@ DEVICE void project(const Step &step) {
         const int m = each / 4 / across, n = each / 4 % across, i = each % 4;
         const i64 row = band + 16 * m + g + i / 2 * 8;
         if (row >= rows || (strip.gated && n >= across / 2)) continue;
-        const float unit = quantized ? 1 : scales.floats()[row], value = sum[m][n][i] * unit;
+        const float unit = packed ? 1.0f / NIBBLE_GAIN : quantized ? 1 : scales.floats()[row];
+        const float value = sum[m][n][i] * unit;
         emit(strip, row, column_of(strip, own + 8 * n + 2 * t + i % 2, HALF),
              strip.gated ? sigmoid_weighted(value) * (sum[m][n | across / 2][i] * unit) : value);
     }

@@ -4,10 +4,12 @@
 
 #include <math.h>
 #include <string.h>
+#include <time.h>
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
 #define __grid_constant__
 #define __launch_bounds__(threads)
 #define __shared__ alignas(16) static
@@ -51,6 +53,11 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return exchang
 
 inline float __shfl_xor_sync(unsigned, float value, int lanes) {
     return __uint_as_float(exchange_in_warp(__float_as_uint(value), threadIdx.x % 32 ^ lanes));
+}
+
+inline unsigned long long __shfl_xor_sync(unsigned, unsigned long long value, int lanes) {
+    const unsigned long long high = exchange_in_warp(value >> 32, threadIdx.x % 32 ^ lanes);
+    return high << 32 | exchange_in_warp((unsigned)value, threadIdx.x % 32 ^ lanes);
 }
 
 inline int __dp4a(int a, int b, int sum) {

@@ -1,0 +1,71 @@
+"""Launches for the bricks that work element by element."""
+
+import numpy as np
+
+from hwrt import bricks
+from hwrt.graph import Node
+from hwrt_cuda.steps import Launch, Lowerings, Target
+from hwrt_cuda.walks import Walk, broadcasting
+
+
+def _named(names: str) -> list[type[bricks.Brick]]:
+    return [getattr(bricks, name) for name in names.split()]
+
+
+# In the order of the enums in `kernels/unary.cu` and `kernels/binary.cu`. Gelu's approximation follows Gelu.
+_UNARY = _named(
+    "Cast Negative Abs Sign Square Floor Ceil Round Relu Clip Invert LogicalNot Reciprocal Sqrt Rsqrt "
+    "Exp Log Tanh Erf Sin Cos LeakyRelu Sigmoid Silu Softplus Elu Hardsigmoid Hardswish Gelu"
+)
+_BINARY = _named(
+    "Add Subtract Multiply Divide FloorDivide Remainder Power Maximum Minimum Equal NotEqual Less "
+    "LessEqual Greater GreaterEqual LogicalAnd LogicalOr BitwiseAnd BitwiseOr BitwiseXor"
+)
+_RUN = 4
+
+
+def _unary(node: Node, target: Target) -> list[Launch]:
+    brick, x, out = node.brick, node.input_specs[0], node.outputs[0].spec
+    in_floats = x.dtype.is_float or out.dtype.is_float
+    options, parameters = [_UNARY.index(type(brick))], list[float]()
+    match brick:
+        case bricks.Clip() if in_floats:
+            parameters += brick.limits
+        case bricks.Clip():
+            held, (low, high) = np.iinfo(out.dtype.storage), brick.limits
+            options += int(max(low, held.min)), int(min(high, held.max))
+        case bricks.LeakyRelu(negative_slope=parameter) | bricks.Elu(alpha=parameter):
+            parameters.append(parameter)
+        case bricks.Gelu(approximate="tanh"):
+            options[0] += 1
+
+    kernel = "unary_floats" if in_floats else "unary_integers"
+    if in_floats and out.dtype.is_integer:
+        kernel = "floats_to_integers"
+    blocks = target.blocks_for(out.size, 256 * _RUN)
+    return [Launch.of(node, "unary", kernel, blocks)._replace(parameters=parameters, options=options)]
+
+
+def _broadcast(node: Node, target: Target) -> list[Launch]:
+    """A function of two elements, or `Where`, whose kernel takes the condition after them."""
+    (*condition, a, b), (out,) = node.inputs, node.outputs
+    inputs = [a, b, *condition]
+    axes = broadcasting(out.spec.shape, *(value.spec.shape for value in inputs))
+    walk = Walk(axes, _RUN if len(axes) == 1 or axes[-1].size % _RUN == 0 else 1)
+    kind = "floats" if any(value.spec.dtype.is_float for value in (a, b, out)) else "integers"
+    kernel, options = (
+        (f"where_{kind}", []) if condition else (f"binary_{kind}", [_BINARY.index(type(node.brick))])
+    )
+    blocks = target.blocks_for(out.spec.size, 256 * walk.run)
+    return [Launch("binary", kernel, blocks, 256, [*inputs, out], [out], options=options, walk=walk)]
+
+
+def _quantize(node: Node, target: Target) -> list[Launch]:
+    return [Launch.of(node, "quantize", "quantize", target.blocks_for(node.input_specs[0].size, 256 * _RUN))]
+
+
+LOWERINGS: Lowerings = {
+    **dict.fromkeys(_UNARY, _unary),
+    **dict.fromkeys([*_BINARY, bricks.Where], _broadcast),
+    bricks.Quantize: _quantize,
+}
