@@ -5,15 +5,14 @@ The result is a cubin, not PTX: a driver that is older than NVRTC refuses its PT
 
 import functools
 import hashlib
-import logging
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hwrt.values.cache import warn_unwritable
 from hwrt.values.errors import DeviceError
-
-logger = logging.getLogger("hwrt.cuda")
 
 KERNELS = Path(__file__).with_name("kernels")
 MAX_CACHED_FILES = 256
@@ -33,7 +32,10 @@ def cubin(family: str, architecture: int, cache_dir: Path | None) -> bytes:
     image, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
     if hashlib.sha256(image).digest() != digest:
         image = compile_family(family, architecture)
-        _store(path, image + hashlib.sha256(image).digest())
+        try:
+            _store(path, image + hashlib.sha256(image).digest())
+        except OSError as error:
+            warn_unwritable(cache_dir, error.strerror or str(error))
     return image
 
 
@@ -81,22 +83,13 @@ def _key(family: str, architecture: int) -> str:
 
 def _store(path: Path, content: bytes) -> None:
     """Write atomically, since other processes share the cache, and drop the oldest entries past the bound."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, path.name).write_bytes(content)
-            os.replace(Path(folder, path.name), path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, path.name).write_bytes(content)
+        os.replace(Path(folder, path.name), path)
+    with suppress(FileNotFoundError):  # Another thread or process is dropping them already.
         for old in sorted(path.parent.glob("*.cubin"), key=os.path.getmtime)[:-MAX_CACHED_FILES]:
-            old.unlink(missing_ok=True)
-    except OSError as error:
-        _warn_once(path.parent, error.strerror)
-
-
-@functools.cache
-def _warn_once(folder: Path, cause: str) -> None:
-    logger.warning(
-        "%s cannot be written (%s), so each process compiles the CUDA kernels again", folder, cause
-    )
+            old.unlink()
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:

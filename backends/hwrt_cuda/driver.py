@@ -79,6 +79,12 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
         buffer.block = None
         self._machine.pool.collect()
 
+    def pooled_bytes(self) -> int:
+        return self._machine.pool.spare
+
+    def trim(self) -> None:
+        self._machine.pool.trim()
+
     def write(self, buffer: Buffer, array: Array, at: int) -> None:
         self._machine.staging.write(buffer.address, buffer.spec, array, at)
 

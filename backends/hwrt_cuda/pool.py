@@ -36,8 +36,11 @@ class Pool:
     def __init__(self, gpu: Gpu, cleanup: ExitStack) -> None:
         cuda = bindings()
         self.dropped: deque[tuple[int, int, bool]] = deque()
+        self.spare = 0
+        """The bytes that it holds beyond its blocks. Any thread may read this."""
         self._gpu = gpu
         self._live = self._peak = 0  # bytes: now, and the most since the last trim
+        self._is_trimmed = True
         self._handle = None
         if gpu.attribute("MEMORY_POOLS_SUPPORTED"):  # Some virtual GPUs have none.
             properties = cuda.CUmemPoolProps()
@@ -55,7 +58,7 @@ class Pool:
         try:
             address = self._reserve(size)
         except OutOfMemoryError:
-            self._trim()
+            self._release()
             try:
                 address = self._reserve(size)
             except OutOfMemoryError:
@@ -64,10 +67,14 @@ class Pool:
                 raise OutOfMemoryError(f"cuda:{self._gpu.ordinal} needs {sizes}") from None
         self._live += size
         self._peak = max(self._peak, self._live)
-        return Block(address, size, self)
+        block = Block(address, size, self)
+        self._note_spare()
+        return block
 
     def collect(self) -> None:
         """Free the blocks that have been dropped."""
+        if not self.dropped:
+            return
         blocks = [self.dropped.popleft() for _ in range(len(self.dropped))]
         # Another library lets go of a block when its work on it is queued, not when that is done.
         if any(shared for *_, shared in blocks) and not self._gpu.wait_for_all_streams():
@@ -79,14 +86,29 @@ class Pool:
                 call("cuMemFree", address)
             else:
                 call("cuMemFreeAsync", address, self._gpu.stream)
+        self._is_trimmed = False
         if self._peak - self._live > KEPT_BYTES:
-            self._trim()
+            self._release()
+        else:
+            self._note_spare()
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
+        """Give the driver what can be given. It maps memory in chunks, so some may stay spare."""
+        self.collect()
+        if not self._is_trimmed:  # Near its memory limit, a device is asked before every run.
+            self._release()
+
+    def _release(self) -> None:
         self._gpu.wait()
-        self._peak = self._live
+        self._peak, self._is_trimmed = self._live, True
         if self._handle is not None:
             call("cuMemPoolTrimTo", self._handle, 0)
+        self._note_spare()
+
+    def _note_spare(self) -> None:
+        if self._handle is not None:
+            reserved = bindings().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+            self.spare = max(int(call("cuMemPoolGetAttribute", self._handle, reserved)) - self._live, 0)
 
     def _reserve(self, size: int) -> int:
         if self._handle is None:

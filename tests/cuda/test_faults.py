@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
@@ -115,7 +116,7 @@ async def test_tensor_cores_that_disagree_are_dropped_with_a_warning(driver, cap
         async with hwrt.Runtime() as rt:
             assert not [name for name in rt.device("cuda").capabilities.features if "tensor-cores" in name]
             result = await rt.run(bricks.GatedLinear(), x, weight, weight, device="cuda")
-    assert caplog.text.count("steps down") == 3
+    assert re.findall(r"on (\w+), so it steps down", caplog.text) == ["float16", "q8_0", "q4_0", "bfloat16"]
     np.testing.assert_allclose(
         result.output, bricks.GatedLinear().reference(x, weight, weight), rtol=1e-4, atol=1e-4
     )

@@ -1,8 +1,9 @@
 """A stand-in for NVIDIA's driver and NVML, so that the unchanged backend runs without a GPU.
 
 It goes through the real bindings, and runs the real .cu sources on the host, with a fiber for each
-thread. Work is put off until a wait, new memory is NaN, and each allocation ends at a guard page. It
-cannot show a real race, the inline assembly, the GPU's rounding, or speed, so it never counts as a GPU.
+thread. Work is put off until a wait, new memory and shared memory are NaN, and each allocation ends at a
+guard page. It cannot show every race, the inline assembly, the GPU's rounding, or speed, so it never counts
+as a GPU.
 """
 
 import ctypes
@@ -78,6 +79,8 @@ def build():
         subprocess.run(
             [*compiler, *as_kernel * (source.suffix == ".cu"), "-c", source, "-o", output], check=True
         )
+        if source.suffix == ".cu":  # A kernel's only static variables are its shared memory.
+            subprocess.run(["objcopy", "--rename-section", ".bss=shared_memory", output], check=True)
         return output
 
     with ThreadPoolExecutor(2) as threads:

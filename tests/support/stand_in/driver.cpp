@@ -33,9 +33,11 @@ enum {
 };
 
 std::map<std::string, int64_t> numbers = {
-    {"version", 13000},    {"gpus", 1},  {"architecture", 90},
-    {"memory", 8LL << 30}, {"pools", 1}, {"broken_tiles", 0},  // whether the tensor core kernels do nothing
-    {"sticky", 0},                                             // the error that every call now gives
+    {"version", 13000},    {"gpus", 1},  {"architecture", 90}, {"multiprocessors", 2},
+    {"memory", 8LL << 30}, {"pools", 1}, {"backwards", 0},  // whether blocks and threads run from the last to
+                                                            // the first
+    {"broken_tiles", 0},                                    // whether the tensor core kernels do nothing
+    {"sticky", 0},                                          // the error that every call now gives
     {"live", 0},    // allocations and handles that have not been released
     {"used", 0},    // bytes in use
     {"pooled", 0},  // bytes that are freed, but that the pool has kept
@@ -53,12 +55,22 @@ struct Event {
 
 struct Function {
     void *address;
+    unsigned most_threads;
     bool uses_tiles;
+};
+
+// For each kernel of a cubin, the most threads that its blocks may have.
+typedef std::map<std::string, unsigned> Module;
+
+struct Pool {
+    bool keeps;
+    int64_t lent;  // bytes
 };
 
 struct Allocation {
     size_t size;
     bool pinned;
+    Pool *pool;
 };
 
 std::mutex one_call_at_a_time;
@@ -93,7 +105,7 @@ int enqueue(Stream *stream, std::function<int()> work) {
     return SUCCESS;
 }
 
-int allocate(char **address, size_t size, bool pinned) {
+int allocate(char **address, size_t size, bool pinned, Pool *pool = nullptr) {
     if (!size) return INVALID_VALUE;
     if (!pinned && numbers["used"] + numbers["pooled"] + (int64_t)size > numbers["memory"])
         return OUT_OF_MEMORY;
@@ -103,18 +115,19 @@ int allocate(char **address, size_t size, bool pinned) {
     *address = start + (whole_pages(size) - size) / 16 * 16;
     if (size < 16 << 20) memset(*address, 0xFF, size);
     if (!pinned) mprotect(start, whole_pages(size), PROT_NONE);
-    allocations[*address] = {size, pinned};
+    allocations[*address] = {size, pinned, pool};
+    if (pool) pool->lent += size;
     numbers["live"]++, numbers["used"] += pinned ? 0 : size;
     return SUCCESS;
 }
 
-int release(char *address, bool to_pool) {
+int release(char *address) {
     if (!allocations.count(address)) return INVALID_VALUE;
     const Allocation gone = allocations[address];
     allocations.erase(address);
     munmap(page_of(address) - 4096, whole_pages(gone.size) + 8192);
-    numbers["live"]--, numbers["used"] -= gone.pinned ? 0 : gone.size,
-        numbers["pooled"] += to_pool ? gone.size : 0;
+    numbers["live"]--, numbers["used"] -= gone.pinned ? 0 : gone.size;
+    if (gone.pool) gone.pool->lent -= gone.size, numbers["pooled"] += gone.size;
     return SUCCESS;
 }
 
@@ -128,6 +141,24 @@ bool is_inside(const char *address, size_t size, bool pinned) {
 int copy(char *to, const char *from, size_t size, bool to_host, Stream *stream) {
     if (!is_inside(to, size, to_host) || !is_inside(from, size, !to_host)) return INVALID_VALUE;
     return enqueue(stream, [=] { return memcpy(to, from, size), 0; });
+}
+
+// A kernel's section ".nv.info.NAME" is a list of records: a format, an attribute, and a value or a length.
+Module read_module(const char *image) {
+    enum { WITH_LENGTH = 4, MOST_THREADS = 5 };
+    const std::string prefix = ".nv.info.";
+    const Elf64_Ehdr &header = *(const Elf64_Ehdr *)image;
+    const Elf64_Shdr *sections = (const Elf64_Shdr *)(image + header.e_shoff);
+    Module module;
+    for (const Elf64_Shdr *section = sections; section < sections + header.e_shnum; section++) {
+        const std::string name = image + sections[header.e_shstrndx].sh_offset + section->sh_name;
+        if (name.rfind(prefix, 0)) continue;
+        const char *record = image + section->sh_offset, *end = record + section->sh_size;
+        for (; record < end; record += 4 + (record[0] == WITH_LENGTH ? *(const uint16_t *)(record + 2) : 0))
+            if (record[1] == MOST_THREADS)
+                module[name.substr(prefix.size())] = *(const unsigned *)(record + 4);
+    }
+    return module;
 }
 
 template <class T>
@@ -177,7 +208,7 @@ API(cuDeviceTotalMem, NOTHING, (size_t *bytes, int), *bytes = numbers["memory"])
 API(cuDeviceGetAttribute, NOTHING, (int *value, int attribute, int),
     switch (attribute) {
     case 13: *value = 1000000; break;  // the clock, in kHz
-    case 16: *value = 2; break;        // multiprocessors
+    case 16: *value = numbers["multiprocessors"]; break;
     case 36: *value = 500000; break;   // the memory's clock
     case 37: *value = 256; break;      // the memory's bus, in bits
     case 75: *value = numbers["architecture"] / 10; break;
@@ -202,37 +233,40 @@ API(cuEventSynchronize, NO_CAPTURE, (Event *event), return finish(event->stream)
 
 API(cuMemGetInfo, CONTEXT, (size_t *free, size_t *total), *total = numbers["memory"]; *free = *total - numbers["used"] - numbers["pooled"])
 API(cuMemAlloc, NO_CAPTURE, (char **address, size_t size), return allocate(address, size, false))
-API(cuMemFree, NO_CAPTURE, (char *address), for (auto &each : streams) finish(each.first); return release(address, false))
+API(cuMemFree, NO_CAPTURE, (char *address), for (auto &each : streams) finish(each.first); return release(address))
 API(cuMemHostAlloc, NO_CAPTURE, (char **address, size_t size, unsigned), return allocate(address, size, true))
-API(cuMemFreeHost, NO_CAPTURE, (char *address), return release(address, false))
-API(cuMemPoolCreate, NO_CAPTURE, (bool **pool, const int *properties), return properties[0] == 1 && properties[2] == 1 ? create(pool, false) : INVALID_VALUE)
-API(cuMemPoolDestroy, NO_CAPTURE, (bool *pool), numbers["pooled"] = 0; destroy(pool))
-API(cuMemPoolSetAttribute, CONTEXT, (bool *keeps, int attribute, uint64_t *value), *keeps = attribute == 4 && *value)
-API(cuMemPoolTrimTo, NO_CAPTURE, (bool *, size_t), numbers["pooled"] = 0)
+API(cuMemFreeHost, NO_CAPTURE, (char *address), return release(address))
+API(cuMemPoolCreate, NO_CAPTURE, (Pool **pool, const int *properties), return properties[0] == 1 && properties[2] == 1 ? create(pool, {}) : INVALID_VALUE)
+API(cuMemPoolDestroy, NO_CAPTURE, (Pool *pool), numbers["pooled"] = 0;
+    for (auto &each : allocations) if (each.second.pool == pool) each.second.pool = nullptr;
+    destroy(pool))
+API(cuMemPoolSetAttribute, CONTEXT, (Pool *pool, int attribute, uint64_t *value), pool->keeps = attribute == 4 && *value)
+API(cuMemPoolGetAttribute, CONTEXT, (Pool *pool, int attribute, uint64_t *reserved), if (attribute != 5) return INVALID_VALUE; *reserved = pool->lent + numbers["pooled"])
+API(cuMemPoolTrimTo, NO_CAPTURE, (Pool *, size_t), numbers["pooled"] = 0)
 // The pool is as fragmented as can be: what it has kept fits nothing.
-API(cuMemAllocFromPoolAsync, NO_CAPTURE, (char **address, size_t size, bool *keeps, Stream *), return *keeps ? allocate(address, size, false) : INVALID_VALUE)
-API(cuMemFreeAsync, NO_CAPTURE, (char *address, Stream *stream), return enqueue(stream, [=] { return release(address, true); }))
+API(cuMemAllocFromPoolAsync, NO_CAPTURE, (char **address, size_t size, Pool *pool, Stream *), return pool->keeps ? allocate(address, size, false, pool) : INVALID_VALUE)
+API(cuMemFreeAsync, NO_CAPTURE, (char *address, Stream *stream), return enqueue(stream, [=] { return release(address); }))
 API(cuMemcpyHtoDAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, false, stream))
 API(cuMemcpyDtoHAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, true, stream))
 API(cuMemsetD8Async, CONTEXT, (char *to, unsigned char value, size_t size, Stream *stream),
     return is_inside(to, size, false) ? enqueue(stream, [=] { return memset(to, value, size), 0; }) : INVALID_VALUE)
 
 // A module is NVRTC's real cubin. Its kernels run from this library, which was built from the same sources.
-API(cuModuleLoadData, NO_CAPTURE, (std::string **module, const Elf64_Ehdr *image),
+API(cuModuleLoadData, NO_CAPTURE, (Module **module, const Elf64_Ehdr *image),
     if (memcmp(image->e_ident, ELFMAG, SELFMAG) || image->e_machine != EM_CUDA) return INVALID_IMAGE;
     if ((image->e_flags >> 8 & 0xFF) != numbers["architecture"]) return NO_BINARY;
-    create(module, std::string((const char *)image, image->e_shoff)))
-API(cuModuleUnload, NO_CAPTURE, (std::string *module), destroy(module))
-API(cuModuleGetFunction, NO_CAPTURE, (Function **function, std::string *module, const char *name),
+    create(module, read_module((const char *)image)))
+API(cuModuleUnload, NO_CAPTURE, (Module *module), destroy(module))
+API(cuModuleGetFunction, NO_CAPTURE, (Function **function, Module *module, const char *name),
     void *address = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
-    if (!address || module->find(std::string(".text.") + name + '\0') == std::string::npos) return NOT_FOUND;
-    *function = &(functions[name] = {address, strstr(name, "tiles") != nullptr}))
+    if (!address || !module->count(name)) return NOT_FOUND;
+    *function = &(functions[name] = {address, module->at(name), strstr(name, "tiles") != nullptr}))
 API(cuLaunchKernel, CONTEXT, (Function *function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
                               unsigned shared, Stream *stream, char **parameters, void **),
-    if (!blocks || blocks >> 31 || !threads || threads > 1024 || threads % 32 || y * z * ty * tz != 1 || shared) return INVALID_VALUE;
+    if (!blocks || blocks >> 31 || !threads || threads > function->most_threads || threads % 32 || y * z * ty * tz != 1 || shared) return INVALID_VALUE;
     const std::vector<char> argument(parameters[0], parameters[0] + ARGUMENT_BYTES);
     return enqueue(stream, [=] {
-        return function->uses_tiles && numbers["broken_tiles"] ? 0 : run_grid(function->address, argument.data(), blocks, threads);
+        return function->uses_tiles && numbers["broken_tiles"] ? 0 : run_grid(function->address, argument.data(), blocks, threads, numbers["backwards"]);
     }))
 
 API(cuStreamBeginCapture, NO_CAPTURE, (Stream *stream, int mode), if (mode != 1) return INVALID_VALUE; is_capturing = true; create(&stream->capture, {}))

@@ -1,7 +1,8 @@
 // Runs a block with a fiber for each thread.
 //
 // A warp runs until all of it is at the block's barrier, and only then does the next start. A lane runs
-// until its warp's next exchange. So a missing barrier of either kind shows as a wrong value.
+// until its warp's next exchange. So a missing barrier of either kind shows as a wrong value, in one of the
+// two orders at least.
 #include "fibers.h"
 
 #include <setjmp.h>
@@ -13,6 +14,9 @@
 #include "../../../backends/hwrt_cuda/kernels/prelude.cuh"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
+
+// The build gathers all the kernels' shared memory in one section, and the linker marks its ends.
+extern char __start_shared_memory[], __stop_shared_memory[];
 
 // Saves this side's registers on its stack and its stack in `from`, and goes on where `to` left off.
 extern "C" void switch_stacks(void **from, void *to);
@@ -44,10 +48,13 @@ struct Fiber {
 void *scheduler;
 void (*kernel_now)(Step);
 const Step *step_now;
+bool backwards_now;
 unsigned offered[2][WARP];  // Two sets, since a lane may offer again before another has taken.
 
 thread_local sigjmp_buf *escape;
 struct sigaction usual[NSIG];
+
+unsigned in_order(unsigned turn, unsigned count) { return backwards_now ? count - 1 - turn : turn; }
 
 void pause_as(State state) {
     fibers[threadIdx.x].state = state;
@@ -60,10 +67,12 @@ void fiber_main() {
 }
 
 // Returns the state that the whole warp ends in, or READY if its lanes have parted at an exchange.
-State run_warp(unsigned first) {
+State run_warp(unsigned turn) {
+    const unsigned first = in_order(turn, blockDim.x / WARP) * WARP;
     for (;;) {
         int counts[4] = {};
-        for (threadIdx.x = first; threadIdx.x < first + WARP; threadIdx.x++) {
+        for (unsigned lane = 0; lane < WARP; lane++) {
+            threadIdx.x = first + in_order(lane, WARP);
             Fiber &fiber = fibers[threadIdx.x];
             if (fiber.state != DONE) switch_stacks(&scheduler, fiber.stack);
             counts[fiber.state]++;
@@ -83,8 +92,8 @@ bool run_block() {
     }
     for (;;) {
         const State state = run_warp(0);
-        for (unsigned first = WARP; first < blockDim.x; first += WARP)
-            if (run_warp(first) != state) return false;
+        for (unsigned turn = 1; turn < blockDim.x / WARP; turn++)
+            if (run_warp(turn) != state) return false;
         if (state != AT_BLOCK) return state == DONE;
     }
 }
@@ -107,19 +116,22 @@ unsigned exchange_in_warp(unsigned value, int lane) {
 
 const unsigned long ARGUMENT_BYTES = sizeof(Step);
 
-int run_grid(void *kernel, const void *argument, unsigned blocks, unsigned threads) {
+int run_grid(void *kernel, const void *argument, unsigned blocks, unsigned threads, bool backwards) {
     struct sigaction action = {};
     action.sa_handler = on_fault;
     const int signals[] = {SIGSEGV, SIGBUS, SIGILL};
     for (int signal : signals) sigaction(signal, &action, &usual[signal]);
     kernel_now = (void (*)(Step))kernel, step_now = (const Step *)argument;
-    gridDim.x = blocks, blockDim.x = threads;
+    gridDim.x = blocks, blockDim.x = threads, backwards_now = backwards;
+    memset(__start_shared_memory, 0xFF, __stop_shared_memory - __start_shared_memory);
 
     sigjmp_buf here;
     volatile int error = sigsetjmp(here, 1);
     escape = &here;
-    for (blockIdx.x = 0; !error && blockIdx.x < blocks; blockIdx.x++)
+    for (unsigned turn = 0; !error && turn < blocks; turn++) {
+        blockIdx.x = in_order(turn, blocks);
         if (!run_block()) error = LAUNCH_FAILED;
+    }
     escape = nullptr;
     for (int signal : signals) sigaction(signal, &usual[signal], nullptr);
     return error;

@@ -3,4 +3,5 @@
 extern const unsigned long ARGUMENT_BYTES;
 
 // Runs a kernel over a grid, with `argument` as its one parameter. Returns 0, or the driver's error code.
-int run_grid(void *kernel, const void *argument, unsigned blocks, unsigned threads);
+// With `backwards`, the last block, warp and lane go first.
+int run_grid(void *kernel, const void *argument, unsigned blocks, unsigned threads, bool backwards);
