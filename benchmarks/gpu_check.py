@@ -3,7 +3,7 @@
 
     gpu_check.py REPORT
 
-It needs no network and no model. Each stage has a limit, so that the whole ends within 7 minutes.
+It needs no network and no model. Each stage has a limit, so that the whole ends within 9 minutes.
 """
 
 import os
@@ -14,11 +14,14 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", "-m", "cuda"]
-TESTS = ["tests/cuda", "tests/backends/test_kernels.py"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", "tests/cuda"]
+QUICK = [*PYTEST, "-m", "not slow"]
 # Small, but between them they launch every family of kernels that shares memory or indexes it.
-SANITIZED = ["tests/cuda/test_programs.py", "-k", "tiny_model and (bfloat16 or q8_0 or odd)"]
-SHOWN_LINES = 60
+SANITIZED = (
+    "seeded_sizes_miss or (tiny_model_gives and (q8_0 or odd)) "
+    "or (with_its_reference and (MatMul or Argmax or LayerNorm or Take or Concatenate or Slice))"
+)
+SHOWN_LINES = 120
 
 
 def stage(title: str, command: list[str], limit_s: int, fenced: bool = True) -> tuple[bool, str]:
@@ -52,13 +55,15 @@ def main(report: Path) -> int:
     if not torch.cuda.is_available():
         raise SystemExit("This needs an NVIDIA GPU, and a PyTorch that is built for CUDA.")
     stages = [
-        ("Tests", [*PYTEST, *TESTS], 190, True),
-        ("Speed", [sys.executable, "benchmarks/versus_pytorch.py"], 110, False),
+        ("Tests", QUICK, 130, True),
+        ("hwrt verify", [sys.executable, "-m", "hwrt", "verify", "--device=cuda", "--seed=2"], 40, True),
+        ("Speed", [sys.executable, "benchmarks/versus_pytorch.py"], 120, False),
+        ("Kernels at every size", [*PYTEST, "-m", "slow"], 130, True),
     ]
     sanitizer = shutil.which("compute-sanitizer")
     for tool in ("memcheck", "racecheck") if sanitizer else ():
         command = [str(sanitizer), f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        stages.append((f"compute-sanitizer's {tool}", [*command, *PYTEST, *SANITIZED], 50, True))
+        stages.append((f"compute-sanitizer's {tool}", [*command, *QUICK, "-k", SANITIZED], 45, True))
 
     report.parent.mkdir(parents=True, exist_ok=True)
     text, passed = f"# GPU check: {torch.cuda.get_device_name()}\n\n", True

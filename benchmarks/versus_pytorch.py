@@ -3,7 +3,8 @@
 
 Prefill is 512 tokens into an empty cache, and decode is 128 steps from an empty one. In both, each
 side takes its tokens from the host and brings the last row's log-probabilities back. It prints a
-Markdown table, and exits with status 1 if the two disagree on the numbers.
+Markdown table, and exits with status 1 if the two disagree on the numbers. The table also has what
+timing each brick adds to hwrt's decode.
 """
 
 import random
@@ -24,9 +25,10 @@ from hwrt.llm.architectures.llama import Llama
 from hwrt.llm.decoder import Chunk, Decoder, Layout
 from hwrt.llm.model import Model
 from hwrt.llm.speed import Workload, measure
+from hwrt.observe import Profile
 
 AIMS = {"decode": 1.3, "prefill": 0.8}
-BANDWIDTH_AIM = 0.7
+BANDWIDTH_AIM, TIMING_AIM = 0.7, 0.05
 
 
 def llama(
@@ -189,12 +191,16 @@ async def compare(
         for position in range(generate):
             decode([tokens[position]], position)
         peer_rates = prompt / (middle - began), generate / (time.perf_counter() - middle)
-        turns.append((speed.prefill_tokens_per_s, peer_rates[0], speed.decode_tokens_per_s, peer_rates[1]))
+        with model.program.attach(Profile()):
+            timed = await measure(model, Workload(1, generate, repeat=1))
+        prefills = speed.prefill_tokens_per_s, peer_rates[0]
+        turns.append((*prefills, speed.decode_tokens_per_s, peer_rates[1], timed.decode_tokens_per_s))
     await model.close()
     medians = [statistics.median(column) for column in zip(*turns, strict=True)]
     return {
         "prefill": medians[:2],
-        "decode": medians[2:],
+        "decode": medians[2:4],
+        "timed decode": medians[4],
         "cosine": float(np.min(cosines)),
         "bytes": read_a_token,
     }
@@ -240,6 +246,9 @@ async def main() -> bool:
             share = figures["decode"][0] * figures["bytes"] / bandwidth
             goal = BANDWIDTH_AIM if "8B" in name else ""
             print(f"| {title} | decode's share of the bandwidth | | | {share:.2f} | {goal} |")
+            timed = figures["timed decode"]
+            added = f"{figures['decode'][0] / timed - 1:+.1%} time | under {TIMING_AIM:.0%}"
+            print(f"| {title} | decode, with each brick timed | {timed:,.0f} | | {added} |")
             print(
                 f"| {title} | cosine of the two sides' logits | | | {figures['cosine']:.4f} | 0.99 |",
                 flush=True,

@@ -62,4 +62,4 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     assert all(compiler.cubin(family, 90, tmp_path / "file") for family in ("indexing", "rounding"))
     [message] = caplog.messages
-    assert "cannot be written" in message
+    assert f"the cache {tmp_path / 'file'} cannot be written" in message

@@ -31,7 +31,8 @@ async def test_each_gpu_is_a_device_with_its_own_sensors(driver):
         async with hwrt.Runtime() as rt:
             first, second = (rt.device(f"cuda:{index}").status() for index in range(2))
             assert (first.temperature, first.power_consumption, first.utilization) == (61, 123.5, 0.4)
-            assert (first.memory_usage.free, second.power_consumption) == (5 << 30, None)
+            usage = first.memory_usage
+            assert (usage.free - usage.pooled, second.power_consumption) == (5 << 30, None)
             assert rt.device("cuda").capabilities.bandwidth == 32e9
             result = await rt.run(bricks.Silu(), await rt.put(noise(3), device="cuda:1"))
             assert result.device_id == "cuda:1"
@@ -60,6 +61,21 @@ async def test_a_tiny_model_gives_what_simd_and_transformers_give(rt, tmp_path, 
     if limit < 0.01:  # Narrower formats may round a near tie the other way.
         assert answer.tokens == (await plain.generate(oracle.CHAT, max_tokens=12)).tokens
     assert (await rt.device("cpu").metrics()).operations_done == 0
+
+
+async def test_a_model_beyond_the_memory_limit_is_split_between_cuda_and_cpu(tmp_path):
+    stand_in.provide_driver()
+    folder, limit = write_checkpoint(tmp_path, num_hidden_layers=6), 900_000
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cuda": limit}})) as rt:
+        split = await hwrt.llm.load(rt, folder, device=["cuda", "cpu"])
+        assert split.placement.devices == ("cuda:0", "cpu:0")
+        assert limit / 4 < used(rt, "cuda") <= limit
+        whole = await hwrt.llm.load(rt, folder, device="simd")
+        found, expected = [(await model.score(IDS)).logprobs for model in (split, whole)]
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+        found, expected = [await model.generate(oracle.CHAT, max_tokens=8) for model in (split, whole)]
+        assert found.tokens == expected.tokens
+        assert min([(await rt.device(name).metrics()).operations_done for name in ("cuda", "cpu")]) > 0
 
 
 async def test_a_token_is_one_graph_launch_with_no_allocation(driver, rt, tmp_path):
@@ -104,7 +120,7 @@ def test_norms_activations_and_residuals_are_fused_into_the_products(rows, dtype
     assert [launch.kernel for _, launch in launches] == kernels
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0", "q4_0"])
 @pytest.mark.parametrize("capacity", [1, 4, 130])
 async def test_fused_ragged_programs_agree_with_simd(rt, dtype, capacity):
     shapes = [(160, 288), (160, 288), (288, 160)]
@@ -119,12 +135,13 @@ async def test_fused_ragged_programs_agree_with_simd(rt, dtype, capacity):
         return feed_forward(x, *weights), normed, bricks.Add()(product, product)
 
     program = await rt.capture(function, Spec((capacity, 288), ragged="rows"))
+    rounding = hwrt.DType.of("q8_0" if dtype == "q4_0" else dtype).epsilon  # of the activations
     for rows in {0, 1, capacity // 2, capacity}:
         x = noise(rows, 288) * 3
         found, expected = [(await rt.run(program, x, device=name)).output for name in ("cuda", "simd")]
         for ours, theirs in zip(found, expected, strict=True):
             assert ours.shape == theirs.shape
-            np.testing.assert_allclose(ours, theirs, atol=1e-4 + 16 * hwrt.DType.of(dtype).epsilon)
+            np.testing.assert_allclose(ours, theirs, atol=1e-4 + 16 * rounding)
 
 
 async def test_activations_beyond_float16_do_not_overflow_its_tensor_cores(rt):
@@ -171,6 +188,26 @@ async def test_a_large_free_gives_the_memory_back_to_the_driver(driver, rt, monk
         await rt.free(await rt.zeros((size,), "uint8"))
         await rt.run(bricks.Silu(), noise(3))
         assert driver["pooled"] == kept
+
+
+async def test_freed_memory_counts_as_pooled_until_the_limit_needs_it():
+    stand_in.provide_driver()
+    size = 128 << 20  # A real pool maps memory in chunks of up to 32 MiB.
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cuda": 2 * size}})) as rt:
+        first, second = [await rt.zeros((size,), "uint8", device="cuda") for _ in range(2)]
+        await rt.free(first)
+        await rt.free(second)
+        usage = rt.device("cuda").status().memory_usage
+        assert (usage.used, usage.pooled >= 2 * size) == (0, True)
+        await rt.zeros((size,), "uint8", device="cuda")
+        assert rt.device("cuda").status().memory_usage.pooled < size
+
+
+async def test_a_gpu_without_pools_keeps_no_freed_memory(driver):
+    with driver.changed({"pools": 0}):
+        async with hwrt.Runtime() as rt:
+            await rt.free(await rt.zeros((1000,), device="cuda"))
+            assert rt.device("cuda").status().memory_usage.pooled == 0
 
 
 @pytest.mark.parametrize("pools", [1, 0])

@@ -35,6 +35,10 @@ void __syncthreads();
 unsigned exchange_in_warp(unsigned value, int lane);
 #pragma GCC visibility pop
 
+extern unsigned long long gpu_clock;
+#define clock_gettime(clock, now) \
+    (*(now) = {(time_t)(gpu_clock / 1000000000), (long)(gpu_clock % 1000000000)})
+
 inline void __syncwarp() { exchange_in_warp(0, 0); }
 inline unsigned __float_as_uint(float x) {
     unsigned bits;

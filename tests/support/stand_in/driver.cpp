@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -18,6 +19,8 @@
 #include "fibers.h"
 
 namespace {
+
+using namespace std::chrono_literals;
 
 enum {
     SUCCESS,
@@ -33,14 +36,20 @@ enum {
 };
 
 std::map<std::string, int64_t> numbers = {
-    {"version", 13000},    {"gpus", 1},  {"architecture", 90}, {"multiprocessors", 2},
-    {"memory", 8LL << 30}, {"pools", 1}, {"backwards", 0},  // whether blocks and threads run from the last to
-                                                            // the first
-    {"broken_tiles", 0},                                    // whether the tensor core kernels do nothing
-    {"sticky", 0},                                          // the error that every call now gives
-    {"live", 0},    // allocations and handles that have not been released
-    {"used", 0},    // bytes in use
-    {"pooled", 0},  // bytes that are freed, but that the pool has kept
+    {"version", 13000},
+    {"gpus", 1},
+    {"architecture", 90},
+    {"multiprocessors", 2},
+    {"memory", 8LL << 30},
+    {"pools", 1},
+    {"backwards", 0},     // whether blocks and threads run from the last to
+                          // the first
+    {"tick", 0},          // if set, the GPU's clock moves only by these nanoseconds a launch
+    {"broken_tiles", 0},  // whether the tensor core kernels do nothing
+    {"sticky", 0},        // the error that every call now gives
+    {"live", 0},          // allocations and handles that have not been released
+    {"used", 0},          // bytes in use
+    {"pooled", 0},        // bytes that are freed, but that the pool has kept
 };
 
 typedef std::vector<std::function<int()>> Work;
@@ -109,8 +118,9 @@ int allocate(char **address, size_t size, bool pinned, Pool *pool = nullptr) {
     if (!size) return INVALID_VALUE;
     if (!pinned && numbers["used"] + numbers["pooled"] + (int64_t)size > numbers["memory"])
         return OUT_OF_MEMORY;
-    char *start =
-        (char *)mmap(nullptr, whole_pages(size) + 8192, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;
+    char *start = (char *)mmap(nullptr, whole_pages(size) + 8192, PROT_NONE,
+                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) +
+                  4096;
     mprotect(start, whole_pages(size), PROT_READ | PROT_WRITE);
     *address = start + (whole_pages(size) - size) / 16 * 16;
     if (size < 16 << 20) memset(*address, 0xFF, size);
@@ -136,6 +146,15 @@ bool is_inside(const char *address, size_t size, bool pinned) {
     if (next == allocations.begin()) return false;
     const auto &[start, allocation] = *--next;
     return allocation.pinned == pinned && address + size <= start + allocation.size;
+}
+
+// Whole pages of zeros are dropped rather than written, so a huge tensor costs only what a test touches.
+void fill(char *start, unsigned char value, size_t size) {
+    char *first = page_of(start + 4095), *last = page_of(start + size);
+    if (value || first >= last) return (void)memset(start, value, size);
+    memset(start, 0, first - start);
+    madvise(first, last - first, MADV_DONTNEED);
+    memset(last, 0, start + size - last);
 }
 
 int copy(char *to, const char *from, size_t size, bool to_host, Stream *stream) {
@@ -249,7 +268,7 @@ API(cuMemFreeAsync, NO_CAPTURE, (char *address, Stream *stream), return enqueue(
 API(cuMemcpyHtoDAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, false, stream))
 API(cuMemcpyDtoHAsync, CONTEXT, (char *to, const char *from, size_t size, Stream *stream), return copy(to, from, size, true, stream))
 API(cuMemsetD8Async, CONTEXT, (char *to, unsigned char value, size_t size, Stream *stream),
-    return is_inside(to, size, false) ? enqueue(stream, [=] { return memset(to, value, size), 0; }) : INVALID_VALUE)
+    return is_inside(to, size, false) ? enqueue(stream, [=] { return fill(to, value, size), 0; }) : INVALID_VALUE)
 
 // A module is NVRTC's real cubin. Its kernels run from this library, which was built from the same sources.
 API(cuModuleLoadData, NO_CAPTURE, (Module **module, const Elf64_Ehdr *image),
@@ -266,6 +285,7 @@ API(cuLaunchKernel, CONTEXT, (Function *function, unsigned blocks, unsigned y, u
     if (!blocks || blocks >> 31 || !threads || threads > function->most_threads || threads % 32 || y * z * ty * tz != 1 || shared) return INVALID_VALUE;
     const std::vector<char> argument(parameters[0], parameters[0] + ARGUMENT_BYTES);
     return enqueue(stream, [=] {
+        gpu_clock = numbers["tick"] ? gpu_clock + numbers["tick"] : std::chrono::steady_clock::now().time_since_epoch() / 1ns;
         return function->uses_tiles && numbers["broken_tiles"] ? 0 : run_grid(function->address, argument.data(), blocks, threads, numbers["backwards"]);
     }))
 

@@ -14,6 +14,7 @@
 #include "../../../backends/hwrt_cuda/kernels/prelude.cuh"
 
 Index threadIdx, blockIdx, blockDim, gridDim;
+unsigned long long gpu_clock;
 
 // The build gathers all the kernels' shared memory in one section, and the linker marks its ends.
 extern char __start_shared_memory[], __stop_shared_memory[];
