@@ -3,7 +3,7 @@
 import math
 
 from hwrt import bricks
-from hwrt.graph import Node, Value
+from hwrt.graph import Node
 from hwrt.values.spec import Spec
 from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target
 from hwrt_cuda.walks import Walk, broadcast_strides, merged
@@ -88,15 +88,8 @@ def _attention(node: Node, target: Target) -> list[Launch]:
 
 def _with_merge(launch: Launch, merge: str, splits: int, width: int, target: Target) -> list[Launch]:
     """A split launch leaves a partial for each head of `width` values, and a second one merges those."""
-    if splits == 1:
-        return [launch]
-    (out,) = launch.makes
-    partials = Value(Spec((out.spec.size // width, splits, width + 2)))
-    launch = launch._replace(operands=[*launch.operands, partials], makes=[out, partials])
-    return [
-        launch,
-        launch._replace(kernel=merge, blocks=target.blocks_for(out.spec.size), threads=256, makes=()),
-    ]
+    partials = Spec((launch.makes[0].spec.size // width, splits, width + 2))
+    return [launch] if splits == 1 else launch.merged_by(merge, partials, target)
 
 
 LOWERINGS: Lowerings = {

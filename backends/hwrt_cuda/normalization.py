@@ -4,7 +4,9 @@ import math
 
 from hwrt import bricks
 from hwrt.graph import Node
-from hwrt_cuda.steps import Launch, Lowerings, Target, threads_for
+from hwrt_cuda.steps import WARP, Launch, Lowerings, Target, power_of_two, threads_for
+
+_LEAST_SHARE = 16  # Fewer of a column's values are not worth another thread.
 
 
 def _by_rows(kernel: str, width: int, node: Node, target: Target) -> Launch:
@@ -14,13 +16,13 @@ def _by_rows(kernel: str, width: int, node: Node, target: Target) -> Launch:
 
 def _softmax(node: Node, target: Target) -> list[Launch]:
     x = node.input_specs[0]
-    axis = vars(node.brick)["axis"] % x.ndim
+    logarithm, axis = type(node.brick) is bricks.LogSoftmax, vars(node.brick)["axis"] % x.ndim
     if axis == x.ndim - 1:
-        launch = _by_rows("softmax_rows", x.shape[-1], node, target)
-    else:
-        blocks = target.blocks_for(x.size // max(x.shape[axis], 1))
-        launch = Launch.of(node, "normalization", "softmax_columns", blocks)
-    return [launch._replace(options=[type(node.brick) is bricks.LogSoftmax, axis])]
+        return [_by_rows("softmax_rows", x.shape[-1], node, target)._replace(options=[logarithm])]
+    columns = x.size // max(x.shape[axis], 1)
+    together = max(256 // power_of_two(x.shape[axis] // _LEAST_SHARE), min(WARP, power_of_two(columns)))
+    launch = Launch.of(node, "normalization", "softmax_columns", target.blocks_for(columns, together))
+    return [launch._replace(options=[logarithm, axis, together])]
 
 
 def _rms_norm(node: Node, target: Target) -> list[Launch]:

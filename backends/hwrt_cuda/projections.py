@@ -16,6 +16,7 @@ PROJECTIONS: set[type[bricks.Brick]] = {bricks.Linear, bricks.GatedLinear, brick
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 FEW_ROWS = 4
 _ROW_WARPS, _TILE_ROWS = 4, 64
+_LEAST_DEPTH = 128  # Fewer terms than this for a thread are not worth a second launch.
 _TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
 
 
@@ -99,15 +100,18 @@ def _product(node: Node, target: Target) -> list[Launch]:
     rows = max(1, out.size // columns if b.ndim <= 2 else a.shape[-2] if a.ndim > 1 else 1)
     family = "matmul" if out.dtype.is_float else "integer_matmul"
     if (transposed or columns == 1) and min(rows, columns) <= FEW_ROWS:
-        kernel, blocks = "dots", target.blocks_for(out.size * WARP)
+        kernel, items, a_block, least_depth = "dots", out.size, 256 // WARP, WARP * _LEAST_DEPTH
     else:
-        squares = (
-            out.size // rows // columns * math.ceil(rows / SQUARE_SIDE) * math.ceil(columns / SQUARE_SIDE)
-        )
-        kernel, blocks = "long_squares" if out.dtype == "int64" else "squares", target.blocks_for(squares, 1)
+        kernel, a_block, least_depth = "long_squares" if out.dtype == "int64" else "squares", 1, _LEAST_DEPTH
+        items = out.size // rows // columns * math.ceil(rows / SQUARE_SIDE) * math.ceil(columns / SQUARE_SIDE)
+    to_fill = 2 * target.multiprocessors * a_block // max(items, 1)
+    splits = max(1, min(to_fill, a.shape[-1] // least_depth)) if out.dtype.is_float else 1
+
     stacks = a.shape[:-2], b.shape[:-2]
-    walk = Walk(broadcasting(np.broadcast_shapes(*stacks), *stacks))
-    return [Launch.of(node, family, f"{family}_{kernel}", blocks)._replace(options=[transposed], walk=walk)]
+    launch = Launch.of(
+        node, family, f"{family}_{kernel}", target.blocks_for(items * splits, a_block)
+    )._replace(options=[transposed, splits], walk=Walk(broadcasting(np.broadcast_shapes(*stacks), *stacks)))
+    return [launch] if splits == 1 else launch.merged_by("matmul_merge", Spec((splits, out.size)), target)
 
 
 LOWERINGS: Lowerings = {bricks.Linear: _product, bricks.MatMul: _product}

@@ -78,6 +78,13 @@ class Launch(NamedTuple):
         """A kernel that takes the node's inputs and then its outputs."""
         return Launch(family, kernel, blocks, threads, node.inputs + node.outputs, node.outputs)
 
+    def merged_by(self, kernel: str, partials: Spec, target: "Target") -> list["Launch"]:
+        """This launch with `partials` as a last operand, and then one that merges those into its output."""
+        (out,), between = self.makes, Value(partials)
+        first = self._replace(operands=[*self.operands, between], makes=[out, between])
+        blocks = target.blocks_for(out.spec.size)
+        return [first, first._replace(kernel=kernel, blocks=blocks, threads=256, makes=())]
+
 
 class Place(NamedTuple):
     """Where a value is: at a fixed address, or at the one in a word of the mailbox."""

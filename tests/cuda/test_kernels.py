@@ -80,6 +80,9 @@ BEYOND_THE_DRAWS = {
     "q4_0 rows that a warp laps": lambda: linear(2, "q4_0"),
     "q4_0 tiles with half a stage left": lambda: linear(17, "q4_0"),
     "a row that a block laps": lambda: Case(bricks.LogSoftmax(), [noise(2, 8196)]),
+    "a few long columns": lambda: Case(bricks.Softmax(1), [noise(2, 5000, 3)]),
+    "a stack of deep products": lambda: Case(bricks.MatMul(), [noise(2, 1, 3, 1001), noise(2, 1001, 70)]),
+    "a few deep dots": lambda: Case(bricks.Linear(), [noise(2, 13_001), noise(3, 13_001)]),
     "a window of a whole image": lambda: Case(bricks.AvgPool2d((37, 41)), [noise(2, 3, 37, 41)]),
     "filters in two bands": lambda: Case(bricks.Conv2d(), [noise(2, 30, 9, 9), noise(70, 30, 3, 3)]),
     "eight axes": lambda: Case(bricks.Transpose((7, 0, 5, 2, 4, 3, 6, 1)), [noise(2, 9, 2, 3, 2, 2, 3, 8)]),
@@ -89,7 +92,8 @@ BEYOND_THE_DRAWS = {
 
 @pytest.mark.parametrize("name", BEYOND_THE_DRAWS)
 async def test_so_does_a_path_that_the_seeded_sizes_miss(rt, name):
-    await check(rt, "cuda", BEYOND_THE_DRAWS[name](), "tensors")
+    for way in ("tensors", "ragged"):
+        await check(rt, "cuda", BEYOND_THE_DRAWS[name](), way)
 
 
 async def test_offsets_do_not_wrap_at_32_bits(rt):
@@ -112,6 +116,8 @@ async def test_long_sums_do_not_stall(rt):
     tenths = np.full(3_000_000, 0.1, np.float32)
     for work in (bricks.Sum(), lambda x: x @ np.ones_like(tenths)):
         assert (await rt.run(work, tenths)).output == pytest.approx(300_000, rel=1e-4)
+    shares = (await rt.run(bricks.Softmax(0), noise(2_000_000, 2))).output
+    assert shares.sum(0, np.float64) == pytest.approx([1, 1], rel=1e-5)
 
 
 async def test_every_float16_is_read_and_rounded_as_numpy_does(rt):

@@ -37,19 +37,34 @@ KERNEL(softmax_rows, 1024) {
     }
 }
 
-// Along the axis options[1], which is not the last. A thread takes a column, so a warp's loads are
-// neighbours.
+// Over the threads of a block that are a multiple of `apart` from this one.
+template <class Operation>
+DEVICE float column_reduce(float x, int apart) {
+    __shared__ float shares[256];
+    __syncthreads();  // An earlier call may still be reading.
+    shares[threadIdx.x] = x;
+    __syncthreads();
+    x = shares[threadIdx.x % apart];
+    for (int at = threadIdx.x % apart + apart; at < 256; at += apart) x = Operation::of(x, shares[at]);
+    return x;
+}
+
+// Along the axis options[1], which is not the last. A block takes options[2] neighbouring columns, so that a
+// warp's loads are neighbours, and its threads share those out.
 KERNEL(softmax_columns, 256) {
     const Tensor x = operand(step, 0), out = operand(step, 1);
-    const int axis = (int)step.options[1];
-    const i64 inner = x.span(axis + 1, x.rank);
+    const int axis = (int)step.options[1], together = (int)step.options[2];
+    const i64 inner = x.span(axis + 1, x.rank), stride = 256 / together * inner;
     const i64 span = x.dim(axis) * inner, columns = x.size ? x.size / x.dim(axis) : 0;
-    for (i64 column = thread_index(); column < columns; column += thread_count()) {
-        const i64 start = column / inner * span + column % inner;
+    for (i64 left = (i64)blockIdx.x * together; left < columns; left += (i64)gridDim.x * together) {
+        const i64 column = left + threadIdx.x % together, top = column / inner * span + column % inner;
+        const i64 start = top + threadIdx.x / together * inner, end = column < columns ? top + span : 0;
         float largest = -infinity(), sum = 0;
-        for (i64 i = start; i < start + span; i += inner) largest = fmaxf(largest, load(x, i));
-        for (i64 i = start; i < start + span; i += inner) sum += expf(load(x, i) - largest);
-        for (i64 i = start; i < start + span; i += inner)
+        for (i64 i = start; i < end; i += stride) largest = fmaxf(largest, load(x, i));
+        largest = column_reduce<Max>(largest, together);
+        for (i64 i = start; i < end; i += stride) sum += expf(load(x, i) - largest);
+        sum = column_reduce<Sum>(sum, together);
+        for (i64 i = start; i < end; i += stride)
             out.floats()[i] = normalized(load(x, i) - largest, sum, step.options[0]);
     }
 }
