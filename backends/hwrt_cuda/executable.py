@@ -73,12 +73,13 @@ class CudaExecutable(Executable[Buffer]):
             Graph(graph.inputs, tuple(_as_node(*pair) for pair in self._launches), graph.outputs), _LINE
         )
         self.held_bytes = memory.size
-        self._scratch: Block | None = machine.pool.allocate(memory.size)
+        self._scratch = machine.pool.allocate(memory.size) if memory.size else None
+        scratch = self._scratch.address if self._scratch else 0
 
         ends = (*graph.inputs, *graph.outputs)
         places = {value: Place(slot=slot) for slot, value in enumerate(ends)}
         places |= {value: Place(buffer.address) for value, buffer in constants.items()}
-        places |= {value: Place(self._scratch.address + offset) for value, offset in memory.offsets.items()}
+        places |= {value: Place(scratch + offset) for value, offset in memory.offsets.items()}
         axes = {axis: len(ends) + index for index, axis in enumerate(self._axes)}
 
         self._steps: list[tuple[Launch, Array]] = []

@@ -10,7 +10,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt_cuda import api, executable
+from hwrt_cuda import api, executable, lowering
 from support import noise, stand_in
 
 pytestmark = pytest.mark.cuda
@@ -153,3 +153,12 @@ async def test_the_stand_in_catches_a_kernel_that_overruns_or_is_misaligned(
             )
             with pytest.raises(hwrt.DeviceLostError, match=cause):
                 await rt.run(lambda: bricks.Silu()(tensor))
+
+
+async def test_the_stand_in_refuses_a_block_beyond_its_kernels_bounds(driver, rt, monkeypatch):
+    sound = lowering.LOWERINGS[bricks.Silu]
+    monkeypatch.setitem(
+        lowering.LOWERINGS, bricks.Silu, lambda *given: [each._replace(threads=512) for each in sound(*given)]
+    )
+    with pytest.raises(hwrt.DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
+        await rt.run(bricks.Silu(), noise(3))

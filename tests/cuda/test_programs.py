@@ -199,8 +199,8 @@ async def test_freed_memory_counts_as_pooled_until_the_limit_needs_it():
         await rt.free(second)
         usage = rt.device("cuda").status().memory_usage
         assert (usage.used, usage.pooled >= 2 * size) == (0, True)
-        await rt.zeros((size,), "uint8", device="cuda")
-        assert rt.device("cuda").status().memory_usage.pooled < size
+        third = await rt.zeros((size,), "uint8", device="cuda")
+        assert rt.device(third.device_id).status().memory_usage.pooled < size
 
 
 async def test_a_gpu_without_pools_keeps_no_freed_memory(driver):

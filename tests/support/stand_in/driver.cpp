@@ -100,6 +100,7 @@ void open_memory(bool open) {
 }
 
 int finish(Stream *stream) {
+    if (stream->pending.empty()) return numbers["sticky"];
     open_memory(true);
     for (auto &work : stream->pending)
         if (!numbers["sticky"]) numbers["sticky"] = work();
