@@ -54,7 +54,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
                 compute_units=gpu.multiprocessors,
                 bandwidth=gpu.bandwidth or None,
                 throughput=gpu.throughput or None,
-                features=frozenset({"ragged", "compiled", f"sm_{gpu.architecture}", *tensor_cores}),
+                features=frozenset({"ragged", "compiled", "timed", f"sm_{gpu.architecture}", *tensor_cores}),
             )
             self._cleanup = cleanup.pop_all()
 
@@ -78,6 +78,12 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
     def free(self, buffer: Buffer) -> None:
         buffer.block = None
         self._machine.pool.collect()
+
+    def pooled_bytes(self) -> int:
+        return self._machine.pool.spare
+
+    def trim(self) -> None:
+        self._machine.pool.trim()
 
     def write(self, buffer: Buffer, array: Array, at: int) -> None:
         self._machine.staging.write(buffer.address, buffer.spec, array, at)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
@@ -9,7 +10,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt_cuda import api, executable
+from hwrt_cuda import api, executable, lowering
 from support import noise, stand_in
 
 pytestmark = pytest.mark.cuda
@@ -115,7 +116,7 @@ async def test_tensor_cores_that_disagree_are_dropped_with_a_warning(driver, cap
         async with hwrt.Runtime() as rt:
             assert not [name for name in rt.device("cuda").capabilities.features if "tensor-cores" in name]
             result = await rt.run(bricks.GatedLinear(), x, weight, weight, device="cuda")
-    assert caplog.text.count("steps down") == 3
+    assert re.findall(r"on (\w+), so it steps down", caplog.text) == ["float16", "q8_0", "q4_0", "bfloat16"]
     np.testing.assert_allclose(
         result.output, bricks.GatedLinear().reference(x, weight, weight), rtol=1e-4, atol=1e-4
     )
@@ -152,3 +153,12 @@ async def test_the_stand_in_catches_a_kernel_that_overruns_or_is_misaligned(
             )
             with pytest.raises(hwrt.DeviceLostError, match=cause):
                 await rt.run(lambda: bricks.Silu()(tensor))
+
+
+async def test_the_stand_in_refuses_a_block_beyond_its_kernels_bounds(driver, rt, monkeypatch):
+    sound = lowering.LOWERINGS[bricks.Silu]
+    monkeypatch.setitem(
+        lowering.LOWERINGS, bricks.Silu, lambda *given: [each._replace(threads=512) for each in sound(*given)]
+    )
+    with pytest.raises(hwrt.DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
+        await rt.run(bricks.Silu(), noise(3))

@@ -1,4 +1,4 @@
-// Softmax, LogSoftmax and RmsNorm. A block takes a row, and is as wide as the row is worth.
+// Softmax, LogSoftmax, RmsNorm and LayerNorm. A block takes a row, and is as wide as the row is worth.
 #include "prelude.cuh"
 
 DEVICE float normalized(float shifted, float sum, bool logarithm) {
@@ -37,20 +37,34 @@ KERNEL(softmax_rows, 1024) {
     }
 }
 
-// Along the axis options[1], which is not the last. A thread takes a column, so a warp's loads are
-// neighbours.
+// Over the threads of a block that are a multiple of `apart` from this one.
+template <class Operation>
+DEVICE float column_reduce(float x, int apart) {
+    __shared__ float shares[256];
+    __syncthreads();  // An earlier call may still be reading.
+    shares[threadIdx.x] = x;
+    __syncthreads();
+    x = shares[threadIdx.x % apart];
+    for (int at = threadIdx.x % apart + apart; at < 256; at += apart) x = Operation::of(x, shares[at]);
+    return x;
+}
+
+// Along the axis options[1], which is not the last. A block takes options[2] neighbouring columns, so that a
+// warp's loads are neighbours, and its threads share those out.
 KERNEL(softmax_columns, 256) {
     const Tensor x = operand(step, 0), out = operand(step, 1);
-    const int axis = (int)step.options[1];
-    i64 inner = 1;
-    for (int later = axis + 1; later < x.rank; later++) inner *= x.shape[later];
+    const int axis = (int)step.options[1], together = (int)step.options[2];
+    const i64 inner = x.span(axis + 1, x.rank), stride = 256 / together * inner;
     const i64 span = x.dim(axis) * inner, columns = x.size ? x.size / x.dim(axis) : 0;
-    for (i64 column = thread_index(); column < columns; column += thread_count()) {
-        const i64 start = column / inner * span + column % inner;
+    for (i64 left = (i64)blockIdx.x * together; left < columns; left += (i64)gridDim.x * together) {
+        const i64 column = left + threadIdx.x % together, top = column / inner * span + column % inner;
+        const i64 start = top + threadIdx.x / together * inner, end = column < columns ? top + span : 0;
         float largest = -infinity(), sum = 0;
-        for (i64 i = start; i < start + span; i += inner) largest = fmaxf(largest, load(x, i));
-        for (i64 i = start; i < start + span; i += inner) sum += expf(load(x, i) - largest);
-        for (i64 i = start; i < start + span; i += inner)
+        for (i64 i = start; i < end; i += stride) largest = fmaxf(largest, load(x, i));
+        largest = column_reduce<Max>(largest, together);
+        for (i64 i = start; i < end; i += stride) sum += expf(load(x, i) - largest);
+        sum = column_reduce<Sum>(sum, together);
+        for (i64 i = start; i < end; i += stride)
             out.floats()[i] = normalized(load(x, i) - largest, sum, step.options[0]);
     }
 }
@@ -61,7 +75,26 @@ KERNEL(rms_norm, 1024) {
     for (i64 start = blockIdx.x * width; start < x.size; start += gridDim.x * width) {
         float squares = 0;
         visit_row(x, start, width, [&](float v, i64) { return squares += v * v; });
-        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameter);
+        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameters[0]);
         visit_row(x, start, width, [&](float v, i64 i) { return v * scale * load(weight, i); }, out.floats());
+    }
+}
+
+// A row is the last options[0] axes. The variance has a pass of its own, so a large mean cannot swamp it.
+KERNEL(layer_norm, 1024) {
+    const Tensor x = operand(step, 0), weight = operand(step, 1), bias = operand(step, 2),
+                 out = operand(step, 3);
+    const i64 width = x.span(x.rank - (int)step.options[0], x.rank);
+    for (i64 start = blockIdx.x * width; start < x.size; start += gridDim.x * width) {
+        float sum = 0, squares = 0;
+        visit_row(x, start, width, [&](float v, i64) { return sum += v; });
+        const float mean = block_reduce<Sum>(sum) / width;
+        visit_row(x, start, width, [&](float v, i64) { return squares += (v - mean) * (v - mean); });
+        const float scale = 1 / sqrtf(block_reduce<Sum>(squares) / width + (float)step.parameters[0]);
+        const auto affine = [&](float v, i64 i) {
+            return (v - mean) * scale * (weight.dtype == ABSENT ? 1 : load(weight, i)) +
+                   (bias.dtype == ABSENT ? 0 : load(bias, i));
+        };
+        visit_row(x, start, width, affine, out.floats());
     }
 }
