@@ -199,8 +199,14 @@ class Variant:
         passed = [spec for operand, spec in given if not isinstance(operand, Tensor)]
         away = [spec for x, spec in given if isinstance(x, Tensor) and x.device_id != station.id]
         memory = sum(map(station.footprint, (*outputs, *away, *(() if limits.borrows else passed))))
-        if station.id not in self.linked_on:
-            lacking = [v for v in graph.constants if self._snapshots.home_of(v.constant) != station.id]
+        is_fixed = self._session.config.scheduler.mode == "fixed"  # Then what it made before must not count.
+        if is_fixed or station.id not in self.linked_on:
+            lacking = [
+                v
+                for v in graph.constants
+                if self._snapshots.home_of(v.constant) != station.id
+                or (is_fixed and not isinstance(v.constant, Tensor))
+            ]
             away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
             scratch = self._working_bytes - sum(value.spec.nbytes for value in graph.outputs)
             memory += sum(station.footprint(v.spec) for v in lacking) + scratch * (

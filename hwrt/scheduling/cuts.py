@@ -18,6 +18,7 @@ from hwrt.scheduling.costs import load_of
 from hwrt.values.errors import OutOfMemoryError
 from hwrt.values.spec import Spec
 
+_LAST_RESORT_US = 1e9
 SCRATCH_MARGIN = 2
 """Room is left for this many times a graph's scratch memory, as a program may have several plans."""
 
@@ -134,13 +135,16 @@ class _Search:
     def _overflow(self, path: Sequence[int], at: int) -> int | None:
         """The first node of the path that does not fit on a device, with the nodes before it."""
         share, taken, constants, scratch = self.shares[at], set[Value](), 0, 0
+        earlier = 0  # Each leg holds scratch memory of its own.
         for position, node in enumerate(self.graph.nodes):
-            if path[position] == at and share.free is not None:
+            if path[position] != at:
+                earlier, scratch = earlier + scratch, 0
+            elif share.free is not None:
                 new = {value for value in node.inputs if self._lacks(share, value)} - taken
                 taken |= new
                 constants += sum(share.footprint(value.spec) for value in new)
                 scratch = max(scratch, self._crossing[position] + sum(v.spec.nbytes for v in node.outputs))
-                if constants + scratch * (SCRATCH_MARGIN if taken else 1) > share.free:
+                if constants + (earlier + scratch) * (SCRATCH_MARGIN if taken else 1) > share.free:
                     return position
         return None
 
@@ -154,8 +158,8 @@ class _Search:
 
     def _moving_us(self, node: Node, share: Share, homes: Mapping[Value, str]) -> float:
         away = [value for value in node.inputs if homes.get(value, share.id) != share.id]
-        if not self.graph.written.isdisjoint(away) and any(value not in self.holders for value in away):
-            return math.inf  # It would be copied again after each write.
+        if not self.graph.written.isdisjoint(away):  # It would be copied again after each write.
+            return math.inf if any(value not in self.holders for value in away) else _LAST_RESORT_US
         return sum(share.limits.hop_us + 2 * share.limits.copy_us(value.spec.nbytes) for value in away)
 
     def _favouring(self, costs: list[list[float]]) -> list[list[float]]:

@@ -63,9 +63,10 @@ async def test_a_tiny_model_gives_what_simd_and_transformers_give(rt, tmp_path, 
     assert (await rt.device("cpu").metrics()).operations_done == 0
 
 
-async def test_a_model_beyond_the_memory_limit_is_split_between_cuda_and_cpu(tmp_path):
+@pytest.mark.parametrize("limit", [900_000, 1_500_000, 1_900_000])
+async def test_a_model_beyond_the_memory_limit_is_split_between_cuda_and_cpu(tmp_path, limit):
     stand_in.provide_driver()
-    folder, limit = write_checkpoint(tmp_path, num_hidden_layers=6), 900_000
+    folder = write_checkpoint(tmp_path, num_hidden_layers=6)
     async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cuda": limit}})) as rt:
         split = await hwrt.llm.load(rt, folder, device=["cuda", "cpu"])
         assert split.placement.devices == ("cuda:0", "cpu:0")

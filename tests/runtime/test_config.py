@@ -89,9 +89,15 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, content):
         ("[[device.rules]]\nuse = 'cpu'\ndtypes = ['float9']", "device.rules.1.dtypes cannot be ['float9']"),
         ("[device]\nprefer = ['cpu', 3]", "device.prefer cannot be 3"),
         ("[checks]\nassertions = 'never'", "checks.assertions cannot be 'never'"),
+        ("[device.memory_limit]\ncpu = '4,096 MiB'", "memory_limit.cpu cannot be '4,096 MiB'"),
+        ("[device.memory_limit]\ncpu = '50%'", "memory_limit.cpu cannot be '50%'"),
+        ("[health]\nhang_timeout = true", "hang_timeout cannot be True"),
         ("[checks]\nshadow_rate = nan", "checks.shadow_rate cannot be nan"),
         ("[telemetry]\nendpoint = 'localhost'", "telemetry.endpoint cannot be 'localhost'"),
-        ('[telemetry.headers]\ntoken = "a\\r\\nHost: b"', "printable ASCII"),
+        (
+            '[telemetry.headers]\ntoken = "a\\r\\nHost: b"',
+            "token cannot be that: a header takes printable ASCII",
+        ),
         ("offline = true\nOffline = false", "set twice"),
         ("self = 1", "self is not a known key"),
         ("offline = yes", "not valid TOML"),
@@ -149,6 +155,11 @@ async def test_a_device_that_the_lists_leave_out_is_never_opened(lists):
         assert [device.device_id for device in rt.devices] == ["simd:0"]
         with pytest.raises(hwrt.DeviceUnavailableError, match=f"device.{next(iter(lists))} of Config"):
             rt.device("cpu")
+
+
+async def test_a_rule_for_an_unknown_brick_is_a_warning(caplog):
+    async with hwrt.Runtime(hwrt.Config(device={"rules": [{"bricks": "Matmull", "use": "cpu"}]})):
+        assert "'matmull', which is no known brick. The nearest is 'matmul'" in caplog.text
 
 
 def test_paths_start_at_the_files_folder(file, tmp_path):

@@ -95,3 +95,18 @@ async def test_a_repeat_sees_all_that_a_first_run_would(spied):
     await rt.free(table)
     with pytest.raises(hwrt.UseAfterFreeError):
         await rt.run(program, np.array([1, 2], np.int32))
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+@pytest.mark.parametrize("dtype", ["f8", ">f4", "f4", "f2", "i2", "u2", ">i4", "i8", "u8", "?"])
+async def test_a_repeat_converts_its_inputs_as_the_first_run_did(rt, monkeypatch, device, dtype):
+    for module in ("hwrt.runtime.execution", "hwrt.runtime.shortcut", history.__name__):
+        monkeypatch.setattr(f"{module}.FAST_US", 50_000)
+    x = np.arange(6).astype(dtype)
+    program = await rt.capture(bricks.Multiply(), x, x, device=device)
+    for _ in range(20):
+        assert (await rt.run(program, x, x)).output.tolist() == (x * x).tolist()
+    assert program._shortcuts
+    if dtype == "f8":
+        with pytest.raises(hwrt.InvalidInputError, match="does not fit"):
+            await rt.run(program, x * 1e39, x)

@@ -74,7 +74,7 @@ async def test_a_caller_that_gives_up_on_a_job_leaves_it_running(rt):
 
 async def test_cancelling_at_any_moment_leaks_nothing(rt):
     x = noise(200, 200)
-    program = await rt.capture(bricks.MatMul(), x, x)
+    program = await rt.capture(bricks.MatMul(), x, x, device="cpu")
     expected = (await rt.run(program, x, x)).output
     for step in range(200):
         with anyio.move_on_after(step % 20 * 1e-4):
@@ -150,3 +150,42 @@ async def test_an_error_or_a_cancellation_in_the_block_closes_the_runtime_and_pa
             scope.cancel()
             await anyio.sleep_forever()
     assert not any(device.is_available() for device in devices)
+
+
+async def test_a_cancelled_write_does_not_let_later_calls_pass_earlier_ones(rt):
+    tensor, gate = await rt.put([1.0], device="cpu"), Gate()
+    program = await rt.capture(lambda x: bricks.Add()(gate(x), tensor), [0.0], device="cpu", fallback=True)
+    reader = await rt.start(program, [0.0])
+    with anyio.move_on_after(0.01):
+        await rt.write(tensor, [2.0])
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(rt.write, tensor, [3.0])
+        await anyio.sleep(0.03)
+        gate.opened.set()
+    assert ((await reader).output.item(), (await rt.get(tensor)).item()) == (1, 3)
+
+
+async def test_past_the_most_jobs_callers_wait_or_are_refused():
+    for when_full in ("wait", "refuse"):
+        async with hwrt.Runtime(hwrt.Config(scheduler={"max_jobs": 2, "when_full": when_full})) as rt:
+            gate, _ = await hold(rt)
+            second = await rt.start(bricks.Silu(), noise(3), device="simd")
+            with (
+                pytest.raises(TimeoutError if when_full == "wait" else hwrt.QueueFullError),
+                anyio.fail_after(0.05),
+            ):
+                await rt.start(bricks.Silu(), noise(3))
+            gate.opened.set()
+            await second
+            await rt.run(bricks.Silu(), noise(3))
+
+
+async def test_callers_own_blocking_work_does_not_hold_up_runs(rt):
+    release = threading.Event()
+    async with anyio.create_task_group() as tasks:
+        for _ in range(12):
+            tasks.start_soon(rt.to_thread, release.wait, 20)
+        await anyio.sleep(0.01)
+        with anyio.fail_after(10):
+            assert (await rt.run(bricks.Add(), [1], [2])).output == [3]
+        release.set()

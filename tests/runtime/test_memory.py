@@ -1,9 +1,11 @@
 import anyio
+import numpy as np
 import pytest
 
 import hwrt
 from hwrt import bricks
 from support import eventually, noise, used
+from support.backends import half_backend
 
 X = noise(1000)
 
@@ -77,3 +79,17 @@ async def test_more_than_the_host_has_left_is_an_error_before_it_is_touched(rt, 
     monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
     with pytest.raises(hwrt.OutOfMemoryError, match="the host has 75,497,472 to spare"):
         await rt.zeros([100 << 20], "uint8")
+
+
+async def test_idle_shapes_give_up_their_scratch_memory():
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": "3 MB"}})) as rt:
+        program = await rt.capture(lambda x: bricks.Silu()(x + x) * x, X, device="cpu")
+        for size in range(100_000, 100_012):
+            assert (await rt.run(program, np.ones(size, np.float32))).output.shape == (size,)
+
+
+async def test_a_device_that_copies_its_inputs_counts_them():
+    config, x = hwrt.Config(device={"memory_limit": {"half": 5000}}), np.ones((8, 256), np.float16)
+    async with hwrt.Runtime(config, backends=[half_backend()]) as rt:
+        with pytest.raises(hwrt.OutOfMemoryError, match="8,320 more bytes"):
+            await rt.run(bricks.MatMul(), x, x.T, device="half")

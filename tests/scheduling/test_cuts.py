@@ -44,7 +44,8 @@ def test_the_cut_falls_where_the_least_crosses():
     assert segments(function, Spec((2048, 2048))) == [("gpu", ["MatMul", "Relu", "Sum"]), ("cpu", ["Cube"])]
 
 
-async def test_a_program_too_large_for_the_preferred_device_spills_to_the_next():
+@pytest.mark.parametrize("mode", ["adaptive", "fixed"])
+async def test_a_program_too_large_for_the_preferred_device_spills_to_the_next(mode):
     weights, x = [noise(256, 256, seed=seed) / 16 for seed in range(6)], noise(2, 256)
     limit = 4 * weights[0].nbytes
 
@@ -54,15 +55,26 @@ async def test_a_program_too_large_for_the_preferred_device_spills_to_the_next()
         return x
 
     async with hwrt.Runtime(
-        hwrt.Config(device={"prefer": ["cpu", "simd"], "memory_limit": {"cpu": limit}})
+        hwrt.Config(
+            device={"prefer": ["cpu", "simd"], "memory_limit": {"cpu": limit}}, scheduler={"mode": mode}
+        )
     ) as rt:
         program = await rt.capture(layers, x)
-        for _ in range(3):
-            result = await rt.run(program, x)
+        for rows in (2, 1, 2):
+            result = await rt.run(program, x[:rows])
             assert result.devices == ("cpu:0", "simd:0")
         assert limit / 2 < used(rt, "cpu") <= limit
         assert sum(each.size for each in rt.live_tensors()) == sum(each.nbytes for each in weights)
     np.testing.assert_allclose(result.output, layers(x), atol=1e-4)
+
+
+async def test_a_new_shape_does_not_count_the_weights_again():
+    weight = noise(256, 256)
+    async with hwrt.Runtime(
+        hwrt.Config(device={"prefer": "cpu", "memory_limit": {"cpu": weight.nbytes * 3 // 2}})
+    ) as rt:
+        program = await rt.capture(lambda x: x @ weight + x, noise(1, 256))
+        assert (await rt.run(program, noise(2, 256))).devices == ("cpu:0",)
 
 
 @pytest.mark.parametrize("wish", ["config", "call"])

@@ -194,6 +194,71 @@ async def test_a_hung_thread_is_abandoned_and_reported_and_the_runtime_closes(ca
     await eventually(lambda: "hwrt simd:0" not in [each.name for each in threading.enumerate()])
 
 
+async def test_a_hang_is_noticed_though_every_caller_gives_up_sooner():
+    gate = Gate()
+    async with hwrt.Runtime(hwrt.Config(health={"hang_timeout": 0.2})) as rt:
+        job = await rt.start(gate, X, device="simd")
+        await eventually(gate.entered.is_set)
+        job.cancel()
+        await eventually(lambda: rt.health()["simd:0"].state == "hung")
+    gate.opened.set()
+
+
+@on_virtual_clock
+async def test_work_avoids_a_device_that_always_fails_it_though_it_runs_other_work():
+    bad, good = pair()
+    async with simulated(bad, good, device=FIRST) as rt:
+        for _ in range(30):
+            bad.before_run = fail
+            assert (await rt.run(bricks.Silu(), X)).device_id == "good:0"
+            bad.before_run = lambda: None
+            assert (await rt.run(bricks.Relu(), X)).device_id == "bad:0"
+        assert rt.health()["bad:0"].faults == 6
+
+
+@on_virtual_clock
+async def test_failures_to_copy_count_only_in_a_row_and_a_constant_is_uploaded_elsewhere():
+    bad, good = pair()
+    write = bad.write
+
+    async def failing(*_):
+        fail()
+
+    async with simulated(bad, good, device=FIRST) as rt:
+        for _ in range(5):
+            bad.write = failing
+            with pytest.raises(hwrt.DeviceError):
+                await rt.put(X)
+            bad.write = write
+            await rt.put(X)
+        assert rt.health()["bad:0"].state == "healthy"
+
+        async def dying(*_):
+            bad.die()
+
+        bad.write = dying
+        assert (await rt.run(lambda x: x + X, X)).device_id == "good:0"
+
+
+@on_virtual_clock
+async def test_jobs_that_are_queued_leave_a_kernel_that_is_quarantined(tmp_path):
+    bad, good = pair()
+    bad.error = 0.01
+    async with simulated(bad, good, device=FIRST, checks={"shadow_rate": 0.2}, cache_dir=tmp_path) as rt:
+        results = [await job for job in [await rt.start(bricks.Negative(), X) for _ in range(300)]]
+    assert sum((result.output != -X).any() for result in results) < 40
+
+
+@pytest.mark.parametrize("extreme", [np.inf, np.nan, 1e19])
+async def test_inputs_that_overflow_get_no_kernel_quarantined(extreme):
+    x = noise(4, 64)
+    x[1] *= np.float32(extreme)
+    async with hwrt.Runtime(hwrt.Config(checks={"assertions": "always"})) as rt:
+        weight = await rt.put(noise(32, 64), device="cpu", dtype="q8_0")
+        for brick, count in ((bricks.Linear(), 1), (bricks.GatedLinear(), 2)):
+            assert np.isfinite((await rt.run(brick, x, *[weight] * count, device="cpu")).output[0]).all()
+
+
 async def test_a_runtime_closes_over_a_hung_job_that_nobody_waits_for():
     gate = Gate()
     async with hwrt.Runtime(hwrt.Config(health={"hang_timeout": 0.2})) as rt:

@@ -81,6 +81,24 @@ async def test_independent_jobs_run_on_both_devices_at_once():
 
 
 @on_virtual_clock
+async def test_a_burst_that_was_placed_on_guesses_is_placed_again():
+    fast, slow = SimulatedDevice("fast:0", 10), SimulatedDevice("slow:0", 500)
+    async with simulated(fast, slow) as rt:
+        for job in [await rt.start(bricks.Add(), MEDIUM, MEDIUM) for _ in range(200)]:
+            await job
+    assert (len(slow.ran) < 12, len(fast.ran) + len(slow.ran)) == (True, 200)
+
+
+@on_virtual_clock
+async def test_an_urgent_call_does_not_wait_for_a_running_kernel_while_another_device_is_idle():
+    async with simulated(SimulatedDevice("a:0", 1000), SimulatedDevice("b:0", 2000)) as rt:
+        await seconds_for(rt, [SMALL, LARGE] * 15)
+        await rt.start(bricks.Add(), LARGE, LARGE, device="a")
+        await anyio.sleep(0.001)
+        assert (await rt.run(bricks.Add(), SMALL, SMALL, priority=1)).device_id == "b:0"
+
+
+@on_virtual_clock
 async def test_priority_then_deadline_order_the_queue():
     device = SimulatedDevice("a:0", 10_000)
     async with simulated(device) as rt:
