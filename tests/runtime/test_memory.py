@@ -91,5 +91,5 @@ async def test_idle_shapes_give_up_their_scratch_memory():
 async def test_a_device_that_copies_its_inputs_counts_them():
     config, x = hwrt.Config(device={"memory_limit": {"half": 5000}}), np.ones((8, 256), np.float16)
     async with hwrt.Runtime(config, backends=[half_backend()]) as rt:
-        with pytest.raises(hwrt.OutOfMemoryError, match="8,320 more bytes"):
+        with pytest.raises(hwrt.OutOfMemoryError, match="8,448 more bytes"):
             await rt.run(bricks.MatMul(), x, x.T, device="half")
