@@ -20,6 +20,8 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # A multiply-add that the compiler fuses in one loop and not in another would make bits depend on shapes.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+# Kernels never read the floating-point flags, and loops with comparisons are vectorised only without them.
+add_compile_options(-fno-trapping-math)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
 if(HWRT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

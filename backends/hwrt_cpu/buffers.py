@@ -1,53 +1,36 @@
 """Tensors in host memory, plain or packed into the panels of `native/panels.h`."""
 
-import contextlib
-import mmap
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from hwrt.hardware import host_zeros
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.library import DTYPES, LANES
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
-    spec: Spec
     array: Array
-    """The memory, in the spec's storage shape even when packed. Its address never changes."""
+    """The memory, in its spec's storage shape even when packed. Its address never changes."""
     packed: bool = False
-
-    @classmethod
-    def zeros(cls, spec: Spec) -> Self:
-        buffer = cls(spec, host_zeros(spec))
-        buffer.advise("MADV_HUGEPAGE")
-        return buffer
+    is_lazy: bool = False
+    """Whether some of its pages may never have been written."""
 
     @property
-    def address(self) -> int:
-        address: int = self.array.__array_interface__["data"][0]
-        return address
-
-    def advise(self, advice: str) -> None:
-        """Pass a hint on to the kernel, where it knows that hint."""
-        if isinstance(self.array.base, mmap.mmap):
-            with contextlib.suppress(AttributeError, OSError):
-                self.array.base.madvise(getattr(mmap, advice))
+    def spec(self) -> Spec:
+        return Spec.of(self.array)
 
     def pack(self) -> None:
         if not self.packed:
             self._repack(self.array, pack=True)
             self.packed = True
 
-    def read(self) -> Array:
-        array = self.array.copy()
+    def read_into(self, array: Array) -> None:
+        _bytes(array)[:] = _bytes(self.array)
         if self.packed:
             self._repack(array, pack=False)
-        return array
 
     def write(self, array: Array, at: int) -> None:
         if array.ndim < 2:

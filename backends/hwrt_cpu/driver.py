@@ -15,12 +15,16 @@ from hwrt.hardware import (
     host_memory,
     processor_name,
 )
-from hwrt.values.dtypes import Array, DType
+from hwrt.values.dtypes import Array
 from hwrt.values.settings import AnyCase
 from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
 from hwrt_cpu.buffers import Buffer
 from hwrt_cpu.executable import CpuExecutable, Machine
+from hwrt_cpu.memory import MemoryPool
+
+POOL_BYTES = 256 << 20
+"""The most freed memory that is kept for reuse. A small machine keeps a sixteenth of the process's share."""
 
 
 class CpuOptions(Section):
@@ -49,11 +53,12 @@ class CpuDriver(Driver[Buffer]):
         if not context:
             raise MemoryError("cannot start its threads")
         path, kernels = isa.choose(context, options.isa)
-        self._machine = Machine(context, kernels)
+        size = host_memory()
+        self._memory = MemoryPool(min(POOL_BYTES, (size or 0) // config.processes // 16))
+        self._machine = Machine(context, kernels, self._memory)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
-            dtypes=frozenset(map(DType.of, library.DTYPES)),
-            memory_size=host_memory(),
+            memory_size=size,
             compute_units=threads,
             features=frozenset(
                 {"ragged", "compiled", "timed", path, *([] if path == "scalar" else ["vector"])}
@@ -61,6 +66,7 @@ class CpuDriver(Driver[Buffer]):
         )
 
     def close(self) -> None:
+        self._memory.close()
         context, self._machine.context = self._machine.context, 0
         if context:
             library.load().hwrt_close(context)
@@ -69,19 +75,30 @@ class CpuDriver(Driver[Buffer]):
         return lowering.refusal(node)
 
     def allocate(self, spec: Spec) -> Buffer:
-        return Buffer.zeros(spec)
+        return Buffer(self._memory.zeros(spec), is_lazy=True)
 
     def write(self, buffer: Buffer, array: Array, at: int) -> None:
         buffer.write(array, at)
+        if buffer.is_lazy and array.size == buffer.array.size:
+            buffer.is_lazy = False
+            self._memory.keep(buffer.array)
 
     def read(self, buffer: Buffer) -> Array:
-        return buffer.read()
+        array = self._memory.empty(buffer.spec)
+        buffer.read_into(array)
+        return array
 
     def borrow(self, array: Array) -> Buffer:
-        return Buffer(Spec.of(array), array)
+        return Buffer(array)
 
     def take(self, buffer: Buffer) -> Array:
         return buffer.array
+
+    def pooled_bytes(self) -> int:
+        return self._memory.idle_bytes
+
+    def trim(self) -> None:
+        self._memory.trim()
 
     def runs_inline(self, graph: Graph) -> bool:
         return True

@@ -2,19 +2,21 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from hwrt.graph import Graph, Value, plan_memory
+from hwrt.graph import Graph, Node, Value, plan_memory
 from hwrt.hardware import Executable
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer
-from hwrt_cpu.library import DTYPES, MAX_RANK
+from hwrt_cpu.library import DTYPES, MAX_RANK, address_of
 from hwrt_cpu.lowering import LOWERINGS
+from hwrt_cpu.memory import MemoryPool, advise
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Machine:
     """The library's threads and temporaries."""
     kernels: int
     """The table of one instruction set."""
+    memory: MemoryPool = field(default_factory=lambda: MemoryPool(0))
     packings: int = 0
     """Counts changes of layout: linking one program may pack a tensor that another has as a constant."""
 
@@ -34,72 +37,90 @@ class CpuExecutable(Executable[Buffer]):
 
     def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Buffer]) -> None:
         self._machine, self._graph = machine, graph
-        memory = plan_memory(graph)
-        self.held_bytes = memory.size
-        self._held = [
-            *(constants[value] for value in graph.constants),
-            Buffer.zeros(Spec([memory.size], uint8)),
-        ]
+        plan = plan_memory(graph)
+        self.held_bytes = plan.size
+        arena = Buffer(machine.memory.zeros(Spec([plan.size], uint8)))
+        self._held = [*(constants[value] for value in graph.constants), arena]
         self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
+        self._outputs = [value.spec for value in graph.outputs]
 
         own_slots = (*graph.inputs, *graph.outputs, *graph.constants)
         places = {value: (slot, 0) for slot, value in enumerate(own_slots)}
-        places |= {value: (len(own_slots), offset) for value, offset in memory.offsets.items()}
-        self._slots = np.zeros(len(own_slots) + 1, library.SLOT)
-        self._packings = -1
-
+        places |= {value: (len(own_slots), offset) for value, offset in plan.offsets.items()}
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
-            lowering, operands = LOWERINGS[type(node.brick)], (*node.inputs, *node.outputs)
-            step["kernel"] = library.load().hwrt_find_kernel(type(node.brick).__name__.encode())
-            step["count"], step["parameter"] = len(operands), lowering.parameter(node.brick, node)
-            step["operands"][: len(operands)] = [self._operand(v.spec, *places[v]) for v in operands]
-            for weight in (node.inputs[position] for position in lowering.weights):
+            self._describe(step, node, places)
+            for weight in (node.inputs[position] for position in LOWERINGS[type(node.brick)].weights):
                 if weight.is_constant and not constants[weight].packed:
                     constants[weight].pack()
                     machine.packings += 1
-        self._rows, self._fault = (ctypes.c_int64 * len(self._axes))(), library.Fault()
-        self._arguments = (
-            self._steps.ctypes.data,
-            len(self._steps),
-            self._slots.ctypes.data,
-            self._rows,
-            self._fault,
-        )
         for value in graph.written.intersection(constants):
-            constants[value].advise("MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
+            advise(constants[value].array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
+
+        self._slots = (ctypes.c_int64 * (2 * len(own_slots) + 2))()
+        """For each slot its address, then whether it is packed."""
+        self._rows = (ctypes.c_int64 * len(self._axes))()
+        self._packings = -1
+        self._call = library.Run(
+            machine.context,
+            machine.kernels,
+            address_of(self._steps),
+            len(self._steps),
+            ctypes.addressof(self._slots),
+            ctypes.addressof(self._rows),
+        )
+        self._replay = partial(library.load().hwrt_run, ctypes.byref(self._call))
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
-        return self._run(inputs, rows, None)
+        """Tiny bricks run on the event loop's thread, where each line here costs as much as their kernel."""
+        machine, slots, at, specs = self._machine, self._slots, 0, self._outputs
+        if self._packings != machine.packings:
+            self._place_held()
+        if self._axes:
+            self._rows[:] = [rows[axis] for axis in self._axes]
+            specs = [spec.live(rows) for spec in specs]
+        for buffer in inputs:
+            slots[at], slots[at + 1] = address_of(buffer.array), buffer.packed
+            at += 2
+        outputs = []
+        for spec in specs:
+            array = machine.memory.empty(spec)
+            outputs.append(Buffer(array))
+            slots[at] = address_of(array)
+            at += 2
+        if self._replay():
+            raise self._error()
+        return outputs
 
     def run_timed(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Buffer], Array]:
         ends = np.empty(len(self._steps) + 1, np.int64)
-        return self._run(inputs, rows, ends.ctypes.data), (ends[1:] - ends[:-1]) / 1000
+        self._call.ends = address_of(ends)
+        try:
+            return self.run(inputs, rows, keep), (ends[1:] - ends[:-1]) / 1000
+        finally:
+            self._call.ends = None
 
-    def _run(self, inputs: Sequence[Buffer], rows: dict[str, int], ends: int | None) -> list[Buffer]:
-        machine = self._machine
-        if self._packings != machine.packings:
-            self._slots[-len(self._held) :] = [(buffer.address, buffer.packed) for buffer in self._held]
-            self._packings = machine.packings
-        specs = [value.spec.live(rows) for value in self._graph.outputs]
-        outputs = [Buffer(spec, np.empty(spec.shape, spec.dtype.storage)) for spec in specs]
-        self._slots[: len(inputs) + len(outputs)] = [
-            (each.address, each.packed) for each in (*inputs, *outputs)
-        ]
-        self._rows[:] = [rows[axis] for axis in self._axes]
+    def _place_held(self) -> None:
+        fields = [each for buffer in self._held for each in (address_of(buffer.array), buffer.packed)]
+        self._slots[-len(fields) :] = fields
+        self._packings = self._machine.packings
 
-        fault = self._fault
-        library.load().hwrt_run(machine.context, machine.kernels, *self._arguments, ends)
+    def _error(self) -> Exception:
+        fault = self._call.fault
+        name = self._graph.nodes[fault.step].name
         if fault.kind == library.INDEX_OUT_OF_RANGE:
-            node = self._graph.nodes[fault.step]
-            raise InvalidInputError(
-                f"{node.name}: index {fault.value} is out of range for size {fault.limit}"
-            )
-        if fault.kind == library.OUT_OF_MEMORY:
-            raise MemoryError(f"{self._graph.nodes[fault.step].name} needs {fault.value:,} bytes to work in")
-        return outputs
+            return InvalidInputError(f"{name}: index {fault.value} is out of range for size {fault.limit}")
+        return MemoryError(f"{name} needs {fault.value:,} bytes to work in")
+
+    def _describe(self, step: np.void, node: Node, places: Mapping[Value, tuple[int, int]]) -> None:
+        operands, kind = (*node.inputs, *node.outputs), type(node.brick)
+        integers, reals = LOWERINGS[kind].options(node.brick, *node.input_specs)
+        step["kernel"] = library.load().hwrt_find_kernel(kind.__name__.encode())
+        step["count"], step["inputs"] = len(operands), len(node.inputs)
+        step["integers"][: len(integers)], step["reals"][: len(reals)] = integers, reals
+        step["operands"][: len(operands)] = [self._operand(value.spec, *places[value]) for value in operands]
 
     def _operand(self, spec: Spec, slot: int, offset: int) -> tuple[object, ...]:
         axis = -1 if spec.ragged is None else self._axes.index(spec.ragged)

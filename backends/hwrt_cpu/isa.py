@@ -9,7 +9,6 @@ from hwrt import bricks
 from hwrt.graph.tracing import trace
 from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array
-from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer
 from hwrt_cpu.executable import CpuExecutable, Machine
@@ -43,7 +42,7 @@ def probe(machine: Machine) -> list[Array]:
     )
     arrays = [
         convert(x, "float32"),
-        *(convert(weight, dtype) for dtype in ("q8_0", "float16", "bfloat16")),
+        *(convert(weight, dtype) for dtype in ("q8_0", "q4_0", "float16", "bfloat16")),
         np.zeros((1, 1, 64, 16), np.float16),
         np.zeros((1, 1, 16, 64), np.float16),
         np.arange(7, dtype=np.int32),
@@ -51,14 +50,16 @@ def probe(machine: Machine) -> list[Array]:
         np.zeros((1, 1), np.int32),
     ]
 
-    def program(x: Any, q8: Any, half: Any, brain: Any, *cache: Any) -> Any:
+    def program(x: Any, q8: Any, q4: Any, half: Any, brain: Any, *cache: Any) -> Any:
         bricks.StoreKv()(x, x, *cache)
         return (
             bricks.Linear()(x, q8),
+            bricks.Linear()(x, q4),
+            bricks.Max(1)(bricks.Transpose()(bricks.Reshape((8, 56))(x))),
             bricks.GatedLinear()(x, half, brain),
             bricks.PagedAttention()(x, *cache),
         )
 
-    buffers = [Buffer(Spec.of(array), array) for array in arrays]
+    buffers = [Buffer(array) for array in arrays]
     graph = trace(program, [buffer.spec for buffer in buffers]).graph
     return [output.array for output in CpuExecutable(machine, graph, {}).run(buffers, {}, False)]

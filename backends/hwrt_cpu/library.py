@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hwrt.values.dtypes import Array
 from hwrt.values.errors import DeviceUnavailableError
 
 MAX_RANK = MAX_OPERANDS = 8
+MAX_INTEGERS, MAX_REALS = 12, 2
 LANES = 16
-DTYPES = ("float32", "float16", "bfloat16", "q8_0", "int64", "int32", "uint32", "int8", "uint8", "bool")
+DTYPES = ("float32", "float16", "bfloat16", "q8_0", "q4_0", "int64", "int32", "uint32", "int8", "uint8", "bool")
 
-SLOT = np.dtype([("data", "u8"), ("packed", "i8")])
 OPERAND = np.dtype(
     [
         ("slot", "i4"),
@@ -25,13 +26,37 @@ OPERAND = np.dtype(
         ("shape", "i8", MAX_RANK),
     ]
 )
-STEP = np.dtype([("kernel", "i4"), ("count", "i4"), ("parameter", "f8"), ("operands", OPERAND, MAX_OPERANDS)])
+STEP = np.dtype(
+    [
+        ("kernel", "i4"),
+        ("count", "i4"),
+        ("inputs", "i8"),
+        ("integers", "i8", MAX_INTEGERS),
+        ("reals", "f8", MAX_REALS),
+        ("operands", OPERAND, MAX_OPERANDS),
+    ]
+)
 
-INDEX_OUT_OF_RANGE, OUT_OF_MEMORY = 1, 2
+_HEADER_BYTES, _integer_at = object.__basicsize__, c_int64.from_address
+
+INDEX_OUT_OF_RANGE = 1
 
 
 class Fault(ctypes.Structure):
     _fields_ = [(name, c_int64) for name in ("kind", "step", "value", "limit")]
+
+
+class Run(ctypes.Structure):
+    _fields_ = [
+        ("context", c_void_p),
+        ("kernels", c_void_p),
+        ("steps", c_void_p),
+        ("count", c_int64),
+        ("slots", c_void_p),
+        ("rows", c_void_p),
+        ("ends", c_void_p),
+        ("fault", Fault),
+    ]
 
 
 _SIGNATURES = {
@@ -39,12 +64,14 @@ _SIGNATURES = {
     "hwrt_find_kernel": (c_int, [c_char_p]),
     "hwrt_open": (c_void_p, [c_int]),
     "hwrt_close": (None, [c_void_p]),
-    "hwrt_run": (
-        None,
-        [c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(Fault), c_void_p],
-    ),
+    "hwrt_run": (c_int, [c_void_p]),
     "hwrt_repack": (None, [c_void_p, c_int, c_int64, c_int64, c_int, c_void_p]),
 }
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, in a tenth of the time. NumPy's ABI puts it right after the object's header."""
+    return _integer_at(id(array) + _HEADER_BYTES).value
 
 
 def find() -> Path:
@@ -61,8 +88,10 @@ def find() -> Path:
 @functools.cache
 def load() -> ctypes.CDLL:
     """The library. ctypes releases the GIL for each call into it."""
-    if sys.maxsize < 2**32:
-        raise DeviceUnavailableError("it needs a 64-bit Python")
+    if sys.maxsize < 2**32 or sys.implementation.name != "cpython":
+        raise DeviceUnavailableError("it needs a 64-bit CPython")
+    if address_of(array := np.empty(1)) != array.ctypes.data:
+        raise DeviceUnavailableError(f"it does not know how NumPy {np.__version__} lays out its arrays")
     try:
         library = ctypes.CDLL(str(find()))
     except OSError as error:

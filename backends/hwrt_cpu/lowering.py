@@ -1,26 +1,76 @@
 """Which bricks have a kernel, and what each kernel needs beyond its operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hwrt import bricks
+from hwrt.bricks.layout import View
+from hwrt.bricks.reductions import Reduction
+from hwrt.bricks.windows import Slide
 from hwrt.graph import Node
-from hwrt_cpu.library import LANES, MAX_RANK
+from hwrt.values.spec import Spec
+from hwrt_cpu.library import LANES, MAX_OPERANDS, MAX_RANK
+
+_ELEMENTWISE = """
+    Add Subtract Multiply Divide FloorDivide Remainder Power Maximum Minimum
+    Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot
+    BitwiseAnd BitwiseOr BitwiseXor Invert Where Negative Abs Sign Square Floor Ceil Round
+    Reciprocal Sqrt Rsqrt Exp Log Tanh Erf Sin Cos Relu Sigmoid Silu Softplus Hardsigmoid Hardswish
+"""
+
+
+class Options(NamedTuple):
+    """A brick's parameters, in the order that its kernel's comment gives."""
+
+    integers: Sequence[int] = ()
+    reals: Sequence[float] = ()
 
 
 class Lowering(NamedTuple):
-    parameter: Callable[[Any, Node], float] = lambda brick, node: 0
+    options: Callable[..., Options] = lambda brick, *inputs: Options()
+    """Called with the brick and the specs of its inputs."""
     weights: tuple[int, ...] = ()
     """The inputs that are packed into panels, where they are constant."""
     refusal: Callable[[Node], str | None] = lambda node: None
 
 
-def _axis(brick: bricks.Softmax, node: Node) -> int:
-    return brick.axis % node.input_specs[0].ndim
+def _clip(brick: bricks.Clip, x: Spec) -> Options:
+    if brick.result_dtype(x.dtype).is_float:
+        return Options(reals=brick.limits)
+    held, (low, high) = np.iinfo(np.int64), brick.limits
+    return Options((int(max(low, held.min)), int(min(high, held.max))))
 
 
-def _integer_product(node: Node) -> str | None:
-    return None if node.outputs[0].spec.dtype.is_float else "it multiplies matrices of floats only"
+def _view(brick: View, x: Spec) -> Options:
+    """A slice that counts from the end of ragged rows starts wherever those end."""
+    start, strides = brick.strides(x)
+    if x.ragged is None:
+        return Options((start, 0, *strides))
+    moves = brick.strides(x.with_rows(x.shape[0] + 1))[0] - start
+    return Options((start - moves * x.shape[0], moves, *strides))
+
+
+def _along(brick: Any, x: Spec, *others: Spec) -> Options:
+    return Options([brick.axis % x.ndim])
+
+
+def _along_or_flat(brick: Any, x: Spec, *others: Spec) -> Options:
+    return Options((0, x.ndim) if brick.axis is None else (brick.axis % x.ndim, brick.axis % x.ndim + 1))
+
+
+def _reduction(brick: Reduction, x: Spec) -> Options:
+    axes = sum(1 << axis for axis in brick.axes(x.ndim))
+    if isinstance(brick, bricks.Sum):
+        return Options([axes])
+    of_nothing = type(brick)().reference(np.zeros(0, np.float32 if x.dtype.is_float else x.dtype.storage))
+    return Options([axes], [float(of_nothing)]) if x.dtype.is_float else Options([axes, int(of_nothing)])
+
+
+def _windows(slides: Sequence[Slide], own: int = 0) -> Options:
+    axes = [(each.taps, each.stride, each.dilation, each.before, each.after) for each in slides]
+    return Options((*axes[0], *axes[1], own))
 
 
 def _odd_pages(node: Node) -> str | None:
@@ -29,30 +79,46 @@ def _odd_pages(node: Node) -> str | None:
 
 # By exact type: a subclass may have another reference. The kernel has the brick's name.
 LOWERINGS: dict[type[bricks.Brick], Lowering] = {
-    bricks.Add: Lowering(),
+    **{getattr(bricks, name): Lowering() for name in _ELEMENTWISE.split()},
+    bricks.Clip: Lowering(_clip),
+    bricks.Elu: Lowering(lambda brick, x: Options(reals=[brick.alpha])),
+    bricks.Gelu: Lowering(lambda brick, x: Options([brick.approximate == "tanh"])),
+    bricks.LeakyRelu: Lowering(lambda brick, x: Options(reals=[brick.negative_slope])),
+    bricks.Cast: Lowering(),
+    bricks.Quantize: Lowering(),
+    **dict.fromkeys((bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice), Lowering(_view)),
+    bricks.Concatenate: Lowering(_along),
     bricks.Embedding: Lowering(),
-    bricks.GatedLinear: Lowering(weights=(1, 2)),
+    **dict.fromkeys((bricks.Take, bricks.Argmax, bricks.Argmin), Lowering(_along_or_flat)),
+    **dict.fromkeys((bricks.Sum, bricks.Mean, bricks.Max, bricks.Min), Lowering(_reduction)),
+    **dict.fromkeys((bricks.Softmax, bricks.LogSoftmax), Lowering(_along)),
+    bricks.RmsNorm: Lowering(lambda brick, *inputs: Options(reals=[brick.eps])),
+    bricks.LayerNorm: Lowering(lambda brick, *inputs: Options([len(brick.row_shape(*inputs))], [brick.eps])),
+    bricks.MatMul: Lowering(),
     bricks.Linear: Lowering(weights=(1,)),
-    bricks.LogSoftmax: Lowering(_axis),
-    bricks.MatMul: Lowering(refusal=_integer_product),
-    bricks.Multiply: Lowering(),
-    bricks.PagedAttention: Lowering(
-        lambda brick, node: brick.scale_for(node.input_specs[1].shape[2]), refusal=_odd_pages
-    ),
+    bricks.GatedLinear: Lowering(weights=(1, 2)),
     bricks.QkvProjection: Lowering(weights=(1, 2, 3)),
-    bricks.RmsNorm: Lowering(lambda brick, node: brick.eps),
-    bricks.Rope: Lowering(lambda brick, node: brick.pairs == "neighbours"),
+    bricks.Conv2d: Lowering(lambda brick, x, weight, *bias: _windows(brick.slides(x, weight), brick.groups)),
+    bricks.MaxPool2d: Lowering(lambda brick, x: _windows(brick.slides(x))),
+    bricks.AvgPool2d: Lowering(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),
+    bricks.Rope: Lowering(lambda brick, *inputs: Options([brick.pairs == "neighbours"])),
     bricks.RopeAngles: Lowering(),
-    bricks.Silu: Lowering(),
-    bricks.Softmax: Lowering(_axis),
     bricks.StoreKv: Lowering(),
+    bricks.PagedAttention: Lowering(
+        lambda brick, q, keys, *cache: Options(reals=[brick.scale_for(keys.shape[2])]), refusal=_odd_pages
+    ),
+    bricks.ScaledDotProductAttention: Lowering(
+        lambda brick, q, *others: Options([bool(brick.is_causal)], [brick.scale_for(q.shape[-1])])
+    ),
 }
 
 
 def refusal(node: Node) -> str | None:
-    lowering = LOWERINGS.get(type(node.brick))
+    lowering, operands = LOWERINGS.get(type(node.brick)), (*node.inputs, *node.outputs)
     if lowering is None:
         return "it has no kernel for this brick"
-    if any(value.spec.ndim > MAX_RANK for value in (*node.inputs, *node.outputs)):
+    if len(operands) > MAX_OPERANDS:
+        return f"it takes at most {MAX_OPERANDS} inputs and outputs"
+    if any(value.spec.ndim > MAX_RANK for value in operands):
         return f"it takes at most {MAX_RANK} axes"
     return lowering.refusal(node)

@@ -18,7 +18,7 @@ typedef struct {
 
 enum { MAX_TEMPORARIES = 16, ALIGNMENT = 64 };
 
-typedef struct {
+typedef struct Context {
     Pool *pool;
     Fault fault;
     int temporaries_used;
@@ -29,9 +29,9 @@ typedef struct {
 } Context;
 
 // A kernel that finds a fault records it in the context and returns.
-typedef void Kernel(Context *context, const Tensor *operands, double parameter);
+typedef void Kernel(Context *context, const Tensor *operands, const Options *options);
 
-typedef struct {
+typedef struct NamedKernel {
     const char *brick;
     Kernel *run;
 } NamedKernel;
@@ -47,6 +47,13 @@ static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static inline int64_t last_axis(const Tensor *tensor) { return tensor->shape[tensor->rank - 1]; }
+
+// The product of the sizes of axes [first, end).
+static inline int64_t extent(const Tensor *tensor, int first, int end) {
+    int64_t size = 1;
+    for (int axis = first; axis < end; axis++) size *= tensor->shape[axis];
+    return size;
+}
 
 // How many items of `values` values each make a task that is worth handing to another thread.
 static inline int64_t grain_for(int64_t values) { return max(1, 8192 / max(values, 1)); }

@@ -87,23 +87,24 @@ static Tensor resolve(const Operand *operand, const Slot *slots, const int64_t *
     return tensor;
 }
 
-// `ends`, unless it is NULL, gets the nanosecond at which the run starts, then that at which each step ends.
-EXPORT void hwrt_run(Context *context, const NamedKernel *kernels, const Step *steps, int64_t count,
-                     const Slot *slots, const int64_t *rows, Fault *fault, int64_t *ends) {
+// Returns the kind of the fault, which is zero if there was none.
+EXPORT int hwrt_run(Run *run) {
+    Context *context = run->context;
     context->fault = (Fault){0};
-    if (ends) ends[0] = now_ns();
-    for (int64_t index = 0; index < count && !context->fault.kind; index++) {
-        const Step *step = &steps[index];
+    if (run->ends) run->ends[0] = now_ns();
+    for (int64_t index = 0; index < run->count && !context->fault.kind; index++) {
+        const Step *step = &run->steps[index];
         Tensor operands[MAX_OPERANDS];
-        for (int i = 0; i < step->count; i++) operands[i] = resolve(&step->operands[i], slots, rows);
+        for (int i = 0; i < step->count; i++) operands[i] = resolve(&step->operands[i], run->slots, run->rows);
         context->temporaries_used = 0;
-        kernels[step->kernel].run(context, operands, step->parameter);
+        run->kernels[step->kernel].run(context, operands, &step->options);
         context->fault.step = index;
-        if (ends) ends[index + 1] = now_ns();
+        if (run->ends) run->ends[index + 1] = now_ns();
     }
     for (int index = 0; index < MAX_TEMPORARIES; index++)
         if (context->temporaries[index].size > KEPT_BYTES) drop_temporary(context, index);
-    *fault = context->fault;
+    run->fault = context->fault;
+    return (int)run->fault.kind;
 }
 
 // Packs or unpacks, in place, `panels` panels of a matrix. `spare` has room for one.

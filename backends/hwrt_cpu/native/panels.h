@@ -6,30 +6,45 @@
 // rows after the last whole panel stay plain. The layout is the same for every instruction set.
 //
 //   floats   [column][16 rows]
-//   Q8_0     [block of 32 columns] PanelBlock
+//   blocks   [block of 32 columns] Q8Panel or Q4Panel
 #pragma once
 
 #include <stdbool.h>
 
 #include "program.h"
 
-enum { LANES = 16, BLOCK = 32, QUAD = 4, WEIGHT_BIAS = 128 };
+enum { LANES = 16, BLOCK = 32, QUAD = 4, Q8_BIAS = 128, Q4_BIAS = 8 };
 
 // GGUF's Q8_0.
 typedef struct {
     uint16_t scale;
     int8_t values[BLOCK];
-} PlainBlock;
+} Q8Block;
+
+// GGUF's Q4_0. The low halves of the bytes are the first 16 values, and the high halves the last 16.
+typedef struct {
+    uint16_t scale;
+    uint8_t values[BLOCK / 2];  // plus Q4_BIAS
+} Q4Block;
 
 typedef struct {
     uint16_t scales[LANES];
-    uint8_t values[BLOCK / QUAD][LANES][QUAD];  // plus WEIGHT_BIAS: x86 multiplies unsigned by signed bytes
-} PanelBlock;
+    uint8_t values[BLOCK / QUAD][LANES][QUAD];  // plus Q8_BIAS: x86 multiplies unsigned by signed bytes
+} Q8Panel;
+
+typedef struct {
+    uint16_t scales[LANES];
+    uint8_t values[BLOCK / 2 / QUAD][LANES][QUAD];  // the bytes of a Q4Block, as they are
+} Q4Panel;
+
+static inline bool in_blocks(DType dtype) { return dtype == Q8_0 || dtype == Q4_0; }
+static inline bool is_float(DType dtype) { return dtype <= Q4_0; }
 
 // The bytes that `count` values take.
 static inline int64_t bytes_of(DType dtype, int64_t count) {
     switch (dtype) {
-    case Q8_0: return count / BLOCK * (int64_t)sizeof(PlainBlock);
+    case Q8_0: return count / BLOCK * (int64_t)sizeof(Q8Block);
+    case Q4_0: return count / BLOCK * (int64_t)sizeof(Q4Block);
     case I64: return 8 * count;
     case F32:
     case I32:
@@ -41,6 +56,6 @@ static inline int64_t bytes_of(DType dtype, int64_t count) {
 }
 
 // Copies `count` columns of one row, from `column` on, between `plain` and lane `lane` of a panel.
-// For Q8_0 both are multiples of BLOCK.
+// For a block format both are multiples of BLOCK.
 void pack_row(DType dtype, char *panel, int lane, int64_t column, int64_t count, const char *plain);
 void unpack_row(DType dtype, const char *panel, int lane, int64_t column, int64_t count, char *plain);

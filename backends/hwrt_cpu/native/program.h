@@ -1,11 +1,11 @@
-// What Python hands to the library. `native.py` mirrors these types field by field.
+// What Python hands to the library. `library.py` mirrors these types field by field.
 #pragma once
 
 #include <stdint.h>
 
-enum { MAX_RANK = 8, MAX_OPERANDS = 8 };
+enum { MAX_RANK = 8, MAX_OPERANDS = 8, MAX_INTEGERS = 12, MAX_REALS = 2 };
 
-typedef enum { F32, F16, BF16, Q8_0, I64, I32, U32, I8, U8, BOOL } DType;
+typedef enum { F32, F16, BF16, Q8_0, Q4_0, I64, I32, U32, I8, U8, BOOL } DType;
 
 // A block of memory. Slots are filled in for each run, so a program holds no address of its own.
 typedef struct {
@@ -20,10 +20,17 @@ typedef struct {
     int64_t shape[MAX_RANK];
 } Operand;
 
+// A brick's parameters. Each kernel says what it finds here, and `lowering.py` puts it there.
+typedef struct {
+    int64_t inputs;  // how many of the operands are inputs
+    int64_t integers[MAX_INTEGERS];
+    double reals[MAX_REALS];
+} Options;
+
 // One node: its inputs, then its outputs. Python has checked that their shapes fit the kernel.
 typedef struct {
     int32_t kernel, count;
-    double parameter;
+    Options options;
     Operand operands[MAX_OPERANDS];
 } Step;
 
@@ -33,3 +40,15 @@ typedef struct {
     int64_t kind, step;
     int64_t value, limit;  // the index and its bound, or the bytes asked for
 } Fault;
+
+// All that one run takes and gives. A call from Python costs more with each argument.
+typedef struct {
+    struct Context *context;
+    const struct NamedKernel *kernels;
+    const Step *steps;
+    int64_t count;
+    const Slot *slots;
+    const int64_t *rows;
+    int64_t *ends;  // NULL, or room for the nanosecond at which the run starts, then at which each step ends
+    Fault fault;
+} Run;

@@ -1,248 +1,181 @@
-// StoreKv and PagedAttention.
+// ScaledDotProductAttention.
 //
-// A query's softmax is reduced over fixed spans of absolute positions: each span gives a partial
-// result of its own, and the partials are merged in order. Neither step knows of other rows, so a
-// prompt gives the same bits in any chunks, and one row's spans can go to different threads.
+// An item is a band of the queries that share one KV head. It goes through the keys in spans of a fixed
+// length, turns each span into panels once, and keeps a running softmax for each query. A span that a query
+// cannot see changes none of its bits, so those do not depend on the other queries.
+#include "convert.h"
 #include "exponentiate.h"
 #include "float_product.h"
-#include "kv_cache.h"
+#include "functions.h"
+#include "transpose.h"
+#include "walk.h"
+
+enum { KEY_SPAN = 256, QUERY_BAND = 192, QUERY_TILE = 2 * FLOAT_TILE_ROWS };
 
 typedef struct {
-    Cache cache;
-    const float *k, *v;
-} Store;
-
-// A head at a time, so that of two rows for one slot the later always wins.
-static void store_task(void *context, int64_t begin, int64_t end, int thread) {
-    const Store *job = context;
-    const Cache *cache = &job->cache;
-    for (int64_t head = begin; head < end; head++)
-        for (int64_t row = 0; row < cache->rows; row++) {
-            const int64_t from = (row * cache->heads + head) * cache->head_dim;
-            char *key, *value;
-            locate(cache, row, head, cache->positions[row], &key, &value);
-            write_floats(cache->dtype, key, cache->page_size, job->k + from, cache->head_dim);
-            write_floats(cache->dtype, value, 1, job->v + from, cache->head_dim);
-        }
-}
-
-static void store_kv(Context *context, const Tensor *operands, double unused) {
-    Store job = {.k = as_floats(context, &operands[0]), .v = as_floats(context, &operands[1])};
-    const Cache *cache = &job.cache;
-    if (!open_cache(context, operands + 2, &job.cache)) return;
-    for (int64_t row = 0; row < cache->rows; row++)
-        if (!in_range(context, page_of(cache, row, cache->positions[row]), cache->pages)) return;
-    parallel_for(context->pool, cache->heads, grain_for(4 * cache->rows * cache->head_dim), store_task, &job);
-}
-
-enum { SPAN = 256, TILE_QUERIES = 48 };
-
-// A partial is `padded` weighted values, then the largest score, then the sum of the weights.
-enum { LARGEST, WEIGHT };
-
-typedef struct {
-    Cache cache;
     const float *q;
+    const Tensor *k, *v, *mask;  // the mask may be NULL
     float *out;
     float scale;
-    int64_t group;           // query heads for each KV head
-    int64_t padded, stride;  // head_dim in whole vectors, and the floats of one partial
-    int64_t *tiles;          // the first row of each tile, then the count of rows
-    int64_t most_queries;    // in one tile
+    bool is_causal;
+    int64_t queries, keys, dim, value_dim, padded;  // the last is value_dim in whole vectors
+    int64_t rows, band, bands;  // the queries of one KV head, and how they are cut
+    Walk mask_rows;
     float *scratch;
     int64_t scratch_floats;  // for each thread
-    float *partials;         // [row][head][span][group], when spans are tasks of their own
-    int64_t spans;
-} Attention;
+} DenseAttention;
 
-// Neighbouring rows of one sequence, with the queries that share one KV head.
 typedef struct {
-    int64_t row, rows, head;
-    int64_t shortest, longest;  // how many positions its rows see
-    float *queries, *scores, *partial, *total, *values;
-} Tile;
+    int64_t first, rows;  // among the queries of all heads
+    float *queries, *totals;  // [row][dim] and [row][padded]
+    float *keys, *values;  // of one span, as [panel][dim][16] and [panel][key][16]
+    float *converted;  // 16 rows of either
+    float largest[QUERY_BAND], weights[QUERY_BAND];
+} Band;
 
-static Tile open_tile(const Attention *job, int64_t row, int64_t rows, int64_t head, int thread) {
-    const Cache *cache = &job->cache;
-    Tile tile = {row, rows, head, INT64_MAX, 0, .scores = job->scratch + thread * job->scratch_floats};
-    tile.partial = tile.scores + job->most_queries * SPAN;
-    tile.total = tile.partial + job->most_queries * job->stride;
-    tile.queries = tile.total + job->most_queries * job->stride;
-    tile.values = tile.queries + job->most_queries * job->padded;
-    const int64_t width = job->group * cache->head_dim;
-    for (int64_t r = 0; r < rows; r++) {
-        const float *q = job->q + ((row + r) * cache->heads + head) * width;
-        for (int64_t i = 0; i < width; i++) tile.queries[r * width + i] = q[i] * job->scale;
-        tile.shortest = min(tile.shortest, cache->positions[row + r] + 1);
-        tile.longest = max(tile.longest, cache->positions[row + r] + 1);
-    }
-    return tile;
+// How many keys the furthest-seeing of these queries sees.
+static int64_t reach_of(const DenseAttention *job, int64_t first, int64_t rows) {
+    return job->is_causal ? min(job->keys, min(first % job->queries + rows, job->queries)) : job->keys;
 }
 
-// How far a piece that starts at `position` can go within its page.
-static int64_t piece_end(const Cache *cache, int64_t position, int64_t end) {
-    return min(end, (position / cache->page_size + 1) * cache->page_size);
-}
-
-// Keys are read in whole vectors. A page holds whole vectors, and the scores past a row's end go unused.
-static void score_span(const Attention *job, const Tile *tile, int64_t start, int64_t end) {
-    const Cache *cache = &job->cache;
-    for (int64_t position = start, next; position < end; position = next) {
-        next = piece_end(cache, position, end);
-        char *key, *value;
-        locate(cache, tile->row, tile->head, position, &key, &value);
-        const FloatProduct product = {
-            .a = tile->queries,
-            .a_stride = cache->head_dim,
-            .b = key,
-            .dtype = cache->dtype,
-            .b_step = bytes_of(cache->dtype, cache->page_size),
-            .b_panel = bytes_of(cache->dtype, LANES),
-            .depth = cache->head_dim,
-            .c = tile->scores + (position - start),
-            .c_stride = SPAN,
-        };
-        float_product(&product, tile->rows * job->group, ceil_div(next - position, LANES));
+static void load_span(const DenseAttention *job, const Band *band, int64_t first, int64_t count) {
+    const int64_t dim = job->dim, value_dim = job->value_dim;
+    for (int64_t key = 0; key < count; key += LANES) {
+        const int64_t keys = min(LANES, count - key);
+        if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
+        transpose(values_at(F32, job->k, (first + key) * dim, keys * dim, band->converted), dim, band->keys + key * dim, LANES, keys, dim);
+        const float *v = values_at(F32, job->v, (first + key) * value_dim, keys * value_dim, band->converted);
+        for (int64_t n = 0; n < value_dim; n += LANES)
+            for (int64_t i = 0; i < keys; i++)
+                vf_store(band->values + n * KEY_SPAN + (key + i) * LANES, vf_load_part(v + i * value_dim + n, value_dim - n, 0));
     }
 }
 
-static void weigh_values(const Attention *job, const Tile *tile, int64_t start, int64_t end, float *partial) {
-    const Cache *cache = &job->cache;
-    for (int64_t position = start, next; position < end; position = next) {
-        next = piece_end(cache, position, end);
-        char *key, *value;
-        locate(cache, tile->row, tile->head, position, &key, &value);
-        FloatProduct product = {.a_stride = SPAN,
-                                .b = value,
-                                .dtype = cache->dtype,
-                                .c_stride = job->stride,
-                                .accumulate = position > start};
-        if (job->padded != cache->head_dim) {  // Whole vectors would reach past the pool's last value.
-            memset(tile->values, 0, 4 * (size_t)((next - position) * job->padded));
-            for (int64_t i = 0; i < next - position; i++)
-                decode(cache->dtype, value, i * cache->head_dim, cache->head_dim,
-                       tile->values + i * job->padded);
-            product.b = (const char *)tile->values, product.dtype = F32;
-        }
-        product.b_step = bytes_of(product.dtype, job->padded),
-        product.b_panel = bytes_of(product.dtype, LANES);
-
-        // Where rows end inside the piece, each goes alone, so that it never touches a later value.
-        const int64_t together = tile->shortest >= next ? tile->rows : 1;
-        for (int64_t r = 0; r < tile->rows; r += together) {
-            product.a = tile->scores + r * job->group * SPAN + (position - start);
-            product.c = partial + r * job->group * job->stride;
-            product.depth = min(next, cache->positions[tile->row + r] + 1) - position;
-            if (product.depth > 0) float_product(&product, together * job->group, job->padded / LANES);
-        }
-    }
-}
-
-// The partial of each query that reaches the span at `start`.
-static void attend_span(const Attention *job, const Tile *tile, int64_t start, float *partial) {
-    const int64_t end = min(start + SPAN, tile->longest);
-    score_span(job, tile, start, end);
-    for (int64_t query = 0; query < tile->rows * job->group; query++) {
-        const int64_t seen = min(end, job->cache.positions[tile->row + query / job->group] + 1) - start;
-        float *scores = tile->scores + query * SPAN, *tail = partial + query * job->stride + job->padded;
-        if (seen > 0) tail[WEIGHT] = exponentiate(scores, seen, scores, &tail[LARGEST]);
-    }
-    weigh_values(job, tile, start, end, partial);
-}
-
-static void merge(const Attention *job, float *total, const float *partial) {
-    float *tail = total + job->padded;
-    const float *other = partial + job->padded;
-    const float largest = tail[LARGEST] > other[LARGEST] ? tail[LARGEST] : other[LARGEST];
-    const float kept = expf(tail[LARGEST] - largest), added = expf(other[LARGEST] - largest);
-    for (int64_t i = 0; i < job->padded; i++) total[i] = total[i] * kept + partial[i] * added;
-    tail[LARGEST] = largest, tail[WEIGHT] = tail[WEIGHT] * kept + other[WEIGHT] * added;
-}
-
-// Writes the output of one row's group of queries.
-static void finish(const Attention *job, int64_t row, int64_t head, const float *total) {
-    const int64_t head_dim = job->cache.head_dim;
-    float *out = job->out + (row * job->cache.heads + head) * job->group * head_dim;
-    for (int64_t g = 0; g < job->group; g++, total += job->stride, out += head_dim)
-        for (int64_t i = 0; i < head_dim; i++) out[i] = total[i] / total[job->padded + WEIGHT];
-}
-
-static void tile_task(void *context, int64_t begin, int64_t end, int thread) {
-    const Attention *job = context;
-    for (int64_t item = begin; item < end; item++) {
-        const int64_t *rows = job->tiles + item / job->cache.heads;
-        const Tile tile = open_tile(job, rows[0], rows[1] - rows[0], item % job->cache.heads, thread);
-        attend_span(job, &tile, 0, tile.total);
-        for (int64_t start = SPAN; start < tile.longest; start += SPAN) {
-            attend_span(job, &tile, start, tile.partial);
-            for (int64_t query = 0; query < tile.rows * job->group; query++)
-                if (job->cache.positions[tile.row + query / job->group] >= start)
-                    merge(job, tile.total + query * job->stride, tile.partial + query * job->stride);
-        }
-        for (int64_t r = 0; r < tile.rows; r++)
-            finish(job, tile.row + r, tile.head, tile.total + r * job->group * job->stride);
-    }
-}
-
-static void span_task(void *context, int64_t begin, int64_t end, int thread) {
-    const Attention *job = context;
-    for (int64_t item = begin; item < end; item++) {
-        const int64_t start = item % job->spans * SPAN, pair = item / job->spans;
-        const Tile tile = open_tile(job, pair / job->cache.heads, 1, pair % job->cache.heads, thread);
-        if (start < tile.longest)
-            attend_span(job, &tile, start, job->partials + item * job->group * job->stride);
-    }
-}
-
-// For too few rows to keep the threads busy: every span is a task, and the caller merges them.
-static void attend_by_spans(Context *context, Attention *job) {
-    const int64_t pairs = job->cache.rows * job->cache.heads, floats = job->group * job->stride;
-    job->partials = temporary(context, 4 * pairs * job->spans * floats);
-    if (!job->partials) return;
-    parallel_for(context->pool, pairs * job->spans, 1, span_task, job);
-    for (int64_t pair = 0; pair < pairs; pair++) {
-        const int64_t row = pair / job->cache.heads;
-        float *total = job->partials + pair * job->spans * floats;
-        for (int64_t span = 1; span * SPAN <= job->cache.positions[row]; span++)
-            for (int64_t i = 0; i < floats; i += job->stride)
-                merge(job, total + i, total + span * floats + i);
-        finish(job, row, pair % job->cache.heads, total);
-    }
-}
-
-// Cuts the rows into tiles, and checks every page that they read. Returns the count of tiles.
-static int64_t cut_tiles(Context *context, Attention *job) {
-    const Cache *cache = &job->cache;
-    int64_t count = 0, checked = 0;
-    for (int64_t row = 0; row < cache->rows; row++) {
-        const bool same_sequence = row && cache->sequences[row] == cache->sequences[row - 1];
-        if (!same_sequence || (row - job->tiles[count - 1]) * job->group == job->most_queries)
-            job->tiles[count++] = row;
-        for (checked = same_sequence ? checked : 0; checked <= cache->positions[row];
-             checked += cache->page_size)
-            if (!in_range(context, page_of(cache, row, checked), cache->pages)) return 0;
-        job->spans = max(job->spans, cache->positions[row] / SPAN + 1);
-    }
-    job->tiles[count] = cache->rows;
-    return count;
-}
-
-static void paged_attention(Context *context, const Tensor *operands, double scale) {
-    Attention job = {
-        .q = as_floats(context, &operands[0]), .out = (float *)operands[6].data, .scale = (float)scale};
-    const Cache *cache = &job.cache;
-    if (!open_cache(context, operands + 1, &job.cache)) return;
-    const int threads = pool_threads(context->pool);
-    job.group = operands[0].shape[1] / cache->heads / cache->head_dim;
-    job.padded = round_up(cache->head_dim, LANES), job.stride = job.padded + LANES;
-    job.most_queries = max(1, TILE_QUERIES / job.group) * job.group;
-    job.scratch_floats = job.most_queries * (SPAN + 2 * job.stride + job.padded) + SPAN * job.padded;
-    job.scratch = temporary(context, 4 * job.scratch_floats * threads);
-    job.tiles = temporary(context, 8 * (cache->rows + 1));
-    const int64_t tiles = context->fault.kind ? 0 : cut_tiles(context, &job);
-    if (!tiles) return;
-    if (job.spans > 1 && cache->rows * cache->heads < 4 * threads)
-        attend_by_spans(context, &job);
+static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, int64_t count, float *restrict scores) {
+    const Tensor *mask = job->mask;
+    const int64_t width = mask->rank ? last_axis(mask) : 1, at = seek(&job->mask_rows, row).offset * width;
+    const DType dtype = mask->dtype == BOOL ? BOOL : F32;
+    float buffer[KEY_SPAN], one;
+    const void *values = buffer;
+    if (width == 1)
+        copy_run(bytes_of(dtype, 1), values_at(dtype, mask, at, 1, &one), 0, count, (char *)buffer);
     else
-        parallel_for(context->pool, tiles * cache->heads, 1, tile_task, &job);
+        values = values_at(dtype, mask, at + start, count, buffer);
+    if (dtype == BOOL)
+        for (int64_t i = 0; i < count; i++) scores[i] = choose(((const uint8_t *)values)[i], scores[i], -INFINITY);
+    else
+        for (int64_t i = 0; i < count; i++) scores[i] += ((const float *)values)[i];
+}
+
+// Turns a query's scores into weights, and scales what it has so far to match them.
+static void weigh_scores(const DenseAttention *job, Band *band, int64_t r, float *scores, int64_t seen) {
+    const float before = band->largest[r], found = largest_of(scores, seen), largest = found > before ? found : before;
+    const float sum = exponentiate(scores, seen, largest == -INFINITY ? 0 : largest, scores);
+    if (largest > before && before > -INFINITY) {
+        const float kept = exponential(before - largest);
+        float *total = band->totals + r * job->padded;
+        for (int64_t n = 0; n < job->padded; n += LANES) vf_store(total + n, vf_mul(vf_load(total + n), vf_splat(kept)));
+        band->weights[r] *= kept;
+    }
+    band->largest[r] = largest, band->weights[r] += sum;
+}
+
+static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int64_t rows, int64_t start) {
+    const int64_t count = min(KEY_SPAN, reach_of(job, band->first + row, rows) - start);
+    if (count <= 0) return;
+    _Alignas(ALIGNMENT) float scores[QUERY_TILE][KEY_SPAN];
+    const FloatProduct scoring = {
+        .a = band->queries + row * job->dim,
+        .a_stride = job->dim,
+        .b = (const char *)band->keys,
+        .dtype = F32,
+        .b_step = sizeof(vf),
+        .b_panel = job->dim * (int64_t)sizeof(vf),
+        .depth = job->dim,
+        .c = scores[0],
+        .c_stride = KEY_SPAN,
+    };
+    float_product(&scoring, rows, ceil_div(count, LANES));
+    for (int64_t r = 0; r < rows; r++) {
+        const int64_t query = band->first + row + r, seen = max(0, min(count, reach_of(job, query, 1) - start));
+        if (job->mask) apply_mask(job, query, start, seen, scores[r]);
+        weigh_scores(job, band, row + r, scores[r], seen);
+        if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
+    }
+    const FloatProduct mixing = {
+        .a = scores[0],
+        .a_stride = KEY_SPAN,
+        .b = (const char *)band->values,
+        .dtype = F32,
+        .b_step = sizeof(vf),
+        .b_panel = KEY_SPAN * sizeof(vf),
+        .depth = count,
+        .c = band->totals + row * job->padded,
+        .c_stride = job->padded,
+        .accumulate = true,
+    };
+    float_product(&mixing, rows, job->padded / LANES);
+}
+
+static void open_band(const DenseAttention *job, int64_t item, int thread, Band *band) {
+    const int64_t skipped = item % job->bands * job->band;
+    band->first = item / job->bands * job->rows + skipped, band->rows = min(job->band, job->rows - skipped);
+    band->keys = job->scratch + thread * job->scratch_floats;
+    band->values = band->keys + KEY_SPAN * job->dim;
+    band->totals = band->values + KEY_SPAN * job->padded;
+    band->converted = band->totals + job->band * job->padded;
+    band->queries = band->converted + LANES * max(job->dim, job->padded);
+    const float *q = job->q + band->first * job->dim, scale = job->scale;
+    for (int64_t i = 0; i < band->rows * job->dim; i++) band->queries[i] = q[i] * scale;
+    memset(band->totals, 0, 4 * (size_t)(band->rows * job->padded));
+    for (int64_t r = 0; r < band->rows; r++) band->largest[r] = -INFINITY, band->weights[r] = 0;
+}
+
+static void band_task(void *context, int64_t begin, int64_t end, int thread) {
+    const DenseAttention *job = context;
+    for (int64_t item = begin; item < end; item++) {
+        Band band;
+        open_band(job, item, thread, &band);
+        const int64_t reach = reach_of(job, band.first, band.rows), value_dim = job->value_dim;
+        for (int64_t start = 0; start < reach; start += KEY_SPAN) {
+            load_span(job, &band, item / job->bands * job->keys + start, min(KEY_SPAN, reach - start));
+            for (int64_t row = 0; row < band.rows; row += QUERY_TILE) attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
+        }
+        for (int64_t r = 0; r < band.rows; r++) {
+            const vf share = vf_splat(1 / at_least(band.weights[r], 1));  // A query that saw no key gives zeros.
+            float *out = job->out + (band.first + r) * value_dim;
+            for (int64_t n = 0; n < value_dim; n += LANES)
+                vf_store_part(out + n, value_dim - n, vf_mul(vf_load(band.totals + r * job->padded + n), share));
+        }
+    }
+}
+
+// Its integer is whether it is causal, and its real the scale.
+static void dense_attention(Context *context, const Tensor *operands, const Options *options) {
+    const Tensor *q = &operands[0], *k = &operands[1], *v = &operands[2], *out = &operands[options->inputs];
+    if (!out->size) return;
+    const int threads = pool_threads(context->pool);
+    const int64_t heads = extent(k, 0, k->rank - 2);
+    DenseAttention job = {
+        as_floats(context, q),
+        k,
+        v,
+        options->inputs > 3 ? &operands[3] : NULL,
+        (float *)out->data,
+        (float)options->reals[0],
+        options->integers[0],
+        .queries = q->shape[q->rank - 2],
+        .keys = k->shape[k->rank - 2],
+        .dim = last_axis(q),
+        .value_dim = last_axis(v),
+        .padded = round_up(last_axis(v), LANES),
+        .rows = extent(q, 0, q->rank - 1) / heads,
+    };
+    if (job.mask) job.mask_rows = broadcast(job.mask, job.mask->rank - 1, q, q->rank - 1);
+    job.band = round_up(ceil_div(job.rows, max(ceil_div(job.rows, QUERY_BAND), ceil_div(threads, heads))), QUERY_TILE);
+    job.bands = ceil_div(job.rows, job.band);
+    job.scratch_floats = round_up((KEY_SPAN + job.band + LANES) * (job.dim + job.padded), LANES);
+    job.scratch = temporary(context, 4 * job.scratch_floats * threads);
+    if (!context->fault.kind)
+        parallel_for(context->pool, heads * job.bands, grain_for(job.keys * job.dim * job.band / LANES), band_task, &job);
 }

@@ -4,7 +4,8 @@
 // the band's activations stay in the second-level cache while the weights stream past them.
 #include "convert.h"
 #include "float_product.h"
-#include "q8_product.h"
+#include "quantized_product.h"
+#include "transpose.h"
 
 enum {
     BAND = 48,
@@ -18,16 +19,18 @@ typedef struct {
     bool gated;  // one output, silu(first) * second
     int64_t rows, depth;
     int64_t strip, strips;  // the outputs in a strip, and the strips in a band
-    const float *x;
-    ActivationBlock *quantized;  // x again, if any of the weights are Q8_0
+    const float *x, *bias;
+    ActivationBlock *for_q8, *for_q4;  // x again, if any of the weights have that format
     char *spare;                 // a strip for each thread, for weights that are not packed
     int64_t spare_bytes;
 } Projection;
 
-static void quantize_task(void *context, int64_t begin, int64_t end, int thread) {
+static void round_activations_task(void *context, int64_t begin, int64_t end, int thread) {
     const Projection *job = context;
-    for (int64_t block = begin; block < end; block++)
-        quantize_block(job->x + block * BLOCK, job->quantized + block);
+    for (int64_t block = begin; job->for_q8 && block < end; block++)
+        quantize_block(Q8_0, job->x + block * BLOCK, job->for_q8 + block);
+    for (int64_t block = begin; job->for_q4 && block < end; block++)
+        quantize_block(Q4_0, job->x + block * BLOCK, job->for_q4 + block);
 }
 
 // The panels for `columns` outputs from `first` on: in place, or else gathered into `spare`.
@@ -38,7 +41,10 @@ static const char *strip_of(const Tensor *weight, int64_t first, int64_t columns
     if (packed == columns) return strip;
     memcpy(spare, strip, (size_t)(packed * row_bytes));
     if (columns % LANES) memset(spare + columns / LANES * LANES * row_bytes, 0, (size_t)(LANES * row_bytes));
-    for (int64_t row = packed; row < columns; row++)
+    int64_t row = packed;
+    for (; weight->dtype == F32 && row < columns; row += LANES)
+        transpose((const float *)strip + row * depth, depth, (float *)spare + row * depth, LANES, min(LANES, columns - row), depth);
+    for (; row < columns; row++)
         pack_row(weight->dtype, spare + row / LANES * LANES * row_bytes, (int)(row % LANES), 0, depth,
                  strip + row * row_bytes);
     return spare;
@@ -48,11 +54,10 @@ static void multiply_strip(const Projection *job, const Tensor *weight, int64_t 
                            int64_t first, int64_t columns, int thread, float *tile) {
     const char *strip = strip_of(weight, first, columns, job->spare + thread * job->spare_bytes);
     const int64_t depth = job->depth, panels = ceil_div(columns, LANES);
-    if (weight->dtype == Q8_0) {
+    if (in_blocks(weight->dtype)) {
         const int64_t blocks = depth / BLOCK;
-        q8_product(&(Q8Product){job->quantized + row * blocks, (const PanelBlock *)strip, blocks, tile,
-                                WIDEST_STRIP},
-                   rows, panels);
+        const ActivationBlock *x = (weight->dtype == Q8_0 ? job->for_q8 : job->for_q4) + row * blocks;
+        quantized_product(&(QuantizedProduct){x, strip, weight->dtype, blocks, tile, WIDEST_STRIP}, rows, panels);
         return;
     }
     const int64_t step = bytes_of(weight->dtype, LANES);
@@ -91,43 +96,42 @@ static void projection_task(void *context, int64_t begin, int64_t end, int threa
             for (int64_t n = 0; n < columns; n += LANES) {
                 vf value = vf_load(tile + r * WIDEST_STRIP + n);
                 if (job->gated) value = vf_mul(vf_silu(value), vf_load(up + r * WIDEST_STRIP + n));
+                if (job->bias) value = vf_add(value, vf_load_part(job->bias + first + n, columns - n, 0));
                 vf_store_part(out + r * width + n, columns - n, value);
             }
     }
 }
 
-static void project(Context *context, const Tensor *operands, int count, bool gated) {
+static void project(Context *context, const Tensor *operands, const Options *options, int count, bool gated) {
     const Tensor *x = &operands[0];
-    Projection job = {operands + 1, operands + 1 + count, gated, .rows = 1, .depth = last_axis(x)};
-    for (int axis = 0; axis < x->rank - 1; axis++) job.rows *= x->shape[axis];
+    Projection job = {operands + 1, operands + options->inputs, gated, extent(x, 0, x->rank - 1), last_axis(x)};
     // Narrower strips where wide ones would leave threads idle.
     const int64_t share = ceil_div(job.rows, BAND) * job.weights[0].shape[0] / pool_threads(context->pool);
     job.strip = share >= 4 * WIDEST_STRIP ? WIDEST_STRIP : WIDEST_STRIP / 2;
-    bool quantize = false;
     for (int i = 0; i < count; i++) {
         const Tensor *weight = &job.weights[i];
-        quantize |= weight->dtype == Q8_0;
+        ActivationBlock **rounded = weight->dtype == Q8_0 ? &job.for_q8 : &job.for_q4;
+        if (in_blocks(weight->dtype) && !*rounded) *rounded = temporary(context, x->size / BLOCK * (int64_t)sizeof **rounded);
         if (!gated || i == 0) job.strips += ceil_div(weight->shape[0], job.strip);
         if (!weight->packed || weight->shape[0] % LANES)
             job.spare_bytes =
                 max(job.spare_bytes, round_up(job.strip * bytes_of(weight->dtype, job.depth), ALIGNMENT));
     }
-    job.x = as_floats(context, x);
+    job.x = as_floats(context, x), job.bias = optional_floats(context, operands, options, 1 + count);
     job.spare = temporary(context, job.spare_bytes * pool_threads(context->pool));
-    if (quantize) job.quantized = temporary(context, x->size / BLOCK * (int64_t)sizeof(ActivationBlock));
     if (context->fault.kind) return;
 
-    if (quantize) parallel_for(context->pool, x->size / BLOCK, grain_for(BLOCK), quantize_task, &job);
+    if (job.for_q8 || job.for_q4) parallel_for(context->pool, x->size / BLOCK, grain_for(BLOCK), round_activations_task, &job);
     const int64_t grain = ceil_div(TASK_PRODUCTS, max(1, min(job.rows, BAND) * job.strip * job.depth));
     parallel_for(context->pool, ceil_div(job.rows, BAND) * job.strips, grain, projection_task, &job);
 }
 
-static void linear(Context *context, const Tensor *operands, double unused) {
-    project(context, operands, 1, false);
+static void linear(Context *context, const Tensor *operands, const Options *options) {
+    project(context, operands, options, 1, false);
 }
-static void gated_linear(Context *context, const Tensor *operands, double unused) {
-    project(context, operands, 2, true);
+static void gated_linear(Context *context, const Tensor *operands, const Options *options) {
+    project(context, operands, options, 2, true);
 }
-static void qkv_projection(Context *context, const Tensor *operands, double unused) {
-    project(context, operands, 3, false);
+static void qkv_projection(Context *context, const Tensor *operands, const Options *options) {
+    project(context, operands, options, 3, false);
 }

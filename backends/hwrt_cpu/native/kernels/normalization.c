@@ -1,6 +1,7 @@
-// Softmax, LogSoftmax and RmsNorm.
+// Softmax, LogSoftmax, RmsNorm and LayerNorm.
 #include "convert.h"
 #include "exponentiate.h"
+#include "folds.h"
 
 // The input is seen as (outer, length, inner), with the axis in the middle.
 typedef struct {
@@ -15,12 +16,13 @@ static void softmax_rows_task(void *context, int64_t begin, int64_t end, int thr
     const int64_t length = job->length;
     for (int64_t row = begin; row < end; row++) {
         const float *x = job->x + row * length;
-        float *restrict out = job->out + row * length, largest;
-        const float sum = exponentiate(x, length, out, &largest), log_sum = logf(sum);
+        float *restrict out = job->out + row * length;
+        const float largest = largest_of(x, length), sum = exponentiate(x, length, largest, out);
+        const float log_sum = job->logarithm ? logf(sum) : 0, share = 1 / sum;
         if (job->logarithm)
             for (int64_t i = 0; i < length; i++) out[i] = x[i] - largest - log_sum;
         else
-            for (int64_t i = 0; i < length; i++) out[i] /= sum;
+            for (int64_t i = 0; i < length; i++) out[i] *= share;
     }
 }
 
@@ -53,9 +55,8 @@ static void softmax_columns_task(void *context, int64_t begin, int64_t end, int 
 
 static void normalize(Context *context, const Tensor *operands, int axis, bool logarithm) {
     const Tensor *x = &operands[0];
-    Softmax job = {as_floats(context, x), (float *)operands[1].data, x->shape[axis], 1, logarithm};
+    Softmax job = {as_floats(context, x), (float *)operands[1].data, x->shape[axis], extent(x, axis + 1, x->rank), logarithm};
     if (!job.x || !x->size) return;
-    for (int later = axis + 1; later < x->rank; later++) job.inner *= x->shape[later];
     const int64_t outer = x->size / job.length / job.inner;
     if (axis == x->rank - 1)
         parallel_for(context->pool, outer, grain_for(job.length), softmax_rows_task, &job);
@@ -64,11 +65,11 @@ static void normalize(Context *context, const Tensor *operands, int axis, bool l
                      softmax_columns_task, &job);
 }
 
-static void softmax(Context *context, const Tensor *operands, double axis) {
-    normalize(context, operands, (int)axis, false);
+static void softmax(Context *context, const Tensor *operands, const Options *options) {
+    normalize(context, operands, (int)options->integers[0], false);
 }
-static void log_softmax(Context *context, const Tensor *operands, double axis) {
-    normalize(context, operands, (int)axis, true);
+static void log_softmax(Context *context, const Tensor *operands, const Options *options) {
+    normalize(context, operands, (int)options->integers[0], true);
 }
 
 typedef struct {
@@ -94,9 +95,50 @@ static void rms_norm_task(void *context, int64_t begin, int64_t end, int thread)
     }
 }
 
-static void rms_norm(Context *context, const Tensor *operands, double eps) {
+static void rms_norm(Context *context, const Tensor *operands, const Options *options) {
     RmsNorm job = {as_floats(context, &operands[0]), as_floats(context, &operands[1]),
-                   (float *)operands[2].data, operands[1].size, (float)eps};
+                   (float *)operands[2].data, operands[1].size, (float)options->reals[0]};
     if (!context->fault.kind && job.width)
         parallel_for(context->pool, operands[0].size / job.width, grain_for(job.width), rms_norm_task, &job);
+}
+
+typedef struct {
+    const float *x, *weight, *bias;  // the last two may be NULL
+    float *out;
+    int64_t width;
+    float eps;
+} LayerNorm;
+
+// The mean is taken off before squaring, so a row far from zero keeps its small variance.
+static void layer_norm_task(void *context, int64_t begin, int64_t end, int thread) {
+    const LayerNorm *job = context;
+    const int64_t width = job->width;
+    const float *weight = job->weight, *bias = job->bias;
+    for (int64_t row = begin; row < end; row++) {
+        const float *x = job->x + row * width, mean = sum_of(x, width) / (float)width;
+        float *restrict out = job->out + row * width;
+        for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
+        const float scale = 1 / sqrtf(dot_of(out, out, width) / (float)width + job->eps);
+        if (bias)
+            for (int64_t i = 0; i < width; i++) out[i] = fused(out[i] * scale, weight[i], bias[i]);
+        else if (weight)
+            for (int64_t i = 0; i < width; i++) out[i] = out[i] * scale * weight[i];
+        else
+            for (int64_t i = 0; i < width; i++) out[i] *= scale;
+    }
+}
+
+// Its integer is how many of the last axes make a row.
+static void layer_norm(Context *context, const Tensor *operands, const Options *options) {
+    const Tensor *x = &operands[0];
+    LayerNorm job = {
+        as_floats(context, x),
+        optional_floats(context, operands, options, 1),
+        optional_floats(context, operands, options, 2),
+        (float *)operands[options->inputs].data,
+        extent(x, x->rank - (int)options->integers[0], x->rank),
+        (float)options->reals[0],
+    };
+    if (!context->fault.kind && job.width)
+        parallel_for(context->pool, x->size / job.width, 2 * grain_for(job.width), layer_norm_task, &job);
 }

@@ -17,7 +17,7 @@ static void angles_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-static void rope_angles(Context *context, const Tensor *operands, double unused) {
+static void rope_angles(Context *context, const Tensor *operands, const Options *options) {
     Angles job = {as_integers(context, &operands[0]), as_floats(context, &operands[1]),
                   (float *)operands[2].data, (float *)operands[3].data, operands[1].size};
     if (!context->fault.kind) parallel_for(context->pool, operands[2].size, grain_for(16), angles_task, &job);
@@ -52,7 +52,7 @@ static void rope_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-static void rope(Context *context, const Tensor *operands, double neighbours) {
+static void rope(Context *context, const Tensor *operands, const Options *options) {
     const Tensor *x = &operands[0];
     Rotation job = {
         as_floats(context, x),
@@ -61,7 +61,7 @@ static void rope(Context *context, const Tensor *operands, double neighbours) {
         (float *)operands[3].data,
         x->shape[1],
         operands[1].shape[1],
-        neighbours != 0,
+        options->integers[0] != 0,
     };
     if (!context->fault.kind) parallel_for(context->pool, x->shape[0], grain_for(job.width), rope_task, &job);
 }

@@ -1,28 +1,100 @@
 // Every kernel, as one translation unit that is compiled once for each instruction set.
 // The build names the table, as in -DTABLE=kernels_avx2.
 #include "attention.c"
-#include "elementwise.c"
+#include "casts.c"
+#include "convolution.c"
 #include "indexing.c"
+#include "layout.c"
 #include "linear.c"
 #include "matmul.c"
 #include "normalization.c"
+#include "operations.c"
+#include "paged_attention.c"
+#include "pooling.c"
+#include "reductions.c"
 #include "rotary.c"
+#include "searches.c"
 
 const NamedKernel TABLE[] = {
-    {"Add", add},
+    {"Abs", run_Abs},
+    {"Add", run_Add},
+    {"Argmax", argmax},
+    {"Argmin", argmin},
+    {"AvgPool2d", average_pool},
+    {"BitwiseAnd", run_BitwiseAnd},
+    {"BitwiseOr", run_BitwiseOr},
+    {"BitwiseXor", run_BitwiseXor},
+    {"BroadcastTo", copy_view},
+    {"Cast", cast},
+    {"Ceil", run_Ceil},
+    {"Clip", run_Clip},
+    {"Concatenate", concatenate},
+    {"Conv2d", convolve},
+    {"Cos", run_Cos},
+    {"Divide", run_Divide},
+    {"Elu", run_Elu},
     {"Embedding", embedding},
+    {"Equal", run_Equal},
+    {"Erf", run_Erf},
+    {"Exp", run_Exp},
+    {"Floor", run_Floor},
+    {"FloorDivide", run_FloorDivide},
     {"GatedLinear", gated_linear},
+    {"Gelu", run_Gelu},
+    {"Greater", run_Greater},
+    {"GreaterEqual", run_GreaterEqual},
+    {"Hardsigmoid", run_Hardsigmoid},
+    {"Hardswish", run_Hardswish},
+    {"Invert", run_Invert},
+    {"LayerNorm", layer_norm},
+    {"LeakyRelu", run_LeakyRelu},
+    {"Less", run_Less},
+    {"LessEqual", run_LessEqual},
     {"Linear", linear},
+    {"Log", run_Log},
     {"LogSoftmax", log_softmax},
+    {"LogicalAnd", run_LogicalAnd},
+    {"LogicalNot", run_LogicalNot},
+    {"LogicalOr", run_LogicalOr},
     {"MatMul", matmul},
-    {"Multiply", multiply},
+    {"Max", reduce_max},
+    {"MaxPool2d", max_pool},
+    {"Maximum", run_Maximum},
+    {"Mean", reduce_mean},
+    {"Min", reduce_min},
+    {"Minimum", run_Minimum},
+    {"Multiply", run_Multiply},
+    {"Negative", run_Negative},
+    {"NotEqual", run_NotEqual},
     {"PagedAttention", paged_attention},
+    {"Power", run_Power},
     {"QkvProjection", qkv_projection},
+    {"Quantize", quantize},
+    {"Reciprocal", run_Reciprocal},
+    {"Relu", run_Relu},
+    {"Remainder", run_Remainder},
+    {"Reshape", copy_view},
     {"RmsNorm", rms_norm},
     {"Rope", rope},
     {"RopeAngles", rope_angles},
-    {"Silu", silu},
+    {"Round", run_Round},
+    {"Rsqrt", run_Rsqrt},
+    {"ScaledDotProductAttention", dense_attention},
+    {"Sigmoid", run_Sigmoid},
+    {"Sign", run_Sign},
+    {"Silu", run_Silu},
+    {"Sin", run_Sin},
+    {"Slice", copy_view},
     {"Softmax", softmax},
+    {"Softplus", run_Softplus},
+    {"Sqrt", run_Sqrt},
+    {"Square", run_Square},
     {"StoreKv", store_kv},
+    {"Subtract", run_Subtract},
+    {"Sum", reduce_sum},
+    {"Take", take},
+    {"Tanh", run_Tanh},
+    {"Transpose", copy_view},
+    {"Where", run_Where},
     {NULL, NULL},
 };

@@ -4,7 +4,7 @@
 // and multiplied as 16-bit ones. A quad of activations is stored in the order 0, 2, 1, 3 to match.
 #pragma once
 
-#include <immintrin.h>
+#include "x86.h"
 
 enum { PANELS_AT_ONCE = 1 };
 
@@ -20,9 +20,6 @@ typedef struct {
 typedef int16_t Activation;
 
 #define BOTH(operation, a, b) {operation(a.low, b.low), operation(a.high, b.high)}
-
-INLINE __m128i load_128(const void *from) { return _mm_loadu_si128((const __m128i *)from); }
-INLINE __m256i load_256(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
 
 INLINE __m256 widen_bf16(const uint16_t *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
@@ -46,12 +43,34 @@ INLINE void vf_store_f16(uint16_t *to, vf x) {
     _mm_storeu_si128((__m128i *)(to + 8), _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE __m256 load_few(const float *from, int count, float fill) {
+    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    return _mm256_blendv_ps(_mm256_set1_ps(fill), _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask));
+}
+
+INLINE vf vf_load_few(const float *from, int count, float fill) {
+    if (count <= 8) return (vf){load_few(from, count, fill), _mm256_set1_ps(fill)};
+    return (vf){_mm256_loadu_ps(from), load_few(from + 8, count - 8, fill)};
+}
+
+// In pieces, since a masked store is slow on AMD's processors.
+INLINE void vf_store_few(float *to, int count, vf x) {
+    if (count & 8) _mm256_storeu_ps(to, x.low), to += 8, x.low = x.high;
+    __m128 rest = _mm256_castps256_ps128(x.low);
+    if (count & 4) _mm_storeu_ps(to, rest), to += 4, rest = _mm256_extractf128_ps(x.low, 1);
+    if (count & 2) _mm_storel_pi((__m64 *)to, rest), to += 2, rest = _mm_movehl_ps(rest, rest);
+    if (count & 1) _mm_store_ss(to, rest);
+}
+
+INLINE __m256 max_or_nan(__m256 a, __m256 b) { return _mm256_or_ps(_mm256_max_ps(a, b), _mm256_cmp_ps(a, a, _CMP_UNORD_Q)); }
+
 INLINE vf vf_add(vf a, vf b) { return (vf)BOTH(_mm256_add_ps, a, b); }
 INLINE vf vf_sub(vf a, vf b) { return (vf)BOTH(_mm256_sub_ps, a, b); }
 INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }
 INLINE vf vf_div(vf a, vf b) { return (vf)BOTH(_mm256_div_ps, a, b); }
 INLINE vf vf_max(vf a, vf b) { return (vf)BOTH(_mm256_max_ps, a, b); }
 INLINE vf vf_min(vf a, vf b) { return (vf)BOTH(_mm256_min_ps, a, b); }
+INLINE vf vf_max_or_nan(vf a, vf b) { return (vf)BOTH(max_or_nan, a, b); }
 INLINE vf vf_fma(vf a, vf b, vf c) {
     return (vf){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }
@@ -71,10 +90,17 @@ INLINE float vf_largest(vf x) {
     return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
 
+INLINE __m256i to_words(vf x) {
+    return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high)), 0xD8);
+}
+
 INLINE void vf_store_activations(Activation *to, vf x) {
-    const __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high));
-    const __m256i ordered = _mm256_permute4x64_epi64(packed, 0xD8);
-    _mm256_storeu_si256((__m256i *)to, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(ordered, 0xD8), 0xD8));
+    _mm256_storeu_si256((__m256i *)to, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(to_words(x), 0xD8), 0xD8));
+}
+
+INLINE void vf_store_bytes(int8_t *to, vf x) {
+    const __m256i words = to_words(x);
+    _mm_storeu_si128((__m128i *)to, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
 INLINE vi vi_splat(int32_t x) { return (vi){_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
@@ -87,9 +113,7 @@ INLINE vq vq_load(const uint8_t *from) {
 }
 
 INLINE vi add_pairs(vi sum, vi weights, const Activation *pair) {
-    int32_t both;
-    memcpy(&both, pair, sizeof both);
-    const vi a = vi_splat(both), products = BOTH(_mm256_madd_epi16, weights, a);
+    const vi a = vi_splat(four_bytes(pair)), products = BOTH(_mm256_madd_epi16, weights, a);
     sum = (vi)BOTH(_mm256_add_epi32, sum, products);
     __asm__("" : "+x"(sum.low), "+x"(sum.high));  // Else the compiler reorders the sums, and spills them.
     return sum;
@@ -97,4 +121,24 @@ INLINE vi add_pairs(vi sum, vi weights, const Activation *pair) {
 
 INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return add_pairs(add_pairs(sum, w.even, a), w.odd, a + 2);
+}
+
+// A block's sum fits two 16-bit halves, as each takes 16 products of at most 15 × 127.
+INLINE vi add_nibbles(vi sum, vi bytes, const int8_t *quad) {
+    const vi mask = vi_splat(0x0F0F0F0F), nibbles = BOTH(_mm256_and_si256, bytes, mask);
+    const vi a = vi_splat(four_bytes(quad)), products = BOTH(_mm256_maddubs_epi16, nibbles, a);
+    sum = (vi)BOTH(_mm256_add_epi16, sum, products);
+    __asm__("" : "+x"(sum.low), "+x"(sum.high));
+    return sum;
+}
+
+INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
+    const vi w = {load_256(bytes), load_256(bytes + 32)};
+    const vi shifted = {_mm256_srli_epi16(w.low, 4), _mm256_srli_epi16(w.high, 4)};
+    return add_nibbles(add_nibbles(sum, w, a), shifted, a + BLOCK / 2);
+}
+
+INLINE vi vi_widen(vi narrow, int32_t plus) {
+    const vi ones = vi_splat(0x00010001), wide = BOTH(_mm256_madd_epi16, narrow, ones), more = vi_splat(plus);
+    return (vi)BOTH(_mm256_add_epi32, wide, more);
 }

@@ -1,14 +1,12 @@
 // The primitives on AVX-512 (F and BW). Without VNNI, bytes are multiplied as avx2.h describes.
 #pragma once
 
-#include <immintrin.h>
+#include "x86.h"
 
 enum { PANELS_AT_ONCE = 2 };
 
 typedef __m512 vf;
 typedef __m512i vi;
-
-INLINE __m256i load_256(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
 
 INLINE vf vf_splat(float x) { return _mm512_set1_ps(x); }
 INLINE vf vf_load(const float *from) { return _mm512_loadu_ps(from); }
@@ -21,12 +19,17 @@ INLINE void vf_store_f16(uint16_t *to, vf x) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+INLINE __mmask16 first_lanes(int count) { return (__mmask16)((1u << count) - 1); }
+INLINE vf vf_load_few(const float *from, int count, float fill) { return _mm512_mask_loadu_ps(vf_splat(fill), first_lanes(count), from); }
+INLINE void vf_store_few(float *to, int count, vf x) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+
 INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
 INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
 INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
 INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf vf_max_or_nan(vf a, vf b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE float vf_sum(vf x) { return _mm512_reduce_add_ps(x); }
 INLINE float vf_largest(vf x) { return _mm512_reduce_max_ps(x); }
@@ -39,10 +42,10 @@ INLINE vf vf_power_of_two(vf rounded) {
 INLINE vi vi_splat(int32_t x) { return _mm512_set1_epi32(x); }
 INLINE vf vi_to_floats(vi x) { return _mm512_cvtepi32_ps(x); }
 
-INLINE vi splat_four_bytes(const void *from) {
-    int32_t bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return vi_splat(bytes);
+INLINE vi splat_four_bytes(const void *from) { return vi_splat(four_bytes(from)); }
+
+INLINE void vf_store_bytes(int8_t *to, vf x) {
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
 }
 
 #ifdef __AVX512VNNI__
@@ -50,13 +53,14 @@ INLINE vi splat_four_bytes(const void *from) {
 typedef __m512i vq;
 typedef int8_t Activation;
 
-INLINE void vf_store_activations(Activation *to, vf x) {
-    _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
-}
+INLINE void vf_store_activations(Activation *to, vf x) { vf_store_bytes(to, x); }
 INLINE vq vq_load(const uint8_t *from) { return _mm512_loadu_si512(from); }
 INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return _mm512_dpbusd_epi32(sum, w, splat_four_bytes(a));
 }
+
+INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) { return vi_dot(sum, nibbles, quad); }
+INLINE vi vi_widen(vi narrow, int32_t plus) { return _mm512_add_epi32(narrow, vi_splat(plus)); }
 
 #else
 
@@ -82,4 +86,20 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return sum;
 }
 
+INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) {
+    sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, splat_four_bytes(quad)));
+    __asm__("" : "+v"(sum));
+    return sum;
+}
+
+INLINE vi vi_widen(vi narrow, int32_t plus) {
+    return _mm512_add_epi32(_mm512_madd_epi16(narrow, _mm512_set1_epi16(1)), vi_splat(plus));
+}
+
 #endif
+
+INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
+    const vi w = _mm512_loadu_si512(bytes), mask = vi_splat(0x0F0F0F0F);
+    sum = add_nibbles(sum, _mm512_and_si512(w, mask), a);
+    return add_nibbles(sum, _mm512_and_si512(_mm512_srli_epi16(w, 4), mask), a + BLOCK / 2);
+}

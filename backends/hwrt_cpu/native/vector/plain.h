@@ -20,17 +20,6 @@ typedef int8_t Activation;  // their order within a quad is up to the instructio
     for (int i = 0; i < LANES; i++) r.lane[i] = (value); \
     return r
 
-INLINE uint32_t bits_of(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, 4);
-    return bits;
-}
-INLINE float float_of(uint32_t bits) {
-    float x;
-    memcpy(&x, &bits, 4);
-    return x;
-}
-
 INLINE float from_half(uint16_t half) {
     const uint32_t rest = (uint32_t)(half & 0x7FFF) << 13;
     const uint32_t magnitude = rest >= 0x0F800000 ? rest | 0x7F800000 : bits_of(float_of(rest) * 0x1p112f);
@@ -53,15 +42,27 @@ INLINE void vf_store_f16(uint16_t *to, vf x) {
     for (int i = 0; i < LANES; i++) to[i] = to_half(x.lane[i]);
 }
 
+// For fewer than all lanes.
+INLINE vf vf_load_few(const float *from, int count, float fill) { EACH_LANE(vf, i < count ? from[i] : fill); }
+INLINE void vf_store_few(float *to, int count, vf x) {
+    for (int i = 0; i < count; i++) to[i] = x.lane[i];
+}
+
+// One lane of `vf_fma`, which rounds once or twice as the instruction set likes.
+INLINE float fused(float a, float b, float c) { return a * b + c; }
+
 INLINE vf vf_add(vf a, vf b) { EACH_LANE(vf, a.lane[i] + b.lane[i]); }
 INLINE vf vf_sub(vf a, vf b) { EACH_LANE(vf, a.lane[i] - b.lane[i]); }
 INLINE vf vf_mul(vf a, vf b) { EACH_LANE(vf, a.lane[i] * b.lane[i]); }
 INLINE vf vf_div(vf a, vf b) { EACH_LANE(vf, a.lane[i] / b.lane[i]); }
-INLINE vf vf_fma(vf a, vf b, vf c) { EACH_LANE(vf, a.lane[i] * b.lane[i] + c.lane[i]); }
+INLINE vf vf_fma(vf a, vf b, vf c) { EACH_LANE(vf, fused(a.lane[i], b.lane[i], c.lane[i])); }
 
 // Both give `b` if either is NaN.
 INLINE vf vf_max(vf a, vf b) { EACH_LANE(vf, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
+
+// NaN if either is.
+INLINE vf vf_max_or_nan(vf a, vf b) { EACH_LANE(vf, a.lane[i] > b.lane[i] || isnan(a.lane[i]) ? a.lane[i] : b.lane[i]); }
 
 // 2^n, given n + ROUNDER.
 INLINE vf vf_power_of_two(vf rounded) { EACH_LANE(vf, float_of((bits_of(rounded.lane[i]) + 127) << 23)); }
@@ -83,6 +84,9 @@ INLINE void vf_store_activations(Activation *to, vf x) {
     for (int i = 0; i < LANES; i++) to[i] = (Activation)x.lane[i];
 }
 
+// The same, as bytes in order.
+INLINE void vf_store_bytes(int8_t *to, vf x) { vf_store_activations(to, x); }
+
 INLINE vi vi_splat(int32_t x) { EACH_LANE(vi, x); }
 INLINE vf vi_to_floats(vi x) { EACH_LANE(vf, (float)x.lane[i]); }
 INLINE vq vq_load(const uint8_t *from) { return (vq){from}; }
@@ -92,4 +96,22 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     const uint8_t *b = w.bytes;
     EACH_LANE(
         vi, sum.lane[i] + b[4 * i] * a[0] + b[4 * i + 1] * a[1] + b[4 * i + 2] * a[2] + b[4 * i + 3] * a[3]);
+}
+
+// Adds to each lane the dot product of the low halves of its four bytes with the quad at `a`, and that of
+// their high halves with the quad 16 further on. The sum may be kept narrow: it starts at zero, takes one
+// block, and then goes through `vi_widen`.
+INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
+    for (int i = 0; i < LANES; i++)
+        for (int k = 0; k < QUAD; k++)
+            sum.lane[i] += (bytes[QUAD * i + k] & 15) * a[k] + (bytes[QUAD * i + k] >> 4) * a[BLOCK / 2 + k];
+    return sum;
+}
+
+INLINE vi vi_widen(vi narrow, int32_t plus) { EACH_LANE(vi, narrow.lane[i] + plus); }
+
+// Strides are in floats.
+INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
+    for (int row = 0; row < 8; row++)
+        for (int column = 0; column < 8; column++) to[column * to_stride + row] = from[row * from_stride + column];
 }

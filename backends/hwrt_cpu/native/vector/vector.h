@@ -24,6 +24,18 @@ enum { STREAMS = 4 };
 // Adding this to a float below 2^22 rounds it to an integer, which then stands in the low bits.
 #define ROUNDER 12582912.0f
 
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
 #if defined(HWRT_PLAIN)
 #include "plain.h"
 #elif defined(__AVX512BW__)
@@ -34,20 +46,14 @@ enum { STREAMS = 4 };
 
 // Loads the first `count` lanes, and gives the others `fill`. It touches no memory beyond them.
 INLINE vf vf_load_part(const float *from, int64_t count, float fill) {
-    if (count >= LANES) return vf_load(from);
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
-    return vf_load(lanes);
+    return count >= LANES ? vf_load(from) : vf_load_few(from, (int)count, fill);
 }
 
 INLINE void vf_store_part(float *to, int64_t count, vf x) {
-    if (count >= LANES) {
+    if (count >= LANES)
         vf_store(to, x);
-        return;
-    }
-    float lanes[LANES];
-    vf_store(lanes, x);
-    for (int i = 0; i < count; i++) to[i] = lanes[i];
+    else
+        vf_store_few(to, (int)count, x);
 }
 
 INLINE vf vf_load_as(DType dtype, const char *from) {

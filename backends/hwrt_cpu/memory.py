@@ -1,0 +1,105 @@
+"""Host memory that is used again once nothing refers to it.
+
+The first write to each page of a new mapping is a fault, which takes longer than most kernels do.
+"""
+
+import contextlib
+import mmap
+import weakref
+
+import numpy as np
+
+from hwrt.hardware import host_zeros
+from hwrt.values.dtypes import Array, uint8
+from hwrt.values.spec import Spec
+
+SMALLEST_POOLED = 1 << 17
+"""Below this, the C library's allocator reuses memory itself."""
+
+
+class MemoryPool:
+    """Lends out mappings, and keeps up to `limit` bytes of those that come back.
+
+    A loan is an array of the mapping's bytes. NumPy makes it the `base` of every array and view over it, so
+    it ends only with the last of them. That can be on any thread, and inside any other call, where a lock
+    could be held already. So each change to the idle list is one atomic step.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: list[mmap.mmap] = []
+        """Oldest first. Their pages are committed, so clearing one takes no more memory."""
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(map(len, self._idle.copy()))
+
+    def empty(self, spec: Spec) -> Array:
+        """An array that the caller is about to fill."""
+        if spec.nbytes < SMALLEST_POOLED:
+            return np.empty(spec.storage_shape, spec.dtype.storage)
+        array = _lend(self._reuse(spec.nbytes) or _map(spec.nbytes), spec)
+        self.keep(array)
+        return array
+
+    def zeros(self, spec: Spec) -> Array:
+        """New memory is committed as it is written, and comes back to the pool only after `keep`."""
+        if spec.nbytes < SMALLEST_POOLED:
+            return host_zeros(spec)
+        if mapping := self._reuse(spec.nbytes):
+            np.frombuffer(mapping, np.uint8, spec.nbytes).fill(0)
+        return _lend(mapping or _map(spec.nbytes), spec)
+
+    def keep(self, array: Array) -> None:
+        """Take an array's memory back when it is dropped. Call this at most once, when all is written."""
+        if mapping := _mapping_of(array):
+            weakref.finalize(array.base, self._take_back, mapping).atexit = False
+
+    def trim(self) -> None:
+        self._idle.clear()
+
+    def close(self) -> None:
+        """What is still lent stays valid, and goes back to the system."""
+        self._limit = 0
+        self.trim()
+
+    def _reuse(self, size: int) -> mmap.mmap | None:
+        for mapping in self._idle[::-1]:  # The newest may still be in the processor's cache.
+            if size <= len(mapping) <= size + size // 4:
+                with contextlib.suppress(ValueError):  # It has just been dropped.
+                    self._idle.remove(mapping)
+                    return mapping
+        return None
+
+    def _take_back(self, mapping: mmap.mmap) -> None:
+        if len(mapping) <= self._limit:
+            self._idle.append(mapping)
+            while self.idle_bytes > self._limit:
+                del self._idle[:1]
+
+
+def advise(array: Array, advice: str) -> None:
+    """Pass a hint about a pool's array on to the kernel, where it knows that hint."""
+    if mapping := _mapping_of(array):
+        _advise(mapping, advice)
+
+
+def _advise(mapping: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(getattr(mmap, advice))
+
+
+def _map(size: int) -> mmap.mmap:
+    mapping = host_zeros(Spec([size], uint8)).base
+    assert isinstance(mapping, mmap.mmap)
+    _advise(mapping, "MADV_HUGEPAGE")
+    return mapping
+
+
+def _lend(mapping: mmap.mmap, spec: Spec) -> Array:
+    return np.ndarray(spec.storage_shape, spec.dtype.storage, np.ndarray(len(mapping), np.uint8, mapping))
+
+
+def _mapping_of(array: Array) -> mmap.mmap | None:
+    mapping = getattr(array.base, "base", None)
+    return mapping if isinstance(mapping, mmap.mmap) else None

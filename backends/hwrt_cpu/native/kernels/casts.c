@@ -1,0 +1,41 @@
+// Cast and Quantize.
+#include "convert.h"
+
+static void cast(Context *context, const Tensor *operands, const Options *options) {
+    convert(context, &operands[0], operands[1].dtype, operands[1].data);
+}
+
+// Rounds as GGUF does, to the bit, and returns the scale. That is NaN if the format cannot hold a value.
+static float encode_block(const float *x, int8_t *restrict values) {
+    int32_t largest = 0;  // The bits of sizes are in the order of the sizes, with NaN last.
+    for (int k = 0; k < BLOCK; k++) {
+        const int32_t size = (int32_t)bits_of(fabsf(x[k]));
+        largest = size > largest ? size : largest;
+    }
+    if (largest > (int32_t)bits_of(127 * 65504.0f)) {
+        memset(values, 0, BLOCK);
+        return NAN;
+    }
+    const float scale = float_of((uint32_t)largest) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
+    for (int k = 0; k < BLOCK; k++) values[k] = (int8_t)(int32_t)(x[k] * inverse + copysignf(0.49999997f, x[k]));
+    return scale;
+}
+
+static void quantize_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Tensor *operands = context;
+    for (int64_t first = begin; first < end; first += LANES) {
+        Chunk buffer;
+        const int64_t count = min(LANES, end - first);
+        const float *x = values_at(F32, &operands[0], first * BLOCK, count * BLOCK, &buffer);
+        Q8Block *out = (Q8Block *)operands[1].data + first;
+        float scales[LANES] = {0};
+        uint16_t halves[LANES];
+        for (int64_t i = 0; i < count; i++) scales[i] = encode_block(x + i * BLOCK, out[i].values);
+        vf_store_f16(halves, vf_load(scales));
+        for (int64_t i = 0; i < count; i++) out[i].scale = halves[i];
+    }
+}
+
+static void quantize(Context *context, const Tensor *operands, const Options *options) {
+    parallel_for(context->pool, operands[0].size / BLOCK, grain_for(BLOCK), quantize_task, (void *)operands);
+}
