@@ -1,6 +1,7 @@
 """Tensors in host memory, plain or packed into the panels of `native/panels.h`."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from hwrt_cpu.library import DTYPES, LANES
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class Stored:
+    """A tensor that outlasts a run."""
+
     array: Array
     """The memory, in its spec's storage shape even when packed. Its address never changes."""
     packed: bool = False
@@ -50,6 +53,10 @@ class Buffer:
         library.load().hwrt_repack(
             rows.ctypes.data, dtype, len(rows) // LANES, columns, pack, spare.ctypes.data
         )
+
+
+Buffer: TypeAlias = Stored | Array
+"""What only passes through a run stays a bare array, which costs no time to wrap."""
 
 
 def _bytes(array: Array) -> Array:

@@ -1,8 +1,9 @@
 """The driver of `cpu`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
 from hwrt.graph import Graph, Node, Value
@@ -19,7 +20,7 @@ from hwrt.values.dtypes import Array
 from hwrt.values.settings import AnyCase
 from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
-from hwrt_cpu.buffers import Buffer
+from hwrt_cpu.buffers import Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
 from hwrt_cpu.memory import MemoryPool
 
@@ -36,7 +37,7 @@ class CpuOptions(Section):
     """The widest vector path to use."""
 
 
-class CpuDriver(Driver[Buffer]):
+class CpuDriver(Driver[Any]):
     options = CpuOptions
     operations = tuple(brick.__name__ for brick in lowering.LOWERINGS)
 
@@ -74,25 +75,22 @@ class CpuDriver(Driver[Buffer]):
     def supports(self, node: Node) -> str | None:
         return lowering.refusal(node)
 
-    def allocate(self, spec: Spec) -> Buffer:
-        return Buffer(self._memory.zeros(spec), is_lazy=True)
+    def allocate(self, spec: Spec) -> Stored:
+        return Stored(self._memory.zeros(spec), is_lazy=True)
 
-    def write(self, buffer: Buffer, array: Array, at: int) -> None:
+    def write(self, buffer: Stored, array: Array, at: int) -> None:
         buffer.write(array, at)
         if buffer.is_lazy and array.size == buffer.array.size:
             buffer.is_lazy = False
             self._memory.keep(buffer.array)
 
-    def read(self, buffer: Buffer) -> Array:
-        array = self._memory.empty(buffer.spec)
+    def read(self, buffer: Stored) -> Array:
+        array = self._memory.maker(buffer.spec)()
         buffer.read_into(array)
         return array
 
-    def borrow(self, array: Array) -> Buffer:
-        return Buffer(array)
-
-    def take(self, buffer: Buffer) -> Array:
-        return buffer.array
+    # A run takes and gives arrays as they are. This returns its argument sooner than Python code could.
+    borrow = take = staticmethod(np.asarray)
 
     def pooled_bytes(self) -> int:
         return self._memory.idle_bytes
@@ -103,5 +101,5 @@ class CpuDriver(Driver[Buffer]):
     def runs_inline(self, graph: Graph) -> bool:
         return True
 
-    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> CpuExecutable:
+    def link(self, graph: Graph, constants: Mapping[Value, Stored]) -> CpuExecutable:
         return CpuExecutable(self._machine, graph, constants)

@@ -13,8 +13,8 @@ from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
-from hwrt_cpu.buffers import Buffer
-from hwrt_cpu.library import DTYPES, MAX_RANK, address_of
+from hwrt_cpu.buffers import Buffer, Stored
+from hwrt_cpu.library import DTYPES, MAX_RANK
 from hwrt_cpu.lowering import LOWERINGS
 from hwrt_cpu.memory import MemoryPool, advise
 
@@ -35,14 +35,14 @@ class Machine:
 class CpuExecutable(Executable[Buffer]):
     """Its slots are the inputs, the outputs, the constants, and last the arena of intermediate values."""
 
-    def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Buffer]) -> None:
+    def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Stored]) -> None:
         self._machine, self._graph = machine, graph
         plan = plan_memory(graph)
         self.held_bytes = plan.size
-        arena = Buffer(machine.memory.zeros(Spec([plan.size], uint8)))
+        arena = Stored(machine.memory.zeros(Spec([plan.size], uint8)))
         self._held = [*(constants[value] for value in graph.constants), arena]
         self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
-        self._outputs = [value.spec for value in graph.outputs]
+        self._makers = [machine.memory.maker(value.spec) for value in graph.outputs]
 
         own_slots = (*graph.inputs, *graph.outputs, *graph.constants)
         places = {value: (slot, 0) for slot, value in enumerate(own_slots)}
@@ -57,54 +57,57 @@ class CpuExecutable(Executable[Buffer]):
         for value in graph.written.intersection(constants):
             advise(constants[value].array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
 
-        self._slots = (ctypes.c_int64 * (2 * len(own_slots) + 2))()
-        """For each slot its address, then whether it is packed."""
+        self._slots = memoryview(bytearray(16 * (len(own_slots) + 1))).cast("q")
+        """For each slot its array's id, then whether it is packed."""
         self._rows = (ctypes.c_int64 * len(self._axes))()
         self._packings = -1
         self._call = library.Run(
             machine.context,
             machine.kernels,
-            address_of(self._steps),
+            self._steps.ctypes.data,
             len(self._steps),
-            ctypes.addressof(self._slots),
+            np.asarray(self._slots).ctypes.data,
+            library.ADDRESS_FIELD,
             ctypes.addressof(self._rows),
         )
         self._replay = partial(library.load().hwrt_run, ctypes.byref(self._call))
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         """Tiny bricks run on the event loop's thread, where each line here costs as much as their kernel."""
-        machine, slots, at, specs = self._machine, self._slots, 0, self._outputs
-        if self._packings != machine.packings:
+        slots, at, makers = self._slots, 0, self._makers
+        if self._packings != self._machine.packings:
             self._place_held()
         if self._axes:
             self._rows[:] = [rows[axis] for axis in self._axes]
-            specs = [spec.live(rows) for spec in specs]
+            makers = [self._machine.memory.maker(value.spec.live(rows)) for value in self._graph.outputs]
         for buffer in inputs:
-            slots[at], slots[at + 1] = address_of(buffer.array), buffer.packed
+            if type(buffer) is Stored:
+                slots[at], slots[at + 1] = id(buffer.array), buffer.packed
+            else:
+                slots[at], slots[at + 1] = id(buffer), 0
             at += 2
         outputs = []
-        for spec in specs:
-            array = machine.memory.empty(spec)
-            outputs.append(Buffer(array))
-            slots[at] = address_of(array)
+        for make in makers:
+            outputs.append(array := make())
+            slots[at] = id(array)
             at += 2
         if self._replay():
             raise self._error()
-        return outputs
+        return list(map(Stored, outputs)) if keep else outputs
 
     def run_timed(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Buffer], Array]:
         ends = np.empty(len(self._steps) + 1, np.int64)
-        self._call.ends = address_of(ends)
+        self._call.ends = ends.ctypes.data
         try:
             return self.run(inputs, rows, keep), (ends[1:] - ends[:-1]) / 1000
         finally:
             self._call.ends = None
 
     def _place_held(self) -> None:
-        fields = [each for buffer in self._held for each in (address_of(buffer.array), buffer.packed)]
-        self._slots[-len(fields) :] = fields
+        fields = [each for buffer in self._held for each in (id(buffer.array), buffer.packed)]
+        np.asarray(self._slots)[-len(fields) :] = fields
         self._packings = self._machine.packings
 
     def _error(self) -> Exception:

@@ -9,8 +9,8 @@ from hwrt import bricks
 from hwrt.graph.tracing import trace
 from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array
+from hwrt.values.spec import Spec
 from hwrt_cpu import library
-from hwrt_cpu.buffers import Buffer
 from hwrt_cpu.executable import CpuExecutable, Machine
 
 logger = logging.getLogger("hwrt.cpu")
@@ -60,6 +60,5 @@ def probe(machine: Machine) -> list[Array]:
             bricks.PagedAttention()(x, *cache),
         )
 
-    buffers = [Buffer(array) for array in arrays]
-    graph = trace(program, [buffer.spec for buffer in buffers]).graph
-    return [output.array for output in CpuExecutable(machine, graph, {}).run(buffers, {}, False)]
+    graph = trace(program, list(map(Spec.of, arrays))).graph
+    return list(map(np.asarray, CpuExecutable(machine, graph, {}).run(arrays, {}, False)))

@@ -8,13 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
-from hwrt.values.dtypes import Array
 from hwrt.values.errors import DeviceUnavailableError
 
 MAX_RANK = MAX_OPERANDS = 8
 MAX_INTEGERS, MAX_REALS = 12, 2
 LANES = 16
-DTYPES = ("float32", "float16", "bfloat16", "q8_0", "q4_0", "int64", "int32", "uint32", "int8", "uint8", "bool")
+DTYPES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "q8_0",
+    "q4_0",
+    "int64",
+    "int32",
+    "uint32",
+    "int8",
+    "uint8",
+    "bool",
+)
 
 OPERAND = np.dtype(
     [
@@ -37,7 +48,9 @@ STEP = np.dtype(
     ]
 )
 
-_HEADER_BYTES, _integer_at = object.__basicsize__, c_int64.from_address
+ADDRESS_FIELD = object.__basicsize__
+"""Where NumPy's ABI keeps an array's address: right after the object's header. The library reads it there,
+since asking for it from Python takes longer than a small kernel."""
 
 INDEX_OUT_OF_RANGE = 1
 
@@ -53,6 +66,7 @@ class Run(ctypes.Structure):
         ("steps", c_void_p),
         ("count", c_int64),
         ("slots", c_void_p),
+        ("address_field", c_int64),
         ("rows", c_void_p),
         ("ends", c_void_p),
         ("fault", Fault),
@@ -67,11 +81,6 @@ _SIGNATURES = {
     "hwrt_run": (c_int, [c_void_p]),
     "hwrt_repack": (None, [c_void_p, c_int, c_int64, c_int64, c_int, c_void_p]),
 }
-
-
-def address_of(array: Array) -> int:
-    """`array.ctypes.data`, in a tenth of the time. NumPy's ABI puts it right after the object's header."""
-    return _integer_at(id(array) + _HEADER_BYTES).value
 
 
 def find() -> Path:
@@ -90,7 +99,8 @@ def load() -> ctypes.CDLL:
     """The library. ctypes releases the GIL for each call into it."""
     if sys.maxsize < 2**32 or sys.implementation.name != "cpython":
         raise DeviceUnavailableError("it needs a 64-bit CPython")
-    if address_of(array := np.empty(1)) != array.ctypes.data:
+    array = np.empty(1)
+    if c_void_p.from_address(id(array) + ADDRESS_FIELD).value != array.ctypes.data:
         raise DeviceUnavailableError(f"it does not know how NumPy {np.__version__} lays out its arrays")
     try:
         library = ctypes.CDLL(str(find()))

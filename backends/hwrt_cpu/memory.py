@@ -6,6 +6,8 @@ The first write to each page of a new mapping is a fault, which takes longer tha
 import contextlib
 import mmap
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -13,8 +15,10 @@ from hwrt.hardware import host_zeros
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.spec import Spec
 
-SMALLEST_POOLED = 1 << 17
-"""Below this, the C library's allocator reuses memory itself."""
+SMALLEST_MAPPED = 1 << 16
+"""From this size on, a tensor has a mapping of its own."""
+SMALLEST_OUTPUT = 1 << 19
+"""Below this, the C library's allocator reuses an output's memory, and in less time."""
 
 
 class MemoryPool:
@@ -34,17 +38,15 @@ class MemoryPool:
     def idle_bytes(self) -> int:
         return sum(map(len, self._idle.copy()))
 
-    def empty(self, spec: Spec) -> Array:
-        """An array that the caller is about to fill."""
-        if spec.nbytes < SMALLEST_POOLED:
-            return np.empty(spec.storage_shape, spec.dtype.storage)
-        array = _lend(self._reuse(spec.nbytes) or _map(spec.nbytes), spec)
-        self.keep(array)
-        return array
+    def maker(self, spec: Spec) -> Callable[[], Array]:
+        """The quickest way to make arrays of `spec` that the caller fills."""
+        if spec.nbytes < SMALLEST_OUTPUT:
+            return partial(np.empty, spec.storage_shape, spec.dtype.storage)
+        return partial(self._empty, spec)
 
     def zeros(self, spec: Spec) -> Array:
         """New memory is committed as it is written, and comes back to the pool only after `keep`."""
-        if spec.nbytes < SMALLEST_POOLED:
+        if spec.nbytes < SMALLEST_MAPPED:
             return host_zeros(spec)
         if mapping := self._reuse(spec.nbytes):
             np.frombuffer(mapping, np.uint8, spec.nbytes).fill(0)
@@ -62,6 +64,11 @@ class MemoryPool:
         """What is still lent stays valid, and goes back to the system."""
         self._limit = 0
         self.trim()
+
+    def _empty(self, spec: Spec) -> Array:
+        array = _lend(self._reuse(spec.nbytes) or _map(spec.nbytes), spec)
+        self.keep(array)
+        return array
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         for mapping in self._idle[::-1]:  # The newest may still be in the processor's cache.

@@ -13,7 +13,7 @@ PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode()
 
 
 class Blocking:
-    """A runtime behind plain calls, as Hypothesis needs. Work goes to one device."""
+    """A runtime behind plain calls, so that many tests can share it. Work goes to one device."""
 
     def __init__(self, portal, rt, device):
         self.portal, self.rt, self.device = portal, rt, device
@@ -51,6 +51,13 @@ def opened(device, **options):
 def device(request):
     name = request.param
     with opened("cpu", isa=name, threads=3) if name in PATHS else opened(name) as blocking:
+        yield blocking
+
+
+@pytest.fixture(scope="module", params=PATHS)
+def path(request):
+    """One vector path of `cpu`."""
+    with opened("cpu", isa=request.param, threads=3) as blocking:
         yield blocking
 
 

@@ -35,6 +35,8 @@ def test_the_kernels_are_clean_under_asan_and_ubsan(tmp_path):
     tests = [
         "backends/test_kernels.py",
         "backends/test_cpu_bits.py",
+        "backends/test_cpu_functions.py",
+        "backends/test_cpu_shapes.py",
         "runtime/test_ragged.py",
         "llm/test_tiny_models.py",
     ]

@@ -71,10 +71,11 @@ def test_infinities_and_nan_go_where_the_reference_puts_them(device, brick):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_bad_activation_spoils_its_own_row_of_a_q8_product_only(device, bad):
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
+def test_a_bad_activation_spoils_its_own_row_of_a_quantized_product_only(device, bad, dtype):
     x = noise(3, 64)
     x[1, 40] = bad
-    output = device.run(bricks.Linear(), x, hwrt.convert(noise(20, 64), "q8_0"))
+    output = device.run(bricks.Linear(), x, hwrt.convert(noise(20, 64), dtype))
     assert np.isfinite(output).all(axis=1).tolist() == [True, False, True]
     assert not np.isfinite(output[1]).any()
 
@@ -112,7 +113,7 @@ def test_attention_ignores_what_earlier_users_left_in_a_page(device):
     np.testing.assert_array_equal(device.run(bricks.PagedAttention(), *inputs), clean)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0", "q4_0"])
 def test_a_weight_keeps_its_values_whatever_layout_the_device_gives_it(device, dtype):
     weight, x = hwrt.convert(noise(53, 288), dtype), noise(2, 288)
     tensor = device.put(weight)

@@ -78,11 +78,12 @@ EXPORT void hwrt_close(Context *context) {
     free(context);
 }
 
-static Tensor resolve(const Operand *operand, const Slot *slots, const int64_t *rows) {
-    const Slot *slot = &slots[operand->slot];
-    Tensor tensor = {slot->data + operand->offset, operand->dtype, slot->packed, operand->rank, .size = 1};
+static Tensor resolve(const Run *run, const Operand *operand) {
+    const Slot *slot = &run->slots[operand->slot];
+    char *data = *(char *const *)(slot->array + run->address_field);
+    Tensor tensor = {data + operand->offset, operand->dtype, slot->packed, operand->rank, .size = 1};
     memcpy(tensor.shape, operand->shape, sizeof tensor.shape);
-    if (operand->axis >= 0) tensor.shape[0] = max(0, min(rows[operand->axis], tensor.shape[0]));
+    if (operand->axis >= 0) tensor.shape[0] = max(0, min(run->rows[operand->axis], tensor.shape[0]));
     for (int axis = 0; axis < tensor.rank; axis++) tensor.size *= tensor.shape[axis];
     return tensor;
 }
@@ -95,7 +96,7 @@ EXPORT int hwrt_run(Run *run) {
     for (int64_t index = 0; index < run->count && !context->fault.kind; index++) {
         const Step *step = &run->steps[index];
         Tensor operands[MAX_OPERANDS];
-        for (int i = 0; i < step->count; i++) operands[i] = resolve(&step->operands[i], run->slots, run->rows);
+        for (int i = 0; i < step->count; i++) operands[i] = resolve(run, &step->operands[i]);
         context->temporaries_used = 0;
         run->kernels[step->kernel].run(context, operands, &step->options);
         context->fault.step = index;

@@ -9,8 +9,8 @@ typedef enum { F32, F16, BF16, Q8_0, Q4_0, I64, I32, U32, I8, U8, BOOL } DType;
 
 // A block of memory. Slots are filled in for each run, so a program holds no address of its own.
 typedef struct {
-    char *data;
-    int64_t packed;  // whether it is a matrix whose whole panels are transposed; see panels.h
+    const char *array;  // a NumPy array object
+    int64_t packed;     // whether it is a matrix whose whole panels are transposed; see panels.h
 } Slot;
 
 typedef struct {
@@ -48,6 +48,7 @@ typedef struct {
     const Step *steps;
     int64_t count;
     const Slot *slots;
+    int64_t address_field;  // where in an array object the address of its memory is
     const int64_t *rows;
     int64_t *ends;  // NULL, or room for the nanosecond at which the run starts, then at which each step ends
     Fault fault;

@@ -19,17 +19,17 @@ typedef struct {
     float scale;
     bool is_causal;
     int64_t queries, keys, dim, value_dim, padded;  // the last is value_dim in whole vectors
-    int64_t rows, band, bands;  // the queries of one KV head, and how they are cut
+    int64_t rows, band, bands;                      // the queries of one KV head, and how they are cut
     Walk mask_rows;
     float *scratch;
     int64_t scratch_floats;  // for each thread
 } DenseAttention;
 
 typedef struct {
-    int64_t first, rows;  // among the queries of all heads
+    int64_t first, rows;      // among the queries of all heads
     float *queries, *totals;  // [row][dim] and [row][padded]
-    float *keys, *values;  // of one span, as [panel][dim][16] and [panel][key][16]
-    float *converted;  // 16 rows of either
+    float *keys, *values;     // of one span, as [panel][dim][16] and [panel][key][16]
+    float *converted;         // 16 rows of either
     float largest[QUERY_BAND], weights[QUERY_BAND];
 } Band;
 
@@ -43,15 +43,18 @@ static void load_span(const DenseAttention *job, const Band *band, int64_t first
     for (int64_t key = 0; key < count; key += LANES) {
         const int64_t keys = min(LANES, count - key);
         if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
-        transpose(values_at(F32, job->k, (first + key) * dim, keys * dim, band->converted), dim, band->keys + key * dim, LANES, keys, dim);
+        transpose(values_at(F32, job->k, (first + key) * dim, keys * dim, band->converted), dim,
+                  band->keys + key * dim, LANES, keys, dim);
         const float *v = values_at(F32, job->v, (first + key) * value_dim, keys * value_dim, band->converted);
         for (int64_t n = 0; n < value_dim; n += LANES)
             for (int64_t i = 0; i < keys; i++)
-                vf_store(band->values + n * KEY_SPAN + (key + i) * LANES, vf_load_part(v + i * value_dim + n, value_dim - n, 0));
+                vf_store(band->values + n * KEY_SPAN + (key + i) * LANES,
+                         vf_load_part(v + i * value_dim + n, value_dim - n, 0));
     }
 }
 
-static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, int64_t count, float *restrict scores) {
+static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, int64_t count,
+                       float *restrict scores) {
     const Tensor *mask = job->mask;
     const int64_t width = mask->rank ? last_axis(mask) : 1, at = seek(&job->mask_rows, row).offset * width;
     const DType dtype = mask->dtype == BOOL ? BOOL : F32;
@@ -62,19 +65,22 @@ static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, in
     else
         values = values_at(dtype, mask, at + start, count, buffer);
     if (dtype == BOOL)
-        for (int64_t i = 0; i < count; i++) scores[i] = choose(((const uint8_t *)values)[i], scores[i], -INFINITY);
+        for (int64_t i = 0; i < count; i++)
+            scores[i] = choose(((const uint8_t *)values)[i], scores[i], -INFINITY);
     else
         for (int64_t i = 0; i < count; i++) scores[i] += ((const float *)values)[i];
 }
 
 // Turns a query's scores into weights, and scales what it has so far to match them.
 static void weigh_scores(const DenseAttention *job, Band *band, int64_t r, float *scores, int64_t seen) {
-    const float before = band->largest[r], found = largest_of(scores, seen), largest = found > before ? found : before;
+    const float before = band->largest[r], found = largest_of(scores, seen),
+                largest = found > before ? found : before;
     const float sum = exponentiate(scores, seen, largest == -INFINITY ? 0 : largest, scores);
     if (largest > before && before > -INFINITY) {
         const float kept = exponential(before - largest);
         float *total = band->totals + r * job->padded;
-        for (int64_t n = 0; n < job->padded; n += LANES) vf_store(total + n, vf_mul(vf_load(total + n), vf_splat(kept)));
+        for (int64_t n = 0; n < job->padded; n += LANES)
+            vf_store(total + n, vf_mul(vf_load(total + n), vf_splat(kept)));
         band->weights[r] *= kept;
     }
     band->largest[r] = largest, band->weights[r] += sum;
@@ -97,7 +103,8 @@ static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int6
     };
     float_product(&scoring, rows, ceil_div(count, LANES));
     for (int64_t r = 0; r < rows; r++) {
-        const int64_t query = band->first + row + r, seen = max(0, min(count, reach_of(job, query, 1) - start));
+        const int64_t query = band->first + row + r,
+                      seen = max(0, min(count, reach_of(job, query, 1) - start));
         if (job->mask) apply_mask(job, query, start, seen, scores[r]);
         weigh_scores(job, band, row + r, scores[r], seen);
         if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
@@ -139,13 +146,16 @@ static void band_task(void *context, int64_t begin, int64_t end, int thread) {
         const int64_t reach = reach_of(job, band.first, band.rows), value_dim = job->value_dim;
         for (int64_t start = 0; start < reach; start += KEY_SPAN) {
             load_span(job, &band, item / job->bands * job->keys + start, min(KEY_SPAN, reach - start));
-            for (int64_t row = 0; row < band.rows; row += QUERY_TILE) attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
+            for (int64_t row = 0; row < band.rows; row += QUERY_TILE)
+                attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
         }
         for (int64_t r = 0; r < band.rows; r++) {
-            const vf share = vf_splat(1 / at_least(band.weights[r], 1));  // A query that saw no key gives zeros.
+            const vf share =
+                vf_splat(1 / at_least(band.weights[r], 1));  // A query that saw no key gives zeros.
             float *out = job->out + (band.first + r) * value_dim;
             for (int64_t n = 0; n < value_dim; n += LANES)
-                vf_store_part(out + n, value_dim - n, vf_mul(vf_load(band.totals + r * job->padded + n), share));
+                vf_store_part(out + n, value_dim - n,
+                              vf_mul(vf_load(band.totals + r * job->padded + n), share));
         }
     }
 }
@@ -172,10 +182,12 @@ static void dense_attention(Context *context, const Tensor *operands, const Opti
         .rows = extent(q, 0, q->rank - 1) / heads,
     };
     if (job.mask) job.mask_rows = broadcast(job.mask, job.mask->rank - 1, q, q->rank - 1);
-    job.band = round_up(ceil_div(job.rows, max(ceil_div(job.rows, QUERY_BAND), ceil_div(threads, heads))), QUERY_TILE);
+    job.band = round_up(ceil_div(job.rows, max(ceil_div(job.rows, QUERY_BAND), ceil_div(threads, heads))),
+                        QUERY_TILE);
     job.bands = ceil_div(job.rows, job.band);
     job.scratch_floats = round_up((KEY_SPAN + job.band + LANES) * (job.dim + job.padded), LANES);
     job.scratch = temporary(context, 4 * job.scratch_floats * threads);
     if (!context->fault.kind)
-        parallel_for(context->pool, heads * job.bands, grain_for(job.keys * job.dim * job.band / LANES), band_task, &job);
+        parallel_for(context->pool, heads * job.bands, grain_for(job.keys * job.dim * job.band / LANES),
+                     band_task, &job);
 }

@@ -34,12 +34,14 @@ typedef struct {
 static inline void place_row(const Block *block, int64_t k, const float *row) {
     float *to = block->panels + k * LANES;
     const int64_t columns = block->columns, step = block->depth * LANES;
-    for (int64_t n = 0; n < columns; n += LANES, to += step) vf_store(to, vf_load_part(row + n, columns - n, 0));
+    for (int64_t n = 0; n < columns; n += LANES, to += step)
+        vf_store(to, vf_load_part(row + n, columns - n, 0));
 }
 
 static int64_t panel_floats(const BlockedProduct *job) { return min(job->depth, BLOCK_DEPTH) * job->width; }
 
-static void multiply_tile(const BlockedProduct *job, const Block *block, Left left, int64_t row, int64_t rows) {
+static void multiply_tile(const BlockedProduct *job, const Block *block, Left left, int64_t row,
+                          int64_t rows) {
     const int64_t whole = block->columns / LANES, rest = block->columns % LANES;
     float *c = job->out + (block->matrix * job->rows + row) * job->columns + block->column;
     for (int64_t r = 0; left.bias && !block->k && r < rows; r++)
@@ -62,7 +64,8 @@ static void multiply_tile(const BlockedProduct *job, const Block *block, Left le
 
     float edge[FLOAT_TILE_ROWS][LANES];
     c += whole * LANES;
-    for (int64_t r = 0; product.accumulate && r < rows; r++) vf_store(edge[r], vf_load_part(c + r * job->columns, rest, 0));
+    for (int64_t r = 0; product.accumulate && r < rows; r++)
+        vf_store(edge[r], vf_load_part(c + r * job->columns, rest, 0));
     product.b += whole * product.b_panel, product.c = edge[0], product.c_stride = LANES;
     float_product(&product, rows, 1);
     for (int64_t r = 0; r < rows; r++) vf_store_part(c + r * job->columns, rest, vf_load(edge[r]));
@@ -71,7 +74,8 @@ static void multiply_tile(const BlockedProduct *job, const Block *block, Left le
 static void blocked_product_task(void *context, int64_t begin, int64_t end, int thread) {
     const BlockedProduct *job = context;
     for (int64_t item = begin; item < end; item++) {
-        const int64_t first = item / job->blocks % job->bands * job->band, last = min(first + job->band, job->rows);
+        const int64_t first = item / job->blocks % job->bands * job->band,
+                      last = min(first + job->band, job->rows);
         Block block = {item / job->blocks / job->bands, .column = item % job->blocks * job->width,
                        .panels = job->panels + thread * panel_floats(job)};
         block.columns = min(job->width, job->columns - block.column);
@@ -88,11 +92,13 @@ static void blocked_product_task(void *context, int64_t begin, int64_t end, int 
 // Where threads would lack items, it cuts columns before rows, since each band gathers B anew.
 static void cut_items(BlockedProduct *job, int threads) {
     const int64_t wanted = threads == 1 ? 1 : ceil_div(4 * threads, job->matrices);
-    const int64_t blocks = max(ceil_div(job->columns, BLOCK_COLUMNS), min(wanted, job->columns / NARROWEST_BLOCK));
+    const int64_t blocks =
+        max(ceil_div(job->columns, BLOCK_COLUMNS), min(wanted, job->columns / NARROWEST_BLOCK));
     job->width = round_up(ceil_div(job->columns, blocks), LANES);
     job->blocks = ceil_div(job->columns, job->width);
     const int64_t shared = job->matrices * job->blocks;
-    const int64_t bands = shared % threads == 0 || shared >= 4 * threads ? 1 : min(threads, ceil_div(job->rows, SHORTEST_BAND));
+    const int64_t bands =
+        shared % threads == 0 || shared >= 4 * threads ? 1 : min(threads, ceil_div(job->rows, SHORTEST_BAND));
     job->band = round_up(ceil_div(job->rows, bands), FLOAT_TILE_ROWS);
     job->bands = ceil_div(job->rows, job->band);
 }
@@ -103,6 +109,6 @@ static void blocked_product(Context *context, BlockedProduct job) {
     cut_items(&job, threads);
     job.panels = temporary(context, 4 * panel_floats(&job) * threads);
     if (context->fault.kind) return;
-    parallel_for(context->pool, job.matrices * job.bands * job.blocks, grain_for(job.band * job.width / LANES * job.depth),
-                 blocked_product_task, &job);
+    parallel_for(context->pool, job.matrices * job.bands * job.blocks,
+                 grain_for(job.band * job.width / LANES * job.depth), blocked_product_task, &job);
 }

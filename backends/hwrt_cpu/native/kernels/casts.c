@@ -17,7 +17,8 @@ static float encode_block(const float *x, int8_t *restrict values) {
         return NAN;
     }
     const float scale = float_of((uint32_t)largest) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
-    for (int k = 0; k < BLOCK; k++) values[k] = (int8_t)(int32_t)(x[k] * inverse + copysignf(0.49999997f, x[k]));
+    for (int k = 0; k < BLOCK; k++)
+        values[k] = (int8_t)(int32_t)(x[k] * inverse + copysignf(0.49999997f, x[k]));
     return scale;
 }
 

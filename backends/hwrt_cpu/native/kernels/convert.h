@@ -12,27 +12,28 @@ typedef union {
     int64_t integers[CHUNK];
 } Chunk;
 
-#define CONVERT(To, From, value)                      \
-    for (int64_t i = 0; i < count; i++) {             \
-        const From x = ((const From *)from)[i];       \
-        ((To *)to)[i] = (To)(value);                  \
+#define CONVERT(To, From, value)                \
+    for (int64_t i = 0; i < count; i++) {       \
+        const From x = ((const From *)from)[i]; \
+        ((To *)to)[i] = (To)(value);            \
     }
 
-#define FROM_INTEGERS(To)                           \
-    switch (dtype) {                                \
-    case I64: CONVERT(To, int64_t, x) break;        \
-    case I32: CONVERT(To, int32_t, x) break;        \
-    case U32: CONVERT(To, uint32_t, x) break;       \
-    case I8: CONVERT(To, int8_t, x) break;          \
-    case U8: CONVERT(To, uint8_t, x) break;         \
-    default: CONVERT(To, uint8_t, x != 0) break;    \
+#define FROM_INTEGERS(To)                        \
+    switch (dtype) {                             \
+    case I64: CONVERT(To, int64_t, x) break;     \
+    case I32: CONVERT(To, int32_t, x) break;     \
+    case U32: CONVERT(To, uint32_t, x) break;    \
+    case I8: CONVERT(To, int8_t, x) break;       \
+    case U8: CONVERT(To, uint8_t, x) break;      \
+    default: CONVERT(To, uint8_t, x != 0) break; \
     }
 
 static void widen_halves(DType dtype, const uint16_t *from, int64_t count, float *to) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) vf_store(to + i, vf_load_as(dtype, (const char *)(from + i)));
     uint16_t tail[LANES] = {0};
-    if (i < count) vf_store_part(to + i, count - i, vf_load_as(dtype, memcpy(tail, from + i, 2 * (size_t)(count - i))));
+    if (i < count)
+        vf_store_part(to + i, count - i, vf_load_as(dtype, memcpy(tail, from + i, 2 * (size_t)(count - i))));
 }
 
 static void decode_block(DType dtype, const char *block, float *restrict to) {
@@ -44,7 +45,8 @@ static void decode_block(DType dtype, const char *block, float *restrict to) {
         for (int k = 0; k < BLOCK; k++) to[k] = scale * q8->values[k];
     } else {
         for (int k = 0; k < BLOCK / 2; k++) to[k] = scale * (float)((q4->values[k] & 15) - Q4_BIAS);
-        for (int k = 0; k < BLOCK / 2; k++) to[BLOCK / 2 + k] = scale * (float)((q4->values[k] >> 4) - Q4_BIAS);
+        for (int k = 0; k < BLOCK / 2; k++)
+            to[BLOCK / 2 + k] = scale * (float)((q4->values[k] >> 4) - Q4_BIAS);
     }
 }
 
@@ -73,7 +75,8 @@ static void read_floats(const Tensor *tensor, int64_t start, int64_t count, floa
     const int64_t columns = tensor->packed ? tensor->shape[1] : 0;
     const int64_t packed_values = tensor->shape[0] / LANES * LANES * columns;
     while (count > 0 && start < packed_values) {
-        const int64_t row = start / columns, first = start % columns / BLOCK * BLOCK, skipped = start % columns - first;
+        const int64_t row = start / columns, first = start % columns / BLOCK * BLOCK,
+                      skipped = start % columns - first;
         const int64_t width = min(min(PIECE, columns - first), round_up(skipped + count, BLOCK));
         const int64_t taken = min(count, width - skipped);
         _Alignas(float) char plain[PIECE * sizeof(float)];
@@ -112,13 +115,16 @@ static void narrow_to_halves(uint16_t *to, const float *from, int64_t count) {
     memcpy(to + i, tail, 2 * (size_t)(count - i));
 }
 
-#define SATURATED(To, low, high) CONVERT(To, float, x >= (float)high ? high : x <= (float)low ? low : (To)(isnan(x) ? 0 : x))
+#define SATURATED(To, low, high) \
+    CONVERT(To, float, x >= (float)high ? high : x <= (float)low ? low : (To)(isnan(x) ? 0 : x))
 
 // To any dtype but a block format. An integer gets the whole part or its nearest limit, and zero for NaN.
 static void write_floats(DType dtype, void *restrict to, const float *from, int64_t count) {
     switch (dtype) {
     case F16: narrow_to_halves(to, from, count); break;
-    case BF16: CONVERT(uint16_t, float, isnan(x) ? 0x7FC0 : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16) break;
+    case BF16:
+        CONVERT(uint16_t, float, isnan(x) ? 0x7FC0 : (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16)
+        break;
     case I64: SATURATED(int64_t, INT64_MIN, INT64_MAX) break;
     case I32: SATURATED(int32_t, INT32_MIN, INT32_MAX) break;
     case U32: SATURATED(uint32_t, 0, UINT32_MAX) break;
@@ -129,7 +135,9 @@ static void write_floats(DType dtype, void *restrict to, const float *from, int6
     }
 }
 
-static inline bool is_plain(DType dtype, const Tensor *tensor) { return tensor->dtype == dtype && !tensor->packed; }
+static inline bool is_plain(DType dtype, const Tensor *tensor) {
+    return tensor->dtype == dtype && !tensor->packed;
+}
 
 // Values [start, start + count) of a tensor, cast to any dtype but a block format.
 static void read_as(DType dtype, const Tensor *tensor, int64_t start, int64_t count, void *to) {
@@ -156,7 +164,8 @@ static void read_as(DType dtype, const Tensor *tensor, int64_t start, int64_t co
 }
 
 // The same values where they are, if they need no conversion, and else in `buffer`.
-static inline const void *values_at(DType dtype, const Tensor *tensor, int64_t start, int64_t count, void *buffer) {
+static inline const void *values_at(DType dtype, const Tensor *tensor, int64_t start, int64_t count,
+                                    void *buffer) {
     if (is_plain(dtype, tensor)) return tensor->data + bytes_of(dtype, start);
     read_as(dtype, tensor, start, count, buffer);
     return buffer;
@@ -174,7 +183,8 @@ static void conversion_task(void *context, int64_t begin, int64_t end, int threa
 }
 
 static void convert(Context *context, const Tensor *from, DType dtype, void *to) {
-    parallel_for(context->pool, from->size, 4 * grain_for(1), conversion_task, &(Conversion){from, dtype, to});
+    parallel_for(context->pool, from->size, 4 * grain_for(1), conversion_task,
+                 &(Conversion){from, dtype, to});
 }
 
 // The whole tensor as plain `dtype`: its own memory, or a temporary. NULL after a fault.
@@ -185,10 +195,13 @@ static const void *as_plain(Context *context, const Tensor *tensor, DType dtype)
     return to;
 }
 
-static const float *as_floats(Context *context, const Tensor *tensor) { return as_plain(context, tensor, F32); }
+static const float *as_floats(Context *context, const Tensor *tensor) {
+    return as_plain(context, tensor, F32);
+}
 
 // NULL if the node has no input at that position.
-static const float *optional_floats(Context *context, const Tensor *operands, const Options *options, int position) {
+static const float *optional_floats(Context *context, const Tensor *operands, const Options *options,
+                                    int position) {
     return position < options->inputs ? as_floats(context, &operands[position]) : NULL;
 }
 

@@ -15,7 +15,8 @@ typedef struct {
 static Left filters_of(const void *source, int64_t matrix) {
     const Convolution *job = source;
     const int64_t first = matrix % job->groups * job->outputs;
-    return (Left){job->weights + first * job->inputs * job->down.taps * job->across.taps, job->bias ? job->bias + first : NULL};
+    return (Left){job->weights + first * job->inputs * job->down.taps * job->across.taps,
+                  job->bias ? job->bias + first : NULL};
 }
 
 // Pixels that one tap reads from a row of the image, and where they go in a row of the block.
@@ -26,14 +27,17 @@ typedef struct {
 // Returns the count of runs. Those that follow each other on both sides are joined.
 static int64_t find_runs(const Convolution *job, const Block *block, int64_t tap, PixelRun *runs) {
     const Slide *down = &job->down, *across = &job->across;
-    const int64_t top = tap / across->taps * down->dilation - down->before, left = tap % across->taps * across->dilation - across->before;
+    const int64_t top = tap / across->taps * down->dilation - down->before,
+                  left = tap % across->taps * across->dilation - across->before;
     const Range ys = inside(top, down->stride, down->windows, down->length);
     const Range xs = inside(left, across->stride, across->windows, across->length);
     const int64_t end = block->column + block->columns;
     int64_t count = 0;
-    for (int64_t y = max(ys.first, block->column / across->windows); y < ys.end && y * across->windows < end; y++) {
+    for (int64_t y = max(ys.first, block->column / across->windows); y < ys.end && y * across->windows < end;
+         y++) {
         const int64_t row = y * across->windows, x = max(xs.first, block->column - row);
-        const PixelRun run = {(top + y * down->stride) * across->length + left + x * across->stride, row + x - block->column, min(xs.end, end - row) - x};
+        const PixelRun run = {(top + y * down->stride) * across->length + left + x * across->stride,
+                              row + x - block->column, min(xs.end, end - row) - x};
         PixelRun *last = count ? &runs[count - 1] : NULL;
         if (run.count <= 0) continue;
         if (last && last->to + last->count == run.to && last->from + last->count * across->stride == run.from)
@@ -60,8 +64,10 @@ static void gather_patches(const void *source, const Block *block) {
             const int64_t channels = min(AT_ONCE, ceil_div(block->depth - k, taps));
             for (int64_t c = 0; c < channels && !in_place; c++)
                 for (const PixelRun *run = runs; run < runs + count; run++)
-                    copy_pixels(plane + c * pixels + run->from, job->across.stride, run->count, rows[c] + run->to);
-            for (int64_t c = 0; c < channels; c++) place_row(block, k + c * taps, in_place ? plane + c * pixels + runs[0].from : rows[c]);
+                    copy_pixels(plane + c * pixels + run->from, job->across.stride, run->count,
+                                rows[c] + run->to);
+            for (int64_t c = 0; c < channels; c++)
+                place_row(block, k + c * taps, in_place ? plane + c * pixels + runs[0].from : rows[c]);
         }
     }
 }
@@ -81,9 +87,11 @@ static void convolve(Context *context, const Tensor *operands, const Options *op
         weight->shape[0] / groups,
     };
     if (context->fault.kind || !out->size) return;
-    const Stencil depthwise = {WEIGHTED, job.down, job.across, job.x, (float *)out->data, images * weight->shape[0],
-                               job.weights, job.bias, weight->shape[0], job.outputs};
+    const Stencil depthwise = {
+        WEIGHTED,    job.down, job.across,       job.x,      (float *)out->data, images * weight->shape[0],
+        job.weights, job.bias, weight->shape[0], job.outputs};
     if (job.inputs == 1 && job.outputs <= MOST_DEPTHWISE_FILTERS && run_stencil(context, depthwise)) return;
-    blocked_product(context, (BlockedProduct){&job, filters_of, gather_patches, (float *)out->data, images * groups,
-                                              job.outputs, extent(weight, 1, 4), job.down.windows * job.across.windows});
+    blocked_product(
+        context, (BlockedProduct){&job, filters_of, gather_patches, (float *)out->data, images * groups,
+                                  job.outputs, extent(weight, 1, 4), job.down.windows * job.across.windows});
 }

@@ -1,6 +1,6 @@
 // Runs a loop over each element of up to three inputs, with NumPy's broadcasting.
 //
-// A loop sees only contiguous chunks of one domain: floats, 64-bit integers or truth values. Inputs that
+// A loop sees only contiguous chunks of one domain: floats, integers or truth values. Inputs that
 // have another dtype, or that repeat, are laid out so on the stack first.
 #pragma once
 
@@ -12,10 +12,10 @@ enum { MAX_INPUTS = 3, LONG_RUN = 128 };
 typedef void Loop(const void *const *inputs, void *restrict out, int64_t count, const Options *options);
 
 typedef struct {
-    Loop *floats, *integers, *truths;  // NULL for a domain that it does not work in
-    bool tests;  // the result is a truth value
-    bool chooses;  // the first input is one
-    bool costly;  // fewer elements are worth a thread
+    Loop *floats, *integers, *truths, *int32s;  // NULL for a domain that it does not work in
+    bool tests;                                 // the result is a truth value
+    bool chooses;                               // the first input is one
+    bool costly;                                // fewer elements are worth a thread
 } Operation;
 
 typedef struct {
@@ -40,7 +40,8 @@ static const void *fetch(const Source *source, int64_t start, int64_t count, Chu
     const int64_t width = bytes_of(source->domain, 1);
     if (walk->stride[0] == 1 && start % walk->shape[0] + count <= walk->shape[0])
         return source->repeated + seek(walk, start).offset * width;
-    if (source->tensor->size > 1 || *filled < count) gather(walk, width, source->repeated, start, count, (char *)buffer);
+    if (source->tensor->size > 1 || *filled < count)
+        gather(walk, width, source->repeated, start, count, (char *)buffer);
     *filled = max(*filled, count);
     return buffer;
 }
@@ -54,10 +55,12 @@ static void elementwise_task(void *context, int64_t begin, int64_t end, int thre
         count = min(CHUNK, end - start);
         for (int i = 0; i < job->options->inputs; i++) {  // Ending where a long run does saves copying it.
             const Walk *walk = &job->sources[i].walk;
-            if (walk->stride[0] == 1 && walk->shape[0] >= LONG_RUN) count = min(count, walk->shape[0] - start % walk->shape[0]);
+            if (walk->stride[0] == 1 && walk->shape[0] >= LONG_RUN)
+                count = min(count, walk->shape[0] - start % walk->shape[0]);
         }
         const void *inputs[MAX_INPUTS];
-        for (int i = 0; i < job->options->inputs; i++) inputs[i] = fetch(&job->sources[i], start, count, &buffers[i], &filled[i]);
+        for (int i = 0; i < job->options->inputs; i++)
+            inputs[i] = fetch(&job->sources[i], start, count, &buffers[i], &filled[i]);
         char *out = job->out->data + bytes_of(dtype, start);
         job->loop(inputs, dtype == job->result ? (void *)out : &results, count, job->options);
         if (dtype != job->result) write_integers(dtype, out, results.integers, count);
@@ -65,18 +68,25 @@ static void elementwise_task(void *context, int64_t begin, int64_t end, int thre
 }
 
 static DType domain_for(const Operation *operation, const Tensor *operands, int64_t inputs) {
-    bool any_floats = false, all_truths = true;
-    for (int i = operation->chooses; i <= inputs; i++)
-        any_floats |= is_float(operands[i].dtype), all_truths &= operands[i].dtype == BOOL;
+    bool any_floats = false, all_truths = true, all_int32 = true;
+    for (int i = operation->chooses; i <= inputs; i++) {
+        const DType dtype = operands[i].dtype;
+        any_floats |= is_float(dtype), all_truths &= dtype == BOOL,
+            all_int32 &= dtype == I32 || (i == inputs && operation->tests);
+    }
     if (operation->truths && (all_truths || !operation->integers)) return BOOL;
-    return any_floats ? F32 : I64;
+    return any_floats ? F32 : all_int32 && operation->int32s ? I32 : I64;
 }
 
-static void elementwise(Context *context, const Tensor *operands, const Options *options, const Operation *operation) {
+static void elementwise(Context *context, const Tensor *operands, const Options *options,
+                        const Operation *operation) {
     const Tensor *out = &operands[options->inputs];
     const DType domain = domain_for(operation, operands, options->inputs);
     Elementwise job = {
-        domain == F32 ? operation->floats : domain == I64 ? operation->integers : operation->truths,
+        domain == F32   ? operation->floats
+        : domain == I64 ? operation->integers
+        : domain == I32 ? operation->int32s
+                        : operation->truths,
         options,
         .out = out,
         .result = operation->tests ? BOOL : domain,
@@ -89,5 +99,6 @@ static void elementwise(Context *context, const Tensor *operands, const Options 
         source->walk = broadcast(&operands[i], operands[i].rank, out, out->rank);
     }
     if (!context->fault.kind)
-        parallel_for(context->pool, out->size, operation->costly ? grain_for(2) : 4 * grain_for(1), elementwise_task, &job);
+        parallel_for(context->pool, out->size, operation->costly ? grain_for(2) : 4 * grain_for(1),
+                     elementwise_task, &job);
 }

@@ -13,14 +13,16 @@ static void lookup_task(void *context, int64_t begin, int64_t end, int thread) {
     const DType dtype = job->out->dtype;
     const int64_t bytes = bytes_of(dtype, job->inner);
     for (int64_t outer = begin / job->count; outer * job->count < end; outer++) {
-        const int64_t first = max(begin - outer * job->count, 0), last = min(end - outer * job->count, job->count);
+        const int64_t first = max(begin - outer * job->count, 0),
+                      last = min(end - outer * job->count, job->count);
         const int64_t start = outer * job->length, *indices = job->indices;
         char *restrict out = job->out->data + outer * job->count * bytes;
         if (bytes == 4 && is_plain(dtype, job->table)) {
             const char *table = job->table->data + 4 * start;
             for (int64_t i = first; i < last; i++) memcpy(out + 4 * i, table + 4 * indices[i], 4);
         } else {
-            for (int64_t i = first; i < last; i++) read_as(dtype, job->table, (start + indices[i]) * job->inner, job->inner, out + i * bytes);
+            for (int64_t i = first; i < last; i++)
+                read_as(dtype, job->table, (start + indices[i]) * job->inner, job->inner, out + i * bytes);
         }
     }
 }
@@ -33,7 +35,9 @@ static void look_up(Context *context, Lookup job, const Tensor *given, bool from
         if (!in_range(context, indices[i], job.length)) return;
     }
     job.indices = indices, job.count = given->size;
-    if (job.out->size) parallel_for(context->pool, job.out->size / job.inner, 2 * grain_for(job.inner + 1), lookup_task, &job);
+    if (job.out->size)
+        parallel_for(context->pool, job.out->size / job.inner, 2 * grain_for(job.inner + 1), lookup_task,
+                     &job);
 }
 
 static void embedding(Context *context, const Tensor *operands, const Options *options) {
@@ -45,5 +49,6 @@ static void embedding(Context *context, const Tensor *operands, const Options *o
 static void take(Context *context, const Tensor *operands, const Options *options) {
     const Tensor *x = &operands[0];
     const int first = (int)options->integers[0], end = (int)options->integers[1];
-    look_up(context, (Lookup){x, &operands[2], extent(x, first, end), extent(x, end, x->rank)}, &operands[1], true);
+    look_up(context, (Lookup){x, &operands[2], extent(x, first, end), extent(x, end, x->rank)}, &operands[1],
+            true);
 }

@@ -28,15 +28,18 @@ static void turning_task(void *context, int64_t begin, int64_t end, int thread) 
     for (int axis = 1; axis < job->across; axis++) between *= walk->shape[axis];
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item % down * TURNED_ROWS, rows = min(TURNED_ROWS, length - row);
-        const int64_t column = item / down % over * TURNED_COLUMNS, columns = min(TURNED_COLUMNS, breadth - column);
+        const int64_t column = item / down % over * TURNED_COLUMNS,
+                      columns = min(TURNED_COLUMNS, breadth - column);
         const int64_t plane = item / down / over, to_stride = between * length;
-        const int64_t start = (plane / between * breadth + column) * to_stride + plane % between * length + row;
+        const int64_t start =
+            (plane / between * breadth + column) * to_stride + plane % between * length + row;
         const char *from = job->from + seek(walk, start).offset * width;
         char *to = job->to + start * width;
         if (width == sizeof(float))
             transpose((const float *)from, walk->stride[0], (float *)to, to_stride, rows, columns);
         else
-            for (int64_t i = 0; i < columns; i++) copy_run(width, from + i * width, walk->stride[0], rows, to + i * to_stride * width);
+            for (int64_t i = 0; i < columns; i++)
+                copy_run(width, from + i * width, walk->stride[0], rows, to + i * to_stride * width);
     }
 }
 
@@ -56,7 +59,8 @@ static bool stays_inside(Context *context, const Tensor *x, const Walk *walk, in
 static void copy_view(Context *context, const Tensor *operands, const Options *options) {
     const Tensor *x = &operands[0], *out = &operands[1];
     const int64_t start = options->integers[0] + options->integers[1] * x->shape[0];
-    ViewCopy job = {.to = out->data, bytes_of(out->dtype, 1), strided(out->rank, out->shape, options->integers + 2)};
+    ViewCopy job = {
+        .to = out->data, bytes_of(out->dtype, 1), strided(out->rank, out->shape, options->integers + 2)};
     if (!out->size || !stays_inside(context, x, &job.walk, start)) return;
     if (!(job.from = as_plain(context, x, out->dtype))) return;
     job.from += start * job.width;
@@ -67,7 +71,8 @@ static void copy_view(Context *context, const Tensor *operands, const Options *o
         return;
     }
     const int64_t length = job.walk.shape[0], breadth = job.walk.shape[job.across];
-    const int64_t tiles = out->size / length / breadth * ceil_div(length, TURNED_ROWS) * ceil_div(breadth, TURNED_COLUMNS);
+    const int64_t tiles =
+        out->size / length / breadth * ceil_div(length, TURNED_ROWS) * ceil_div(breadth, TURNED_COLUMNS);
     parallel_for(context->pool, tiles, 4 * grain_for(out->size / tiles), turning_task, &job);
 }
 
@@ -84,7 +89,9 @@ static void concatenation_task(void *context, int64_t begin, int64_t end, int th
     for (int input = 0; begin < end; input++) {
         if (job->inputs + input == job->out) input = 0, row++;
         const int64_t length = job->pieces[input], count = min(length - skipped, end - begin);
-        if (count > 0) read_as(dtype, &job->inputs[input], row * length + skipped, count, job->out->data + bytes_of(dtype, begin));
+        if (count > 0)
+            read_as(dtype, &job->inputs[input], row * length + skipped, count,
+                    job->out->data + bytes_of(dtype, begin));
         begin += max(count, 0), skipped = max(skipped - length, 0);
     }
 }
@@ -92,6 +99,7 @@ static void concatenation_task(void *context, int64_t begin, int64_t end, int th
 // Its integer is the axis.
 static void concatenate(Context *context, const Tensor *operands, const Options *options) {
     Concatenation job = {operands, &operands[options->inputs]};
-    for (int i = 0; i < options->inputs; i++) job.row += job.pieces[i] = extent(&operands[i], (int)options->integers[0], operands[i].rank);
+    for (int i = 0; i < options->inputs; i++)
+        job.row += job.pieces[i] = extent(&operands[i], (int)options->integers[0], operands[i].rank);
     parallel_for(context->pool, job.out->size, 4 * grain_for(1), concatenation_task, &job);
 }

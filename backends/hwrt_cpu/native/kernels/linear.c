@@ -21,7 +21,7 @@ typedef struct {
     int64_t strip, strips;  // the outputs in a strip, and the strips in a band
     const float *x, *bias;
     ActivationBlock *for_q8, *for_q4;  // x again, if any of the weights have that format
-    char *spare;                 // a strip for each thread, for weights that are not packed
+    char *spare;                       // a strip for each thread, for weights that are not packed
     int64_t spare_bytes;
 } Projection;
 
@@ -43,7 +43,8 @@ static const char *strip_of(const Tensor *weight, int64_t first, int64_t columns
     if (columns % LANES) memset(spare + columns / LANES * LANES * row_bytes, 0, (size_t)(LANES * row_bytes));
     int64_t row = packed;
     for (; weight->dtype == F32 && row < columns; row += LANES)
-        transpose((const float *)strip + row * depth, depth, (float *)spare + row * depth, LANES, min(LANES, columns - row), depth);
+        transpose((const float *)strip + row * depth, depth, (float *)spare + row * depth, LANES,
+                  min(LANES, columns - row), depth);
     for (; row < columns; row++)
         pack_row(weight->dtype, spare + row / LANES * LANES * row_bytes, (int)(row % LANES), 0, depth,
                  strip + row * row_bytes);
@@ -57,7 +58,8 @@ static void multiply_strip(const Projection *job, const Tensor *weight, int64_t 
     if (in_blocks(weight->dtype)) {
         const int64_t blocks = depth / BLOCK;
         const ActivationBlock *x = (weight->dtype == Q8_0 ? job->for_q8 : job->for_q4) + row * blocks;
-        quantized_product(&(QuantizedProduct){x, strip, weight->dtype, blocks, tile, WIDEST_STRIP}, rows, panels);
+        quantized_product(&(QuantizedProduct){x, strip, weight->dtype, blocks, tile, WIDEST_STRIP}, rows,
+                          panels);
         return;
     }
     const int64_t step = bytes_of(weight->dtype, LANES);
@@ -104,14 +106,16 @@ static void projection_task(void *context, int64_t begin, int64_t end, int threa
 
 static void project(Context *context, const Tensor *operands, const Options *options, int count, bool gated) {
     const Tensor *x = &operands[0];
-    Projection job = {operands + 1, operands + options->inputs, gated, extent(x, 0, x->rank - 1), last_axis(x)};
+    Projection job = {operands + 1, operands + options->inputs, gated, extent(x, 0, x->rank - 1),
+                      last_axis(x)};
     // Narrower strips where wide ones would leave threads idle.
     const int64_t share = ceil_div(job.rows, BAND) * job.weights[0].shape[0] / pool_threads(context->pool);
     job.strip = share >= 4 * WIDEST_STRIP ? WIDEST_STRIP : WIDEST_STRIP / 2;
     for (int i = 0; i < count; i++) {
         const Tensor *weight = &job.weights[i];
         ActivationBlock **rounded = weight->dtype == Q8_0 ? &job.for_q8 : &job.for_q4;
-        if (in_blocks(weight->dtype) && !*rounded) *rounded = temporary(context, x->size / BLOCK * (int64_t)sizeof **rounded);
+        if (in_blocks(weight->dtype) && !*rounded)
+            *rounded = temporary(context, x->size / BLOCK * (int64_t)sizeof **rounded);
         if (!gated || i == 0) job.strips += ceil_div(weight->shape[0], job.strip);
         if (!weight->packed || weight->shape[0] % LANES)
             job.spare_bytes =
@@ -121,7 +125,8 @@ static void project(Context *context, const Tensor *operands, const Options *opt
     job.spare = temporary(context, job.spare_bytes * pool_threads(context->pool));
     if (context->fault.kind) return;
 
-    if (job.for_q8 || job.for_q4) parallel_for(context->pool, x->size / BLOCK, grain_for(BLOCK), round_activations_task, &job);
+    if (job.for_q8 || job.for_q4)
+        parallel_for(context->pool, x->size / BLOCK, grain_for(BLOCK), round_activations_task, &job);
     const int64_t grain = ceil_div(TASK_PRODUCTS, max(1, min(job.rows, BAND) * job.strip * job.depth));
     parallel_for(context->pool, ceil_div(job.rows, BAND) * job.strips, grain, projection_task, &job);
 }

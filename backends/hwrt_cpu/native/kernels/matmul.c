@@ -16,8 +16,12 @@ typedef struct {
 } MatMul;
 
 // Both count elements.
-static int64_t a_start(const MatMul *job, int64_t matrix) { return seek(&job->a_stack, matrix).offset * job->rows * job->depth; }
-static int64_t b_start(const MatMul *job, int64_t matrix) { return seek(&job->b_stack, matrix).offset * job->depth * job->columns; }
+static int64_t a_start(const MatMul *job, int64_t matrix) {
+    return seek(&job->a_stack, matrix).offset * job->rows * job->depth;
+}
+static int64_t b_start(const MatMul *job, int64_t matrix) {
+    return seek(&job->b_stack, matrix).offset * job->depth * job->columns;
+}
 
 static Left matmul_left(const void *source, int64_t matrix) {
     const MatMul *job = source;
@@ -34,10 +38,11 @@ static void matmul_gather(const void *source, const Block *block) {
 }
 
 // Adds `depth` rows of B, each times its value of `a`, in order.
-INLINE void add_rows(float *restrict sums, const float *a, const float *b, int64_t stride, int64_t columns, const int depth) {
+INLINE void add_rows(float *restrict sums, const float *a, const float *b, int64_t stride, int64_t columns,
+                     const int depth) {
     for (int64_t n = 0; n < columns; n += LANES) {
         vf sum = vf_load(sums + n);
-        UNROLL for (int k = 0; k < depth; k++) sum = vf_fma(vf_splat(a[k]), vf_load_part(b + k * stride + n, columns - n, 0), sum);
+    UNROLL for (int k = 0; k < depth; k++) sum = vf_fma(vf_splat(a[k]), vf_load_part(b + k * stride + n, columns - n, 0), sum);
         vf_store(sums + n, sum);
     }
 }

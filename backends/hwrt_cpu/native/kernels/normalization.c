@@ -55,7 +55,8 @@ static void softmax_columns_task(void *context, int64_t begin, int64_t end, int 
 
 static void normalize(Context *context, const Tensor *operands, int axis, bool logarithm) {
     const Tensor *x = &operands[0];
-    Softmax job = {as_floats(context, x), (float *)operands[1].data, x->shape[axis], extent(x, axis + 1, x->rank), logarithm};
+    Softmax job = {as_floats(context, x), (float *)operands[1].data, x->shape[axis],
+                   extent(x, axis + 1, x->rank), logarithm};
     if (!job.x || !x->size) return;
     const int64_t outer = x->size / job.length / job.inner;
     if (axis == x->rank - 1)
@@ -84,14 +85,10 @@ static void rms_norm_task(void *context, int64_t begin, int64_t end, int thread)
     const int64_t width = job->width;
     for (int64_t row = begin; row < end; row++) {
         const float *x = job->x + row * width;
-        vf squares = vf_splat(0);
-        for (int64_t i = 0; i < width; i += LANES) {
-            const vf value = vf_load_part(x + i, width - i, 0);
-            squares = vf_fma(value, value, squares);
-        }
-        const float scale = 1 / sqrtf(vf_sum(squares) / (float)width + job->eps);
+        const float scale = 1 / sqrtf(dot_of(x, x, width) / (float)width + job->eps);
         float *restrict out = job->out + row * width;
-        for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * job->weight[i];
+        const float *weight = job->weight;
+        for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
     }
 }
 

@@ -56,12 +56,14 @@ static int64_t integer_power(int64_t a, int64_t b) {
 #define IN_NUMBERS(brick, of_floats, of_integers)                                    \
     LOOP(brick##_floats, float, float, of_floats)                                    \
     LOOP(brick##_integers, int64_t, int64_t, of_integers)                            \
-    KERNEL(brick, brick##_floats, brick##_integers)
+    LOOP(brick##_int32s, int32_t, int32_t, of_integers)                              \
+    KERNEL(brick, brick##_floats, brick##_integers, .int32s = brick##_int32s)
 
 #define COMPARISON(brick, value)                                                     \
     LOOP(brick##_floats, float, uint8_t, value)                                      \
     LOOP(brick##_integers, int64_t, uint8_t, value)                                  \
-    KERNEL(brick, brick##_floats, brick##_integers, .tests = true)
+    LOOP(brick##_int32s, int32_t, uint8_t, value)                                    \
+    KERNEL(brick, brick##_floats, brick##_integers, .int32s = brick##_int32s, .tests = true)
 
 #define IN_TRUTHS(brick, value)                                                      \
     LOOP(brick##_truths, uint8_t, uint8_t, value)                                    \
@@ -150,7 +152,7 @@ IN_BITS(BitwiseOr,  a | b, LogicalOr_truths)
 IN_BITS(BitwiseXor, a ^ b, NULL)
 IN_BITS(Invert,     ~x,    LogicalNot_truths)
 
-CHOICE(float_choices, uint32_t)
-CHOICE(integer_choices, uint64_t)
-KERNEL(Where, float_choices, integer_choices, .chooses = true)
+CHOICE(narrow_choices, uint32_t)
+CHOICE(wide_choices, uint64_t)
+KERNEL(Where, narrow_choices, wide_choices, .int32s = narrow_choices, .chooses = true)
 // clang-format on

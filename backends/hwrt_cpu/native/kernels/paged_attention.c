@@ -243,8 +243,9 @@ static int64_t cut_tiles(Context *context, Attention *job) {
 }
 
 static void paged_attention(Context *context, const Tensor *operands, const Options *options) {
-    Attention job = {
-        .q = as_floats(context, &operands[0]), .out = (float *)operands[6].data, .scale = (float)options->reals[0]};
+    Attention job = {.q = as_floats(context, &operands[0]),
+                     .out = (float *)operands[6].data,
+                     .scale = (float)options->reals[0]};
     const Cache *cache = &job.cache;
     if (!open_cache(context, operands + 1, &job.cache)) return;
     const int threads = pool_threads(context->pool);

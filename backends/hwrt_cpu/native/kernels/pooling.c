@@ -16,11 +16,13 @@ static void windows_task(void *context, int64_t begin, int64_t end, int thread) 
         const Range xs = inside(left, across->dilation, across->taps, across->length);
         const float *plane = job->x + item / across->windows / down->windows * down->length * across->length;
         // Whole rows that follow each other are one run.
-        const int64_t together = xs.end - xs.first == across->length && down->dilation == 1 ? ys.end - ys.first : 1;
+        const int64_t together =
+            xs.end - xs.first == across->length && down->dilation == 1 ? ys.end - ys.first : 1;
         const int64_t count = together * (xs.end - xs.first);
         float total = averages ? 0 : -INFINITY;
         for (int64_t tap = ys.first; tap < ys.end && count; tap += together) {
-            const float *run = plane + (top + tap * down->dilation) * across->length + left + xs.first * across->dilation;
+            const float *run =
+                plane + (top + tap * down->dilation) * across->length + left + xs.first * across->dilation;
             if (averages)
                 total += sum_of(run, count);
             else if (across->dilation == 1)
@@ -43,20 +45,32 @@ static const float *count_taps(Context *context, const Slide *slide, bool with_p
     return counts;
 }
 
-static void pool_planes(Context *context, const Tensor *operands, const Options *options, Combination combination) {
+static void pool_planes(Context *context, const Tensor *operands, const Options *options,
+                        Combination combination) {
     const Tensor *x = &operands[0], *out = &operands[1];
     if (!out->size) return;
-    Stencil job = {combination, slide_of(x, out, options, DOWN), slide_of(x, out, options, ACROSS), as_floats(context, x),
-                   (float *)out->data, extent(x, 0, x->rank - 2), .channels = 1, .multiplier = 1};
+    Stencil job = {combination,
+                   slide_of(x, out, options, DOWN),
+                   slide_of(x, out, options, ACROSS),
+                   as_floats(context, x),
+                   (float *)out->data,
+                   extent(x, 0, x->rank - 2),
+                   .channels = 1,
+                   .multiplier = 1};
     if (combination == AVERAGE) {
         job.heights = count_taps(context, &job.down, options->integers[OWN_INTEGER]);
         job.widths = count_taps(context, &job.across, options->integers[OWN_INTEGER]);
     }
     if (context->fault.kind || (job.across.windows > 2 && run_stencil(context, job))) return;
-    parallel_for(context->pool, out->size, grain_for(job.down.taps * job.across.taps + 32), windows_task, &job);
+    parallel_for(context->pool, out->size, grain_for(job.down.taps * job.across.taps + 32), windows_task,
+                 &job);
 }
 
-static void max_pool(Context *context, const Tensor *operands, const Options *options) { pool_planes(context, operands, options, LARGEST_TAP); }
+static void max_pool(Context *context, const Tensor *operands, const Options *options) {
+    pool_planes(context, operands, options, LARGEST_TAP);
+}
 
 // Its own integer is whether padding counts.
-static void average_pool(Context *context, const Tensor *operands, const Options *options) { pool_planes(context, operands, options, AVERAGE); }
+static void average_pool(Context *context, const Tensor *operands, const Options *options) {
+    pool_planes(context, operands, options, AVERAGE);
+}

@@ -1,5 +1,5 @@
-// The inner loop for Q8_0 and Q4_0 weights. Activations are rounded to int8 in the same blocks of 32, a block's
-// dot product is an exact integer, and the blocks are scaled and summed in order, in any tile alike.
+// The inner loop for Q8_0 and Q4_0 weights. Activations are rounded to int8 in the same blocks of 32, a
+// block's dot product is an exact integer, and the blocks are scaled and summed in order, in any tile alike.
 #pragma once
 
 #include "../kernel.h"
@@ -10,7 +10,7 @@ enum { QUANTIZED_TILE_ROWS = 4 };
 typedef struct {
     union {
         Activation values[BLOCK];  // against Q8_0
-        int8_t bytes[BLOCK];  // against Q4_0
+        int8_t bytes[BLOCK];       // against Q4_0
     };
     float scale;
     int32_t correction;  // takes the weights' bias out of the dot product
@@ -49,8 +49,8 @@ typedef struct {
 } QuantizedProduct;
 
 // The dot products of one block. Rows of `a` and panels of `b` are `blocks` apart.
-INLINE void q8_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q8Panel *b, int64_t blocks, int64_t ahead,
-                    const int rows, const int panels) {
+INLINE void q8_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q8Panel *b, int64_t blocks,
+                    int64_t ahead, const int rows, const int panels) {
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) dot[r][n] = vi_splat(a[r * blocks].correction);
     UNROLL for (int quad = 0; quad < BLOCK / QUAD; quad++)

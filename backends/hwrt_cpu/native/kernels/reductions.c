@@ -40,7 +40,8 @@ static void fold_rows_task(void *context, int64_t begin, int64_t end, int thread
         if (pass->domain == I64)
             ((int64_t *)pass->to)[item] = fold_integers(pass->fold, x, count);
         else
-            ((float *)pass->to)[item] = pass->fold == SUM ? sum_of(x, count) : extreme_of(x, count, pass->fold == MAXIMUM ? 1 : -1);
+            ((float *)pass->to)[item] =
+                pass->fold == SUM ? sum_of(x, count) : extreme_of(x, count, pass->fold == MAXIMUM ? 1 : -1);
         if ((first += ROW_SPAN) >= pass->length) first = 0, row++;
     }
 }
@@ -58,7 +59,8 @@ static void fold_integers_into(Fold fold, int64_t *restrict total, const int64_t
     if (fold == SUM)
         for (int64_t i = 0; i < count; i++) total[i] = (int64_t)((uint64_t)total[i] + (uint64_t)x[i]);
     else
-        for (int64_t i = 0; i < count; i++) total[i] = (total[i] > x[i]) == (fold == MAXIMUM) ? total[i] : x[i];
+        for (int64_t i = 0; i < count; i++)
+            total[i] = (total[i] > x[i]) == (fold == MAXIMUM) ? total[i] : x[i];
 }
 
 // An item is a span of a chunk of neighbouring columns.
@@ -66,7 +68,8 @@ static void fold_columns_task(void *context, int64_t begin, int64_t end, int thr
     const Pass *pass = context;
     const int64_t inner = pass->inner, strips = ceil_div(inner, CHUNK);
     for (int64_t item = begin; item < end; item++) {
-        const int64_t span = item / strips, column = item % strips * CHUNK, columns = min(CHUNK, inner - column);
+        const int64_t span = item / strips, column = item % strips * CHUNK,
+                      columns = min(CHUNK, inner - column);
         const int64_t first = span % pass->spans * COLUMN_SPAN, rows = min(COLUMN_SPAN, pass->length - first);
         const int64_t start = (span / pass->spans * pass->length + first) * inner + column;
         Chunk total, buffer;
@@ -78,7 +81,8 @@ static void fold_columns_task(void *context, int64_t begin, int64_t end, int thr
             else
                 fold_floats_into(pass->fold, total.floats, x, columns);
         }
-        memcpy(pass->to + bytes_of(pass->domain, span * inner + column), &total, (size_t)bytes_of(pass->domain, columns));
+        memcpy(pass->to + bytes_of(pass->domain, span * inner + column), &total,
+               (size_t)bytes_of(pass->domain, columns));
     }
 }
 
@@ -114,16 +118,24 @@ static void reduce(Context *context, const Tensor *operands, const Options *opti
     }
     char *room[2] = {NULL, NULL};
     for (int axis = x->rank - 1; axis >= 0 && !context->fault.kind; axis--) {
-        for (pass.length = 1; axis >= 0 && options->integers[0] >> axis & 1; axis--) pass.length *= x->shape[axis];
+        for (pass.length = 1; axis >= 0 && options->integers[0] >> axis & 1; axis--)
+            pass.length *= x->shape[axis];
         fold_axis(context, &pass, out, room);
         if (axis >= 0) pass.inner *= x->shape[axis];
     }
-    if (!context->fault.kind && pass.from.data != out->data) convert(context, &pass.from, out->dtype, out->data);
+    if (!context->fault.kind && pass.from.data != out->data)
+        convert(context, &pass.from, out->dtype, out->data);
 }
 
-static void reduce_sum(Context *context, const Tensor *operands, const Options *options) { reduce(context, operands, options, SUM); }
-static void reduce_max(Context *context, const Tensor *operands, const Options *options) { reduce(context, operands, options, MAXIMUM); }
-static void reduce_min(Context *context, const Tensor *operands, const Options *options) { reduce(context, operands, options, MINIMUM); }
+static void reduce_sum(Context *context, const Tensor *operands, const Options *options) {
+    reduce(context, operands, options, SUM);
+}
+static void reduce_max(Context *context, const Tensor *operands, const Options *options) {
+    reduce(context, operands, options, MAXIMUM);
+}
+static void reduce_min(Context *context, const Tensor *operands, const Options *options) {
+    reduce(context, operands, options, MINIMUM);
+}
 
 static void reduce_mean(Context *context, const Tensor *operands, const Options *options) {
     reduce(context, operands, options, SUM);

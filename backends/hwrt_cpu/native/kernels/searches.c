@@ -47,7 +47,8 @@ static void search_columns_task(void *context, int64_t begin, int64_t end, int t
     const Search *job = context;
     const int64_t inner = job->inner, strips = ceil_div(inner, SEARCHED);
     for (int64_t item = begin; item < end; item++) {
-        const int64_t outer = item / strips, column = item % strips * SEARCHED, count = min(SEARCHED, inner - column);
+        const int64_t outer = item / strips, column = item % strips * SEARCHED,
+                      count = min(SEARCHED, inner - column);
         int64_t keys[SEARCHED], best[SEARCHED], found[SEARCHED];
         for (int64_t i = 0; i < count; i++) best[i] = INT64_MIN, found[i] = 0;
         for (int64_t row = 0; row < job->length; row++) {
@@ -66,9 +67,14 @@ static void search(Context *context, const Tensor *operands, const Options *opti
     const Tensor *x = &operands[0], *out = &operands[1];
     const int first = (int)options->integers[0], end = (int)options->integers[1];
     Search job = {x, (int64_t *)out->data, extent(x, first, end), extent(x, end, x->rank), flip};
-    parallel_for(context->pool, extent(x, 0, first) * ceil_div(job.inner, SEARCHED), grain_for(job.length * min(job.inner, SEARCHED)),
+    parallel_for(context->pool, extent(x, 0, first) * ceil_div(job.inner, SEARCHED),
+                 grain_for(job.length * min(job.inner, SEARCHED)),
                  job.inner == 1 ? search_rows_task : search_columns_task, &job);
 }
 
-static void argmax(Context *context, const Tensor *operands, const Options *options) { search(context, operands, options, 0); }
-static void argmin(Context *context, const Tensor *operands, const Options *options) { search(context, operands, options, -1); }
+static void argmax(Context *context, const Tensor *operands, const Options *options) {
+    search(context, operands, options, 0);
+}
+static void argmin(Context *context, const Tensor *operands, const Options *options) {
+    search(context, operands, options, -1);
+}

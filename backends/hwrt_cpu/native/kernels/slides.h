@@ -14,7 +14,13 @@ enum { DOWN, ACROSS, SLIDE_INTEGERS = 5, OWN_INTEGER = 2 * SLIDE_INTEGERS };
 
 static Slide slide_of(const Tensor *x, const Tensor *out, const Options *options, int axis) {
     const int64_t *given = options->integers + axis * SLIDE_INTEGERS;
-    return (Slide){x->shape[x->rank - 2 + axis], out->shape[out->rank - 2 + axis], given[0], given[1], given[2], given[3], given[4]};
+    return (Slide){x->shape[x->rank - 2 + axis],
+                   out->shape[out->rank - 2 + axis],
+                   given[0],
+                   given[1],
+                   given[2],
+                   given[3],
+                   given[4]};
 }
 
 typedef struct {
@@ -31,9 +37,15 @@ static inline Range inside(int64_t start, int64_t step, int64_t count, int64_t l
 // Copies a few pixels that are `step` apart. A call of memcpy would take longer.
 static inline void copy_pixels(const float *from, int64_t step, int64_t count, float *restrict to) {
     if (step == 1)
-        for (int64_t i = 0; i < count; i += LANES) vf_store_part(to + i, count - i, vf_load_part(from + i, count - i, 0));
+        for (int64_t i = 0; i < count; i += LANES)
+            vf_store_part(to + i, count - i, vf_load_part(from + i, count - i, 0));
     else if (step == 2)
-        for (int64_t i = 0; i < count; i++) to[i] = from[2 * i];
+        for (int64_t i = 0; i < count; i += LANES) {
+            const int64_t left = 2 * (count - i) - 1;
+            const vf second =
+                left > LANES ? vf_load_part(from + 2 * i + LANES, left - LANES, 0) : vf_splat(0);
+            vf_store_part(to + i, count - i, vf_evens(vf_load_part(from + 2 * i, left, 0), second));
+        }
     else
         for (int64_t i = 0; i < count; i++) to[i] = from[i * step];
 }

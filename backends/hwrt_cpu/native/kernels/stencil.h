@@ -16,7 +16,7 @@ typedef struct {
     const float *x;
     float *out;
     int64_t planes;
-    const float *weights, *bias;  // for WEIGHTED; the bias may be NULL
+    const float *weights, *bias;   // for WEIGHTED; the bias may be NULL
     int64_t channels, multiplier;  // for WEIGHTED: those of the output, and how many read each of the input's
     const float *heights, *widths;  // for AVERAGE: the taps that count, for each row and column of windows
 
@@ -37,19 +37,21 @@ static void pad_rows(const Stencil *job, const float *plane, int64_t first, int6
         const int64_t start = phase - across->before;
         const Range xs = inside(start, across->stride, job->phase_floats, across->length);
         for (int64_t y = ys.first; y < ys.end && xs.first < xs.end; y++)
-            copy_pixels(plane + (first + y) * across->length + start + xs.first * across->stride, across->stride,
-                        xs.end - xs.first, scratch + y * job->pitch + phase * job->phase_floats + xs.first);
+            copy_pixels(plane + (first + y) * across->length + start + xs.first * across->stride,
+                        across->stride, xs.end - xs.first,
+                        scratch + y * job->pitch + phase * job->phase_floats + xs.first);
     }
 }
 
 // Neighbouring rows go together, since the taps of one wait for each other.
-INLINE void combine_rows(const Stencil *job, const float *scratch, int64_t channel, int64_t y, float *out, const Combination combination, const int rows) {
+INLINE void combine_rows(const Stencil *job, const float *scratch, int64_t channel, int64_t y, float *out,
+                         const Combination combination, const int rows) {
     const int64_t taps = job->down.taps * job->across.taps, width = job->across.windows;
     const int64_t step = job->down.stride * job->pitch;
     const float start = combination == LARGEST_TAP ? -INFINITY : job->bias ? job->bias[channel] : 0;
     for (int64_t x = 0; x < width; x += LANES) {
         vf total[4];
-        UNROLL for (int r = 0; r < rows; r++) total[r] = vf_splat(start);
+    UNROLL for (int r = 0; r < rows; r++) total[r] = vf_splat(start);
         for (int64_t tap = 0; tap < taps; tap++)
             UNROLL for (int r = 0; r < rows; r++) {
                 const vf pixels = vf_load(scratch + job->offsets[tap] + r * step + x);

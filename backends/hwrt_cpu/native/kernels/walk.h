@@ -56,14 +56,15 @@ static inline void advance(const Walk *walk, Cursor *cursor, int64_t count) {
     }
 }
 
-#define COPY_RUN(Type)                                                                              \
-    if (stride == 0)                                                                                \
-        for (int64_t i = 0; i < count; i++) ((Type *)to)[i] = *(const Type *)from;                  \
-    else                                                                                            \
+#define COPY_RUN(Type)                                                             \
+    if (stride == 0)                                                               \
+        for (int64_t i = 0; i < count; i++) ((Type *)to)[i] = *(const Type *)from; \
+    else                                                                           \
         for (int64_t i = 0; i < count; i++) ((Type *)to)[i] = ((const Type *)from)[i * stride]
 
 // Copies `count` elements of `width` bytes, which are `stride` elements apart, next to each other.
-static inline void copy_run(int64_t width, const char *from, int64_t stride, int64_t count, char *restrict to) {
+static inline void copy_run(int64_t width, const char *from, int64_t stride, int64_t count,
+                            char *restrict to) {
     if (stride == 1) {
         memcpy(to, from, (size_t)(count * width));
         return;
@@ -77,7 +78,8 @@ static inline void copy_run(int64_t width, const char *from, int64_t stride, int
 }
 
 // Copies the view's elements [start, start + count).
-static void gather(const Walk *walk, int64_t width, const char *data, int64_t start, int64_t count, char *to) {
+static void gather(const Walk *walk, int64_t width, const char *data, int64_t start, int64_t count,
+                   char *to) {
     for (Cursor at = seek(walk, start); count > 0;) {
         const int64_t run = min(count, walk->shape[0] - at.index[0]);
         copy_run(width, data + at.offset * width, walk->stride[0], run, to);

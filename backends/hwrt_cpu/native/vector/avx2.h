@@ -44,7 +44,8 @@ INLINE void vf_store_f16(uint16_t *to, vf x) {
 }
 
 INLINE __m256 load_few(const float *from, int count, float fill) {
-    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    const __m256i mask =
+        _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
     return _mm256_blendv_ps(_mm256_set1_ps(fill), _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask));
 }
 
@@ -62,8 +63,16 @@ INLINE void vf_store_few(float *to, int count, vf x) {
     if (count & 1) _mm_store_ss(to, rest);
 }
 
-INLINE __m256 max_or_nan(__m256 a, __m256 b) { return _mm256_or_ps(_mm256_max_ps(a, b), _mm256_cmp_ps(a, a, _CMP_UNORD_Q)); }
+INLINE __m256 max_or_nan(__m256 a, __m256 b) {
+    return _mm256_or_ps(_mm256_max_ps(a, b), _mm256_cmp_ps(a, a, _CMP_UNORD_Q));
+}
 
+INLINE __m256 evens(vf x) {
+    return _mm256_castpd_ps(
+        _mm256_permute4x64_pd(_mm256_castps_pd(_mm256_shuffle_ps(x.low, x.high, 0x88)), 0xD8));
+}
+
+INLINE vf vf_evens(vf a, vf b) { return (vf){evens(a), evens(b)}; }
 INLINE vf vf_add(vf a, vf b) { return (vf)BOTH(_mm256_add_ps, a, b); }
 INLINE vf vf_sub(vf a, vf b) { return (vf)BOTH(_mm256_sub_ps, a, b); }
 INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }
@@ -91,16 +100,19 @@ INLINE float vf_largest(vf x) {
 }
 
 INLINE __m256i to_words(vf x) {
-    return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high)), 0xD8);
+    return _mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(x.low), _mm256_cvtps_epi32(x.high)),
+                                    0xD8);
 }
 
 INLINE void vf_store_activations(Activation *to, vf x) {
-    _mm256_storeu_si256((__m256i *)to, _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(to_words(x), 0xD8), 0xD8));
+    _mm256_storeu_si256((__m256i *)to,
+                        _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(to_words(x), 0xD8), 0xD8));
 }
 
 INLINE void vf_store_bytes(int8_t *to, vf x) {
     const __m256i words = to_words(x);
-    _mm_storeu_si128((__m128i *)to, _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+    _mm_storeu_si128((__m128i *)to,
+                     _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
 INLINE vi vi_splat(int32_t x) { return (vi){_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }

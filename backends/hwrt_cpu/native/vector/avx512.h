@@ -20,8 +20,15 @@ INLINE void vf_store_f16(uint16_t *to, vf x) {
 }
 
 INLINE __mmask16 first_lanes(int count) { return (__mmask16)((1u << count) - 1); }
-INLINE vf vf_load_few(const float *from, int count, float fill) { return _mm512_mask_loadu_ps(vf_splat(fill), first_lanes(count), from); }
+INLINE vf vf_load_few(const float *from, int count, float fill) {
+    return _mm512_mask_loadu_ps(vf_splat(fill), first_lanes(count), from);
+}
 INLINE void vf_store_few(float *to, int count, vf x) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+
+INLINE vf vf_evens(vf a, vf b) {
+    return _mm512_permutex2var_ps(
+        a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30), b);
+}
 
 INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
 INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
@@ -29,7 +36,9 @@ INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
 INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
-INLINE vf vf_max_or_nan(vf a, vf b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
+INLINE vf vf_max_or_nan(vf a, vf b) {
+    return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b);
+}
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE float vf_sum(vf x) { return _mm512_reduce_add_ps(x); }
 INLINE float vf_largest(vf x) { return _mm512_reduce_max_ps(x); }

@@ -61,8 +61,13 @@ INLINE vf vf_fma(vf a, vf b, vf c) { EACH_LANE(vf, fused(a.lane[i], b.lane[i], c
 INLINE vf vf_max(vf a, vf b) { EACH_LANE(vf, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
 
+// The even lanes of `a`, then those of `b`.
+INLINE vf vf_evens(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES]); }
+
 // NaN if either is.
-INLINE vf vf_max_or_nan(vf a, vf b) { EACH_LANE(vf, a.lane[i] > b.lane[i] || isnan(a.lane[i]) ? a.lane[i] : b.lane[i]); }
+INLINE vf vf_max_or_nan(vf a, vf b) {
+    EACH_LANE(vf, a.lane[i] > b.lane[i] || isnan(a.lane[i]) ? a.lane[i] : b.lane[i]);
+}
 
 // 2^n, given n + ROUNDER.
 INLINE vf vf_power_of_two(vf rounded) { EACH_LANE(vf, float_of((bits_of(rounded.lane[i]) + 127) << 23)); }
@@ -113,5 +118,6 @@ INLINE vi vi_widen(vi narrow, int32_t plus) { EACH_LANE(vi, narrow.lane[i] + plu
 // Strides are in floats.
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
     for (int row = 0; row < 8; row++)
-        for (int column = 0; column < 8; column++) to[column * to_stride + row] = from[row * from_stride + column];
+        for (int column = 0; column < 8; column++)
+            to[column * to_stride + row] = from[row * from_stride + column];
 }

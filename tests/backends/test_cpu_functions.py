@@ -1,0 +1,50 @@
+"""The elementary functions of `cpu`, held more tightly than their bricks ask, over all of float32."""
+
+import numpy as np
+import pytest
+
+from hwrt import bricks, convert
+from support import noise
+
+EVERY_SIZE = np.arange(0, 1 << 32, 40_009).astype(np.uint32).view(np.float32)
+NEAR_ZEROS_OF_WAVES = (np.arange(0, 100_000, 7) * (np.pi / 2)).astype(np.float32)
+EDGES = np.array([0, 1e-45, 0.5, 1, 2, 3, 88.72, 88.73, 103.9, 2**24 + 2, 3.4e38, np.inf, np.nan], np.float32)
+EDGES = np.concatenate([EDGES, -EDGES])
+
+
+def assert_within_ulps(device, brick, inputs, ulps):
+    found = device.run(brick, *inputs)
+    with np.errstate(all="ignore"):
+        exact = brick.reference(*(each.astype(np.float64) for each in inputs))
+        rounded = exact.astype(np.float32)
+        close = np.abs(found - exact) <= ulps * np.spacing(np.abs(rounded)).astype(np.float64)
+    wrong = ~(close | (found == rounded) | np.isnan(found) & np.isnan(exact))
+    assert not wrong.any(), [each[wrong][:4] for each in (*np.broadcast_arrays(*inputs), found, exact)]
+
+
+@pytest.mark.parametrize("name", ["Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Softplus", "Elu", "Rsqrt"])
+def test_a_function_is_within_four_units_in_the_last_place(path, name):
+    x = np.concatenate([EVERY_SIZE, NEAR_ZEROS_OF_WAVES, EDGES, 3 * noise(50_000)])
+    assert_within_ulps(path, getattr(bricks, name)(), [x], 4)
+
+
+@pytest.mark.parametrize("name", ["Power", "FloorDivide", "Remainder"])
+def test_a_function_of_two_is_within_two_units_in_the_last_place(path, name):
+    brick, sizes = getattr(bricks, name)(), EVERY_SIZE[::300]
+    assert_within_ulps(path, brick, [EDGES[:, None], EDGES], 2)
+    assert_within_ulps(path, brick, [sizes[:, None], sizes], 2)
+    assert_within_ulps(path, brick, [1 + noise(30_000) / 4, 100 * noise(30_000, seed=1)], 2)
+
+
+def test_quantize_rounds_as_gguf_does(path):
+    x = noise(300, 64)
+    x[0], x[1] = 0, np.append(np.arange(63) - 30.5, 127)
+    assert path.run(bricks.Quantize(), x).tobytes() == convert(x, "q8_0").tobytes()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_q4_block_sum_does_not_overflow(path, sign):
+    weight = convert(np.zeros((16, 32), np.float32), "q4_0")
+    weight["scale"], weight["values"] = 1, 0xFF
+    found = path.run(bricks.Linear(), np.full((1, 32), sign * 127, np.float32), weight)
+    np.testing.assert_array_equal(found, np.full((1, 16), sign * 32 * 7 * 127))

@@ -1,0 +1,90 @@
+"""Shapes and layouts that reach corners of `cpu`'s kernels, which the drawn cases seldom do."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import hwrt
+from hwrt import Spec, bricks
+from hwrt.testing.cases import Case
+from hwrt.testing.checking import check
+from support import noise
+
+FAR = 1 << 20
+
+CORNERS = {
+    "patches that span blocks": (bricks.Conv2d(padding=1), (2, 40, 19, 23), (7, 40, 3, 3), (7,)),
+    "more taps than a block is deep": (bricks.Conv2d(2, 5), (2, 30, 40), (3, 2, 17, 19)),
+    "one tap, read in place": (bricks.Conv2d(), (1, 300, 17, 31), (13, 300, 1, 1)),
+    "taps far apart": (bricks.Conv2d(1, FAR, FAR, groups=2), (2, 5, 6), (2, 1, 3, 3), (2,)),
+    "windows far apart": (bricks.Conv2d(FAR, FAR, groups=2), (2, 5, 6), (2, 1, 2, 2)),
+    "a plane of several bands": (bricks.Conv2d(2, 1, groups=2), (2, 150, 131), (4, 1, 3, 3), (4,)),
+    "a window beyond the scratch": (bricks.MaxPool2d(3, 1, 3, 600), (1, 1200, 1200)),
+    "one window for a plane": (bricks.AvgPool2d(7), (3, 5, 7, 7)),
+    "three passes": (bricks.Sum((0, 2, 4)), (130, 2, 3, 5, 131)),
+    "a narrow matrix of many rows": (bricks.Max(0), (20_000, 3)),
+    "a few rows by many columns": (bricks.MatMul(), (2, 3, 259), (2, 259, 2100)),
+    "stacks of long dot products": (bricks.MatMul(), (2, 1, 3, 9000), (3, 9000, 1)),
+    "a turn with axes between": (bricks.Transpose((3, 1, 0, 2)), (3, 2, 70, 41)),
+    "a mask for whole queries": (bricks.ScaledDotProductAttention(), (200, 8), (300, 8), (300, 5), (200, 1)),
+    "a mask of one value": (bricks.ScaledDotProductAttention(), (5, 8), (9, 8), (9, 5), ()),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_corner_agrees_with_the_reference(path, name):
+    brick, *shapes = CORNERS[name]
+    drawn = Case(brick, [np.asarray(noise(*shape, seed=at)) for at, shape in enumerate(shapes)])
+    path.portal.call(check, path.rt, "cpu", drawn)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "q8_0", "q4_0"])
+def test_any_kernel_reads_a_packed_weight(path, dtype):
+    weight = hwrt.convert(noise(37, 288), dtype)
+    packed = path.put(weight)
+    path.run(lambda x: bricks.Linear()(x, packed), noise(2, 288))
+    for work in (
+        bricks.Exp(),
+        bricks.Cast("int8"),
+        bricks.Quantize(),
+        bricks.Transpose(),
+        bricks.Sum(0),
+        bricks.Max(),
+        bricks.Argmin(1),
+        bricks.LayerNorm(),
+        lambda w: w + noise(2, 1, 1),
+        lambda w: bricks.Take(1)(w, np.array([287, 0, 33])),
+        lambda w: bricks.Concatenate(1)(w, w),
+        lambda w: bricks.MatMul()(noise(2, 37), w),
+        lambda w: bricks.ScaledDotProductAttention()(w, w, w),
+    ):
+        assert path.run(work, packed).tobytes() == path.run(work, weight).tobytes(), work
+
+
+def ragged(path, brick, dtype="float32"):
+    return path.portal.call(
+        functools.partial(path.rt.capture, brick, Spec((8, 5), dtype, "rows"), device="cpu")
+    )
+
+
+@pytest.mark.parametrize("key", [np.s_[-1], np.s_[::-1], np.s_[-2:, ::2], np.s_[:, 1], np.s_[2]], ids=str)
+def test_a_slice_of_ragged_rows_counts_the_live_ones(path, key):
+    program = ragged(path, bricks.Slice(key))
+    for x in (noise(3, 5), noise(8, 5)):
+        np.testing.assert_array_equal(path.run(program, x), x[key])
+
+
+@pytest.mark.parametrize(("index", "rows"), [(3, 3), (-4, 3), (0, 0), (-1, 0)])
+def test_a_row_that_is_not_live_is_out_of_range(path, index, rows):
+    with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of range for size {rows}"):
+        path.run(ragged(path, bricks.Slice(index)), noise(rows, 5))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint32", "bool"])
+def test_no_live_rows_reduce_as_the_reference_says(path, dtype):
+    for kind in (bricks.Sum, bricks.Mean, bricks.Max, bricks.Min, bricks.Argmax):
+        for brick in (kind(), kind(0), kind(1)):
+            with np.errstate(invalid="ignore"):
+                expected = brick.reference(nothing := np.zeros((0, 5), dtype))
+            np.testing.assert_array_equal(path.run(ragged(path, brick, dtype), nothing), expected)
