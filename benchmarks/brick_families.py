@@ -82,7 +82,7 @@ def functions(large: bool) -> Iterator[Case]:
 
 def layout(large: bool) -> Iterator[Case]:
     x, heads = matrix(large), noise(8, 256, 12, 64) if large else noise(1, 32, 8, 64)
-    rows, columns = (random.integers(0, size, size) for size in x.shape)
+    rows, columns = map(random.permutation, x.shape)
     yield Case("Transpose", bricks.Transpose(), lambda x: x.T.contiguous(), [x])
     yield Case(
         "Transpose, heads", bricks.Transpose((0, 2, 1, 3)), lambda x: x.transpose(1, 2).contiguous(), [heads]

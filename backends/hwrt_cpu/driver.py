@@ -90,7 +90,7 @@ class CpuDriver(Driver[Any]):
         return array
 
     # A run takes and gives arrays as they are. This returns its argument sooner than Python code could.
-    borrow = take = staticmethod(np.asarray)
+    borrow = take = staticmethod(np.asarray)  # type: ignore[assignment]
 
     def pooled_bytes(self) -> int:
         return self._memory.idle_bytes

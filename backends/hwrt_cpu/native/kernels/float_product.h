@@ -51,24 +51,31 @@ INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const 
         }
 }
 
-INLINE void float_tiles(const FloatProduct *p, int64_t rows, int64_t panel, const DType dtype, const int panels) {
+INLINE void float_tiles(const FloatProduct *p, int64_t rows, int64_t panel, const DType dtype,
+                        const int panels) {
     int64_t row = 0;
-    for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS) float_tile(p, row, panel, dtype, FLOAT_TILE_ROWS, panels);
+    for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS)
+        float_tile(p, row, panel, dtype, FLOAT_TILE_ROWS, panels);
     UNROLL for (int rest = 1; rest < FLOAT_TILE_ROWS; rest++)
         if (rows - row == rest) float_tile(p, row, panel, dtype, rest, panels);
 }
 
 INLINE void float_panels(const FloatProduct *p, int64_t rows, int64_t panels, const DType dtype) {
     int64_t panel = 0;
-    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS) float_tile(p, 0, panel, dtype, 1, STREAMS);
+    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
+        float_tile(p, 0, panel, dtype, 1, STREAMS);
     if (PANELS_AT_ONCE > 1)
-        for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE) float_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
+        for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
+            float_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
     for (; panel < panels; panel++) float_tiles(p, rows, panel, dtype, 1);
 }
 
 // Writes `rows` rows of `16 * panels` columns.
 static void float_product(const FloatProduct *p, int64_t rows, int64_t panels) {
-    if (p->dtype == F32) float_panels(p, rows, panels, F32);
-    else if (p->dtype == F16) float_panels(p, rows, panels, F16);
-    else float_panels(p, rows, panels, BF16);
+    if (p->dtype == F32)
+        float_panels(p, rows, panels, F32);
+    else if (p->dtype == F16)
+        float_panels(p, rows, panels, F16);
+    else
+        float_panels(p, rows, panels, BF16);
 }

@@ -42,7 +42,8 @@ INLINE void add_rows(float *restrict sums, const float *a, const float *b, int64
                      const int depth) {
     for (int64_t n = 0; n < columns; n += LANES) {
         vf sum = vf_load(sums + n);
-    UNROLL for (int k = 0; k < depth; k++) sum = vf_fma(vf_splat(a[k]), vf_load_part(b + k * stride + n, columns - n, 0), sum);
+    UNROLL for (int k = 0; k < depth; k++)
+            sum = vf_fma(vf_splat(a[k]), vf_load_part(b + k * stride + n, columns - n, 0), sum);
         vf_store(sums + n, sum);
     }
 }
@@ -55,7 +56,8 @@ static void few_rows_task(void *context, int64_t begin, int64_t end, int thread)
     for (int64_t item = begin; item < end; item++) {
         const int64_t matrix = item / job->strips, column = item % job->strips * job->strip;
         const int64_t columns = min(job->strip, stride - column);
-        const float *a = (const float *)job->a + a_start(job, matrix), *b = (const float *)job->b + b_start(job, matrix) + column;
+        const float *a = (const float *)job->a + a_start(job, matrix),
+                    *b = (const float *)job->b + b_start(job, matrix) + column;
         float *out = (float *)job->out->data + matrix * job->rows * stride + column;
         for (int64_t first = 0; first < depth; first += BLOCK_DEPTH) {
             Chunk sums[FEW_ROWS];
@@ -69,7 +71,8 @@ static void few_rows_task(void *context, int64_t begin, int64_t end, int thread)
                         add_rows(sums[r].floats, a + r * depth + k, b + k * stride, stride, columns, 1);
                 }
             for (int64_t r = 0; r < job->rows; r++)
-                for (int64_t n = 0; n < columns; n++) out[r * stride + n] = first ? out[r * stride + n] + sums[r].floats[n] : sums[r].floats[n];
+                for (int64_t n = 0; n < columns; n++)
+                    out[r * stride + n] = first ? out[r * stride + n] + sums[r].floats[n] : sums[r].floats[n];
         }
     }
 }
@@ -78,7 +81,8 @@ static void multiply_few_rows(Context *context, MatMul *job) {
     const int64_t share = ceil_div(job->columns, ceil_div(pool_threads(context->pool), job->matrices));
     job->b = job->right->data;
     job->strip = min(CHUNK, round_up(share, 4 * LANES)), job->strips = ceil_div(job->columns, job->strip);
-    parallel_for(context->pool, job->matrices * job->strips, 4 * grain_for(job->strip * job->depth), few_rows_task, job);
+    parallel_for(context->pool, job->matrices * job->strips, 4 * grain_for(job->strip * job->depth),
+                 few_rows_task, job);
 }
 
 // An item is a span of one row's dot product.
@@ -86,10 +90,12 @@ static void dots_task(void *context, int64_t begin, int64_t end, int thread) {
     const MatMul *job = context;
     const int64_t items = job->rows * job->strips;
     for (int64_t matrix = begin / items; matrix * items < end; matrix++) {
-        const float *a = (const float *)job->a + a_start(job, matrix), *b = (const float *)job->b + b_start(job, matrix);
+        const float *a = (const float *)job->a + a_start(job, matrix),
+                    *b = (const float *)job->b + b_start(job, matrix);
         for (int64_t item = max(begin - matrix * items, 0); item < min(end - matrix * items, items); item++) {
             const int64_t row = item / job->strips, k = item % job->strips * DOT_SPAN;
-            ((float *)job->sums)[matrix * items + item] = dot_of(a + row * job->depth + k, b + k, min(DOT_SPAN, job->depth - k));
+            ((float *)job->sums)[matrix * items + item] =
+                dot_of(a + row * job->depth + k, b + k, min(DOT_SPAN, job->depth - k));
         }
     }
 }
@@ -100,25 +106,27 @@ static void multiply_column(Context *context, MatMul *job) {
     job->strips = ceil_div(job->depth, DOT_SPAN);
     job->sums = job->strips == 1 ? out : temporary(context, 4 * job->out->size * job->strips);
     if (context->fault.kind) return;
-    parallel_for(context->pool, job->out->size * job->strips, 4 * grain_for(min(job->depth, DOT_SPAN) + 32), dots_task, job);
-    for (int64_t i = 0; job->strips > 1 && i < job->out->size; i++) out[i] = sum_of((const float *)job->sums + i * job->strips, job->strips);
+    parallel_for(context->pool, job->out->size * job->strips, 4 * grain_for(min(job->depth, DOT_SPAN) + 32),
+                 dots_task, job);
+    for (int64_t i = 0; job->strips > 1 && i < job->out->size; i++)
+        out[i] = sum_of((const float *)job->sums + i * job->strips, job->strips);
 }
 
 // An item is a row of the output. Sums wrap around, so 32 bits are enough for any dtype but int64.
-#define INTEGER_ROWS_TASK(name, Sum)                                                                  \
-    static void name(void *context, int64_t begin, int64_t end, int thread) {                         \
-        const MatMul *job = context;                                                                  \
-        const int64_t depth = job->depth, columns = job->columns;                                     \
-        for (int64_t row = begin; row < end; row++) {                                                 \
-            const Sum *a = (const Sum *)job->a + a_start(job, row / job->rows) + row % job->rows * depth; \
-            const Sum *b = (const Sum *)job->b + b_start(job, row / job->rows);                       \
+#define INTEGER_ROWS_TASK(name, Sum)                                                                         \
+    static void name(void *context, int64_t begin, int64_t end, int thread) {                                \
+        const MatMul *job = context;                                                                         \
+        const int64_t depth = job->depth, columns = job->columns;                                            \
+        for (int64_t row = begin; row < end; row++) {                                                        \
+            const Sum *a = (const Sum *)job->a + a_start(job, row / job->rows) + row % job->rows * depth;    \
+            const Sum *b = (const Sum *)job->b + b_start(job, row / job->rows);                              \
             Sum *restrict sums = memset((Sum *)job->sums + row * columns, 0, (size_t)columns * sizeof(Sum)); \
-            if (columns == 1)                                                                         \
-                for (int64_t k = 0; k < depth; k++) *sums += a[k] * b[k];                             \
-            else                                                                                      \
-                for (int64_t k = 0; k < depth; k++)                                                   \
-                    for (int64_t n = 0; n < columns; n++) sums[n] += a[k] * b[k * columns + n];       \
-        }                                                                                             \
+            if (columns == 1)                                                                                \
+                for (int64_t k = 0; k < depth; k++) *sums += a[k] * b[k];                                    \
+            else                                                                                             \
+                for (int64_t k = 0; k < depth; k++)                                                          \
+                    for (int64_t n = 0; n < columns; n++) sums[n] += a[k] * b[k * columns + n];              \
+        }                                                                                                    \
     }
 
 INTEGER_ROWS_TASK(narrow_rows_task, uint32_t)
@@ -132,7 +140,8 @@ static void multiply_integers(Context *context, MatMul *job, const Tensor *left)
     if (context->fault.kind) return;
     parallel_for(context->pool, job->matrices * job->rows, 4 * grain_for(job->depth * job->columns),
                  dtype == I64 ? wide_rows_task : narrow_rows_task, job);
-    if (dtype != out->dtype) convert(context, &(Tensor){job->sums, dtype, .size = out->size}, out->dtype, out->data);
+    if (dtype != out->dtype)
+        convert(context, &(Tensor){job->sums, dtype, .size = out->size}, out->dtype, out->data);
 }
 
 static void matmul(Context *context, const Tensor *operands, const Options *options) {
@@ -162,6 +171,7 @@ static void matmul(Context *context, const Tensor *operands, const Options *opti
     } else if (job.rows <= FEW_ROWS && is_plain(F32, b)) {
         multiply_few_rows(context, &job);
     } else {
-        blocked_product(context, (BlockedProduct){&job, matmul_left, matmul_gather, (float *)out->data, job.matrices, job.rows, job.depth, job.columns});
+        blocked_product(context, (BlockedProduct){&job, matmul_left, matmul_gather, (float *)out->data,
+                                                  job.matrices, job.rows, job.depth, job.columns});
     }
 }

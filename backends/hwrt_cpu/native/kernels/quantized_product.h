@@ -57,24 +57,27 @@ INLINE void q8_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q8Panel *
         UNROLL for (int n = 0; n < panels; n++) {
             prefetch(b[n * blocks].values[quad], ahead);
             const vq weights = vq_load(&b[n * blocks].values[quad][0][0]);
-            UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_dot(dot[r][n], weights, a[r * blocks].values + quad * QUAD);
+            UNROLL for (int r = 0; r < rows; r++)
+                dot[r][n] = vi_dot(dot[r][n], weights, a[r * blocks].values + quad * QUAD);
         }
 }
 
-INLINE void q4_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q4Panel *b, int64_t blocks, int64_t ahead,
-                    const int rows, const int panels) {
+INLINE void q4_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q4Panel *b, int64_t blocks,
+                    int64_t ahead, const int rows, const int panels) {
     UNROLL for (int n = 0; n < panels; n++) {
         UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_splat(0);
         UNROLL for (int quad = 0; quad < BLOCK / 2 / QUAD; quad++) {
             const uint8_t *weights = &b[n * blocks].values[quad][0][0];
             prefetch(weights, ahead);
-            UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_dot_nibbles(dot[r][n], weights, a[r * blocks].bytes + quad * QUAD);
+            UNROLL for (int r = 0; r < rows; r++)
+                dot[r][n] = vi_dot_nibbles(dot[r][n], weights, a[r * blocks].bytes + quad * QUAD);
         }
         UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_widen(dot[r][n], a[r * blocks].correction);
     }
 }
 
-INLINE void quantized_tile(const QuantizedProduct *p, int64_t row, int64_t panel, const DType dtype, const int rows, const int panels) {
+INLINE void quantized_tile(const QuantizedProduct *p, int64_t row, int64_t panel, const DType dtype,
+                           const int rows, const int panels) {
     const int64_t blocks = p->blocks, bytes = bytes_of(dtype, LANES * BLOCK), lead = dtype == Q8_0 ? 1 : 2;
     const ActivationBlock *a = p->a + row * blocks;
     const char *b = p->b + panel * blocks * bytes;
@@ -94,32 +97,40 @@ INLINE void quantized_tile(const QuantizedProduct *p, int64_t row, int64_t panel
             prefetch(b + n * blocks * bytes, ahead);
             const vf scales = vf_load_as(F16, b + n * blocks * bytes);
             UNROLL for (int r = 0; r < rows; r++)
-                sum[r][n] = vf_fma(vi_to_floats(dot[r][n]), vf_mul(scales, vf_splat(a[r * blocks].scale)), sum[r][n]);
+                sum[r][n] =
+                    vf_fma(vi_to_floats(dot[r][n]), vf_mul(scales, vf_splat(a[r * blocks].scale)), sum[r][n]);
         }
     }
 
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int n = 0; n < panels; n++) vf_store(p->c + (row + r) * p->c_stride + (panel + n) * LANES, sum[r][n]);
+        UNROLL for (int n = 0; n < panels; n++)
+            vf_store(p->c + (row + r) * p->c_stride + (panel + n) * LANES, sum[r][n]);
 }
 
-INLINE void quantized_tiles(const QuantizedProduct *p, int64_t rows, int64_t panel, const DType dtype, const int panels) {
+INLINE void quantized_tiles(const QuantizedProduct *p, int64_t rows, int64_t panel, const DType dtype,
+                            const int panels) {
     int64_t row = 0;
-    for (; row + QUANTIZED_TILE_ROWS <= rows; row += QUANTIZED_TILE_ROWS) quantized_tile(p, row, panel, dtype, QUANTIZED_TILE_ROWS, panels);
+    for (; row + QUANTIZED_TILE_ROWS <= rows; row += QUANTIZED_TILE_ROWS)
+        quantized_tile(p, row, panel, dtype, QUANTIZED_TILE_ROWS, panels);
     UNROLL for (int rest = 1; rest < QUANTIZED_TILE_ROWS; rest++)
         if (rows - row == rest) quantized_tile(p, row, panel, dtype, rest, panels);
 }
 
 INLINE void quantized_panels(const QuantizedProduct *p, int64_t rows, int64_t panels, const DType dtype) {
     int64_t panel = 0;
-    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS) quantized_tile(p, 0, panel, dtype, 1, STREAMS);
+    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
+        quantized_tile(p, 0, panel, dtype, 1, STREAMS);
     for (; rows == 1 && panel + 2 <= panels; panel += 2) quantized_tile(p, 0, panel, dtype, 1, 2);
     if (PANELS_AT_ONCE > 1)
-        for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE) quantized_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
+        for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
+            quantized_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
     for (; panel < panels; panel++) quantized_tiles(p, rows, panel, dtype, 1);
 }
 
 // Writes `rows` rows of `16 * panels` columns.
 static void quantized_product(const QuantizedProduct *p, int64_t rows, int64_t panels) {
-    if (p->dtype == Q8_0) quantized_panels(p, rows, panels, Q8_0);
-    else quantized_panels(p, rows, panels, Q4_0);
+    if (p->dtype == Q8_0)
+        quantized_panels(p, rows, panels, Q8_0);
+    else
+        quantized_panels(p, rows, panels, Q4_0);
 }

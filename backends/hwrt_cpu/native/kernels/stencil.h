@@ -55,23 +55,30 @@ INLINE void combine_rows(const Stencil *job, const float *scratch, int64_t chann
         for (int64_t tap = 0; tap < taps; tap++)
             UNROLL for (int r = 0; r < rows; r++) {
                 const vf pixels = vf_load(scratch + job->offsets[tap] + r * step + x);
-                total[r] = combination == WEIGHTED ? vf_fma(vf_splat(job->weights[channel * taps + tap]), pixels, total[r])
-                           : combination == AVERAGE ? vf_add(total[r], pixels) : vf_max_or_nan(total[r], pixels);
+                total[r] = combination == WEIGHTED
+                               ? vf_fma(vf_splat(job->weights[channel * taps + tap]), pixels, total[r])
+                           : combination == AVERAGE ? vf_add(total[r], pixels)
+                                                    : vf_max_or_nan(total[r], pixels);
             }
         UNROLL for (int r = 0; r < rows; r++) {
             if (combination == AVERAGE)
-                total[r] = vf_div(total[r], vf_mul(vf_splat(job->heights[y + r]), vf_load_part(job->widths + x, width - x, 1)));
+                total[r] = vf_div(total[r], vf_mul(vf_splat(job->heights[y + r]),
+                                                   vf_load_part(job->widths + x, width - x, 1)));
             vf_store_part(out + r * width + x, width - x, total[r]);
         }
     }
 }
 
-INLINE void combine_band(const Stencil *job, const float *scratch, int64_t plane, int64_t first, int64_t rows, const Combination combination) {
-    const int64_t step = job->down.stride * job->pitch, width = job->across.windows, channel = plane % job->channels;
+INLINE void combine_band(const Stencil *job, const float *scratch, int64_t plane, int64_t first, int64_t rows,
+                         const Combination combination) {
+    const int64_t step = job->down.stride * job->pitch, width = job->across.windows,
+                  channel = plane % job->channels;
     float *out = job->out + (plane * job->down.windows + first) * width;
     int64_t r = 0;
-    for (; r + 4 <= rows; r += 4) combine_rows(job, scratch + r * step, channel, first + r, out + r * width, combination, 4);
-    for (; r < rows; r++) combine_rows(job, scratch + r * step, channel, first + r, out + r * width, combination, 1);
+    for (; r + 4 <= rows; r += 4)
+        combine_rows(job, scratch + r * step, channel, first + r, out + r * width, combination, 4);
+    for (; r < rows; r++)
+        combine_rows(job, scratch + r * step, channel, first + r, out + r * width, combination, 1);
 }
 
 static void stencil_task(void *context, int64_t begin, int64_t end, int thread) {
@@ -79,7 +86,8 @@ static void stencil_task(void *context, int64_t begin, int64_t end, int thread) 
     const Slide *down = &job->down;
     float *scratch = job->scratch + thread * job->scratch_floats;
     for (int64_t item = begin; item < end; item++) {
-        const int64_t plane = item / job->bands, first = item % job->bands * job->band, rows = min(job->band, down->windows - first);
+        const int64_t plane = item / job->bands, first = item % job->bands * job->band,
+                      rows = min(job->band, down->windows - first);
         pad_rows(job, job->x + plane / job->multiplier * down->length * job->across.length,
                  first * down->stride - down->before, (rows - 1) * down->stride + span_of(down), scratch);
         switch (job->combination) {
@@ -107,6 +115,7 @@ static bool run_stencil(Context *context, Stencil job) {
         const int64_t y = tap / across->taps * down->dilation, x = tap % across->taps * across->dilation;
         job.offsets[tap] = y * job.pitch + x % across->stride * job.phase_floats + x / across->stride;
     }
-    parallel_for(context->pool, job.planes * job.bands, grain_for(2 * job.scratch_floats), stencil_task, &job);
+    parallel_for(context->pool, job.planes * job.bands, grain_for(2 * job.scratch_floats), stencil_task,
+                 &job);
     return true;
 }
