@@ -55,7 +55,7 @@ def probe(machine: Machine) -> list[Array]:
         return (
             bricks.Linear()(x, q8),
             bricks.Linear()(x, q4),
-            bricks.Max(1)(bricks.Transpose()(bricks.Reshape((8, 56))(x))),
+            bricks.MaxPool2d(2)(bricks.Transpose((0, 2, 1))(bricks.Reshape((1, 56, 8))(x))),
             bricks.GatedLinear()(x, half, brain),
             bricks.PagedAttention()(x, *cache),
         )

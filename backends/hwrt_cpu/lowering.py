@@ -39,7 +39,7 @@ class Lowering(NamedTuple):
 def _clip(brick: bricks.Clip, x: Spec) -> Options:
     if brick.result_dtype(x.dtype).is_float:
         return Options(reals=brick.limits)
-    held, (low, high) = np.iinfo(np.int64), brick.limits
+    held, (low, high) = np.iinfo(x.dtype.storage), brick.limits
     return Options((int(max(low, held.min)), int(min(high, held.max))))
 
 

@@ -48,3 +48,10 @@ def test_the_largest_q4_block_sum_does_not_overflow(path, sign):
     weight["scale"], weight["values"] = 1, 0xFF
     found = path.run(bricks.Linear(), np.full((1, 32), sign * 127, np.float32), weight)
     np.testing.assert_array_equal(found, np.full((1, 16), sign * 32 * 7 * 127))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
+def test_clip_leaves_the_side_without_a_limit_alone(path, dtype):
+    x = np.array([np.iinfo(dtype).min, 3, np.iinfo(dtype).max], dtype)
+    np.testing.assert_array_equal(path.run(bricks.Clip(min=5), x), np.maximum(x, 5))
+    np.testing.assert_array_equal(path.run(bricks.Clip(max=5), x), np.minimum(x, 5))

@@ -36,13 +36,13 @@ def check_cases(device, name, numbers):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_agrees_with_its_reference(device, name):
-    check_cases(device, name, range(16))
+    check_cases(device, name, range(12))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_agrees_with_its_reference_at_every_size(device, name):
-    check_cases(device, name, range(16, 104))
+    check_cases(device, name, range(12, 104))
 
 
 def test_every_float16_is_read_and_rounded_as_numpy_does(device):

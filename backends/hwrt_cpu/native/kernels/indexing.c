@@ -19,6 +19,7 @@ static void lookup_task(void *context, int64_t begin, int64_t end, int thread) {
         char *restrict out = job->out->data + outer * job->count * bytes;
         if (bytes == 4 && is_plain(dtype, job->table)) {
             const char *table = job->table->data + 4 * start;
+#pragma GCC unroll 4
             for (int64_t i = first; i < last; i++) memcpy(out + 4 * i, table + 4 * indices[i], 4);
         } else {
             for (int64_t i = first; i < last; i++)

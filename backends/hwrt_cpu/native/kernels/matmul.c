@@ -42,7 +42,7 @@ INLINE void add_rows(float *restrict sums, const float *a, const float *b, int64
                      const int depth) {
     for (int64_t n = 0; n < columns; n += LANES) {
         vf sum = vf_load(sums + n);
-    UNROLL for (int k = 0; k < depth; k++)
+        for (int k = 0; k < depth; k++)
             sum = vf_fma(vf_splat(a[k]), vf_load_part(b + k * stride + n, columns - n, 0), sum);
         vf_store(sums + n, sum);
     }

@@ -48,17 +48,16 @@ INLINE void combine_rows(const Stencil *job, const float *scratch, int64_t chann
                          const Combination combination, const int rows) {
     const int64_t taps = job->down.taps * job->across.taps, width = job->across.windows;
     const int64_t step = job->down.stride * job->pitch;
-    const float start = combination == LARGEST_TAP ? -INFINITY : job->bias ? job->bias[channel] : 0;
+    const vf start = vf_splat(combination == LARGEST_TAP ? -INFINITY : job->bias ? job->bias[channel] : 0);
     for (int64_t x = 0; x < width; x += LANES) {
-        vf total[4];
-    UNROLL for (int r = 0; r < rows; r++) total[r] = vf_splat(start);
-        for (int64_t tap = 0; tap < taps; tap++)
-            UNROLL for (int r = 0; r < rows; r++) {
+        vf total[4] = {start, start, start, start};
+        for (int64_t tap = 0; tap < taps; tap++) UNROLL for (int r = 0; r < rows; r++) {
                 const vf pixels = vf_load(scratch + job->offsets[tap] + r * step + x);
-                total[r] = combination == WEIGHTED
-                               ? vf_fma(vf_splat(job->weights[channel * taps + tap]), pixels, total[r])
-                           : combination == AVERAGE ? vf_add(total[r], pixels)
-                                                    : vf_max_or_nan(total[r], pixels);
+                if (combination == WEIGHTED)
+                    total[r] = vf_fma(vf_splat(job->weights[channel * taps + tap]), pixels, total[r]);
+                else
+                    total[r] =
+                        combination == AVERAGE ? vf_add(total[r], pixels) : vf_max_or_nan(total[r], pixels);
             }
         UNROLL for (int r = 0; r < rows; r++) {
             if (combination == AVERAGE)
