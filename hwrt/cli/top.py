@@ -1,5 +1,6 @@
 """The live view of `hwrt top`."""
 
+import re
 import sys
 import time
 from collections import deque
@@ -53,7 +54,8 @@ class Top(App[None]):
         await self._draw()
 
     async def action_quit(self) -> None:
-        self.picture = self.export_screenshot()
+        # Without its web fonts, which a viewer would have to fetch.
+        self.picture = re.sub(r"@font-face \{.*?\}\s*", "", self.export_screenshot(simplify=True), flags=re.S)
         self.exit()
 
     async def _draw(self) -> None:
