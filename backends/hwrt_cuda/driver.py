@@ -54,7 +54,9 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
                 compute_units=gpu.multiprocessors,
                 bandwidth=gpu.bandwidth or None,
                 throughput=gpu.throughput or None,
-                features=frozenset({"ragged", "compiled", "timed", f"sm_{gpu.architecture}", *tensor_cores}),
+                features=frozenset(
+                    {"ragged", "compiled", "timed", "fuses", f"sm_{gpu.architecture}", *tensor_cores}
+                ),
             )
             self._cleanup = cleanup.pop_all()
 

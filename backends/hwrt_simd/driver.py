@@ -17,7 +17,7 @@ from hwrt.hardware import (
     host_zeros,
 )
 from hwrt.values.arrays import pack, widen
-from hwrt.values.dtypes import Array, float32
+from hwrt.values.dtypes import BUILT_IN, Array, float32
 from hwrt.values.errors import BrokenReferenceError
 from hwrt.values.spec import Spec
 
@@ -55,6 +55,7 @@ class SimdDriver(Driver[Buffer]):
             memory_size=host_memory(),
             compute_units=host_cores(),
             features=frozenset({"ragged", "reference", "vector"}),
+            exact_weights=BUILT_IN,
         )
 
     def supports(self, node: Node) -> str | None:

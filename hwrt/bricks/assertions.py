@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from inspect import iscoroutinefunction
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +32,8 @@ class Evidence:
     budget: TokenBudget = field(default_factory=TokenBudget)
     written: tuple[Array, ...] = ()
     """The inputs that the brick changes in place, after the run. `inputs` has them from before it."""
+    exact_weights: frozenset[DType] = frozenset()
+    """Formats for which the device declares that it rounds no activation."""
 
     @property
     def results(self) -> tuple[Array, ...]:
@@ -62,12 +66,17 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
     That one is for rounding, so errors that are systematic fail it even where each is small enough.
     A `tolerance` that is given here applies to each element, and no more is asked.
     """
-    require(tolerance is None or 0 <= tolerance < math.inf, f"tolerance {tolerance} must be finite and ≥ 0")
+    require(
+        tolerance is None or (isinstance(tolerance, Real) and 0 <= tolerance < math.inf),
+        f"tolerance {tolerance!r} must be finite and ≥ 0",
+    )
 
     def find(run: Evidence) -> Mismatch | None:
         brick, limit = run.brick, tolerance
         if limit is None:
-            limit = brick.tolerance(*map(Spec.of, run.inputs), precision=run.precision)
+            exact = run.exact_weights if brick.may_round_activations else ()
+            specs = (Spec(spec.shape) if spec.dtype in exact else spec for spec in map(Spec.of, run.inputs))
+            limit = brick.tolerance(*specs, precision=run.precision)
         for given, index in brick.portions(run.inputs):
             inputs = [widen(array, np.float64) for array in given]
             inputs = [x.copy() if position in brick.writes else x for position, x in enumerate(inputs)]
@@ -106,7 +115,10 @@ def no_inf() -> Assertion:
 
 def bounds(min: float, max: float) -> Assertion:
     """Every value lies in [min, max]. NaN does not."""
-    require(min <= max, f"bounds({min}, {max}) holds no value")
+    require(
+        isinstance(min, Real) and isinstance(max, Real) and min <= max,
+        f"bounds({min!r}, {max!r}) holds no value",
+    )
     return _every_element("bounds", f"a value in [{min}, {max}]", lambda x: (x >= min) & (x <= max))
 
 
@@ -121,11 +133,16 @@ def budget_met() -> Assertion:
 
 
 def custom(name: str, predicate: Callable[..., object]) -> Assertion:
-    """`predicate(*outputs)` is true, or is an array that is true everywhere."""
+    """`predicate(*outputs)` is true, or is an array that is true everywhere. It gets read-only arrays."""
+    require(
+        callable(predicate) and not iscoroutinefunction(predicate), f"{predicate!r} is not a plain function"
+    )
 
     def find(run: Evidence) -> Mismatch | None:
         try:
-            holds = np.asarray(predicate(*run.results), dtype=bool)
+            holds = np.asarray(
+                predicate(*(np.broadcast_to(each, each.shape) for each in run.results)), dtype=bool
+            )
         except Exception as error:
             return Mismatch("true", describe(error))
         index = first_index(np.asarray(~holds))

@@ -74,6 +74,9 @@ class Brick(ABC):
     writes: ClassVar[tuple[int, ...]] = ()
     """Positions of the inputs that the brick changes in place. Each must be a `Tensor`."""
 
+    may_round_activations: ClassVar[bool] = False
+    """Whether its tolerance allows a kernel to round activations to the format of the weights."""
+
     assertions: Sequence[Assertion] = (equiv_scalar(sampled=True),)
 
     budget: TokenBudget | None = None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Self
 
 from hwrt.values.errors import InvalidInputError, require
@@ -15,8 +16,8 @@ class TokenBudget:
     batch_size: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 <= self.us_per_token < math.inf:
-            raise InvalidInputError(f"a budget must be finite and not negative, not {self.us_per_token} µs")
+        if not (isinstance(self.us_per_token, float | Real) and 0 <= self.us_per_token < math.inf):
+            raise InvalidInputError(f"a budget must be finite and not negative, not {self.us_per_token!r} µs")
         if not self.batch_size >= 1:
             raise InvalidInputError(f"a budget's batch size must be at least 1, not {self.batch_size}")
 

@@ -111,6 +111,8 @@ class _Projection(Brick):
     and the tolerance allows for that.
     """
 
+    may_round_activations = True
+
     def _project(self, x: Spec, weight: Spec) -> Spec:
         require_floats(x=x, weight=weight)
         require(

@@ -32,6 +32,9 @@ def parity(
     tolerance: Annotated[
         float | None, Option(min=0, help="The distance that counts as drift. Default: 0.14.")
     ] = None,
+    allow_drift: Annotated[
+        bool, Option("--allow-drift", help="Exit with 0 if steps only inherit drift.")
+    ] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Store the trace of --device.")] = None,
     weights: Weights = None,
     config: ConfigFile = None,
@@ -45,9 +48,13 @@ def parity(
         room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
         loaded = await load(rt, model, name, weights=weights, cache_tokens=room)
         note(f"Tracing on {loaded.device_id}")
-        tracer = await trace_model(
-            rt, loaded, _tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
-        )
+        try:
+            tracer = await trace_model(
+                rt, loaded, _tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
+            )
+        except hwrt.ComputeError as error:
+            note(f"A kernel of {loaded.device_id} fails: {error}")
+            raise Exit(1) from None
         await loaded.close()
         return loaded.device_id, tracer
 
@@ -75,7 +82,7 @@ def parity(
         show_json({"device": a, "against": b, **verdict, **asdict(comparison)})
     else:
         show(f"a is {a}, and b is {b}.\n{comparison}")
-    if not comparison.is_equivalent():
+    if any(not allow_drift or diff.verdict != "drift" for diff in comparison.diffs):
         raise Exit(1)
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections import deque
+from operator import itemgetter
 from pathlib import Path
 from typing import ClassVar
 
@@ -27,7 +28,7 @@ _HEADLESS_SIZE, _HEADLESS_S = (104, 30), 5.0
 
 class Top(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        ("q", "quit", "Quit"),
+        ("q,ctrl+c", "quit", "Quit"),
         ("l", "layers", "Each layer, or their sums"),
     ]
     ENABLE_COMMAND_PALETTE = False
@@ -67,8 +68,12 @@ class Top(App[None]):
             )
         )
         rate = f"{(len(times) - 1) / (times[-1] - times[0]):,.1f} tokens/s" if len(times) > 1 else "starting"
+        shown = itemgetter(
+            *(range(8) if self.size.width >= _HEADLESS_SIZE[0] else (0, *range(2, 8)))
+        )  # without the brick
         view = Group(
-            plain(f"{self._model.name}: {rate}\n", "bold"),
+            plain(f"{self._model.name}: {rate}", "bold"),
+            plain(f"{verdict}\n"),
             table(
                 ("device", "state", "jobs", "memory", "limit", "pooled", "busy", "misses", "faults"),
                 self._devices(),
@@ -78,8 +83,9 @@ class Top(App[None]):
                 f"\nMedians of {len(profile)} passes. Yellow is over budget, and red over 1.5 times it.",
                 "dim",
             ),
-            table(HEADINGS, [step.cells() for step in steps], 5, [step.status for step in steps]),
-            plain(f"\n{verdict}"),
+            table(
+                shown(HEADINGS), [shown(step.cells()) for step in steps], 5, [step.status for step in steps]
+            ),
         )
         for widget in self.query("#view").results(Static):
             widget.update(view)

@@ -141,10 +141,11 @@ def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
-    """The nodes that an output, or a write in place, depends on."""
+    """The nodes that an output, a write in place or an assertion depends on."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
-        if node.brick.writes or not needed.isdisjoint(node.outputs):
+        is_checked = not all(assertion.sampled for assertion in node.brick.assertions)
+        if node.brick.writes or is_checked or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
     return tuple(reversed(kept))

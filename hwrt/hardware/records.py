@@ -41,7 +41,10 @@ class HardwareCapabilities:
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
     no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run) and
-    "reference" (it runs the bricks' references)."""
+    "reference" (it runs the bricks' references). Parity reads "fuses" (it merges nodes, so a graph
+    that is cut up rounds differently)."""
+    exact_weights: frozenset[DType] = frozenset()
+    """Formats of weights against which its products round no activation. Tolerances are then tighter."""
 
 
 @dataclass(frozen=True)

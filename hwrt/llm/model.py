@@ -47,6 +47,8 @@ class Model:
         self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in decoder.tensors))
         """Those that hold its layers, in their order."""
         self.device_id = self.devices[0]
+        self.weights = decoder.tensors[0].dtype.name
+        """The format in which its embedding is held."""
         self.program = decoder.program
         """Its forward pass, to attach a tracer or a profile to."""
         self.context = min(decoder.layout.context, decoder.layout.cache_tokens)

@@ -61,7 +61,10 @@ async def benchmark(
     warmups: int = 10,
 ) -> BrickBenchmark:
     """All runs are on one device: `device`, or the one that the work would get."""
-    require(samples > 0 and warmups >= 0, f"{samples} samples after {warmups} warm-ups cannot be taken")
+    require(
+        isinstance(samples, int) and isinstance(warmups, int) and samples > 0 and warmups >= 0,
+        f"{samples} samples after {warmups} warm-ups cannot be taken",
+    )
     program = work if isinstance(work, Program) else await rt.capture(work, *inputs, device=device)
     devices, times = (await rt.place(program, *inputs, device=device)).devices, []
     for _ in range(warmups + samples):

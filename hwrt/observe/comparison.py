@@ -135,7 +135,7 @@ def _compare(a: TraceEvent | None, b: TraceEvent | None, key: _Key, tolerance: f
     return TraceDiff(
         *key[:2],
         reason=next(iter(faults.values()), reason),
-        verdict="wrong" if faults else "drift" if is_checked else "unknown",
+        verdict="wrong" if faults else "drift" if is_checked and not math.isnan(distance) else "unknown",
         wrong_on=tuple(faults),
         norm_a=a.l2_norm if a else math.nan,
         norm_b=b.l2_norm if b else math.nan,

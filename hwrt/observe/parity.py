@@ -1,5 +1,7 @@
 """Run the same work on two devices, and name the first step at which they part."""
 
+import math
+import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 DRIFT = 0.14
 """The distance at which the cosine falls to 0.99. A fault is found by recomputing, however small it is."""
 WHOLE = "(the whole program)"
-_SAME_DEVICE = 0.01
+_SAME_DEVICE, _FUSED = 0.001, 0.05
+"""How far the output may move when the steps run apart. A device that fuses them then rounds differently."""
 
 
 async def parity(
@@ -29,8 +32,15 @@ async def parity(
     tolerance: float = DRIFT,
 ) -> TraceComparison:
     """Compare a brick, a function or a program on two devices. It runs twice on each."""
-    require(not isinstance(devices, str) and len(devices) == 2, f"parity takes two devices, not {devices!r}")
+    require(
+        isinstance(devices, list | tuple) and len(devices) == 2, f"parity takes two devices, not {devices!r}"
+    )
     program = work if isinstance(work, Program) else await rt.capture(work, *inputs, device=devices[0])
+
+    require(
+        not program.writes_in_place,
+        f"{program.name} writes in place, so it cannot run again on the same inputs",
+    )
 
     async def trace_on(device: str) -> BrickTracer:
         async def run() -> Any:
@@ -38,14 +48,20 @@ async def parity(
 
         return await _trace(rt, program, run, rt.device(device).device_id)
 
-    return BrickTracer.compare(await trace_on(devices[0]), await trace_on(devices[1]), tolerance)
+    return await rt.to_thread(
+        BrickTracer.compare, await trace_on(devices[0]), await trace_on(devices[1]), tolerance
+    )
 
 
 async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
     """A checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's would."""
-    return await _trace(
-        rt, model.program, lambda: model.next_logprobs(prompt, decoded=decoded), model.device_id
+    tokens = await model.tokenize(prompt)
+    tracer = await _trace(
+        rt, model.program, lambda: model.next_logprobs(tokens, decoded=decoded), model.device_id
     )
+    digest = zlib.crc32(repr(tokens).encode())
+    tracer.subject = f"{len(tokens)} tokens ({digest:08x}), {decoded} decoded, with {model.weights} weights"
+    return tracer
 
 
 async def _trace(
@@ -57,12 +73,15 @@ async def _trace(
     with program.attach(tracer):
         stepwise = await run()
     whole = await run()
+    limit = _FUSED if "fuses" in rt.device(device_id).capabilities.features else _SAME_DEVICE
 
     def conclude() -> None:
         for pair in zip(_leaves(stepwise), _leaves(whole), strict=True):
             apart, together = (summarize(WHOLE, tracer.position - 1, numbers_of(each), True) for each in pair)
-            distance, fault = relative_distance(apart, together), None
-            if distance > _SAME_DEVICE or (apart.nans, apart.infinities) != (
+            # Against the spread of the values: log-probabilities share an offset that would hide a fault.
+            spread = math.sqrt(max(1 - apart.length * (apart.mean / (apart.l2_norm or 1)) ** 2, 1e-6))
+            distance, fault = relative_distance(apart, together) / spread, None
+            if distance > limit or (apart.nans, apart.infinities) != (
                 together.nans,
                 together.infinities,
             ):

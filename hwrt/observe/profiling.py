@@ -196,7 +196,7 @@ async def profile(
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
+    return re.sub(r"\d+", "*", re.sub(r"#\d+$", "", name))
 
 
 def _grouped(steps: Iterable[BrickTime]) -> list[list[BrickTime]]:

@@ -17,7 +17,7 @@ from hwrt.runtime.observer import Observer, Step
 from hwrt.runtime.shadow import disagreement
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import require
+from hwrt.values.errors import BrickError, InvalidInputError, require
 
 FORMAT = 1
 MAX_EVENTS = 500_000
@@ -34,6 +34,8 @@ class BrickTracer(Observer):
         self.verbose, self.sees = verbose, "inputs" if check else "outputs"
         self.events: list[TraceEvent] = []
         self.position = 0
+        self.subject: str | None = None
+        """What was traced, if that is known. Traces of different subjects are not compared."""
 
     def __repr__(self) -> str:
         return f"<tracer with {len(self.events):,} events>"
@@ -58,6 +60,10 @@ class BrickTracer(Observer):
             isinstance(tolerance, Real) and 0 <= tolerance < math.inf,
             f"tolerance {tolerance!r} must be finite and ≥ 0",
         )
+        require(
+            a.subject == b.subject or None in (a.subject, b.subject),
+            f"the traces are of different work: one of {a.subject}, and one of {b.subject}",
+        )
         return compare(a.events, b.events, tolerance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -65,7 +71,13 @@ class BrickTracer(Observer):
         for event in self.events:
             events.append(vars(event) | {"values": None if event.values is None else len(arrays)})
             arrays += [] if event.values is None else [event.values.astype("<f8").view(np.uint8)]
-        write_archive(Path(path), "trace", FORMAT, {"events": events, "position": int(self.position)}, arrays)
+        write_archive(
+            _path(path),
+            "trace",
+            FORMAT,
+            {"events": events, "position": int(self.position), "subject": self.subject},
+            arrays,
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "BrickTracer":
@@ -73,7 +85,9 @@ class BrickTracer(Observer):
 
         def build(header: dict[str, Any], arrays: list[Array]) -> BrickTracer:
             tracer = cls(verbose=bool(arrays))
-            tracer.position = int(header["position"])
+            tracer.position, tracer.subject = TypeAdapter(tuple[int, str | None]).validate_python(
+                (header["position"], header.get("subject"))
+            )
             for event in TypeAdapter(list[TraceEvent]).validate_python(header["events"]):
                 require(
                     len(event.sketch) == PROJECTIONS * BUCKETS, f"the sketch of {event.name} is incomplete"
@@ -84,7 +98,7 @@ class BrickTracer(Observer):
                 tracer.events.append(replace(event, values=values))
             return tracer
 
-        return read_archive(Path(path), "trace", FORMAT, build)
+        return read_archive(_path(path), "trace", FORMAT, build)
 
     def begin_run(self) -> int:
         self.position += 1
@@ -98,16 +112,9 @@ class BrickTracer(Observer):
             if len(parts) == 1
             else np.concatenate([np.empty(0), *(each.reshape(-1) for each in parts)])
         )
-        is_checked = self.sees == "inputs"
+        is_checked, fault = _judge(step) if self.sees == "inputs" else (False, None)
         event = summarize(step.name, step.position, values, self.verbose)
-        self._add(
-            replace(
-                event,
-                device_id=step.device_id,
-                is_checked=is_checked,
-                fault=_fault(step) if is_checked else None,
-            )
-        )
+        self._add(replace(event, device_id=step.device_id, is_checked=is_checked, fault=fault))
 
     def _add(self, event: TraceEvent) -> TraceEvent:
         require(
@@ -118,6 +125,18 @@ class BrickTracer(Observer):
         return event
 
 
-def _fault(step: Step) -> str | None:
-    failure = disagreement(equiv_scalar(), step.evidence)
-    return f"at index {failure.index} it gives {failure.found}, not {failure.expected}" if failure else None
+def _judge(step: Step) -> tuple[bool, str | None]:
+    """Whether recomputing it settles if the step is right, and what is wrong with it."""
+    try:
+        equiv_scalar().check(step.evidence)
+    except BrickError:
+        if failure := disagreement(equiv_scalar(), step.evidence):
+            return True, f"at index {failure.index} it gives {failure.found}, not {failure.expected}"
+        return False, None
+    return True, None
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInputError(f"a path is needed, not {path!r}")
+    return Path(path)

@@ -169,17 +169,19 @@ class Inspection:
                     self.sampled or self.shadowed
                 ):  # A sample cuts a run up.
                     observer.on_timing(timing)
-            self._judge_nodes(timing, result if is_alone else None, is_given)
+            self._judge_nodes(timing, result if is_alone or is_given else None)
         # A first run fills caches and a run that is looked at is cut up. No derived budget allows for that.
         is_fair = is_given or len(plan.budgets.declared) == len(plan.graph.nodes)
         if not result.budget_met and (is_fair or (plan.runs > 1 and not self.sight.subjects)):
             inspector.note_miss(inspector.name, result.device_id, result.budget, result.us_per_token)
 
-    def _judge_nodes(self, timing: Timing, whole: TokenResult | None, is_given: bool) -> None:
+    def _judge_nodes(self, timing: Timing, whole: TokenResult | None) -> None:
+        """Each by its own budget, or all by that of the `whole` run."""
         tokens, inspector = max(timing.tokens, 1), self.inspector
-        late = [0] if whole else (timing.measured > timing.budget).nonzero()[0].tolist()
-        for at in late:
-            node, us_per_token = timing.nodes[at], float(timing.measured[at]) / tokens
+        late = (timing.measured > timing.budget).nonzero()[0].tolist()
+        for at in (range(len(timing.nodes)) if not whole.budget_met else ()) if whole else late:
+            node = timing.nodes[at]
+            us_per_token = whole.us_per_token if whole else float(timing.measured[at]) / tokens
             budget = whole.budget if whole else TokenBudget(float(timing.budget[at]) / tokens)
             try:
                 for assertion in inspector.due(node):
@@ -191,7 +193,7 @@ class Inspection:
                 self.plan.stations[node].budget_misses += 1
                 locate(error, f"{node.name} on {timing.devices[at]}")
                 raise
-            if node.brick.budget is not None and not (whole or is_given):
+            if node.brick.budget is not None and not whole:
                 inspector.note_miss(node.name, timing.devices[at], budget, us_per_token)
 
     async def _sample(self, node: Node, evidence: Evidence) -> Sample:

@@ -74,6 +74,10 @@ class Program:
             await plan.route(self._inspector.standing_sight(plan))
         return placement
 
+    @property
+    def writes_in_place(self) -> bool:
+        return bool(self._latest().graph.written)
+
     def attach(self, observer: Observer) -> contextlib.ExitStack:
         """Show each run from now on to a tracer, a profile or another observer.
 

@@ -110,11 +110,13 @@ class Replay:
         inputs = self._before.pop(node, None)
         if inputs is None:
             inputs = [await self._on_host(value) for value in node.inputs if with_inputs]
+        has = self.plan.stations[node].device.capabilities
         return Evidence(
             node.brick,
             tuple(inputs),
             tuple([await self._on_host(value) for value in node.outputs]),
-            self.plan.stations[node].device.capabilities.precision,
+            has.precision,
+            exact_weights=has.exact_weights,
             written=tuple([await self._on_host(value) for value in node.written]),
         )
 

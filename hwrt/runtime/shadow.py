@@ -19,6 +19,7 @@ from hwrt.stations.health import Quarantine
 from hwrt.stations.probing import run_alone
 from hwrt.stations.station import Owner, Station
 from hwrt.values.arrays import convert, widen
+from hwrt.values.dtypes import Array
 from hwrt.values.errors import AssertionFailedError, BrokenReferenceError, HwrtError
 
 logger = logging.getLogger("hwrt")
@@ -39,7 +40,7 @@ def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | 
     """The failure of a check that the runtime makes unasked, if the kernel is to blame for it.
 
     It is not if the inputs are ill-conditioned, so that the reference fails too when it computes in float32.
-    Nor if they lead to NaN or near to overflow, where the order of the operations decides the result.
+    Nor for an element that is NaN or near to overflow, where the order of the operations decides it.
     """
     try:
         assertion.check(run)
@@ -52,13 +53,22 @@ def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | 
             with np.errstate(all="ignore"):
                 plain = run.brick.evaluate(*(widen(each, np.float32) for each in run.inputs))
                 outputs = tuple(convert(a, b.dtype) for a, b in zip(plain, run.outputs, strict=True))
-            if not all((np.abs(each) < _NEAR_OVERFLOW).all() for each in plain if each.dtype.kind == "f"):
-                return None
             assertion.check(replace(run, outputs=outputs))
         except HwrtError:
             return None
-        return failure
+        try:
+            assertion.check(replace(run, outputs=tuple(map(_forgiven, run.outputs, outputs))))
+        except AssertionFailedError as remaining:
+            return remaining
     return None
+
+
+def _forgiven(found: Array, plain: Array) -> Array:
+    """The output, with the reference's own value wherever that is NaN or near to overflow."""
+    if found.dtype.names:
+        return found
+    with np.errstate(all="ignore"):
+        return np.where(np.abs(plain.astype(np.float64)) < _NEAR_OVERFLOW, found, plain)
 
 
 class Shadows:

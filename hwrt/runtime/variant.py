@@ -17,7 +17,7 @@ from hwrt.runtime.signature import Inputs
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.cuts import SCRATCH_MARGIN, Cut, Share, cut, working_bytes
 from hwrt.stations.station import Station
-from hwrt.values.errors import InvalidInputError, OutOfMemoryError
+from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
@@ -162,6 +162,8 @@ class Variant:
         self, inputs: Inputs, refusals: Mapping[str, tuple[str, ...]], joint: dict[str, Forecast]
     ) -> Survey:
         kinds, stations = self._kinds, self._session.stations
+        for node in kinds.examples:
+            _require_rows_enough(node, inputs.rows)
         loads = {
             widened: [load_of(node, inputs.rows, widened=widened) for node in kinds.examples]
             for widened in {False, *(station.widens for station in stations.values())}
@@ -224,6 +226,16 @@ def _supports(station: Station, holders: Mapping[Value, str], node: Node) -> str
         if holders.get(value, station.id) != station.id:
             return f"it writes in place to a tensor on {holders[value]}"
     return station.supports(node)
+
+
+def _require_rows_enough(node: Node, rows: dict[str, int]) -> None:
+    """A slice of ragged rows, say, has the shape that it was traced with only while there are enough."""
+    traced = tuple(value.spec for value in node.outputs)
+    if node.is_ragged and traced and not any(spec.ragged for spec in traced):
+        found = node.brick.output_specs(*(spec.live(rows) for spec in node.input_specs))
+        require(
+            found == traced, f"{node} was traced to give {traced}, but gives {found} with the rows {rows}"
+        )
 
 
 def _operation_of(kinds: Kinds) -> str:

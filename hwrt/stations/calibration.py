@@ -126,6 +126,7 @@ class Calibration:
         for id, station in self._stations.items():
             has = station.device.capabilities
             traits = asdict(has) | {"dtypes": sorted(map(str, has.dtypes)), "features": sorted(has.features)}
+            del traits["exact_weights"]
             text = repr((machine, self._versions[id], traits))
             fingerprints[id] = f"{id} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
         return Store(self._cache_dir, fingerprints)

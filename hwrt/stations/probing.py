@@ -24,9 +24,8 @@ async def run_alone(device: HardwareDevice, brick: Brick, inputs: Sequence[Array
         launch = await device.launch(linked, inputs, rows={}, keep=False, on_start=lambda: None)
     finally:
         await device.free_memory(linked)
-    return Evidence(
-        brick, tuple(inputs), tuple(map(np.asarray, launch.outputs)), device.capabilities.precision
-    )
+    outputs, has = tuple(map(np.asarray, launch.outputs)), device.capabilities
+    return Evidence(brick, tuple(inputs), outputs, has.precision, exact_weights=has.exact_weights)
 
 
 async def probe(device: HardwareDevice) -> None:

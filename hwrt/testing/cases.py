@@ -128,8 +128,10 @@ def _reduction(kind: Callable[..., Brick], draw: Draw) -> Drawn:
 
 
 def _softmax(kind: Callable[[int], Brick], draw: Draw) -> Drawn:
-    shape = (*draw.leading(), draw.size())
-    return kind(_axis(draw, len(shape))), [draw.array(shape, draw.one(FLOATS), draw.one([1, 10, 3000, 1e5]))]
+    shape = (*draw.leading(), draw.wide or draw.size())
+    return kind(-1 if draw.wide else _axis(draw, len(shape))), [
+        draw.array(shape, draw.one(FLOATS), draw.one([1, 10, 3000, 1e5]))
+    ]
 
 
 def _layer_norm(draw: Draw) -> Drawn:

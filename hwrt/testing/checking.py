@@ -37,7 +37,10 @@ async def check(rt: Runtime, device: str, case: Case, way: str = "arrays") -> No
     if found != expected:
         raise AssertionFailedError("equiv_scalar", str(expected), str(found))
     written = tuple([await rt.get(inputs[position]) for position in brick.writes])
-    evidence = Evidence(brick, given, outputs, rt.device(device).capabilities.precision, written=written)
+    has = rt.device(device).capabilities
+    evidence = Evidence(
+        brick, given, outputs, has.precision, written=written, exact_weights=has.exact_weights
+    )
     await rt.to_thread(bricks.equiv_scalar().check, evidence)
 
 

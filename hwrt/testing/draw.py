@@ -15,6 +15,7 @@ TILES = (4, 8, 16, 32, 48, 64, 128, 192, 256)
 """The widths of vectors and tiles."""
 SIZES = (0, 1, 2, 6, *(tile + step for tile in TILES for step in (-1, 0, 1)), 300)
 BLOCKS = (0, 32, 64, 96, 224, 256, 288, 544, 1056)
+WIDE = (1025, 4099, 50_003)
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16")
 WEIGHTS = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
 INTEGERS = ("int64", "int32", "uint32", "int8", "uint8")
@@ -51,6 +52,11 @@ class Draw:
         self._key, self._number, self._choices = f"{name} {seed}", number, 0
         self.random = np.random.default_rng([zlib.crc32(self._key.encode()), number])
 
+    @property
+    def wide(self) -> int:
+        """In every fifth case, the width of a real model's rows, of which there are then few. Else 0."""
+        return WIDE[self._number // 5 % len(WIDE)] if self._number % 5 == 4 else 0
+
     def one(self, options: Sequence[T]) -> T:
         self._choices += 1
         lap, place = divmod(self._number, len(options))
@@ -61,6 +67,8 @@ class Draw:
 
     def leading(self) -> tuple[int, ...]:
         """The axes before a row."""
+        if self.wide:
+            return (3,)
         small = self.random.integers(0, 5, self.one([0, 2, 3])).tolist()
         return self.one([(self.size(),), (self.size(),), tuple(small)])
 

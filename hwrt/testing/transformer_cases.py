@@ -12,7 +12,7 @@ Drawn = tuple[Brick, list[Array]]
 
 
 def _rms_norm(draw: Draw) -> Drawn:
-    width = draw.size()
+    width = draw.wide or draw.size()
     x = draw.array((*draw.leading(), width), draw.one(FLOATS), draw.one([1e-3, 1, 3000, 1e5]))
     return bricks.RmsNorm(draw.one([1e-6, 1e-2])), [x, draw.array((width,), draw.one(FLOATS))]
 
@@ -22,10 +22,11 @@ def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
     dtypes = [first, *(draw.one(WEIGHTS) if mixed else first for _ in range(count - 1))]
     in_blocks = any(DType.of(dtype).block > 1 for dtype in dtypes) or draw.one([False, True])
     depth, width = (draw.one(BLOCKS if in_blocks else SIZES) for _ in range(2))
+    depth, width = (64, 96) if draw.wide else (depth, width)
     if type(brick) is bricks.GatedFeedForward:
-        shapes = [(width, depth), (width, depth), (draw.size(), width)]
+        shapes = [(width, depth), (width, depth), (min(draw.wide, 8195) or draw.size(), width)]
     else:
-        outputs = [draw.size() for _ in dtypes]
+        outputs = [min(draw.wide, 8195) or draw.size() for _ in dtypes]
         shapes = [(outputs[0 if type(brick) is bricks.GatedLinear else i], depth) for i in range(count)]
     leading = draw.one([draw.leading(), draw.leading(), (draw.size(1, 4),)])
     # The largest scale is beyond float16, which a kernel that rounds activations must allow for.
@@ -40,7 +41,8 @@ def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
 def _embedding(draw: Draw) -> Drawn:
     dtype, rows, scale = draw.one(WEIGHTS), draw.size(1), draw.one([1, 1e5])
     indices = np.asarray(draw.random.integers(0, min(rows, 128), draw.leading())).astype(draw.one(INTEGERS))
-    table = draw.array((rows, draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)), dtype, scale)
+    width = min(draw.wide, 4096) // 32 * 32 or draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)
+    table = draw.array((rows, width), dtype, scale)
     return bricks.Embedding(), [indices, table]
 
 
@@ -50,6 +52,7 @@ def _rope_angles(draw: Draw) -> Drawn:
 
 def _rope(draw: Draw) -> Drawn:
     rows, heads, half = draw.size(), draw.size(most=3), draw.one([1, 3, 8, 20, 32])
+    rows, heads, half = (3, draw.wide // 128, 64) if draw.wide else (rows, heads, half)
     x = draw.array((rows, heads * 2 * half), draw.one(FLOATS), draw.one([1, 1, 1e5]))
     turns = [draw.array((rows, half), draw.one(FLOATS)) for _ in range(2)]
     return bricks.Rope(draw.one(("halves", "neighbours"))), [x, *turns]

@@ -50,6 +50,18 @@ def test_verify_finds_a_kernel_that_is_wrong_only_sometimes(hwrt, install, plant
     assert "Multiply on faulty:0: case" in out
 
 
+def test_verify_has_rows_as_wide_as_a_real_models(hwrt, install):
+    def narrow(node, kernel, inputs, outputs):
+        kernel()
+        if outputs[0].values.ndim:
+            outputs[0].values[..., 2048:] = 0
+
+    install(narrow)
+    names = ["Softmax", "RmsNorm", "Rope", "Linear", "QkvProjection", "GatedFeedForward"]
+    out = hwrt("verify", "--device", "faulty", "--json", *(f"--brick={name}" for name in names))[1]
+    assert [each["brick"] for each in json.loads(out)["results"] if each["failures"]] == names
+
+
 def test_verify_counts_its_cases(hwrt):
     status, out, _ = hwrt(
         "verify", "--brick", "Softmax", "--device", "cpu", "--device", "minimal", "--cases", "5", "--json"

@@ -10,6 +10,7 @@ from hwrt import bricks
 from hwrt.observe import BrickTracer, parity, trace_model
 from hwrt.observe.parity import DRIFT, WHOLE
 from support import noise
+from support.bricks import Increment
 from support.checkpoints import IDS, write_checkpoint
 from support.faults import faulty_backend, only_at, scaled, sound
 
@@ -54,6 +55,7 @@ FAULTS = [
     ("layer1_rope_k", other_rope),
     ("layer1_ffn_norm", scaled(1.05)),
     ("layer1_o_proj", scaled(1.05)),
+    ("layer1_ffn", scaled(1.05)),
     ("layer1_ffn", drop_tail),
     ("layer1_qkv", one_nan),
     ("layer1_store_kv", keep_stale_entry),
@@ -88,6 +90,30 @@ async def test_two_sound_devices_match(folder, weights):
     comparison = await compared(folder, sound, ("cpu", "simd"), weights)
     assert (comparison.first_divergence(), comparison.steps) == (None, 2 * (3 * 11 + 6) + 1)
     assert comparison.min_cosine > 0.99
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+async def test_a_mask_does_not_hide_a_fault_in_the_other_values(masked):
+    mask = np.where(np.eye(8), masked, 0).astype(np.float32)
+
+    def off(node, kernel, inputs, outputs):
+        kernel()
+        outputs[0].values[mask == 0] *= 1.05
+
+    async with hwrt.Runtime(backends=[faulty_backend(only_at("Add", off))]) as rt:
+        comparison = await parity(
+            rt, lambda x: bricks.Softmax()(x + mask), noise(8, 8), devices=["cpu", "faulty"]
+        )
+    assert (comparison.first_divergence().name, comparison.first_divergence().verdict) == ("Add", "wrong")
+
+
+async def test_what_cannot_be_compared_is_refused_and_a_nan_is_no_drift(rt, folder):
+    with pytest.raises(hwrt.InvalidInputError, match="writes in place"):
+        await parity(rt, Increment(), await rt.zeros([1], device="simd"), devices=["simd", "simd"])
+    model = await hwrt.llm.load(rt, folder, context=64)
+    with pytest.raises(hwrt.InvalidInputError, match="different work"):
+        BrickTracer.compare(await trace_model(rt, model, IDS[:3]), await trace_model(rt, model, IDS[1:4]))
+    assert (await parity(rt, bricks.Log(), [-1.0], devices=["cpu", "simd"])).diffs[0].verdict == "unknown"
 
 
 async def test_a_step_that_only_magnifies_rounding_inherits_drift():

@@ -144,3 +144,27 @@ async def test_on_a_miss_the_config_records_warns_or_raises(policy, given, caplo
         assert rt.health()["cpu:0"].budget_misses >= 40
         assert (await rt.run(program, X, budget=TokenBudget(1e9))).budget_met
     assert (errors, len(caplog.messages)) == (40 * (policy == "raise"), policy == "warn")
+
+
+async def test_an_assertion_runs_though_its_node_is_unused_and_cannot_change_the_result(rt):
+    def function(x):
+        bricks.Log().with_assertions(bricks.no_nan())(x)
+        return -x
+
+    def meddle(y):
+        y -= y
+
+    async def later(y):
+        return False
+
+    with pytest.raises(hwrt.AssertionFailedError, match="no_nan"):
+        await rt.run(function, X)
+    with pytest.raises(hwrt.AssertionFailedError, match="read-only"):
+        await rt.run(bricks.Silu().with_assertions(bricks.custom("meddles", meddle)), X)
+    with pytest.raises(hwrt.InvalidInputError, match="plain function"):
+        bricks.custom("never awaited", later)
+
+
+async def test_a_calls_budget_replaces_those_of_its_bricks(rt):
+    work = sandwich(bricks.Silu().with_assertions(bricks.budget_met()).with_budget(HURRIED))
+    assert (await rt.run(work, X, budget=TokenBudget(1e9))).budget_met
