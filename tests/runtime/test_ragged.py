@@ -57,5 +57,5 @@ async def test_a_slice_that_changes_its_length_with_fewer_rows_refuses_them(rt):
     for part in (slice(2), slice(-2, None), slice(-4, 3)):
         program = await rt.capture(lambda x, part=part: x[part], hwrt.Spec((8, 3), ragged="rows"))
         assert (await rt.run(program, noise(7, 3))).output.tolist() == noise(7, 3)[part].tolist()
-        with pytest.raises(hwrt.InvalidInputError, match="with the rows {'rows': 1}"):
+        with pytest.raises(hwrt.InvalidInputError, match=r"with the rows {.rows.: 1}"):
             await rt.run(program, noise(1, 3))
