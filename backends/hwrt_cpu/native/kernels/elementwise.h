@@ -13,6 +13,7 @@ typedef void Loop(const void *const *inputs, void *restrict out, int64_t count, 
 
 typedef struct {
     Loop *floats, *integers, *truths, *int32s;  // NULL for a domain that it does not work in
+    Loop *by_one_float;                         // optional: for a second input that is a single value
     bool tests;                                 // the result is a truth value
     bool chooses;                               // the first input is one
     bool costly;                                // fewer elements are worth a thread
@@ -23,6 +24,7 @@ typedef struct {
     DType domain;
     const char *repeated;  // all of its values, if they are broadcast
     Walk walk;
+    bool in_runs;  // the loop reads it where it lies, a run of the walk at a time
 } Source;
 
 typedef struct {
@@ -38,8 +40,7 @@ static const void *fetch(const Source *source, int64_t start, int64_t count, Chu
     if (!source->repeated) return values_at(source->domain, source->tensor, start, count, buffer);
     const Walk *walk = &source->walk;
     const int64_t width = bytes_of(source->domain, 1);
-    if (walk->stride[0] == 1 && start % walk->shape[0] + count <= walk->shape[0])
-        return source->repeated + seek(walk, start).offset * width;
+    if (source->in_runs) return source->repeated + seek(walk, start).offset * width;
     if (source->tensor->size > 1 || *filled < count)
         gather(walk, width, source->repeated, start, count, (char *)buffer);
     *filled = max(*filled, count);
@@ -53,10 +54,9 @@ static void elementwise_task(void *context, int64_t begin, int64_t end, int thre
     int64_t filled[MAX_INPUTS] = {0};
     for (int64_t start = begin, count; start < end; start += count) {
         count = min(CHUNK, end - start);
-        for (int i = 0; i < job->options->inputs; i++) {  // Ending where a long run does saves copying it.
-            const Walk *walk = &job->sources[i].walk;
-            if (walk->stride[0] == 1 && walk->shape[0] >= LONG_RUN)
-                count = min(count, walk->shape[0] - start % walk->shape[0]);
+        for (int i = 0; i < job->options->inputs; i++) {
+            const int64_t run = job->sources[i].walk.shape[0];
+            if (job->sources[i].in_runs) count = min(count, run - start % run);
         }
         const void *inputs[MAX_INPUTS];
         for (int i = 0; i < job->options->inputs; i++)
@@ -97,6 +97,9 @@ static void elementwise(Context *context, const Tensor *operands, const Options 
         if (operands[i].size >= out->size) continue;
         source->repeated = as_plain(context, &operands[i], source->domain);
         source->walk = broadcast(&operands[i], operands[i].rank, out, out->rank);
+        const bool by_one = i == 1 && domain == F32 && operation->by_one_float && !source->walk.stride[0];
+        source->in_runs = source->walk.shape[0] >= LONG_RUN && (source->walk.stride[0] || by_one);
+        if (source->in_runs && by_one) job.loop = operation->by_one_float;
     }
     if (!context->fault.kind)
         parallel_for(context->pool, out->size, operation->costly ? grain_for(2) : 4 * grain_for(1),

@@ -53,11 +53,18 @@ static int64_t integer_power(int64_t a, int64_t b) {
     LOOP(brick##_floats, float, float, value)                                        \
     KERNEL(brick, brick##_floats, .costly = is_costly)
 
-#define IN_NUMBERS(brick, of_floats, of_integers)                                    \
+#define IN_NUMBERS(brick, of_floats, of_integers, ...)                               \
     LOOP(brick##_floats, float, float, of_floats)                                    \
     LOOP(brick##_integers, int64_t, int64_t, of_integers)                            \
     LOOP(brick##_int32s, int32_t, int32_t, of_integers)                              \
-    KERNEL(brick, brick##_floats, brick##_integers, .int32s = brick##_int32s)
+    KERNEL(brick, brick##_floats, brick##_integers, .int32s = brick##_int32s, __VA_ARGS__)
+
+#define BY_ONE_FLOAT(name, operator)                                                 \
+    LOOP_OF(name, float, for (int64_t i = 0; i < count; i++) ((float *)out)[i] = lefts[i] operator *rights;)
+
+#define ARITHMETIC(brick, operator)                                                  \
+    BY_ONE_FLOAT(brick##_by_one, operator)                                           \
+    IN_NUMBERS(brick, a operator b, WRAP(a) operator WRAP(b), .by_one_float = brick##_by_one)
 
 #define COMPARISON(brick, value)                                                     \
     LOOP(brick##_floats, float, uint8_t, value)                                      \
@@ -82,9 +89,14 @@ static int64_t integer_power(int64_t a, int64_t b) {
 
 enum { CHEAP, COSTLY };
 
-IN_NUMBERS(Add,      a + b,         WRAP(a) + WRAP(b))
-IN_NUMBERS(Subtract, a - b,         WRAP(a) - WRAP(b))
-IN_NUMBERS(Multiply, a * b,         WRAP(a) * WRAP(b))
+ARITHMETIC(Add, +)
+ARITHMETIC(Subtract, -)
+ARITHMETIC(Multiply, *)
+
+LOOP(quotients, float, float, a / b)
+BY_ONE_FLOAT(quotients_by_one, /)
+KERNEL(Divide, quotients, .by_one_float = quotients_by_one)
+
 IN_NUMBERS(Maximum,  larger(a, b),  max(a, b))
 IN_NUMBERS(Minimum,  smaller(a, b), min(a, b))
 IN_NUMBERS(Negative, -x,            -WRAP(x))
@@ -97,7 +109,6 @@ IN_NUMBERS(Relu,     at_least(x, 0), max(x, 0))
 IN_NUMBERS(Clip,     clamp(x, first, second), min(max(x, first), second))
 IN_NUMBERS(Sign,     choose(fabsf(x) > 0, copysignf(1, x), fabsf(x)), (x > 0) - (x < 0))
 
-IN_FLOATS(Divide,      CHEAP,  a / b)
 IN_FLOATS(Reciprocal,  CHEAP,  1 / x)
 IN_FLOATS(LeakyRelu,   CHEAP,  choose(x > 0, x, x * first))
 IN_FLOATS(Hardsigmoid, CHEAP,  clamp(x + 3, 0, 6) / 6)
@@ -127,9 +138,9 @@ MENDED_LOOP(float_powers, fabsf(a) + fabsf(b) < INFINITY, finite_power(a, b), po
 LOOP(integer_powers, int64_t, int64_t, integer_power(a, b))
 KERNEL(Power, float_powers, integer_powers, .costly = true)
 
-LOOP(float_quotients, float, float, floor_quotient(a, b))
+LOOP(floor_quotients, float, float, floor_quotient(a, b))
 LOOP(integer_quotients, int64_t, int64_t, integer_quotient(a, b))
-KERNEL(FloorDivide, float_quotients, integer_quotients, .costly = true)
+KERNEL(FloorDivide, floor_quotients, integer_quotients, .costly = true)
 
 MENDED_LOOP(float_remainders, (fabsf(a) < WIDEST_QUOTIENT * fabsf(b)) & (fabsf(b) < INFINITY),
             near_remainder(a, b), any_remainder(a, b))
