@@ -127,7 +127,9 @@ INLINE vq vq_load(const uint8_t *from) {
 INLINE vi add_pairs(vi sum, vi weights, const Activation *pair) {
     const vi a = vi_splat(four_bytes(pair)), products = BOTH(_mm256_madd_epi16, weights, a);
     sum = (vi)BOTH(_mm256_add_epi32, sum, products);
-    __asm__("" : "+x"(sum.low), "+x"(sum.high));  // Else the compiler reorders the sums, and spills them.
+    __asm__ volatile(""
+                     : "+x"(sum.low),
+                       "+x"(sum.high));  // Else the compiler reorders the sums, and spills them.
     return sum;
 }
 
@@ -140,7 +142,7 @@ INLINE vi add_nibbles(vi sum, vi bytes, const int8_t *quad) {
     const vi mask = vi_splat(0x0F0F0F0F), nibbles = BOTH(_mm256_and_si256, bytes, mask);
     const vi a = vi_splat(four_bytes(quad)), products = BOTH(_mm256_maddubs_epi16, nibbles, a);
     sum = (vi)BOTH(_mm256_add_epi16, sum, products);
-    __asm__("" : "+x"(sum.low), "+x"(sum.high));
+    __asm__ volatile("" : "+x"(sum.low), "+x"(sum.high));
     return sum;
 }
 

@@ -65,7 +65,9 @@ typedef int8_t Activation;
 INLINE void vf_store_activations(Activation *to, vf x) { vf_store_bytes(to, x); }
 INLINE vq vq_load(const uint8_t *from) { return _mm512_loadu_si512(from); }
 INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
-    return _mm512_dpbusd_epi32(sum, w, splat_four_bytes(a));
+    sum = _mm512_dpbusd_epi32(sum, w, splat_four_bytes(a));
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
 }
 
 INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) { return vi_dot(sum, nibbles, quad); }
@@ -91,13 +93,13 @@ INLINE vq vq_load(const uint8_t *from) {
 INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     sum = _mm512_add_epi32(sum, _mm512_madd_epi16(w.even, splat_four_bytes(a)));
     sum = _mm512_add_epi32(sum, _mm512_madd_epi16(w.odd, splat_four_bytes(a + 2)));
-    __asm__("" : "+v"(sum));  // Else the compiler reorders the sums, and spills them.
+    __asm__ volatile("" : "+v"(sum));  // Else the compiler reorders the sums, and spills them.
     return sum;
 }
 
 INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) {
     sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, splat_four_bytes(quad)));
-    __asm__("" : "+v"(sum));
+    __asm__ volatile("" : "+v"(sum));
     return sum;
 }
 

@@ -121,3 +121,8 @@ INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int
         for (int column = 0; column < 8; column++)
             to[column * to_stride + row] = from[row * from_stride + column];
 }
+
+// Asks for what lies `bytes` beyond `at`. A prefetch never faults.
+INLINE void prefetch(const void *at, int64_t bytes) {
+    __builtin_prefetch((const void *)((uintptr_t)at + (uintptr_t)bytes));
+}

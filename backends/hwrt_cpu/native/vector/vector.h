@@ -76,8 +76,3 @@ INLINE vf vf_exp(vf x) {
 }
 
 INLINE vf vf_silu(vf x) { return vf_div(x, vf_add(vf_splat(1), vf_exp(vf_sub(vf_splat(0), x)))); }
-
-// Asks for what lies `bytes` beyond `at`. A prefetch never faults.
-INLINE void prefetch(const void *at, int64_t bytes) {
-    __builtin_prefetch((const void *)((uintptr_t)at + (uintptr_t)bytes));
-}

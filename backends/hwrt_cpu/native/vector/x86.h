@@ -14,6 +14,12 @@ INLINE int32_t four_bytes(const void *from) {
 
 INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
+// Volatile, like the sums around it, so that it stays among them. The compiler would gather a tile's
+// prefetches into one burst, which is more than the processor can have in flight.
+INLINE void prefetch(const void *at, int64_t bytes) {
+    __asm__ volatile("prefetcht0 %a0" : : "p"((uintptr_t)at + (uintptr_t)bytes));
+}
+
 // Each half of a register is a 4 × 4 transpose of its own, so nothing crosses between halves.
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
     UNROLL for (int half = 0; half < 2; half++, from += 4, to += 4 * to_stride) {
