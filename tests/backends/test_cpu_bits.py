@@ -104,7 +104,7 @@ def test_a_product_has_the_same_bits_with_packed_and_plain_weights(thread_counts
 
 
 def test_a_query_has_the_same_bits_whatever_follows_it(thread_counts):
-    device, (q, k, v) = thread_counts[1], noise(3, 2, 300, 24)
+    device, (q, k, v) = thread_counts[1], noise(3, 2, 300, 32)
     causal = bricks.ScaledDotProductAttention(is_causal=True)
     whole = device.run(causal, q, k, v)
     for length in (1, 100, 257):

@@ -20,6 +20,7 @@ typedef struct {
     bool is_causal;
     int64_t queries, keys, dim, value_dim, padded;  // the last is value_dim in whole vectors
     int64_t rows, band, bands;                      // the queries of one KV head, and how they are cut
+    bool values_in_place;                           // so few queries read V that panels of it would not pay
     Walk mask_rows;
     float *scratch;
     int64_t scratch_floats;  // for each thread
@@ -45,6 +46,7 @@ static void load_span(const DenseAttention *job, const Band *band, int64_t first
         if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
         transpose(values_at(F32, job->k, (first + key) * dim, keys * dim, band->converted), dim,
                   band->keys + key * dim, LANES, keys, dim);
+        if (job->values_in_place) continue;
         const float *v = values_at(F32, job->v, (first + key) * value_dim, keys * value_dim, band->converted);
         for (int64_t n = 0; n < value_dim; n += LANES)
             for (int64_t i = 0; i < keys; i++)
@@ -109,7 +111,7 @@ static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int6
         weigh_scores(job, band, row + r, scores[r], seen);
         if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
     }
-    const FloatProduct mixing = {
+    FloatProduct mixing = {
         .a = scores[0],
         .a_stride = KEY_SPAN,
         .b = (const char *)band->values,
@@ -121,6 +123,10 @@ static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int6
         .c_stride = job->padded,
         .accumulate = true,
     };
+    if (job->values_in_place) {
+        mixing.b_step = 4 * job->value_dim, mixing.b_panel = sizeof(vf);
+        mixing.b = job->v->data + (band->first / job->rows * job->keys + start) * mixing.b_step;
+    }
     float_product(&mixing, rows, job->padded / LANES);
 }
 
@@ -182,6 +188,7 @@ static void dense_attention(Context *context, const Tensor *operands, const Opti
         .rows = extent(q, 0, q->rank - 1) / heads,
     };
     if (job.mask) job.mask_rows = broadcast(job.mask, job.mask->rank - 1, q, q->rank - 1);
+    job.values_in_place = job.rows <= QUERY_TILE && is_plain(F32, v) && job.padded == job.value_dim;
     job.band = round_up(ceil_div(job.rows, max(ceil_div(job.rows, QUERY_BAND), ceil_div(threads, heads))),
                         QUERY_TILE);
     job.bands = ceil_div(job.rows, job.band);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernel.h"
-#include "../vector/vector.h"
+#include "functions.h"
 
 // How many values are converted at a time, in a buffer on the stack.
 enum { CHUNK = 1024 };
@@ -115,8 +115,11 @@ static void narrow_to_halves(uint16_t *to, const float *from, int64_t count) {
     memcpy(to + i, tail, 2 * (size_t)(count - i));
 }
 
-#define SATURATED(To, low, high) \
-    CONVERT(To, float, x >= (float)high ? high : x <= (float)low ? low : (To)(isnan(x) ? 0 : x))
+// At most one of the three parts is not zero, and for NaN none is.
+#define SATURATED(To, low, high)                                                                      \
+    CONVERT(To, float,                                                                                \
+            (To)choose((x > (float)low) & (x < (float)high), x, 0) | (-(To)(x <= (float)low) & low) | \
+                (-(To)(x >= (float)high) & high))
 
 // To any dtype but a block format. An integer gets the whole part or its nearest limit, and zero for NaN.
 static void write_floats(DType dtype, void *restrict to, const float *from, int64_t count) {
