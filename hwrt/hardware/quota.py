@@ -11,7 +11,7 @@ from hwrt.values.errors import OutOfMemoryError
 from hwrt.values.memory import MemoryType
 
 _ASKED_FROM = 16 << 20
-"""The kernel is asked what is left each time that about this much has been allocated."""
+"""The kernel is asked what is left once this much has been allocated, or a 16th of its last answer."""
 _KEPT_FREE = 128 << 20
 
 _on_host: "weakref.WeakSet[Quota]" = weakref.WeakSet()
@@ -22,7 +22,7 @@ class Quota:
         size = driver.capabilities.memory_size
         self.limit = config.memory_limit or (size and size // config.processes)
         self.driver, self._device_id, self._allocations = driver, config.device_id, allocations
-        self._unasked = 0
+        self._unasked, self._asked_from = 0, _ASKED_FROM
         if driver.memory_type is MemoryType.HOST:
             _on_host.add(self)
 
@@ -45,12 +45,14 @@ class Quota:
                     f"but {used:,} of its {self.limit:,} are in use"
                 )
         self._unasked += size + passing
-        if self._unasked >= _ASKED_FROM:
+        if self._unasked >= self._asked_from:
             self._unasked = 0
             self._require_host_room(size + passing)
 
     def _require_host_room(self, size: int) -> None:
-        if (room := self._host_room()) is not None and size > room:
+        room = self._host_room()
+        self._asked_from = max(_ASKED_FROM, ((room or 0) - size) // 16)
+        if room is not None and size > room:
             self.driver.trim()
             if (room := self._host_room()) is not None and size > room:
                 raise OutOfMemoryError(

@@ -210,13 +210,14 @@ class Execution:
         is_quick = timings is not None and len(route) == 1 and timings.is_cheaper_than(FAST_US)
 
         def start() -> None:
-            if not replay.run_us:
+            if not ran:
                 self._reconsider(plan)
             on_start()
 
-        replay: Replay = Replay(
+        replay = Replay(
             plan, inputs, self._claim.writes, self._keep, self._urgency, start, is_quick, inspection
         )
+        ran: dict[str, float] = replay.run_us  # Holding the replay would make a cycle around its arrays.
         started_at = session.loop.now()
         outputs = await replay.run(route)
         now, run_us = session.loop.now(), sum(replay.run_us.values())

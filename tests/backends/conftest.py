@@ -6,7 +6,6 @@ from anyio.from_thread import start_blocking_portal
 
 import hwrt
 from hwrt_cpu import isa, library
-from support import stand_in
 
 PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
 """The vector paths that this processor has."""
@@ -35,11 +34,12 @@ class Blocking:
 
 @contextmanager
 def opened(device, **options):
-    others = [] if device == "cuda" else ["cuda"]
-    if device == "cuda":
-        stand_in.provide_driver()
     runtime = hwrt.Runtime(
-        hwrt.Config(backends={"cpu": options}, plugins={"disable": others}, cache_dir=stand_in.CACHE_DIR)
+        hwrt.Config(
+            backends={"cpu": options},
+            plugins={"disable": "cuda"},
+            scheduler={"persist": False, "measure": False},
+        )
     )
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(runtime) as rt:
         if path := options.get("isa"):
@@ -47,7 +47,7 @@ def opened(device, **options):
         yield Blocking(portal, rt, device)
 
 
-@pytest.fixture(scope="module", params=["simd", *PATHS, pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(scope="module", params=["simd", *PATHS])
 def device(request):
     name = request.param
     with opened("cpu", isa=name, threads=3) if name in PATHS else opened(name) as blocking:

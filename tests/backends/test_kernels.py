@@ -1,4 +1,4 @@
-"""Every kernel against its brick's reference, on `simd`, each vector path of `cpu`, and `cuda`."""
+"""Every kernel against its brick's reference, on `simd` and each vector path of `cpu`."""
 
 import ml_dtypes
 import numpy as np
@@ -133,3 +133,8 @@ def test_a_weight_keeps_its_values_whatever_layout_the_device_gives_it(device, d
         (bricks.MatMul(), noise(4, 53)),
     ):
         assert_agrees(brick, [first, weight], device.run(brick, first, tensor))
+
+
+def test_a_dilated_window_on_an_image_one_pixel_wide_stays_inside_it(device):
+    column = np.arange(1, 5, dtype=np.float32).reshape(1, 4, 1)
+    assert device.run(bricks.MaxPool2d((2, 1), dilation=(1, 2)), column).ravel().tolist() == [2, 4]

@@ -17,7 +17,9 @@ static void windows_task(void *context, int64_t begin, int64_t end, int thread) 
         const float *plane = job->x + item / across->windows / down->windows * down->length * across->length;
         // Whole rows that follow each other are one run.
         const int64_t together =
-            xs.end - xs.first == across->length && down->dilation == 1 ? ys.end - ys.first : 1;
+            xs.end - xs.first == across->length && down->dilation == 1 && across->dilation == 1
+                ? ys.end - ys.first
+                : 1;
         const int64_t count = together * (xs.end - xs.first);
         float total = averages ? 0 : -INFINITY;
         for (int64_t tap = ys.first; tap < ys.end && count; tap += together) {
