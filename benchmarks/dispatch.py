@@ -131,32 +131,33 @@ def collector() -> Iterator[str]:
 
 
 async def recording(endpoint: str) -> bool:
-    """Learning and export against neither. The exporter is flushed in every turn, so its work is counted.
+    """Learning and export against neither. Neither side runs inline, since that needs a history.
 
-    Neither side runs inline, since that needs a history. The limit on the rate of spans is halved for
-    the half of the time in which the other side runs.
+    Each turn has a runtime of its own, so that no export falls into the other side's time. It exports
+    once in the turn, which is ten times as often as by default.
     """
-    met = True
-    on = {"endpoint": endpoint, "export_interval": 0.25, "spans_per_second": 25}
-    async with (
-        runtime(scheduler={"inline": False}, telemetry=on) as ours,
-        runtime(scheduler={"learn": False}, telemetry={"enabled": False}) as bare,
-    ):
-        for target_us in (100, 1000, 20_000):
-            x, w = noise(1, 256), noise(256, 256)
+    sides: dict[str, dict[str, Any]] = {
+        "on": {"scheduler": {"inline": False}, "telemetry": {"endpoint": endpoint, "export_interval": 1}},
+        "off": {"scheduler": {"learn": False}, "telemetry": {"enabled": False}},
+    }
+    met, x, w = True, noise(1, 256), noise(256, 256)
+    for target_us in (100, 1000, 20_000):
+        async with runtime(**sides["off"]) as rt:
             while (
-                min([(await bare.run(bricks.Linear(), x, w, device="cpu")).run_us for _ in range(9)])
+                min([(await rt.run(bricks.Linear(), x, w, device="cpu")).run_us for _ in range(9)])
                 < target_us
             ):
                 x = noise(len(x) * 5 // 4 + 1, 256)
-            calls: dict[str, Call] = {
-                name: partial(rt.run, bricks.Linear(), x, w, device="cpu")
-                for name, rt in (("on", ours), ("off", bare))
-            }
-            times = await in_turns(calls, 21, 0.5)
-            met &= report(
-                f"recording and export, runs of {target_us:,} µs", times["on"], "off", times["off"], 1.05
-            )
+        times: dict[str, list[float]] = {name: [] for name in sides}
+        for turn in range(25):
+            for name in list(sides)[:: 1 if turn % 2 else -1]:
+                async with runtime(**sides[name]) as rt:
+                    call = partial(rt.run, bricks.Linear(), x, w, device="cpu")
+                    await mean_us(call, 0.1)
+                    times[name].append(await mean_us(call, 1.1))
+        met &= report(
+            f"recording and export, runs of {target_us:,} µs", times["on"], "off", times["off"], 1.05
+        )
     return met
 
 

@@ -48,7 +48,7 @@ class TelemetrySettings(Section):
     ] = Field(default_factory=dict)
     """Sent with each export."""
     service_name: str = "hwrt"
-    spans_per_second: NonNegativeFloat = 50.0
+    spans_per_second: NonNegativeFloat = 20.0
     """The most that are made, on average."""
     export_interval: PositiveFloat = 10.0
     """Seconds between exports."""
