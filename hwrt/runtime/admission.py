@@ -16,11 +16,14 @@ class Admission:
 
     async def admit(self, place: Callable[[], Awaitable[tuple[Placement, Run]]]) -> tuple[Placement, Run]:
         """Wait for room, and hold it until the work that `place` gives has run."""
-        if self._settings.when_full == "refuse" and not self._slots.value:
+        if self._slots.value:
+            self._slots.acquire_nowait()
+        elif self._settings.when_full == "refuse":
             raise QueueFullError(
                 f"{self._settings.max_jobs:,} jobs are unfinished, which is scheduler.max_jobs"
             )
-        await self._slots.acquire()
+        else:
+            await self._slots.acquire()
         try:
             placement, run = await place()
         except BaseException:

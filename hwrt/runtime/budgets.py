@@ -18,6 +18,9 @@ NODE_US = 4.0
 START_US = 200.0
 """And a run gets this, with `SLACK` launches, for waking threads and filling caches."""
 
+_COARSENESS = 16
+"""A cost that depends on positions is worked out again when their sum has moved by this much."""
+
 
 class Allowance(NamedTuple):
     """Microseconds for one run. The lists have a figure for each kind of node."""
@@ -33,7 +36,9 @@ class Budgets:
         self._stations = [stations[first] for first, *_ in kinds.members]
         self._of_node = np.array(kinds.of_node, np.intp)
         self._changing = [at for at, node in enumerate(kinds.examples) if depends_on_values(node)]
-        self._known = Lru[Hashable, Allowance](16)
+        self._known = Lru[Hashable, tuple[Allowance, list[int]]](16)
+        inputs = (value for at in self._changing for value in kinds.examples[at].inputs)
+        self._indices = list({each for each in inputs if each.spec.dtype.is_integer and each.spec.ndim == 1})
         self.declared = [at for at, node in enumerate(nodes) if node.brick.budget is not None]
         """The positions of the nodes that have a budget of their own."""
         self._derived_on = {stations[at] for at, node in enumerate(nodes) if node.brick.budget is None}
@@ -46,8 +51,9 @@ class Budgets:
         self, rows: dict[str, int], values: Mapping[Value, Array], tokens: int, version: int
     ) -> Allowance:
         key = (*rows.values(), tokens, version)
-        known = self._known.use(key)
-        if known is not None and not self._changing:
+        sums = [sum(values[each].tolist()) // _COARSENESS for each in self._indices if each in values]
+        known, known_sums = self._known.use(key) or (None, None)
+        if known is not None and sums == known_sums:
             return known
         counts = self._kinds.counts
         budgets, least = (
@@ -64,7 +70,7 @@ class Budgets:
             )
         start = sum(START_US + SLACK * station.limits.launch_us for station in self._derived_on)
         total = start + sum(map(float.__mul__, map(float, budgets), counts))
-        return self._known.keep(key, Allowance(total, budgets, least))
+        return self._known.keep(key, (Allowance(total, budgets, least), sums))[0]
 
     def for_each_node(self, allowance: Allowance) -> tuple[Array, Array]:
         """Budgets and least times. The first node bears the start of the run, unless it has a budget."""

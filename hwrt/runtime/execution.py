@@ -98,14 +98,16 @@ class Execution:
     def _place(self, is_new: bool) -> None:
         session, survey, priority = self._session, self._survey, self._urgency.priority
         scheduler, wish = session.scheduler, self._wish
-        shunned = [id for id, station in session.stations.items() if station.shuns(survey.kind)]
-        others = (
-            id
-            for id, station in session.stations.items()
-            if station.is_online and id not in (*shunned, *wish.failed)
-        )
-        if shunned and not self._is_bound and any(not survey.refusals[id] for id in others):
-            wish = wish._replace(failed=(*wish.failed, *shunned))
+        if not self._is_bound and (
+            shunned := [id for id, each in session.stations.items() if each.shuns(survey.kind)]
+        ):
+            others = (
+                id
+                for id, each in session.stations.items()
+                if each.is_online and id not in (*shunned, *wish.failed)
+            )
+            if any(not survey.refusals[id] for id in others):
+                wish = wish._replace(failed=(*wish.failed, *shunned))
         self._release()
         self.placement = placement = (
             scheduler.schedule(lambda: survey, wish, priority)
@@ -115,7 +117,7 @@ class Execution:
         self._history = history = scheduler.history_of(survey)
         self._placed_by = session.version, history.version if history else 0
         run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
-        self._urgency = self._urgency._replace(expected_us=max(run_us / len(placement.devices), 1.0))
+        self._urgency = Urgency(*self._urgency[:3], max(run_us / len(placement.devices), 1.0))
         self._booked = list(map(session.stations.__getitem__, placement.devices))
         self._is_alone = not any(station.lane.jobs for station in self._booked)
         for station in self._booked:
@@ -192,7 +194,7 @@ class Execution:
 
     def _reconsider(self, plan: Plan) -> None:
         """Raise if the job should be placed again. Called from any thread, as it leaves a queue."""
-        if plan.trusted != self._session.count_quarantined():
+        if plan.trusted != self._session.quarantines:
             raise _OutdatedError
         has_learned = self._history is not None and self._history.version != self._placed_by[1]
         has_choice = not (self._is_alone or self._is_bound) and len(self.placement.candidates) > 1

@@ -111,12 +111,12 @@ class Inspection:
         return await self.plan.route(self.sight)
 
     @contextmanager
-    def on_the_clock(self, has_work: bool) -> Iterator[None]:
+    def on_the_clock(self) -> Iterator[None]:
         """Charge a sample for what it takes beyond its estimate."""
         now = self.plan.session.loop.now
         start = now()
         yield
-        if has_work and self.sampled:
+        if self.sampled:
             self.inspector.credit_us -= max(1e6 * (now() - start) - self.plan.samples.paid_us, 0)
 
     async def see(self, node: Node, evidence: Evidence) -> None:

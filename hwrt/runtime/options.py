@@ -31,7 +31,7 @@ class Options:
             raise InvalidInputError(f"budget must be a TokenBudget, not {self.budget!r}")
         if not (self.tokens is None or (isinstance(self.tokens, Integral) and 0 <= self.tokens < _HUGE)):
             raise InvalidInputError("tokens must be a count")
-        if not (isinstance(self.priority, int | Real) and abs(self.priority) < _HUGE):
+        if not (isinstance(self.priority, (int, Real)) and abs(self.priority) < _HUGE):
             raise InvalidInputError("priority must be a finite number")
         deadline = self.deadline
         if not (
@@ -44,3 +44,6 @@ class Options:
         """The device that the call asks for, or else the one that its program was captured for."""
         device = defaults.device if self.device is None else self.device
         return wish_for(device, defaults.fallback if self.fallback is None else self.fallback)
+
+
+USUAL = Options()

@@ -48,7 +48,7 @@ class Plan:
         self.sights = Lru[tuple[object, ...], Sight](2)
         """What every run has to show, by who is looking."""
         self.runs = 0
-        self.trusted = session.count_quarantined()
+        self.trusted = session.quarantines
         """It may use a kernel that was quarantined after this count."""
         self._snapshots: list[Snapshot] = []
         self._holders: set[Station] = set()

@@ -43,6 +43,6 @@ class Plans:
 
     def _usable(self, key: Hashable) -> Plan | None:
         plan = self._plans.use(key)
-        if plan is None or plan.has_lost_constants() or plan.trusted != self._session.count_quarantined():
+        if plan is None or plan.has_lost_constants() or plan.trusted != self._session.quarantines:
             return None
         return plan

@@ -17,7 +17,7 @@ from hwrt.runtime.execution import Call, Execution
 from hwrt.runtime.inspection import Inspector
 from hwrt.runtime.job import Job
 from hwrt.runtime.observer import Observer
-from hwrt.runtime.options import Devices, Options
+from hwrt.runtime.options import USUAL, Devices, Options
 from hwrt.runtime.plans import Plans
 from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
@@ -54,6 +54,7 @@ class Program:
             raise InvalidInputError(f"work must be a brick, a program or a function, not {work!r}{hint}")
         self.name = name_of(work)
         self._session, self._work, self._defaults = session, work, defaults or Options()
+        self._usual_wish = USUAL.wish(self._defaults)
         self._signature = Signature(work, example)
         self._requirements = requirements or OperationRequirements()
         self._variants = Lru[tuple[Spec, ...], Plans](MAX_VARIANTS)
@@ -150,7 +151,8 @@ class Program:
                 claim = claim.amended(*needs)
             if any(session.stations[id].is_lost for id in survey.resident_bytes):
                 session.tensors.require_present(claim.uses)
-            call = Call(inputs, options, options.wish(self._defaults), plans, survey, claim, called_at)
+            wish = self._usual_wish if options is USUAL else options.wish(self._defaults)
+            call = Call(inputs, options, wish, plans, survey, claim, called_at)
             execution = Execution(call, self._inspector, self._shortcuts)
         except BaseException:
             claim.release()

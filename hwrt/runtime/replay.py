@@ -88,9 +88,10 @@ class Replay:
             else:
                 self._values[value] = output
 
-        with self.inspection.on_the_clock(bool(closes)):
-            for node in closes:
-                await self.inspection.see(node, await self._evidence(node, subjects[node]))
+        if closes:
+            with self.inspection.on_the_clock():
+                for node in closes:
+                    await self.inspection.see(node, await self._evidence(node, subjects[node]))
         for value in spent:
             del self._values[value]
 

@@ -18,7 +18,7 @@ from hwrt.hardware.records import Placement, Survey
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
 from hwrt.runtime.operations import admit_operation
-from hwrt.runtime.options import Devices, Options
+from hwrt.runtime.options import USUAL, Devices, Options
 from hwrt.runtime.program import Program
 from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.scope import LiveTensor, Origin, Scope
@@ -36,7 +36,6 @@ T = TypeVar("T")
 Work = Brick | Program | HardwareOperation | Callable[..., Any]
 
 MAX_BRICK_PROGRAMS = 256
-_USUAL_PRIORITY = 0
 _STARTS_IN_A_ROW = 64
 """After this many, other tasks get to run."""
 _LONGEST_HOLD_S = 250e-6
@@ -135,23 +134,19 @@ class Runtime:
         """
         session = self._session
         work = self._program_of(work) if isinstance(work, Brick) else work
-        is_plain = fallback is None and tokens is None and deadline is None and budget is None and not keep
-        if (
-            is_plain
-            and priority is _USUAL_PRIORITY
-            and isinstance(work, Program)
-            and work._shortcuts
-            and work._session is session
-        ):
+        is_plain = fallback is None and budget is None and tokens is None and deadline is None
+        is_plain = is_plain and not keep and priority is USUAL.priority
+        if is_plain and isinstance(work, Program) and work._shortcuts and work._session is session:
             result = work._shortcuts.repeat(device, inputs)
             if result is not None:
                 if session.loop.now() > session.paused_at + _LONGEST_HOLD_S:
                     await session.loop.pause()
                     session.paused_at = session.loop.now()
                 return result
-        _, run = await self._admit(
-            work, inputs, Options(device, fallback, keep, budget, tokens, priority, deadline)
-        )
+        options = USUAL
+        if not (is_plain and device is None):
+            options = Options(device, fallback, keep, budget, tokens, priority, deadline)
+        _, run = await self._admit(work, inputs, options)
         return await run(lambda: None)
 
     async def start(

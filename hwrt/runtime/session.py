@@ -48,6 +48,7 @@ class Session:
         self.telemetry = Recorder(config.telemetry, self._readings)
         self.version = 0
         """Rises when what a device can run, or how fast, changes."""
+        self.quarantines = 0
         self.paused_at = 0.0
         """When work that runs on the loop last let other tasks run."""
         self.pid, self._thread = os.getpid(), threading.get_ident()
@@ -96,11 +97,9 @@ class Session:
         ]
         return named or list(self.stations.values())
 
-    def count_quarantined(self) -> int:
-        return sum(len(station.quarantined) for station in self.stations.values())
-
     def note_change(self) -> None:
         self.version += 1
+        self.quarantines = sum(len(station.quarantined) for station in self.stations.values())
         self.scheduler.forget_decisions()
 
     def spawn(self, function: Callable[[], Awaitable[object]]) -> anyio.CancelScope:

@@ -43,7 +43,7 @@ class MinimalDriver(Driver[Buffer]):
         return buffer.view().copy()
 
     def lower(self, node: Node) -> Kernel:
-        ufunc = KERNELS[type(node.brick)]
+        ufunc = np.errstate(all="ignore")(KERNELS[type(node.brick)])
         return lambda a, b, out: ufunc(a.view(), b.view(), out=out.view())
 
 
