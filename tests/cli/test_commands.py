@@ -6,6 +6,7 @@ import pytest
 
 from hwrt.cli.output import inert
 from support import oracle
+from support.checkpoints import write_checkpoint
 
 
 def as_json(outcome):
@@ -106,3 +107,26 @@ def test_a_missing_extra_prints_the_line_that_installs_it():
     assert done.returncode == 2
     assert done.stderr.strip().endswith('pip install ".[llm]"')
     assert "Traceback" not in done.stderr
+
+
+def test_with_no_home_and_nowhere_to_write_a_model_runs_with_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    variables = {
+        "XDG_CACHE_HOME": str(tmp_path / "file/cache"),
+        "HWRT_OFFLINE": "1",
+        "HWRT_PLUGINS__DISABLE": "cuda",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "hwrt",
+        "run",
+        write_checkpoint(tmp_path / "tiny"),
+        "hi",
+        "--max-tokens=2",
+    ]
+    done = subprocess.run(
+        command, env=variables, capture_output=True, text=True, errors="replace", check=True
+    )
+    [warning] = [line for line in done.stderr.splitlines() if line.startswith("warning")]
+    assert "cannot be written" in warning

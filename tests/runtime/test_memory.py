@@ -1,3 +1,5 @@
+import threading
+
 import anyio
 import numpy as np
 import pytest
@@ -93,3 +95,22 @@ async def test_a_device_that_copies_its_inputs_counts_them():
     async with hwrt.Runtime(config, backends=[half_backend()]) as rt:
         with pytest.raises(hwrt.OutOfMemoryError, match="8,448 more bytes"):
             await rt.run(bricks.MatMul(), x, x.T, device="half")
+
+
+async def test_another_task_allocates_while_one_is_capturing(rt):
+    tracing, allocated = threading.Event(), threading.Event()
+
+    def function(x):
+        tracing.set()
+        assert allocated.wait(20)
+        return x + X
+
+    async def allocate():
+        await eventually(tracing.is_set)
+        assert (await rt.get(await rt.put(X)) == X).all()
+        allocated.set()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(allocate)
+        program = await rt.capture(function, X)
+    assert ((await rt.run(program, X)).output == 2 * X).all()
