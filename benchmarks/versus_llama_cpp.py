@@ -35,7 +35,8 @@ def figures(*command: object, **environment: str) -> dict[str, Any]:
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=os.environ | environment)
     if done.returncode:
         raise SystemExit(done.stderr)
-    return {key.removesuffix("_tokens_per_s"): value for key, value in json.loads(done.stdout).items()}
+    report: dict[str, Any] = json.loads(done.stdout)
+    return report
 
 
 def main() -> None:
@@ -66,7 +67,11 @@ def main() -> None:
     missed = False
     for title, figure, (side, other), target in ROWS:
         pairs = sorted(
-            ((turn["hwrt"][figure], turn[side][other]) for turn in rounds), key=lambda p: p[0] / p[1]
+            (
+                (turn["hwrt"][f"{figure}_tokens_per_s"], turn[side][f"{other}_tokens_per_s"])
+                for turn in rounds
+            ),
+            key=lambda p: p[0] / p[1],
         )
         ratios = [a / b for a, b in pairs]
         ratio, (a, b) = statistics.median_low(ratios), pairs[(len(pairs) - 1) // 2]

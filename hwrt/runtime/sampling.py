@@ -8,7 +8,7 @@ from hwrt.graph.graph import Node
 from hwrt.scheduling.costs import Kinds, load_of
 
 _ENOUGH_BYTES = 1 << 20
-_CHECK_US, _US_PER_BYTE, _US_PER_OPERATION = 400, 0.01, 0.0005
+_CHECK_US, _US_PER_BYTE, _US_PER_OPERATION = 400, 0.004, 0.0005
 """About what it takes to copy a node's values and recompute it in float64."""
 
 
