@@ -12,6 +12,7 @@ from hwrt.hardware import (
     HardwareCapabilities,
     HardwareConfig,
     Kernel,
+    RouteCell,
     host_cores,
     host_memory,
     host_zeros,
@@ -19,6 +20,7 @@ from hwrt.hardware import (
 from hwrt.values.arrays import pack, widen
 from hwrt.values.dtypes import BUILT_IN, Array, float32
 from hwrt.values.errors import BrokenReferenceError
+from hwrt.values.route_record import mark
 from hwrt.values.spec import Spec
 
 
@@ -54,7 +56,7 @@ class SimdDriver(Driver[Buffer]):
             f"NumPy {np.__version__}",
             memory_size=host_memory(),
             compute_units=host_cores(),
-            features=frozenset({"ragged", "reference", "vector"}),
+            features=frozenset({"ragged", "reference", "routes", "vector"}),
             exact_weights=BUILT_IN,
         )
 
@@ -96,7 +98,7 @@ class SimdDriver(Driver[Buffer]):
         return partial(_run_reference, node)
 
 
-def _run_reference(node: Node, *buffers: Buffer) -> None:
+def _run_reference(node: Node, *buffers: Buffer, record: RouteCell | None = None) -> None:
     inputs, outputs = buffers[: len(node.inputs)], buffers[len(node.inputs) :]
     arrays = [buffer.values.view() for buffer in inputs]
     for position, array in enumerate(arrays):
@@ -110,6 +112,9 @@ def _run_reference(node: Node, *buffers: Buffer) -> None:
             )
         for buffer, result in zip(outputs, results, strict=True):
             _fill(buffer, result)
+    if record is not None:
+        routes, gates = (buffer.values for buffer in outputs)
+        mark(record.buffer.values[record.offset :], inputs[0].spec.shape[1], routes, gates)
 
 
 def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:

@@ -27,6 +27,7 @@ from hwrt.bricks.attention import ScaledDotProductAttention
 from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.casts import Cast, Quantize
+from hwrt.bricks.experts import ExpertFeedForward, ExpertGatedLinear, ExpertLinear, TopKRouter
 from hwrt.bricks.functions import (
     Abs,
     Ceil,
@@ -101,6 +102,9 @@ __all__ = [
     "Equal",
     "Erf",
     "Exp",
+    "ExpertFeedForward",
+    "ExpertGatedLinear",
+    "ExpertLinear",
     "Floor",
     "FloorDivide",
     "GatedFeedForward",
@@ -162,6 +166,7 @@ __all__ = [
     "Take",
     "Tanh",
     "TokenBudget",
+    "TopKRouter",
     "TransformerLayer",
     "Transpose",
     "Where",

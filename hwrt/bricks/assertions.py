@@ -74,7 +74,7 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
     def find(run: Evidence) -> Mismatch | None:
         brick, limit = run.brick, tolerance
         if limit is None:
-            exact = run.exact_weights if brick.may_round_activations else ()
+            exact = [each for each in run.exact_weights if each.is_float and brick.may_round_activations]
             specs = (Spec(spec.shape) if spec.dtype in exact else spec for spec in map(Spec.of, run.inputs))
             limit = brick.tolerance(*specs, precision=run.precision)
         for given, index in brick.portions(run.inputs):

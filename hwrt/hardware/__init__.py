@@ -32,6 +32,7 @@ from hwrt.hardware.records import (
 from hwrt.hardware.sharing import SharingDevice, SharingDriver
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
+from hwrt.values.route_record import RouteCell
 from hwrt.values.settings import Section
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "OperationRequirements",
     "PerformanceRequirements",
     "Placement",
+    "RouteCell",
     "SchedulerStatistics",
     "Section",
     "SharingDevice",

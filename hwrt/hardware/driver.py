@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -13,13 +14,17 @@ from hwrt.hardware.records import DeviceStatus, HardwareCapabilities, HardwareCo
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe, locate
 from hwrt.values.memory import MemoryType
+from hwrt.values.route_record import RouteCell
 from hwrt.values.settings import Section
 from hwrt.values.spec import Spec
 
 Buffer = TypeVar("Buffer")
 
 Kernel = Callable[..., object]
-"""Called with a node's input buffers and then its output buffers, which it fills."""
+"""Called with a node's input buffers and then its output buffers, which it fills.
+
+On a device with the feature "routes", an armed `TopKRouter` also gets a `RouteCell` as `record`.
+"""
 
 
 class Executable(ABC, Generic[Buffer]):
@@ -42,6 +47,14 @@ class Executable(ABC, Generic[Buffer]):
         Where nodes are fused, one of them gets the time and the others get zero.
         """
         raise UnsupportedError(f"{type(self).__name__} cannot time its nodes")
+
+    def aim(self, cells: Mapping[str, RouteCell]) -> None:
+        """From now on each `TopKRouter` node that is named marks that record, and the others mark none.
+
+        Only for a device with the feature "routes". It is called between runs, and only for a change.
+        A record may be freed before the next call, but not before a run that marks it.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot record routes")
 
     def close(self) -> None:
         """Release what linking made."""
@@ -145,8 +158,15 @@ class KernelSequence(Executable[Buffer]):
 
     def __init__(self, driver: Driver[Buffer], graph: Graph, constants: Mapping[Value, Buffer]) -> None:
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
-        self._steps = list(zip(graph.nodes, map(driver.lower, graph.nodes), graph.expiring(), strict=True))
+        self._plain = list(zip(graph.nodes, map(driver.lower, graph.nodes), graph.expiring(), strict=True))
+        self._steps = self._plain
         self.transient_bytes = plan_memory(graph).size
+
+    def aim(self, cells: Mapping[str, RouteCell]) -> None:
+        self._steps = [
+            (node, partial(kernel, record=cells[node.name]) if node.name in cells else kernel, expired)
+            for node, kernel, expired in self._plain
+        ]
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         return self._run(inputs, rows, None)

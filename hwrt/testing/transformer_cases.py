@@ -107,6 +107,32 @@ def _attention(draw: Draw) -> Drawn:
     return brick, [q, k, v, *draw.one(masks)]
 
 
+def _router(draw: Draw) -> Drawn:
+    count = draw.size(1)
+    logits = draw.stressful((draw.size(), count), draw.one(FLOATS))
+    return bricks.TopKRouter(min(draw.one([1, 2, 8, 8, 33]), count), draw.one([True, False])), [logits]
+
+
+def _experts(brick: Brick, draw: Draw) -> Drawn:
+    dtypes = [draw.one(WEIGHTS)] * 2
+    dtypes.append(draw.one([dtypes[0], dtypes[0], draw.one(WEIGHTS)]))
+    in_blocks = any(DType.of(dtype).block > 1 for dtype in dtypes)
+    depth, inner = (draw.one(BLOCKS[:7] if in_blocks else SIZES) for _ in range(2))
+    count, k, rows = draw.one([1, 2, 5, 33]), draw.one([1, 2, 3, 8]), draw.one([1, 1, draw.size(most=129)])
+    experts = draw.random.integers(draw.one([0, 0, -1]), count, (rows, k)).astype(draw.one(INTEGERS[:2]))
+    gates = draw.array((rows, k), draw.one(FLOATS))
+    shapes = [(inner, depth), (inner, depth), (draw.size(), inner)]
+    gate, up, down = (draw.array((count, *s), dtype, 0.1) for s, dtype in zip(shapes, dtypes, strict=True))
+    shape = (rows, k, inner) if type(brick) is bricks.ExpertLinear else (rows, depth)
+    x = draw.array(shape, draw.one(FLOATS), draw.one([1e-3, 1, 100, 1e5]))
+    rest: dict[type, list[Array]] = {
+        bricks.ExpertGatedLinear: [gate, up],
+        bricks.ExpertLinear: [gates, down],
+        bricks.ExpertFeedForward: [gates, gate, up, down],
+    }
+    return brick, [x, experts, *rest[type(brick)]]
+
+
 CASES: dict[str, Callable[[Draw], Drawn]] = {
     "Embedding": _embedding,
     "RmsNorm": _rms_norm,
@@ -114,6 +140,10 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "QkvProjection": partial(_projection, bricks.QkvProjection(), 3),
     "GatedLinear": partial(_projection, bricks.GatedLinear(), 2),
     "GatedFeedForward": partial(_projection, bricks.GatedFeedForward(), 3),
+    "TopKRouter": _router,
+    "ExpertGatedLinear": partial(_experts, bricks.ExpertGatedLinear()),
+    "ExpertLinear": partial(_experts, bricks.ExpertLinear()),
+    "ExpertFeedForward": partial(_experts, bricks.ExpertFeedForward()),
     "RopeAngles": _rope_angles,
     "Rope": _rope,
     "StoreKv": _store_kv,

@@ -212,6 +212,25 @@ def _paged_attention(torch, brick, q, keys, values, positions, sequences, table)
     return output
 
 
+def _router(torch, brick, logits):
+    experts = torch.sort(logits, stable=True, descending=True).indices[:, : brick.k]
+    gates = logits.gather(1, experts).softmax(1) if brick.normalize else logits.softmax(1).gather(1, experts)
+    void = logits.isnan().any(1, keepdim=True)
+    return experts.masked_fill(void, -1).int(), gates.masked_fill(void, np.nan)
+
+
+def _experts(torch, brick, x, experts, *rest):
+    """Every expert on every row, of which a one-hot mask keeps the chosen."""
+    gates, *stacks = (None, *rest) if brick.name == "ExpertGatedLinear" else rest
+    if brick.name == "ExpertLinear":
+        every = torch.einsum("rki,eoi->rkeo", x, stacks[0])
+    else:
+        dense = [_gated(torch, brick, x, *weights) for weights in zip(*stacks, strict=True)]
+        every = torch.stack(dense, 1)[:, None]
+    chosen = (every * (experts[..., None] == torch.arange(len(stacks[0])))[..., None]).sum(2)
+    return chosen if gates is None else torch.einsum("rko,rk->ro", chosen, gates)
+
+
 PYTORCH |= {
     "Rsqrt": lambda torch, _, x: torch.rsqrt(_as_float(x)),
     "Erf": lambda torch, _, x: torch.erf(_as_float(x)),
@@ -233,6 +252,10 @@ PYTORCH |= {
     "QkvProjection": lambda torch, _, x, *weights: tuple(torch.nn.functional.linear(x, w) for w in weights),
     "GatedLinear": _gated,
     "GatedFeedForward": _gated,
+    "TopKRouter": _router,
+    "ExpertGatedLinear": _experts,
+    "ExpertLinear": _experts,
+    "ExpertFeedForward": _experts,
     "Conv2d": _conv2d,
     "MaxPool2d": _pool,
     "AvgPool2d": _pool,

@@ -1,0 +1,204 @@
+"""Mixture of experts: the router that chooses, and the feed-forward layers of those it chose.
+
+The weights of all experts are one stack, (experts, outputs, inputs), of which only the chosen are read.
+`experts` is (rows, k), and an id of -1 in it is no expert: one whose output is zero.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from hwrt.bricks.base import Brick, Portion
+from hwrt.bricks.budget import Cost
+from hwrt.bricks.normalization import Softmax
+from hwrt.bricks.operands import require_floats, require_in_range, require_integers
+from hwrt.bricks.products import GatedFeedForward, GatedLinear, Linear
+from hwrt.bricks.symbol import Symbol
+from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.errors import require
+from hwrt.values.spec import Spec
+
+NO_EXPERT = -1
+
+
+@dataclass(frozen=True)
+class TopKRouter(Brick):
+    """Each row's `k` experts of the highest logits, best first, and their gate weights.
+
+    A tie goes to the lower id. The weights are a softmax over the chosen logits, or over all of them
+    unless `normalize`. A row with a NaN has no expert, and weights of NaN.
+    """
+
+    k: int
+    normalize: bool = True
+
+    def infer(self, logits: Spec) -> tuple[Spec, Spec]:
+        require_floats(logits=logits)
+        require(logits.ndim == 2, f"logits must be (rows, experts), but are {logits}")
+        rows, count = logits.shape
+        require(
+            isinstance(self.k, Integral) and 1 <= self.k <= count,
+            f"k must be from 1 to the {count} experts, not {self.k!r}",
+        )
+        return Spec((rows, self.k), "int32"), Spec((rows, self.k))
+
+    def reference(self, logits: Array) -> tuple[Array, Array]:
+        experts = np.argsort(-logits, axis=-1, kind="stable")[:, : self.k]
+        if self.normalize:
+            gates = Softmax().reference(np.take_along_axis(logits, experts, -1))
+        else:
+            gates = np.take_along_axis(Softmax().reference(logits), experts, -1)
+        is_void = np.isnan(logits).any(-1, keepdims=True)
+        return np.where(is_void, NO_EXPERT, experts).astype(np.int32), np.where(is_void, np.nan, gates)
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return inputs[0].shape[1]
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(16 * (self.k + 4) * inputs[0].size, super().cost(*inputs).bytes)
+
+
+def _groups(experts: Array, count: int) -> Iterator[tuple[int, Array, Array]]:
+    """Each expert that was chosen, with the rows that chose it and the slots in which they did."""
+    require_in_range(experts[experts.astype(np.int64) != NO_EXPERT], count)
+    for expert in np.unique(experts).tolist():
+        if expert != NO_EXPERT:
+            rows, slots = np.nonzero(experts == expert)
+            yield expert, rows, slots
+
+
+def _by_slot(function: Callable[..., Array], x: Array, experts: Array, *stacks: Array) -> Array:
+    """`function(rows, *weights)` for each route, as (rows, k, outputs). `x` may have a row for each."""
+    output = np.zeros((*experts.shape, stacks[-1].shape[1]), x.dtype)
+    for expert, rows, slots in _groups(experts, len(stacks[0])):
+        given = x[rows] if x.ndim == 2 else x[rows, slots]
+        output[rows, slots] = function(given, *(stack[expert] for stack in stacks))
+    return output
+
+
+def _mixed(outputs: Array, gates: Array) -> Array:
+    mixed: Array = (outputs * gates[..., None]).sum(1)
+    return mixed
+
+
+class _Experts(Brick):
+    """A dense brick, applied to each row with the weights of each of its experts."""
+
+    may_round_activations = True
+
+    _dense: Brick
+    _first_stack: int
+    """The inputs from this one on are stacks of weights."""
+
+    def _one_expert(self, x: Spec, experts: Spec, *rest: Spec) -> tuple[Spec, ...]:
+        """The dense brick's inputs, for all routes and one expert's weights."""
+        stacks = rest[self._first_stack - 2 :]
+        require_integers(experts=experts)
+        require(experts.ndim == 2, f"experts must be (rows, k), but is {experts}")
+        require(x.shape[:-1] == experts.shape[: x.ndim - 1], f"{experts} does not route the rows of {x}")
+        require(
+            all(stack.ndim == 3 and stack.shape[0] == stacks[0].shape[0] for stack in stacks),
+            "the weights must be stacks of (experts, outputs, inputs), with the same experts",
+        )
+        for gates in rest[: self._first_stack - 2]:
+            require_floats(gates=gates)
+            require(gates.shape == experts.shape, f"gates must have a weight for each route, but is {gates}")
+        return Spec((experts.size, x.shape[-1]), x.dtype), *(Spec(s.shape[1:], s.dtype) for s in stacks)
+
+    def _width(self, *inputs: Spec) -> int:
+        width: int = self._dense.infer(*self._one_expert(*inputs)).shape[1]
+        return width
+
+    def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
+        mixing = inputs[1].shape[1] * precision.epsilon
+        return self._dense.tolerance(*self._one_expert(*inputs), precision=precision) + mixing
+
+    def cost(self, *inputs: Spec) -> Cost:
+        """It counts as many experts as routes at random would choose."""
+        stacks, (rows, k) = inputs[self._first_stack :], inputs[1].shape
+        chosen = 1 - (1 - min(k / max(stacks[0].shape[0], 1), 1)) ** rows
+        unread = (1 - chosen) * sum(stack.nbytes for stack in stacks)
+        operations = self._dense.cost(*self._one_expert(*inputs)).operations
+        return Cost(operations, super().cost(*inputs).bytes - int(unread))
+
+    def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
+        """One, without the experts that no row chose."""
+        x, experts, *rest = inputs
+        gates, stacks = rest[: self._first_stack - 2], rest[self._first_stack - 2 :]
+        chosen = [expert for expert, _, _ in _groups(experts, len(stacks[0]))]
+        renumbered = np.where(np.isin(experts, chosen), np.searchsorted(chosen, experts), NO_EXPERT)
+        yield Portion((x, renumbered, *gates, *(stack[chosen] for stack in stacks)))
+
+
+@dataclass(frozen=True)
+class ExpertGatedLinear(_Experts):
+    """`GatedLinear` of each row by each of its experts: (rows, k, outputs)."""
+
+    _dense = GatedLinear()
+    _first_stack = 2
+
+    def infer(self, x: Spec, experts: Spec, gate: Spec, up: Spec) -> Spec:
+        _require_rank(x, 2, "(rows, inputs)")
+        return Spec((*experts.shape, self._width(x, experts, gate, up)))
+
+    def reference(self, x: Array, experts: Array, gate: Array, up: Array) -> Array:
+        return _by_slot(GatedLinear().reference, x, experts, gate, up)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return _by_slot(GatedLinear().term_size, *inputs)
+
+
+@dataclass(frozen=True)
+class ExpertLinear(_Experts):
+    """`Linear` of `x[row, slot]` by that slot's expert, summed over a row's slots with their `gates`."""
+
+    _dense = Linear()
+    _first_stack = 3
+
+    def infer(self, x: Spec, experts: Spec, gates: Spec, weight: Spec) -> Spec:
+        _require_rank(x, 3, "(rows, k, inputs)")
+        return Spec((x.shape[0], self._width(x, experts, gates, weight)))
+
+    def reference(self, x: Array, experts: Array, gates: Array, weight: Array) -> Array:
+        return _mixed(_by_slot(Linear().reference, x, experts, weight), gates)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return _mixed_size(Linear(), inputs)
+
+
+@dataclass(frozen=True)
+class ExpertFeedForward(_Experts):
+    """`GatedFeedForward` of each row by each of its experts, summed with their `gates`."""
+
+    _dense = GatedFeedForward()
+    _first_stack = 3
+
+    def infer(self, x: Spec, experts: Spec, gates: Spec, gate: Spec, up: Spec, down: Spec) -> Spec:
+        _require_rank(x, 2, "(rows, inputs)")
+        return Spec((x.shape[0], self._width(x, experts, gates, gate, up, down)))
+
+    def reference(self, x: Array, experts: Array, gates: Array, *stacks: Array) -> Array:
+        return _mixed(_by_slot(GatedFeedForward().reference, x, experts, *stacks), gates)
+
+    def expand(
+        self, x: Symbol, experts: Symbol, gates: Symbol, gate: Symbol, up: Symbol, down: Symbol
+    ) -> Any:
+        return ExpertLinear()(ExpertGatedLinear()(x, experts, gate, up), experts, gates, down)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return _mixed_size(GatedFeedForward(), inputs)
+
+
+def _require_rank(x: Spec, rank: int, axes: str) -> None:
+    require(x.ndim == rank, f"x must be {axes}, but is {x}")
+
+
+def _mixed_size(dense: Any, inputs: Sequence[Array]) -> Array:
+    """Different experts err independently. An expert in several slots of a row errs in step."""
+    x, experts, gates, *stacks = inputs
+    repeats = (experts[:, :, None] == experts[:, None, :]).sum(-1)
+    sizes = _by_slot(dense.term_size, x, experts, *stacks)
+    return np.sqrt(_mixed(np.square(sizes), np.square(gates) * repeats))
