@@ -25,6 +25,7 @@ class Chunk(NamedTuple):
     sequence: CachedSequence
     tokens: Sequence[int]
     wanted: int
+    request_id: str
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Decoder:
         """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities."""
         tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()
         page_table = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
-        for line, (sequence, new, count) in enumerate(chunks):
+        for line, (sequence, new, count, _) in enumerate(chunks):
             tokens += new
             positions += range(sequence.length, sequence.length + len(new))
             sequences += [line] * len(new)

@@ -1,5 +1,6 @@
 """The one task that steps all of a model's generations together, and feeds their queues."""
 
+import uuid
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
@@ -34,6 +35,7 @@ class Request:
     sampler: Sampler
     text: TextStream
     eos: Set[int]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     prompt: list[int] = field(default_factory=list)
     max_tokens: int = 0
     pieces: list[Piece] = field(default_factory=list)
@@ -131,7 +133,7 @@ class Engine:
                 sequence = self._active[request]
                 tokens = request.upcoming(sequence.length, room)
                 batch[request] = Chunk(
-                    sequence, tokens, int(sequence.length + len(tokens) >= len(request.prompt))
+                    sequence, tokens, int(sequence.length + len(tokens) >= len(request.prompt)), request.id
                 )
                 room -= len(tokens)
         return batch

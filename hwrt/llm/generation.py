@@ -1,6 +1,5 @@
 """What `Model.generate` returns."""
 
-import uuid
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass
@@ -32,7 +31,7 @@ class Generation:
     """
 
     def __init__(self, request: Request, admit: Callable[[], Awaitable[None]]) -> None:
-        self.request_id = uuid.uuid4().hex
+        self.request_id = request.id
         self._request = request
         self._admit: Callable[[], Awaitable[None]] | None = admit
         self._admitting: anyio.CancelScope | None = None

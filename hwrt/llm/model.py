@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import uuid
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
@@ -113,14 +114,14 @@ class Model:
         """
         tokens = await self.tokenize(text)
         require(len(tokens) >= 2, f"scoring needs at least 2 tokens, but the text has {len(tokens)}")
-        decoder, logprobs = self._decoder, list[float]()
+        decoder, logprobs, id = self._decoder, list[float](), uuid.uuid4().hex
         for first in range(0, len(tokens), self.context):
             end = min(first + self.context, len(tokens))
             sequence = await decoder.pages.reserve(end - first)
             try:
                 for start in range(first, end, MAX_SEQUENCES):
                     rows = tokens[start : min(start + MAX_SEQUENCES, end)]
-                    table = await decoder.step([Chunk(sequence, rows, len(rows))])
+                    table = await decoder.step([Chunk(sequence, rows, len(rows), id)])
                     following = tokens[start + 1 : start + 1 + len(rows)]
                     chosen = table[np.arange(len(following)), following]
                     require_numbers(chosen)
@@ -143,10 +144,10 @@ class Model:
             )
         together = max(len(tokens) - decoded, 0)
         starts = [*range(0, together, MAX_ROWS), *range(together, len(tokens) + 1)]
-        sequence = await decoder.pages.reserve(len(tokens))
+        sequence, id = await decoder.pages.reserve(len(tokens)), uuid.uuid4().hex
         try:
             for start, end in pairwise(starts):
-                table = await decoder.step([Chunk(sequence, tokens[start:end], 1)])
+                table = await decoder.step([Chunk(sequence, tokens[start:end], 1, id)])
         finally:
             decoder.pages.release(sequence)
         row: Array = table[0]

@@ -86,7 +86,8 @@ class _Timer:
             for sequence in sequences:
                 await self._fill(sequence, self._tokens(work.depth))
             steps = [
-                [Chunk(sequence, self._tokens(1), 1) for sequence in sequences] for _ in range(work.generate)
+                [Chunk(sequence, self._tokens(1), 1, "bench") for sequence in sequences]
+                for _ in range(work.generate)
             ]
             start = time.perf_counter()
             for chunks in steps:
@@ -116,7 +117,9 @@ class _Timer:
     async def _fill(self, sequence: CachedSequence, tokens: list[int]) -> None:
         for start in range(0, len(tokens), MAX_ROWS):
             is_last = start + MAX_ROWS >= len(tokens)
-            await self._decoder.step([Chunk(sequence, tokens[start : start + MAX_ROWS], int(is_last))])
+            await self._decoder.step(
+                [Chunk(sequence, tokens[start : start + MAX_ROWS], int(is_last), "bench")]
+            )
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._model.vocab_size), k=count)
