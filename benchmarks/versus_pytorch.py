@@ -176,7 +176,7 @@ async def compare(
     for count, step in ((prompt, 128), (generate, 1)):
         sequence = await decoder.pages.reserve(count)
         for start in range(0, count, step):
-            ours = await decoder.step([Chunk(sequence, tokens[start : min(start + step, count)], 1)])
+            ours = await decoder.step([Chunk(sequence, tokens[start : min(start + step, count)], 1, "check")])
         decoder.pages.release(sequence)
         theirs = (
             [decode([tokens[at]], at) for at in range(count)][-1] if step == 1 else prefill(tokens[:count], 0)
