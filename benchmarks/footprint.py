@@ -48,7 +48,7 @@ async def exercise(name: str, device: str, weights: str) -> dict[str, float]:
         return {
             "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             "weights": sum(tensor.memory.size for tensor in tensors) - cache,
-            "cache": cache * (PROMPT + ANSWER) / model.context,
+            "cache": cache * (2 * PROMPT + ANSWER) / model.context,  # The answer's pages are kept.
         }
 
 

@@ -8,9 +8,10 @@ for _module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
     if find_spec(_module) is None:
         raise MissingExtraError("llm", _module)
 
-from hwrt.llm.engine import Piece  # noqa: E402
+from hwrt.llm.engine import Activity  # noqa: E402
 from hwrt.llm.generation import Generation, Usage  # noqa: E402
 from hwrt.llm.loading import load, place  # noqa: E402
 from hwrt.llm.model import Model, Score  # noqa: E402
+from hwrt.llm.request import Piece  # noqa: E402
 
-__all__ = ["Generation", "Model", "Piece", "Score", "Usage", "load", "place"]
+__all__ = ["Activity", "Generation", "Model", "Piece", "Score", "Usage", "load", "place"]

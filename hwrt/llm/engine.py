@@ -1,98 +1,112 @@
 """The one task that steps all of a model's generations together, and feeds their queues."""
 
-import uuid
-from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
-from typing import Literal
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 import anyio
 
-from hwrt import Array, HwrtError, RuntimeStateError
-from hwrt.llm.decoder import MAX_ROWS, Chunk, Decoder
-from hwrt.llm.pages import CachedSequence
-from hwrt.llm.sampling import Sampler
-from hwrt.llm.text_stream import TextStream
-
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+from hwrt import Array, HwrtError, QueueFullError, RuntimeStateError
+from hwrt.llm.batching import Batcher
+from hwrt.llm.decoder import Chunk, Decoder
+from hwrt.llm.pages import PAGE_SIZE, CachedSequence
+from hwrt.llm.request import Request
+from hwrt.llm.sampling import Choice
 
 # A greedy choice among this many values takes less time than a hop to a thread.
 _INLINE_VALUES = 1 << 20
+_RETRY_S = 0.01
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One token of an answer. `text` is empty while a character or a stop string is incomplete."""
+class Activity:
+    """What a model's generations are doing now, and from `steps` on, the totals since it was loaded."""
 
-    text: str
-    token: int
-    logprob: float
-
-
-@dataclass(eq=False)
-class Request:
-    """A generation, as the engine sees it. The engine appends to `pieces` and never waits for the reader."""
-
-    sampler: Sampler
-    text: TextStream
-    eos: Set[int]
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    prompt: list[int] = field(default_factory=list)
-    max_tokens: int = 0
-    pieces: list[Piece] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    error: Exception | None = None
-    _changed: anyio.Event | None = None
-
-    async def changed(self) -> None:
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
-
-    def upcoming(self, cached: int, most: int) -> list[int]:
-        """The tokens that the cache lacks: more of the prompt, or the token that was chosen last."""
-        return self.prompt[cached : cached + most] if cached < len(self.prompt) else [self.pieces[-1].token]
-
-    def add(self, token: int, logprob: float) -> None:
-        ended, full = token in self.eos, len(self.pieces) + 1 >= self.max_tokens
-        self.pieces.append(Piece(self.text.push(None if ended else token, ended or full), token, logprob))
-        if ended or full or self.text.stopped:
-            self.finish("stop" if ended or self.text.stopped else "length")
-        self._notify()
-
-    def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
-        if self.finish_reason is None:
-            self.finish_reason, self.error = reason, error
-            self._notify()
-
-    def _notify(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+    running: int
+    waiting: int
+    """For their first pages, or to be tokenised."""
+    paused: int
+    cache_tokens: int
+    """The size of the KV cache."""
+    used_tokens: int
+    """In the pages that sequences hold."""
+    kept_tokens: int
+    """In the pages that nobody holds, and that are kept for their prefix."""
+    steps: int = 0
+    pauses: int = 0
+    computed_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that were found in the cache."""
+    generated_tokens: int = 0
 
 
 class Engine:
-    """Its task runs only while there are requests."""
+    """Its task runs only while there are requests.
+
+    A request enters with pages for its prompt, and gets more as it grows. When there are none, the
+    youngest gives its own up. So the oldest always advances, and since the cache holds a whole context,
+    it finishes.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+        self._decoder, self._rt, self._pages = decoder, decoder.rt, decoder.pages
+        self._batcher, self._totals = Batcher(), Counter[str]()
         self._active: dict[Request, CachedSequence] = {}
+        """Running or paused, oldest first."""
+        self._waiting = 0
         self._running = False
 
-    async def admit(self, request: Request) -> None:
-        """Wait for room in the KV cache, then let the request join the next step."""
-        sequence = await self._decoder.pages.reserve(len(request.prompt) + request.max_tokens)
-        self._active[request] = sequence
+    def activity(self) -> Activity:
+        running, pages = sum(bool(sequence.pages) for sequence in self._active.values()), self._pages
+        sizes = (PAGE_SIZE * count for count in (pages.size, pages.used, pages.idle))
+        return Activity(running, self._waiting, len(self._active) - running, *sizes, **self._totals)
+
+    async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
+        """Have the request prepared, wait for room in the KV cache, then let it join the next step."""
+        limits = self._rt.config.scheduler
+        if limits.when_full == "refuse" and self._waiting + len(self._active) >= limits.max_jobs:
+            raise QueueFullError(
+                f"{limits.max_jobs:,} generations are unfinished, which is scheduler.max_jobs"
+            )
+        self._waiting += 1
+        try:
+            await prepare()
+            if request.finish_reason:
+                return
+            sequence = CachedSequence(0, lineage=self._lineage() if request.reuse_prefix else None)
+            sequence.cover(request.tokens)
+            await self._pages.enter(sequence)
+        finally:
+            self._waiting -= 1
         if not self._running:
             try:
-                self._decoder.rt.start_soon(self._run)
+                self._rt.start_soon(self._run)
             except HwrtError:
-                self._decoder.pages.release(self._active.pop(request))
+                self._pages.release(sequence)
                 raise
             self._running = True
+        self._active[request] = sequence
+        self._totals["prompt_tokens"] += len(request.tokens)
+        self._credit(request, sequence.length)
+
+    def _lineage(self) -> bytes:
+        """It changes when a kernel is found to be wrong, so that nothing it computed is used again."""
+        return repr([len(device.quarantined) for device in self._rt.health().values()]).encode()
+
+    def _credit(self, request: Request, cached_tokens: int) -> None:
+        request.cached_tokens += cached_tokens
+        self._totals["cached_tokens"] += cached_tokens
 
     async def _run(self) -> None:
         try:
             while self._retire():
-                await self._step()
+                self._make_room()
+                if batch := self._next_batch():
+                    await self._step(batch)
+                else:  # All are paused, and the pages are with a text that is being scored.
+                    await anyio.sleep(_RETRY_S)
         finally:
             for request in self._active:
                 request.finish(
@@ -104,43 +118,65 @@ class Engine:
     def _retire(self) -> bool:
         """Release what has finished, and tell whether anything is left."""
         for request in [request for request in self._active if request.finish_reason]:
-            self._decoder.pages.release(self._active.pop(request))
+            self._pages.release(self._active.pop(request))
         return bool(self._active)
 
-    async def _step(self) -> None:
-        batch = self._next_batch()
+    def _make_room(self) -> None:
+        """Give each running request a slot for its newest token, at the cost of the youngest if need be."""
+        for request, sequence in self._active.items():
+            if sequence.pages and (skipped := self._pages.catch_up(sequence)) and not sequence.was_paused:
+                self._credit(request, skipped)
+            while sequence.pages and not self._pages.grow(sequence):
+                self._pages.pause(next(each for each in reversed(self._active.values()) if each.pages))
+                self._totals["pauses"] += 1
+        self._pages.serve()
+
+    def _next_batch(self) -> dict[Request, Chunk]:
+        owners = {sequence: request for request, sequence in self._active.items() if sequence.pages}
+        batch = {}
+        for sequence, rows in self._batcher.divide(list(owners)).items():
+            request, end = owners[sequence], sequence.length + rows
+            tokens = request.tokens[sequence.length : end]
+            batch[request] = Chunk(sequence, tokens, int(end == sequence.room), request.id)
+        return batch
+
+    async def _step(self, batch: dict[Request, Chunk]) -> None:
+        rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
         try:
             logprobs = await self._decoder.step(list(batch.values()))
-            due = [request for request, chunk in batch.items() if chunk.wanted]
-            if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_greedy for request in due):
-                choices = _choose(due, logprobs)
-            else:
-                choices = await self._decoder.rt.to_thread(_choose, due, logprobs)
-            for request, choice in zip(due, choices, strict=True):
-                if isinstance(choice, HwrtError):
-                    request.finish("error", choice)
-                elif request.finish_reason is None:
-                    request.add(*choice)
+            self._batcher.note(rows, time.perf_counter() - began)
+            self._totals.update(steps=1, computed_tokens=rows)
+            for chunk in batch.values():
+                self._pages.share(chunk.sequence)
+            await self._answer([request for request, chunk in batch.items() if chunk.wanted], logprobs)
+        except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
+            await anyio.sleep(_RETRY_S)
         except Exception as error:
             for request in batch:
                 request.finish("error", error)
 
-    def _next_batch(self) -> dict[Request, Chunk]:
-        """A row for each answer under way, then prompts in their order, for as many rows as are left."""
-        batch, room = {}, MAX_ROWS
-        for request in sorted(self._active, key=lambda request: not request.pieces):
-            if room:
-                sequence = self._active[request]
-                tokens = request.upcoming(sequence.length, room)
-                batch[request] = Chunk(
-                    sequence, tokens, int(sequence.length + len(tokens) >= len(request.prompt)), request.id
-                )
-                room -= len(tokens)
-        return batch
+    async def _answer(self, due: Sequence[Request], logprobs: Array) -> None:
+        if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_quick for request in due):
+            choices = _choose(due, logprobs)
+        else:
+            choices = await self._rt.to_thread(_choose, due, logprobs)
+        for request, choice in zip(due, choices, strict=True):
+            if isinstance(choice, HwrtError):
+                request.finish("error", choice)
+            elif request.finish_reason is None:
+                request.add(choice)
+                self._extend(request)
+                self._totals["generated_tokens"] += 1
+
+    def _extend(self, request: Request) -> None:
+        """Take the page for its next step now, before those that wait are served."""
+        if request.finish_reason is None:
+            self._active[request].cover(request.tokens)
+            self._pages.grow(self._active[request])
 
 
-def _choose(requests: Sequence[Request], logprobs: Array) -> list[tuple[int, float] | HwrtError]:
-    choices: list[tuple[int, float] | HwrtError] = []
+def _choose(requests: Sequence[Request], logprobs: Array) -> list[Choice | HwrtError]:
+    choices: list[Choice | HwrtError] = []
     for request, row in zip(requests, logprobs, strict=True):
         try:
             choices.append(request.sampler.choose(row))

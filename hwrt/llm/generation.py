@@ -9,13 +9,15 @@ import anyio
 import anyio.lowlevel
 
 from hwrt import JobCancelledError
-from hwrt.llm.engine import FinishReason, Piece, Request
+from hwrt.llm.request import FinishReason, Piece, Request
 
 
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
+    """Those of the prompt that were found in the KV cache, and not computed."""
 
     @property
     def total_tokens(self) -> int:
@@ -58,7 +60,7 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> list[int]:
-        return list(self._request.prompt)
+        return self._request.tokens[: self._request.prompt_length]
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -66,7 +68,8 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self._request.prompt), len(self._request.pieces))
+        request = self._request
+        return Usage(request.prompt_length, len(request.pieces), request.cached_tokens)
 
     def cancel(self) -> None:
         """Stop within one step. The pieces so far stay readable."""

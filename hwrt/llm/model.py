@@ -9,14 +9,16 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
+import anyio
 import numpy as np
 
 from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, ModelError, Placement
 from hwrt.bricks import require
 from hwrt.llm.chat import Message
 from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
-from hwrt.llm.engine import Engine, Request
+from hwrt.llm.engine import Activity, Engine
 from hwrt.llm.generation import Generation
+from hwrt.llm.request import Request
 from hwrt.llm.sampling import Sampler, require_numbers
 from hwrt.llm.text_stream import TextStream
 from hwrt.llm.tokenizer import Tokenizer
@@ -25,6 +27,8 @@ Prompt = str | Sequence[Message] | Sequence[int] | Array
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+_SAMPLE_CHARACTERS = 16
+"""For each token of the context. Of a longer prompt, so much is tokenised first."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,11 @@ class Model:
         """Its forward pass, to attach a tracer or a profile to."""
         self.context = min(decoder.layout.context, decoder.layout.cache_tokens)
         self.vocab_size = decoder.layout.architecture.vocab_size
-        self._decoder, self._tokenizer, self._eos = decoder, tokenizer, eos
+        self.eos_tokens = frozenset(eos)
+        self._decoder, self._tokenizer = decoder, tokenizer
         self._engine = Engine(decoder)
+        self._encoding = anyio.Semaphore(2)
+        """A flood of prompts must leave threads for the sampling of the answers under way."""
 
     def __repr__(self) -> str:
         return f"<model {self.name} on {self.device_id}>"
@@ -71,11 +78,14 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
+        top_logprobs: int = 0,
+        reuse_prefix: bool = True,
     ) -> Generation:
         """Answer messages through the chat template, or continue text or token ids as they are.
 
         It is greedy unless given a `temperature`. It ends at one of the model's EOS tokens, before a
-        `stop` string, after `max_tokens`, or at the end of the context.
+        `stop` string, after `max_tokens`, or at the end of the context. Without `reuse_prefix` it
+        computes every token, and leaves none in the cache for others.
         """
         require(
             max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0),
@@ -83,24 +93,31 @@ class Model:
         )
         stops = _stop_strings(stop)
         text = TextStream(self._text_tokenizer() if stops else self._tokenizer, stops)
-        request = Request(
-            Sampler(temperature, top_k, top_p, seed), text, frozenset() if ignore_eos else self._eos
-        )
+        sampler = Sampler(temperature, top_k, top_p, seed, top_logprobs)
+        request = Request(sampler, text, frozenset() if ignore_eos else self.eos_tokens, reuse_prefix)
 
-        async def admit() -> None:
-            request.prompt = await self._decoder.rt.to_thread(self._encode_prompt, prompt)
-            room = self.context - len(request.prompt)
+        async def prepare() -> None:
+            async with self._encoding:
+                request.tokens = await self._decoder.rt.to_thread(self._encode_prompt, prompt)
+            room = self.context - len(request.tokens)
             request.max_tokens = room if max_tokens is None else min(int(max_tokens), room)
-            if request.max_tokens:
-                await self._engine.admit(request)
-            else:
+            if not request.max_tokens:
                 request.finish("length")
 
-        return Generation(request, admit)
+        return Generation(request, lambda: self._engine.admit(request, prepare))
+
+    def activity(self) -> Activity:
+        """How many generations run and wait, how full the KV cache is, and the totals so far."""
+        return self._engine.activity()
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that `generate` or `score` would start from."""
-        return await self._decoder.rt.to_thread(self._encode, prompt)
+        async with self._encoding:
+            return await self._decoder.rt.to_thread(self._encode, prompt)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character. A special one gives its spelling."""
+        return self._text_tokenizer().token_bytes(*self._checked([token]))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """The text of token ids, without the special ones."""
@@ -161,14 +178,20 @@ class Model:
 
     def _encode_prompt(self, prompt: Prompt) -> list[int]:
         limit = f"{self.name} has a context of {self.context:,} tokens, and the answer needs one of them"
-        characters = _characters(prompt)
-        if self._tokenizer and characters > 2 * self.context * self._tokenizer.longest_token:
-            raise ContextLengthError(f"the prompt has {characters:,} characters, but {limit}")
+        if self._is_far_too_long(text := _text_of(prompt)):
+            raise ContextLengthError(f"the prompt has {len(text):,} characters, but {limit}")
         tokens = self._encode(prompt)
         require(tokens, "the prompt is empty")
         if len(tokens) >= self.context:
             raise ContextLengthError(f"the prompt has {len(tokens):,} tokens, but {limit}")
         return tokens
+
+    def _is_far_too_long(self, text: str) -> bool:
+        """Tells that in a time that depends on the context, and not on the text."""
+        tokenizer, most, sample = self._tokenizer, 2 * self.context, _SAMPLE_CHARACTERS * self.context
+        if tokenizer is None or len(text) <= sample:
+            return False
+        return len(text) > most * tokenizer.longest_token or len(tokenizer.encode(text[:sample])) > most
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -208,13 +231,9 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     return stops
 
 
-def _characters(prompt: Any) -> int:
-    if isinstance(prompt, str):
-        return len(prompt)
+def _text_of(prompt: Any) -> str:
     if isinstance(prompt, Mapping):
-        return _characters(prompt.get("content") or prompt.get("text"))
-    return (
-        sum(_characters(item) for item in prompt if isinstance(item, Mapping))
-        if isinstance(prompt, list)
-        else 0
-    )
+        return _text_of(prompt.get("content") or prompt.get("text"))
+    if isinstance(prompt, list):
+        return "".join(_text_of(item) for item in prompt if isinstance(item, Mapping))
+    return prompt if isinstance(prompt, str) else ""

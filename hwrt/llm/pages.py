@@ -1,8 +1,16 @@
-"""Share the pages of a KV cache between sequences."""
+"""Share the pages of a KV cache between sequences, and keep full ones for a later prompt that starts alike.
 
+A full page is known by a digest of its tokens and all before them. It is never written again, so any
+number of sequences may read it. One that nobody reads stays until its room is needed.
+"""
+
+import hashlib
 import heapq
 import math
-from dataclasses import dataclass
+from array import array
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import anyio
 
@@ -17,35 +25,169 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False)
 class CachedSequence:
-    pages: list[int]
+    room: int
+    """How many tokens it needs pages for."""
+    pages: list[int] = field(default_factory=list)
+    """There are none while it waits in line."""
     length: int = 0
     """How many of its tokens are in the cache."""
+    lineage: bytes | None = None
+    """It shares pages with the sequences of the same lineage. Without one, it computes every token."""
+    digests: list[bytes] = field(default_factory=list)
+    """Of each page that its tokens fill, whether or not they have been computed."""
+    shared: int = 0
+    """How many of its first pages are open to others."""
+    was_paused: bool = False
+    served: anyio.Event = field(default_factory=anyio.Event)
+
+    def cover(self, tokens: list[int]) -> None:
+        """Note that its tokens have grown to these."""
+        self.room = len(tokens)
+        if self.lineage is not None:
+            for end in range((len(self.digests) + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
+                before = self.digests[-1] if self.digests else self.lineage
+                page = array("i", tokens[end - PAGE_SIZE : end]).tobytes()
+                self.digests.append(hashlib.sha256(before + page).digest())
+
+    @property
+    def reusable(self) -> int:
+        """How many pages could come from others. The last token is computed, for the sake of its logits."""
+        return min(len(self.digests), (self.room - 1) // PAGE_SIZE)
+
+    @property
+    def next_digest(self) -> bytes | None:
+        """Of the page that it would compute next, if that could come from another sequence."""
+        at = self.length // PAGE_SIZE
+        return self.digests[at] if at < self.reusable else None
 
 
 class PagePool:
-    """Gives each sequence, in turn, all the pages that it may need, so no two can deadlock."""
+    """Serves sequences in turn. Each gets all the pages for its `room` at once, or waits with none."""
 
     def __init__(self, pages: int, most_sequences: int) -> None:
-        self._size, self._places = pages, most_sequences
+        self.size, self._places = pages, most_sequences
         self._free = list(range(pages))  # A heap: the lowest pages are reused, so few are ever committed.
-        self._turn = anyio.Lock()
-        self._released = anyio.Event()
+        self._readers = Counter[int]()
+        self._by_digest: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+        self._idle = OrderedDict[int, None]()
+        """The full pages that nobody reads, from the one that has been idle for longest."""
+        self._line = deque[CachedSequence]()
+
+    @property
+    def used(self) -> int:
+        return len(self._readers)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
 
     async def reserve(self, tokens: int) -> CachedSequence:
-        count = pages_for(tokens)
-        if count > self._size:
-            raise ContextLengthError(f"{tokens:,} tokens do not fit a KV cache of {self._size * PAGE_SIZE:,}")
-        async with self._turn:
-            while count > len(self._free) or not self._places:
-                self._released = anyio.Event()
-                await self._released.wait()
-        self._places -= 1
-        return CachedSequence([heapq.heappop(self._free) for _ in range(count)])
+        """Pages of its own, for a sequence that computes every token and is never paused."""
+        sequence = CachedSequence(tokens)
+        await self.enter(sequence)
+        return sequence
+
+    async def enter(self, sequence: CachedSequence) -> None:
+        """Wait in line for its pages. It starts after as many of its tokens as the cache has already."""
+        if pages_for(sequence.room) > self.size:
+            raise ContextLengthError(
+                f"{sequence.room:,} tokens do not fit a KV cache of {self.size * PAGE_SIZE:,}"
+            )
+        self._line.append(sequence)
+        self.serve()
+        try:
+            if not sequence.pages:
+                await sequence.served.wait()
+        except BaseException:
+            self.release(sequence)
+            raise
+
+    def grow(self, sequence: CachedSequence) -> bool:
+        """Give a running sequence the pages for its `room`, ahead of the line, if there are enough."""
+        lacking = pages_for(sequence.room) - len(sequence.pages)
+        if lacking > self.size - self.used:
+            return False
+        sequence.pages += [self._take() for _ in range(lacking)]
+        return True
+
+    def catch_up(self, sequence: CachedSequence) -> int:
+        """Skip the pages that others have computed by now, and return how many tokens that saves."""
+        before = sequence.length
+        while sequence.next_digest in self._by_digest:
+            sequence.length = (sequence.length // PAGE_SIZE + 1) * PAGE_SIZE
+            self.share(sequence)
+        return sequence.length - before
+
+    def share(self, sequence: CachedSequence) -> None:
+        """Open its full pages to others. For one that is there already, it gives up its own copy."""
+        for at in range(sequence.shared, min(sequence.length // PAGE_SIZE, len(sequence.digests))):
+            digest, own = sequence.digests[at], sequence.pages[at]
+            page = sequence.pages[at] = self._by_digest.setdefault(digest, own)
+            self._digest_of[page], sequence.shared = digest, at + 1
+            if page != own:
+                self._hold(page)
+                self._drop(own)
+
+    def pause(self, sequence: CachedSequence) -> None:
+        """Take its pages away, and put it at the head of the line."""
+        self._vacate(sequence)
+        sequence.was_paused = True
+        self._line.appendleft(sequence)
 
     def release(self, sequence: CachedSequence) -> None:
         """Safe while a cancelled step still writes the pages: their next user queues behind it."""
-        for page in sequence.pages:
-            heapq.heappush(self._free, page)
-        sequence.pages = []
+        if sequence.pages:
+            self._vacate(sequence)
+        else:
+            self._line.remove(sequence)
+        self.serve()
+
+    def serve(self) -> None:
+        """Give pages to those at the head of the line, for as long as there are enough."""
+        while self._line and self._places:
+            sequence = self._line[0]
+            known = self._known_pages(sequence)
+            if (
+                pages_for(sequence.room) - sum(page in self._readers for page in known)
+                > self.size - self.used
+            ):
+                return
+            for page in known:
+                self._hold(page)
+            sequence.pages, sequence.shared, sequence.length = known, len(known), len(known) * PAGE_SIZE
+            self.grow(sequence)
+            self._places -= 1
+            self._line.popleft().served.set()
+
+    def _known_pages(self, sequence: CachedSequence) -> list[int]:
+        digests = takewhile(self._by_digest.__contains__, sequence.digests[: sequence.reusable])
+        return [self._by_digest[digest] for digest in digests]
+
+    def _vacate(self, sequence: CachedSequence) -> None:
+        for page in reversed(sequence.pages):  # So a prefix is given up from its end, and stays usable.
+            self._drop(page)
+        sequence.pages, sequence.length, sequence.shared = [], 0, 0
         self._places += 1
-        self._released.set()
+
+    def _take(self) -> int:
+        if self._free:
+            page = heapq.heappop(self._free)
+        else:
+            page = next(iter(self._idle))
+            del self._by_digest[self._digest_of.pop(page)]
+        self._hold(page)
+        return page
+
+    def _hold(self, page: int) -> None:
+        self._readers[page] += 1
+        self._idle.pop(page, None)
+
+    def _drop(self, page: int) -> None:
+        self._readers[page] -= 1
+        if not self._readers[page]:
+            del self._readers[page]
+            if page in self._digest_of:
+                self._idle[page] = None
+            else:
+                heapq.heappush(self._free, page)

@@ -2,11 +2,25 @@
 
 import math
 from numbers import Integral, Real
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from hwrt import Array, ComputeError
 from hwrt.bricks import require
+
+MAX_TOP_LOGPROBS = 100
+_BLOCK = 256
+_COLDEST = 1e-30
+"""A lower temperature would be 0 in float32."""
+
+
+class Choice(NamedTuple):
+    """A token. The log-probabilities are the model's own, from before the temperature."""
+
+    token: int
+    logprob: float
+    top_logprobs: tuple[tuple[int, float], ...]
 
 
 def require_numbers(logprobs: Array) -> None:
@@ -21,7 +35,12 @@ class Sampler:
     """Greedy at temperature 0. Otherwise temperature, then top-k, then top-p, as transformers orders them."""
 
     def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        top_logprobs: int = 0,
     ) -> None:
         require(
             temperature is None or (isinstance(temperature, Real) and 0 <= temperature < math.inf),
@@ -36,29 +55,52 @@ class Sampler:
             f"top_p must be in (0, 1], not {top_p!r}",
         )
         require(seed is None or isinstance(seed, Integral), f"seed must be an integer, not {seed!r}")
-        self._temperature, self._top_k, self._top_p = temperature or 0.0, top_k or 0, top_p or 1.0
+        require(
+            isinstance(top_logprobs, Integral) and 0 <= top_logprobs <= MAX_TOP_LOGPROBS,
+            f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r}",
+        )
+        self._temperature, self._top_k, self._top_p = float(temperature or 0), top_k or 0, top_p or 1.0
+        self._top_logprobs = top_logprobs
         self._random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
 
     @property
-    def is_greedy(self) -> bool:
-        return not self._temperature
+    def is_quick(self) -> bool:
+        """Whether a choice is one look along the row."""
+        return not (self._temperature or self._top_logprobs)
 
-    def choose(self, logprobs: Array) -> tuple[int, float]:
-        """A token, and its log-probability under the model itself."""
+    def choose(self, logprobs: Array) -> Choice:
         require_numbers(logprobs[:1])  # One bad logit spoils the sum, and so the whole row.
-        token = int(logprobs.argmax()) if self.is_greedy else self._draw(logprobs)
-        return token, float(logprobs[token])
+        token = self._draw(logprobs) if self._temperature else int(logprobs.argmax())
+        likeliest: tuple[tuple[int, float], ...] = ()
+        if count := self._top_logprobs:
+            tokens = _at_least_the_best(logprobs, count)
+            tokens = tokens[np.argsort(-logprobs[tokens], kind="stable")[:count]]
+            likeliest = tuple(zip(tokens.tolist(), logprobs[tokens].tolist(), strict=True))
+        return Choice(token, float(logprobs[token]), likeliest)
 
     def _draw(self, logprobs: Array) -> int:
-        tokens = np.arange(len(logprobs))
-        if 0 < self._top_k < len(logprobs):
-            tokens = np.flatnonzero(logprobs >= np.partition(logprobs, -self._top_k)[-self._top_k])
-            logprobs = logprobs[tokens]
-        with np.errstate(over="ignore"):
-            weights = np.exp((logprobs - logprobs.max()).astype(np.float64) / self._temperature)
+        tokens = _at_least_the_best(logprobs, self._top_k) if self._top_k else None
+        kept = logprobs if tokens is None else logprobs[tokens]
+        with np.errstate(over="ignore", under="ignore"):
+            weights = np.exp((kept - kept.max()) * np.float32(1 / max(self._temperature, _COLDEST)))
         if self._top_p < 1:
             falling = np.sort(weights)[::-1]
-            mass = np.cumsum(falling)
-            weights[weights < falling[np.searchsorted(mass, self._top_p * mass[-1])]] = 0
-        mass = np.cumsum(weights)
-        return int(tokens[np.searchsorted(mass, self._random.random() * mass[-1], side="right")])
+            weights[weights < falling[_place_of(self._top_p, falling, "left")]] = 0
+        at = _place_of(self._random.random(), weights, "right")
+        return at if tokens is None else int(tokens[at])
+
+
+def _at_least_the_best(logprobs: Array, count: int) -> Array:
+    """The `count` likeliest tokens, with any that tie with the last."""
+    count = min(count, len(logprobs))
+    return np.flatnonzero(logprobs >= np.partition(logprobs, -count)[-count])
+
+
+def _place_of(share: float, weights: Array, side: Literal["left", "right"]) -> int:
+    """Where the running sum reaches a share of the total. It is slow, so it is taken within one block."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+    wanted = share * blocks[-1]
+    block = int(np.searchsorted(blocks, wanted, side))
+    within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
+    at = np.searchsorted(within, wanted - (blocks[block - 1] if block else 0), side)
+    return block * _BLOCK + int(min(at, within.argmax()))  # The two sums may differ in their rounding.

@@ -15,6 +15,9 @@ from hwrt.llm.chat import ChatTemplate, Message, normalize
 from hwrt.llm.files import read_json, read_text
 
 _MAX_NESTING = 32
+# A byte-level vocabulary spells a visible byte as in Latin-1, and the others in their order from U+0100.
+_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
 
 
 class Tokenizer:
@@ -74,6 +77,19 @@ class Tokenizer:
         """The text of the tokens, without the special ones."""
         text: str = self._tokenizer.decode([token for token in tokens if self.is_text(token)])
         return text
+
+    def token_bytes(self, token: int) -> bytes:
+        if not self.is_text(token):
+            return self._special[token].content.encode() if token in self._special else b""
+        # Twice, since a decoder may strip the space that a text starts with.
+        text = self.decode([token, token])[len(self.decode([token])) :]
+        spelling = self._tokenizer.id_to_token(token) or ""
+        if "\ufffd" in self.decode([token]):
+            if byte := re.fullmatch("<0x(..)>", spelling):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTES for character in spelling):
+                return bytes(_BYTES[character] for character in spelling)
+        return text.encode()
 
     def _encode(self, text: str, *, add_defaults: bool, specials_are_text: bool) -> list[int]:
         try:

@@ -14,7 +14,7 @@ ANSWER = oracle.recorded()["plain"]["answer"]
 
 
 def is_idle(model):
-    return not model._engine._running and len(model._decoder.pages._free) == model._decoder.pages._size
+    return not model._engine._running and not model.activity().used_tokens
 
 
 async def test_an_answer_can_be_iterated_awaited_or_entered(model):
@@ -192,7 +192,7 @@ async def test_a_seed_repeats_a_sample(model):
 )
 def test_samples_follow_the_distribution(options, shares):
     sampler, logprobs = Sampler(*options, seed=0), np.log(np.float32([0.1, 0.5, 0.25, 0.15]))
-    counts = Counter(sampler.choose(logprobs) for _ in range(3000))
+    counts = Counter(sampler.choose(logprobs)[:2] for _ in range(3000))
     found = np.array([counts[token, float(logprob)] for token, logprob in enumerate(logprobs)]) / 3000
     np.testing.assert_allclose(found, np.divide(shares, sum(shares)), atol=0.03)
     assert (found > 0).tolist() == [share > 0 for share in shares]

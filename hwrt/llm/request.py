@@ -1,0 +1,69 @@
+"""A generation, as the engine sees it."""
+
+import uuid
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Literal
+
+import anyio
+
+from hwrt.llm.sampling import Choice, Sampler
+from hwrt.llm.text_stream import TextStream
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One token of an answer. `text` is empty while a character or a stop string is incomplete."""
+
+    text: str
+    token: int
+    logprob: float
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens at this place with their log-probabilities, from the best, if asked for."""
+
+
+@dataclass(eq=False)
+class Request:
+    """The engine appends to `pieces` and never waits for the reader. The context bounds their number."""
+
+    sampler: Sampler
+    text: TextStream
+    eos: Set[int]
+    reuse_prefix: bool = True
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    tokens: list[int] = field(default_factory=list)
+    """The prompt, and then the answer so far."""
+    max_tokens: int = 0
+    cached_tokens: int = 0
+    pieces: list[Piece] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+    _changed: anyio.Event | None = None
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - len(self.pieces)
+
+    async def changed(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def add(self, choice: Choice) -> None:
+        ended, full = choice.token in self.eos, len(self.pieces) + 1 >= self.max_tokens
+        self.pieces.append(Piece(self.text.push(None if ended else choice.token, ended or full), *choice))
+        self.tokens.append(choice.token)
+        if ended or full or self.text.stopped:
+            self.finish("stop" if ended or self.text.stopped else "length")
+        self._notify()
+
+    def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
+        if self.finish_reason is None:
+            self.finish_reason, self.error = reason, error
+            self._notify()
+
+    def _notify(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
