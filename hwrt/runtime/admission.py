@@ -14,6 +14,10 @@ class Admission:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings, self._slots = settings, anyio.Semaphore(settings.max_jobs, fast_acquire=True)
 
+    @property
+    def unfinished(self) -> int:
+        return self._settings.max_jobs - self._slots.value
+
     async def admit(self, place: Callable[[], Awaitable[tuple[Placement, Run]]]) -> tuple[Placement, Run]:
         """Wait for room, and hold it until the work that `place` gives has run."""
         if self._slots.value:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, ValidationError
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, PrivateAttr, ValidationError
 
 from hwrt.bricks.base import known_bricks
 from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
@@ -41,6 +41,7 @@ class Config(Section):
     )
     offline: bool = False
     processes: PositiveInt = 1
+    drain_timeout: NonNegativeFloat = 0.0
     device: DeviceSettings = Field(default_factory=DeviceSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
     checks: CheckSettings = Field(default_factory=CheckSettings)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import anyio
 from numpy.typing import DTypeLike
 
 from hwrt.bricks.base import Brick
@@ -69,12 +70,33 @@ class Runtime:
         self._opened = session
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        """Cancel unfinished jobs, wait for the kernels that have started, and release everything."""
-        session, self._opened = self._opened, None
-        self._brick_programs.clear()
-        if session is not None and session.pid == os.getpid():
-            await session.close()
+    async def __aexit__(self, failure: object, *details: object) -> None:
+        """Cancel unfinished work, wait for the kernels that have started, and release everything.
+
+        Unless the block failed or was cancelled, the work first gets `config.drain_timeout` to finish.
+        """
+        session = self._opened
+        is_ours = session is not None and session.pid == os.getpid()
+        try:
+            if is_ours and failure is None and self.config.drain_timeout:
+                await self.drain(self.config.drain_timeout)
+        finally:
+            self._opened = None
+            self._brick_programs.clear()
+            if session is not None and is_ours:
+                await session.close()
+
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Wait until no job, generation or `start_soon` task is left. `False` if `timeout` s pass first.
+
+        New work is still taken meanwhile, and is waited for too.
+        """
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
+            raise InvalidInputError(f"timeout must be a number of seconds, not {timeout!r}")
+        session = self._session
+        with anyio.move_on_after(timeout):
+            await session.drain()
+        return not session.is_busy
 
     @property
     def devices(self) -> list[HardwareDevice]:
@@ -268,11 +290,25 @@ class Runtime:
 
     async def to_thread(self, function: Callable[..., T], *args: Any) -> T:
         """Call a blocking function on one of the runtime's threads, which the application does not share."""
-        return await self._session.guests.call(lambda: function(*args))
+        session = self._session
+        session.errands += 1
+        try:
+            return await session.guests.call(lambda: function(*args))
+        finally:
+            session.errands -= 1
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> None:
         """Run `function` in a task of the runtime's own, which is cancelled when the runtime closes."""
-        self._session.spawn(function)
+        session = self._session
+
+        async def errand() -> None:
+            try:
+                await function()
+            finally:
+                session.errands -= 1
+
+        session.spawn(errand)
+        session.errands += 1
 
     @property
     def _session(self) -> Session:

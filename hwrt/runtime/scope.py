@@ -15,6 +15,8 @@ from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
 _open_scopes = ContextVar[tuple["Scope", ...]]("hwrt scopes", default=())
+foreign_caller = ContextVar[str | None]("hwrt caller", default=None)
+"""Where a call was made that reaches the loop from another thread."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,12 @@ class Scope:
         self._outer: tuple[Scope, ...] | None = None
 
     async def __aenter__(self) -> Self:
-        if self._outer is not None:
-            raise RuntimeStateError("a scope can be entered only once")
-        self._outer = _open_scopes.get()
-        _open_scopes.set((*self._outer, self))
+        self._enter()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        _open_scopes.set(self._outer or ())
-        with anyio.CancelScope(shield=True):
-            for tensor in list(self._tensors):
-                await self._free(tensor)
+        self._leave()
+        await self._free_all()
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Let a tensor outlive this scope. It passes to the scope around it, if there is one."""
@@ -55,6 +52,20 @@ class Scope:
             Origin("", _innermost(self._outer or (), self._owner)).enlist(tensor)
         return tensor
 
+    def _enter(self) -> None:
+        if self._outer is not None:
+            raise RuntimeStateError("a scope can be entered only once")
+        self._outer = _open_scopes.get()
+        _open_scopes.set((*self._outer, self))
+
+    def _leave(self) -> None:
+        _open_scopes.set(self._outer or ())
+
+    async def _free_all(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for tensor in list(self._tensors):
+                await self._free(tensor)
+
 
 class Origin(NamedTuple):
     made_at: str
@@ -62,17 +73,19 @@ class Origin(NamedTuple):
 
     @classmethod
     def of_caller(cls, owner: object) -> Self:
-        frame: FrameType = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("hwrt."):
-            frame = frame.f_back
-        code = frame.f_code
-        return cls(
-            f"{code.co_filename}:{frame.f_lineno} in {code.co_name}", _innermost(_open_scopes.get(), owner)
-        )
+        return cls(foreign_caller.get() or caller(), _innermost(_open_scopes.get(), owner))
 
     def enlist(self, tensor: Tensor) -> None:
         if self.scope is not None:
             self.scope._tensors.add(tensor)
+
+
+def caller() -> str:
+    """The file, line and function of the innermost call from outside hwrt."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hwrt."):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
 
 
 def _innermost(scopes: tuple[Scope, ...], owner: object) -> Scope | None:

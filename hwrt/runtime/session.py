@@ -23,9 +23,15 @@ from hwrt.telemetry.recorder import Reading, Recorder
 from hwrt.values.errors import RuntimeStateError
 from hwrt.values.settings import SettingError
 
+FORKED = (
+    "this runtime was opened before the process forked, and its threads did not come along. "
+    "Open a runtime in each worker, after the fork"
+)
+
 _HOST_THREADS = 8
 _HOST_GRACE_S = 2.0
 _EXPORT_GRACE_S = 5.0
+_DRAIN_POLL_S = 0.005
 
 
 class Session:
@@ -53,8 +59,14 @@ class Session:
         """When work that runs on the loop last let other tasks run."""
         self.pid, self._thread = os.getpid(), threading.get_ident()
         self._tasks: dict[anyio.CancelScope, anyio.Event] = {}
+        self.errands = 0
+        """Callers' own tasks and blocking calls that have not ended."""
         self._closed = False
         self._calibrate({})
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.errands or self.admission.unfinished)
 
     async def open(self, backends: Sequence[HardwareBackend]) -> None:
         config, discovery = self.config, self.discovery
@@ -75,10 +87,7 @@ class Session:
 
     def require_usable(self) -> None:
         if os.getpid() != self.pid:
-            raise RuntimeStateError(
-                "this runtime was opened before the process forked, and its threads did not come along. "
-                "Open a runtime in each worker, after the fork"
-            )
+            raise RuntimeStateError(FORKED)
         if self._closed:
             raise RuntimeStateError("the runtime is closed")
         if threading.get_ident() != self._thread:
@@ -117,6 +126,13 @@ class Session:
 
         self.loop.spawn(task)
         return scope
+
+    async def drain(self) -> None:
+        """A generation is a chain of calls, so one quiet moment does not show that it is over."""
+        quiet = 0
+        while quiet < 3 and not self._closed:
+            await anyio.sleep(_DRAIN_POLL_S)
+            quiet = 0 if self.is_busy else quiet + 1
 
     async def close(self) -> None:
         """Cancel the background tasks and shut the devices down. This goes on if the caller is cancelled."""

@@ -1,0 +1,94 @@
+"""The blocking twins of a language model and its answers."""
+
+import queue
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+
+import hwrt
+from hwrt.blocking.facade import Facade
+
+if TYPE_CHECKING:
+    from hwrt import llm
+    from hwrt.llm.model import Prompt
+
+
+class Generation(Facade["llm.Generation"]):
+    """One answer. Nothing runs until it is used, in one of three ways.
+
+    - `for piece in generation` streams it. Leaving the loop stops the work.
+    - `generation.result()` waits for all of it, and gives the generation back.
+    - `with generation` admits or refuses the request on entry, and frees its place on exit.
+    """
+
+    def __init__(self, inner: "llm.Generation", owner: Facade[Any]) -> None:
+        super().__init__(inner, owner)
+        self._pieces: queue.SimpleQueue[llm.Piece | None] = queue.SimpleQueue()
+        self._stream: Future[None] | None = None
+        self._entered = False
+
+    def __str__(self) -> str:
+        return self._read(self._inner.__str__)
+
+    def __enter__(self) -> Self:
+        async def enter() -> None:
+            await self._inner.__aenter__()
+
+        self._bridge.call(enter)
+        self._entered = True
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator["llm.Piece"]:
+        pieces = self._pieces
+        try:
+            if self._stream is None:
+                self._stream = self._bridge.submit(self._pass_on)
+                self._stream.add_done_callback(lambda _: pieces.put(None))
+            while (piece := pieces.get()) is not None:
+                yield piece
+            pieces.put(None)  # for the next loop
+            if self._stream.cancelled():
+                raise hwrt.RuntimeStateError("the runtime closed before the answer was complete")
+            self._stream.result()
+        finally:
+            if not self._entered:  # Inside `with`, a second loop may go on where this one stopped.
+                self.cancel()
+
+    def result(self, timeout: float | None = None) -> Self:
+        """Wait for the whole answer. After `timeout` seconds that is a `TimeoutError`, and the work stops."""
+
+        async def wait() -> None:
+            with anyio.fail_after(timeout):
+                if self._stream is not None:  # It has one reader already.
+                    await self._passed_on.wait()
+                await self._inner
+
+        self._bridge.call(wait)
+        return self
+
+    def cancel(self) -> None:
+        """Stop within one step. The pieces so far stay readable."""
+        self._bridge.call_soon(self._inner.cancel)
+
+    async def _pass_on(self) -> None:
+        """One task reads the whole answer, so that a piece costs its reader no trip to the loop."""
+        self._passed_on = anyio.Event()
+        try:
+            async for piece in self._inner:
+                self._pieces.put(piece)
+        finally:
+            self._passed_on.set()
+
+
+class Model(Facade["llm.Model"]):
+    """`Runtime.load` makes one. Threads that share it share its forward passes."""
+
+    def generate(self, prompt: "Prompt", **options: Any) -> Generation:
+        """Answer messages, or continue text or token ids, with the options of `hwrt.llm.Model.generate`."""
+        [generation] = self._bridge.call(lambda: [self._inner.generate(prompt, **options)])
+        return Generation(generation, self)

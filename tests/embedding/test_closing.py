@@ -1,0 +1,99 @@
+import os
+import threading
+
+import anyio
+import pytest
+
+import hwrt
+from hwrt import bricks
+from support import eventually, noise
+from support.bricks import Gate
+
+on_each_loop = pytest.mark.parametrize(
+    "loop",
+    [{}, {"backend_options": {"use_uvloop": True}}, {"backend": "trio"}],
+    ids=["asyncio", "uvloop", "trio"],
+)
+
+
+async def outcome_of(generation, outcomes):
+    try:
+        outcomes.append(len((await generation).tokens))
+    except hwrt.HwrtError as error:
+        outcomes.append(type(error))
+
+
+@on_each_loop
+@pytest.mark.parametrize(("drain_timeout", "outcome"), [(30, 60), (0, hwrt.RuntimeStateError)])
+def test_closing_drains_or_cancels_generations_that_run_wait_or_tokenise(
+    loop, folder, drain_timeout, outcome
+):
+    async def main():
+        outcomes, before = [], set(threading.enumerate())
+        async with anyio.create_task_group() as tasks:
+            async with hwrt.Runtime(hwrt.Config(drain_timeout=drain_timeout)) as rt:
+                model = await hwrt.llm.load(rt, folder, context=128)
+                crowd = [model.generate(f"{index}", max_tokens=60) for index in range(5)]
+                for generation in crowd[:-1]:
+                    tasks.start_soon(outcome_of, generation, outcomes)
+                while not any(generation.tokens for generation in crowd):
+                    await anyio.sleep(0)
+                tasks.start_soon(outcome_of, crowd[-1], outcomes)
+                await anyio.sleep(0)
+            assert set(threading.enumerate()) <= before
+            tasks.cancel_scope.deadline = anyio.current_time() + 10
+        assert outcomes == [outcome] * 5
+
+    anyio.run(main, **loop)
+
+
+async def test_draining_finishes_the_jobs_in_the_queue():
+    gate = Gate()
+    async with hwrt.Runtime(hwrt.Config(drain_timeout=30)) as rt:
+        jobs = [await rt.start(brick, noise(3), device="simd") for brick in (gate, bricks.Silu())]
+        assert not await rt.drain(0.02)
+        threading.Timer(0.05, gate.opened.set).start()
+    assert [job.status for job in jobs] == ["completed"] * 2
+
+
+async def test_what_outlasts_the_drain_is_cancelled():
+    ended = []
+
+    async def endless():
+        try:
+            await anyio.sleep_forever()
+        finally:
+            ended.append(True)
+
+    async with hwrt.Runtime(hwrt.Config(drain_timeout=0.05)) as rt:
+        assert await rt.drain()
+        rt.start_soon(endless)
+        with pytest.raises(hwrt.InvalidInputError, match="seconds"):
+            await rt.drain("5")
+    assert ended
+
+
+async def test_a_failure_or_a_cancellation_does_not_wait_for_the_drain():
+    config, start = hwrt.Config(drain_timeout=600), anyio.current_time()
+    with pytest.raises(KeyError):
+        async with hwrt.Runtime(config) as rt:
+            rt.start_soon(anyio.sleep_forever)
+            raise KeyError
+    with anyio.CancelScope() as scope:
+        async with hwrt.Runtime(config) as rt:
+            rt.start_soon(anyio.sleep_forever)
+            devices, scope.deadline = rt.devices, anyio.current_time() + 0.02
+    assert anyio.current_time() < start + 60
+    assert not any(device.is_available() for device in devices)
+
+
+async def test_the_kernels_own_threads_end_too(folder):
+    async def use():
+        async with hwrt.Runtime(hwrt.Config(backends={"cpu": {"threads": 3}})) as rt:
+            await (await hwrt.llm.load(rt, folder)).generate("Hi", max_tokens=2)
+            return set(os.listdir("/proc/self/task"))
+
+    await use()  # The libraries start their pools, which last as long as the process.
+    before = set(os.listdir("/proc/self/task"))
+    assert len(await use() - before) >= 3
+    await eventually(lambda: set(os.listdir("/proc/self/task")) <= before)
