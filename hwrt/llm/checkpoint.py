@@ -1,4 +1,4 @@
-"""A folder of safetensors files, read a few rows at a time."""
+"""A folder of safetensors files, with transformers' config and tokenizer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,20 +10,56 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from hwrt import Array, ModelError, Spec
+from hwrt.llm.architectures import architecture_of
 from hwrt.llm.files import read_json, require_content
+from hwrt.llm.stacks import with_stacks
+from hwrt.llm.stored import Checkpoint, StoredTensor
+from hwrt.llm.tokenizer import Tokenizer
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_CHUNK_VALUES = 1 << 20
+
+
+class Folder(Checkpoint):
+    described_by = "config.json"
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json")
+
+    def list_tensors(self) -> dict[str, StoredTensor]:
+        names = shard_names(self.path)
+        if names == [SINGLE_FILE] and not (self.path / SINGLE_FILE).exists():
+            raise ModelError(
+                f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. hwrt reads only safetensors weights."
+            )
+        tensors: dict[str, StoredTensor] = {}
+        for path in (self.path / name for name in names):
+            require_content(path)
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    piece = file.get_slice(name)
+                    tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
+        return with_stacks({n: t for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")})
+
+    def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
+        tokenizer = Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
+        eos: set[int] = set()
+        for path in (self.path / "config.json", self.path / "generation_config.json"):
+            value = read_json(path, optional=True).get("eos_token_id")
+            ids = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(isinstance(id, int) for id in ids):
+                raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
+            eos.update(ids)
+        if not eos and tokenizer is not None and tokenizer.eos is not None:
+            eos.add(tokenizer.eos)
+        return tokenizer, frozenset(eos)
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    shape: tuple[int, ...]
+class _Tensor(StoredTensor):
     format: str
 
     @property
@@ -34,19 +70,10 @@ class StoredTensor:
             )
         return Spec(self.shape, _DTYPES[self.format])
 
-    def chunks(self) -> list[range]:
-        step = max(1, _CHUNK_VALUES * self.shape[0] // self.spec.size)
-        return [range(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step)]
-
     def read(self, rows: range) -> Array:
         # The file is opened for each chunk, because pages that stay mapped count as the process's memory.
         with _opened(self.path) as file:
             return np.asarray(file.get_slice(self.name)[rows.start : rows.stop])
-
-    def equals(self, other: "StoredTensor") -> bool:
-        return self.shape == other.shape and all(
-            np.array_equal(self.read(r), other.read(r)) for r in self.chunks()
-        )
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -61,22 +88,6 @@ def shard_names(folder: Path) -> list[str]:
                 f"{folder / INDEX} names {name!r}, which is not a file in the model's own folder"
             )
     return sorted(set(weight_map.values()))
-
-
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    names = shard_names(folder)
-    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
-        raise ModelError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX}. hwrt reads only safetensors weights."
-        )
-    tensors = {}
-    for path in (folder / name for name in names):
-        require_content(path)
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
-                piece = file.get_slice(name)
-                tensors[name] = StoredTensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
-    return tensors
 
 
 @contextmanager

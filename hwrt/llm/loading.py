@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -14,12 +13,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from hwrt import DType, ModelError, Placement, Runtime, Spec
 from hwrt.bricks import require
 from hwrt.llm import hub
-from hwrt.llm.architectures import read_architecture
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.decoder import Decoder, Layout
-from hwrt.llm.files import read_json
+from hwrt.llm.formats import open_checkpoint
 from hwrt.llm.model import Model
-from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.stored import Checkpoint
 from hwrt.llm.weights import FORMATS, Weight, match, upload
 
 
@@ -27,7 +25,7 @@ from hwrt.llm.weights import FORMATS, Weight, match, upload
 class _Blueprint:
     """A model that has been found and placed, with none of its weights read."""
 
-    folder: Path
+    checkpoint: Checkpoint
     layout: Layout
     weights: dict[str, Weight]
     homes: dict[Weight, str]
@@ -59,7 +57,7 @@ async def load(
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
     name = os.fspath(model)
-    tokenizer, eos = await rt.to_thread(_read_vocabulary, plan.folder)
+    tokenizer, eos = await rt.to_thread(plan.checkpoint.read_vocabulary)
     with _progress_bar(f"Loading {name}", sum(weight.spec.size for weight in plan.homes), show) as advance:
         tensors = await upload(rt, plan.weights, plan.homes, advance)
         for key, array in plan.layout.architecture.computed_weights().items():
@@ -108,12 +106,13 @@ async def _draw_up(
     if device:
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
-    folder = await rt.to_thread(hub.locate, source, revision, rt.config, show)
-    architecture = await rt.to_thread(read_architecture, folder / "config.json")
+    path = await rt.to_thread(hub.locate, source, revision, rt.config, show)
+    checkpoint = await rt.to_thread(open_checkpoint, path)
+    architecture = checkpoint.architecture
     trained = architecture.max_position_embeddings
     if context is not None and context > trained:
         raise ModelError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
-    matched = await rt.to_thread(match, folder, architecture, weights)
+    matched = await rt.to_thread(match, checkpoint, weights)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
@@ -124,23 +123,8 @@ async def _draw_up(
     placement, cache_homes = await layout.place(rt, stand_ins, device)
     homes = {weight: placement.device_of(spec) for weight, spec in specs.items()}
     return _Blueprint(
-        folder, layout, matched, homes, cache_homes, placement, not (device or rt.config.device.required)
+        checkpoint, layout, matched, homes, cache_homes, placement, not (device or rt.config.device.required)
     )
-
-
-def _read_vocabulary(folder: Path) -> tuple[Tokenizer | None, frozenset[int]]:
-    """The tokenizer, if there is one, and every token that either config says ends an answer."""
-    tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
-    eos: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        value = read_json(path, optional=True).get("eos_token_id")
-        ids = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(isinstance(id, int) for id in ids):
-            raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
-        eos.update(ids)
-    if not eos and tokenizer is not None and tokenizer.eos is not None:
-        eos.add(tokenizer.eos)
-    return tokenizer, frozenset(eos)
 
 
 @contextmanager

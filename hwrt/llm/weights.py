@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import hwrt
 from hwrt import Array, InvalidInputError, ModelError, Runtime, Spec, Tensor
-from hwrt.llm.architectures.base import EMBEDDING, HEAD, Architecture
-from hwrt.llm.checkpoint import StoredTensor, list_tensors
+from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER
+from hwrt.llm.stored import Checkpoint, StoredTensor
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -29,9 +28,10 @@ class Weight:
             raise ModelError(f"{self.stored.path}: {self.stored.name}: {error}") from None
 
 
-def match(folder: Path, architecture: Architecture, format: str | None) -> dict[str, Weight]:
+def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
     """Each weight that the architecture names. A tied head is the same `Weight` as the embedding."""
-    stored = list_tensors(folder)
+    stored, architecture = checkpoint.list_tensors(), checkpoint.architecture
+    path, config = checkpoint.path, checkpoint.described_by
     if architecture.tie_word_embeddings and (shared := stored.get(EMBEDDING) or stored.get(HEAD)):
         stored[EMBEDDING] = shared
         # As in transformers, a head that is stored with values of its own is not tied after all.
@@ -42,17 +42,18 @@ def match(folder: Path, architecture: Architecture, format: str | None) -> dict[
     for name, shape in architecture.weight_shapes():
         tensor = stored.pop(name, None)
         if tensor is None:
-            raise ModelError(f"{folder} lacks the tensor {name}, which its config.json calls for")
+            raise ModelError(f"{path} lacks the tensor {name}, which its {config} calls for")
         if tensor.shape != shape:
             raise ModelError(
-                f"{tensor.path}: {name} has the shape {tensor.shape}, but config.json calls for {shape}"
+                f"{tensor.path}: {tensor.name} has the shape {tensor.shape}, but {config} calls for {shape}"
             )
-        weights[name] = Weight(tensor, _held_as(tensor.spec, format))
-    if unused := [name for name in stored if not name.endswith("rotary_emb.inv_freq")]:
-        raise ModelError(f"{folder} has {unused[0]}, which its config.json does not account for")
-    if format and (
-        kept := [name for name, w in weights.items() if w.spec.ndim > 1 and w.spec.dtype != format]
-    ):
+        weights[name] = Weight(
+            tensor, _held_as(tensor.spec, "float32" if _is_float32(name, shape) else format)
+        )
+    if unused := [tensor.name for tensor in stored.values()]:
+        raise ModelError(f"{path} has {unused[0]}, which its {config} does not account for")
+    kept = [n for n, w in weights.items() if w.spec.dtype != format and not _is_float32(n, w.spec.shape)]
+    if format and kept:
         logger.warning(
             "%d matrices, such as %s, stay as stored: their rows are not whole %s blocks",
             len(kept),
@@ -78,9 +79,12 @@ async def upload(
     return {name: tensors[weight] for name, weight in weights.items()}
 
 
+def _is_float32(name: str, shape: tuple[int, ...]) -> bool:
+    """Norms and routers are small, and a rounded router would choose other experts."""
+    return len(shape) == 1 or name.endswith(f".{ROUTER}.weight")
+
+
 def _held_as(stored: Spec, format: str | None) -> Spec:
-    if stored.ndim == 1:
-        return Spec(stored.shape, "float32")
     if format is None or stored.shape[-1] % hwrt.DType.of(format).block:
         return stored
     return Spec(stored.shape, format)

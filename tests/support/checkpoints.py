@@ -1,4 +1,4 @@
-"""Tiny random Llama checkpoints with a tokenizer, the same on every machine."""
+"""Tiny random checkpoints with a tokenizer, the same on every machine."""
 
 import json
 
@@ -36,6 +36,32 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GRANITE = {
+    "model_type": "granitemoe",
+    "architectures": ["GraniteMoeForCausalLM"],
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.05,  # large enough to show if it is scaled wrongly
+}
+QWEN3 = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "head_dim": 32,
+    "sliding_window": 16,
+    "use_sliding_window": False,
+}
+QWEN3_MOE = QWEN3 | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
 
 # What `write_checkpoint` is given for each kind of model that is compared with transformers.
 KINDS = {
@@ -59,12 +85,42 @@ KINDS = {
     "llama3 rope_parameters": {"rope_parameters": LLAMA3 | {"rope_theta": 2000.0}},
     "bfloat16 shards": {"dtype": "bfloat16", "shards": 3},
     "float16": {"dtype": "float16"},
+    "granitemoe": GRANITE | {"tie_word_embeddings": True, "head": None},
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE | {"shards": 2},
+    "qwen3_moe with dense layers": QWEN3_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
 }
 IDS = np.random.RandomState(0).randint(4, VOCABULARY, 90).tolist()
 
 
+def feed_forward_shapes(config, index):
+    """As the hub's files of each architecture have them."""
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+
+    def gated(prefix, inner):
+        shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+        return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+    if experts := config.get("num_local_experts"):
+        return {
+            "block_sparse_moe.router.layer": (experts, hidden),
+            "block_sparse_moe.input_linear": (experts, 2 * inner, hidden),
+            "block_sparse_moe.output_linear": (experts, hidden, inner),
+        }
+    is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
+        "decoder_sparse_step", 1
+    )
+    if is_dense or not (experts := config.get("num_experts")):
+        return gated("mlp", inner)
+    shapes = {"mlp.gate": (experts, hidden)}
+    for expert in range(experts):
+        shapes |= gated(f"mlp.experts.{expert}", config["moe_intermediate_size"])
+    return shapes
+
+
 def random_weights(config, head):
-    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
     size = config.get("head_dim") or hidden // heads
     queries, keys = heads * size, (config["num_key_value_heads"] or heads) * size
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
@@ -76,16 +132,16 @@ def random_weights(config, head):
             "self_attn.k_proj": (keys, hidden),
             "self_attn.v_proj": (keys, hidden),
             "self_attn.o_proj": (hidden, queries),
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
+            **feed_forward_shapes(config, index),
         }
+        if config["model_type"].startswith("qwen3"):
+            layer |= {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     if head == "own":
         shapes["lm_head"] = shapes["model.embed_tokens"]
     random = np.random.RandomState(1)
     weights = {
-        f"{name}.weight": random.randn(*shape) * 1.5 / np.sqrt(shape[1])
+        f"{name}.weight": random.randn(*shape) * 1.5 / np.sqrt(shape[-1])
         if shape[1:]
         else 1 + random.randn(*shape) / 5
         for name, shape in shapes.items()

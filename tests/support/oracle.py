@@ -1,7 +1,7 @@
 """What transformers gives in float32.
 
-Its figures for the tiny checkpoints and the 135M model are kept in recorded.json, so that `make test`
-checks them without PyTorch. `python -m support.oracle`, run in tests/, records them again.
+Its figures for the tiny checkpoints, the 135M model and Granite are kept in recorded.json, so that
+`make test` checks them without PyTorch. `python -m support.oracle`, run in tests/, records them again.
 """
 
 import functools
@@ -17,6 +17,7 @@ from hwrt.llm.hub import locate
 from support.checkpoints import IDS, KINDS, write_checkpoint
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
 CHAT = [{"role": "user", "content": "Name 3 rivers of Europe, and the 2 longest in Asia."}]
 ANSWER_TOKENS = 24
@@ -37,13 +38,33 @@ def import_transformers():
     return pytest.importorskip("transformers", reason="needs transformers: run `make oracles`")
 
 
-def ask(folder, ids=None):
-    """Log-probabilities of `ids` or of TEXT, and the greedy answer to CHAT."""
+def _load(folder):
     transformers = import_transformers()
     import torch
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def count_routes(model, ids):
+    """How many of `ids` go to each expert, as a list for each layer that has a router."""
+    import torch
+
+    with torch.no_grad():
+        layers = model.model(torch.tensor([ids]), output_router_logits=True).router_logits
+    chosen = [logits.topk(model.config.num_experts_per_tok).indices.flatten() for logits in layers]
+    return [experts.bincount(minlength=layers[0].shape[-1]).tolist() for experts in chosen]
+
+
+def routes(folder, ids):
+    """Layers x experts. `recorded()[name]["routes"]` has the same for its "tokens", without PyTorch."""
+    return np.array(count_routes(_load(folder), ids))
+
+
+def ask(folder, ids=None):
+    """Log-probabilities and any routes of `ids` or of TEXT, and the greedy answer to CHAT."""
+    model, tokenizer = _load(folder), import_transformers().AutoTokenizer.from_pretrained(folder)
+    import torch
+
     tokens = ids or tokenizer(TEXT)["input_ids"]
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     with torch.no_grad():
@@ -58,7 +79,7 @@ def ask(folder, ids=None):
         "logprobs": logprobs,
         "prompt": prompt,
         "answer": answer[0, len(prompt) :].tolist(),
-    }
+    } | ({"routes": count_routes(model, tokens)} if "moe" in model.config.model_type else {})
 
 
 def ask_about(name):
@@ -79,5 +100,5 @@ def distance(logprobs, expected):
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(name)}: {json.dumps(ask_about(name))}" for name in (*KINDS, SMALL)]
+    lines = [f"{json.dumps(name)}: {json.dumps(ask_about(name))}" for name in (*KINDS, SMALL, GRANITE)]
     _RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,20 +1,27 @@
 """Model architectures, one file each."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from hwrt import ModelError
 from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.granitemoe import GraniteMoe
 from hwrt.llm.architectures.llama import Llama
-from hwrt.llm.files import read_json
+from hwrt.llm.architectures.qwen3 import Qwen3
+from hwrt.llm.architectures.qwen3_moe import Qwen3Moe
 
-BY_MODEL_TYPE: dict[str, type[Architecture]] = {"llama": Llama}
+BY_MODEL_TYPE: dict[str, type[Architecture]] = {
+    "llama": Llama,
+    "granitemoe": GraniteMoe,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+}
 
 
-def read_architecture(path: Path) -> Architecture:
-    """The architecture that a config.json describes."""
-    config = read_json(path)
+def architecture_of(config: dict[str, Any], path: Path) -> Architecture:
+    """The architecture that the settings of a config.json describe. Errors name `path`."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in BY_MODEL_TYPE:
         raise ModelError(

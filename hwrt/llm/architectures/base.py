@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 
 from hwrt import Array
 from hwrt.bricks import Symbol
@@ -13,6 +13,10 @@ from hwrt.llm.rope import RopeSettings
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FREQUENCIES = "rope.frequencies"
+ROUTER = "mlp.router"
+EXPERTS = "mlp.experts"
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Batch(NamedTuple):
@@ -44,6 +48,7 @@ class Architecture(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     tie_word_embeddings: bool = False
     rope_parameters: RopeSettings
+    num_experts_per_tok: NonNegativeInt = 0
 
     @model_validator(mode="before")
     @classmethod
@@ -54,12 +59,21 @@ class Architecture(BaseModel):
         return config | {"rope_parameters": RopeSettings.gather(config)}
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"head_dim is {self.head_size}, but rotary embedding needs pairs of values")
+        if 0 < self.experts < self.num_experts_per_tok:
+            raise ValueError(
+                f"num_experts_per_tok is {self.num_experts_per_tok}, but there are {self.experts} experts"
+            )
         return self
+
+    @property
+    def experts(self) -> int:
+        """How many a layer with a router chooses among. Zero for a dense model."""
+        return 0
 
     @property
     def kv_heads(self) -> int:

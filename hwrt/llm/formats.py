@@ -1,0 +1,10 @@
+"""Open a model's files by their format."""
+
+from pathlib import Path
+
+from hwrt.llm.checkpoint import Folder
+from hwrt.llm.stored import Checkpoint
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    return Folder(path)

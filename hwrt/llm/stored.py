@@ -1,0 +1,57 @@
+"""What loading needs of a model's files, whatever their format."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hwrt import Array, Spec
+from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.tokenizer import Tokenizer
+
+_CHUNK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor(ABC):
+    """A tensor on disk, read a few rows at a time. A row of a stack is one expert."""
+
+    name: str
+    """As its file spells it."""
+    path: Path
+    shape: tuple[int, ...]
+
+    @property
+    @abstractmethod
+    def spec(self) -> Spec:
+        """How it is held unless the user asks otherwise."""
+
+    @abstractmethod
+    def read(self, rows: range) -> Array: ...
+
+    def chunks(self) -> list[range]:
+        step = max(1, _CHUNK_VALUES * self.shape[0] // self.spec.size)
+        return [range(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step)]
+
+    def equals(self, other: "StoredTensor") -> bool:
+        return self.shape == other.shape and all(
+            np.array_equal(self.read(r), other.read(r)) for r in self.chunks()
+        )
+
+
+class Checkpoint(ABC):
+    """A model's files, with none of the weights read. All of it blocks, so use it off the loop."""
+
+    path: Path
+    architecture: Architecture
+    described_by: str
+    """What gave the architecture, in the words of an error."""
+
+    @abstractmethod
+    def list_tensors(self) -> dict[str, StoredTensor]:
+        """By the names that the architectures give them."""
+
+    @abstractmethod
+    def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
+        """The tokenizer, if there is one, and every token that ends an answer."""
