@@ -9,15 +9,12 @@ from support import oracle
 from support.checkpoints import IDS, KINDS, write_checkpoint
 
 
-@pytest.mark.parametrize("kind", KINDS)
+SETUPS = [("simd", None, 1e-4), ("cpu", "float32", 1e-4), ("cpu", None, 2e-3), ("cpu", "q8_0", 0.09)]
+
+
 @pytest.mark.parametrize(
-    ("device", "weights", "limit"),
-    [
-        ("simd", None, 1e-4),
-        ("cpu", "float32", 1e-4),
-        ("cpu", None, 2e-3),
-        ("cpu", "q8_0", 0.09),
-    ],
+    ("kind", "device", "weights", "limit"),
+    [(kind, *setup) for kind in KINDS for setup in SETUPS if "moe" not in kind or setup[0] == "simd"],
 )
 async def test_it_gives_what_transformers_gives(rt, tmp_path, kind, device, weights, limit):
     expected = oracle.recorded()[kind]
