@@ -117,7 +117,7 @@ __all__ = [
     "hardware",
 ]
 
-_LOADED_ON_ACCESS = ("blocking", "llm", "observe")
+_LOADED_ON_ACCESS = ("blocking", "llm", "observe", "routes")
 
 
 def __getattr__(name: str) -> ModuleType:

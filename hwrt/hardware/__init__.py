@@ -26,6 +26,7 @@ from hwrt.hardware.records import (
     MemoryUsage,
     OperationHandle,
     Placement,
+    RouteMarks,
     SchedulerStatistics,
     Survey,
 )
@@ -65,6 +66,7 @@ __all__ = [
     "PerformanceRequirements",
     "Placement",
     "RouteCell",
+    "RouteMarks",
     "SchedulerStatistics",
     "Section",
     "SharingDevice",

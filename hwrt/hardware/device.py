@@ -19,6 +19,7 @@ from hwrt.hardware.records import (
     HardwareMetrics,
     Launch,
     MemoryUsage,
+    RouteMarks,
 )
 from hwrt.hardware.sharing import SharingDriver
 from hwrt.hardware.worker import Worker
@@ -160,10 +161,11 @@ class DriverDevice:
         keep: bool,
         on_start: Callable[[], None],
         timed: bool = False,
+        routes: RouteMarks | None = None,
     ) -> Launch:
         def launch() -> Launch:
             on_start()
-            return self._ledger.launch(linked, inputs, rows, keep, timed)
+            return self._ledger.launch(linked, inputs, rows, keep, timed, routes)
 
         return await self._call(launch, undo=lambda launch: self._discard(*launch.outputs))
 

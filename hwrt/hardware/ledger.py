@@ -1,8 +1,9 @@
 """A driver, with the handles, checks and counts that every device needs. It lives on one thread."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +12,16 @@ from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, Executable
 from hwrt.hardware.local import Direct
 from hwrt.hardware.quota import Quota
-from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch
+from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, RouteMarks
 from hwrt.hardware.sharing import SharingDriver
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import HandleError, InvalidInputError, OutOfMemoryError, UnsupportedError, require
 from hwrt.values.memory import DeviceMemory, MemoryType
+from hwrt.values.route_record import RouteCell
 from hwrt.values.spec import Spec
+
+logger = logging.getLogger("hwrt")
 
 
 @dataclass
@@ -34,6 +38,8 @@ class _Linked:
     checked_at: int
     """The count of removals at which all constants were last known to be live."""
     runs_inline: bool = False
+    routes: RouteMarks | None = None
+    """What its routing nodes may be aimed at."""
 
 
 class Ledger:
@@ -168,10 +174,12 @@ class Ledger:
         rows: dict[str, int],
         keep: bool,
         timed: bool = False,
+        routes: RouteMarks | None = None,
     ) -> Launch:
         start = time.perf_counter()
         try:
             self._running = self._linked(memory), inputs
+            self._aim(self._running[0], routes)
             outputs, node_us = self._run(*self._running, rows, keep, timed)
         except BaseException:
             self._failed += 1
@@ -186,6 +194,7 @@ class Ledger:
         """`launch` for arrays that fit, for as long as nothing has been allocated or freed."""
         linked, allocations, driver = self._linked(memory), self._allocations, self.driver
         self.quota.require(self._run_bytes(linked, rows))
+        self._aim(linked, None)
         removals, used, clock = allocations.removals, allocations.used, time.perf_counter
         moved = sum(value.spec.live(rows).nbytes for value in (*linked.graph.inputs, *linked.graph.outputs))
         borrow, run, take = driver.borrow, linked.executable.run, driver.take
@@ -202,6 +211,24 @@ class Ledger:
             return outputs, 1e6 * seconds
 
         return direct
+
+    def _aim(self, linked: _Linked, routes: RouteMarks | None) -> None:
+        """A record that cannot be reached is no reason to fail a run: its reader finds the rows missing."""
+        if routes is not None:
+            try:
+                buffer = self._stored(routes.memory).buffer
+                if routes is not linked.routes:
+                    linked.routes = routes
+                    linked.executable.aim(
+                        {name: RouteCell(buffer, at) for name, at in routes.offsets.items()}
+                    )
+                return
+            except Exception as error:
+                logger.debug("%s runs unrecorded: %s", self._config.device_id, error)
+        if linked.routes is not None:
+            with suppress(UnsupportedError):  # Then no cell was ever set.
+                linked.executable.aim({})
+            linked.routes = None
 
     def _run_bytes(self, linked: _Linked, rows: dict[str, int] | None) -> int:
         specs = (value.spec if rows is None else value.spec.live(rows) for value in linked.graph.outputs)

@@ -14,6 +14,7 @@ from hwrt.hardware.records import (
     Launch,
     OperationHandle,
     Placement,
+    RouteMarks,
     SchedulerStatistics,
     Survey,
 )
@@ -89,13 +90,15 @@ class HardwareDevice(Protocol):
         keep: bool,
         on_start: Callable[[], None],
         timed: bool = False,
+        routes: RouteMarks | None = None,
     ) -> Launch:
         """Run a linked graph once.
 
         `rows` has the count of each ragged axis; ragged inputs and outputs hold just those rows.
         The outputs are new tensors if `keep`, else new host arrays. `on_start` is called, from any
         thread, when the work leaves the queue; if it raises, the work is not done and the launch
-        raises the same. `timed` is passed only to a device with the feature "timed".
+        raises the same. `timed` is passed only to a device with the feature "timed", and `routes` only
+        to one with "routes". Records that cannot be reached are left unmarked, and the run goes on.
         """
 
 

@@ -112,6 +112,14 @@ class Launch:
     """The time of each node, if the run was timed."""
 
 
+@dataclass(frozen=True, eq=False)
+class RouteMarks:
+    """The records that a run is to mark: a tensor of uint32, and where each routing node's begins in it."""
+
+    memory: DeviceMemory
+    offsets: Mapping[str, int]
+
+
 class JobStatus(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"

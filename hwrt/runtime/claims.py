@@ -25,6 +25,9 @@ class Claim:
     released: anyio.Event = field(default_factory=anyio.Event)
 
     async def __aenter__(self) -> None:
+        await self.wait()
+
+    async def wait(self) -> None:
         passed = set[Claim]()
         try:
             while self.earlier:

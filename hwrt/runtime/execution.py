@@ -11,6 +11,7 @@ from hwrt.hardware.records import Survey
 from hwrt.runtime.blame import assign_blame
 from hwrt.runtime.claims import Claim
 from hwrt.runtime.inspection import Inspection, Inspector
+from hwrt.runtime.marking import MarkedRun
 from hwrt.runtime.options import Options
 from hwrt.runtime.plan import Plan
 from hwrt.runtime.plans import Plans
@@ -59,6 +60,7 @@ class Call(NamedTuple):
     plans: Plans
     survey: Survey
     claim: Claim
+    marked: MarkedRun | None
     called_at: float
 
 
@@ -66,7 +68,8 @@ class Execution:
     """Making one places the call, and counts it in its device's queue. `run` must then be awaited."""
 
     def __init__(self, call: Call, inspector: Inspector, shortcuts: Shortcuts) -> None:
-        self._inputs, options, self._wish, self._plans, self._survey, self._claim, called_at = call
+        self._inputs, options, self._wish, self._plans, self._survey, self._claim = call[:6]
+        self._marked, called_at = call.marked, call.called_at
         self._options, self._inspector, self._shortcuts = options, inspector, shortcuts
         self._session = session = inspector.session
         self._keep = Origin.of_caller(session.tensors) if options.keep else None
@@ -85,6 +88,8 @@ class Execution:
     async def run(self, on_start: Callable[[], None]) -> TokenResult:
         try:
             async with self._claim:
+                if self._marked:
+                    await self._marked.claim.wait()
                 result = await self._run_somewhere(on_start)
         except Exception as error:
             self._session.scheduler.record_failure(self.placement)
@@ -92,6 +97,8 @@ class Execution:
             raise
         finally:
             self._release()
+            if self._marked:
+                self._marked.claim.release()
         self._trace(result, None)
         return result
 
@@ -217,11 +224,24 @@ class Execution:
             on_start()
 
         replay = Replay(
-            plan, inputs, self._claim.writes, self._keep, self._urgency, start, is_quick, inspection
+            plan,
+            inputs,
+            self._claim.writes,
+            self._keep,
+            self._urgency,
+            start,
+            is_quick,
+            inspection,
+            self._marked,
         )
         ran: dict[str, float] = replay.run_us  # Holding the replay would make a cycle around its arrays.
         started_at = session.loop.now()
-        outputs = await replay.run(route)
+        try:
+            outputs = await replay.run(route)
+        except Exception:
+            if self._marked:
+                self._marked.note_failure()
+            raise
         now, run_us = session.loop.now(), sum(replay.run_us.values())
         for device_id in replay.run_us:
             session.stations[device_id].note_success(self._survey.kind)

@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from hwrt.graph.graph import Graph
 from hwrt.graph.tracing import name_of, trace
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.records import JobStatus, OperationHandle, Placement, Survey
@@ -16,6 +17,7 @@ from hwrt.runtime.constants import Snapshots
 from hwrt.runtime.execution import Call, Execution
 from hwrt.runtime.inspection import Inspector
 from hwrt.runtime.job import Job
+from hwrt.runtime.marking import Subject
 from hwrt.runtime.observer import Observer
 from hwrt.runtime.options import USUAL, Devices, Options
 from hwrt.runtime.plans import Plans
@@ -62,17 +64,23 @@ class Program:
         self._snapshots = Snapshots(session, self.name)
         self._tracing = anyio.Lock()
         self._inspector = Inspector(session, self.name)
-        self._shortcuts = Shortcuts(self._inspector)
+        self._subject = Subject(work)
+        self._shortcuts = Shortcuts(self._inspector, self._subject)
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
 
     async def warm(self, *inputs: Any, device: Devices = None, fallback: bool | None = None) -> Placement:
         """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        plans, bound, placement = await self._place(inputs, Options(device, fallback))
-        async with self._session.claims.claim(self._tensors_of(bound, plans.variant)[0]):
-            plan = await plans.get(bound, placement)
-            await plan.route(self._inspector.standing_sight(plan))
+        capturing = self._session.markings.capturing
+        capturing.append(self._subject)
+        try:
+            plans, bound, placement = await self._place(inputs, Options(device, fallback))
+            async with self._session.claims.claim(self._tensors_of(bound, plans.variant)[0]):
+                plan = await plans.get(bound, placement)
+                await plan.route(self._inspector.standing_sight(plan))
+        finally:
+            capturing.remove(self._subject)
         return placement
 
     @property
@@ -144,18 +152,25 @@ class Program:
         inputs = self._bind(await share_inputs(given, session.tensors))
         # Tracing may take a while, so the place in line is taken first, for what is known of the work.
         claim = session.claims.claim(*self._tensors_of(inputs, self._latest() if self._variants else None))
+        marked = session.markings.join(self._subject)
         try:
             plans, survey = await self._prepare(inputs, options)
             needs = self._tensors_of(inputs, plans.variant)
             if needs != (claim.uses, claim.writes):
-                claim = claim.amended(*needs)
+                first, claim = claim, claim.amended(*needs)
+                if claim is not first:  # Calls must stand in the same order in both lines, or they deadlock.
+                    if marked:
+                        marked.claim.release()
+                    marked = session.markings.join(self._subject)
             if any(session.stations[id].is_lost for id in survey.resident_bytes):
                 session.tensors.require_present(claim.uses)
             wish = self._usual_wish if options is USUAL else options.wish(self._defaults)
-            call = Call(inputs, options, wish, plans, survey, claim, called_at)
+            call = Call(inputs, options, wish, plans, survey, claim, marked, called_at)
             execution = Execution(call, self._inspector, self._shortcuts)
         except BaseException:
             claim.release()
+            if marked:
+                marked.claim.release()
             raise
         return execution.placement, execution.run
 
@@ -164,6 +179,13 @@ class Program:
         inputs = self._bind(await share_inputs(given, self._session.tensors))
         plans, survey = await self._prepare(inputs, options, exact=True)
         return plans, inputs, self._session.scheduler.place(survey, options.wish(self._defaults))
+
+    async def _graph(self, given: Sequence[Any]) -> Graph:
+        """As it was last traced, or as it is for these inputs."""
+        if self._variants and not given:
+            return self._latest().graph
+        inputs = self._bind(await share_inputs(given, self._session.tensors))
+        return (await self._prepare(inputs, USUAL))[0].variant.graph
 
     async def _foresee(self, given: Sequence[Any], options: Options) -> Placement:
         """The placement, with a home for each tensor that does not exist yet."""

@@ -10,6 +10,7 @@ from hwrt.bricks.assertions import Evidence
 from hwrt.graph.graph import Node, Value
 from hwrt.hardware.records import Launch
 from hwrt.runtime.inspection import Inspection
+from hwrt.runtime.marking import MarkedRun
 from hwrt.runtime.plan import Linked, Plan
 from hwrt.runtime.scope import Origin
 from hwrt.runtime.signature import Inputs
@@ -31,6 +32,7 @@ class Replay:
     on_start: Callable[[], None]
     may_run_inline: bool
     inspection: Inspection
+    marked: MarkedRun | None
 
     run_us: dict[str, float] = field(default_factory=dict)
     node_us: Array | None = None
@@ -97,14 +99,25 @@ class Replay:
 
     async def _launch(self, linked: Linked, arguments: list[Any], keep: bool, is_timed: bool) -> Launch:
         station, rows = linked.leg.station, self.inputs.rows
-        if self.may_run_inline and not is_timed:
+        if self.may_run_inline and not (is_timed or self.marked):
             launch = station.launch_inline(linked.memory, arguments, self.on_start, rows, keep)
             if launch is not None:
                 self.ran_inline = True
                 return launch
-        is_pure, timed = not linked.leg.graph.written, {"timed": True} if is_timed else {}
+        options: dict[str, Any] = {"timed": True} if is_timed else {}
+        graph, on_start = linked.leg.graph, self.on_start
+        if self.marked:
+            marks, on_start = self.marked.launching(station.id, graph, rows, on_start)
+            options |= {"routes": marks} if marks else {}
         return await station.launch(
-            linked.memory, arguments, self.urgency, self.on_start, is_pure, rows=rows, keep=keep, **timed
+            linked.memory,
+            arguments,
+            self.urgency,
+            on_start,
+            not graph.written,
+            rows=rows,
+            keep=keep,
+            **options,
         )
 
     async def _evidence(self, node: Node, with_inputs: bool) -> Evidence:

@@ -13,6 +13,7 @@ from hwrt.hardware.worker import Worker
 from hwrt.runtime.admission import Admission
 from hwrt.runtime.claims import Claims
 from hwrt.runtime.config import Config
+from hwrt.runtime.marking import Markings
 from hwrt.runtime.shadow import Shadows
 from hwrt.runtime.tensors import Tensors
 from hwrt.scheduling.placement import Wish
@@ -49,7 +50,7 @@ class Session:
             self.stations, self.reports, config.device, config.scheduler, config.source_of("device", "prefer")
         )
         self.tensors = Tensors(self.stations, self.host)
-        self.claims = Claims()
+        self.claims, self.markings = Claims(), Markings()
         self.shadows = Shadows(config.checks, config.cache_dir, self.host, self)
         self.telemetry = Recorder(config.telemetry, self._readings)
         self.version = 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from hwrt.hardware.local import Direct
 from hwrt.runtime.inspection import Inspector
+from hwrt.runtime.marking import Subject
 from hwrt.runtime.plan import Linked
 from hwrt.runtime.replay import Replay
 from hwrt.runtime.result import TokenResult
@@ -43,8 +44,8 @@ class Shortcuts:
     """Those of one program. Each lasts a few runs. The next takes the whole way, and is recorded and
     sampled for them all."""
 
-    def __init__(self, inspector: Inspector) -> None:
-        self._inspector, self._session = inspector, inspector.session
+    def __init__(self, inspector: Inspector, subject: Subject) -> None:
+        self._inspector, self._session, self._subject = inspector, inspector.session, subject
         self._open = Lru[Hashable, _Shortcut](_MOST)
         self.pace = Pace()
 
@@ -103,6 +104,7 @@ class Shortcuts:
             way.left > 0
             and way.epoch == scheduler.epoch
             and not (station.lane.jobs or self._session.claims.writing)
+            and not self._session.markings.covering(self._subject)
         ):
             try:
                 done = way.direct(list(map(convert, inputs, way.conversions)) if way.conversions else inputs)

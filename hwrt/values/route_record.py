@@ -15,6 +15,8 @@ grown by its live rows, up to 2³² - 1. Threads that share a run may count them
 the last moves `rows` on; it is zero between runs.
 """
 
+from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ HEADER_WORDS = 6
 COUNTING, CAPACITY, TRACE_AT, ROWS, ARRIVED = range(5)
 EXTRA_WORDS = 5
 MOST = 2**32 - 1
+MOST_EXPERTS = 1 << 16
 
 
 class RouteCell(NamedTuple):
@@ -41,6 +44,46 @@ def bitmap_words(experts: int) -> int:
 
 def record_words(experts: int, counting: bool) -> int:
     return HEADER_WORDS + bitmap_words(experts) + EXTRA_WORDS + experts * counting
+
+
+class Router(NamedTuple):
+    """A routing node, as its record sees it."""
+
+    experts: int
+    k: int
+    expert_bytes: int
+    """The weights of one expert, in the bricks that follow these routes."""
+
+
+class RecordLayout:
+    """The records of several nodes in one buffer. Their traces come last, so one write clears the rest."""
+
+    def __init__(self, routers: Mapping[str, Router], counting: bool, capacity: int) -> None:
+        self.routers, self.counting, self.capacity = routers, counting, capacity
+        sizes = [record_words(each.experts, counting) for each in routers.values()]
+        sizes += [2 * each.k * capacity for each in routers.values()]
+        *starts, self.words = accumulate(sizes, initial=0)
+        self.offsets = dict(zip(routers, starts, strict=False))
+        self._traces = dict(zip(routers, starts[len(routers) :], strict=True))
+
+    def parts(self, words: Array, name: str) -> list[Array]:
+        """Views of one record's header, bitmap, extras and counts."""
+        experts = self.routers[name].experts
+        record = words[self.offsets[name] :][: record_words(experts, self.counting)]
+        return np.split(record, list(accumulate((HEADER_WORDS, bitmap_words(experts), EXTRA_WORDS))))
+
+    def entries(self, words: Array, name: str) -> Array:
+        width = 2 * self.routers[name].k
+        return words[self._traces[name] :][: self.capacity * width].reshape(-1, width)
+
+    def blank(self, epoch: int, request: int, device: int) -> Array:
+        """All but the traces, for a window that has just opened."""
+        words = np.zeros(min(self._traces.values()), np.uint32)
+        for name, offset in self.offsets.items():
+            header, _, extras, _ = self.parts(words, name)
+            header[[EPOCH, REQUEST, DEVICE]] = epoch, request, device
+            extras[[COUNTING, CAPACITY, TRACE_AT]] = self.counting, self.capacity, self._traces[name] - offset
+        return words
 
 
 def cpu_bitmap(routes: Any, experts: int) -> tuple[Array, bool]:

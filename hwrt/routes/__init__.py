@@ -1,0 +1,56 @@
+"""Which experts a model uses, and how many of them must stay in fast memory."""
+
+from hwrt.routes.errors import (
+    AlreadyArmedError,
+    ArmError,
+    CaptureInProgressError,
+    DeviceMismatchError,
+    EpochExhaustedError,
+    RecordAllocationError,
+    RouteError,
+    StaleCaptureError,
+    TopKMismatchError,
+    TopKRangeError,
+    ZeroExpertsError,
+)
+from hwrt.routes.recorder import RouteRecorder, labelled, record
+from hwrt.routes.residency import POLICIES, Lfu, Lru, Optimum, Pinned, Policy, Residency, replay
+from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
+from hwrt.routes.telemetry import RouteTelemetry
+from hwrt.routes.window import Balance, RouteTrace, RouteWindow
+from hwrt.values.route_record import cpu_bitmap
+
+__all__ = [
+    "POLICIES",
+    "AlreadyArmedError",
+    "ArmError",
+    "Balance",
+    "CaptureInProgressError",
+    "DeviceMismatchError",
+    "EpochExhaustedError",
+    "HotSet",
+    "Lfu",
+    "Lru",
+    "Optimum",
+    "Pinned",
+    "Policy",
+    "Reason",
+    "RecordAllocationError",
+    "Residency",
+    "RouteError",
+    "RouteRecorder",
+    "RouteSnapshot",
+    "RouteTelemetry",
+    "RouteTrace",
+    "RouteWindow",
+    "StaleCaptureError",
+    "TopKMismatchError",
+    "TopKRangeError",
+    "WholeBank",
+    "ZeroExpertsError",
+    "consume_and_validate",
+    "cpu_bitmap",
+    "labelled",
+    "record",
+    "replay",
+]
