@@ -1,6 +1,7 @@
 """A model's forward pass as one program over ragged rows, with its KV cache."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from hwrt import Array, DType, OutOfMemoryError, Placement, Program, Runtime, Sp
 from hwrt.bricks import LogSoftmax, Symbol
 from hwrt.llm.architectures.base import Architecture, Batch
 from hwrt.llm.pages import PAGE_SIZE, CachedSequence, PagePool, pages_for
+from hwrt.routes import labelled
 
 MAX_ROWS = 256
 """A longer prompt goes in chunks, which bounds both scratch memory and the wait of other work."""
@@ -125,8 +127,16 @@ class Decoder:
             used = pages_for(sequence.length + len(new))
             page_table[line, :used] = sequence.pages[:used]
         rows = np.array([tokens, positions, sequences], np.int32)
-        result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
+        with self._labels(chunks, sequences, positions):
+            result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
         for chunk in chunks:
             chunk.sequence.length += len(chunk.tokens)
         logprobs: Array = result.output
         return logprobs
+
+    def _labels(
+        self, chunks: Sequence[Chunk], lines: list[int], positions: list[int]
+    ) -> AbstractContextManager[None]:
+        if not self.layout.architecture.experts:
+            return nullcontext()
+        return labelled([chunks[line].request_id for line in lines], positions)

@@ -22,6 +22,7 @@ from hwrt.llm.request import Request
 from hwrt.llm.sampling import Sampler, require_numbers
 from hwrt.llm.text_stream import TextStream
 from hwrt.llm.tokenizer import Tokenizer
+from hwrt.routes import RouteRecorder, RouteTelemetry
 
 Prompt = str | Sequence[Message] | Sequence[int] | Array
 
@@ -58,6 +59,8 @@ class Model:
         """Its forward pass, to attach a tracer or a profile to."""
         self.context = min(decoder.layout.context, decoder.layout.cache_tokens)
         self.vocab_size = decoder.layout.architecture.vocab_size
+        self.experts = decoder.layout.architecture.experts
+        """How many each of its routers chooses among. Zero for a dense model."""
         self.eos_tokens = frozenset(eos)
         self._decoder, self._tokenizer = decoder, tokenizer
         self._engine = Engine(decoder)
@@ -109,6 +112,14 @@ class Model:
     def activity(self) -> Activity:
         """How many generations run and wait, how full the KV cache is, and the totals so far."""
         return self._engine.activity()
+
+    def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
+        """Record which experts all its callers' tokens use, inside `async with`.
+
+        `counts` adds a count for each expert, and `trace` keeps that many tokens of each window, in order.
+        """
+        telemetry = RouteTelemetry(self._decoder.rt, self.program, counts=counts, trace=trace, name=self.name)
+        return RouteRecorder(telemetry, ())
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that `generate` or `score` would start from."""

@@ -8,7 +8,6 @@ from hwrt.llm import decoder, engine
 from support import oracle
 from support.checkpoints import IDS, KINDS, write_checkpoint
 
-
 SETUPS = [("simd", None, 1e-4), ("cpu", "float32", 1e-4), ("cpu", None, 2e-3), ("cpu", "q8_0", 0.09)]
 
 
