@@ -33,7 +33,7 @@ def parity(
         float | None, Option(min=0, help="The distance that counts as drift. Default: 0.14.")
     ] = None,
     allow_drift: Annotated[
-        bool, Option("--allow-drift", help="Exit with 0 if steps only inherit drift.")
+        bool, Option("--allow-drift", help="Exit with 0 if steps only inherit drift, or flip near ties.")
     ] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Store the trace of --device.")] = None,
     weights: Weights = None,
@@ -82,7 +82,7 @@ def parity(
         show_json({"device": a, "against": b, **verdict, **asdict(comparison)})
     else:
         show(f"a is {a}, and b is {b}.\n{comparison}")
-    if any(not allow_drift or diff.verdict != "drift" for diff in comparison.diffs):
+    if any(not allow_drift or diff.verdict not in ("drift", "flip") for diff in comparison.diffs):
         raise Exit(1)
 
 

@@ -3,6 +3,7 @@
 from hwrt.observe.benchmarking import BrickBenchmark, benchmark
 from hwrt.observe.comparison import TraceComparison, TraceDiff
 from hwrt.observe.events import TraceEvent
+from hwrt.observe.flips import RouteFlip
 from hwrt.observe.parity import parity, trace_model
 from hwrt.observe.profiling import BrickTime, Profile, profile
 from hwrt.observe.tracer import BrickTracer
@@ -14,6 +15,7 @@ __all__ = [
     "BrickTracer",
     "Observer",
     "Profile",
+    "RouteFlip",
     "Step",
     "Timing",
     "TraceComparison",

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hwrt.observe.events import TraceEvent, relative_distance
+from hwrt.observe.flips import RouteFlip, find_flips
 
 LEAST_COSINE = 0.99
 _SHOWN = 8
@@ -21,8 +22,9 @@ class TraceDiff:
     name: str
     position: int
     reason: str
-    verdict: Literal["wrong", "drift", "unknown"] = "unknown"
-    """Whether the step is wrong by itself, or right on both sides for inputs that differ already."""
+    verdict: Literal["wrong", "drift", "flip", "unknown"] = "unknown"
+    """Whether the step is wrong by itself, right on both sides for inputs that differ already, or a
+    routing step that settled a near tie the other way."""
     wrong_on: tuple[str, ...] = ()
     norm_a: float = math.nan
     norm_b: float = math.nan
@@ -31,6 +33,8 @@ class TraceDiff:
     cosine: float = math.nan
     head_a: tuple[float, ...] = ()
     head_b: tuple[float, ...] = ()
+    margin: float = math.nan
+    """Of a flipped route."""
 
     @property
     def relative_difference(self) -> float:
@@ -41,6 +45,7 @@ class TraceDiff:
         verdict = {
             "wrong": f"is wrong by itself on {' and '.join(self.wrong_on)}",
             "drift": "only inherits drift, as each side is right for its own inputs",
+            "flip": "flips a route on a near tie",
             "unknown": "differs",
         }[self.verdict]
         return f"{self.name} at position {self.position} {verdict}: {self.reason}"
@@ -54,6 +59,8 @@ class TraceComparison:
     tolerance: float
     largest_distance: float = 0.0
     min_cosine: float = 1.0
+    flips: tuple[RouteFlip, ...] = ()
+    """Each row that is routed differently. One on a near tie is a diff only if the next steps then part."""
 
     def first_divergence(self) -> TraceDiff | None:
         return self.diffs[0] if self.diffs else None
@@ -74,9 +81,12 @@ class TraceComparison:
                     head
                 )
             later = sorted(self.diffs[1:], key=lambda diff: diff.verdict != "wrong")[:_SHOWN]
-            if all(diff.verdict == "drift" for diff in self.diffs):
+            if all(diff.verdict in ("drift", "flip") for diff in self.diffs):
                 lines += ["No step is wrong by itself."]
             lines += ["Later:"] * bool(later) + [f"  {diff}" for diff in later]
+        if near := [flip for flip in self.flips if flip.is_near_tie]:
+            lines += [f"Routes flip on a near tie in {len(near):,} of the rows:"]
+            lines += [f"  {flip.name} at position {flip.position}: {flip}" for flip in near[:_SHOWN]]
         return "\n".join(lines)
 
 
@@ -85,12 +95,30 @@ def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) 
     if not (first or second):
         return TraceComparison((TraceDiff("(no step)", 0, "both traces are empty"),), 0, tolerance)
     diffs, largest, least, keys = [], 0.0, 1.0, _merged(list(first), list(second))
+    flips, latest = list[RouteFlip](), None
     for key in keys:
-        diff = _compare(first.get(key), second.get(key), key, tolerance)
+        one, other = first.get(key), second.get(key)
+        diff = _compare(one, other, key, tolerance)
+        if one and other and one.contest and other.contest and not math.isnan(diff.distance):
+            found = find_flips(*key[:2], one.contest, other.contest, tolerance)
+            flips += found
+            diff, latest = _judge_routes(diff, found)
         if diff.reason:
+            is_explained = diff.verdict != "wrong" and not math.isnan(diff.distance)
+            if latest and is_explained and not diffs and latest.position == diff.position:
+                diffs.append(latest)
             diffs.append(diff)
         largest, least = max(largest, diff.distance), min(least, diff.cosine)
-    return TraceComparison(tuple(diffs), len(keys), tolerance, largest, least)
+    return TraceComparison(tuple(diffs), len(keys), tolerance, largest, least, tuple(flips))
+
+
+def _judge_routes(diff: TraceDiff, flips: Sequence[RouteFlip]) -> tuple[TraceDiff, TraceDiff | None]:
+    """A routing step's own diff, and the one to blame if the steps that follow its routes part."""
+    if diff.reason or not flips:
+        return diff, None
+    widest = max(flips, key=lambda flip: (not flip.is_near_tie, flip.margin))
+    flipped = replace(diff, reason=str(widest), margin=widest.margin)
+    return (diff, replace(flipped, verdict="flip")) if widest.is_near_tie else (flipped, None)
 
 
 def _keyed(events: Sequence[TraceEvent]) -> dict[_Key, TraceEvent]:

@@ -45,6 +45,8 @@ class TraceEvent:
     """What that found wrong."""
     values: Any = field(default=None, repr=False, compare=False)
     """All of them, flat and in float64, if the tracer is verbose."""
+    contest: Any = field(default=None, repr=False, compare=False)
+    """Of a routing step, each row's experts and their closest rivals. Its values are the gate weights."""
 
     @property
     def length(self) -> int:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from hwrt.bricks.assertions import equiv_scalar
+from hwrt.bricks.assertions import Evidence, equiv_scalar
+from hwrt.bricks.experts import TopKRouter
+from hwrt.observe.flips import Contest, with_ties_settled
 from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
 from hwrt.runtime.observer import Observer, Step
@@ -69,8 +71,13 @@ class BrickTracer(Observer):
     def save(self, path: str | os.PathLike[str]) -> None:
         events, arrays = [], list[Array]()
         for event in self.events:
-            events.append(vars(event) | {"values": None if event.values is None else len(arrays)})
-            arrays += [] if event.values is None else [event.values.astype("<f8").view(np.uint8)]
+            events.append(vars(event) | {"values": None, "contest": None})
+            if event.values is not None:
+                events[-1]["values"] = len(arrays)
+                arrays.append(event.values.astype("<f8").view(np.uint8))
+            if event.contest is not None:
+                events[-1]["contest"] = list(range(len(arrays), len(arrays) + len(event.contest)))
+                arrays += event.contest
         write_archive(
             _path(path),
             "trace",
@@ -84,7 +91,7 @@ class BrickTracer(Observer):
         """Raises `FileFormatError` if the file is cut short, damaged, or of a newer format."""
 
         def build(header: dict[str, Any], arrays: list[Array]) -> BrickTracer:
-            tracer = cls(verbose=bool(arrays))
+            tracer = cls()
             tracer.position, tracer.subject = TypeAdapter(tuple[int, str | None]).validate_python(
                 (header["position"], header.get("subject"))
             )
@@ -95,7 +102,13 @@ class BrickTracer(Observer):
                 values = (
                     None if event.values is None else arrays[event.values].view("<f8").reshape(event.length)
                 )
-                tracer.events.append(replace(event, values=values))
+                contest = event.contest and Contest(*(arrays[at] for at in event.contest))
+                require(
+                    contest is None or (contest.fits() and contest.chosen.shape == event.shape),
+                    f"the routes of {event.name} do not fit its shape",
+                )
+                tracer.events.append(replace(event, values=values, contest=contest))
+                tracer.verbose |= values is not None
             return tracer
 
         return read_archive(_path(path), "trace", FORMAT, build)
@@ -106,15 +119,21 @@ class BrickTracer(Observer):
 
     def on_step(self, step: Step) -> None:
         """A step with several results is logged as all their values in a row."""
-        parts = [numbers_of(each) for each in step.evidence.results]
+        run, contest = step.evidence, None
+        parts = [numbers_of(each) for each in run.results]
+        if isinstance(run.brick, TopKRouter):
+            contest, parts = Contest.of(run.inputs[0], run.outputs[0]), parts[1:]
+            run = with_ties_settled(run)
         values = (
             parts[0]
             if len(parts) == 1
             else np.concatenate([np.empty(0), *(each.reshape(-1) for each in parts)])
         )
-        is_checked, fault = _judge(step) if self.sees == "inputs" else (False, None)
+        is_checked, fault = _judge(run) if self.sees == "inputs" else (False, None)
         event = summarize(step.name, step.position, values, self.verbose)
-        self._add(replace(event, device_id=step.device_id, is_checked=is_checked, fault=fault))
+        self._add(
+            replace(event, device_id=step.device_id, is_checked=is_checked, fault=fault, contest=contest)
+        )
 
     def _add(self, event: TraceEvent) -> TraceEvent:
         require(
@@ -125,12 +144,12 @@ class BrickTracer(Observer):
         return event
 
 
-def _judge(step: Step) -> tuple[bool, str | None]:
+def _judge(run: Evidence) -> tuple[bool, str | None]:
     """Whether recomputing it settles if the step is right, and what is wrong with it."""
     try:
-        equiv_scalar().check(step.evidence)
+        equiv_scalar().check(run)
     except BrickError:
-        if failure := disagreement(equiv_scalar(), step.evidence):
+        if failure := disagreement(equiv_scalar(), run):
             return True, f"at index {failure.index} it gives {failure.found}, not {failure.expected}"
         return False, None
     return True, None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from hwrt.bricks.assertions import Assertion, Evidence
 from hwrt.bricks.budget import TokenBudget
+from hwrt.bricks.experts import TopKRouter
 from hwrt.graph.graph import Node
 from hwrt.runtime.budgets import Allowance
 from hwrt.runtime.observer import Observer, Step, Timing
@@ -52,7 +53,8 @@ class Inspector:
         seen = tuple(sorted({observer.sees for observer in self.observers}))
         if (sight := plan.sights.use(seen)) is not None:
             return sight
-        subjects = dict.fromkeys(plan.graph.nodes if set(seen) - {"times"} else (), "inputs" in seen)
+        shown = plan.graph.nodes if set(seen) - {"times"} else ()
+        subjects = {node: "inputs" in seen or isinstance(node.brick, TopKRouter) for node in shown}
         is_timed = "times" in seen or (bool(plan.budgets.declared) and len(plan.graph.nodes) > 1)
         for node in plan.stations:
             for assertion in self.due(node):

@@ -40,7 +40,7 @@ class Observer:
     """Subclass it, and pass it to `program.attach`. It gets what `sees` asks for."""
 
     sees: Literal["times", "outputs", "inputs"] = "outputs"
-    """With "inputs", each step has its inputs too, weights included."""
+    """With "inputs", each step has its inputs too, weights included. A router always has its logits."""
 
     def begin_run(self) -> int:
         """Called on the loop. What it returns is the position of this run's steps."""
