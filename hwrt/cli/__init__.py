@@ -6,7 +6,7 @@ import sys
 import typer
 
 from hwrt import HwrtError
-from hwrt.cli import config, devices, explain, models, observing, verify
+from hwrt.cli import config, devices, explain, models, observing, routes, verify
 from hwrt.cli.output import TerminalFormatter, note
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     observing.parity,
     observing.profile,
     observing.top,
+    routes.routes,
     explain.explain,
     config.config,
 ):

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import hwrt
-from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights
+from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import load, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
-
-MAX_TEXT_BYTES = 64 << 20
 
 
 def run(
@@ -78,7 +76,7 @@ def score(
     json: Json = False,
 ) -> None:
     """Measure how well a model predicts a text."""
-    text = _read_text(file)
+    text = read_text(file)
 
     async def report(loaded: "Model") -> None:
         result = await loaded.score(text)
@@ -125,18 +123,3 @@ def _with_model(
         await use(await load(rt, name, **options))
 
     with_runtime(main, config)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise hwrt.InvalidInputError(
-                f"{path} is larger than {MAX_TEXT_BYTES:,} bytes. Score it in parts."
-            )
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise hwrt.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise hwrt.InvalidInputError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None

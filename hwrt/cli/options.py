@@ -8,6 +8,8 @@ from typer import Argument, Option
 import hwrt
 from hwrt.values.settings import suggest
 
+MAX_TEXT_BYTES = 64 << 20
+
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="A TOML file. Default: $HWRT_CONFIG.")
 ]
@@ -33,3 +35,16 @@ def brick_named(name: str) -> type[hwrt.Brick]:
             f"{name!r} is no brick. {suggest(name, [kind.__name__ for kind in kinds.values()])}"
         )
     return kinds[name.lower()]
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise hwrt.InvalidInputError(f"{path} is larger than {MAX_TEXT_BYTES:,} bytes. Split it.")
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise hwrt.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise hwrt.InvalidInputError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None

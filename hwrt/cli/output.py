@@ -65,7 +65,10 @@ def show_table(
 
 
 def size_text(size: int | None) -> str:
-    return "-" if size is None else f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    if size is None:
+        return "-"
+    shift, unit = (30, "GiB") if size >= 2**30 else (20, "MiB") if size >= 2**20 else (10, "KiB")
+    return f"{size / 2**shift:.1f} {unit}"
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) 
     first, second = _keyed(a), _keyed(b)
     if not (first or second):
         return TraceComparison((TraceDiff("(no step)", 0, "both traces are empty"),), 0, tolerance)
-    diffs, largest, least, keys = [], 0.0, 1.0, _merged(list(first), list(second))
+    diffs, largest, least, keys = list[TraceDiff](), 0.0, 1.0, _merged(list(first), list(second))
     flips, latest = list[RouteFlip](), None
     for key in keys:
         one, other = first.get(key), second.get(key)

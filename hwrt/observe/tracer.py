@@ -12,9 +12,9 @@ from pydantic import TypeAdapter
 
 from hwrt.bricks.assertions import Evidence, equiv_scalar
 from hwrt.bricks.experts import TopKRouter
-from hwrt.observe.flips import Contest, with_ties_settled
 from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
+from hwrt.observe.flips import Contest, with_ties_settled
 from hwrt.runtime.observer import Observer, Step
 from hwrt.runtime.shadow import disagreement
 from hwrt.values.archive import read_archive, write_archive

@@ -14,7 +14,7 @@ from hwrt import Array
 from hwrt.bricks import require
 from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
 from hwrt.values.archive import read_archive, write_archive
-from hwrt.values.route_record import MOST_EXPERTS, Router
+from hwrt.values.route_record import HEADER_WORDS, MOST_EXPERTS, Router
 
 FORMAT = 1
 _KIND = "route recording"
@@ -82,8 +82,20 @@ class RouteWindow:
     @property
     def decision(self) -> Literal["hot_set", "whole_bank"]:
         """`hot_set` only if that holds for every layer."""
-        is_hot = all(isinstance(each, HotSet) for each in self.decisions.values())
-        return "hot_set" if is_hot else "whole_bank"
+        return "whole_bank" if self.doubts else "hot_set"
+
+    @property
+    def doubts(self) -> dict[str, Reason]:
+        """Each layer that fails closed, and why."""
+        return {layer: each.reason for layer, each in self.decisions.items() if isinstance(each, WholeBank)}
+
+    @property
+    def rows(self) -> int:
+        """How many were routed, in the layer that routed most."""
+        return max(
+            sum(snapshot.count for snapshot in self.records[layer].values()) // router.k
+            for layer, router in self.routers.items()
+        )
 
     @cached_property
     def counts(self) -> Array | None:
@@ -158,6 +170,7 @@ class _StoredRecord(BaseModel):
     def snapshot(self, router: Router) -> RouteSnapshot:
         words = [self.header, self.bitmap, self.counts or []]
         require(all(max(each, default=0) < 2**32 for each in words), "a word has more than 32 bits")
+        require(len(self.header) == HEADER_WORDS, "a header is incomplete")
         require(router.experts <= 32 * len(self.bitmap), "a bitmap lacks some experts")
         require(self.counts is None or len(self.counts) == router.experts, "the counts lack some experts")
         header, bitmap, counts = (np.array(each, np.uint32) for each in words)

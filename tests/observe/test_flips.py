@@ -46,7 +46,9 @@ async def test_a_near_tie_is_reported_as_a_flip_with_its_margin():
     assert (first.name, first.verdict, first.wrong_on) == ("route", "flip", ())
     assert (flip.row, flip.only_a, flip.only_b, flip.is_near_tie) == (1, (1,), (2,), True)
     assert first.margin == flip.margin == pytest.approx(2e-6, rel=0.1)
-    assert "flips a route on a near tie: row 1 takes expert 1 in a, and 2 in b, by a margin of 2" in str(first)
+    assert "flips a route on a near tie: row 1 takes expert 1 in a, and 2 in b, by a margin of 2" in str(
+        first
+    )
     assert {diff.verdict for diff in comparison.diffs} == {"flip", "drift"}
 
 

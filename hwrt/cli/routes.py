@@ -1,0 +1,181 @@
+"""`hwrt routes`."""
+
+import pkgutil
+import runpy
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+import hwrt
+from hwrt.bricks import require
+from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, read_text
+from hwrt.cli.output import note, show, show_json, show_table, size_text
+from hwrt.cli.running import load, with_runtime
+from hwrt.values.errors import describe
+
+if TYPE_CHECKING:
+    from hwrt.routes import Residency, RouteWindow
+
+_SHADES = " .:-=+*#%@"
+
+
+def routes(
+    source: Annotated[
+        str, Argument(metavar="MODEL", help="A model as `run` takes it. Without FILE, a saved recording.")
+    ],
+    file: Annotated[Path | None, Argument(help="One UTF-8 text.")] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Store the recording.")] = None,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="Draw into a .png, .svg or .pdf file, or as two PNGs into a folder."),
+    ] = None,
+    slots: Annotated[
+        str | None, Option(help="How many experts a layer may keep, with commas. Default: each eighth.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None,
+        Option(help="Also replay this, as module:Class or file.py:Class. May be repeated."),
+    ] = None,
+    trace: Annotated[int, Option(min=0, help="The most tokens to keep in order, for the replay.")] = 16384,
+    device: Device = None,
+    weights: Weights = None,
+    context: Context = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Show which experts a text uses, and how many of them must stay in fast memory."""
+    from hwrt.routes import POLICIES, RouteWindow, ZeroExpertsError, replay
+
+    policies, sizes = [*POLICIES, *map(_policy_named, policy or ())], _counts(slots)
+    if plot:
+        try:
+            from hwrt.cli.route_plots import draw
+        except ModuleNotFoundError as error:
+            raise hwrt.MissingExtraError("viz", error.name) from error
+
+    async def record(rt: hwrt.Runtime) -> RouteWindow:
+        model = await load(rt, source, device, weights=weights, context=context)
+        if not model.experts:
+            raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
+        tokens = await model.tokenize(text)
+        require(tokens, f"{file} is empty")
+        async with model.routes(trace=min(trace, len(tokens))) as recorder:
+            await (model.score if len(tokens) > 1 else model.next_logprobs)(tokens)
+            return replace(await recorder.window(), tokens=tuple(tokens))
+
+    if file is None:
+        require(Path(source).is_file(), f"{source} is no saved recording. After a model, give a text file")
+        window = RouteWindow.load(source)
+    else:
+        text = read_text(file)
+        window = with_runtime(record, config)
+    if save:
+        window.save(save)
+    residency = replay(window, policies, sizes) if window.trace else []
+    if json:
+        show_json(_as_json(window, residency))
+    else:
+        _show_load(window)
+        _show_residency(window, residency)
+    if plot:
+        note(f"Wrote {' and '.join(map(str, draw(window, residency, plot)))}")
+
+
+def _policy_named(name: str) -> Any:
+    from hwrt.routes import Policy
+
+    where, _, kind = name.rpartition(":")
+    require(where and kind, f"--policy takes module:Class or file.py:Class, not {name!r}")
+    try:
+        found = runpy.run_path(where)[kind] if where.endswith(".py") else pkgutil.resolve_name(name)
+    except Exception as error:
+        raise hwrt.InvalidInputError(f"cannot load the policy {name}: {describe(error)}") from None
+    require(
+        isinstance(found, type) and issubclass(found, Policy), f"{name} is no subclass of hwrt.routes.Policy"
+    )
+    return found
+
+
+def _counts(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    words = text.replace(",", " ").split()
+    require(
+        words and all(word.isdecimal() and len(word) < 10 for word in words),
+        f"--slots takes counts, such as 8,16, not {text!r}",
+    )
+    return sorted(set(map(int, words)))
+
+
+def _as_json(window: "RouteWindow", residency: Sequence["Residency"]) -> dict[str, Any]:
+    counts = window.counts
+    return {
+        "model": window.name,
+        "tokens": window.tokens,
+        "layers": {layer: router._asdict() for layer, router in window.routers.items()},
+        "decision": window.decision,
+        "doubts": window.doubts,
+        "counts": None if counts is None else counts.tolist(),
+        "balance": None if counts is None else [each._asdict() for each in window.balance()],
+        "dropped": None if window.trace is None else window.trace.dropped,
+        "residency": list(map(asdict, residency)),
+    }
+
+
+def _show_load(window: "RouteWindow") -> None:
+    router = max(window.routers.values())
+    show(f"{window.name}: {window.rows:,} tokens, each routed to {router.k} of {router.experts} experts")
+    for layer, reason in window.doubts.items():
+        show(f"{layer} may have needed any expert: {reason}")
+    if (counts := window.counts) is None:
+        used = [getattr(each, "experts", ()) for each in window.decisions.values()]
+        rows = [
+            (layer, " ".join(map(str, sorted(ids)))) for layer, ids in zip(window.layers, used, strict=True)
+        ]
+        show_table(("layer", "experts used"), rows)
+        return
+    most = max(int(counts.max()), 1)
+    shades = np.array(list(_SHADES))[-(-counts * (len(_SHADES) - 1) // most)]
+    ruler = "".join(f"{first:<8}" for first in range(0, router.experts, 8))[: router.experts]
+    show_table(
+        ("layer", f" {ruler}", "used", "effective", "peak"),
+        [
+            (layer, f"|{''.join(row)}|", str(used), f"{effective:.1f}", f"{peak:.2f}×")
+            for layer, row, (used, effective, peak) in zip(
+                window.layers, shades, window.balance(), strict=True
+            )
+        ],
+        figures=3,
+    )
+    show(
+        f"The shades '{_SHADES}' go from no token to {most:,}. The load is as even as that of 'effective' "
+        "equally used experts, and 'peak' is the busiest one's over the mean."
+    )
+
+
+def _show_residency(window: "RouteWindow", residency: Sequence["Residency"]) -> None:
+    if not residency:
+        show("\nThere is no trace to replay.")
+        return
+    dropped = window.trace.dropped if window.trace else 0
+    cut = f" The trace had no room for the last {dropped // len(window.layers):,} tokens." * bool(dropped)
+    show(f"\nHit rate, and bytes moved a token, if each layer keeps so many experts.{cut}")
+    by_size = sorted(residency, key=lambda each: each.slots)
+    lines = [list(line) for _, line in groupby(by_size, lambda each: each.slots)]
+    show_table(
+        ("experts", "memory", *(each.policy for each in lines[0])),
+        [
+            (
+                str(line[0].slots),
+                size_text(line[0].memory),
+                *(f"{each.hit_rate:.1%} {size_text(round(each.bytes_per_token)):>10}" for each in line),
+            )
+            for line in lines
+        ],
+        figures=2 + len(lines[0]),
+    )
