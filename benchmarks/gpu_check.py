@@ -3,7 +3,7 @@
 
     gpu_check.py REPORT
 
-It needs no network and no model. Each stage has a limit, so that the whole ends within 9 minutes.
+It needs no network and no model. Each stage has a limit, so that the whole ends within 10 minutes.
 """
 
 import os
@@ -18,7 +18,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", "t
 QUICK = [*PYTEST, "-m", "not slow"]
 # Small, but between them they launch every family of kernels that shares memory or indexes it.
 SANITIZED = (
-    "seeded_sizes_miss or (tiny_model_gives and (q8_0 or odd)) "
+    "seeded_sizes_miss or (tiny_model_gives and (q8_0 or odd)) or nobody_chose or marks_accumulate "
     "or (with_its_reference and (MatMul or Argmax or LayerNorm or Take or Concatenate or Slice))"
 )
 SHOWN_LINES = 120
@@ -58,6 +58,7 @@ def main(report: Path) -> int:
         ("Tests", QUICK, 130, True),
         ("hwrt verify", [sys.executable, "-m", "hwrt", "verify", "--device=cuda", "--seed=2"], 40, True),
         ("Speed", [sys.executable, "benchmarks/versus_pytorch.py"], 120, False),
+        ("Products", [sys.executable, "benchmarks/gpu_products.py"], 50, False),
         ("Kernels at every size", [*PYTEST, "-m", "slow"], 130, True),
     ]
     sanitizer = shutil.which("compute-sanitizer")

@@ -55,7 +55,15 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
                 bandwidth=gpu.bandwidth or None,
                 throughput=gpu.throughput or None,
                 features=frozenset(
-                    {"ragged", "compiled", "timed", "fuses", f"sm_{gpu.architecture}", *tensor_cores}
+                    {
+                        "ragged",
+                        "compiled",
+                        "timed",
+                        "fuses",
+                        "routes",
+                        f"sm_{gpu.architecture}",
+                        *tensor_cores,
+                    }
                 ),
             )
             self._cleanup = cleanup.pop_all()

@@ -7,6 +7,9 @@ launch, one copy out and one wait. Only what does not fit there is allocated and
 
 A timed run replays a second graph, in which each kernel notes the GPU's clock as it starts. Those stamps
 stand just before the mailbox, so they come back in the same copy.
+
+Each routing kernel finds its record through a word of the mailbox too, which is null while it marks none.
+So a record comes and goes in the stream's order, under a graph that stays as it is.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt.graph import Graph, Node, Value, plan_memory
-from hwrt.hardware import Executable
+from hwrt.hardware import Executable, RouteCell
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
@@ -61,7 +64,7 @@ class Machine(NamedTuple):
 
 
 class CudaExecutable(Executable[Buffer]):
-    """The mailbox's words are the addresses of the inputs and the outputs, then the row counts."""
+    """The mailbox's words are the addresses of inputs and outputs, row counts, and records' addresses."""
 
     def __init__(
         self, machine: Machine, target: Target, graph: Graph, constants: Mapping[Value, Buffer]
@@ -81,13 +84,18 @@ class CudaExecutable(Executable[Buffer]):
         places |= {value: Place(buffer.address) for value, buffer in constants.items()}
         places |= {value: Place(scratch + offset) for value, offset in memory.offsets.items()}
         axes = {axis: len(ends) + index for index, axis in enumerate(self._axes)}
+        self._routers = [node for node, launch in self._launches if launch.marks]
+        self._records = [0] * len(self._routers)
+        cells = {node: Place(slot=slot) for slot, node in enumerate(self._routers, len(ends) + len(axes))}
 
         self._steps: list[tuple[Launch, Array]] = []
-        for number, (_, launch) in enumerate(self._launches, 1):
+        for number, (node, launch) in enumerate(self._launches, 1):
             operands = [
                 None if v is None else steps.operand(v.spec, places[v], axes.get(v.spec.ragged or "", -1))
                 for v in launch.operands
             ]
+            if launch.marks:
+                operands.append(steps.operand(Spec((0,), "uint32"), cells[node]))
             self._steps.append((launch, steps.pack(launch, machine.mailbox, number, operands)))
         self._replay = self._record(self._steps)
         self._timed_replay = None
@@ -102,6 +110,10 @@ class CudaExecutable(Executable[Buffer]):
                 steps.enqueue(stream, *each)
 
         return gpu.record(enqueue)
+
+    def aim(self, cells: Mapping[str, RouteCell]) -> None:
+        found = (cells.get(node.name) for node in self._routers)
+        self._records = [0 if cell is None else cell.buffer.address + 4 * cell.offset for cell in found]
 
     def close(self) -> None:
         self._scratch = None
@@ -142,7 +154,7 @@ class CudaExecutable(Executable[Buffer]):
     ) -> Sequence[Buffer]:
         gpu, pool, staging = self._machine
         outputs = [Buffer(value.spec.live(rows)) for value in self._graph.outputs]
-        words = FAULT_WORDS + len(inputs) + len(outputs) + len(self._axes)
+        words = FAULT_WORDS + len(inputs) + len(outputs) + len(self._axes) + len(self._records)
         start, end = HALF - stamp_bytes, HALF + aligned(8 * words, _LINE)
         staged: dict[Buffer, int] = {}
         for buffer in inputs:
@@ -164,7 +176,7 @@ class CudaExecutable(Executable[Buffer]):
             staging.device_address + staged[b] if b in staged else b.address for b in (*inputs, *outputs)
         ]
         mailbox = staging.host[HALF : HALF + 8 * words].view(np.int64)
-        mailbox[:] = [0] * FAULT_WORDS + addresses + [rows[axis] for axis in self._axes]
+        mailbox[:] = [0] * FAULT_WORDS + addresses + [rows[axis] for axis in self._axes] + self._records
 
         host, device = staging.host_address, staging.device_address
         call("cuMemcpyHtoDAsync", device + HALF, host + HALF, end - HALF, gpu.stream)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from hwrt import bricks
 from hwrt.graph import Graph, Node
+from hwrt_cuda.experts import EXPERT_PRODUCTS, Groups
 from hwrt_cuda.lowering import LOWERINGS
 from hwrt_cuda.projections import Projection, fast_family, lower_projection
 from hwrt_cuda.steps import Launch, Target
@@ -12,10 +13,10 @@ from hwrt_cuda.steps import Launch, Target
 
 def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
     """Each launch, with the node that gets its time, and the blame if it meets a bad index."""
-    launches, checked = [], set[Hashable]()
+    launches, checked, groups = [], set[Hashable](), Groups()
     for unit in _fuse(graph, target):
         if isinstance(unit, Projection):
-            launches += [(unit.node, launch) for launch in lower_projection(unit, target)]
+            launches += [(unit.node, launch) for launch in lower_projection(unit, target, groups)]
             continue
         for launch in LOWERINGS[type(unit.brick)](unit, target):
             if launch.kernel == "check_slots":  # A model's layers all store at the same slots.
@@ -55,7 +56,7 @@ def _fuse(graph: Graph, target: Target) -> Iterator[Node | Projection]:
         node, norm = waiting.pop(), None
         if waiting and absorbs_norm(node, waiting[-1]):
             norm, node = node, waiting.pop()
-        if fast_family(node, target):
+        if fast_family(node, target) or type(node.brick) in EXPERT_PRODUCTS:
             yield Projection(
                 node, norm, waiting.pop() if waiting and absorbs_sum(node, waiting[-1]) else None
             )

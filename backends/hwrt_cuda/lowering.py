@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 from hwrt import bricks
 from hwrt.graph import Node
-from hwrt_cuda import attention, elementwise, layout, normalization, projections, reductions, windows
+from hwrt_cuda import attention, elementwise, experts, layout, normalization, projections, reductions, windows
 from hwrt_cuda.projections import PROJECTIONS, fast_family
 from hwrt_cuda.steps import MAX_RANK, Lowerings, Target
 
-# By exact type: a subclass may have another reference. `fusion.py` lowers the fast projections.
+# By exact type: a subclass may have another reference. `fusion.py` lowers the fast projections
+# and the experts' products.
 LOWERINGS: Lowerings = {
     **attention.LOWERINGS,
     **elementwise.LOWERINGS,
+    **experts.LOWERINGS,
     **layout.LOWERINGS,
     **normalization.LOWERINGS,
     **projections.LOWERINGS,
@@ -25,13 +27,14 @@ _LIMITS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
     bricks.PagedAttention: attention.cache_refusal,
     bricks.Slice: layout.slice_refusal,
     bricks.StoreKv: attention.cache_refusal,
+    **dict.fromkeys([bricks.TopKRouter, *experts.EXPERT_PRODUCTS], experts.refusal),
     **dict.fromkeys(windows.LOWERINGS, windows.refusal),
 }
 
 
 def refusal(node: Node, target: Target) -> str | None:
     kind = type(node.brick)
-    if kind not in LOWERINGS and not fast_family(node, target):
+    if kind not in LOWERINGS and kind not in experts.EXPERT_PRODUCTS and not fast_family(node, target):
         return (
             "its fused kernel does not take these operands"
             if kind in PROJECTIONS

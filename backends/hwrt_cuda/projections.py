@@ -1,21 +1,29 @@
 """Launches for the matrix products."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hwrt import bricks
 from hwrt.graph import Node, Value
+from hwrt.values.dtypes import DType
 from hwrt.values.spec import Spec
+from hwrt_cuda.experts import BAND_ROWS, EXPERT_PRODUCTS, Groups
 from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target, threads_for
 from hwrt_cuda.walks import Walk, broadcasting
 
-PROJECTIONS: set[type[bricks.Brick]] = {bricks.Linear, bricks.GatedLinear, bricks.QkvProjection}
+PROJECTIONS: set[type[bricks.Brick]] = {
+    bricks.Linear,
+    bricks.GatedLinear,
+    bricks.QkvProjection,
+    *EXPERT_PRODUCTS,
+}
 
 # Up to this many rows, reading the weights takes longer than multiplying by them.
 FEW_ROWS = 4
-_ROW_WARPS, _TILE_ROWS = 4, 64
+_ROW_WARPS = 4
 _LEAST_DEPTH = 128  # Fewer terms than this for a thread are not worth a second launch.
 _TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
 
@@ -33,63 +41,106 @@ def bias_refusal(node: Node) -> str | None:
     return "it adds a bias in a kernel of its own" if biased else None
 
 
+class _Operands(NamedTuple):
+    x: Value
+    weights: Sequence[Value]
+    experts: Value | None = None
+    gates: Value | None = None
+
+    @staticmethod
+    def of(node: Node) -> "_Operands":
+        x, *rest = node.inputs
+        if type(node.brick) is bricks.ExpertLinear:
+            return _Operands(x, rest[2:], *rest[:2])
+        return _Operands(x, rest[1:], rest[0]) if type(node.brick) in EXPERT_PRODUCTS else _Operands(x, rest)
+
+
 def fast_family(node: Node, target: Target) -> str | None:
     """The family of fused kernels that can take this node, if one can."""
     if type(node.brick) not in PROJECTIONS or bias_refusal(node):
         return None
-    x, *weights = node.input_specs
-    formats = {weight.dtype.name for weight in weights}
-    if x.dtype != "float32" or not x.size or x.shape[-1] % 32 or len(formats) > 1:
+    x, weights, experts, _ = _Operands.of(node)
+    formats, depth = {weight.spec.dtype.name for weight in weights}, x.spec.shape[-1]
+    if x.spec.dtype != "float32" or not x.spec.size or depth % 32 or len(formats) > 1:
         return None
-    if x.size <= FEW_ROWS * x.shape[-1]:
+    rows = x.spec.size // depth
+    few, bands = rows <= FEW_ROWS, math.ceil(rows / BAND_ROWS)
+    if experts is not None:
+        routes, count = experts.spec.size, weights[0].spec.shape[0]
+        if not (routes and weights[0].spec.size):
+            return None
+        # With fewer routes than experts, grouping would save little reading.
+        few = experts.spec.shape[0] <= FEW_ROWS or routes <= count
+        bands = max(count, math.ceil(routes / BAND_ROWS))
+    if few:
         return "project_rows"
     if not formats <= target.tile_formats:
         return None
-    bands = math.ceil(x.size // x.shape[-1] / _TILE_ROWS)
-    wide_blocks = bands * sum(weight.shape[0] for weight in weights) / _TILE_WEIGHTS["wide_tiles"]
+    wide_blocks = bands * sum(weight.spec.shape[-2] for weight in weights) / _TILE_WEIGHTS["wide_tiles"]
     return "wide_tiles" if wide_blocks >= 2 * target.multiprocessors else "narrow_tiles"
 
 
-def lower_projection(fused: Projection, target: Target) -> list[Launch]:
+def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[Launch]:
+    """A projection that has a fast family, or any product of experts."""
     node, norm, residual = fused
-    x, *weights = node.inputs
-    family, dtype = str(fast_family(node, target)), weights[0].spec.dtype
-    rows, gated = x.spec.size // x.spec.shape[-1], type(node.brick) is bricks.GatedLinear
+    x, weights, experts, gates = _Operands.of(node)
+    family, dtype = fast_family(node, target), weights[0].spec.dtype
+    gated = type(node.brick) in (bricks.GatedLinear, bricks.ExpertGatedLinear)
+    routes_a_row = experts.spec.shape[1] if experts is not None and gated else 1
 
-    launches, scales, norm_weight, eps = [], None, None, 0.0
+    before, scales, norm_weight, eps = [], None, None, 0.0
     if norm is not None:
         (x, norm_weight), eps = norm.inputs, vars(norm.brick)["eps"]
-    if family in _TILE_WEIGHTS or dtype.block > 1:
-        rounded = Value(Spec(x.spec.shape, "int8" if dtype.block > 1 else dtype, x.spec.ragged))
-        scales = Value(Spec([x.spec.size // 32 if dtype.block > 1 else rows]))
-        operands = [x, scales, norm_weight, None, None, None, None, rounded]
-        threads = threads_for(x.spec.shape[-1] // 4)
-        launches.append(Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps]))
-        x, norm_weight = rounded, None
+    if family in _TILE_WEIGHTS or (family and dtype.block > 1):
+        before.append(_rounding(x, norm_weight, eps, dtype))
+        (x, scales), norm_weight = before[0].makes, None
 
     outputs, addend = node.outputs, None
     if residual is not None:
-        outputs, addend = (
-            residual.outputs,
-            next(value for value in residual.inputs if value not in node.outputs),
-        )
+        outputs, addend = residual.outputs, next(v for v in residual.inputs if v not in node.outputs)
+
+    after, table, rows = [], None, math.prod(outputs[0].spec.shape[:-1])
+    if experts is not None and family != "project_rows":
+        table, grouping = groups.of(experts, weights[0])
+        before, rows = before + grouping, table.spec.shape[0] * BAND_ROWS
+        if gates is not None:
+            (out,) = outputs
+            outputs = (Value(Spec((*experts.spec.shape, out.spec.shape[1]), ragged=out.spec.ragged)),)
+            blocks = target.blocks_for(out.spec.size)
+            after.append(Launch("experts", "mix_routes", blocks, 256, [*outputs, gates, addend, out], [out]))
+            gates = addend = None
 
     def strips(columns: int) -> int:
-        return sum(
-            math.ceil(output.spec.shape[-1] / (columns // 2 if gated else columns)) for output in outputs
-        )
+        return sum(math.ceil(output.spec.shape[-1] / columns) for output in outputs)
 
+    kernel, threads, bands = f"{family}_{dtype}", 4 * WARP, math.ceil(rows / BAND_ROWS)
     if family == "project_rows":
-        blocks = rows * math.ceil(strips(2) / _ROW_WARPS)
+        blocks = rows * math.ceil(strips(2 - gated) / (_ROW_WARPS if gates is None else 1))
+    elif family is not None:
+        blocks = bands * strips(_TILE_WEIGHTS[family] >> gated)
     else:
-        blocks = math.ceil(rows / _TILE_ROWS) * strips(_TILE_WEIGHTS[family])
-    operands = [x, scales, norm_weight, addend, *weights, *[None] * (3 - len(weights)), *outputs]
+        family, kernel, threads, blocks = "experts", "expert_squares", 256, bands * strips(SQUARE_SIDE)
+    operands = [x, scales, norm_weight, addend, *_three(weights), *_three(outputs), experts, gates, table]
+    options = gated, rows, routes_a_row
     return [
-        *launches,
-        Launch(
-            family, f"{family}_{dtype}", max(blocks, 1), 4 * WARP, operands, outputs, [eps], (gated, rows)
-        ),
+        *before,
+        Launch(family, kernel, max(blocks, 1), threads, operands, outputs, [eps], options),
+        *after,
     ]
+
+
+def _rounding(x: Value, norm_weight: Value | None, eps: float, weights: DType) -> Launch:
+    """It makes the activations that go with this format of weights, and their scales."""
+    rows, in_blocks = x.spec.size // x.spec.shape[-1], weights.block > 1
+    rounded = Value(Spec(x.spec.shape, "int8" if in_blocks else weights, x.spec.ragged))
+    scales = Value(Spec([x.spec.size // 32 if in_blocks else rows]))
+    operands = [x, scales, norm_weight, None, None, None, None, rounded]
+    threads = threads_for(x.spec.shape[-1] // 4)
+    return Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps])
+
+
+def _three(values: Sequence[Value]) -> list[Value | None]:
+    return [*values, *[None] * (3 - len(values))]
 
 
 def _product(node: Node, target: Target) -> list[Launch]:

@@ -13,7 +13,7 @@ from hwrt.values.spec import Spec
 from hwrt_cuda.api import call
 from hwrt_cuda.walks import Walk
 
-MAX_RANK, MAX_OPERANDS, WARP = 8, 10, 32
+MAX_RANK, MAX_OPERANDS, WARP = 8, 13, 32
 SQUARE_SIDE = 64
 """Of the outputs that a block makes in `kernels/squares.cuh`."""
 DTYPES = (
@@ -72,6 +72,8 @@ class Launch(NamedTuple):
     parameters: Sequence[float] = ()
     options: Sequence[int] = ()
     walk: Walk = Walk()
+    marks: bool = False
+    """Whether its node's route record follows its operands."""
 
     @staticmethod
     def of(node: Node, family: str, kernel: str, blocks: int, threads: int = 256) -> "Launch":

@@ -14,3 +14,12 @@ async def test_the_gpu_benchmark_and_its_peer_compute_the_same_model(rt):
     figures = await benchmark["compare"](rt, shape, "cpu", prompt=20, generate=3, rounds=1)
     assert figures["cosine"] > 0.999
     assert min(figures["prefill"] + figures["decode"] + [figures["timed decode"]]) > 0
+
+
+@pytest.mark.parametrize(("experts", "k"), [(1, 1), (4, 2)])
+async def test_the_benchmark_of_products_counts_only_the_chosen_weights(rt, experts, k):
+    benchmark = runpy.run_path(str(ROOT / "benchmarks/gpu_products.py"))
+    us, read, operations = await benchmark["measure"](
+        rt, benchmark["Shape"](64, 32, experts, k), "float16", 1, 2
+    )
+    assert [read * us / 1e6, operations * us / 1e6] == pytest.approx([k * 3 * 64 * 32 * 2] * 2)

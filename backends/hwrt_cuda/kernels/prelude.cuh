@@ -20,7 +20,8 @@ typedef unsigned short u16;
 
 #include "instructions.cuh"
 
-enum { WARP = 32, BLOCK = 32, MAX_RANK = 8, MAX_OPERANDS = 10, MAX_OPTIONS = 12, MAX_WALKED = 3 };
+enum { WARP = 32, BLOCK = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 12, MAX_WALKED = 3 };
+enum { NO_EXPERT = -1 };
 
 // A tensor in a block format is all its live values, then a float16 scale for each BLOCK of them. Both are
 // aligned. Q8_0's values are int8. Q4_0 has 16 bytes a block: its first 16 values, plus 8, are their low

@@ -2,48 +2,38 @@
 //
 // A warp streams two rows of weights in 16-byte loads: neighbours, or a gate's and its up weight's.
 // Blocks that differ only in their row of activations are neighbours, so they share weights in L2.
+// With GATES, a block's warps share out the routes of one row, and mix what they find.
 #include "projection.cuh"
 
 enum { WARPS = 4 };
 
+// Where a row of activations and two rows of weights start.
 struct Work {
-    Strip strip;
-    i64 row, depth, first, second;  // the last two are where its rows of weights start
-    bool idle;
+    const Strip &strip;
+    const Tensor &x;
+    i64 row, first, second;
 };
 
-DEVICE Work find_work(const Step &step, const Tensor &x) {
-    const u32 most_rows = (u32)step.options[MOST_ROWS];
-    const Strip strip = find_strip(step, (i64)(blockIdx.x / most_rows) * WARPS + threadIdx.x / WARP,
-                                   step.options[GATED] ? 1 : 2);
-    const i64 row = blockIdx.x % most_rows, depth = x.last();
-    const i64 second = strip.column + (!strip.gated && strip.column + 1 < strip.width);
-    return {strip,          row,
-            depth,          strip.column * depth,
-            second * depth, row * depth >= x.size || strip.column >= strip.width};
-}
+struct Pair {
+    float first, second;
+};
 
-DEVICE void finish(const Work &work, float first, float second, float scale) {
-    first = warp_reduce<Sum>(first) * scale, second = warp_reduce<Sum>(second) * scale;
-    if (lane_index()) return;
-    emit(work.strip, work.row, work.strip.column,
-         work.strip.gated ? sigmoid_weighted(first) * second : first);
-    if (!work.strip.gated) emit(work.strip, work.row, work.strip.column + 1, second);
+DEVICE Pair summed(float first, float second, float scale) {
+    return {warp_reduce<Sum>(first) * scale, warp_reduce<Sum>(second) * scale};
 }
 
 // The norm's scale is one factor for the whole row, so it is found on the way and applied at the end.
 template <int dtype, bool normed>
-DEVICE void project_floats(const Step &step) {
-    const Tensor x = operand(step, X), norm = operand(step, NORM);
-    const Work work = find_work(step, x);
-    if (work.idle) return;
+DEVICE Pair dot_floats(const Step &step, const Work &work) {
+    const Tensor norm = operand(step, NORM);
+    const i64 depth = work.x.last();
     float first = 0, second = 0, squares = 0;
 #pragma unroll 4
-    for (i64 k = 8 * lane_index(); k < work.depth; k += 8 * WARP) {
+    for (i64 k = 8 * lane_index(); k < depth; k += 8 * WARP) {
         float a[8], b[8], values[8], weights[8];
         load_eight<dtype>(work.strip.first.data, work.first + k, a);
         load_eight<dtype>(work.strip.second.data, work.second + k, b);
-        load_eight<F32>(x.data, work.row * work.depth + k, values);
+        load_eight<F32>(work.x.data, work.row + k, values);
         if (normed) load_eight<F32>(norm.data, k, weights);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -51,21 +41,9 @@ DEVICE void project_floats(const Step &step) {
             first += a[i] * values[i], second += b[i] * values[i];
         }
     }
-    finish(work, first, second,
-           normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / work.depth + (float)step.parameters[0]) : 1);
+    return summed(first, second,
+                  normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / depth + (float)step.parameters[0]) : 1);
 }
-
-template <int dtype>
-DEVICE void project(const Step &step) {
-    if (step.operands[NORM].dtype == ABSENT)
-        project_floats<dtype, false>(step);
-    else
-        project_floats<dtype, true>(step);
-}
-
-KERNEL(project_rows_float32, WARPS *WARP) { project<F32>(step); }
-KERNEL(project_rows_float16, WARPS *WARP) { project<F16>(step); }
-KERNEL(project_rows_bfloat16, WARPS *WARP) { project<BF16>(step); }
 
 DEVICE int dot_sixteen(const uint4 &w, const uint4 &x) {
     return __dp4a((int)w.x, (int)x.x,
@@ -89,21 +67,71 @@ DEVICE float dot_piece(const Tensor &weight, i64 at, const uint4 *x) {
 
 // The activations are int8 blocks from round_rows.
 template <int dtype>
-DEVICE void project_blocks(const Step &step) {
+DEVICE Pair dot_blocks(const Step &step, const Work &work) {
     constexpr int PIECE = dtype == Q4_0 ? 32 : 16;
-    const Tensor x = operand(step, X), scales = operand(step, X_SCALES);
-    const Work work = find_work(step, x);
-    if (work.idle) return;
+    const Tensor scales = operand(step, X_SCALES);
+    const i64 depth = work.x.last();
     float first = 0, second = 0;
 #pragma unroll 4
-    for (i64 k = PIECE * lane_index(); k < work.depth; k += PIECE * WARP) {
-        const i64 at = work.row * work.depth + k;
-        const uint4 *values = (const uint4 *)x.data + at / 16;
+    for (i64 k = PIECE * lane_index(); k < depth; k += PIECE * WARP) {
+        const i64 at = work.row + k;
+        const uint4 *values = (const uint4 *)work.x.data + at / 16;
         first += dot_piece<dtype>(work.strip.first, work.first + k, values) * scales.floats()[at / BLOCK];
         second += dot_piece<dtype>(work.strip.second, work.second + k, values) * scales.floats()[at / BLOCK];
     }
-    finish(work, first, second, dtype == Q4_0 ? 1.0f / NIBBLE_GAIN : 1);
+    return summed(first, second, dtype == Q4_0 ? 1.0f / NIBBLE_GAIN : 1);
 }
 
-KERNEL(project_rows_q8_0, WARPS *WARP) { project_blocks<Q8_0>(step); }
-KERNEL(project_rows_q4_0, WARPS *WARP) { project_blocks<Q4_0>(step); }
+template <int dtype>
+DEVICE Pair dot(const Step &step, const Work &work) {
+    if constexpr (dtype > BF16)
+        return dot_blocks<dtype>(step, work);
+    else if (step.operands[NORM].dtype == ABSENT)
+        return dot_floats<dtype, false>(step, work);
+    else
+        return dot_floats<dtype, true>(step, work);
+}
+
+// The whole block must call it, and its first warp gets the sum.
+DEVICE Pair mixed(Pair own) {
+    __shared__ Pair of_warp[WARPS];
+    if (lane_index() == 0) of_warp[threadIdx.x / WARP] = own;
+    __syncthreads();
+    for (int warp = 1; warp < WARPS; warp++)
+        own.first += of_warp[warp].first, own.second += of_warp[warp].second;
+    return own;
+}
+
+template <int dtype>
+DEVICE void project(const Step &step) {
+    const Tensor x = operand(step, X), experts = operand(step, EXPERTS), gates = operand(step, GATES);
+    const bool mixes = gates.dtype != ABSENT;
+    const u32 most_rows = (u32)step.options[MOST_ROWS], warp = threadIdx.x / WARP;
+    const u32 row = blockIdx.x % most_rows, across = blockIdx.x / most_rows, slots = mixes ? gates.last() : 1;
+    const Strip strip =
+        find_strip(step, mixes ? across : (i64)across * WARPS + warp, step.options[GATED] ? 1 : 2);
+    if (row * strip.width >= strip.out.size || strip.column >= strip.width) return;
+
+    Pair total = {0, 0};
+#pragma unroll 1
+    for (u32 slot = mixes ? warp : 0; slot < slots; slot += WARPS) {
+        const u32 route = row * slots + slot;
+        const i64 expert = experts.dtype == ABSENT ? 0 : expert_of(step, experts, route, strip.first.rows);
+        const i64 depth = x.last(), first = (expert * strip.width + strip.column) * depth;
+        const i64 second = first + (!strip.gated && strip.column + 1 < strip.width) * depth;
+        const Work work = {strip, x, route / (u32)step.options[ROUTES_A_ROW] * depth, first, second};
+        const Pair found = expert == NO_EXPERT ? Pair{0, 0} : dot<dtype>(step, work);
+        const float gate = mixes ? load(gates, route) : 1;
+        total.first += gate * found.first, total.second += gate * found.second;
+    }
+    if (mixes) total = mixed(total);
+    if (mixes ? threadIdx.x : lane_index()) return;
+    emit(strip, row, strip.column, strip.gated ? sigmoid_weighted(total.first) * total.second : total.first);
+    if (!strip.gated) emit(strip, row, strip.column + 1, total.second);
+}
+
+KERNEL(project_rows_float32, WARPS *WARP) { project<F32>(step); }
+KERNEL(project_rows_float16, WARPS *WARP) { project<F16>(step); }
+KERNEL(project_rows_bfloat16, WARPS *WARP) { project<BF16>(step); }
+KERNEL(project_rows_q8_0, WARPS *WARP) { project<Q8_0>(step); }
+KERNEL(project_rows_q4_0, WARPS *WARP) { project<Q4_0>(step); }

@@ -1,12 +1,28 @@
 // The operands of Linear, QkvProjection and GatedLinear, with the norm before and the residual after.
 //
 // The weights are (outputs, depth) in one dtype, and the depth is a multiple of 32.
+//
+// The experts' products are the same, with a stack of weights and a row of output for each route, which is
+// one slot of one row. Few rows come with the EXPERTS of their routes, and many with BANDS.
 #pragma once
 
 #include "prelude.cuh"
 
-enum { X, X_SCALES, NORM, RESIDUAL, WEIGHTS, OUTPUTS = WEIGHTS + 3 };  // operands
-enum { GATED, MOST_ROWS };                                             // options
+enum { X, X_SCALES, NORM, RESIDUAL, WEIGHTS, OUTPUTS = WEIGHTS + 3, EXPERTS = OUTPUTS + 3, GATES, BANDS };
+enum { GATED, MOST_ROWS, ROUTES_A_ROW };  // options; the last is how many routes share a row of X
+
+// Routes that chose one expert, or none. A band may be empty.
+enum { BAND_ROWS = 64 };
+struct Band {
+    int expert, count;
+    u32 routes[BAND_ROWS];
+};
+
+// An id out of range is the program's fault, and counts as none.
+DEVICE i64 expert_of(const Step &step, const Tensor &experts, i64 route, i64 count) {
+    const i64 expert = load_integer(experts, route);
+    return expert != NO_EXPERT && in_range(step, expert, count) ? expert : (i64)NO_EXPERT;
+}
 
 // The outputs of all the weights are cut into strips, and numbered through.
 struct Strip {
@@ -31,7 +47,7 @@ DEVICE Strip find_strip(const Step &step, i64 index, int columns) {
             operand(step, OUTPUTS + which),
             operand(step, RESIDUAL),
             index * columns,
-            weight.rows,
+            weight.dim(weight.rank - 2),
             gated};
 }
 

@@ -12,13 +12,35 @@
 
 #include "projection.cuh"
 
-enum { TILE_ROWS = 64, THREADS = 128, STAGES = 3, PIECES = 2, PIECE_BYTES = 32 };
+enum { TILE_ROWS = BAND_ROWS, THREADS = 128, STAGES = 3, PIECES = 2, PIECE_BYTES = 32 };
 
 // The output column of one of a block's rows of weights, where a warp has two halves of `half` rows.
 DEVICE i64 column_of(const Strip &strip, int line, int half) {
     return strip.column + (strip.gated ? line / (2 * half) * half + line % half : line);
 }
 DEVICE i64 clamped(i64 index, i64 count) { return index < count ? index : count - 1; }
+
+// The rows that a block multiplies: neighbours, or a band of routes. Lines past `count` repeat the last.
+struct Rows {
+    int count, expert;
+    const u32 *of_x, *of_out;  // for each line
+};
+
+// The whole block must call it.
+DEVICE Rows find_rows(const Step &step, const Tensor &x, u32 index) {
+    __shared__ u32 of_x[TILE_ROWS], of_out[TILE_ROWS];
+    const Tensor table = operand(step, BANDS);
+    const Band *band = table.dtype == ABSENT ? nullptr : (const Band *)table.data + index;
+    const int count =
+        band ? band->count : (int)at_most(x.size / x.last() - (i64)index * TILE_ROWS, TILE_ROWS);
+    if (count > 0 && threadIdx.x < TILE_ROWS) {
+        const u32 line = (u32)clamped(threadIdx.x, count),
+                  row = band ? band->routes[line] : index * TILE_ROWS + line;
+        of_x[threadIdx.x] = row / (u32)step.options[ROUTES_A_ROW], of_out[threadIdx.x] = row;
+    }
+    __syncthreads();
+    return {count, band ? band->expert : 0, of_x, of_out};
+}
 
 template <class Format, int dtype, int across>
 DEVICE void project(const Step &step) {
@@ -30,9 +52,18 @@ DEVICE void project(const Step &step) {
     const u32 bands = (u32)ceil_div(step.options[MOST_ROWS], TILE_ROWS);
     const Strip strip =
         find_strip(step, blockIdx.x / bands, step.options[GATED] ? TILE_WEIGHTS / 2 : TILE_WEIGHTS);
-    const i64 rows = x.size / x.last(), band = (i64)(blockIdx.x % bands) * TILE_ROWS;
+    const Rows rows = find_rows(step, x, blockIdx.x % bands);
     const i64 row_bytes = x.last() * (quantized ? 1 : 2), pieces = row_bytes / PIECE_BYTES;
-    if (band >= rows || strip.column >= strip.width) return;
+    if (rows.count <= 0 || strip.column >= strip.width) return;
+    if (rows.expert == NO_EXPERT) {
+        const int columns = strip.gated ? TILE_WEIGHTS / 2 : TILE_WEIGHTS;
+        for (int i = threadIdx.x; i < rows.count * columns; i += THREADS)
+            emit(strip, rows.of_out[i / columns], strip.column + i % columns, 0);
+        return;
+    }
+    const auto weight_row = [&](int line) {
+        return rows.expert * strip.width + clamped(column_of(strip, line, HALF), strip.width);
+    };
 
     // Four threads copy a line's 64 bytes. Lines past an edge repeat the last one, and are never stored.
     const int part = threadIdx.x % 4;
@@ -41,10 +72,9 @@ DEVICE void project(const Step &step) {
     for (int i = 0; i < LOADS; i++) {
         const int line = i * (THREADS / 4) + threadIdx.x / 4, of_weights = line - TILE_ROWS;
         sources[i] = (const uint4 *)(line < TILE_ROWS
-                                         ? x.data + clamped(band + line, rows) * row_bytes
+                                         ? x.data + rows.of_x[line] * row_bytes
                                          : (of_weights / HALF % 2 ? strip.second.data : strip.first.data) +
-                                               clamped(column_of(strip, of_weights, HALF), strip.width) *
-                                                   (packed ? row_bytes / 2 : row_bytes));
+                                               weight_row(of_weights) * (packed ? row_bytes / 2 : row_bytes));
     }
     const auto fetch = [&](i64 turn) {
         const bool wanted = turn * PIECES + part / 2 < pieces;
@@ -59,7 +89,7 @@ DEVICE void project(const Step &step) {
     };
 
     const int g = lane_index() / 4, t = lane_index() % 4, own = threadIdx.x / WARP * 2 * HALF;
-    const int live_tiles = (int)ceil_div(rows - band < TILE_ROWS ? rows - band : TILE_ROWS, 16);
+    const int live_tiles = (int)ceil_div(rows.count, 16);
     float sum[4][across][4] = {};  // by 16 rows, by 8 weights, and as the tile primitive has them
     for (int turn = 0; turn < STAGES - 1; turn++) fetch(turn);
     for (i64 turn = 0; turn * PIECES < pieces; turn++) {
@@ -80,7 +110,7 @@ DEVICE void project(const Step &step) {
                 b[n][1] = packed ? nibbles_as_bytes(words.y, t / 2) : words.y;
 #pragma unroll
                 for (int i = 0; quantized && i < 2; i++) {
-                    const i64 column = clamped(column_of(strip, own + 8 * n + 2 * t + i, HALF), strip.width);
+                    const i64 column = weight_row(own + 8 * n + 2 * t + i);
                     weight_scales[n][i] = half_to_float(block_scales(
                         n < across / 2 ? strip.first : strip.second, dtype)[column * pieces + piece]);
                 }
@@ -97,7 +127,7 @@ DEVICE void project(const Step &step) {
                         Format::multiply(dots, a, b[n]);
 #pragma unroll
                         for (int i = 0; i < 4; i++) {
-                            const i64 row = clamped(band + 16 * m + g + i / 2 * 8, rows);
+                            const i64 row = rows.of_x[16 * m + g + i / 2 * 8];
                             sum[m][n][i] +=
                                 dots[i] * (scales.floats()[row * pieces + piece] * weight_scales[n][i % 2]);
                         }
@@ -113,11 +143,11 @@ DEVICE void project(const Step &step) {
 #pragma unroll
     for (int each = 0; each < 4 * across * 4; each++) {
         const int m = each / 4 / across, n = each / 4 % across, i = each % 4;
-        const i64 row = band + 16 * m + g + i / 2 * 8;
-        if (row >= rows || (strip.gated && n >= across / 2)) continue;
-        const float unit = packed ? 1.0f / NIBBLE_GAIN : quantized ? 1 : scales.floats()[row];
+        const int line = 16 * m + g + i / 2 * 8;
+        if (line >= rows.count || (strip.gated && n >= across / 2)) continue;
+        const float unit = packed ? 1.0f / NIBBLE_GAIN : quantized ? 1 : scales.floats()[rows.of_x[line]];
         const float value = sum[m][n][i] * unit;
-        emit(strip, row, column_of(strip, own + 8 * n + 2 * t + i % 2, HALF),
+        emit(strip, rows.of_out[line], column_of(strip, own + 8 * n + 2 * t + i % 2, HALF),
              strip.gated ? sigmoid_weighted(value) * (sum[m][n | across / 2][i] * unit) : value);
     }
 }

@@ -75,3 +75,14 @@ inline unsigned long long atomicCAS(unsigned long long *at, unsigned long long e
     if (old == expected) *at = value;
     return old;
 }
+
+// A fiber is never interrupted, so these need no lock.
+inline void __threadfence() {}
+
+inline unsigned atomicAdd(unsigned *at, unsigned value) { return (*at += value) - value; }
+
+inline unsigned atomicOr(unsigned *at, unsigned value) {
+    const unsigned old = *at;
+    *at |= value;
+    return old;
+}
