@@ -16,7 +16,7 @@ from hwrt.hardware import (
     host_memory,
     processor_name,
 )
-from hwrt.values.dtypes import Array, bfloat16, float16
+from hwrt.values.dtypes import Array, DType, bfloat16, float16
 from hwrt.values.settings import AnyCase
 from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
@@ -59,6 +59,7 @@ class CpuDriver(Driver[Any]):
         self._machine = Machine(context, kernels, self._memory)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
+            dtypes=frozenset(map(DType.of, library.DTYPES)),
             exact_weights=frozenset({float16, bfloat16}),
             memory_size=size,
             compute_units=threads,

@@ -15,7 +15,7 @@ from hwrt.hardware import (
     SharingDriver,
 )
 from hwrt.values import dlpack
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import DeviceLostError, UseAfterFreeError
 from hwrt.values.spec import Spec
 from hwrt_cuda import api, lowering, sharing
@@ -24,7 +24,7 @@ from hwrt_cuda.gpu import Gpu
 from hwrt_cuda.pool import Pool
 from hwrt_cuda.sensors import Sensors
 from hwrt_cuda.staging import Staging
-from hwrt_cuda.steps import Target
+from hwrt_cuda.steps import DTYPES, Target
 from hwrt_cuda.tile_check import working_tile_formats
 
 
@@ -50,6 +50,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
             tensor_cores = (f"tensor-cores-{dtype}" for dtype in self._target.tile_formats)
             self.capabilities = HardwareCapabilities(
                 gpu.name,
+                dtypes=frozenset(map(DType.of, DTYPES)),
                 memory_size=gpu.memory_size,
                 compute_units=gpu.multiprocessors,
                 bandwidth=gpu.bandwidth or None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
 from hwrt.testing import transformer_cases
-from hwrt.testing.draw import BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
+from hwrt.testing.draw import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
 
 Drawn = tuple[Brick, list[Array]]
 
@@ -46,8 +46,11 @@ def _elementwise(make: Callable[[Draw], Brick], count: int, draw: Draw) -> Drawn
 
 
 def _moved(draw: Draw, least: int = 0) -> Array:
-    dtype, shape = draw.one([*PLAIN, "q8_0", "q4_0"]), draw.shape(least)
-    return draw.stressful((*shape[:-1][-1:], 64) if DType.of(dtype).block > 1 else shape, dtype)
+    dtype, shape = draw.one([*PLAIN, *[draw.one(BLOCK_FORMATS)] * 3]), draw.shape(least)
+    block = DType.of(dtype).block
+    return draw.stressful(
+        (*[min(size, 300) for size in shape[:-1][-1:]], 2 * block) if block > 1 else shape, dtype
+    )
 
 
 def _axis(draw: Draw, ndim: int) -> int:

@@ -15,9 +15,11 @@ TILES = (4, 8, 16, 32, 48, 64, 128, 192, 256)
 """The widths of vectors and tiles."""
 SIZES = (0, 1, 2, 6, *(tile + step for tile in TILES for step in (-1, 0, 1)), 300)
 BLOCKS = (0, 32, 64, 96, 224, 256, 288, 544, 1056)
+LONG_BLOCKS = (0, 256, 256, 256, 512, 512, 768, 1280, 2304)
 WIDE = (1025, 4099, 50_003)
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16")
-WEIGHTS = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
+BLOCK_FORMATS = ("q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
+WEIGHTS = ("float32", "float16", "bfloat16", *BLOCK_FORMATS)
 INTEGERS = ("int64", "int32", "uint32", "int8", "uint8")
 PLAIN = (*FLOATS, *FLOATS, *INTEGERS, "bool")
 
@@ -65,6 +67,12 @@ class Draw:
     def size(self, least: int = 0, most: int = 300) -> int:
         return self.one([size for size in SIZES if least <= size <= most])
 
+    def depth(self, dtypes: Sequence[str], most: int = 2304) -> int:
+        """A length of row that all of these dtypes can hold."""
+        block = max(DType.of(dtype).block for dtype in dtypes)
+        options = SIZES if block == 1 else BLOCKS if block == 32 else LONG_BLOCKS
+        return self.one([size for size in options if size <= most])
+
     def leading(self) -> tuple[int, ...]:
         """The axes before a row."""
         if self.wide:
@@ -97,6 +105,8 @@ class Draw:
                 self.random.integers(*((0, 2) if dtype == "bool" else (-300, 300)), shape), dtype
             )
         values = self.random.standard_normal(shape, np.float32) * scale + mean
+        if target.block > 32:  # Groups of unlike sizes use every bit of their own scales.
+            values *= np.repeat(self.random.uniform(0, 1.7, values.size // 32), 32).reshape(shape)
         limit = 65504 if dtype == "float16" else target.largest
         return self.laid_out(convert(np.clip(values, -limit, limit), target))
 

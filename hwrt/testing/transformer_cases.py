@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from hwrt import Array, Brick, DType, bricks
-from hwrt.testing.draw import BLOCKS, FLOATS, INTEGERS, SIZES, WEIGHTS, Draw
+from hwrt.testing.draw import FLOATS, INTEGERS, WEIGHTS, Draw
 
 Drawn = tuple[Brick, list[Array]]
 
@@ -17,12 +17,17 @@ def _rms_norm(draw: Draw) -> Drawn:
     return bricks.RmsNorm(draw.one([1e-6, 1e-2])), [x, draw.array((width,), draw.one(FLOATS))]
 
 
+def _whole_blocks(size: int, dtypes: list[str]) -> int:
+    return size + -size % max(DType.of(dtype).block for dtype in dtypes)
+
+
 def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
     first, mixed = draw.one(WEIGHTS), draw.one([False, False, True])
     dtypes = [first, *(draw.one(WEIGHTS) if mixed else first for _ in range(count - 1))]
     in_blocks = any(DType.of(dtype).block > 1 for dtype in dtypes) or draw.one([False, True])
-    depth, width = (draw.one(BLOCKS if in_blocks else SIZES) for _ in range(2))
-    depth, width = (64, 96) if draw.wide else (depth, width)
+    held = [*dtypes, *["q8_0"] * in_blocks]
+    depth, width = draw.depth(held), draw.depth(held, most=1056)
+    depth, width = (_whole_blocks(64, held), _whole_blocks(96, held)) if draw.wide else (depth, width)
     if type(brick) is bricks.GatedFeedForward:
         shapes = [(width, depth), (width, depth), (min(draw.wide, 8195) or draw.size(), width)]
     else:
@@ -41,7 +46,7 @@ def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:
 def _embedding(draw: Draw) -> Drawn:
     dtype, rows, scale = draw.one(WEIGHTS), draw.size(1), draw.one([1, 1e5])
     indices = np.asarray(draw.random.integers(0, min(rows, 128), draw.leading())).astype(draw.one(INTEGERS))
-    width = min(draw.wide, 4096) // 32 * 32 or draw.one(BLOCKS if DType.of(dtype).block > 1 else SIZES)
+    width = min(draw.wide, 4096) // 256 * 256 or draw.depth([dtype])
     table = draw.array((rows, width), dtype, scale)
     return bricks.Embedding(), [indices, table]
 
@@ -116,8 +121,7 @@ def _router(draw: Draw) -> Drawn:
 def _experts(brick: Brick, draw: Draw) -> Drawn:
     dtypes = [draw.one(WEIGHTS)] * 2
     dtypes.append(draw.one([dtypes[0], dtypes[0], draw.one(WEIGHTS)]))
-    in_blocks = any(DType.of(dtype).block > 1 for dtype in dtypes)
-    depth, inner = (draw.one(BLOCKS[:7] if in_blocks else SIZES) for _ in range(2))
+    depth, inner = draw.depth(dtypes[:1], most=512), draw.depth(dtypes[2:], most=512)
     count, k, rows = draw.one([1, 2, 5, 33]), draw.one([1, 2, 3, 8]), draw.one([1, 1, draw.size(most=129)])
     experts = draw.random.integers(draw.one([0, 0, -1]), count, (rows, k)).astype(draw.one(INTEGERS[:2]))
     gates = draw.array((rows, k), draw.one(FLOATS))

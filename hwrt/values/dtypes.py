@@ -8,9 +8,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from hwrt.values import blocks
 from hwrt.values.errors import InvalidInputError
 
 Array: TypeAlias = NDArray[Any]
+_Codec: TypeAlias = Callable[[Array], Array]
 
 _KNOWN: dict[object, "DType"] = {}
 
@@ -28,9 +30,9 @@ class DType:
     epsilon: float = 0.0
     """The spacing of values, relative to their size (or to their block's largest). Zero for integers."""
     block: int = 1
-    encode: Callable[[Array], Array] | None = field(default=None, kw_only=True)
+    encode: _Codec | None = field(default=None, kw_only=True)
     """Float32 values of shape (..., block) to records of shape (...). Block formats only."""
-    decode: Callable[[Array], Array] | None = field(default=None, kw_only=True)
+    decode: _Codec | None = field(default=None, kw_only=True)
     largest: float = field(default=3.4e38, kw_only=True)
     """The largest size that a block format holds."""
 
@@ -69,40 +71,11 @@ class DType:
             raise InvalidInputError(f"dtype {like} is not supported. Use one of: {names}") from None
 
 
-_Q8_0_RECORD = np.dtype([("scale", "<f2"), ("values", "i1", (32,))])
-# The low halves of the bytes are the block's first 16 values, plus 8, and the high halves its last 16.
-_Q4_0_RECORD = np.dtype([("scale", "<f2"), ("values", "u1", (16,))])
-
-
-def _encode_q8_0(blocks: Array) -> Array:
-    """GGUF's rounding, to the bit: the largest value maps to ±127, and halves round away from zero."""
-    scale = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
-    scaled = blocks * np.divide(1, scale, out=np.zeros_like(scale), where=scale > 1e-30)
-    scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
-    records = np.empty(blocks.shape[:-1], _Q8_0_RECORD)
-    records["scale"], records["values"] = scale[..., 0], scaled
-    return records
-
-
-def _decode_q8_0(records: Array) -> Array:
-    values: Array = records["values"] * records["scale"].astype(np.float32)[..., None]
-    return values
-
-
-def _encode_q4_0(blocks: Array) -> Array:
-    """GGUF's rounding, to the bit: the value furthest from zero maps to -8."""
-    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-8)
-    scaled = blocks * np.divide(1, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)
-    nibbles = np.minimum((scaled + np.float32(8.5)).astype(np.uint8), 15)
-    records = np.empty(blocks.shape[:-1], _Q4_0_RECORD)
-    records["scale"], records["values"] = scale[..., 0], nibbles[..., :16] | nibbles[..., 16:] << 4
-    return records
-
-
-def _decode_q4_0(records: Array) -> Array:
-    nibbles = np.concatenate([records["values"] & 15, records["values"] >> 4], -1).view(np.int8)
-    values: Array = (nibbles - 8) * records["scale"].astype(np.float32)[..., None]
-    return values
+def _in_blocks(
+    name: str, record: np.dtype[Any], block: int, steps: float, reach: int, encode: _Codec, decode: _Codec
+) -> DType:
+    """A block's largest value is `steps` steps from zero, and at most `reach` times a float16."""
+    return DType(name, record, 1 / steps, block, encode=encode, decode=decode, largest=reach * 65504)
 
 
 float32 = DType("float32", np.dtype(np.float32), 2.0**-23)
@@ -114,14 +87,15 @@ uint32 = DType("uint32", np.dtype(np.uint32))
 int8 = DType("int8", np.dtype(np.int8))
 uint8 = DType("uint8", np.dtype(np.uint8))
 bool_ = DType("bool", np.dtype(np.bool_))
-q8_0 = DType(
-    "q8_0", _Q8_0_RECORD, 1 / 127, block=32, encode=_encode_q8_0, decode=_decode_q8_0, largest=127 * 65504
-)
-q4_0 = DType(
-    "q4_0", _Q4_0_RECORD, 1 / 8, block=32, encode=_encode_q4_0, decode=_decode_q4_0, largest=8 * 65504
-)
+q8_0 = _in_blocks("q8_0", blocks.Q8_0, 32, 127, 127, blocks.encode_q8_0, blocks.decode_q8_0)
+q4_0 = _in_blocks("q4_0", blocks.Q4_0, 32, 8, 8, blocks.encode_q4_0, blocks.decode_q4_0)
+q5_0 = _in_blocks("q5_0", blocks.Q5_0, 32, 16, 16, blocks.encode_q5_0, blocks.decode_q5_0)
+q4_k = _in_blocks("q4_k", blocks.Q4_K, 256, 7.5, 63, blocks.encode_q4_k, blocks.decode_q4_k)
+q5_k = _in_blocks("q5_k", blocks.Q5_K, 256, 15.5, 63, blocks.encode_q5_k, blocks.decode_q5_k)
+q6_k = _in_blocks("q6_k", blocks.Q6_K, 256, 32, 32 * 127, blocks.encode_q6_k, blocks.decode_q6_k)
 
-BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, q8_0, q4_0})
+BLOCK_FORMATS = (q8_0, q4_0, q5_0, q4_k, q5_k, q6_k)
+BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, *BLOCK_FORMATS})
 
 _KNOWN |= {
     np.dtype(np.longdouble): float32,

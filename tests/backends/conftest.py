@@ -22,6 +22,10 @@ class Blocking:
             functools.partial(self.rt.run, work, *inputs, device=self.device, keep=keep)
         ).output
 
+    def holds(self, arrays):
+        dtypes = self.portal.call(self.rt.device, self.device).capabilities.dtypes
+        return all(hwrt.DType.of(each.dtype) in dtypes for each in arrays)
+
     def put(self, array):
         return self.portal.call(functools.partial(self.rt.put, array, device=self.device))
 

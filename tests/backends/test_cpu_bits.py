@@ -68,13 +68,16 @@ def test_threads_change_no_bit(thread_counts, brick, shapes):
 )
 def test_threads_change_no_bit_of_a_drawn_case(thread_counts, name):
     for number in range(12):
-        assert_threads_agree(thread_counts, *case(name, number))
+        if thread_counts[0].holds((drawn := case(name, number)).inputs):
+            assert_threads_agree(thread_counts, *drawn)
 
 
 @pytest.mark.parametrize("name", ROW_INPUTS)
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(thread_counts, name):
     def has_rows(drawn):
         brick, (first, *_) = drawn
+        if not thread_counts[0].holds(drawn.inputs):
+            return False
         least_rank = 4 if name.endswith("2d") else 3 if name == "LayerNorm" else 2
         return first.ndim >= least_rank and len(first) > 1 and getattr(brick, "axis", 1) % first.ndim
 

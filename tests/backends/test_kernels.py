@@ -28,6 +28,8 @@ def test_every_brick_and_kernel_has_cases():
 def check_cases(device, name, numbers):
     for number in numbers:
         drawn, way = case(name, number), WAYS[(number + number // 4) % len(WAYS)]
+        if not device.holds(drawn.inputs):
+            continue
         try:
             device.portal.call(check, device.rt, device.device, drawn, way)
         except hwrt.HwrtError as error:

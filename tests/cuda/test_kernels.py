@@ -40,6 +40,8 @@ async def rt(seed):
 async def check_cases(rt, name, numbers, seed):
     for number in numbers:
         drawn, way = case(name, number, seed), WAYS[(number + number // len(WAYS)) % len(WAYS)]
+        if any(hwrt.DType.of(x.dtype) not in rt.device("cuda").capabilities.dtypes for x in drawn.inputs):
+            continue
         try:
             await check(rt, "cuda", drawn, way)
         except hwrt.HwrtError as error:

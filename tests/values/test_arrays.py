@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hwrt
+from hwrt.testing.draw import BLOCK_FORMATS
 from support import noise
 
 
@@ -22,22 +23,51 @@ def test_q8_0_has_the_bytes_that_gguf_gives():
     assert hwrt.Spec.of(ours).nbytes == theirs.nbytes
 
 
-def test_q4_0_has_the_bytes_that_gguf_gives():
+def gguf_type(dtype):
+    return gguf.GGMLQuantizationType[dtype.upper()]
+
+
+@pytest.mark.parametrize(("dtype", "half"), [("q4_0", 8), ("q5_0", 16)])
+def test_a_centred_format_has_the_bytes_that_gguf_gives(dtype, half):
     values = noise(50, 96) * np.logspace(-9, 4, 50, dtype=np.float32)[:, None]
     values[7] = 0
-    values[8, :32] = np.r_[-8, np.arange(31) / 2 - 7.5]  # exact halves
+    values[8, :32] = np.r_[-half, np.arange(31) / 2 - 7.5]  # exact halves
     values[9, :64] = np.r_[3, -3, np.ones(30), -3, 3, np.ones(30)]  # the first of two peaks gives the sign
-    ours, theirs = hwrt.convert(values, "q4_0"), gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    ours, theirs = hwrt.convert(values, dtype), gguf.quantize(values, gguf_type(dtype))
     assert ours.tobytes() == theirs.tobytes()
-    assert hwrt.Spec.of(ours) == hwrt.Spec((50, 96), "q4_0")
+    assert hwrt.Spec.of(ours) == hwrt.Spec((50, 96), dtype)
     assert hwrt.Spec.of(ours).nbytes == theirs.nbytes
 
 
-def test_any_bytes_of_q4_0_mean_what_they_mean_to_gguf():
-    blocks = hwrt.convert(noise(8, 64), "q4_0")
-    blocks["values"] = np.arange(256).reshape(8, 2, 16)
-    theirs = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType.Q4_0)
-    np.testing.assert_array_equal(hwrt.convert(blocks, "float32"), theirs)
+@pytest.mark.parametrize("dtype", BLOCK_FORMATS)
+def test_any_bytes_mean_what_they_mean_to_gguf(dtype):
+    held = hwrt.DType.of(dtype)
+    assert (held.block, held.storage.itemsize) == gguf.GGML_QUANT_SIZES[gguf_type(dtype)]
+    data = np.random.default_rng(0).integers(0, 256, (3, 40, 5 * held.storage.itemsize), np.uint8)
+    with np.errstate(invalid="ignore"):  # Some of the scales are infinite.
+        ours, theirs = (
+            hwrt.convert(data.view(held.storage), "float32"),
+            gguf.dequantize(data, gguf_type(dtype)),
+        )
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", BLOCK_FORMATS)
+def test_rounding_to_blocks_moves_no_value_by_more_than_a_step(dtype):
+    held = hwrt.DType.of(dtype)
+    values = noise(50, 512) * np.logspace(-2, 4, 50, dtype=np.float32)[:, None]
+    values[0], values[1], values[2], values[3] = 0, abs(values[1]) + 1, -abs(values[2]) - 1, -3
+    values[4], values[5, 40] = np.resize([held.largest, -held.largest, 0], 512), 1000
+    errors = abs(gguf.dequantize(hwrt.convert(values, dtype).view(np.uint8), gguf_type(dtype)) - values)
+    steps = abs(values).reshape(-1, held.block).max(-1, keepdims=True) * held.epsilon
+    assert (errors.reshape(-1, held.block) <= 1.01 * steps).all()
+    assert errors[6:].mean() < 0.3 * steps[6 * 512 // held.block :].mean()
+
+
+@pytest.mark.parametrize("dtype", BLOCK_FORMATS)
+@pytest.mark.parametrize("shape", [(0, 256), (3, 0), (256,)])
+def test_blocks_may_be_few_or_none(dtype, shape):
+    assert hwrt.convert(hwrt.convert(np.ones(shape), dtype), "float32").shape == shape
 
 
 @pytest.mark.parametrize(
@@ -61,6 +91,7 @@ def test_each_numpy_dtype_has_a_home(given, held):
         (np.ones(33), "q8_0", "divisible by 32"),
         (np.full(32, np.nan), "q8_0", "NaN"),
         (np.ones(48), "q4_0", "divisible by 32"),
+        (np.ones(288), "q4_k", "divisible by 256"),
         (np.full(32, 6e5), "q4_0", "beyond ±5.2e[+]05"),
         (np.array([1e300]), "float32", "1e[+]300 does not fit float32"),
         (np.array([1e5], np.float32), "float16", "does not fit float16"),
