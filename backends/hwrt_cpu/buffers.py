@@ -40,7 +40,8 @@ class Stored:
             first = at // self.spec.dtype.block
             self.array.reshape(-1)[first : first + array.size] = array
             return
-        panels = self.array[at // LANES * LANES : -(-(at + len(array)) // LANES) * LANES]
+        step = LANES if array.ndim == 2 else 1
+        panels = self.array[at // step * step : -(-(at + len(array)) // step) * step]
         if self.packed:
             self._repack(panels, pack=False)
         _bytes(self.array[at : at + len(array)])[:] = _bytes(array)
@@ -48,11 +49,12 @@ class Stored:
             self._repack(panels, pack=True)
 
     def _repack(self, rows: Array, pack: bool) -> None:
-        spare = np.empty_like(rows[:LANES])
-        dtype, columns = DTYPES.index(self.spec.dtype.name), self.spec.shape[1]
-        library.load().hwrt_repack(
-            rows.ctypes.data, dtype, len(rows) // LANES, columns, pack, spare.ctypes.data
-        )
+        spare = np.empty((LANES, rows.shape[-1]), rows.dtype)
+        dtype, columns = DTYPES.index(self.spec.dtype.name), self.spec.shape[-1]
+        for matrix in rows if rows.ndim == 3 else [rows]:
+            library.load().hwrt_repack(
+                matrix.ctypes.data, dtype, len(matrix) // LANES, columns, pack, spare.ctypes.data
+            )
 
 
 Buffer: TypeAlias = Stored | Array

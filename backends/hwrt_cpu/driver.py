@@ -64,7 +64,7 @@ class CpuDriver(Driver[Any]):
             memory_size=size,
             compute_units=threads,
             features=frozenset(
-                {"ragged", "compiled", "timed", path, *([] if path == "scalar" else ["vector"])}
+                {"ragged", "compiled", "routes", "timed", path, *([] if path == "scalar" else ["vector"])}
             ),
         )
 

@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
+from hwrt.bricks import TopKRouter
 from hwrt.graph import Graph, Node, Value, plan_memory
-from hwrt.hardware import Executable
+from hwrt.hardware import Executable, RouteCell
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
@@ -104,6 +105,12 @@ class CpuExecutable(Executable[Buffer]):
             return self.run(inputs, rows, keep), (ends[1:] - ends[:-1]) / 1000
         finally:
             self._call.ends = None
+
+    def aim(self, cells: Mapping[str, RouteCell]) -> None:
+        for step, node in zip(self._steps, self._graph.nodes, strict=True):
+            if type(node.brick) is TopKRouter:
+                cell = cells.get(node.name)
+                step["integers"][0] = cell.buffer.array[cell.offset :].ctypes.data if cell else 0
 
     def _place_held(self) -> None:
         fields = [each for buffer in self._held for each in (id(buffer.array), buffer.packed)]

@@ -17,6 +17,7 @@ ROW_INPUTS = {
     **{name: [0] for name in ("Linear", "GatedFeedForward", "Conv2d", "AvgPool2d")},
     "PagedAttention": [0, 3, 4],
     "Rope": [0, 1, 2],
+    "ExpertFeedForward": [0, 1, 2],
 }
 
 # Large enough that the threads share each kernel's work, and cut it in different ways.

@@ -13,11 +13,13 @@ SETUPS = [("simd", None, 1e-4), ("cpu", "float32", 1e-4), ("cpu", None, 2e-3), (
 
 @pytest.mark.parametrize(
     ("kind", "device", "weights", "limit"),
-    [(kind, *setup) for kind in KINDS for setup in SETUPS if "moe" not in kind or setup[0] == "simd"],
+    [(kind, *setup) for kind in KINDS for setup in SETUPS],
 )
 async def test_it_gives_what_transformers_gives(rt, tmp_path, kind, device, weights, limit):
     expected = oracle.recorded()[kind]
     model = await hwrt.llm.load(rt, write_checkpoint(tmp_path, **KINDS[kind]), device=device, weights=weights)
+    if (kind, weights) == ("qwen3_moe", "q8_0"):
+        limit = 0.15  # Rounding the weights alone, with exact arithmetic, flips routes and gives 0.105.
     assert oracle.distance((await model.score(IDS)).logprobs, expected) <= limit
     answer = await model.generate(oracle.CHAT, max_tokens=oracle.ANSWER_TOKENS)
     assert answer.prompt_tokens == expected["prompt"]

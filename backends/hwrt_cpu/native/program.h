@@ -10,7 +10,7 @@ typedef enum { F32, F16, BF16, Q8_0, Q4_0, I64, I32, U32, I8, U8, BOOL } DType;
 // A block of memory. Slots are filled in for each run, so a program holds no address of its own.
 typedef struct {
     const char *array;  // a NumPy array object
-    int64_t packed;     // whether it is a matrix whose whole panels are transposed; see panels.h
+    int64_t packed;     // whether the whole panels of its matrices are transposed; see panels.h
 } Slot;
 
 typedef struct {

@@ -32,14 +32,14 @@ typedef struct {
     float *keys, *values;     // of one span, as [panel][dim][16] and [panel][key][16]
     float *converted;         // 16 rows of either
     float largest[QUERY_BAND], weights[QUERY_BAND];
-} Band;
+} QueryBand;
 
 // How many keys the furthest-seeing of these queries sees.
 static int64_t reach_of(const DenseAttention *job, int64_t first, int64_t rows) {
     return job->is_causal ? min(job->keys, min(first % job->queries + rows, job->queries)) : job->keys;
 }
 
-static void load_span(const DenseAttention *job, const Band *band, int64_t first, int64_t count) {
+static void load_span(const DenseAttention *job, const QueryBand *band, int64_t first, int64_t count) {
     const int64_t dim = job->dim, value_dim = job->value_dim;
     for (int64_t key = 0; key < count; key += LANES) {
         const int64_t keys = min(LANES, count - key);
@@ -74,7 +74,7 @@ static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, in
 }
 
 // Turns a query's scores into weights, and scales what it has so far to match them.
-static void weigh_scores(const DenseAttention *job, Band *band, int64_t r, float *scores, int64_t seen) {
+static void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, float *scores, int64_t seen) {
     const float before = band->largest[r], found = largest_of(scores, seen),
                 largest = found > before ? found : before;
     const float sum = exponentiate(scores, seen, largest == -INFINITY ? 0 : largest, scores);
@@ -88,7 +88,8 @@ static void weigh_scores(const DenseAttention *job, Band *band, int64_t r, float
     band->largest[r] = largest, band->weights[r] += sum;
 }
 
-static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int64_t rows, int64_t start) {
+static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row, int64_t rows,
+                        int64_t start) {
     const int64_t count = min(KEY_SPAN, reach_of(job, band->first + row, rows) - start);
     if (count <= 0) return;
     _Alignas(ALIGNMENT) float scores[QUERY_TILE][KEY_SPAN];
@@ -130,7 +131,7 @@ static void attend_tile(const DenseAttention *job, Band *band, int64_t row, int6
     float_product(&mixing, rows, job->padded / LANES);
 }
 
-static void open_band(const DenseAttention *job, int64_t item, int thread, Band *band) {
+static void open_band(const DenseAttention *job, int64_t item, int thread, QueryBand *band) {
     const int64_t skipped = item % job->bands * job->band;
     band->first = item / job->bands * job->rows + skipped, band->rows = min(job->band, job->rows - skipped);
     band->keys = job->scratch + thread * job->scratch_floats;
@@ -147,7 +148,7 @@ static void open_band(const DenseAttention *job, int64_t item, int thread, Band 
 static void band_task(void *context, int64_t begin, int64_t end, int thread) {
     const DenseAttention *job = context;
     for (int64_t item = begin; item < end; item++) {
-        Band band;
+        QueryBand band;
         open_band(job, item, thread, &band);
         const int64_t reach = reach_of(job, band.first, band.rows), value_dim = job->value_dim;
         for (int64_t start = 0; start < reach; start += KEY_SPAN) {

@@ -72,20 +72,25 @@ static void decode(DType dtype, const char *data, int64_t start, int64_t count, 
 // Values [start, start + count) of a tensor, in row-major order whether or not it is packed.
 static void read_floats(const Tensor *tensor, int64_t start, int64_t count, float *to) {
     enum { PIECE = 8 * BLOCK };
-    const int64_t columns = tensor->packed ? tensor->shape[1] : 0;
-    const int64_t packed_values = tensor->shape[0] / LANES * LANES * columns;
-    while (count > 0 && start < packed_values) {
-        const int64_t row = start / columns, first = start % columns / BLOCK * BLOCK,
-                      skipped = start % columns - first;
-        const int64_t width = min(min(PIECE, columns - first), round_up(skipped + count, BLOCK));
-        const int64_t taken = min(count, width - skipped);
-        _Alignas(float) char plain[PIECE * sizeof(float)];
-        const char *panel = tensor->data + bytes_of(tensor->dtype, row / LANES * LANES * columns);
-        unpack_row(tensor->dtype, panel, (int)(row % LANES), first, width, plain);
-        decode(tensor->dtype, plain, skipped, taken, to);
+    if (!tensor->packed) {
+        decode(tensor->dtype, tensor->data, start, count, to);
+        return;
+    }
+    const int64_t columns = last_axis(tensor), height = tensor->shape[tensor->rank - 2];
+    while (count > 0) {
+        const int64_t row = start / columns, lane = row % height % LANES;
+        const int64_t first = start % columns / PIECE * PIECE, skipped = start % columns - first;
+        const int64_t width = min(PIECE, columns - first), taken = min(count, width - skipped);
+        if (row % height < height / LANES * LANES) {
+            _Alignas(float) char plain[PIECE * sizeof(float)];
+            const char *panel = tensor->data + bytes_of(tensor->dtype, (row - lane) * columns);
+            unpack_row(tensor->dtype, panel, (int)lane, first, width, plain);
+            decode(tensor->dtype, plain, skipped, taken, to);
+        } else {
+            decode(tensor->dtype, tensor->data, start, taken, to);
+        }
         start += taken, count -= taken, to += taken;
     }
-    if (count > 0) decode(tensor->dtype, tensor->data, start, count, to);
 }
 
 // The same for a tensor of integers or bools.

@@ -39,30 +39,34 @@ INLINE void quantize_block(DType dtype, const float *x, ActivationBlock *to) {
     to->correction = -(dtype == Q8_0 ? Q8_BIAS : Q4_BIAS) * (int32_t)vf_sum(sum);
 }
 
+static void quantize_blocks(DType dtype, const float *x, int64_t count, ActivationBlock *to) {
+    for (int64_t block = 0; block < count; block++) quantize_block(dtype, x + block * BLOCK, to + block);
+}
+
 typedef struct {
-    const ActivationBlock *a;  // [row][block]
-    const char *b;             // [panel][block] Q8Panel or Q4Panel
+    const ActivationBlock *const *a;  // each row's blocks
+    const char *b;                    // [panel][block] Q8Panel or Q4Panel
     DType dtype;
     int64_t blocks;
     float *c;
     int64_t c_stride;
 } QuantizedProduct;
 
-// The dot products of one block. Rows of `a` and panels of `b` are `blocks` apart.
-INLINE void q8_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q8Panel *b, int64_t blocks,
+// The dot products of one block. Panels of `b` are `blocks` apart.
+INLINE void q8_dots(vi dot[][STREAMS], const ActivationBlock *const *a, const Q8Panel *b, int64_t blocks,
                     int64_t ahead, const int rows, const int panels) {
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int n = 0; n < panels; n++) dot[r][n] = vi_splat(a[r * blocks].correction);
+        UNROLL for (int n = 0; n < panels; n++) dot[r][n] = vi_splat(a[r]->correction);
     UNROLL for (int quad = 0; quad < BLOCK / QUAD; quad++)
         UNROLL for (int n = 0; n < panels; n++) {
             prefetch(b[n * blocks].values[quad], ahead);
             const vq weights = vq_load(&b[n * blocks].values[quad][0][0]);
             UNROLL for (int r = 0; r < rows; r++)
-                dot[r][n] = vi_dot(dot[r][n], weights, a[r * blocks].values + quad * QUAD);
+                dot[r][n] = vi_dot(dot[r][n], weights, a[r]->values + quad * QUAD);
         }
 }
 
-INLINE void q4_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q4Panel *b, int64_t blocks,
+INLINE void q4_dots(vi dot[][STREAMS], const ActivationBlock *const *a, const Q4Panel *b, int64_t blocks,
                     int64_t ahead, const int rows, const int panels) {
     UNROLL for (int n = 0; n < panels; n++) {
         UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_splat(0);
@@ -70,22 +74,23 @@ INLINE void q4_dots(vi dot[][STREAMS], const ActivationBlock *a, const Q4Panel *
             const uint8_t *weights = &b[n * blocks].values[quad][0][0];
             prefetch(weights, ahead);
             UNROLL for (int r = 0; r < rows; r++)
-                dot[r][n] = vi_dot_nibbles(dot[r][n], weights, a[r * blocks].bytes + quad * QUAD);
+                dot[r][n] = vi_dot_nibbles(dot[r][n], weights, a[r]->bytes + quad * QUAD);
         }
-        UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_widen(dot[r][n], a[r * blocks].correction);
+        UNROLL for (int r = 0; r < rows; r++) dot[r][n] = vi_widen(dot[r][n], a[r]->correction);
     }
 }
 
 INLINE void quantized_tile(const QuantizedProduct *p, int64_t row, int64_t panel, const DType dtype,
                            const int rows, const int panels) {
     const int64_t blocks = p->blocks, bytes = bytes_of(dtype, LANES * BLOCK), lead = dtype == Q8_0 ? 1 : 2;
-    const ActivationBlock *a = p->a + row * blocks;
+    const ActivationBlock *a[QUANTIZED_TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) a[r] = p->a[row + r];
     const char *b = p->b + panel * blocks * bytes;
     vf sum[QUANTIZED_TILE_ROWS][STREAMS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
 
-    for (int64_t block = 0; block < blocks; block++, a++, b += bytes) {
+    for (int64_t block = 0; block < blocks; block++, b += bytes) {
         // Each panel is a stream, which goes on in the panel that the next tile has in its place.
         const int64_t ahead = (block + lead < blocks ? lead : lead + (panels - 1) * blocks) * bytes;
         vi dot[QUANTIZED_TILE_ROWS][STREAMS];
@@ -98,8 +103,9 @@ INLINE void quantized_tile(const QuantizedProduct *p, int64_t row, int64_t panel
             const vf scales = vf_load_as(F16, b + n * blocks * bytes);
             UNROLL for (int r = 0; r < rows; r++)
                 sum[r][n] =
-                    vf_fma(vi_to_floats(dot[r][n]), vf_mul(scales, vf_splat(a[r * blocks].scale)), sum[r][n]);
+                    vf_fma(vi_to_floats(dot[r][n]), vf_mul(scales, vf_splat(a[r]->scale)), sum[r][n]);
         }
+        UNROLL for (int r = 0; r < rows; r++) a[r]++;
     }
 
     UNROLL for (int r = 0; r < rows; r++)

@@ -3,6 +3,7 @@
 #include "attention.c"
 #include "casts.c"
 #include "convolution.c"
+#include "experts.c"
 #include "indexing.c"
 #include "layout.c"
 #include "linear.c"
@@ -13,6 +14,7 @@
 #include "pooling.c"
 #include "reductions.c"
 #include "rotary.c"
+#include "routing.c"
 #include "searches.c"
 
 const NamedKernel TABLE[] = {
@@ -37,6 +39,8 @@ const NamedKernel TABLE[] = {
     {"Equal", run_Equal},
     {"Erf", run_Erf},
     {"Exp", run_Exp},
+    {"ExpertGatedLinear", expert_gated_linear},
+    {"ExpertLinear", expert_linear},
     {"Floor", run_Floor},
     {"FloorDivide", run_FloorDivide},
     {"GatedLinear", gated_linear},
@@ -94,6 +98,7 @@ const NamedKernel TABLE[] = {
     {"Sum", reduce_sum},
     {"Take", take},
     {"Tanh", run_Tanh},
+    {"TopKRouter", top_k_router},
     {"Transpose", copy_view},
     {"Where", run_Where},
     {NULL, NULL},

@@ -1,0 +1,114 @@
+// ExpertGatedLinear and ExpertLinear.
+//
+// A route is one slot of one row. Routes are sorted by expert and cut into bands, so an expert's weights
+// are read once for all its rows, and not at all if it has none.
+#include "projection.h"
+
+enum { NO_EXPERT = -1 };
+
+typedef struct {
+    Projection projection;
+    int64_t rows, k, width, strips;
+    const int64_t *experts;  // of each route
+    int64_t *routes;         // sorted
+    Band *bands;             // their `first` is a place in `routes`
+    int64_t band_count;
+    const float *gates;
+    float *out;
+} Experts;
+
+// A counting sort, which keeps the order of an expert's routes. `share` routes have the same row of x.
+static bool group_routes(Context *context, Experts *job, const Tensor *experts, int64_t count,
+                         int64_t share) {
+    const int64_t routes = experts->size;
+    job->rows = experts->shape[0], job->k = experts->shape[1], job->experts = as_integers(context, experts);
+    job->routes = temporary(context, 8 * (2 * routes + count));
+    job->bands = temporary(context, (min(count, routes) + routes / BAND) * (int64_t)sizeof(Band));
+    if (context->fault.kind) return false;
+
+    int64_t *sources = job->routes + routes, *places = memset(sources + routes, 0, 8 * (size_t)count);
+    for (int64_t route = 0; route < routes; route++) {
+        if (job->experts[route] == NO_EXPERT) continue;
+        if (!in_range(context, job->experts[route], count)) return false;
+        places[job->experts[route]]++;
+    }
+    for (int64_t expert = 0, first = 0; expert < count; expert++) {
+        const int64_t end = first + places[expert];
+        for (int64_t at = places[expert] = first; at < end; at += BAND)
+            job->bands[job->band_count++] = (Band){expert, min(BAND, end - at), at, sources + at};
+        first = end;
+    }
+    for (int64_t route = 0; route < routes; route++) {
+        if (job->experts[route] == NO_EXPERT) continue;
+        const int64_t at = places[job->experts[route]]++;
+        job->routes[at] = route, sources[at] = route / share;
+    }
+    return true;
+}
+
+static void expert_gated_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Experts *job = context;
+    Products products;
+    for (int64_t item = begin; item < end; item++) {
+        const Band *band = &job->bands[item / job->strips];
+        const int64_t first = item % job->strips * job->projection.strip;
+        const int64_t columns = min(job->projection.strip, job->width - first);
+        multiply_gated_strip(&job->projection, band, first, columns, thread, &products);
+        for (int64_t r = 0; r < band->rows; r++)
+            store_products(job->out + job->routes[band->first + r] * job->width + first, products.values[r],
+                           columns);
+    }
+}
+
+static void expert_gated_linear(Context *context, const Tensor *operands, const Options *options) {
+    const Tensor *experts = &operands[1], *stacks = &operands[2];
+    Experts job = {.width = outputs_of(stacks), .out = (float *)operands[4].data};
+    if (!group_routes(context, &job, experts, stacks->shape[0], experts->shape[1])) return;
+    if (!open_projection(context, &job.projection, &operands[0], stacks, 2, job.band_count)) return;
+    for (int64_t route = 0; route < experts->size; route++)
+        if (job.experts[route] == NO_EXPERT) memset(job.out + route * job.width, 0, 4 * (size_t)job.width);
+    job.strips = ceil_div(job.width, job.projection.strip);
+    parallel_for(context->pool, job.band_count * job.strips, strips_in_task(&job.projection, 1),
+                 expert_gated_task, &job);
+}
+
+// An item is a strip of the output, to which every band adds. A row thus sums its experts in the order of
+// their ids, whatever the other rows chose.
+static void expert_mix_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Experts *job = context;
+    Products products;
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t first = item * job->projection.strip;
+        const int64_t columns = min(job->projection.strip, job->width - first);
+        for (int64_t row = 0; row < job->rows; row++) {
+            float nothing = 0;  // NaN for a row that the router could not place
+            for (int64_t route = row * job->k; route < (row + 1) * job->k; route++)
+                if (job->experts[route] == NO_EXPERT) nothing += 0 * job->gates[route];
+            for (int64_t n = 0; n < columns; n++) job->out[row * job->width + first + n] = nothing;
+        }
+        for (const Band *band = job->bands; band < job->bands + job->band_count; band++) {
+            multiply_strip(&job->projection, 0, band, first, columns, thread, &products);
+            for (int64_t r = 0; r < band->rows; r++) {
+                const int64_t route = job->routes[band->first + r];
+                const vf gate = vf_splat(job->gates[route]);
+                float *out = job->out + route / job->k * job->width + first;
+                for (int64_t n = 0; n < columns; n += LANES) {
+                    const vf so_far = vf_load_part(out + n, columns - n, 0);
+                    vf_store_part(out + n, columns - n,
+                                  vf_fma(gate, vf_load(products.values[r] + n), so_far));
+                }
+            }
+        }
+    }
+}
+
+static void expert_linear(Context *context, const Tensor *operands, const Options *options) {
+    const Tensor *stack = &operands[3];
+    Experts job = {.width = outputs_of(stack),
+                   .gates = as_floats(context, &operands[2]),
+                   .out = (float *)operands[4].data};
+    if (!group_routes(context, &job, &operands[1], stack->shape[0], 1)) return;
+    if (!open_projection(context, &job.projection, &operands[0], stack, 1, 1)) return;
+    parallel_for(context->pool, ceil_div(job.width, job.projection.strip),
+                 strips_in_task(&job.projection, operands[1].size), expert_mix_task, &job);
+}
