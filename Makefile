@@ -66,7 +66,7 @@ gpu-wheels: .venv/dev
 	  $(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
 	  annotated-types anyio hypothesis iniconfig ml_dtypes packaging pathspec platformdirs pluggy pydantic \
 	  pydantic_core pygments pytest pytest-asyncio scikit_build_core sortedcontainers typing-inspection \
-	  typing_extensions
+	  typing_extensions xxhash
 
 # Record the versions in .venv as the tested ones.
 constraints:

@@ -15,6 +15,7 @@ from hwrt.hardware import (
     Placement,
 )
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.runtime.cache_entry import CacheEntry
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
@@ -66,6 +67,7 @@ __all__ = [
     "BrickError",
     "BrokenReferenceError",
     "BudgetExceededError",
+    "CacheEntry",
     "ComputeError",
     "Config",
     "ConfigError",

@@ -48,6 +48,7 @@ def _no_settings_from_the_shell(request, monkeypatch):
     # What one test measured must not steer the next, and most have no use for measurements.
     monkeypatch.setenv("HWRT_SCHEDULER__PERSIST", "false")
     monkeypatch.setenv("HWRT_SCHEDULER__MEASURE", "false")
+    monkeypatch.setenv("HWRT_PACKED_CACHE_SIZE", "0")
     # A GPU would win every automatic placement, so only the tests that are about it get one.
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda")

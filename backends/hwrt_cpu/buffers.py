@@ -1,10 +1,12 @@
 """Tensors in host memory, plain or packed into the panels of `native/panels.h`."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 import numpy as np
 
+from hwrt.hardware import Image
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
@@ -16,7 +18,7 @@ class Stored:
     """A tensor that outlasts a run."""
 
     array: Array
-    """The memory, in its spec's storage shape even when packed. Its address never changes."""
+    """The memory, in its spec's storage shape even when packed. Only `adopt` changes its address."""
     packed: bool = False
     is_lazy: bool = False
     """Whether some of its pages may never have been written."""
@@ -29,6 +31,16 @@ class Stored:
         if not self.packed:
             self._repack(self.array, pack=True)
             self.packed = True
+
+    def expose(self) -> Image:
+        """Every other field goes in the note, so that a new one is kept too."""
+        state = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "array"}
+        return Image(_bytes(self.array), json.dumps(state | {"is_lazy": False}))
+
+    def adopt(self, image: Image) -> None:
+        self.array = image.data.view(self.array.dtype).reshape(self.array.shape)
+        for name, value in json.loads(image.note).items():
+            setattr(self, name, value)
 
     def read_into(self, array: Array) -> None:
         _bytes(array)[:] = _bytes(self.array)

@@ -11,6 +11,8 @@ from hwrt.hardware import (
     Driver,
     HardwareCapabilities,
     HardwareConfig,
+    Image,
+    MappingDriver,
     Section,
     host_cores,
     host_memory,
@@ -37,7 +39,7 @@ class CpuOptions(Section):
     """The widest vector path to use."""
 
 
-class CpuDriver(Driver[Any]):
+class CpuDriver(Driver[Any], MappingDriver[Stored]):
     options = CpuOptions
     operations = tuple(brick.__name__ for brick in lowering.LOWERINGS)
 
@@ -54,6 +56,7 @@ class CpuDriver(Driver[Any]):
         if not context:
             raise MemoryError("cannot start its threads")
         path, kernels = isa.choose(context, options.isa)
+        self._layout = f"{path} {library.build()}"
         size = host_memory()
         self._memory = MemoryPool(min(POOL_BYTES, (size or 0) // config.processes // 16))
         self._machine = Machine(context, kernels, self._memory)
@@ -93,6 +96,17 @@ class CpuDriver(Driver[Any]):
 
     # A run takes and gives arrays as they are. This returns its argument sooner than Python code could.
     borrow = take = staticmethod(np.asarray)  # type: ignore[assignment]
+
+    def image_layout(self) -> str:
+        return self._layout
+
+    def expose(self, buffer: Stored) -> Image:
+        return buffer.expose()
+
+    def adopt(self, buffer: Stored, image: Image) -> None:
+        self._memory.disown(buffer.array)
+        buffer.adopt(image)
+        self._machine.packings += 1
 
     def pooled_bytes(self) -> int:
         return self._memory.idle_bytes

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hwrt.values.digests import digest_of_files
 from hwrt.values.errors import DeviceUnavailableError
 
 MAX_RANK = MAX_OPERANDS = 8
@@ -92,6 +93,15 @@ def find() -> Path:
         "its kernels were not compiled, as no C compiler was found when hwrt was installed. "
         "Install gcc or clang, then install hwrt again"
     )
+
+
+@functools.cache
+def build() -> str:
+    """Changes with any change to the kernels or to this package, and so with each new layout of weights.
+
+    It is taken once, since an upgrade may replace the files under a running process.
+    """
+    return digest_of_files([find(), *sorted(Path(__file__).parent.glob("*.py"))])
 
 
 @functools.cache

@@ -33,6 +33,7 @@ class MemoryPool:
         self._limit = limit
         self._idle: list[mmap.mmap] = []
         """Oldest first. Their pages are committed, so clearing one takes no more memory."""
+        self._disowned = weakref.WeakSet[mmap.mmap]()
 
     @property
     def idle_bytes(self) -> int:
@@ -57,6 +58,11 @@ class MemoryPool:
         if mapping := _mapping_of(array):
             weakref.finalize(array.base, self._take_back, mapping).atexit = False
 
+    def disown(self, array: Array) -> None:
+        """Undo `keep`, for memory that nothing like it will follow."""
+        if mapping := _mapping_of(array):
+            self._disowned.add(mapping)
+
     def trim(self) -> None:
         self._idle.clear()
 
@@ -79,7 +85,7 @@ class MemoryPool:
         return None
 
     def _take_back(self, mapping: mmap.mmap) -> None:
-        if len(mapping) <= self._limit:
+        if len(mapping) <= self._limit and mapping not in self._disowned:
             self._idle.append(mapping)
             while self.idle_bytes > self._limit:
                 del self._idle[:1]

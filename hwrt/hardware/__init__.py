@@ -6,6 +6,7 @@ from hwrt.hardware.driver import Driver, Executable, Kernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
 from hwrt.hardware.limits import Limits
+from hwrt.hardware.mapping import Image, MappingDevice, MappingDriver
 from hwrt.hardware.protocols import (
     AsyncHardwareOperation,
     HardwareBackend,
@@ -55,10 +56,13 @@ __all__ = [
     "HardwareOperation",
     "HardwareScheduler",
     "HardwareType",
+    "Image",
     "JobStatus",
     "Kernel",
     "Launch",
     "Limits",
+    "MappingDevice",
+    "MappingDriver",
     "MemoryType",
     "MemoryUsage",
     "OperationHandle",

@@ -11,6 +11,7 @@ from hwrt.hardware.driver import Driver
 from hwrt.hardware.ledger import Ledger
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.local import Direct
+from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.measuring import Gauge
 from hwrt.hardware.records import (
     DeviceStatus,
@@ -234,6 +235,17 @@ class DriverDevice:
 
     def export_dlpack(self, memory: DeviceMemory) -> Any:
         return self._ledger.export_capsule(memory)
+
+    async def image_layout(self) -> str | None:
+        if not issubclass(self._driver_type, MappingDriver):
+            return None
+        return await self._call(lambda: self._ledger.mapping.image_layout())
+
+    async def expose(self, memory: DeviceMemory) -> Image:
+        return await self._call(lambda: self._ledger.expose(memory))
+
+    async def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
+        await self._call(lambda: self._ledger.adopt(images))
 
     def _may_run_inline(self, linked: DeviceMemory) -> bool:
         return self.is_available() and not self._worker.calls and self._ledger.runs_inline(linked)

@@ -11,6 +11,7 @@ from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, Executable
 from hwrt.hardware.local import Direct
+from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.quota import Quota
 from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, RouteMarks
 from hwrt.hardware.sharing import SharingDriver
@@ -150,6 +151,19 @@ class Ledger:
     def sharing(self) -> SharingDriver[Any]:
         if not isinstance(self.driver, SharingDriver):
             raise UnsupportedError(f"{self._config.device_id} shares no memory through DLPack")
+        return self.driver
+
+    def expose(self, memory: DeviceMemory) -> Image:
+        return self.mapping.expose(self._stored(memory).buffer)
+
+    def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
+        for memory, image in images.items():
+            self.mapping.adopt(self._stored(memory).buffer, image)
+
+    @property
+    def mapping(self) -> MappingDriver[Any]:
+        if not isinstance(self.driver, MappingDriver):
+            raise UnsupportedError(f"{self._config.device_id} maps no files")
         return self.driver
 
     def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:

@@ -18,7 +18,7 @@ from hwrt.runtime.config_sources import CONFIG_VARIABLE, Layers
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.stations.health import HealthSettings
 from hwrt.telemetry.recorder import TelemetrySettings
-from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, explain, suggest
+from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, Size, explain, suggest
 
 logger = logging.getLogger("hwrt")
 
@@ -39,6 +39,7 @@ class Config(Section):
     cache_dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))] = Field(
         default_factory=lambda: platformdirs.user_cache_path("hwrt")
     )
+    packed_cache_size: Size = Field("20 GiB", validate_default=True)
     offline: bool = False
     processes: PositiveInt = 1
     drain_timeout: NonNegativeFloat = 0.0

@@ -3,8 +3,9 @@
 import contextlib
 import operator
 import os
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
@@ -16,6 +17,7 @@ from hwrt.hardware.discovery import DeviceReport
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.records import Placement, Survey
+from hwrt.runtime.cache_entry import CacheEntry
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
 from hwrt.runtime.operations import admit_operation
@@ -283,6 +285,29 @@ class Runtime:
                     await self.free(tensor)
 
         return Scope(tensors, free)
+
+    def cached(
+        self,
+        tensors: Mapping[str, Tensor],
+        *,
+        sources: Iterable[str | os.PathLike[str]],
+        title: str,
+        version: str = "",
+    ) -> contextlib.AbstractAsyncContextManager[CacheEntry]:
+        """Fill tensors from the cache on disk, as one mapped copy for all processes, or else keep them there.
+
+        In `async with rt.cached(...) as entry:`, write those in `entry.missing` and capture the programs
+        that use them. When the block ends they are kept, as their device has packed them by then.
+        Their values must follow from their labels and specs, the contents of the files `sources`, and the
+        `version` of your code. The `title` stands in warnings, and tells which entries a new one succeeds.
+        """
+        from hwrt.runtime.packed import cached
+
+        session = self._session
+        if not isinstance(tensors, Mapping) or isinstance(sources, str | os.PathLike):
+            raise InvalidInputError("`cached` takes a dict of tensors by label, and a list of files")
+        checked = {label: session.tensors.check(tensor) for label, tensor in tensors.items()}
+        return cached(session, checked, title, [Path(source) for source in sources], version)
 
     def live_tensors(self) -> list[LiveTensor]:
         """Every tensor that holds memory, oldest first, with where it was made."""

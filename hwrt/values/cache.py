@@ -13,7 +13,7 @@ def warn_unwritable(cache_dir: Path, cause: str) -> None:
     if cache_dir not in _warned:
         _warned.add(cache_dir)
         logger.warning(
-            "the cache %s cannot be written (%s), so each process measures and compiles afresh",
+            "the cache %s cannot be written (%s), so each process measures, compiles and packs afresh",
             cache_dir,
             cause,
         )
