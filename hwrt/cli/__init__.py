@@ -6,7 +6,7 @@ import sys
 import typer
 
 from hwrt import HwrtError
-from hwrt.cli import config, devices, explain, models, observing, routes, verify
+from hwrt.cli import config, devices, explain, models, observing, prepare, routes, verify
 from hwrt.cli.output import TerminalFormatter, note
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     models.run,
     models.score,
     models.bench,
+    prepare.prepare,
     verify.verify,
     observing.parity,
     observing.profile,

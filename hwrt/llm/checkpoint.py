@@ -29,6 +29,9 @@ class Folder(Checkpoint):
         self.path = path
         self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json")
 
+    def files(self) -> list[Path]:
+        return [self.path / name for name in ("config.json", *shard_names(self.path))]
+
     def list_tensors(self) -> dict[str, StoredTensor]:
         names = shard_names(self.path)
         if names == [SINGLE_FILE] and not (self.path / SINGLE_FILE).exists():

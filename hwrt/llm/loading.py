@@ -18,7 +18,7 @@ from hwrt.llm.decoder import Decoder, Layout
 from hwrt.llm.formats import open_checkpoint
 from hwrt.llm.model import Model
 from hwrt.llm.stored import Checkpoint
-from hwrt.llm.weights import FORMATS, Weight, match, upload
+from hwrt.llm.weights import FORMATS, Weight, allocate, match, upload
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,24 @@ async def load(
     plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
     name = os.fspath(model)
     tokenizer, eos = await rt.to_thread(plan.checkpoint.read_vocabulary)
-    with _progress_bar(f"Loading {name}", sum(weight.spec.size for weight in plan.homes), show) as advance:
-        tensors = await upload(rt, plan.weights, plan.homes, advance)
+    held = await allocate(rt, plan.weights, plan.homes)
+    tensors = {key: held[weight] for key, weight in plan.weights.items()}
+    async with rt.cached(
+        tensors,
+        sources=await rt.to_thread(plan.checkpoint.files),
+        title=f"{name} ({tensors[EMBEDDING].dtype})",
+    ) as entry:
+        missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
+        total = sum(weight.spec.size for weight in missing)
+        with _progress_bar(f"Loading {name}", total, show and bool(missing)) as advance:
+            for weight, tensor in missing.items():
+                await upload(rt, weight, tensor, advance)
         for key, array in plan.layout.architecture.computed_weights().items():
             tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
         decoder = await Decoder.build(rt, plan.layout, tensors, plan.cache_homes, plan.may_move)
-    return Model(name, decoder, tokenizer, eos, plan.placement)
+    loaded = Model(name, decoder, tokenizer, eos, plan.placement)
+    loaded.packed_file = entry.path
+    return loaded
 
 
 async def place(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -55,6 +56,8 @@ class Model:
         self.device_id = self.devices[0]
         self.weights = decoder.tensors[0].dtype.name
         """The format in which its embedding is held."""
+        self.packed_file: Path | None = None
+        """The entry of the cache that its weights are mapped from, as one copy for all processes."""
         self.program = decoder.program
         """Its forward pass, to attach a tracer or a profile to."""
         self.context = min(decoder.layout.context, decoder.layout.cache_tokens)

@@ -49,6 +49,10 @@ class Checkpoint(ABC):
     """What gave the architecture, in the words of an error."""
 
     @abstractmethod
+    def files(self) -> list[Path]:
+        """All that the weights' values follow from. Their contents are the key of the packed weights."""
+
+    @abstractmethod
     def list_tensors(self) -> dict[str, StoredTensor]:
         """By the names that the architectures give them."""
 

@@ -63,20 +63,21 @@ def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
     return weights
 
 
-async def upload(
-    rt: Runtime, weights: Mapping[str, Weight], homes: Mapping[Weight, str], advance: Callable[[int], None]
-) -> dict[str, Tensor]:
-    """Copy the weights in chunks, so the host never holds a whole one. `advance` counts values."""
-    # Allocated together, neighbouring tensors can share the host's huge pages.
-    tensors = {
+async def allocate(
+    rt: Runtime, weights: Mapping[str, Weight], homes: Mapping[Weight, str]
+) -> dict[Weight, Tensor]:
+    """Allocated together, neighbouring tensors can share the host's huge pages."""
+    return {
         weight: await rt.zeros(weight.spec.shape, weight.spec.dtype, device=homes[weight])
         for weight in dict.fromkeys(weights.values())
     }
-    for weight, tensor in tensors.items():
-        for rows in weight.stored.chunks():
-            await rt.write(tensor, await rt.to_thread(weight.read, rows), at=rows.start)
-            advance(weight.spec.with_rows(len(rows)).size)
-    return {name: tensors[weight] for name, weight in weights.items()}
+
+
+async def upload(rt: Runtime, weight: Weight, tensor: Tensor, advance: Callable[[int], None]) -> None:
+    """Copy a weight in chunks, so the host never holds all of it. `advance` counts values."""
+    for rows in weight.stored.chunks():
+        await rt.write(tensor, await rt.to_thread(weight.read, rows), at=rows.start)
+        advance(weight.spec.with_rows(len(rows)).size)
 
 
 def _is_float32(name: str, shape: tuple[int, ...]) -> bool:

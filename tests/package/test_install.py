@@ -95,3 +95,5 @@ def test_with_no_compiler_and_no_cuda_extra_it_installs_and_says_what_is_missing
     assert "no C compiler" in environment.devices()["cpu"]
     assert 'pip install ".[cuda]"' in environment.devices(**on_the_stand_in(environment.folder))["cuda"]
     environment.assert_answers("simd:0")
+    with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
+        environment.run("hwrt", "prepare", "tiny", HWRT_PACKED_CACHE_SIZE="1 GiB", HWRT_CACHE_DIR="cache")
