@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from hwrt import bricks, convert
+from hwrt.testing.draw import BLOCK_FORMATS
+from hwrt.values.arrays import widen
 from support import noise
 
 EVERY_SIZE = np.arange(0, 1 << 32, 40_009).astype(np.uint32).view(np.float32)
@@ -42,12 +44,38 @@ def test_quantize_rounds_as_gguf_does(path):
     assert path.run(bricks.Quantize(), x).tobytes() == convert(x, "q8_0").tobytes()
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_q4_block_sum_does_not_overflow(path, sign):
-    weight = convert(np.zeros((16, 32), np.float32), "q4_0")
-    weight["scale"], weight["values"] = 1, 0xFF
-    found = path.run(bricks.Linear(), np.full((1, 32), sign * 127, np.float32), weight)
-    np.testing.assert_array_equal(found, np.full((1, 16), sign * 32 * 7 * 127))
+@pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
+@pytest.mark.parametrize("dtype", BLOCK_FORMATS)
+def test_the_largest_sum_of_a_block_does_not_overflow(path, dtype, byte):
+    weight = convert(np.zeros((16, 256), np.float32), dtype)
+    for field in weight.dtype.names:
+        weight[field] = np.uint8(byte if field in ("values", "high") else 1).astype(weight[field].dtype)
+    signs = np.array([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [-1, -1, 1, 1]], np.float32)
+    x = np.tile(127 * signs, (4, 64))
+    for rows in (x, x[:2], x[2:4]):
+        np.testing.assert_array_equal(
+            path.run(bricks.Linear(), rows, weight), rows @ widen(weight, np.float64).T
+        )
+
+
+@pytest.mark.parametrize("dtype", BLOCK_FORMATS)
+def test_every_bit_of_a_record_counts_in_a_product_and_a_lookup(path, dtype):
+    """Whole activations that reach 127 in each block lose nothing by rounding, so the tolerance is float32's."""
+    random, weight = np.random.default_rng(0), convert(np.zeros((83, 768), np.float32), dtype)
+    weight.view(np.uint8)[...] = random.integers(0, 256, weight.view(np.uint8).shape)
+    for field in {"scale", "offset"}.intersection(weight.dtype.names):
+        weight[field] = random.standard_normal(weight.shape)
+    x = random.integers(-127, 128, (19, 768)).astype(np.float32)
+    x[:, ::32] = 127
+    values, tensor = widen(weight, np.float32), path.put(weight)
+    expected = x.astype(np.float64) @ values.T
+
+    found = path.run(lambda x: bricks.Linear()(x, tensor), x)
+    np.testing.assert_allclose(found, expected, atol=1e-5 * expected.std())
+    for count in (1, 7):
+        np.testing.assert_array_equal(path.run(bricks.Linear(), x[:count], tensor), found[:count])
+    np.testing.assert_array_equal(path.run(bricks.Embedding(), np.arange(83), tensor), values)
+    assert path.get(tensor).tobytes() == weight.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])

@@ -7,45 +7,68 @@
 // every instruction set.
 //
 //   floats   [column][16 rows]
-//   blocks   [block of 32 columns] Q8Panel or Q4Panel
+//   records  [record][piece][16 rows], where a piece is a float16 factor or a quad of any other bytes
+//
+// So the piece at byte `at` of a plain row is at `at * LANES`. Two things are recoded on the way: Q8_0's
+// values get Q8_BIAS, since x86 multiplies unsigned by signed bytes, and Q5_0's fifth bit of value k of quad
+// q moves to bit q of byte k.
 #pragma once
 
 #include <stdbool.h>
 
 #include "program.h"
 
-enum { LANES = 16, BLOCK = 32, QUAD = 4, Q8_BIAS = 128, Q4_BIAS = 8 };
+// A block is 32 values, which in every format have one scale or two. A record is one block, or eight.
+enum { LANES = 16, BLOCK = 32, QUAD = 4, QUADS = BLOCK / QUAD, LONG_RECORD = 8 * BLOCK, Q8_BIAS = 128 };
 
-// GGUF's Q8_0.
+// GGUF's records. `hwrt.values.blocks` says what their fields mean.
 typedef struct {
     uint16_t scale;
     int8_t values[BLOCK];
-} Q8Block;
+} Q8Record;
 
-// GGUF's Q4_0. The low halves of the bytes are the first 16 values, and the high halves the last 16.
 typedef struct {
     uint16_t scale;
-    uint8_t values[BLOCK / 2];  // plus Q4_BIAS
-} Q4Block;
+    uint8_t values[BLOCK / 2];
+} Q4Record;
 
 typedef struct {
-    uint16_t scales[LANES];
-    uint8_t values[BLOCK / QUAD][LANES][QUAD];  // plus Q8_BIAS: x86 multiplies unsigned by signed bytes
-} Q8Panel;
+    uint16_t scale;
+    uint8_t high[BLOCK / 8], values[BLOCK / 2];
+} Q5Record;
 
 typedef struct {
-    uint16_t scales[LANES];
-    uint8_t values[BLOCK / 2 / QUAD][LANES][QUAD];  // the bytes of a Q4Block, as they are
-} Q4Panel;
+    uint16_t scale, offset;
+    uint8_t groups[12], values[LONG_RECORD / 2];
+} Q4KRecord;
 
-static inline bool in_blocks(DType dtype) { return dtype == Q8_0 || dtype == Q4_0; }
-static inline bool is_float(DType dtype) { return dtype <= Q4_0; }
+typedef struct {
+    uint16_t scale, offset;
+    uint8_t groups[12], high[LONG_RECORD / 8], values[LONG_RECORD / 2];
+} Q5KRecord;
+
+typedef struct {
+    uint8_t values[LONG_RECORD / 2], high[LONG_RECORD / 4];
+    int8_t groups[16];
+    uint16_t scale;
+} Q6KRecord;
+
+static inline bool is_float(DType dtype) { return dtype <= Q6_K; }
+static inline bool in_blocks(DType dtype) { return dtype >= Q8_0 && dtype <= Q6_K; }
+static inline bool has_offsets(DType dtype) { return dtype == Q4_K || dtype == Q5_K; }
+
+// How many values a record of a block format holds.
+static inline int record_size(DType dtype) { return dtype >= Q4_K ? LONG_RECORD : BLOCK; }
 
 // The bytes that `count` values take.
 static inline int64_t bytes_of(DType dtype, int64_t count) {
     switch (dtype) {
-    case Q8_0: return count / BLOCK * (int64_t)sizeof(Q8Block);
-    case Q4_0: return count / BLOCK * (int64_t)sizeof(Q4Block);
+    case Q8_0: return count / BLOCK * (int64_t)sizeof(Q8Record);
+    case Q4_0: return count / BLOCK * (int64_t)sizeof(Q4Record);
+    case Q5_0: return count / BLOCK * (int64_t)sizeof(Q5Record);
+    case Q4_K: return count / LONG_RECORD * (int64_t)sizeof(Q4KRecord);
+    case Q5_K: return count / LONG_RECORD * (int64_t)sizeof(Q5KRecord);
+    case Q6_K: return count / LONG_RECORD * (int64_t)sizeof(Q6KRecord);
     case I64: return 8 * count;
     case F32:
     case I32:
@@ -57,6 +80,6 @@ static inline int64_t bytes_of(DType dtype, int64_t count) {
 }
 
 // Copies `count` columns of one row, from `column` on, between `plain` and lane `lane` of a panel.
-// For a block format both are multiples of BLOCK.
+// For a block format both are whole records.
 void pack_row(DType dtype, char *panel, int lane, int64_t column, int64_t count, const char *plain);
 void unpack_row(DType dtype, const char *panel, int lane, int64_t column, int64_t count, char *plain);

@@ -28,7 +28,7 @@ static void quantize_task(void *context, int64_t begin, int64_t end, int thread)
         Chunk buffer;
         const int64_t count = min(LANES, end - first);
         const float *x = values_at(F32, &operands[0], first * BLOCK, count * BLOCK, &buffer);
-        Q8Block *out = (Q8Block *)operands[1].data + first;
+        Q8Record *out = (Q8Record *)operands[1].data + first;
         float scales[LANES] = {0};
         uint16_t halves[LANES];
         for (int64_t i = 0; i < count; i++) scales[i] = encode_block(x + i * BLOCK, out[i].values);

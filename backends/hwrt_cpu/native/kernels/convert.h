@@ -3,6 +3,7 @@
 
 #include "../kernel.h"
 #include "functions.h"
+#include "records.h"
 
 // How many values are converted at a time, in a buffer on the stack.
 enum { CHUNK = 1024 };
@@ -36,20 +37,6 @@ static void widen_halves(DType dtype, const uint16_t *from, int64_t count, float
         vf_store_part(to + i, count - i, vf_load_as(dtype, memcpy(tail, from + i, 2 * (size_t)(count - i))));
 }
 
-static void decode_block(DType dtype, const char *block, float *restrict to) {
-    const Q8Block *q8 = (const Q8Block *)block;
-    const Q4Block *q4 = (const Q4Block *)block;
-    float scale;
-    widen_halves(F16, (const uint16_t *)block, 1, &scale);
-    if (dtype == Q8_0) {
-        for (int k = 0; k < BLOCK; k++) to[k] = scale * q8->values[k];
-    } else {
-        for (int k = 0; k < BLOCK / 2; k++) to[k] = scale * (float)((q4->values[k] & 15) - Q4_BIAS);
-        for (int k = 0; k < BLOCK / 2; k++)
-            to[BLOCK / 2 + k] = scale * (float)((q4->values[k] >> 4) - Q4_BIAS);
-    }
-}
-
 // Values [start, start + count) of plain data.
 static void decode(DType dtype, const char *data, int64_t start, int64_t count, float *restrict to) {
     const char *from = data + bytes_of(dtype, start);
@@ -58,10 +45,11 @@ static void decode(DType dtype, const char *data, int64_t start, int64_t count, 
     } else if (dtype == F16 || dtype == BF16) {
         widen_halves(dtype, (const uint16_t *)from, count, to);
     } else if (in_blocks(dtype)) {
-        for (int64_t i = -(start % BLOCK); i < count; i += BLOCK, from += bytes_of(dtype, BLOCK)) {
+        for (int64_t i = -(start % BLOCK); i < count; i += BLOCK) {
             float cut[BLOCK];
             const int64_t first = max(i, 0), taken = min(i + BLOCK, count) - first;
-            decode_block(dtype, from, taken == BLOCK ? to + i : cut);
+            const int block = (int)((start + i) % record_size(dtype) / BLOCK);
+            decode_block(dtype, data + bytes_of(dtype, start + i), block, taken == BLOCK ? to + i : cut);
             if (taken < BLOCK) memcpy(to + first, cut + (first - i), 4 * (size_t)taken);
         }
     } else {
@@ -71,7 +59,7 @@ static void decode(DType dtype, const char *data, int64_t start, int64_t count, 
 
 // Values [start, start + count) of a tensor, in row-major order whether or not it is packed.
 static void read_floats(const Tensor *tensor, int64_t start, int64_t count, float *to) {
-    enum { PIECE = 8 * BLOCK };
+    enum { PIECE = LONG_RECORD };
     if (!tensor->packed) {
         decode(tensor->dtype, tensor->data, start, count, to);
         return;

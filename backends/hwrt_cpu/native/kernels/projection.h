@@ -45,8 +45,7 @@ static void round_activations_task(void *context, int64_t begin, int64_t end, in
     const Projection *job = context;
     for (int i = 0; i < job->count; i++)
         if (job->rounded[i] && (i == 0 || job->rounded[i] != job->rounded[i - 1]))
-            quantize_blocks(job->weights[i].dtype, job->x + begin * BLOCK, end - begin,
-                            job->rounded[i] + begin);
+            round_blocks(job->weights[i].dtype, job->x + begin * BLOCK, end - begin, job->rounded[i] + begin);
 }
 
 // Gets `x` ready for `count` weights, whose strips are shared out `bands` times over. False after a fault.

@@ -137,22 +137,26 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return add_pairs(add_pairs(sum, w.even, a), w.odd, a + 2);
 }
 
-// A block's sum fits two 16-bit halves, as each takes 16 products of at most 15 × 127.
-INLINE vi add_nibbles(vi sum, vi bytes, const int8_t *quad) {
-    const vi mask = vi_splat(0x0F0F0F0F), nibbles = BOTH(_mm256_and_si256, bytes, mask);
-    const vi a = vi_splat(four_bytes(quad)), products = BOTH(_mm256_maddubs_epi16, nibbles, a);
-    sum = (vi)BOTH(_mm256_add_epi16, sum, products);
-    __asm__ volatile("" : "+x"(sum.low), "+x"(sum.high));
-    return sum;
+INLINE vi vi_load(const void *from) { return (vi){load_256(from), load_256((const char *)from + 32)}; }
+INLINE vi vi_and(vi a, vi b) { return (vi)BOTH(_mm256_and_si256, a, b); }
+INLINE vi vi_or(vi a, vi b) { return (vi)BOTH(_mm256_or_si256, a, b); }
+INLINE vi vi_shift_left(vi x, int bits) {
+    return (vi){_mm256_slli_epi32(x.low, bits), _mm256_slli_epi32(x.high, bits)};
+}
+INLINE vi vi_shift_right(vi x, int bits) {
+    return (vi){_mm256_srai_epi32(x.low, bits), _mm256_srai_epi32(x.high, bits)};
 }
 
-INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
-    const vi w = {load_256(bytes), load_256(bytes + 32)};
-    const vi shifted = {_mm256_srli_epi16(w.low, 4), _mm256_srli_epi16(w.high, 4)};
-    return add_nibbles(add_nibbles(sum, w, a), shifted, a + BLOCK / 2);
+INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *quad) {
+    const vi a = vi_splat(four_bytes(quad)), products = BOTH(_mm256_maddubs_epi16, w, a);
+    narrow = (vi)BOTH(_mm256_add_epi16, narrow, products);
+    __asm__ volatile("" : "+x"(narrow.low), "+x"(narrow.high));
+    return narrow;
 }
 
-INLINE vi vi_widen(vi narrow, int32_t plus) {
-    const vi ones = vi_splat(0x00010001), wide = BOTH(_mm256_madd_epi16, narrow, ones), more = vi_splat(plus);
-    return (vi)BOTH(_mm256_add_epi32, wide, more);
+INLINE int32_t narrow_sum(int32_t front, int32_t back) { return two_words(front, back); }
+
+INLINE vi vi_widen(vi narrow) {
+    const vi ones = vi_splat(0x00010001);
+    return (vi)BOTH(_mm256_madd_epi16, narrow, ones);
 }

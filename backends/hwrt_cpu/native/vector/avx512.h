@@ -49,6 +49,11 @@ INLINE vf vf_power_of_two(vf rounded) {
 }
 
 INLINE vi vi_splat(int32_t x) { return _mm512_set1_epi32(x); }
+INLINE vi vi_load(const void *from) { return _mm512_loadu_si512(from); }
+INLINE vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
+INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_shift_left(vi x, int bits) { return _mm512_slli_epi32(x, (unsigned)bits); }
+INLINE vi vi_shift_right(vi x, int bits) { return _mm512_srai_epi32(x, (unsigned)bits); }
 INLINE vf vi_to_floats(vi x) { return _mm512_cvtepi32_ps(x); }
 
 INLINE vi splat_four_bytes(const void *from) { return vi_splat(four_bytes(from)); }
@@ -70,8 +75,9 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return sum;
 }
 
-INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) { return vi_dot(sum, nibbles, quad); }
-INLINE vi vi_widen(vi narrow, int32_t plus) { return _mm512_add_epi32(narrow, vi_splat(plus)); }
+INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *quad) { return vi_dot(narrow, w, quad); }
+INLINE int32_t narrow_sum(int32_t front, int32_t back) { return front + back; }
+INLINE vi vi_widen(vi narrow) { return narrow; }
 
 #else
 
@@ -97,20 +103,13 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
     return sum;
 }
 
-INLINE vi add_nibbles(vi sum, vi nibbles, const int8_t *quad) {
-    sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, splat_four_bytes(quad)));
-    __asm__ volatile("" : "+v"(sum));
-    return sum;
+INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *quad) {
+    narrow = _mm512_add_epi16(narrow, _mm512_maddubs_epi16(w, splat_four_bytes(quad)));
+    __asm__ volatile("" : "+v"(narrow));
+    return narrow;
 }
 
-INLINE vi vi_widen(vi narrow, int32_t plus) {
-    return _mm512_add_epi32(_mm512_madd_epi16(narrow, _mm512_set1_epi16(1)), vi_splat(plus));
-}
+INLINE int32_t narrow_sum(int32_t front, int32_t back) { return two_words(front, back); }
+INLINE vi vi_widen(vi narrow) { return _mm512_madd_epi16(narrow, _mm512_set1_epi16(1)); }
 
 #endif
-
-INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
-    const vi w = _mm512_loadu_si512(bytes), mask = vi_splat(0x0F0F0F0F);
-    sum = add_nibbles(sum, _mm512_and_si512(w, mask), a);
-    return add_nibbles(sum, _mm512_and_si512(_mm512_srli_epi16(w, 4), mask), a + BLOCK / 2);
-}

@@ -103,17 +103,24 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
         vi, sum.lane[i] + b[4 * i] * a[0] + b[4 * i + 1] * a[1] + b[4 * i + 2] * a[2] + b[4 * i + 3] * a[3]);
 }
 
-// Adds to each lane the dot product of the low halves of its four bytes with the quad at `a`, and that of
-// their high halves with the quad 16 further on. The sum may be kept narrow: it starts at zero, takes one
-// block, and then goes through `vi_widen`.
-INLINE vi vi_dot_nibbles(vi sum, const uint8_t *bytes, const int8_t *a) {
-    for (int i = 0; i < LANES; i++)
-        for (int k = 0; k < QUAD; k++)
-            sum.lane[i] += (bytes[QUAD * i + k] & 15) * a[k] + (bytes[QUAD * i + k] >> 4) * a[BLOCK / 2 + k];
-    return sum;
+INLINE vi vi_load(const void *from) {
+    vi x;
+    memcpy(x.lane, from, sizeof x.lane);
+    return x;
 }
+INLINE vi vi_and(vi a, vi b) { EACH_LANE(vi, a.lane[i] & b.lane[i]); }
+INLINE vi vi_or(vi a, vi b) { EACH_LANE(vi, a.lane[i] | b.lane[i]); }
+INLINE vi vi_shift_left(vi x, int bits) { EACH_LANE(vi, (int32_t)((uint32_t)x.lane[i] << bits)); }
+INLINE vi vi_shift_right(vi x, int bits) { EACH_LANE(vi, x.lane[i] >> bits); }
 
-INLINE vi vi_widen(vi narrow, int32_t plus) { EACH_LANE(vi, narrow.lane[i] + plus); }
+// `vi_dot` for weights below 64, with activations as bytes in order. The sum may be kept narrow: as one
+// 16-bit sum for the front two products of each quad and one for the back two. These wrap around, so only
+// their final values must fit. A narrow sum starts as `narrow_sum` gives it, and is read through `vi_widen`.
+INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *a) {
+    return vi_dot(narrow, (vq){(const uint8_t *)w.lane}, a);
+}
+INLINE int32_t narrow_sum(int32_t front, int32_t back) { return front + back; }
+INLINE vi vi_widen(vi narrow) { return narrow; }
 
 // Strides are in floats.
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {

@@ -12,6 +12,10 @@ INLINE int32_t four_bytes(const void *from) {
     return bytes;
 }
 
+INLINE int32_t two_words(int32_t low, int32_t high) {
+    return (int32_t)((uint16_t)low | (uint32_t)high << 16);
+}
+
 INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 // Volatile, like the sums around it, so that it stays among them. The compiler would gather a tile's

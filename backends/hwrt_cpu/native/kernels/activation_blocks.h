@@ -1,0 +1,53 @@
+// Activations rounded to int8 in blocks of 32, to meet weights in a block format.
+#pragma once
+
+#include "panel_blocks.h"
+
+typedef struct {
+    union {
+        Activation values[BLOCK];  // against Q8_0
+        int8_t bytes[BLOCK];       // against the others
+    };
+    float scale;
+    float total;        // of the rounded values, which the weights' offset multiplies
+    int32_t starts[2];  // of each group's dot product: they take the weights' bias out of it
+} ActivationBlock;
+
+// The narrow sum of `-bias` times each of these whole numbers.
+INLINE int32_t narrow_start(vf integers, int bias) {
+    static const float fronts[LANES] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
+    const int32_t all = (int32_t)vf_sum(integers), front = (int32_t)vf_sum(vf_mul(integers, vf_load(fronts)));
+    return narrow_sum(-bias * front, -bias * (all - front));
+}
+
+// `dtype` is that of the weights.
+INLINE void round_block(DType dtype, const float *x, ActivationBlock *to) {
+    const vf rounder = vf_splat(ROUNDER);
+    vf halves[2] = {vf_load(x), vf_load(x + LANES)};
+    const float largest =
+        vf_largest(vf_max(vf_max(halves[0], halves[1]), vf_sub(vf_splat(0), vf_min(halves[0], halves[1]))));
+    const vf inverse = vf_splat(largest > 1e-36f ? 127 / largest : 0);
+    UNROLL for (int half = 0; half < 2; half++)
+        halves[half] = vf_sub(vf_add(vf_mul(halves[half], inverse), rounder), rounder);
+    const vf both = vf_add(halves[0], halves[1]);
+    const float sum = vf_sum(both);
+    if (!(fabsf(sum) <= 127 * BLOCK) || isnan(largest)) {
+        *to = (ActivationBlock){.scale = NAN};  // A NaN or an infinity must show in the output.
+        return;
+    }
+    to->scale = largest / 127, to->total = sum * to->scale;
+    if (dtype == Q8_0) {
+        UNROLL for (int half = 0; half < 2; half++) vf_store_activations(to->values + half * LANES, halves[half]);
+        to->starts[0] = -Q8_BIAS * (int32_t)sum;
+        return;
+    }
+    UNROLL for (int half = 0; half < 2; half++) vf_store_bytes(to->bytes + half * LANES, halves[half]);
+    if (groups_of(dtype) == 2)
+        UNROLL for (int half = 0; half < 2; half++) to->starts[half] = narrow_start(halves[half], bias_of(dtype));
+    else if (bias_of(dtype))
+        to->starts[0] = narrow_start(both, bias_of(dtype));
+}
+
+static void round_blocks(DType dtype, const float *x, int64_t count, ActivationBlock *to) {
+    for (int64_t block = 0; block < count; block++) round_block(dtype, x + block * BLOCK, to + block);
+}
