@@ -20,7 +20,7 @@ Device = Annotated[
 Weights = Annotated[str | None, Option(help="float32, float16, bfloat16, q8_0 or q4_0. Default: as stored.")]
 Context = Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's own.")]
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A hub name, a folder, or a model named in the config.")
+    str, Argument(metavar="MODEL", help="A hub name, a folder, a GGUF file, or a model named in the config.")
 ]
 
 

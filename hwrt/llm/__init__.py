@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from hwrt import MissingExtraError
 
-for _module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
+for _module in ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"):
     if find_spec(_module) is None:
         raise MissingExtraError("llm", _module)
 

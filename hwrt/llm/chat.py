@@ -13,7 +13,6 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hwrt import InvalidInputError, ModelError
-from hwrt.llm.files import read_text
 
 Message = Mapping[str, Any]
 
@@ -21,19 +20,9 @@ Message = Mapping[str, Any]
 class ChatTemplate:
     """Renders as transformers does, since that is what templates are written against."""
 
-    def __init__(
-        self, folder: Path, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
-    ) -> None:
-        self._special_tokens = special_tokens
-        self._path = folder / "chat_template.jinja"
-        if self._path.exists():
-            source: Any = read_text(self._path)
-        else:
-            self._path, source = folder / "tokenizer_config.json", tokenizer_config.get("chat_template")
-        if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(named, {}).get("template")
-        self._source = source
+    def __init__(self, source: object, path: Path, special_tokens: Mapping[str, str]) -> None:
+        """`source` is what the file at `path` has for a template. It is judged when it is first used."""
+        self._source, self._path, self._special_tokens = source, path, special_tokens
 
     def render(self, messages: Sequence[Message]) -> str:
         """The text of the conversation, up to where the assistant's answer starts."""
@@ -55,7 +44,7 @@ class ChatTemplate:
     def _template(self) -> jinja2.Template:
         if not isinstance(self._source, str) or not self._source:
             raise ModelError(
-                f"{self._path.parent} has no chat template. Give the prompt as text (--raw in the CLI)."
+                f"{self._path} has no chat template. Give the prompt as text (--raw in the CLI)."
             )
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]

@@ -15,6 +15,7 @@ from hwrt.llm.files import read_json, require_content
 from hwrt.llm.stacks import with_stacks
 from hwrt.llm.stored import Checkpoint, StoredTensor
 from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.tokenizer_files import read_tokenizer
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -48,7 +49,8 @@ class Folder(Checkpoint):
         return with_stacks({n: t for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")})
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
-        tokenizer = Tokenizer(self.path) if (self.path / "tokenizer.json").exists() else None
+        has_tokenizer = (self.path / "tokenizer.json").exists()
+        tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer else (None, None)
         eos: set[int] = set()
         for path in (self.path / "config.json", self.path / "generation_config.json"):
             value = read_json(path, optional=True).get("eos_token_id")
@@ -56,8 +58,8 @@ class Folder(Checkpoint):
             if not all(isinstance(id, int) for id in ids):
                 raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
             eos.update(ids)
-        if not eos and tokenizer is not None and tokenizer.eos is not None:
-            eos.add(tokenizer.eos)
+        if not eos and its_eos is not None:
+            eos.add(its_eos)
         return tokenizer, frozenset(eos)
 
 

@@ -23,14 +23,10 @@ _SMALL_FILES = [
 def locate(source: str, revision: str | None, config: Config, progress: bool) -> Path:
     """A copy that is on disk is used without asking the hub, so a model never changes unasked."""
     path = Path(os.path.expanduser(source))
-    if source and os.path.isdir(path):
+    if source and (os.path.isdir(path) or os.path.isfile(path)):
         if revision is not None:
-            raise ModelError(f"{source} is a folder, so it has no revision {revision!r}")
+            raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
         return path
-    if os.path.isfile(path):
-        raise ModelError(
-            f"{source} is a file. Give the folder that holds config.json and the safetensors files."
-        )
     if not _HUB_NAME.fullmatch(source):
         raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
 

@@ -19,6 +19,8 @@ class RopeSettings(BaseModel):
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
     original_max_position_embeddings: PositiveFloat = 1
+    divisors: tuple[PositiveFloat, ...] = (1,)
+    """Of the frequencies, one for all or one for each. GGUF files give their scaling so."""
 
     @staticmethod
     def gather(config: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +41,8 @@ class RopeSettings(BaseModel):
                 name: value for name, value in (table | {"rope_type": kind}).items() if value is not None
             }
         settings.pop("type", None)
+        if "divisors" in settings:
+            raise ValueError("rope_parameters has divisors, which transformers does not know")
         if (share := settings.pop("partial_rotary_factor")) not in (None, 1):
             raise ValueError(f"partial_rotary_factor is {share!r}, which hwrt does not implement")
         if settings.get("rope_type") == "llama3":
@@ -62,4 +66,4 @@ class RopeSettings(BaseModel):
             turns = frequencies * self.original_max_position_embeddings / (2 * np.pi)
             kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
             frequencies = frequencies * (kept + (1 - kept) / self.factor)
-        return frequencies.astype(np.float32)
+        return np.divide(frequencies, self.divisors).astype(np.float32)

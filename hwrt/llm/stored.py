@@ -56,6 +56,10 @@ class Checkpoint(ABC):
     def list_tensors(self) -> dict[str, StoredTensor]:
         """By the names that the architectures give them."""
 
+    def spelling(self, name: str) -> str:
+        """What these files would call a tensor that the architecture names."""
+        return name
+
     @abstractmethod
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
         """The tokenizer, if there is one, and every token that ends an answer."""

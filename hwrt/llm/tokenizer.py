@@ -3,16 +3,14 @@
 import re
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from hwrt import InvalidInputError, ModelError
+from hwrt import InvalidInputError
 from hwrt.llm.chat import ChatTemplate, Message, normalize
-from hwrt.llm.files import read_json, read_text
 
 _MAX_NESTING = 32
 # A byte-level vocabulary spells a visible byte as in Latin-1, and the others in their order from U+0100.
@@ -21,35 +19,18 @@ _BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for 
 
 
 class Tokenizer:
-    """A model's tokenizer.json and chat template. Encoding blocks, so call it off the loop."""
+    """A model's tokenizer and chat template. Encoding blocks, so call it off the loop."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing more exact.
-            raise ModelError(
-                f"{path} is not a valid tokenizer, so it may be damaged or cut short: {error}"
-            ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-        config = read_json(folder / "special_tokens_map.json", optional=True)
-        config |= read_json(folder / "tokenizer_config.json", optional=True)
-        if config.get("add_prefix_space") and _adds_no_space(self._tokenizer):
-            raise ModelError(
-                f"{folder}: tokenizer_config.json sets add_prefix_space, but tokenizer.json does not"
-            )
-        spelled = {key: _spelling(value) for key, value in config.items() if key.endswith("_token")}
-        named = {key: text for key, text in spelled.items() if text}
-        self._template = ChatTemplate(folder, config, named)
-        self.eos: int | None = self._tokenizer.token_to_id(named.get("eos_token", ""))
-
-        declared: list[str | None] = [*named.values()]
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            declared += map(_spelling, config[key]) if isinstance(config.get(key), list) else ()
-        self._declare_special(declared)
+    def __init__(
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        template: ChatTemplate,
+        *,
+        unused: Set[int] = frozenset(),
+        merge: Callable[[list[int]], list[int]] | None = None,
+    ) -> None:
+        """`unused` tokens only pad the vocabulary. `merge` finishes what `tokenizer` encodes."""
+        self._tokenizer, self._template, self._unused, self._merge = tokenizer, template, unused, merge
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {id: token for id, token in added.items() if token.special}
         self._size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
@@ -71,7 +52,7 @@ class Tokenizer:
         return self._guard.restore(self._encode(text, add_defaults=False, specials_are_text=True))
 
     def is_text(self, token: int) -> bool:
-        return token < self._size and token not in self._special
+        return token < self._size and token not in self._special and token not in self._unused
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of the tokens, without the special ones."""
@@ -101,18 +82,7 @@ class Tokenizer:
                 self._tokenizer.encode_special_tokens = specials_are_text
             # Unlike `encode`, the batch form releases the GIL.
             ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_defaults)[0].ids
-        return ids
-
-    def _declare_special(self, spellings: Sequence[str | None]) -> None:
-        """Make special what only tokenizer_config.json calls so, as transformers does."""
-        added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
-        for text in spellings:
-            if (
-                text
-                and self._tokenizer.token_to_id(text) is not None
-                and not (text in added and added[text].special)
-            ):
-                self._tokenizer.add_special_tokens([added.get(text, text)])
+        return self._merge(ids) if self._merge else ids
 
 
 class _Guard:
@@ -172,14 +142,3 @@ class _Guard:
 
     def restore(self, ids: Sequence[int]) -> list[int]:
         return [self._originals.get(id, id) for id in ids]
-
-
-def _adds_no_space(tokenizer: tokenizers.Tokenizer) -> bool:
-    """Whether it works on bytes, and starts a text without the space that stands before other words."""
-    pieces = tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str("a a")
-    return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
-
-
-def _spelling(token: Any) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None

@@ -42,7 +42,9 @@ def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
     for name, shape in architecture.weight_shapes():
         tensor = stored.pop(name, None)
         if tensor is None:
-            raise ModelError(f"{path} lacks the tensor {name}, which its {config} calls for")
+            raise ModelError(
+                f"{path} lacks the tensor {checkpoint.spelling(name)}, which its {config} calls for"
+            )
         if tensor.shape != shape:
             raise ModelError(
                 f"{tensor.path}: {tensor.name} has the shape {tensor.shape}, but {config} calls for {shape}"

@@ -1,0 +1,151 @@
+"""The architecture that a GGUF file's settings describe, read as llama.cpp reads them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import hwrt
+from hwrt import ModelError
+from hwrt.llm.architectures import architecture_of
+from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.gguf.header import Header
+from hwrt.llm.gguf.tensors import FileTensor
+
+ROPE_DIVISORS = "rope_freqs.weight"
+"""The tensor in which Llama 3 keeps its rope scaling."""
+
+
+class Family(NamedTuple):
+    model_type: str
+    pairs_neighbours: bool
+    """Whether the rows of its queries and keys were reordered, so that rope pairs neighbours."""
+    keys: Mapping[str, str] = {}
+    """Its own settings, with their names in a config.json."""
+    fixed: Mapping[str, Any] = {}
+
+
+_REQUIRED = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+_OPTIONAL = {
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "rope.freq_base": "rope_theta",
+}
+_EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+_SCALES = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.scale": (0,),
+    "attention.sliding_window": (0,),
+    "attn_logit_softcapping": (0,),
+    "expert_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "final_logit_softcapping": (0,),
+    "pooling_type": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.type": ("none", "linear"),
+}
+"""Settings that would change the result, each with the values that are implemented unless a family has it."""
+
+FAMILIES = {
+    "llama": Family("llama", True),
+    "granitemoe": Family("granitemoe", True, _EXPERTS | _SCALES),
+    "qwen3": Family("qwen3", False),
+    "qwen3moe": Family(
+        "qwen3_moe",
+        False,
+        _EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
+        {"norm_topk_prob": True},
+    ),
+}
+
+
+def family_of(header: Header) -> Family:
+    name = header.need("general.architecture", str)
+    if name not in FAMILIES:
+        raise ModelError(
+            f"{header.path}: general.architecture is {name!r:.60}, "
+            f"and hwrt implements only: {', '.join(FAMILIES)}"
+        )
+    if (kind := header.get("general.type", str)) not in (None, "model"):
+        raise ModelError(f"{header.path}: general.type is {kind!r:.60}, so it is not a whole model")
+    return FAMILIES[name]
+
+
+def read_architecture(header: Header, family: Family, tensors: Mapping[str, FileTensor]) -> Architecture:
+    path, prefix = header.path, header.need("general.architecture", str) + "."
+    own = {k.removeprefix(prefix): _plain(v) for k, v in header.settings.items() if k.startswith(prefix)}
+
+    def require_among(key: str, implemented: tuple[Any, ...]) -> None:
+        if key in own and own[key] not in implemented:
+            raise ModelError(f"{path}: {prefix}{key} is {own[key]!r:.60}, which hwrt does not implement")
+
+    for key, implemented in _ONLY.items():
+        if key not in family.keys:
+            require_among(key, implemented)
+    if missing := [key for key in (*_REQUIRED, *family.keys) if key not in own]:
+        raise ModelError(f"{path} lacks the setting {prefix}{missing[0]}")
+    if "token_embd.weight" not in tensors:
+        raise ModelError(f"{path} lacks the tensor token_embd.weight")
+
+    keys = {**_REQUIRED, **_OPTIONAL, **family.keys}
+    config = {
+        "model_type": family.model_type,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "num_key_value_heads": None,
+        "head_dim": None,
+        **family.fixed,
+    } | {name: own[key] for key, name in keys.items() if key in own}
+    try:
+        architecture = architecture_of(config, path)
+    except ModelError as error:
+        theirs = {name: prefix + key for key, name in keys.items()}
+        cause = str(error).removeprefix(f"{path}: ").removeprefix("rope_parameters.")
+        cause = re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), cause)
+        raise ModelError(f"{path}: {cause:.300}") from None
+    for key in ("attention.value_length", "rope.dimension_count"):
+        require_among(key, (architecture.head_size,))
+
+    divisors = _rope_divisors(header, own, tensors.get(ROPE_DIVISORS), architecture.head_size // 2)
+    rope = architecture.rope_parameters.model_copy(update={"divisors": divisors})
+    return architecture.model_copy(update={"rope_parameters": rope})
+
+
+def _rope_divisors(
+    header: Header, own: Mapping[str, Any], stored: FileTensor | None, pairs: int
+) -> tuple[float, ...]:
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1
+    if own.get("rope.scaling.type") == "none":
+        factor = 1
+    if not isinstance(factor, int | float):
+        raise ModelError(f"{header.path}: the factor of rope scaling is {factor!r:.60}, which is no number")
+    if stored and stored.shape != (pairs,):
+        raise ModelError(f"{stored.path}: {stored.name} has the shape {stored.shape}, not {(pairs,)}")
+    values = hwrt.convert(stored.read(range(pairs)), "float32").tolist() if stored else [1]
+    divisors = tuple(factor * value for value in values)
+    if not all(0 < divisor < np.inf for divisor in divisors):
+        raise ModelError(f"{header.path}: the factors of rope scaling must be above 0, not {divisors!r:.60}")
+    return divisors
+
+
+def _plain(value: Any) -> Any:
+    """A size may be given for each layer. If all are the same, it is that one."""
+    if not isinstance(value, np.ndarray):
+        return value
+    return value[0].item() if value.size and (value == value[0]).all() else value[:1000].tolist()

@@ -1,0 +1,175 @@
+"""The tensors of a GGUF file: their types, and their names and order of rows in the architectures."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from hwrt import Array, DType, ModelError, Spec
+from hwrt.llm.architectures.base import EMBEDDING, EXPERTS, HEAD, ROUTER
+from hwrt.llm.gguf.header import Entry, Header, damaged
+from hwrt.llm.stored import StoredTensor
+
+FALLBACK = "q8_0"
+"""Holds each type that hwrt has no dtype for. None of them has more than 5 bits a value."""
+
+_DTYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
+_DTYPES |= {8: "q8_0", 2: "q4_0", 6: "q5_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
+
+_OUTSIDE_LAYERS = {
+    "token_embd.weight": EMBEDDING,
+    "output_norm.weight": "model.norm.weight",
+    "output.weight": HEAD,
+}
+_IN_LAYERS = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate_inp": ROUTER,
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"{EXPERTS}.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A tensor type of GGUF."""
+
+    number: int
+    name: str
+    block: int
+    block_bytes: int
+
+    @property
+    def is_native(self) -> bool:
+        return self.number in _DTYPES
+
+    @staticmethod
+    def numbered(number: int) -> "Encoding":
+        """Raises ValueError, with the type's name, if it cannot be decoded."""
+        if number in _DTYPES:
+            dtype = DType.of(_DTYPES[number])
+            return Encoding(number, dtype.name, dtype.block, dtype.storage.itemsize)
+        import gguf  # The common files start sooner without it.
+
+        if number not in gguf.GGML_QUANT_SIZES:
+            raise ValueError(f"type {number}")
+        kind = gguf.GGMLQuantizationType(number)
+        encoding = Encoding(number, kind.name, *gguf.GGML_QUANT_SIZES[kind])
+        try:
+            encoding.decode(np.zeros((1, encoding.block_bytes), np.uint8))
+        except NotImplementedError:
+            raise ValueError(kind.name) from None
+        return encoding
+
+    def decode(self, data: Array) -> Array:
+        """Rows of bytes as an array of the same dtype if hwrt has it, and else of float32."""
+        if self.is_native:
+            return data.view(DType.of(self.name).storage)
+        import gguf
+
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(data, gguf.GGMLQuantizationType(self.number))
+
+
+@dataclass(frozen=True)
+class FileTensor(StoredTensor):
+    encoding: Encoding
+    offset: int
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.encoding.name if self.encoding.is_native else FALLBACK)
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes_of(math.prod(self.shape))
+
+    def chunks(self) -> list[range]:
+        return super().chunks() if self.shape[1:] else [range(self.shape[0])]
+
+    def read(self, rows: range) -> Array:
+        """A vector is read whole."""
+        part = self.part(rows)
+        data = np.empty((*part.shape[:-1], self._bytes_of(part.shape[-1])), np.uint8)
+        try:
+            # It is not mapped, because pages that stay mapped count as the process's memory.
+            with self.path.open("rb") as file:
+                file.seek(part.offset)
+                count = file.readinto(data.data)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
+        if count < data.nbytes:
+            raise damaged(self.path, f"it shrank while {self.name} was read")
+        return self.encoding.decode(data)
+
+    def part(self, rows: range) -> "FileTensor":
+        skipped = self._bytes_of(rows.start * math.prod(self.shape[1:]))
+        return replace(self, shape=(len(rows), *self.shape[1:]), offset=self.offset + skipped)
+
+    def _bytes_of(self, values: int) -> int:
+        return values // self.encoding.block * self.encoding.block_bytes
+
+
+@dataclass(frozen=True)
+class Halved(StoredTensor):
+    """Queries or keys that were stored for rope to pair neighbours, reordered for it to pair halves."""
+
+    paired: FileTensor
+    head_size: int
+
+    @property
+    def spec(self) -> Spec:
+        return self.paired.spec
+
+    def read(self, rows: range) -> Array:
+        size = self.head_size
+        first = rows.start // size * size
+        heads = self.paired.read(range(first, -(-rows.stop // size) * size))
+        head, within = np.divmod(np.arange(rows.start, rows.stop) - first, size)
+        half, pair = np.divmod(within, size // 2)
+        # As bytes, since NumPy copies records field by field.
+        data: Array = heads.view(np.uint8)[head * size + 2 * pair + half]
+        return data.view(heads.dtype)
+
+
+def tensors_of(header: Header) -> list[FileTensor]:
+    """Each is known to lie inside the file and apart from the others, so together they are no larger."""
+    tensors = sorted((_tensor(header, entry) for entry in header.entries), key=lambda each: each.offset)
+    for tensor, following in pairwise(tensors):
+        if tensor.offset + tensor.nbytes > following.offset:
+            raise damaged(header.path, f"{tensor.name} overlaps {following.name}")
+    return tensors
+
+
+def _tensor(header: Header, entry: Entry) -> FileTensor:
+    path, name = header.path, entry.name
+    try:
+        encoding = Encoding.numbered(entry.type)
+    except ValueError as error:
+        raise ModelError(f"{path}: {name} is stored as {error}, which hwrt does not implement") from None
+    if not all(entry.shape) or entry.shape[-1] % encoding.block:
+        raise damaged(path, f"{name} has the shape {entry.shape}, which is not rows of {encoding.name}")
+    tensor = FileTensor(name, path, entry.shape, encoding, entry.offset)
+    if (end := tensor.offset + tensor.nbytes) > header.file_size:
+        raise damaged(path, f"{name} reaches to byte {end:,}, past its end at byte {header.file_size:,}")
+    return tensor
+
+
+def our_name(name: str) -> str | None:
+    if (found := re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name)) and found[2] in _IN_LAYERS:
+        return f"model.layers.{found[1]}.{_IN_LAYERS[found[2]]}.weight"
+    return _OUTSIDE_LAYERS.get(name)
+
+
+def their_name(name: str) -> str:
+    theirs = {ours: theirs for theirs, ours in (_OUTSIDE_LAYERS | _IN_LAYERS).items()}
+    found = re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name)
+    return f"blk.{found[1]}.{theirs[found[2]]}.weight" if found else theirs[name]

@@ -1,0 +1,164 @@
+"""The tokenizer that a GGUF file describes, built to give the ids that llama.cpp gives."""
+
+import logging
+import re
+from collections import Counter
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from hwrt import Array, ModelError
+from hwrt.llm.chat import ChatTemplate
+from hwrt.llm.gguf.header import Header, damaged
+from hwrt.llm.gguf.sentencepiece import SPACE, Merger
+from hwrt.llm.gguf.words import CUTTINGS, Cutting
+from hwrt.llm.tokenizer import Tokenizer
+
+logger = logging.getLogger("hwrt.llm")
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
+"""As a chat template calls them, and as the file does."""
+_ENDINGS = (
+    "</s>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+)
+"""Many files name one EOS where their model has several, and rely on llama.cpp to know these by sight."""
+
+
+def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozenset[int]]:
+    """The tokenizer of a model whose embedding has `rows`, and every token that ends an answer."""
+    kind = header.get("tokenizer.ggml.model", str)
+    if kind in (None, "none", "no_vocab"):
+        eos = header.get("tokenizer.ggml.eos_token_id", int)
+        return None, frozenset(() if eos is None else (eos,))
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(
+            f"{header.path}: tokenizer.ggml.model is {kind!r:.60}, "
+            "and hwrt implements only gpt2 (byte-level BPE) and llama (SentencePiece)"
+        )
+    if kind == "gpt2":
+        cutting = _cutting(header)
+        vocabulary = _Vocabulary(header, rows, {})
+        tokenizer = vocabulary.byte_level(cutting)
+    else:
+        vocabulary = _Vocabulary(header, rows, {"unk": 0, "bos": 1, "eos": 2})
+        tokenizer = vocabulary.sentencepiece()
+    return tokenizer, vocabulary.endings
+
+
+def _cutting(header: Header) -> Cutting:
+    name = header.get("tokenizer.ggml.pre", str)
+    if not name:
+        logger.warning(
+            "%s lacks tokenizer.ggml.pre, so its text may be cut into other words than in training. "
+            "Convert the model again",
+            header.path,
+        )
+    elif name not in CUTTINGS:
+        raise ModelError(
+            f"{header.path}: tokenizer.ggml.pre is {name!r:.60}, "
+            f"and hwrt implements only: {', '.join(sorted(CUTTINGS))}"
+        )
+    return CUTTINGS[name or "default"]
+
+
+class _Vocabulary:
+    def __init__(self, header: Header, rows: int, default_roles: dict[str, int]) -> None:
+        self._header, self._path = header, header.path
+        spelled = header.need("tokenizer.ggml.tokens", list)
+        if not 0 < len(spelled) <= rows:
+            raise damaged(self._path, f"it has {len(spelled):,} tokens, and an embedding for {rows:,}")
+        self._tokens: list[str] = [token or f"[EMPTY_{id}]" for id, token in enumerate(spelled)]
+        self._ids = {token: id for id, token in enumerate(self._tokens)}
+        if len(self._ids) < len(spelled):
+            twice = Counter(self._tokens).most_common(1)[0][0]
+            raise damaged(self._path, f"tokenizer.ggml.tokens has {twice!r:.60} twice")
+
+        self._roles = {role: id for role, id in default_roles.items() if id < len(spelled)}
+        for role, key in _ROLES.items():
+            id = header.get(f"tokenizer.ggml.{key}_token_id", int)
+            if id is not None and 0 <= id < len(spelled):  # Converters have written -1 for none.
+                self._roles[role] = id
+        by_sight = [self._ids[token] for token in _ENDINGS if token in self._ids]
+        named = [self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles]
+        self.endings = frozenset(by_sight + named)
+        self._types = self._for_each_token("tokenizer.ggml.token_type", _NORMAL)
+        self._types[by_sight] = _CONTROL
+
+    def byte_level(self, cutting: Cutting) -> Tokenizer:
+        merges = dict.fromkeys(self._header.need("tokenizer.ggml.merges", list))
+        pairs = [(merge[:at], merge[at + 1 :]) for merge in merges for at in [merge.find(" ", 1)]]
+        try:
+            library = tokenizers.Tokenizer(models.BPE(self._ids, pairs, ignore_merges=cutting.whole_words))
+        except Exception as error:  # The library raises nothing more exact.
+            raise damaged(self._path, f"tokenizer.ggml.merges: {str(error)!r:.150}") from None
+        steps: list[pre_tokenizers.PreTokenizer] = [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in cutting.patterns),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+        # A byte that has no token is dropped, and its neighbours must not merge across the gap.
+        if lacking := [byte for byte in pre_tokenizers.ByteLevel.alphabet() if byte not in self._ids]:
+            steps.append(pre_tokenizers.Split(Regex(f"[{re.escape(''.join(lacking))}]"), "removed"))
+        library.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        library.decoder = decoders.ByteLevel()
+        return self._finish(library, cutting.adds_bos, None)
+
+    def sentencepiece(self) -> Tokenizer:
+        """The library finds the added tokens and the characters, and `Merger` joins those."""
+        unknown = self._tokens[self._roles["unk"]]
+        library = tokenizers.Tokenizer(models.BPE(self._ids, [], unk_token=unknown, byte_fallback=True))
+        escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+        restore = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._flag("add_space_prefix", True):
+            escape.append(normalizers.Prepend(SPACE))
+            restore.append(decoders.Replace(Regex(r"\A "), ""))
+        library.normalizer, library.decoder = normalizers.Sequence(escape), decoders.Sequence(restore)
+        apart = {*self._of_type(_UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE), self._roles["unk"]}
+        pieces = {id: token for id, token in enumerate(self._tokens) if id not in apart}
+        scores = self._for_each_token("tokenizer.ggml.scores", 0).tolist()
+        return self._finish(library, True, Merger(pieces, scores))
+
+    def _finish(self, library: tokenizers.Tokenizer, adds_bos: bool, merge: Merger | None) -> Tokenizer:
+        for types, special in (((_UNKNOWN, _CONTROL), True), ((_USER_DEFINED,), False)):
+            added = [self._tokens[id] for id in self._of_type(*types)]
+            library.add_tokens([AddedToken(token, special=special, normalized=False) for token in added])
+
+        bos, eos = self._around("bos", adds_bos), self._around("eos", False)
+        library.post_processor = processors.TemplateProcessing(
+            [*bos, "$A", *eos], special_tokens=[(role, self._roles[role]) for role in bos + eos]
+        )
+        named = {f"{role}_token": self._tokens[id] for role, id in self._roles.items()}
+        template = ChatTemplate(self._header.get("tokenizer.chat_template", str), self._path, named)
+        return Tokenizer(library, template, unused=frozenset(self._of_type(_UNUSED)), merge=merge)
+
+    def _around(self, role: str, default: bool) -> list[str]:
+        """The role, if its token is added to each text."""
+        is_added = self._flag(f"add_{role}_token", default)
+        if is_added and role not in self._roles:
+            raise ModelError(
+                f"{self._path} adds a token to each text, but has no tokenizer.ggml.{role}_token_id"
+            )
+        return [role] * is_added
+
+    def _flag(self, name: str, default: bool) -> bool:
+        value = self._header.get(f"tokenizer.ggml.{name}", bool)
+        return default if value is None else value
+
+    def _of_type(self, *types: int) -> list[int]:
+        return np.flatnonzero(np.isin(self._types, types)).tolist()
+
+    def _for_each_token(self, key: str, default: int) -> Array:
+        values, count = self._header.get(key, np.ndarray), len(self._tokens)
+        if values is not None and len(values) < count:
+            raise damaged(self._path, f"{key} has {len(values):,} values for {count:,} tokens")
+        return np.full(count, default) if values is None else values[:count].copy()
