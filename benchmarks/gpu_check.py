@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", "tests/cuda"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=10", "tests/cuda", "tests/routes"]
 QUICK = [*PYTEST, "-m", "not slow"]
 # Small, but between them they launch every family of kernels that shares memory or indexes it.
 SANITIZED = (
