@@ -44,6 +44,7 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/brick_families.py
 	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/routes.py
 
 # With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
 ifeq ($(wildcard .wheels/*.whl),)
