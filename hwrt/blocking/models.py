@@ -9,6 +9,7 @@ import anyio
 
 import hwrt
 from hwrt.blocking.facade import Facade
+from hwrt.blocking.routes import RouteRecorder
 
 if TYPE_CHECKING:
     from hwrt import llm
@@ -92,3 +93,7 @@ class Model(Facade["llm.Model"]):
         """Answer messages, or continue text or token ids, with the options of `hwrt.llm.Model.generate`."""
         [generation] = self._bridge.call(lambda: [self._inner.generate(prompt, **options)])
         return Generation(generation, self)
+
+    def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
+        """Record, inside `with`, which experts its tokens use. See `hwrt.llm.Model.routes`."""
+        return RouteRecorder(self._call(self._inner.routes, counts=counts, trace=trace), self)

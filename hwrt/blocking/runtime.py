@@ -12,6 +12,7 @@ import hwrt
 from hwrt.blocking.bridge import Bridge
 from hwrt.blocking.facade import Facade, blocking, waiting
 from hwrt.blocking.models import Model
+from hwrt.blocking.routes import RouteRecorder
 
 T = TypeVar("T")
 
@@ -97,6 +98,12 @@ class Runtime(Facade[hwrt.Runtime]):
         from hwrt import llm
 
         return Model(self._call(llm.load, self, model, **options), self)
+
+    def routes(self, work: Any, *inputs: Any, **options: Any) -> RouteRecorder:
+        """Record the routes of a program, a brick or a function, with the options of `hwrt.routes.record`."""
+        from hwrt import routes
+
+        return RouteRecorder(self._call(routes.record, self, work, *inputs, **options), self)
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> T:
         """Wait for `function(rt, *args, **options)`, which gets the async runtime, programs and models."""

@@ -16,6 +16,7 @@ import hwrt
 from hwrt import blocking, bricks
 from support import eventually, noise
 from support.bricks import Gate
+from support.checkpoints import IDS, KINDS, write_checkpoint
 
 
 @pytest.fixture
@@ -87,6 +88,34 @@ def test_leaving_the_loop_stops_an_answer_but_inside_with_it_goes_on(rt, folder)
     assert late.finish_reason == "cancelled"
     rt.close()
     assert (str(generation), generation.usage.completion_tokens) == ("".join(p.text for p in pieces), 9)
+
+
+def test_a_model_records_its_routes_inside_with(rt, tmp_path):
+    model = rt.load(write_checkpoint(tmp_path / "tiny", **KINDS["granitemoe"]))
+    with model.routes(trace=100) as routes:
+        model.score(IDS)
+        so_far, first = routes.snapshot(), routes.window()
+        model.score(IDS[:3])
+    assert first.counts.shape[1] == model.experts > 0
+    np.testing.assert_array_equal(so_far.counts, first.counts)
+    assert routes.last.counts.sum() * len(IDS) == first.counts.sum() * 3 > 0
+    with pytest.raises(hwrt.RuntimeStateError, match="only inside"):
+        routes.window()
+
+
+def test_another_thread_reads_a_programs_windows_until_the_block_ends(rt):
+    logits = noise(5, 8)
+    program = rt.capture(bricks.TopKRouter(2), logits)
+    with ThreadPoolExecutor() as pool:
+        with rt.routes(program) as routes:
+            chosen, _ = rt.run(program, logits).output
+            windows = routes.windows(every=0.005)
+            first, rest = next(windows), pool.submit(list, windows)
+            rt.run(program, logits)
+        counts = sum(window.counts[0] for window in (first, *rest.result(10)))
+    np.testing.assert_array_equal(counts, 2 * np.bincount(chosen.ravel(), minlength=8))
+    with rt.routes(program):
+        rt.close()
 
 
 def test_an_interrupt_cancels_the_call_and_the_runtime_goes_on(rt):
