@@ -60,7 +60,7 @@ def test_the_largest_sum_of_a_block_does_not_overflow(path, dtype, byte):
 
 @pytest.mark.parametrize("dtype", BLOCK_FORMATS)
 def test_every_bit_of_a_record_counts_in_a_product_and_a_lookup(path, dtype):
-    """Whole activations that reach 127 in each block lose nothing by rounding, so the tolerance is float32's."""
+    """Whole activations that reach 127 in each block lose nothing by rounding."""
     random, weight = np.random.default_rng(0), convert(np.zeros((83, 768), np.float32), dtype)
     weight.view(np.uint8)[...] = random.integers(0, 256, weight.view(np.uint8).shape)
     for field in {"scale", "offset"}.intersection(weight.dtype.names):
