@@ -77,9 +77,7 @@ def main() -> None:
         print(f"{title:14}: Pss {memory.proportional / 1e6:5.0f} MB, Rss {memory.resident / 1e6:5.0f} MB")
     # The mapping alone would not show a private copy that was kept beside it. The totals do.
     mapped, by_totals = shared.mapped / size, WORKERS - (apart.proportional - shared.proportional) / size
-    print(
-        f"copies of the weights: {mapped:.2f} in the mapping, {by_totals:.2f} by the totals; limit {MOST_COPIES}"
-    )
+    print(f"copies of the weights: {mapped:.2f} mapped, {by_totals:.2f} by the totals; limit {MOST_COPIES}")
     if len(answers | answers_apart) > 1:
         sys.exit("the workers gave different answers")
     sys.exit(max(mapped, by_totals) > MOST_COPIES)

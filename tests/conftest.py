@@ -35,7 +35,8 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    # The conformance kit skips what a device does not claim, which is nothing that this machine lacks.
+    if report.skipped and item.config.getoption("--no-skips") and "not claimed: " not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
     return report
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import hwrt
+from hwrt.bricks.base import known_bricks
 from hwrt.values.settings import suggest
 
 MAX_TEXT_BYTES = 64 << 20
@@ -25,7 +26,9 @@ ModelName = Annotated[
 
 
 def brick_named(name: str) -> type[hwrt.Brick]:
-    kinds = {
+    """One of the catalogue, or else any that has been imported, as a plugin's are."""
+    others = (kind for kind in known_bricks() if not kind.__module__.startswith("hwrt."))
+    kinds = {kind.__name__.lower(): kind for kind in others} | {
         key.lower(): kind
         for key, kind in vars(hwrt.bricks).items()
         if isinstance(kind, type) and issubclass(kind, hwrt.Brick) and kind is not hwrt.Brick

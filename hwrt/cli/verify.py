@@ -1,6 +1,7 @@
 """`hwrt verify`."""
 
 import importlib
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,8 +14,11 @@ from hwrt.cli.output import progress_bar, show, show_json, show_table
 from hwrt.cli.running import UNCHECKED, with_runtime
 from hwrt.runtime import reproducer
 from hwrt.values.errors import describe
+from hwrt.values.settings import suggest
 
 if TYPE_CHECKING:
+    from hwrt.testing.contract import Check
+    from hwrt.testing.verdicts import Verdict
     from hwrt.testing.verifying import Outcome
 
 _SHOWN_FAILURES = 2
@@ -22,67 +26,136 @@ _SHOWN_FAILURES = 2
 
 def verify(
     device: Annotated[list[str] | None, Option(help="May be repeated. Default: every device.")] = None,
-    brick: Annotated[list[str] | None, Option(help="May be repeated. Default: every brick.")] = None,
+    brick: Annotated[list[str] | None, Option(help="Only this brick. May be repeated.")] = None,
+    check: Annotated[
+        list[str] | None, Option(help="Only this check, or this part of the contract. May be repeated.")
+    ] = None,
     cases: Annotated[int, Option(min=1, help="How many for each brick.")] = 24,
     seed: Annotated[int, Option(min=0, help="Another seed draws other cases.")] = 0,
+    timeout: Annotated[float, Option(help="Seconds after which a check counts as hanging.")] = 120,
     replay: Annotated[Path | None, Option(metavar="FILE", help="Run a saved reproducer instead.")] = None,
     modules: Annotated[
-        list[str] | None, Option("--import", help="The module of a reproducer's brick.")
+        list[str] | None, Option("--import", help="The module of a brick that no plugin brings.")
     ] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Hold every brick on every device to its reference. Exits with 1 if one is wrong."""
-    from hwrt.testing import verifying
-    from hwrt.testing.cases import CASES, Case
+    """Hold every device to the contract, and every kernel to its reference. Exits with 1 if one fails."""
+    from hwrt.testing import Target, claims, running
+    from hwrt.testing.contract import CONTRACT
 
     for module in modules or ():
         try:
             importlib.import_module(module)
         except Exception as error:
             raise hwrt.InvalidInputError(f"cannot import {module}: {describe(error)}") from None
-    saved = reproducer.load(replay) if replay else None
-    names = list(dict.fromkeys(brick_named(each).__name__ for each in brick)) if brick else list(CASES)
+    if replay:
+        _report([], with_runtime(lambda rt: _replay(rt, replay, device), config, **UNCHECKED), json)
+        return
 
-    async def check_all(rt: hwrt.Runtime) -> list[list["Outcome"]]:
-        ids = list(dict.fromkeys(rt.device(name).device_id for name in device or rt.health()))
-        if saved is None:
-            with progress_bar("Verifying", len(ids) * len(names)) as advance:
-                return [await verifying.verify(rt, id, names, cases, seed, advance) for id in ids]
-        if not (device or saved.device_id in ids):
-            raise hwrt.DeviceUnavailableError(
-                f"{replay} is about {saved.device_id}, which is not here. Pass --device."
-            )
-        outcomes = [verifying.Outcome(saved.brick.name, id) for id in ids]
-        for outcome in outcomes:
-            for way in ("arrays", "constants"):
-                await outcome.add(rt, "the reproducer", Case(saved.brick, saved.inputs), way)
-        return [[outcome] for outcome in outcomes]
+    async def survey(rt: hwrt.Runtime) -> tuple[list[str], list[type[hwrt.Brick]]]:
+        ids = _ids(rt, device)
+        if brick or check:
+            return ids, list(map(brick_named, brick or ()))
+        others = (kind for id in ids for kind in claims.other_bricks(rt, rt.device(id)))
+        return ids, [*claims.catalogue(), *others]
 
-    columns = with_runtime(check_all, config, **UNCHECKED)
-    outcomes = [outcome for column in columns for outcome in column]
-    failed = [outcome for outcome in outcomes if outcome.failures]
-    passed, skipped = sum(each.passed for each in outcomes), sum(each.declined for each in outcomes)
-    wrong = sum(len(each.failures) for each in failed)
-    if json:
-        show_json(
-            {"passed": passed, "failed": wrong, "skipped": skipped, "results": list(map(asdict, outcomes))}
+    checks = _checks_named(check) if check else [] if brick else CONTRACT
+    ids, kinds = with_runtime(survey, config)
+    kinds = list(dict.fromkeys(kinds))
+    targets = [Target(id, hwrt.Config.load(config), None, cases, seed, timeout) for id in ids]
+    with progress_bar("Verifying", len(ids) * (len(checks) + len(kinds))) as advance:
+        verdicts = [each for target in targets for each in running.check_contract(target, checks, advance)]
+        for kind in (kind for kind in kinds if kind not in claims.catalogue()):
+            verdicts += running.check_brick(kind, cases, seed)
+        columns = [running.check_kernels(target, kinds, advance) for target in targets if kinds]
+    _report(verdicts, columns, json)
+
+
+def _ids(rt: hwrt.Runtime, names: list[str] | None) -> list[str]:
+    if not (names or rt.devices):
+        raise hwrt.DeviceUnavailableError("there is no device to verify. `hwrt devices` says why")
+    return list(dict.fromkeys(rt.device(name).device_id for name in names or rt.health()))
+
+
+def _checks_named(names: list[str]) -> list["Check"]:
+    from hwrt.testing.contract import CONTRACT, PARTS
+
+    wanted = [name.lower() for name in names]
+    for name in wanted:
+        if not any(name in (each.name, each.part) for each in CONTRACT):
+            part = [each.name for each in CONTRACT if each.part == name.partition(".")[0]]
+            raise hwrt.InvalidInputError(f"{name!r} is no check. {suggest(name, part or PARTS)}")
+    return [each for each in CONTRACT if each.name in wanted or each.part in wanted]
+
+
+async def _replay(rt: hwrt.Runtime, path: Path, names: list[str] | None) -> list[list["Outcome"]]:
+    from hwrt.testing.cases import Case
+    from hwrt.testing.verifying import Outcome
+
+    saved, ids = reproducer.load(path), _ids(rt, names)
+    if not (names or saved.device_id in ids):
+        raise hwrt.DeviceUnavailableError(
+            f"{path} is about {saved.device_id}, which is not here. Pass --device."
         )
+    outcomes = [Outcome(saved.brick.name, id) for id in ids]
+    for outcome in outcomes:
+        for way in ("arrays", "constants"):
+            await outcome.add(rt, "the reproducer", Case(saved.brick, saved.inputs), way)
+    return [[outcome] for outcome in outcomes]
+
+
+def _report(verdicts: list["Verdict"], columns: list[list["Outcome"]], json: bool) -> None:
+    outcomes = [outcome for column in columns for outcome in column]
+    counts = Counter[str](each.outcome for each in verdicts)
+    for each in outcomes:
+        counts.update(passed=each.passed, failed=len(each.failures), skipped=each.declined)
+    if json:
+        totals = {key: counts[key] for key in ("passed", "failed", "skipped")}
+        show_json(totals | {"checks": list(map(asdict, verdicts)), "results": list(map(asdict, outcomes))})
     else:
-        rows = [(row[0].brick, *map(_cell, row)) for row in zip(*columns, strict=True)]
-        show_table(("brick", *(column[0].device_id for column in columns)), rows)
-        for outcome in failed:
+        _show_checks([each for each in verdicts if not each.check.startswith("brick.")])
+        _show_checks([each for each in verdicts if each.check.startswith("brick.")])
+        _show_kernels(columns)
+        for verdict in (each for each in verdicts if each.outcome == "failed"):
+            show(f"{verdict.check} on {verdict.subject}: {verdict.detail}")
+        for outcome in outcomes:
             for failure in outcome.failures[:_SHOWN_FAILURES]:
                 show(f"{outcome.brick} on {outcome.device_id}: {failure}")
-        show(f"{passed:,} cases passed, {wrong:,} failed, and {skipped:,} had no kernel.")
-    if failed:
+        show("{passed:,} cases passed, {failed:,} failed, and {skipped:,} did not apply.".format_map(counts))
+    if counts["failed"]:
         raise Exit(1)
 
 
-def _cell(outcome: "Outcome") -> str:
-    ran = outcome.passed + len(outcome.failures)
-    if outcome.failures:
-        return f"FAIL {len(outcome.failures)} of {ran}"
-    return (
-        "no kernel" if not ran else f"ok {ran}" + f" ({outcome.declined} declined)" * bool(outcome.declined)
-    )
+def _show_checks(verdicts: list["Verdict"]) -> None:
+    counts = Counter((each.check.partition(".")[0], each.subject, each.outcome) for each in verdicts)
+    parts, subjects = (list(dict.fromkeys(key[at] for key in counts)) for at in (0, 1))
+
+    def cell(part: str, subject: str) -> str:
+        passed, failed, skipped = (counts[part, subject, each] for each in ("passed", "failed", "skipped"))
+        return _cell(passed, failed, skipped, "not claimed")
+
+    if verdicts:
+        show_table(
+            ("contract", *subjects), [(part, *(cell(part, each) for each in subjects)) for part in parts]
+        )
+        show("")
+
+
+def _show_kernels(columns: list[list["Outcome"]]) -> None:
+    """A small backend's few bricks are not to be lost among those that no device has."""
+    rows = [row for row in zip(*columns, strict=True) if any(each.passed or each.failures for each in row)]
+    cells = [
+        (row[0].brick, *(_cell(each.passed, len(each.failures), each.declined, "no kernel") for each in row))
+        for row in rows
+    ]
+    if cells:
+        show_table(("brick", *(column[0].device_id for column in columns)), cells)
+    if columns and (absent := len(columns[0]) - len(rows)):
+        show(f"{absent} brick{'s' * (absent > 1)} had no kernel.")
+
+
+def _cell(passed: int, failed: int, skipped: int, nothing: str) -> str:
+    if failed:
+        return f"FAIL {failed} of {passed + failed}"
+    return f"ok {passed}" + f" ({skipped} skipped)" * bool(skipped) if passed else nothing

@@ -1,1 +1,20 @@
-"""Checks of devices against the references of the bricks."""
+"""The conformance kit: what a device or a brick must do, as pytest cases and behind `hwrt verify`."""
+
+from typing import TYPE_CHECKING, Any
+
+from hwrt.testing.draw import Draw
+from hwrt.testing.target import Target
+from hwrt.testing.verdicts import ConformanceError
+
+if TYPE_CHECKING:
+    from hwrt.testing.suites import BrickConformance, DeviceConformance, test_conformance
+
+__all__ = ["BrickConformance", "ConformanceError", "DeviceConformance", "Draw", "Target", "test_conformance"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'hwrt.testing' has no attribute {name!r}")
+    from hwrt.testing import suites  # It imports pytest, which `hwrt verify` does without.
+
+    return getattr(suites, name)

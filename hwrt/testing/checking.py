@@ -5,14 +5,21 @@ from typing import Any
 from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor, bricks, convert
 from hwrt.bricks.assertions import Evidence
 from hwrt.testing.cases import Case
+from hwrt.testing.verdicts import expect_same
 
 WAYS = ("arrays", "constants", "tensors", "ragged")
 """How a case's inputs reach the kernel. A device may lay constants out in its own way."""
 
 
-async def check(rt: Runtime, device: str, case: Case, way: str = "arrays") -> None:
-    """Raise an `UnsupportedError` if the device declines the case, and a `BrickError` if it gets it wrong."""
+async def check(
+    rt: Runtime, device: str, case: Case, way: str = "arrays", guard_inputs: bool = False
+) -> None:
+    """Raise an `UnsupportedError` if the device declines the case, and a `BrickError` if it gets it wrong.
+
+    With `guard_inputs`, to change an input that the brick does not write is wrong too.
+    """
     brick, given = case.brick, tuple(convert(each, Spec.of(each).dtype) for each in case.inputs)
+    given = tuple(each.copy() for each in given) if guard_inputs else given
     specs = [Spec.of(each) for each in given]
     inputs: list[Any] = [
         await rt.put(array, device=device) if way in ("constants", "tensors") or at in brick.writes else array
@@ -36,6 +43,9 @@ async def check(rt: Runtime, device: str, case: Case, way: str = "arrays") -> No
     expected, found = brick.output_specs(*specs), tuple(map(Spec.of, outputs))
     if found != expected:
         raise AssertionFailedError("equiv_scalar", str(expected), str(found))
+    for at in (at for at in range(len(given)) if guard_inputs and at not in brick.writes):
+        after = await rt.get(inputs[at]) if isinstance(inputs[at], Tensor) else inputs[at]
+        expect_same(convert(after, specs[at].dtype), given[at], f"after the run, input {at}")
     written = tuple([await rt.get(inputs[position]) for position in brick.writes])
     has = rt.device(device).capabilities
     evidence = Evidence(

@@ -1,11 +1,15 @@
-"""Hold every kernel of a device to its reference."""
+"""Hold every kernel of a device to its reference, and the device to its claims."""
 
-from collections.abc import Callable, Iterable
+import itertools
 from dataclasses import dataclass, field
 
-from hwrt import BrickError, DeviceError, Runtime, UnsupportedError
-from hwrt.testing.cases import CASES, Case, case
+from hwrt import Brick, HwrtError, InvalidInputError, Runtime, UnsupportedError
+from hwrt.testing import claims
+from hwrt.testing.cases import CASES, Case
 from hwrt.testing.checking import WAYS, check
+
+_DRAWS = 500
+"""How many more cases are looked through for those that a choosy kernel takes."""
 
 
 @dataclass
@@ -19,29 +23,44 @@ class Outcome:
     """Cases for which the device has no kernel."""
     failures: list[str] = field(default_factory=list)
 
-    async def add(self, rt: Runtime, label: str, drawn: Case, way: str) -> None:
+    async def add(self, rt: Runtime, label: str, drawn: Case, way: str) -> bool:
+        """Returns whether the device took the case."""
         try:
-            await check(rt, self.device_id, drawn, way)
+            await check(rt, self.device_id, drawn, way, guard_inputs=True)
             self.passed += 1
-        except UnsupportedError:
-            self.declined += 1
-        except (BrickError, DeviceError) as error:
-            self.failures.append(f"{label}, {drawn} as {way}: {error}")
+        except HwrtError as error:
+            is_refusal = isinstance(error, UnsupportedError)
+            if is_refusal and error.device_id is None:  # The runtime asked, and the device said no.
+                self.declined += 1
+                return False
+            self.failures.append(
+                f"{label}, {drawn} as {way}: {'it said yes, and then: ' * is_refusal}{error}"
+            )
+        return True
 
 
-async def verify(
-    rt: Runtime,
-    device: str,
-    bricks: Iterable[str] = CASES,
-    cases: int = 24,
-    seed: int = 0,
-    on_progress: Callable[[], None] = lambda: None,
-) -> list[Outcome]:
+async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, seed: int = 0) -> Outcome:
     """The cases take turns in how their inputs reach the kernel. A seed gives the same ones everywhere."""
-    outcomes = [Outcome(name, rt.device(device).device_id) for name in bricks]
-    for outcome in outcomes:
-        for number in range(cases):
-            drawn = await rt.to_thread(case, outcome.brick, number, seed)
-            await outcome.add(rt, f"case {number}", drawn, WAYS[number % len(WAYS)])
-        on_progress()
-    return outcomes
+    device = rt.device(name)
+    outcome, claimed, own = Outcome(kind.__name__, device.device_id), claims.claimed_names(rt, device), 0
+    is_named = kind.__name__ in claimed
+    is_claimed = is_named or (claims.ANY in claimed and kind.__name__ in CASES)
+    for number in range(cases):
+        try:
+            drawn, way = await rt.to_thread(claims.case_of, kind, number, seed), WAYS[number % len(WAYS)]
+        except InvalidInputError as error:
+            outcome.failures.append(str(error))
+            return outcome
+        if await outcome.add(rt, f"case {number}", drawn, way):
+            own += not is_named or claims.has_kernel(device, drawn, way == "constants")
+
+    wanted = max(cases // 3, 1) - own
+    if is_claimed and wanted > 0 and not outcome.failures:
+        search = claims.cases_with_kernels(device, kind, range(cases, cases + _DRAWS), seed)
+        for number, drawn, way in await rt.to_thread(lambda: list(itertools.islice(search, wanted))):
+            own += await outcome.add(rt, f"case {number}", drawn, way)
+        if not own:
+            outcome.failures.append(
+                f"it claims {kind.__name__}, but has a kernel for none of {cases + _DRAWS} cases"
+            )
+    return outcome

@@ -1,0 +1,94 @@
+"""What a device says that it can run, and cases that take it at its word."""
+
+import inspect
+from collections.abc import Iterator
+
+import numpy as np
+
+from hwrt import Array, Brick, DType, HardwareDevice, InvalidInputError, Runtime, Spec, bricks
+from hwrt.bricks.base import known_bricks
+from hwrt.graph import Node, Value
+from hwrt.hardware.discovery import backend_of
+from hwrt.testing.cases import CASES, Case, case
+from hwrt.testing.draw import FLOATS, Draw
+
+ANY = "*"
+
+
+def claimed_names(rt: Runtime, device: HardwareDevice) -> frozenset[str]:
+    """A device may have a list of its own, in place of its backend's."""
+    backend = rt._session.discovery.backends[backend_of(device.device_id)]
+    return frozenset(getattr(device, "supported_operations", backend.supported_operations))
+
+
+def catalogue() -> list[type[Brick]]:
+    return [getattr(bricks, name) for name in CASES]
+
+
+def other_bricks(rt: Runtime, device: HardwareDevice) -> list[type[Brick]]:
+    """Those outside the catalogue that a plugin brings, or that the device claims."""
+    names = claimed_names(rt, device).difference(CASES)
+    return list(dict.fromkeys(kind for kind in known_bricks() if kind.__name__ in names))
+
+
+def case_of(kind: type[Brick], number: int, seed: int = 0) -> Case:
+    """A case of any brick: from the catalogue's own, from the brick's `example`, or else by guessing."""
+    if kind.__name__ in CASES and getattr(bricks, kind.__name__) is kind:
+        return case(kind.__name__, number, seed)
+    draw = Draw(kind.__name__, number, seed)
+    if example := getattr(kind, "example", None):
+        brick, inputs = example(draw)
+        return Case(brick, list(map(np.asarray, inputs)))
+    return _guessed(kind, draw)
+
+
+def _guessed(kind: type[Brick], draw: Draw) -> Case:
+    """The default parameters, and inputs of one shape and dtype."""
+    advice = f"Give {kind.__name__} a classmethod `example(draw)` that returns a brick and its inputs"
+    try:
+        brick = kind()
+    except TypeError as error:
+        raise InvalidInputError(
+            f"{kind.__name__} cannot be made without arguments ({error}). {advice}"
+        ) from None
+    count = sum(each.default is each.empty for each in inspect.signature(brick.infer).parameters.values())
+    size, refusals = draw.size(1), []
+    for dtype in (draw.one(FLOATS), "float32", "int32"):
+        for shape in (draw.shape(least=1), (draw.size(1), size), (size, size), (size,)):
+            try:
+                brick.output_specs(*[Spec(shape, dtype)] * count)
+            except InvalidInputError as error:
+                refusals.append(error)
+            else:
+                return Case(brick, [draw.array(shape, dtype) for _ in range(count)])
+    raise InvalidInputError(f"no inputs were found for {kind.__name__} ({refusals[-1]}). {advice}")
+
+
+def has_kernel(device: HardwareDevice, drawn: Case, constants: bool) -> bool:
+    """Whether it runs the brick as it is, unexpanded. With `constants`, all inputs but the first are."""
+    specs = list(map(Spec.of, drawn.inputs))
+    inputs = tuple(Value(spec, spec if constants and at else None) for at, spec in enumerate(specs))
+    outputs = tuple(map(Value, drawn.brick.output_specs(*specs)))
+    return device.supports(Node(drawn.brick.name, drawn.brick, inputs, outputs)) is None
+
+
+def cases_with_kernels(
+    device: HardwareDevice, kind: type[Brick], numbers: range, seed: int
+) -> Iterator[tuple[int, Case, str]]:
+    """Those that suit a choosy device, with their numbers and the ways that it takes them."""
+    for number in numbers:
+        drawn = case_of(kind, number, seed)
+        narrowed = Case(drawn.brick, [_as(device.capabilities.precision, each) for each in drawn.inputs])
+        for each, way in ((each, way) for each in (drawn, narrowed) for way in ("arrays", "constants")):
+            try:
+                if has_kernel(device, each, way == "constants"):
+                    yield number, each, way
+                    break
+            except InvalidInputError:  # The brick itself does not take that dtype.
+                break
+
+
+def _as(dtype: DType, array: Array) -> Array:
+    own = DType.of(array.dtype)
+    with np.errstate(all="ignore"):
+        return array.astype(dtype.storage) if own.is_float and own.block == 1 else array

@@ -1,0 +1,57 @@
+"""Run the kit without pytest."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import anyio
+
+from hwrt import Brick
+from hwrt.testing import claims
+from hwrt.testing.brick_contract import BRICK_CONTRACT
+from hwrt.testing.contract import Check
+from hwrt.testing.target import Target
+from hwrt.testing.verdicts import Verdict
+from hwrt.testing.verifying import Outcome, verify
+
+
+def check_contract(target: Target, checks: Iterable[Check], on_progress: Callable[[], None]) -> list[Verdict]:
+    verdicts = []
+    for check in checks:
+        verdicts.append(_verdict(check.name, target.device, partial(check.run, target)))
+        on_progress()
+    return verdicts
+
+
+def check_kernels(
+    target: Target, kinds: Sequence[type[Brick]], on_progress: Callable[[], None]
+) -> list[Outcome]:
+    """The bricks share a runtime, until one of them ruins the device."""
+    outcomes: list[Outcome] = []
+
+    async def go_on() -> None:
+        async with target.open() as rt:
+            device = rt.device(target.device)
+            for kind in kinds[len(outcomes) :]:
+                outcomes.append(await verify(rt, device.device_id, kind, target.cases, target.seed))
+                on_progress()
+                if rt.health()[device.device_id].state != "healthy":
+                    return
+
+    while len(outcomes) < len(kinds):
+        anyio.run(go_on)
+    return outcomes
+
+
+def check_brick(kind: type[Brick], cases: int, seed: int) -> list[Verdict]:
+    def run(name: str) -> None:
+        BRICK_CONTRACT[name]([claims.case_of(kind, number, seed) for number in range(cases)])
+
+    return [_verdict(name, kind.__name__, partial(run, name)) for name in BRICK_CONTRACT]
+
+
+def _verdict(check: str, subject: str, run: Callable[[], None]) -> Verdict:
+    try:
+        run()
+    except Exception as error:
+        return Verdict.of(check, subject, error)
+    return Verdict.of(check, subject, None)
