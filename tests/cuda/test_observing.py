@@ -7,6 +7,7 @@ import hwrt
 from hwrt import Spec, bricks, observe
 from hwrt.observe.parity import DRIFT
 from hwrt_cuda import lowering
+from hwrt_cuda. import MAX_OPERANDS
 from support import noise, used
 from support.checkpoints import IDS, write_checkpoint
 
@@ -34,7 +35,7 @@ async def test_a_node_gets_the_time_from_its_first_launch_to_the_next_nodes(driv
 
     def work(x):
         inner = bricks.Linear()(x, hwrt.convert(GATE, "q8_0"), name="rounds first")
-        joined = bricks.Concatenate()(*[inner] * 19, name="in three parts")
+        joined = bricks.Concatenate()(*[inner] * (2 * MAX_OPERANDS), name="in three parts")
         return bricks.Relu()(joined, name="last")
 
     with driver.changed({"tick": 7000}):

@@ -118,7 +118,9 @@ def test_another_thread_reads_a_programs_windows_until_the_block_ends(rt):
         rt.close()
 
 
-def test_an_interrupt_cancels_the_call_and_the_runtime_goes_on(rt):
+def test_an_interrupt_cancels_the_call_and_the_runtime_goes_on(rt, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     gate, never = Gate(), Gate()
     job = rt.start(gate, noise(3), device="simd")
     with pytest.raises(TimeoutError):
