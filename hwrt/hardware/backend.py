@@ -21,7 +21,7 @@ class DriverBackend:
         self._options: Section | None = None
 
     def is_compatible(self, hardware_type: HardwareType) -> bool:
-        return hardware_type == self._driver.hardware_type
+        return hardware_type in (self._driver.hardware_type, *self._driver.other_types)
 
     def validate_config(self, config: Mapping[str, Any]) -> Section:
         self._options = self._driver.options.parse(config)

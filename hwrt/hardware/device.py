@@ -105,7 +105,7 @@ class DriverDevice:
         except BaseException:
             self._worker.stop()
             raise
-        self._open = True
+        self._open, self.hardware_type = True, self._ledger.driver.hardware_type
 
     async def shutdown(self) -> None:
         if self._open:

@@ -68,7 +68,9 @@ class Driver(ABC, Generic[Buffer]):
     `OutOfMemoryError` or `DeviceLostError` where they apply; any other exception fails that one call.
     """
 
-    hardware_type: ClassVar[HardwareType] = HardwareType.CPU
+    hardware_type: HardwareType = HardwareType.CPU
+    """A driver whose devices differ sets it in `__init__`, and lists the others in `other_types`."""
+    other_types: ClassVar[Collection[HardwareType]] = ()
     memory_type: ClassVar[MemoryType] = MemoryType.HOST
     options: ClassVar[type[Section]] = Section
     """The backend's section of the config."""

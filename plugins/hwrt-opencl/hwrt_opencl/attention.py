@@ -45,7 +45,15 @@ def attend(
     *line_steps, key_step = strides(() if mask is None else mask.shape, (*lines, keys))
     sharers = q.shape[-3] // k.shape[-3] if len(lines) > 1 else 1
     arguments = (
-        *(sharers, float(brick.scale_for(dim)), int(bool(brick.is_causal)), lines[-1], keys, dim, v.shape[-1]),
+        *(
+            sharers,
+            float(brick.scale_for(dim)),
+            int(bool(brick.is_causal)),
+            lines[-1],
+            keys,
+            dim,
+            v.shape[-1],
+        ),
         *(q, k, v, walk(lines, line_steps), key_step, *typed(mask), out),
     )
     yield Step(_attention(k), "attend", math.prod(lines), arguments)

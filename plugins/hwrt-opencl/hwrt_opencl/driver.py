@@ -27,7 +27,8 @@ class OpenClOptions(Section):
 
 
 class OpenClDriver(Driver[Buffer]):
-    hardware_types = frozenset({HardwareType.GPU, HardwareType.CPU, _ACCELERATOR})
+    hardware_type = HardwareType.GPU
+    other_types = (HardwareType.CPU, _ACCELERATOR)
     memory_type = MemoryType.LOCAL
     options = OpenClOptions
     operations = tuple(kind.__name__ for kind in lowering.LOWERINGS)

@@ -35,7 +35,9 @@ def reshape(brick: Brick, x: Operand, out: Operand) -> Iterator[Step]:
     yield _map("Cast", walk([out.size], [1], [1]), out.size, out, [x])
 
 
-def view(brick: bricks.Slice | bricks.Transpose | bricks.BroadcastTo, x: Operand, out: Operand) -> Iterator[Step]:
+def view(
+    brick: bricks.Slice | bricks.Transpose | bricks.BroadcastTo, x: Operand, out: Operand
+) -> Iterator[Step]:
     start, steps = brick.strides(x.spec)
     yield _map("Cast", walk(out.shape, strides(out.shape), steps, starts=(0, start)), out.size, out, [x])
 
@@ -85,7 +87,12 @@ def _parameters(brick: Brick, out: Operand) -> tuple[Any, Any]:
 
 
 def _map(
-    name: str, way: bytes, count: int, out: Operand, inputs: list[Operand], parameters: tuple[Any, Any] = (0, 0)
+    name: str,
+    way: bytes,
+    count: int,
+    out: Operand,
+    inputs: list[Operand],
+    parameters: tuple[Any, Any] = (0, 0),
 ) -> Step:
     """A third input is a condition, whose dtype has no bearing on the arithmetic."""
     integers = not any(each.dtype.is_float for each in (out, *inputs[:2]))

@@ -69,7 +69,9 @@ def with_casts(graph: Graph) -> Graph:
     nodes, casts = list[Node](), dict[tuple[Value, str], Value]()
     for node in graph.nodes:
         inputs = list(node.inputs)
-        for at, (value, dtype) in enumerate(zip(node.inputs, LOWERINGS[type(node.brick)].takes, strict=False)):
+        for at, (value, dtype) in enumerate(
+            zip(node.inputs, LOWERINGS[type(node.brick)].takes, strict=False)
+        ):
             if dtype is not None and value.spec.dtype != dtype:
                 if (value, dtype) not in casts or value in graph.written:
                     casts[value, dtype] = Value(Spec(value.spec.shape, dtype, value.spec.ragged))

@@ -48,7 +48,10 @@ def softmax(brick: bricks.Softmax, x: Operand, out: Operand) -> Iterator[Step]:
 
 def normalize(brick: bricks.RmsNorm | bricks.LayerNorm, *operands: Operand) -> Iterator[Step]:
     x, *affine, out = operands
-    length, centres = brick.reduction_length(*(each.spec for each in (x, *affine))), type(brick) is bricks.LayerNorm
+    length, centres = (
+        brick.reduction_length(*(each.spec for each in (x, *affine))),
+        type(brick) is bricks.LayerNorm,
+    )
     weight, bias, *_ = *affine, None, None
     arguments = length, int(centres), float(brick.eps), x, *typed(weight), *typed(bias), out
     yield Step(_NORMALIZATION, "normalize_rows", x.size // max(length, 1), arguments)
@@ -58,7 +61,17 @@ def convolve(brick: bricks.Conv2d, x: Operand, weight: Operand, *rest: Operand) 
     *bias, out = rest
     outputs, channels, *_ = weight.shape
     slides = map(_slide, brick.slides(x.spec, weight.spec))
-    arguments = out.size, *slides, outputs, int(brick.groups), channels, x, weight, next(iter(bias), None), out
+    arguments = (
+        out.size,
+        *slides,
+        outputs,
+        int(brick.groups),
+        channels,
+        x,
+        weight,
+        next(iter(bias), None),
+        out,
+    )
     yield Step(_WINDOWS, "convolve", groups_for(out.size), arguments)
 
 
