@@ -7,7 +7,7 @@ import hwrt
 from hwrt import Spec, bricks, observe
 from hwrt.observe.parity import DRIFT
 from hwrt_cuda import lowering
-from hwrt_cuda. import MAX_OPERANDS
+from hwrt_cuda.steps import MAX_OPERANDS
 from support import noise, used
 from support.checkpoints import IDS, write_checkpoint
 
