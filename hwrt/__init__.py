@@ -119,7 +119,7 @@ __all__ = [
     "hardware",
 ]
 
-_LOADED_ON_ACCESS = ("blocking", "llm", "observe", "routes", "testing")
+_LOADED_ON_ACCESS = ("blocking", "llm", "observe", "routes", "serve", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

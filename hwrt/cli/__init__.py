@@ -6,7 +6,7 @@ import sys
 import typer
 
 from hwrt import HwrtError
-from hwrt.cli import config, devices, explain, models, observing, prepare, routes, verify
+from hwrt.cli import config, devices, explain, models, observing, prepare, routes, serve, top, verify
 from hwrt.cli.output import TerminalFormatter, note
 
 app = typer.Typer(
@@ -20,11 +20,12 @@ for command in (
     models.run,
     models.score,
     models.bench,
+    serve.serve,
     prepare.prepare,
     verify.verify,
     observing.parity,
     observing.profile,
-    observing.top,
+    top.top,
     routes.routes,
     explain.explain,
     config.config,

@@ -1,4 +1,4 @@
-"""`hwrt parity`, `hwrt profile` and `hwrt top`."""
+"""`hwrt parity` and `hwrt profile`."""
 
 import os
 from dataclasses import asdict
@@ -50,7 +50,7 @@ def parity(
         note(f"Tracing on {loaded.device_id}")
         try:
             tracer = await trace_model(
-                rt, loaded, _tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
+                rt, loaded, fixed_tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
             )
         except hwrt.ComputeError as error:
             note(f"A kernel of {loaded.device_id} fails: {error}")
@@ -103,7 +103,7 @@ def profile(
 
     async def measure(rt: hwrt.Runtime) -> "Profile":
         loaded = await load(rt, model, device, weights=weights, cache_tokens=prompt + generate)
-        tokens, result = _tokens(loaded, prompt + generate), Profile(generate or 1000)
+        tokens, result = fixed_tokens(loaded, prompt + generate), Profile(generate or 1000)
         require(len(tokens) == prompt + generate, f"{loaded.name} has a context of {loaded.context:,} tokens")
         with loaded.program.attach(result):
             await loaded.next_logprobs(tokens[:4], decoded=2)
@@ -132,34 +132,6 @@ def profile(
         show(f"One {'decode' if generate else 'prefill'} pass takes {total_ms:,.2f} ms. {result.verdict()}")
 
 
-def top(
-    model: ModelName,
-    streams: Annotated[int, Option(min=1, max=64, help="Generations that run together.")] = 1,
-    seconds: Annotated[
-        float | None, Option(min=0, help="End after this long. Default: at the key q.")
-    ] = None,
-    screenshot: Annotated[Path | None, Option(metavar="FILE", help="Save the last view as SVG.")] = None,
-    device: Device = None,
-    weights: Weights = None,
-    config: ConfigFile = None,
-) -> None:
-    """Watch the devices, and the bricks against their budgets, while a model generates."""
-    try:
-        from hwrt.cli.top import ANSWER_TOKENS, PROMPT_TOKENS, watch
-    except ModuleNotFoundError as error:
-        raise hwrt.MissingExtraError("viz", error.name) from error
-
-    async def main(rt: hwrt.Runtime) -> None:
-        loaded = await load(
-            rt, model, device, weights=weights, cache_tokens=streams * (PROMPT_TOKENS + ANSWER_TOKENS)
-        )
-        await watch(
-            rt, loaded, _tokens(loaded, PROMPT_TOKENS)[: loaded.context // 2], streams, seconds, screenshot
-        )
-
-    with_runtime(main, config)
-
-
-def _tokens(model: "Model", count: int) -> list[int]:
+def fixed_tokens(model: "Model", count: int) -> list[int]:
     """The same on every machine, and for a model without a tokenizer."""
     return [(7919 * at + 257) % model.vocab_size for at in range(min(count, model.context))]

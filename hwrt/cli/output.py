@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+SHADES = " .:-=+*#%@"
 _PIPED_WIDTH = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -57,11 +58,20 @@ def table(
 def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], figures: int = 0, styles: Iterable[str] = ()
 ) -> None:
+    show_view(table(headings, rows, figures, styles))
+
+
+def show_view(view: RenderableType) -> None:
     console = Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH)
     with console.capture() as captured:
-        console.print(table(headings, rows, figures, styles))
+        console.print(view)
     lines = "\n".join(map(str.rstrip, captured.get().splitlines()))
     print(lines.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def shaded(counts: Iterable[int], most: int) -> str:
+    """A line of a heat map. Only a count of zero is blank."""
+    return "".join(SHADES[-(-count * (len(SHADES) - 1) // max(most, 1))] for count in counts)
 
 
 def size_text(size: int | None) -> str:

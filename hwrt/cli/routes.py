@@ -8,20 +8,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, read_text
-from hwrt.cli.output import note, show, show_json, show_table, size_text
+from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
 from hwrt.cli.running import load, with_runtime
 from hwrt.values.errors import describe
 
 if TYPE_CHECKING:
     from hwrt.routes import Residency, RouteWindow
-
-_SHADES = " .:-=+*#%@"
 
 
 def routes(
@@ -140,20 +137,19 @@ def _show_load(window: "RouteWindow") -> None:
         show_table(("layer", "experts used"), rows)
         return
     most = max(int(counts.max()), 1)
-    shades = np.array(list(_SHADES))[-(-counts * (len(_SHADES) - 1) // most)]
     ruler = "".join(f"{first:<8}" for first in range(0, router.experts, 8))[: router.experts]
     show_table(
         ("layer", f" {ruler}", "used", "effective", "peak"),
         [
-            (layer, f"|{''.join(row)}|", str(used), f"{effective:.1f}", f"{peak:.2f}×")
+            (layer, f"|{shaded(row, most)}|", str(used), f"{effective:.1f}", f"{peak:.2f}×")
             for layer, row, (used, effective, peak) in zip(
-                window.layers, shades, window.balance(), strict=True
+                window.layers, counts, window.balance(), strict=True
             )
         ],
         figures=3,
     )
     show(
-        f"The shades '{_SHADES}' go from no token to {most:,}. The load is as even as that of 'effective' "
+        f"The shades '{SHADES}' go from no token to {most:,}. The load is as even as that of 'effective' "
         "equally used experts, and 'peak' is the busiest one's over the mean."
     )
 

@@ -1,151 +1,85 @@
-"""The live view of `hwrt top`."""
+"""`hwrt top`."""
 
-import re
 import sys
 import time
-from collections import deque
-from operator import itemgetter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import loads
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated
 
 import anyio
-from rich.console import Group
-from textual.app import App, ComposeResult
-from textual.binding import BindingType
-from textual.containers import VerticalScroll
-from textual.widgets import Footer, Static
+from typer import Argument, Option
 
 import hwrt
-from hwrt.cli.output import plain, size_text, table
-from hwrt.llm import Model
-from hwrt.observe import Profile
-from hwrt.observe.profiling import HEADINGS
+from hwrt.bricks import require
+from hwrt.cli.observing import fixed_tokens
+from hwrt.cli.options import ConfigFile, Device, Weights
+from hwrt.cli.output import show_json, show_view
+from hwrt.cli.running import load, with_runtime
 
-PROMPT_TOKENS, ANSWER_TOKENS = 32, 224
-_REFRESH_S, _WINDOW = 0.5, 32
-_HEADLESS_SIZE, _HEADLESS_S = (104, 30), 5.0
-
-
-class Top(App[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        ("q,ctrl+c", "quit", "Quit"),
-        ("l", "layers", "Each layer, or their sums"),
-    ]
-    ENABLE_COMMAND_PALETTE = False
-    CSS = "Static { padding: 0 1; }"
-    TITLE = "hwrt top"
-
-    def __init__(self, rt: hwrt.Runtime, model: Model, seconds: float | None) -> None:
-        super().__init__()
-        self.profile, self.token_times = Profile(_WINDOW), deque[float](maxlen=4 * _WINDOW)
-        self.picture = ""
-        self._rt, self._model, self._seconds, self._each_layer = rt, model, seconds, False
-
-    def compose(self) -> ComposeResult:
-        yield VerticalScroll(Static(id="view"))
-        yield Footer()
-
-    def on_mount(self) -> None:
-        self.set_interval(_REFRESH_S, self._draw)
-        if self._seconds is not None:
-            self.set_timer(max(self._seconds, 0.01), self.action_quit)
-
-    async def action_layers(self) -> None:
-        self._each_layer = not self._each_layer
-        await self._draw()
-
-    async def action_quit(self) -> None:
-        # Without its web fonts, which a viewer would have to fetch.
-        self.picture = re.sub(r"@font-face \{.*?\}\s*", "", self.export_screenshot(simplify=True), flags=re.S)
-        self.exit()
-
-    async def _draw(self) -> None:
-        profile, times = self.profile, self.token_times
-        steps, verdict = await self._rt.to_thread(
-            lambda: (
-                profile.steps if self._each_layer else profile.folded,
-                profile.verdict() if profile else "",
-            )
-        )
-        rate = f"{(len(times) - 1) / (times[-1] - times[0]):,.1f} tokens/s" if len(times) > 1 else "starting"
-        shown = itemgetter(
-            *(range(8) if self.size.width >= _HEADLESS_SIZE[0] else (0, *range(2, 8)))
-        )  # without the brick
-        view = Group(
-            plain(f"{self._model.name}: {rate}", "bold"),
-            plain(f"{verdict}\n"),
-            table(
-                ("device", "state", "jobs", "memory", "limit", "pooled", "busy", "misses", "faults"),
-                self._devices(),
-                7,
-            ),
-            plain(
-                f"\nMedians of {len(profile)} passes. Yellow is over budget, and red over 1.5 times it.",
-                "dim",
-            ),
-            table(
-                shown(HEADINGS), [shown(step.cells()) for step in steps], 5, [step.status for step in steps]
-            ),
-        )
-        for widget in self.query("#view").results(Static):
-            widget.update(view)
-
-    def _devices(self) -> list[tuple[str, ...]]:
-        rows = []
-        for id, health in self._rt.health().items():
-            status = self._rt.device(id).status()
-            usage, busy = (
-                status.memory_usage,
-                "-" if status.utilization is None else f"{status.utilization:.0%}",
-            )
-            sizes = map(size_text, (usage.used, usage.total, usage.pooled) if usage else (None,) * 3)
-            rows.append(
-                (
-                    id,
-                    health.state,
-                    str(health.jobs),
-                    *sizes,
-                    busy,
-                    str(health.budget_misses),
-                    str(health.faults),
-                )
-            )
-        return rows
+_PROMPT_TOKENS, _ANSWER_TOKENS = 32, 224
+_RATE_S = 1.0
 
 
-async def watch(
-    rt: hwrt.Runtime,
-    model: Model,
-    prompt: list[int],
-    streams: int,
-    seconds: float | None,
-    screenshot: Path | None,
+def top(
+    target: Annotated[
+        str, Argument(metavar="MODEL|URL", help="A model to run, or the address of an `hwrt serve` to watch.")
+    ],
+    streams: Annotated[int, Option(min=1, max=64, help="Generations of MODEL that run together.")] = 1,
+    seconds: Annotated[
+        float | None, Option(min=0, help="End after this long. Default: at the key q.")
+    ] = None,
+    screenshot: Annotated[Path | None, Option(metavar="FILE", help="Save the last view as SVG.")] = None,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", help="The server's key. Default: $HWRT_SERVE__API_KEY.")
+    ] = None,
+    device: Device = None,
+    weights: Weights = None,
+    config: ConfigFile = None,
+    json: Annotated[bool, Option("--json", help="Print the status of URL as one JSON value.")] = False,
 ) -> None:
-    """Without a terminal it needs a `screenshot`, which it takes after `seconds`."""
-    is_headless = not sys.stdout.isatty()
-    if is_headless and screenshot is None:
-        raise hwrt.InvalidInputError("hwrt top needs a terminal, or --screenshot FILE. Try hwrt profile.")
-    app, errors = Top(rt, model, _HEADLESS_S if is_headless and seconds is None else seconds), []
+    """Watch a server's devices, requests and routes, or a model's bricks against their budgets."""
+    if target.lower().startswith(("http://", "https://")):
+        require(streams == 1 and not (device or weights), "--streams, --device and --weights are for a MODEL")
+        settings = hwrt.Config.load(config, serve={} if api_key is None else {"api_key": api_key})
+        _watch_server(target, settings, seconds, screenshot, json)
+        return
+    require(not (json or api_key), "--json and --api-key are for a URL, such as http://127.0.0.1:8000")
+    with _needing_viz():
+        from hwrt.cli.top_screen import ModelTop
 
-    async def generate() -> None:
-        try:
-            while True:
-                async for _ in model.generate(prompt, max_tokens=ANSWER_TOKENS, ignore_eos=True):
-                    app.token_times.append(time.perf_counter())
-        except hwrt.HwrtError as error:
-            errors.append(error)
-            app.exit()
+    async def main(rt: hwrt.Runtime) -> None:
+        room = streams * (_PROMPT_TOKENS + _ANSWER_TOKENS)
+        model = await load(rt, target, device, weights=weights, cache_tokens=room)
+        prompt = fixed_tokens(model, _PROMPT_TOKENS)[: model.context // 2]
+        await ModelTop(rt, model, seconds, screenshot).show_answers(prompt, _ANSWER_TOKENS, streams)
 
-    with model.program.attach(app.profile):
-        async with anyio.create_task_group() as tasks:
-            for _ in range(streams):
-                tasks.start_soon(generate)
-            await app.run_async(headless=is_headless, size=_HEADLESS_SIZE if is_headless else None)
-            tasks.cancel_scope.cancel()
-    if errors:
-        raise errors[0]
-    if screenshot is not None:
-        try:
-            screenshot.write_text(app.picture, encoding="utf-8")
-        except OSError as error:
-            raise hwrt.FileFormatError(f"cannot write {screenshot}: {error.strerror}") from None
+    with_runtime(main, config)
+
+
+def _watch_server(
+    url: str, config: hwrt.Config, seconds: float | None, screenshot: Path | None, json: bool
+) -> None:
+    from hwrt.cli.remote import Remote
+    from hwrt.cli.top_views import server_view
+
+    remote = Remote(url, config.serve.api_key)
+    first, text = remote.read()
+    if json:
+        show_json(loads(text))
+    elif screenshot is None and not sys.stdout.isatty():
+        time.sleep(_RATE_S if seconds is None else seconds)
+        show_view(server_view(remote.url, remote.read()[0], first))
+    else:
+        with _needing_viz():
+            from hwrt.cli.top_screen import ServerTop
+        anyio.run(ServerTop(remote, first, seconds, screenshot).show_server)
+
+
+@contextmanager
+def _needing_viz() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise hwrt.MissingExtraError("viz", error.name) from error

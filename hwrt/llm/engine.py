@@ -25,7 +25,7 @@ class Activity:
 
     running: int
     waiting: int
-    """For their first pages, or to be tokenised."""
+    """For a place, to be tokenised, or for their first pages."""
     paused: int
     cache_tokens: int
     """The size of the KV cache."""
@@ -55,6 +55,8 @@ class Engine:
         self._batcher, self._totals = Batcher(), Counter[str]()
         self._active: dict[Request, CachedSequence] = {}
         """Running or paused, oldest first."""
+        self._places = anyio.Semaphore(self._rt.config.scheduler.max_jobs, fast_acquire=True)
+        """A caller without one has cost nothing yet: its prompt is neither tokenised nor in line."""
         self._waiting = 0
         self._running = False
 
@@ -64,22 +66,29 @@ class Engine:
         return Activity(running, self._waiting, len(self._active) - running, *sizes, **self._totals)
 
     async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
-        """Have the request prepared, wait for room in the KV cache, then let it join the next step."""
+        """Wait for a place, have the request prepared, wait for room in the KV cache, then let it join."""
         limits = self._rt.config.scheduler
-        if limits.when_full == "refuse" and self._waiting + len(self._active) >= limits.max_jobs:
+        if limits.when_full == "refuse" and not self._places.value:
             raise QueueFullError(
                 f"{limits.max_jobs:,} generations are unfinished, which is scheduler.max_jobs"
             )
         self._waiting += 1
         try:
-            await prepare()
-            if request.finish_reason:
-                return
-            sequence = CachedSequence(0, lineage=self._lineage() if request.reuse_prefix else None)
-            sequence.cover(request.tokens)
-            await self._pages.enter(sequence)
+            await self._places.acquire()
+            try:
+                await prepare()
+                if request.finish_reason is None:
+                    await self._join(request)
+            finally:
+                if request not in self._active:
+                    self._places.release()
         finally:
             self._waiting -= 1
+
+    async def _join(self, request: Request) -> None:
+        sequence = CachedSequence(0, lineage=self._lineage() if request.reuse_prefix else None)
+        sequence.cover(request.tokens)
+        await self._pages.enter(sequence)
         if not self._running:
             try:
                 self._rt.start_soon(self._run)
@@ -119,6 +128,7 @@ class Engine:
         """Release what has finished, and tell whether anything is left."""
         for request in [request for request in self._active if request.finish_reason]:
             self._pages.release(self._active.pop(request))
+            self._places.release()
         return bool(self._active)
 
     def _make_room(self) -> None:

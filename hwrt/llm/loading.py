@@ -107,6 +107,7 @@ async def _draw_up(
     if named := rt.config.models.get(name.lower()):
         source, revision, device = named.source, revision or named.revision, device or named.device
         weights, context = weights or named.weights, named.context if context is None else context
+        cache_tokens = named.cache_tokens if cache_tokens is None else cache_tokens
     weights = None if weights is None else str(weights).lower()
     require(weights in (None, *FORMATS), f"weights must be one of {', '.join(FORMATS)}, not {weights!r}")
     for option, value in (("context", context), ("cache_tokens", cache_tokens)):

@@ -20,7 +20,7 @@ from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.engine import Activity, Engine
 from hwrt.llm.generation import Generation
 from hwrt.llm.request import Request
-from hwrt.llm.sampling import Sampler, require_numbers
+from hwrt.llm.sampling import Bias, Sampler, require_numbers
 from hwrt.llm.text_stream import TextStream
 from hwrt.llm.tokenizer import Tokenizer
 from hwrt.routes import RouteRecorder, RouteTelemetry
@@ -83,6 +83,9 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
         ignore_eos: bool = False,
         top_logprobs: int = 0,
         reuse_prefix: bool = True,
@@ -99,12 +102,12 @@ class Model:
         )
         stops = _stop_strings(stop)
         text = TextStream(self._text_tokenizer() if stops else self._tokenizer, stops)
-        sampler = Sampler(temperature, top_k, top_p, seed, top_logprobs)
+        bias = Bias(presence_penalty, frequency_penalty, logit_bias, self.vocab_size)
+        sampler = Sampler(temperature, top_k, top_p, seed, top_logprobs, bias)
         request = Request(sampler, text, frozenset() if ignore_eos else self.eos_tokens, reuse_prefix)
 
         async def prepare() -> None:
-            async with self._encoding:
-                request.tokens = await self._decoder.rt.to_thread(self._encode_prompt, prompt)
+            request.tokens = await self.tokenize(prompt, must_fit=True)
             room = self.context - len(request.tokens)
             request.max_tokens = room if max_tokens is None else min(int(max_tokens), room)
             if not request.max_tokens:
@@ -124,10 +127,13 @@ class Model:
         telemetry = RouteTelemetry(self._decoder.rt, self.program, counts=counts, trace=trace, name=self.name)
         return RouteRecorder(telemetry, ())
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that `generate` or `score` would start from."""
+    async def tokenize(self, prompt: Prompt, *, must_fit: bool = False) -> list[int]:
+        """The ids that `generate` or `score` would start from.
+
+        With `must_fit`, a prompt that is empty or leaves no room for an answer is refused, as by `generate`.
+        """
         async with self._encoding:
-            return await self._decoder.rt.to_thread(self._encode, prompt)
+            return await self._decoder.rt.to_thread(self._encode_prompt if must_fit else self._encode, prompt)
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character. A special one gives its spelling."""
@@ -194,6 +200,8 @@ class Model:
         limit = f"{self.name} has a context of {self.context:,} tokens, and the answer needs one of them"
         if self._is_far_too_long(text := _text_of(prompt)):
             raise ContextLengthError(f"the prompt has {len(text):,} characters, but {limit}")
+        if isinstance(prompt, list) and len(prompt) >= self.context and isinstance(prompt[0], int):
+            raise ContextLengthError(f"the prompt has {len(prompt):,} tokens, but {limit}")
         tokens = self._encode(prompt)
         require(tokens, "the prompt is empty")
         if len(tokens) >= self.context:

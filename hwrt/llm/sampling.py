@@ -1,6 +1,7 @@
 """Choose the next token from a row of log-probabilities."""
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Literal, NamedTuple
 
@@ -10,13 +11,14 @@ from hwrt import Array, ComputeError
 from hwrt.bricks import require
 
 MAX_TOP_LOGPROBS = 100
+_MOST_BIAS = 100
 _BLOCK = 256
 _COLDEST = 1e-30
 """A lower temperature would be 0 in float32."""
 
 
 class Choice(NamedTuple):
-    """A token. The log-probabilities are the model's own, from before the temperature."""
+    """A token. The log-probabilities are the model's own, from before the bias and the temperature."""
 
     token: int
     logprob: float
@@ -31,8 +33,47 @@ def require_numbers(logprobs: Array) -> None:
         )
 
 
+class Bias:
+    """What is added to the logits: a fixed amount for some tokens, less the penalties for repeating one."""
+
+    def __init__(
+        self, presence: float, frequency: float, fixed: Mapping[int, float] | None, vocab_size: int
+    ) -> None:
+        for name, penalty in (("presence_penalty", presence), ("frequency_penalty", frequency)):
+            require(_is_bias(penalty), f"{name} must be from -{_MOST_BIAS} to {_MOST_BIAS}, not {penalty!r}")
+        fixed = {} if fixed is None else fixed
+        require(isinstance(fixed, Mapping), "logit_bias must be a mapping from token ids to numbers")
+        for token, bias in fixed.items():
+            require(
+                isinstance(token, Integral) and 0 <= token < vocab_size and _is_bias(bias),
+                f"logit_bias takes token ids below {vocab_size:,} and numbers from -{_MOST_BIAS} to "
+                f"{_MOST_BIAS}, not {token!r}: {bias!r}",
+            )
+        self._presence, self._frequency = presence, frequency
+        self._amounts = {int(token): float(bias) for token, bias in fixed.items()}
+        self._used = set[int]()
+
+    def __bool__(self) -> bool:
+        return bool(self._presence or self._frequency or self._amounts)
+
+    def add_to(self, logprobs: Array) -> Array:
+        scores = logprobs.copy()
+        scores[list(self._amounts)] += np.array(list(self._amounts.values()), scores.dtype)
+        return scores
+
+    def note(self, token: int) -> None:
+        """Only the answer's tokens count, and not the prompt's."""
+        penalty = self._frequency + (0 if token in self._used else self._presence)
+        self._amounts[token] = self._amounts.get(token, 0) - penalty
+        self._used.add(token)
+
+
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Real) and abs(float(value)) <= _MOST_BIAS
+
+
 class Sampler:
-    """Greedy at temperature 0. Otherwise temperature, then top-k, then top-p, as transformers orders them."""
+    """The bias comes first. Then it is greedy at temperature 0, and else applies that, top-k and top-p."""
 
     def __init__(
         self,
@@ -41,6 +82,7 @@ class Sampler:
         top_p: float | None,
         seed: int | None,
         top_logprobs: int = 0,
+        bias: Bias | None = None,
     ) -> None:
         require(
             temperature is None or (isinstance(temperature, Real) and 0 <= temperature < math.inf),
@@ -60,17 +102,20 @@ class Sampler:
             f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r}",
         )
         self._temperature, self._top_k, self._top_p = float(temperature or 0), top_k or 0, top_p or 1.0
-        self._top_logprobs = top_logprobs
+        self._top_logprobs, self._bias = top_logprobs, bias or None
         self._random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
 
     @property
     def is_quick(self) -> bool:
         """Whether a choice is one look along the row."""
-        return not (self._temperature or self._top_logprobs)
+        return not (self._temperature or self._top_logprobs or self._bias)
 
     def choose(self, logprobs: Array) -> Choice:
         require_numbers(logprobs[:1])  # One bad logit spoils the sum, and so the whole row.
-        token = self._draw(logprobs) if self._temperature else int(logprobs.argmax())
+        scores = self._bias.add_to(logprobs) if self._bias else logprobs
+        token = self._draw(scores) if self._temperature else int(scores.argmax())
+        if self._bias:
+            self._bias.note(token)
         likeliest: tuple[tuple[int, float], ...] = ()
         if count := self._top_logprobs:
             tokens = _at_least_the_best(logprobs, count)

@@ -15,6 +15,7 @@ from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.records import HardwareConfig
 from hwrt.runtime.check_settings import CheckSettings
 from hwrt.runtime.config_sources import CONFIG_VARIABLE, Layers
+from hwrt.runtime.serve_settings import ServeSettings
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.stations.health import HealthSettings
 from hwrt.telemetry.recorder import TelemetrySettings
@@ -30,6 +31,7 @@ class ModelSettings(Section):
     revision: str | None = None
     weights: Annotated[Literal["float32", "float16", "bfloat16", "q8_0", "q4_0"], AnyCase] | None = None
     context: PositiveInt | None = None
+    cache_tokens: PositiveInt | None = None
     device: Name | None = None
 
 
@@ -49,6 +51,7 @@ class Config(Section):
     health: HealthSettings = Field(default_factory=HealthSettings)
     telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings)
     plugins: PluginSettings = Field(default_factory=PluginSettings)
+    serve: ServeSettings = Field(default_factory=ServeSettings)
     backends: dict[str, dict[str, Any]] = Field(default_factory=dict)
     models: dict[str, ModelSettings] = Field(default_factory=dict)
 

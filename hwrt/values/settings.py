@@ -82,7 +82,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> SettingError:
         return SettingError(key, f"is not a known key. {suggest(key[-1], _keys_at(model, key[:-1]))}")
     if fault["type"] == "missing":
         return SettingError(key, "is missing")
-    value = "that" if "headers" in key else repr(fault["input"])  # A header is likely to be a secret.
+    value = "that" if {"headers", "api_key"} & set(key) else repr(fault["input"])  # Those hold secrets.
     return SettingError(key, f"cannot be {value}: {fault['msg'].removeprefix('Value error, ')}")
 
 

@@ -1,5 +1,7 @@
 import asyncio
 import random
+import sys
+import threading
 
 import anyio
 import numpy as np
@@ -264,3 +266,61 @@ def test_samples_follow_a_distribution_that_spans_blocks(top_p, kept):
 async def test_the_bytes_of_tokens_join_to_the_text(model):
     text = "".join(map(chr, range(256))) + " 😀 好\ufffd</s>"
     assert b"".join(map(model.token_bytes, await model.tokenize(text))) == f"<s>{text}".encode()
+
+
+async def test_past_the_most_jobs_a_caller_waits_by_default_and_costs_nothing_yet(folder):
+    async with hwrt.Runtime(hwrt.Config(scheduler={"max_jobs": 2})) as rt:
+        model = await hwrt.llm.load(rt, folder)
+        for prompt, max_tokens in (([], 1), (IDS, 0)) * 2:  # Neither keeps its place.
+            await asyncio.gather(ask(model, prompt, max_tokens), return_exceptions=True)
+        held, crowd = await model._decoder.pages.reserve(model.context), [ask(model, IDS) for _ in range(6)]
+        answers = asyncio.gather(*crowd, return_exceptions=True)
+        await eventually(lambda: len(model._decoder.pages._line) == 2)
+        await model.tokenize(IDS)  # It would queue behind the others' prompts.
+        assert [bool(each.prompt_tokens) for each in crowd] == 2 * [True] + 4 * [False]
+        crowd[0].cancel()
+        crowd[3].cancel()
+        model._decoder.pages.release(held)
+        await asyncio.wait_for(answers, 20)
+        assert [len(each.tokens) for each in crowd] == [0, 8, 8, 0, 8, 8]
+
+
+async def test_penalties_and_biases_move_the_choice_and_not_its_logprob(model):
+    answer = await ask(
+        model, IDS, 30, presence_penalty=0.7, frequency_penalty=-0.2, logit_bias={9: 3, 10: 2.5}
+    )
+    for at, token in enumerate(answer.tokens):
+        table = await model.next_logprobs(IDS + answer.tokens[:at])
+        counts = np.bincount(answer.tokens[:at], minlength=VOCABULARY)
+        scores = table + 0.2 * counts - 0.7 * (counts > 0)
+        scores[[9, 10]] += [3, 2.5]
+        assert (token, answer.logprobs[at]) == (scores.argmax(), table[token])
+    assert answer.tokens != (await ask(model, IDS, 30, logit_bias={9: 3, 10: 2.5})).tokens
+
+
+async def test_fetching_converting_templating_and_tokenising_are_off_the_loop(folder):
+    slow = {
+        "locate",
+        "open_checkpoint",
+        "Weight.read",
+        "Tokenizer.__init__",
+        "Template.render",
+        "Tokenizer._encode",
+    }
+    seen = set()
+
+    def note(frame, event, argument):
+        if (name := frame.f_code.co_qualname) in slow:
+            seen.add((name, threading.current_thread() is threading.main_thread()))
+
+    threading.setprofile(note)
+    try:
+        async with hwrt.Runtime() as rt:
+            load = hwrt.llm.load
+            sys.setprofile(note)
+            model = await load(rt, folder, weights="q8_0", device="cpu")
+            await model.generate([{"role": "user", "content": "Hello"}], max_tokens=2)
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    assert seen == {(name, False) for name in slow}

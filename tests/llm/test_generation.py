@@ -90,6 +90,8 @@ async def test_an_answer_ends_with_the_context(rt, folder):
         ("hi", {"seed": "x"}, "seed"),
         ("hi", {"max_tokens": -1}, "max_tokens"),
         ("hi", {"stop": [""]}, "stop takes"),
+        ("hi", {"presence_penalty": float("nan")}, "presence_penalty"),
+        ("hi", {"logit_bias": {-1: 5}}, "logit_bias"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -1,0 +1,46 @@
+"""The devices of a runtime at one moment, as plain values."""
+
+from dataclasses import dataclass
+
+from hwrt import Runtime
+
+
+@dataclass(frozen=True)
+class DeviceReading:
+    """`None` is a figure that the device does not know. Memory is in bytes."""
+
+    id: str
+    state: str
+    reason: str | None
+    jobs: int
+    memory_used: int | None
+    memory_limit: int | None
+    memory_pooled: int | None
+    utilization: float | None
+    budget_misses: int
+    faults: int
+    quarantined: tuple[str, ...]
+    """The bricks whose kernels it no longer runs."""
+
+
+def read_devices(rt: Runtime) -> list[DeviceReading]:
+    readings = []
+    for id, health in rt.health().items():
+        status = rt.device(id).status()
+        usage = status.memory_usage
+        readings.append(
+            DeviceReading(
+                id,
+                health.state,
+                health.reason,
+                health.jobs,
+                memory_used=usage.used if usage else None,
+                memory_limit=usage.total if usage else None,
+                memory_pooled=usage.pooled if usage else None,
+                utilization=status.utilization,
+                budget_misses=health.budget_misses,
+                faults=health.faults,
+                quarantined=tuple(each.brick for each in health.quarantined),
+            )
+        )
+    return readings

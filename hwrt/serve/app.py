@@ -1,0 +1,82 @@
+"""Put the endpoints together."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NoReturn
+
+import anyio
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+
+from hwrt import Runtime
+from hwrt.bricks import require
+from hwrt.llm import Model
+from hwrt.routes import RouteError
+from hwrt.serve import completions, status
+from hwrt.serve.gate import Gate
+from hwrt.serve.refusals import Refusal, logger
+from hwrt.serve.routing import RouteTally
+from hwrt.serve.service import Served, Service
+
+_ROUTERS = (completions.router, status.router)
+
+
+@asynccontextmanager
+async def application(rt: Runtime, models: Mapping[str, Model]) -> AsyncIterator[FastAPI]:
+    """An ASGI application that serves the models under these names, for as long as the block lasts.
+
+    It takes its key and its limits from `rt.config.serve`, and must run on the runtime's loop.
+    """
+    require(
+        isinstance(models, Mapping)
+        and models
+        and all(name and isinstance(name, str) and isinstance(each, Model) for name, each in models.items()),
+        f"expected loaded models by their names, not {models!r:.200}",
+    )
+    service = Service(rt, models)
+    require(len(service.models) == len(models), f"two names differ only in letter case: {', '.join(models)}")
+    async with AsyncExitStack() as stack:
+        for served in service.models.values():
+            await served.model.detokenize([])  # Without a tokenizer, every answer would be empty.
+            if served.model.experts and rt.config.serve.routes:
+                served.routes = await _record_routes(served, stack)
+        failure = None
+        async with anyio.create_task_group() as tasks:
+            for served in service.models.values():
+                if served.routes:
+                    tasks.start_soon(served.routes.keep_up)
+            try:
+                yield _assemble(service)
+            except Exception as error:  # It is the caller's own, and must not come back in a group.
+                failure = error
+            service.places.clear()
+            tasks.cancel_scope.cancel()
+        if failure is not None:
+            raise failure
+
+
+async def _record_routes(served: Served, stack: AsyncExitStack) -> RouteTally | None:
+    try:
+        recorder = await stack.enter_async_context(served.model.routes())
+    except RouteError as error:
+        logger.warning("%s is served without a record of its routes: %s", served.name, error)
+        return None
+    return RouteTally(served.model, recorder, await recorder.window())
+
+
+def _assemble(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_endpoint})
+    app.state.service = service
+    for router in _ROUTERS:
+        app.include_router(router)
+    paths = frozenset(getattr(route, "path", "") for router in _ROUTERS for route in router.routes)
+    app.add_middleware(Gate, service=service, paths=paths)
+    return app
+
+
+async def _no_such_endpoint(request: Request, error: HTTPException) -> NoReturn:
+    refusal = Refusal(
+        error.status_code, "unknown_url", f"there is no {request.method} {request.scope['path']!r:.200}"
+    )
+    refusal.headers |= error.headers or {}
+    raise refusal

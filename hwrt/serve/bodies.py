@@ -1,0 +1,209 @@
+"""What clients send. A field is implemented, or known not to change the answer, or refused by name."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, from_json
+
+from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from hwrt.serve.refusals import Refusal
+
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_TOP_LOGPROBS = 20
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def _unsupported(field: str, what: str = "this parameter") -> PydanticCustomError:
+    return PydanticCustomError(
+        "unsupported", "hwrt does not implement {what}", {"field": field, "what": what}
+    )
+
+
+class Fields(BaseModel):
+    """A null counts as left out."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    """They cannot change the answer."""
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {}
+    """They are not implemented, and with these values there is nothing to implement."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("expected a JSON object")
+        given, known = {key: value for key, value in given.items() if value is not None}, cls.model_fields
+        for key, value in given.items():
+            if not (key in known or key in cls.IGNORED or value in cls.NEUTRAL.get(key, ())):
+                raise _unsupported(key[:80])
+        return given
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            given = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise Refusal(400, "invalid_json", f"the body is not valid JSON: {error}") from None
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        is_unsupported = fault["type"] == "unsupported"
+        path = (*fault["loc"], fault["ctx"]["field"]) if is_unsupported else fault["loc"]
+        param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in path)[1:]
+        message = f"{param or 'the body'}: {fault['msg'].removeprefix('Value error, ')}"
+        code = "unsupported_parameter" if is_unsupported else "invalid_value"
+        raise Refusal(400, code, message, param or None)
+
+
+class Body(Fields):
+    """Of any request that a model answers."""
+
+    IGNORED = frozenset(
+        {
+            "metadata",
+            "parallel_tool_calls",
+            "prediction",
+            "prompt_cache_key",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "safety_identifier",
+            "service_tier",
+            "store",
+            "user",
+        }
+    )
+
+    model: str | None = None
+
+
+class StreamOptions(Fields):
+    IGNORED = frozenset({"continuous_usage_stats", "include_obfuscation"})
+
+    include_usage: bool = False
+
+
+class GenerationBody(Body):
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
+        "best_of": [1],
+        "function_call": ["none", "auto"],
+        "functions": [[]],
+        "min_p": [0],
+        "modalities": [["text"]],
+        "reasoning_effort": ["none"],
+        "repeat_penalty": [1],
+        "repetition_penalty": [1],
+        "response_format": [{"type": "text"}],
+        "suffix": [""],
+        "tool_choice": ["none", "auto"],
+        "tools": [[]],
+    }
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    seed: int | None = None
+    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Listed] = Field(
+        [], max_length=MAX_STOP_STRINGS
+    )
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[
+        Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = {}
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def options(self, choice: int) -> dict[str, Any]:
+        """For `Model.generate`, for one of the `n` choices."""
+        return {
+            "temperature": self.temperature if self.top_p else 0,
+            "top_p": self.top_p or None,
+            "top_k": max(self.top_k, 0),
+            "seed": None if self.seed is None else self.seed + choice,
+            "stop": list(filter(None, self.stop)),
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "ignore_eos": self.ignore_eos,
+        }
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind != "text":
+            raise _unsupported("type", f"parts of the type {kind!r:.80}")
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError('a part is {"type": "text", "text": ...}')
+    return "".join(part["text"] for part in content)
+
+
+class Message(Fields):
+    IGNORED = frozenset({"annotations", "parsed"})
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"tool_calls": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[str, BeforeValidator(_joined)]
+    name: str | None = Field(None, max_length=256)
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True) | {"role": role}
+
+
+class ChatBody(GenerationBody):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @model_validator(mode="after")
+    def _asks_for_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+    def options(self, choice: int) -> dict[str, Any]:
+        most = self.max_completion_tokens or self.max_tokens
+        return super().options(choice) | {"max_tokens": most, "top_logprobs": self.top_logprobs}
+
+
+def _prompts(given: Any) -> Any:
+    def is_one(prompt: Any) -> bool:
+        return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(id) is int for id in prompt))
+
+    if is_one(given):
+        return [given]
+    if not isinstance(given, list) or len(given) > MAX_CHOICES or not all(map(is_one, given)):
+        raise ValueError(f"expected a text, a list of token ids, or a list of up to {MAX_CHOICES} of those")
+    return given
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[list[Any], BeforeValidator(_prompts)]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _echoes_text_alone(self) -> Self:
+        if self.echo and self.logprobs is not None:
+            raise _unsupported("echo", "this together with logprobs")
+        return self
+
+    def options(self, choice: int) -> dict[str, Any]:
+        return super().options(choice) | {"max_tokens": self.max_tokens, "top_logprobs": self.logprobs or 0}

@@ -1,0 +1,121 @@
+"""The endpoints that generate text."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+import anyio
+from fastapi import APIRouter, Request, Response
+
+from hwrt import InvalidInputError
+from hwrt.llm.model import Prompt
+from hwrt.serve.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
+from hwrt.serve.choices import ChatChoice, Choice, TextChoice
+from hwrt.serve.exchange import Emit, Events, Json
+from hwrt.serve.refusals import Refusal, refusal_for
+from hwrt.serve.service import Served, Service, service_of
+
+router = APIRouter()
+
+
+@router.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    body = await service_of(request).parse(ChatBody, await request.body())
+    reply = _Reply(request, body, prompts=1)
+    messages = await reply.service.rt.to_thread(lambda: [each.for_template() for each in body.messages])
+    tokens = await reply.tokenize(messages, "messages")
+    spelling = reply.served.spelling if body.logprobs else None
+    generate = partial(reply.served.model.generate, tokens)
+    return await reply.give([ChatChoice(n, generate(**body.options(n)), spelling) for n in range(body.n)])
+
+
+@router.post("/v1/completions")
+async def complete(request: Request) -> Response:
+    body = await service_of(request).parse(CompletionBody, await request.body())
+    reply = _Reply(request, body, prompts=len(body.prompt))
+    model, choices = reply.served.model, list[Choice]()
+    spelling = None if body.logprobs is None else reply.served.spelling
+    for prompt in body.prompt:
+        tokens = await reply.tokenize(prompt, "prompt")
+        text = prompt if isinstance(prompt, str) else await model.detokenize(tokens)
+        for n in range(body.n):
+            generation = model.generate(tokens, **body.options(n))
+            choices.append(TextChoice(len(choices), generation, spelling, text, body.echo))
+    return await reply.give(choices)
+
+
+class _Reply:
+    """All that can be wrong with a request is found before its response begins."""
+
+    def __init__(self, request: Request, body: GenerationBody, prompts: int) -> None:
+        self.service: Service = service_of(request)
+        self.served: Served = self.service.find(body.model)
+        self._body, self._id, self._began = body, request.scope["hwrt.exchange"].id, time.perf_counter()
+        count, most = prompts * body.n, min(MAX_CHOICES, self.service.places.limit)
+        if count > most:
+            raise Refusal(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
+        request.scope["hwrt.place"].widen(count)
+
+    async def tokenize(self, prompt: Prompt, param: str) -> list[int]:
+        try:
+            return await self.served.model.tokenize(prompt, must_fit=True)
+        except InvalidInputError as error:
+            refusal = refusal_for(error)
+            refusal.param = param
+            raise refusal from None
+
+    async def give(self, choices: Sequence[Choice]) -> Response:
+        if self._body.stream:
+            return Events(partial(self._stream, choices))
+        head = self._head(choices[0], choices[0].OBJECT)
+        await self._generate(choices, None)
+        return Json(head | {"choices": [each.whole() for each in choices], "usage": self._usage(choices)})
+
+    async def _stream(self, choices: Sequence[Choice], emit: Emit) -> None:
+        wants_usage = self._body.stream_options.include_usage
+        head = self._head(choices[0], choices[0].CHUNK_OBJECT) | ({"usage": None} if wants_usage else {})
+
+        async def pass_on(choice: Choice, is_last: bool) -> None:
+            for chunk in choice.chunks(is_last):
+                await emit(head | {"choices": [chunk]})
+
+        await self._generate(choices, pass_on)
+        if wants_usage:
+            await emit(head | {"choices": [], "usage": self._usage(choices)})
+
+    async def _generate(
+        self, choices: Sequence[Choice], pass_on: Callable[[Choice, bool], Awaitable[None]] | None
+    ) -> None:
+        async def follow(choice: Choice) -> None:
+            async with choice.generation as generation:
+                timer = self.service.metrics.token_timer(self.served.name, self._began)
+                async for piece in generation:
+                    timer()
+                    choice.add(piece)
+                    if pass_on and piece.text:
+                        await pass_on(choice, False)
+            if pass_on:
+                await pass_on(choice, True)
+
+        async with anyio.create_task_group() as tasks:
+            for choice in choices:
+                tasks.start_soon(follow, choice)
+
+    def _head(self, choice: Choice, kind: str) -> dict[str, Any]:
+        id = f"{choice.ID_PREFIX}-{self._id}"
+        return {"id": id, "object": kind, "created": int(time.time()), "model": self.served.name}
+
+    def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        usages, n = [choice.generation.usage for choice in choices], self._body.n
+        prompts = [usages[first : first + n] for first in range(0, len(usages), n)]
+        read = sum(each[0].prompt_tokens for each in prompts)
+        cached = sum(min(usage.cached_tokens for usage in each) for each in prompts)
+        written = sum(usage.completion_tokens for usage in usages)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

@@ -1,0 +1,119 @@
+"""One request and its response, with a client that may be slow or may leave."""
+
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+from pydantic_core import to_json
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hwrt.serve.refusals import Refusal
+
+Emit = Callable[[Any], Awaitable[None]]
+
+_HUNG_UP = 499
+"""The status that proxies log for it. No client sees it."""
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content, inf_nan_mode="null")
+
+
+class Events(Response):
+    """Server-sent events, one for each value that `produce` emits. Its tasks may emit side by side."""
+
+    def __init__(self, produce: Callable[[Emit], Awaitable[None]]) -> None:
+        self._produce, self.status_code, self.background = produce, 200, None
+        self.media_type = "text/event-stream"
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        turn = anyio.Lock(fast_acquire=True)
+
+        async def emit(value: Any) -> None:
+            async with turn:
+                await send(_event(to_json(value), is_last=False))
+
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await self._produce(emit)
+        await send(_event(b"[DONE]", is_last=True))
+
+
+def _event(data: bytes, is_last: bool) -> Message:
+    return {"type": "http.response.body", "body": b"data: %s\n\n" % data, "more_body": not is_last}
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, patience: float) -> None:
+        self.id, self.headers = uuid.uuid4().hex, Headers(scope=scope)
+        self.status: int | None = None
+        """How it ended. A stream that fails has the status of its error."""
+        self._scope, self._receive, self._send, self._patience = scope, receive, send, patience
+        self._has_begun = self._has_ended = False
+
+    async def read(self, limit: int) -> bytes:
+        """A body that declares too large a size is refused unread."""
+        declared, body = self.headers.get("content-length", ""), bytearray()
+        size, has_more = int(declared) if declared.isdecimal() else 0, True
+        with anyio.move_on_after(self._patience):
+            while max(size, len(body)) <= limit:
+                if not has_more:
+                    return bytes(body)
+                message = await self._next()
+                body += message.get("body", b"")
+                has_more = message.get("more_body", False)
+            raise Refusal(413, "body_too_large", f"the body is larger than the limit of {limit:,} bytes")
+        raise Refusal(408, "timeout", f"the body did not arrive within {self._patience:g} s")
+
+    async def run(self, app: ASGIApp, body: bytes) -> None:
+        """Let the application respond, and cancel it if the client hangs up."""
+        unread = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            if not unread:
+                await anyio.sleep_forever()
+            return unread.pop()
+
+        async def watch() -> None:
+            while not self._has_ended:
+                await self._next()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            await app(self._scope, receive, self.send)
+            tasks.cancel_scope.cancel()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status, self._has_begun = message["status"], True
+            message["headers"] = [*message["headers"], (b"x-request-id", self.id.encode())]
+        elif not message.get("more_body"):
+            self._has_ended = True
+        try:
+            with anyio.fail_after(self._patience):
+                await self._send(message)
+        except OSError:  # A timeout is one too.
+            self._has_ended = True
+            raise Refusal(_HUNG_UP, "hung_up", "the client stopped reading") from None
+
+    async def refuse(self, refusal: Refusal) -> None:
+        """Also after a hang-up, since a middleware in front expects a response."""
+        with contextlib.suppress(Refusal):
+            if not self._has_begun:
+                await Json(refusal.body, refusal.status, refusal.headers)(
+                    self._scope, self._receive, self.send
+                )
+            elif not self._has_ended:
+                await self.send(_event(to_json(refusal.body), is_last=True))
+        self.status = refusal.status
+
+    async def _next(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect" and not self._has_ended:
+            raise Refusal(_HUNG_UP, "hung_up", "the client hung up")
+        return message

@@ -1,0 +1,52 @@
+"""What every request passes on its way to an endpoint: the key, the limits, and the books."""
+
+import secrets
+import time
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hwrt.serve.exchange import Exchange
+from hwrt.serve.refusals import Refusal, logger, refusal_for
+from hwrt.serve.service import Service
+
+_OPEN_TO_ALL = "/health"
+
+
+class Gate:
+    """A POST is work: it needs a place, and stops when its client leaves. An endpoint need only raise."""
+
+    def __init__(self, app: ASGIApp, service: Service, paths: frozenset[str]) -> None:
+        self._app, self._service, self._paths = app, service, paths
+        self._settings = service.rt.config.serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        exchange = scope["hwrt.exchange"] = Exchange(scope, receive, send, self._settings.client_timeout)
+        path, began = scope["path"].removeprefix(scope.get("root_path", "")), time.perf_counter()
+        try:
+            if path != _OPEN_TO_ALL:
+                self._require_key(exchange.headers.get("authorization", ""))
+            if scope["method"] == "POST":
+                with self._service.places.hold() as scope["hwrt.place"]:
+                    await exchange.run(self._app, await exchange.read(self._settings.max_body))
+            else:
+                await self._app(scope, receive, exchange.send)
+        except Exception as error:
+            await exchange.refuse(refusal_for(error))
+        seconds = time.perf_counter() - began
+        self._service.metrics.note_request(path if path in self._paths else "other", exchange.status, seconds)
+        logger.info("%s %.200r %s %.3f s %s", scope["method"], path, exchange.status, seconds, exchange.id)
+
+    def _require_key(self, authorization: str) -> None:
+        if (key := self._settings.api_key) is None:
+            return
+        scheme, _, given = authorization.partition(" ")
+        is_right = secrets.compare_digest(given.strip().encode(), key.get_secret_value().encode())
+        if not is_right or scheme.lower() != "bearer":
+            raise Refusal(
+                401,
+                "invalid_api_key",
+                "the API key is wrong or missing. Send it as 'Authorization: Bearer KEY'",
+            )

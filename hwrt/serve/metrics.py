@@ -1,0 +1,108 @@
+"""Prometheus metrics: those that requests add to, and those that are read off the server's status."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+# A metric's name, the field of the status that it shows, and its help. A counter's name ends in _total.
+_OF_SERVER = (
+    ("requests_unfinished", "unfinished", "Requests that hold a place, each once for each choice"),
+    ("requests_limit", "limit", "The most that may"),
+)
+_OF_MODEL = (
+    ("generations_running", "running", "Generations that share the forward passes"),
+    ("generations_waiting", "waiting", "Generations that wait for their first pages"),
+    ("generations_paused", "paused", "Generations that gave up their pages"),
+    ("kv_cache_size_tokens", "cache_tokens", "The size of the KV cache"),
+    ("kv_cache_used_tokens", "used_tokens", "In pages that sequences hold"),
+    ("kv_cache_kept_tokens", "kept_tokens", "In pages that are kept for their prefix"),
+    ("steps_total", "steps", "Forward passes"),
+    ("pauses_total", "pauses", "Times that a generation gave up its pages"),
+    ("prompt_tokens_total", "prompt_tokens", "Tokens of prompts"),
+    ("cached_tokens_total", "cached_tokens", "Tokens of prompts that were found in the KV cache"),
+    ("computed_tokens_total", "computed_tokens", "Rows of forward passes"),
+    ("generated_tokens_total", "generated_tokens", "Tokens of answers"),
+)
+_OF_DEVICE = (
+    ("device_healthy", "healthy", "1 if the device takes work"),
+    ("device_jobs", "jobs", "Jobs that are queued or running"),
+    ("device_memory_used_bytes", "memory_used", "Memory in use"),
+    ("device_memory_limit_bytes", "memory_limit", "The limit in force"),
+    ("device_utilization_ratio", "utilization", "The share of the time that it is busy"),
+    ("device_faults_total", "faults", "Failures"),
+    ("device_budget_misses_total", "budget_misses", "Runs that were over their budget"),
+)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, help: str, label: str) -> Histogram:
+            return Histogram(f"hwrt_{name}_seconds", help, [label], buckets=_SECONDS, registry=registry)
+
+        self._requests = Counter(
+            "hwrt_requests", "Requests that ended", ["path", "status"], registry=registry
+        )
+        self._duration = histogram("request_duration", "From a request's arrival to its end", "path")
+        self._first = histogram("time_to_first_token", "From a request to an answer's first token", "model")
+        self._between = histogram("time_between_tokens", "From one token of an answer to the next", "model")
+
+    def note_request(self, path: str, status: int | None, seconds: float) -> None:
+        self._requests.labels(path, status).inc()
+        self._duration.labels(path).observe(seconds)
+
+    def token_timer(self, model: str, began: float) -> Callable[[], None]:
+        """To be called at each token of one answer."""
+        histogram, between = self._first.labels(model), self._between.labels(model)
+
+        def note() -> None:
+            nonlocal histogram, began
+            now = time.perf_counter()
+            histogram.observe(now - began)
+            histogram, began = between, now
+
+        return note
+
+    def render(self, status: Mapping[str, Any]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Readings(status))
+
+
+@dataclass(frozen=True)
+class _Readings(Collector):
+    status: Mapping[str, Any]
+
+    def collect(self) -> Iterator[Metric]:
+        models, devices = self.status["models"], self.status["devices"]
+        for table, labels, rows in (
+            (_OF_SERVER, [], [([], self.status["requests"])]),
+            (_OF_MODEL, ["model"], [([each["name"]], each["activity"]) for each in models]),
+            (
+                _OF_DEVICE,
+                ["device"],
+                [([each["id"]], each | {"healthy": each["state"] == "healthy"}) for each in devices],
+            ),
+        ):
+            for name, field, help in table:
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"hwrt_{name}", help, labels=labels)
+                for values, row in rows:
+                    if row[field] is not None:
+                        family.add_metric(values, row[field])
+                yield family
+        routes = CounterMetricFamily(
+            "hwrt_expert_routes", "Tokens that were routed to an expert", labels=["model", "layer", "expert"]
+        )
+        for model in models:
+            for layer in model["routes"]["layers"] if model["routes"] else ():
+                for expert, count in enumerate(layer["counts"]):
+                    routes.add_metric([model["name"], layer["name"], str(expert)], count)
+        yield routes

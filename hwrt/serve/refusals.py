@@ -1,0 +1,45 @@
+"""Errors, as the protocol states them."""
+
+import logging
+from typing import Any
+
+import hwrt
+
+logger = logging.getLogger("hwrt.serve")
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+class Refusal(hwrt.HwrtError):
+    """Ends a request. `code` is for programs, and `param` names the field at fault."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        self.headers = dict(_HEADERS.get(status, {}))
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def refusal_for(error: BaseException) -> Refusal:
+    """What to tell the client. A fault of the server is logged, and its details stay in the log."""
+    match error:
+        case Refusal():
+            return error
+        case BaseExceptionGroup():
+            return refusal_for(error.exceptions[0])
+        case hwrt.ContextLengthError():
+            return Refusal(400, "context_length_exceeded", str(error))
+        case hwrt.InvalidInputError() | hwrt.ModelError():
+            return Refusal(400, "invalid_value", str(error))
+        case hwrt.QueueFullError():
+            return Refusal(429, "queue_full", str(error))
+        case hwrt.DeviceError() | hwrt.RuntimeStateError():
+            logger.error("a request failed: %s", error)
+            return Refusal(503, "unavailable", "the model's device is not available. See the server's log")
+    logger.error("a request failed: %s", error, exc_info=None if isinstance(error, hwrt.HwrtError) else error)
+    return Refusal(500, "internal_error", "the server failed to answer. See its log")

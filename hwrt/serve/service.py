@@ -1,0 +1,59 @@
+"""What the endpoints of one server share."""
+
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from hwrt import Runtime
+from hwrt.llm import Model
+from hwrt.serve.bodies import Body
+from hwrt.serve.metrics import Metrics
+from hwrt.serve.places import Places
+from hwrt.serve.refusals import Refusal
+from hwrt.serve.routing import RouteTally
+
+B = TypeVar("B", bound=Body)
+
+_INLINE_BYTES = 16 << 10
+"""A body of this size is checked in less time than the hop to a thread takes."""
+
+
+class Served:
+    """A model, under the name that clients know it by."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        self.name, self.model = name, model
+        self.routes: RouteTally | None = None
+        self.spelling = lru_cache(maxsize=1 << 16)(self._spelling)
+
+    def _spelling(self, token: int) -> bytes:
+        """The end of an answer has a log-probability, but is no part of its text."""
+        return b"" if token in self.model.eos_tokens else self.model.token_bytes(token)
+
+
+class Service:
+    def __init__(self, rt: Runtime, models: Mapping[str, Model]) -> None:
+        self.rt, self.started = rt, time.time()
+        self.models = {name.casefold(): Served(name, model) for name, model in models.items()}
+        self.places = Places(min(rt.config.serve.max_requests, rt.config.scheduler.max_jobs))
+        self.metrics = Metrics()
+
+    def find(self, name: str | None) -> Served:
+        """A request may leave the name out where there is no choice."""
+        if name is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if name is not None and (served := self.models.get(name.casefold())):
+            return served
+        names = ", ".join(repr(each.name) for each in self.models.values())
+        raise Refusal(404, "model_not_found", f"there is no model {name!r:.200} here, only {names}", "model")
+
+    async def parse(self, kind: type[B], body: bytes) -> B:
+        return kind.parse(body) if len(body) <= _INLINE_BYTES else await self.rt.to_thread(kind.parse, body)
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

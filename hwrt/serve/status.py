@@ -1,0 +1,80 @@
+"""The endpoints that tell of the server: its models, its health, its status and its metrics."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+import hwrt
+from hwrt.observe.readings import read_devices
+from hwrt.serve.exchange import Json
+from hwrt.serve.service import Served, Service, service_of
+
+router = APIRouter()
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    service = service_of(request)
+    return Json({"object": "list", "data": [_card(service, each) for each in service.models.values()]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    service = service_of(request)
+    return Json(_card(service, service.find(name)))
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    """Anyone may ask, so it tells little."""
+    service = service_of(request)
+    devices = service.rt.health()
+    needed = {id for each in service.models.values() for id in each.model.devices}
+    if all(id in devices and devices[id].state == "healthy" for id in needed):
+        return Json({"status": "ok"})
+    return Json({"status": "unavailable"}, 503)
+
+
+@router.get("/status")
+async def status(request: Request) -> Response:
+    return Json(_status(service_of(request)))
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service = service_of(request)
+    text = await service.rt.to_thread(service.metrics.render, _status(service))
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def _card(service: Service, served: Served) -> dict[str, Any]:
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": int(service.started),
+        "owned_by": "hwrt",
+        "max_model_len": served.model.context,
+    }
+
+
+def _status(service: Service) -> dict[str, Any]:
+    return {
+        "version": hwrt.__version__,
+        "uptime": time.time() - service.started,
+        "requests": {"unfinished": service.places.taken, "limit": service.places.limit},
+        "devices": [asdict(each) for each in read_devices(service.rt)],
+        "models": [
+            {
+                "name": each.name,
+                "devices": each.model.devices,
+                "weights": each.model.weights,
+                "context": each.model.context,
+                "activity": asdict(each.model.activity()),
+                "routes": each.routes and each.routes.report(),
+            }
+            for each in service.models.values()
+        ],
+    }
