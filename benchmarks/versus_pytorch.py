@@ -158,6 +158,7 @@ async def load(
     layout = Layout(shape, context, context, hwrt.DType.of("float16"))
     placement, homes = await layout.place(rt, tensors, "cuda")
     decoder = await Decoder.build(rt, layout, tensors, homes, fallback=False)
+    await decoder.warm()
     return Model("random", decoder, None, frozenset(), placement), decoder
 
 

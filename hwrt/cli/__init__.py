@@ -1,5 +1,6 @@
 """The `hwrt` command."""
 
+import gc
 import logging
 import sys
 
@@ -34,6 +35,7 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At 700, a tenth of a start goes to scanning modules and graphs that all stay.
     handler = logging.StreamHandler()
     handler.setFormatter(TerminalFormatter())
     logging.getLogger("hwrt").addHandler(handler)

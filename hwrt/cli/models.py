@@ -11,7 +11,7 @@ from typer import Argument, Option
 import hwrt
 from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import load, with_runtime
+from hwrt.cli.running import load, several, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -63,7 +63,13 @@ def run(
             cut = ", cut at the limit" if generation.finish_reason == "length" else ""
             note(f"{count} tokens on {loaded.device_id}{cut}: {rate:.1f} tokens/s")
 
-    _with_model(answer, config, model, device=device, weights=weights, context=context)
+    async def main(rt: hwrt.Runtime) -> None:
+        from hwrt.llm.loading import load_for_one_answer
+
+        async with load_for_one_answer(rt, model, weights, several(device), context) as loaded:
+            await answer(loaded)
+
+    with_runtime(main, config)
 
 
 def score(

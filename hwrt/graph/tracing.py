@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hwrt.bricks.base import Brick
@@ -15,6 +16,8 @@ from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
 MAX_NODES = 200_000
+
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
 class Trace(NamedTuple):
@@ -75,7 +78,7 @@ class Tracer:
         if len(self.nodes) >= MAX_NODES:
             raise TraceError(f"a graph may have at most {MAX_NODES:,} nodes")
         values = tuple(map(self.value_of, inputs))
-        outputs = tuple(map(Value, _infer(brick, [value.spec for value in values])))
+        outputs = tuple(map(Value, _outputs_of(brick, tuple(value.spec for value in values))))
         self.nodes.append(Node(self._unique(name or brick.name), brick, values, outputs))
         symbols = tuple(map(self._symbol_for, outputs))
         return symbols[0] if len(symbols) == 1 else symbols or None
@@ -105,6 +108,20 @@ class Tracer:
 
 def name_of(work: Callable[..., Any]) -> str:
     return work.name if isinstance(work, Brick) else getattr(work, "__name__", type(work).__name__)
+
+
+def _outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
+    """A model asks the same in each layer, and again for each device that has to expand its nodes."""
+    parameters = vars(brick)
+    if isinstance(brick, Hashable) and _PLAIN.issuperset(map(type, parameters.values())):
+        return _remembered(brick, repr(parameters), inputs)
+    return _infer(brick, inputs)
+
+
+@lru_cache(1024)
+def _remembered(brick: Brick, parameters: str, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
+    """`parameters` tells apart bricks that are equal only as 1 and 1.0 are."""
+    return _infer(brick, inputs)
 
 
 def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:

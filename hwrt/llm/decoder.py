@@ -111,9 +111,12 @@ class Decoder:
             device=devices,
             fallback=fallback,
         )
-        for rows in _PLAN_ROWS[1:]:
-            await program.warm(*layout.input_specs(rows))
         return cls(rt, program, layout, tensors)
+
+    async def warm(self) -> None:
+        """Make plans that fit every pass, so that no request waits for one."""
+        for rows in _PLAN_ROWS[1:]:
+            await self.program.warm(*self.layout.input_specs(rows))
 
     async def step(self, chunks: Sequence[Chunk]) -> Array:
         """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities."""

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -18,7 +18,7 @@ from hwrt.llm.decoder import Decoder, Layout
 from hwrt.llm.formats import open_checkpoint
 from hwrt.llm.model import Model
 from hwrt.llm.stored import Checkpoint
-from hwrt.llm.weights import FORMATS, Weight, allocate, match, upload
+from hwrt.llm.weights import FORMATS, Weight, allocate, main_format, match, upload
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ async def load(
     cache_tokens: int | None = None,
     progress: bool | None = None,
 ) -> Model:
-    """Load a model that the config names, a folder, or a hub name. Arguments override the config's.
+    """Load a model that the config names, a folder, a GGUF file or a hub name.
+
+    Arguments override the config's. On the hub a GGUF file is "owner/model/file.gguf" or "owner/model:Q8_0".
 
     `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype.
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
@@ -56,26 +58,19 @@ async def load(
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
-    name = os.fspath(model)
-    tokenizer, eos = await rt.to_thread(plan.checkpoint.read_vocabulary)
-    held = await allocate(rt, plan.weights, plan.homes)
-    tensors = {key: held[weight] for key, weight in plan.weights.items()}
-    async with rt.cached(
-        tensors,
-        sources=await rt.to_thread(plan.checkpoint.files),
-        title=f"{name} ({tensors[EMBEDDING].dtype})",
-    ) as entry:
-        missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
-        total = sum(weight.spec.size for weight in missing)
-        with _progress_bar(f"Loading {name}", total, show and bool(missing)) as advance:
-            for weight, tensor in missing.items():
-                await upload(rt, weight, tensor, advance)
-        for key, array in plan.layout.architecture.computed_weights().items():
-            tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
-        decoder = await Decoder.build(rt, plan.layout, tensors, plan.cache_homes, plan.may_move)
-    loaded = Model(name, decoder, tokenizer, eos, plan.placement)
-    loaded.packed_file = entry.path
+    async with _built(rt, plan, os.fspath(model), show) as loaded:
+        await loaded._decoder.warm()
     return loaded
+
+
+@asynccontextmanager
+async def load_for_one_answer(
+    rt: Runtime, model: str, weights: str | None, device: Sequence[str] | None, context: int | None
+) -> AsyncIterator[Model]:
+    """The shortest way to a first token: plans are made as needed, and the weights are cached afterwards."""
+    plan = await _draw_up(rt, model, weights, device, context, None, None, True)
+    async with _built(rt, plan, model, True) as loaded:
+        yield loaded
 
 
 async def place(
@@ -102,7 +97,7 @@ async def _draw_up(
     cache_tokens: int | None,
     show: bool,
 ) -> _Blueprint:
-    require(isinstance(model, str | os.PathLike), f"a model is a name or a folder, not {model!r}")
+    require(isinstance(model, str | os.PathLike), f"a model is a name or a path, not {model!r}")
     name = source = os.fspath(model)
     if named := rt.config.models.get(name.lower()):
         source, revision, device = named.source, revision or named.revision, device or named.device
@@ -138,6 +133,30 @@ async def _draw_up(
     return _Blueprint(
         checkpoint, layout, matched, homes, cache_homes, placement, not (device or rt.config.device.required)
     )
+
+
+@asynccontextmanager
+async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncIterator[Model]:
+    """Weights that the packed cache lacks go into it at the end."""
+    tokenizer, eos = await rt.to_thread(plan.checkpoint.read_vocabulary)
+    held = await allocate(rt, plan.weights, plan.homes)
+    tensors = {key: held[weight] for key, weight in plan.weights.items()}
+    async with rt.cached(
+        tensors,
+        sources=await rt.to_thread(plan.checkpoint.files),
+        title=f"{name} ({main_format(plan.weights)})",
+    ) as entry:
+        missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
+        total = sum(weight.spec.size for weight in missing)
+        with _progress_bar(f"Loading {name}", total, show and bool(missing)) as advance:
+            await upload(rt, missing, advance)
+        for key, array in plan.layout.architecture.computed_weights().items():
+            tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
+        decoder = await Decoder.build(rt, plan.layout, tensors, plan.cache_homes, plan.may_move)
+        loaded = Model(name, decoder, tokenizer, eos, plan.placement)
+        loaded.weights = main_format(plan.weights)
+        yield loaded
+    loaded.packed_file = entry.path
 
 
 @contextmanager

@@ -55,7 +55,7 @@ class Model:
         """Those that hold its layers, in their order."""
         self.device_id = self.devices[0]
         self.weights = decoder.tensors[0].dtype.name
-        """The format in which its embedding is held."""
+        """The format in which most of its values are held."""
         self.packed_file: Path | None = None
         """The entry of the cache that its weights are mapped from, as one copy for all processes."""
         self.program = decoder.program
@@ -239,7 +239,7 @@ class Model:
 
     def _text_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise ModelError(f"{self.name} has no tokenizer.json, so it takes and gives only token ids")
+            raise ModelError(f"{self.name} has no tokenizer, so it takes and gives only token ids")
         return self._tokenizer
 
 

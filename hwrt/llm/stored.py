@@ -27,6 +27,11 @@ class StoredTensor(ABC):
     def spec(self) -> Spec:
         """How it is held unless the user asks otherwise."""
 
+    @property
+    def foreign_type(self) -> str | None:
+        """Its type in the file, if that is narrower than any in which hwrt can hold it."""
+        return None
+
     @abstractmethod
     def read(self, rows: range) -> Array: ...
 

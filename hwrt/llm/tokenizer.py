@@ -4,6 +4,7 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -34,9 +35,13 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {id: token for id, token in added.items() if token.special}
         self._size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()), default=1)
         self._guard = _Guard(self._tokenizer, self._special)
         self._lock = threading.Lock()
+
+    @cached_property
+    def longest_token(self) -> int:
+        with self._lock:
+            return max(map(len, self._tokenizer.get_vocab()), default=1)
 
     def encode(self, text: str) -> list[int]:
         """With the tokenizer's defaults: it may add a BOS, and a special token's spelling is that token."""

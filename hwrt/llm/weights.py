@@ -1,8 +1,11 @@
 """Match a checkpoint to its architecture, and bring it to a device."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+import anyio
 
 import hwrt
 from hwrt import Array, InvalidInputError, ModelError, Runtime, Spec, Tensor
@@ -12,6 +15,9 @@ from hwrt.llm.stored import Checkpoint, StoredTensor
 logger = logging.getLogger("hwrt.llm")
 
 FORMATS = ("float32", "float16", "bfloat16", "q8_0", "q4_0")
+
+_CHUNKS_IN_FLIGHT = 3
+"""One is read while another is written, and the loop's own work hides behind both."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,22 @@ def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
             kept[0],
             format,
         )
+    if not format and (widened := Counter(filter(None, (w.stored.foreign_type for w in weights.values())))):
+        logger.warning(
+            "%s has %d tensors in %s. hwrt has no kernels for those, and holds them in a wider type",
+            path,
+            widened.total(),
+            ", ".join(widened),
+        )
     return weights
+
+
+def main_format(weights: Mapping[str, Weight]) -> str:
+    """The dtype in which most of the values are held."""
+    values = Counter[str]()
+    for weight in dict.fromkeys(weights.values()):
+        values[weight.spec.dtype.name] += weight.spec.size
+    return values.most_common(1)[0][0]
 
 
 async def allocate(
@@ -75,11 +96,21 @@ async def allocate(
     }
 
 
-async def upload(rt: Runtime, weight: Weight, tensor: Tensor, advance: Callable[[int], None]) -> None:
-    """Copy a weight in chunks, so the host never holds all of it. `advance` counts values."""
-    for rows in weight.stored.chunks():
-        await rt.write(tensor, await rt.to_thread(weight.read, rows), at=rows.start)
-        advance(weight.spec.with_rows(len(rows)).size)
+async def upload(rt: Runtime, tensors: Mapping[Weight, Tensor], advance: Callable[[int], None]) -> None:
+    """Copy weights in chunks, so the host never holds all of one. `advance` counts values."""
+    chunks = ((weight, rows) for weight in tensors for rows in weight.stored.chunks())
+
+    async def copy() -> None:
+        for weight, rows in chunks:
+            await rt.write(tensors[weight], await rt.to_thread(weight.read, rows), at=rows.start)
+            advance(weight.spec.with_rows(len(rows)).size)
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(_CHUNKS_IN_FLIGHT):
+                tasks.start_soon(copy)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 def _is_float32(name: str, shape: tuple[int, ...]) -> bool:

@@ -149,7 +149,7 @@ async def test_without_a_tokenizer_a_model_takes_ids(rt, folder):
     (folder / "tokenizer.json").unlink()
     model = await hwrt.llm.load(rt, folder)
     assert len((await model.generate(IDS, max_tokens=2)).tokens) == 2
-    with pytest.raises(hwrt.ModelError, match=r"no tokenizer\.json"):
+    with pytest.raises(hwrt.ModelError, match="has no tokenizer"):
         await model.generate("text")
 
 

@@ -13,7 +13,7 @@ from hwrt.llm.gguf.header import Entry, Header, damaged
 from hwrt.llm.stored import StoredTensor
 
 FALLBACK = "q8_0"
-"""Holds each type that hwrt has no dtype for. None of them has more than 5 bits a value."""
+"""Holds each type that hwrt has no dtype for. None of them has more than 32 steps in a group."""
 
 _DTYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
 _DTYPES |= {8: "q8_0", 2: "q4_0", 6: "q5_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
@@ -89,6 +89,10 @@ class FileTensor(StoredTensor):
         return Spec(self.shape, self.encoding.name if self.encoding.is_native else FALLBACK)
 
     @property
+    def foreign_type(self) -> str | None:
+        return None if self.encoding.is_native else self.encoding.name
+
+    @property
     def nbytes(self) -> int:
         return self._bytes_of(math.prod(self.shape))
 
@@ -128,6 +132,10 @@ class Halved(StoredTensor):
     @property
     def spec(self) -> Spec:
         return self.paired.spec
+
+    @property
+    def foreign_type(self) -> str | None:
+        return self.paired.foreign_type
 
     def read(self, rows: range) -> Array:
         size = self.head_size
