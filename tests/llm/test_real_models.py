@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import hwrt
@@ -33,8 +34,28 @@ async def test_the_360m_model_agrees_with_transformers(rt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*KINDS, oracle.SMALL])
+async def test_granite_agrees_with_transformers_and_takes_the_same_routes(rt):
+    expected = oracle.recorded()[oracle.GRANITE]
+    model = await hwrt.llm.load(rt, oracle.folder_of(oracle.GRANITE), device="cpu", context=1024)
+    async with model.routes(counts=True) as routes:
+        score = await model.score(oracle.TEXT)
+        counts = (await routes.window()).counts.astype(np.int64)
+    distance = oracle.distance(score.logprobs, expected)
+    moved = np.abs(counts - expected["routes"]).sum() / 2 / np.sum(expected["routes"])
+    print(f"{oracle.GRANITE} on cpu: {distance:.6f} nats, {moved:.4%} of the routes differ")
+    assert score.tokens == expected["tokens"]
+    assert counts.sum(1).tolist() == [len(score.tokens) * 8] * 24
+    assert distance <= 0.05
+    assert moved <= 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*KINDS, oracle.SMALL, oracle.GRANITE])
 def test_the_recorded_figures_are_what_transformers_gives(name):
     live, recorded = oracle.ask_about(name), oracle.recorded()[name]
     assert oracle.distance(live.pop("logprobs"), recorded) < 5e-5
+    if routes := live.pop("routes", None):  # Another processor's sums may flip a route on a tie.
+        assert np.abs(np.subtract(routes, recorded["routes"])).sum() <= 1e-4 * np.sum(routes)
+    if name == oracle.GRANITE:  # Its chat template writes today's date.
+        del live["prompt"], live["answer"]
     assert live.items() <= recorded.items()
