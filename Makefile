@@ -41,6 +41,8 @@ format: .venv/dev
 bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/gguf_accuracy.py
+	$(BIN)/python benchmarks/gguf_start.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/brick_families.py
 	$(BIN)/python benchmarks/checking.py

@@ -26,9 +26,12 @@ def fetch(model: str, config: Config, progress: bool) -> Path:
     small = [file for file in snapshot.iterdir() if file.suffix in _SMALL_SUFFIXES]
     references = [file for file in (snapshot.parents[1] / "refs").rglob("*") if file.is_file()]
     references = [file for file in references if file.read_text().strip() == snapshot.name]
+    absences = [
+        file for file in (snapshot.parents[1] / ".no_exist" / snapshot.name).glob("*") if file.is_file()
+    ]
     try:
         # The weights come last, so that a folder which has them is whole.
-        for file in dict.fromkeys([*references, *small, *checkpoint.files()]):
+        for file in dict.fromkeys([*references, *absences, *small, *checkpoint.files()]):
             _copy(file, ours / file.relative_to(theirs))
     except OSError as error:
         raise ModelError(f"cannot copy {source} from {theirs} to {ours}: {error.strerror}") from None

@@ -1,14 +1,16 @@
-"""Find a model's folder: on disk, in a cache, or on the Hugging Face hub."""
+"""Find a model's folder or GGUF file: on disk, in a cache, or on the Hugging Face hub."""
 
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hwrt import Config, ModelError
-from hwrt.llm.checkpoint import INDEX, shard_names
+from hwrt.llm.checkpoint import INDEX, SINGLE_FILE, shard_names
+from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_WORD = r"\w[\w.-]*"
+_HUB_NAME = re.compile(rf"({_WORD}/{_WORD}|{_WORD}$)(?::({_WORD})|/((?:{_WORD}/)*\w[^/\\]*\.(?i:gguf)))?")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -20,71 +22,146 @@ _SMALL_FILES = [
 ]
 
 
+class _Name(NamedTuple):
+    """`owner/model`, and for a GGUF file `owner/model:TAG` or `owner/model/FILE.gguf`."""
+
+    repository: str
+    tag: str | None
+    file: str | None
+
+
 def locate(source: str, revision: str | None, config: Config, progress: bool) -> Path:
     """A copy that is on disk is used without asking the hub, so a model never changes unasked."""
     path = Path(os.path.expanduser(source))
     if source and (os.path.isdir(path) or os.path.isfile(path)):
         if revision is not None:
             raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
+        if path.is_dir() and models_among(files := _files_in(path, "*")) and not _has_safetensors(files):
+            return path / choose(source, files)
         return path
-    if not _HUB_NAME.fullmatch(source):
+
+    found = _HUB_NAME.fullmatch(source)
+    if is_gguf(source) and not (found and found[3] and not os.path.isdir(os.path.dirname(source))):
+        raise ModelError(f"there is no file {source}. One on the hub is named as 'owner/model/file.gguf'")
+    if not found:
         raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
-
-    ours = config.cache_dir / "hub"
+    name, ours = _Name(*found.groups()), config.cache_dir / "hub"
     for cache in (ours, None):  # None is the cache that other Hugging Face libraries fill. It is only read.
-        if folder := _cached(source, revision, cache):
-            return folder
+        try:
+            if copy := _cached_folder(name, revision, cache) or _cached_gguf(name, revision, cache):
+                return copy
+        except (OSError, ValueError):
+            continue
     if config.offline:
-        raise ModelError(f"{source} is not a folder and is not in {ours}, and `offline` forbids a download")
-    return _download(source, revision, ours, progress)
-
-
-def _cached(name: str, revision: str | None, cache: Path | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+        raise ModelError(f"{source} is not on disk or in {ours}, and `offline` forbids a download")
 
     try:
-        config = try_to_load_from_cache(name, "config.json", cache, revision)
-        tokenizer = try_to_load_from_cache(name, "tokenizer.json", cache, revision)
-        if not isinstance(config, str) or (tokenizer is None and cache is None):
-            return None
-        folder = Path(config).parent
-        return folder if all((folder / shard).exists() for shard in shard_names(folder)) else None
-    except (OSError, ValueError):
-        return None
-
-
-def _download(name: str, revision: str | None, cache: Path, progress: bool) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from tqdm import tqdm
-
-    def bar(shown: bool) -> Any:
-        class Bar(tqdm):  # type: ignore[type-arg]
-            def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
-                options["disable"] = not shown
-                super().__init__(*args, **options)
-
-        return Bar
-
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
+        ours.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ModelError(
-            f"cannot download {name}, as {cache} cannot be made: {error.strerror}. Set cache_dir."
+            f"cannot download {source}, as {ours} cannot be made: {error.strerror}. Set cache_dir."
         ) from None
     try:
-        # The weights come last, so that a folder which has them is whole.
-        folder = Path(
-            snapshot_download(
-                name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, tqdm_class=bar(False)
-            )
-        )
-        for shard in shard_names(folder):
-            hf_hub_download(name, shard, revision=folder.name, cache_dir=cache, tqdm_class=bar(progress))
+        folder = None if name.tag or name.file else _download_folder(name, revision, ours, progress)
+        return folder or _download_gguf(name, revision, ours, progress)
     except ModelError:
         raise
     except Exception as error:
         cause = " ".join(str(error).split())
         raise ModelError(
-            f"{name} is not a folder, and downloading it failed: {type(error).__name__}: {cause}"
+            f"{source} is not on disk, and downloading it failed: {type(error).__name__}: {cause}"
         ) from error
+
+
+def _files_in(folder: Path, pattern: str) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.glob(pattern) if os.path.isfile(file)]
+
+
+def _has_safetensors(files: list[str]) -> bool:
+    return SINGLE_FILE in files or INDEX in files
+
+
+def _cached_folder(name: _Name, revision: str | None, cache: Path | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name.repository, "config.json", cache, revision)
+    tokenizer = try_to_load_from_cache(name.repository, "tokenizer.json", cache, revision)
+    if name.tag or name.file or not isinstance(config, str) or (tokenizer is None and cache is None):
+        return None
+    folder = Path(config).parent
+    return folder if all((folder / shard).exists() for shard in shard_names(folder)) else None
+
+
+def _cached_gguf(name: _Name, revision: str | None, cache: Path | None) -> Path | None:
+    """Each download moves a branch to its newest commit, so the copy may lie under an earlier one."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(cache or HF_HUB_CACHE, f"models--{name.repository.replace('/', '--')}")
+    reference = root / "refs" / (revision or "main")
+    snapshots = [
+        root / "snapshots" / (reference.read_text().strip() if reference.exists() else reference.name)
+    ]
+    if revision is None:
+        snapshots += sorted(root.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    for snapshot in snapshots:
+        # A bare name means the safetensors files, unless the hub is known to have none.
+        if name.tag or name.file or (root / ".no_exist" / snapshot.name / SINGLE_FILE).exists():
+            models = [name.file] if name.file else models_among(_files_in(snapshot, "**/*"), name.tag)
+            if len(models) == 1 and all((snapshot / part).exists() for part in part_names(models[0])):
+                return snapshot / models[0]
+    return None
+
+
+def _download_folder(name: _Name, revision: str | None, cache: Path, progress: bool) -> Path | None:
+    """None if the repository has no safetensors files."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    # The weights come last, so that a folder which has them is whole.
+    folder = Path(
+        snapshot_download(
+            name.repository,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=_SMALL_FILES,
+            tqdm_class=_bar(False),
+        )
+    )
+    for shard in shard_names(folder):
+        try:
+            hf_hub_download(
+                name.repository, shard, revision=folder.name, cache_dir=cache, tqdm_class=_bar(progress)
+            )
+        except RemoteEntryNotFoundError:
+            if shard == SINGLE_FILE:
+                return None
+            raise
     return folder
+
+
+def _download_gguf(name: _Name, revision: str | None, cache: Path, progress: bool) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    if (file := name.file) is None:
+        files = list_repo_files(name.repository, revision=revision)
+        if not (name.tag or models_among(files)):
+            raise ModelError(f"{name.repository} has neither {SINGLE_FILE}, nor {INDEX}, nor a GGUF file")
+        file = choose(name.repository, files, name.tag)
+    for part in part_names(file):
+        path = hf_hub_download(
+            name.repository, part, revision=revision, cache_dir=cache, tqdm_class=_bar(progress)
+        )
+        snapshot = Path(path).parents[part.count("/")]
+        revision = snapshot.name  # All parts come from one commit.
+    return snapshot / file
+
+
+def _bar(shown: bool) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
+            options["disable"] = not shown
+            super().__init__(*args, **options)
+
+    return Bar

@@ -72,7 +72,7 @@ def test_bench_gives_three_rates(hwrt, options):
         (["run", "tiny", "hi", "--max-tokens", "many"], "Invalid value"),
         (["run", "tiny", "x" * 2000], "context of 1,024"),
         (["run", "./missing", "hi"], "neither a folder"),
-        (["run", "tiny/config.json", "hi"], "is a file"),
+        (["run", "tiny/config.json", "hi"], "is not a GGUF file"),
         (["score", "tiny", "missing.txt"], "cannot read missing.txt"),
         (["score", "tiny", "tiny/model.safetensors"], "not UTF-8"),
         (["bench", "tiny", "--prompt", "5000"], "needs a context"),

@@ -103,6 +103,9 @@ class _Reader:
         alignment = settings.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise damaged(self._path, f"general.alignment is {alignment!r:.60}, which is no power of two")
+        for name, _, _, offset in entries:
+            if offset % alignment:
+                raise damaged(self._path, f"{name} starts at {offset:,}, which is no multiple of {alignment}")
         start = -(-self._at // alignment) * alignment
         return Header(
             self._path, self._size, settings, [e._replace(offset=start + e.offset) for e in entries]

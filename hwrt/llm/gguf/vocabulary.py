@@ -96,12 +96,8 @@ class _Vocabulary:
         self._types[by_sight] = _CONTROL
 
     def byte_level(self, cutting: Cutting) -> Tokenizer:
-        merges = dict.fromkeys(self._header.need("tokenizer.ggml.merges", list))
-        pairs = [(merge[:at], merge[at + 1 :]) for merge in merges for at in [merge.find(" ", 1)]]
-        try:
-            library = tokenizers.Tokenizer(models.BPE(self._ids, pairs, ignore_merges=cutting.whole_words))
-        except Exception as error:  # The library raises nothing more exact.
-            raise damaged(self._path, f"tokenizer.ggml.merges: {str(error)!r:.150}") from None
+        model = models.BPE(self._ids, self._merges(), ignore_merges=cutting.whole_words)
+        library = tokenizers.Tokenizer(model)
         steps: list[pre_tokenizers.PreTokenizer] = [
             *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in cutting.patterns),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
@@ -127,6 +123,22 @@ class _Vocabulary:
         pieces = {id: token for id, token in enumerate(self._tokens) if id not in apart}
         scores = self._for_each_token("tokenizer.ggml.scores", 0).tolist()
         return self._finish(library, True, Merger(pieces, scores))
+
+    def _merges(self) -> list[tuple[str, str]]:
+        """Of a merge that is listed twice, the first counts."""
+        key, ids, pairs = "tokenizer.ggml.merges", self._ids, []
+        if key not in self._header.settings and all(
+            len(self._tokens[id]) == 1 for id in self._of_type(_NORMAL)
+        ):
+            return []
+        for merge in dict.fromkeys(self._header.need(key, list)):
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise damaged(
+                    self._path, f"{key} has {merge!r:.60}, which is not two tokens that make a third"
+                )
+            pairs.append((left, right))
+        return pairs
 
     def _finish(self, library: tokenizers.Tokenizer, adds_bos: bool, merge: Merger | None) -> Tokenizer:
         for types, special in (((_UNKNOWN, _CONTROL), True), ((_USER_DEFINED,), False)):

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from support import oracle
+from support.checkpoints import GRANITE
+from support.gguf_files import write_gguf
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("run tiny.gguf Hello --max-tokens 4", "tokens"),
+        ("score tiny.gguf text.txt", "tokens"),
+        ("routes tiny.gguf text.txt", "counts"),
+        ("parity tiny.gguf Hello --device cpu --against simd", "equivalent"),
+        ("explain tiny.gguf", "devices"),
+    ],
+)
+def test_a_command_gives_for_a_file_what_it_gives_for_its_source(hwrt, tmp_path, command, key):
+    write_gguf(tmp_path, **GRANITE)
+    (tmp_path / "text.txt").write_text(oracle.TEXT[:40], encoding="utf-8")
+    file, source = (
+        hwrt(*command.replace("tiny.gguf", model).split(), "--json") for model in ("tiny.gguf", "source")
+    )
+    assert file[0] == source[0] == 0
+    assert json.loads(file[1])[key] == json.loads(source[1])[key]
+
+
+def test_run_packs_the_weights_after_its_answer_and_prepare_finds_them(hwrt, tmp_path, monkeypatch):
+    write_gguf(tmp_path)
+    monkeypatch.setenv("HWRT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("HWRT_PACKED_CACHE_SIZE")
+    arguments = "run", "tiny.gguf", "Hello", "--max-tokens", "4", "--device", "cpu"
+    first, second = hwrt(*arguments), hwrt(*arguments)
+    assert first[:2] == second[:2]
+    assert "Loading" in first[2] and "Loading" not in second[2]
+    (entry,) = tmp_path.glob("cache/packed/*")
+    assert json.loads(hwrt("prepare", "tiny.gguf", "--json")[1])[0]["packed"] == str(entry)
+
+
+def test_a_file_that_is_cut_short_is_bad_input(hwrt, tmp_path):
+    path = write_gguf(tmp_path)
+    path.write_bytes(path.read_bytes()[:-100])
+    status, out, err = hwrt("bench", "tiny.gguf")
+    assert (status, out) == (2, "")
+    assert "tiny.gguf is damaged or was cut short" in err
