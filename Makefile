@@ -62,15 +62,15 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(REPORT)
 endif
 
-# The small packages that a machine set up for PyTorch tends to lack.
+# All that hwrt and its tests need but NumPy, and the part of the extras that a machine for PyTorch tends to lack.
 gpu-wheels: .venv/dev
 	rm -rf .wheels
 	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest .wheels --no-deps \
 	  --only-binary=:all: --python-version $(GPU_PYTHON) \
 	  $(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
-	  annotated-types anyio hypothesis iniconfig ml_dtypes packaging pathspec platformdirs pluggy pydantic \
-	  pydantic_core pygments pytest pytest-asyncio scikit_build_core sortedcontainers typing-inspection \
-	  typing_extensions xxhash
+	  annotated-doc annotated-types anyio gguf hypothesis idna iniconfig markdown-it-py mdurl ml_dtypes packaging \
+	  pathspec platformdirs pluggy pydantic pydantic_core pygments pytest pytest-asyncio pyyaml rich \
+	  scikit_build_core shellingham sortedcontainers typer typing-inspection typing_extensions xxhash
 
 # Record the versions in .venv as the tested ones.
 constraints:

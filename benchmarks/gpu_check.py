@@ -19,6 +19,7 @@ QUICK = [*PYTEST, "-m", "not slow"]
 # Small, but between them they launch every family of kernels that shares memory or indexes it.
 SANITIZED = (
     "seeded_sizes_miss or (tiny_model_gives and (q8_0 or odd)) or nobody_chose or marks_accumulate "
+    "or (test_block_formats and (q5_0 or q5_k or q6_k)) "
     "or (with_its_reference and (MatMul or Argmax or LayerNorm or Take or Concatenate or Slice))"
 )
 SHOWN_LINES = 120

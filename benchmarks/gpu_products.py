@@ -14,7 +14,7 @@ import hwrt
 from hwrt import bricks
 from hwrt.observe import Profile
 
-FORMATS = ("float16", "q8_0", "q4_0")
+FORMATS = ("float16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
 
 
 class Shape(NamedTuple):

@@ -1,7 +1,7 @@
 """Launches for the matrix products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,10 @@ FEW_ROWS = 4
 _ROW_WARPS = 4
 _LEAST_DEPTH = 128  # Fewer terms than this for a thread are not worth a second launch.
 _TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
+
+UNPACKED = frozenset({"q5_0", "q4_k", "q5_k", "q6_k"})
+"""The formats of `kernels/unpacking.cuh`."""
+_WITH_MINIMA = frozenset({"q4_k", "q5_k"})
 
 
 class Projection(NamedTuple):
@@ -61,7 +65,11 @@ def fast_family(node: Node, target: Target) -> str | None:
         return None
     x, weights, experts, _ = _Operands.of(node)
     formats, depth = {weight.spec.dtype.name for weight in weights}, x.spec.shape[-1]
-    if x.spec.dtype != "float32" or not x.spec.size or depth % 32 or len(formats) > 1:
+    if x.spec.dtype != "float32" or not x.spec.size or depth % 32:
+        return None
+    # Block formats take the same activations, and files such as Q4_K_M mix them among Q, K and V.
+    may_mix = type(node.brick) is bricks.QkvProjection and all(each.spec.dtype.block > 1 for each in weights)
+    if len(formats) > 1 and not may_mix:
         return None
     rows = x.spec.size // depth
     few, bands = rows <= FEW_ROWS, math.ceil(rows / BAND_ROWS)
@@ -92,7 +100,7 @@ def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[
     if norm is not None:
         (x, norm_weight), eps = norm.inputs, vars(norm.brick)["eps"]
     if family in _TILE_WEIGHTS or (family and dtype.block > 1):
-        before.append(_rounding(x, norm_weight, eps, dtype))
+        before.append(_rounding(x, norm_weight, eps, [weight.spec.dtype for weight in weights]))
         (x, scales), norm_weight = before[0].makes, None
 
     outputs, addend = node.outputs, None
@@ -110,30 +118,48 @@ def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[
             after.append(Launch("experts", "mix_routes", blocks, 256, [*outputs, gates, addend, out], [out]))
             gates = addend = None
 
-    def strips(columns: int) -> int:
-        return sum(math.ceil(output.spec.shape[-1] / columns) for output in outputs)
+    def product(weights: Sequence[Value], outputs: Sequence[Value]) -> Launch:
+        def strips(columns: int) -> int:
+            return sum(math.ceil(output.spec.shape[-1] / columns) for output in outputs)
 
-    kernel, threads, bands = f"{family}_{dtype}", 4 * WARP, math.ceil(rows / BAND_ROWS)
-    if family == "project_rows":
-        blocks = rows * math.ceil(strips(2 - gated) / (_ROW_WARPS if gates is None else 1))
-    elif family is not None:
-        blocks = bands * strips(_TILE_WEIGHTS[family] >> gated)
-    else:
-        family, kernel, threads, blocks = "experts", "expert_squares", 256, bands * strips(SQUARE_SIDE)
-    operands = [x, scales, norm_weight, addend, *_three(weights), *_three(outputs), experts, gates, table]
-    options = gated, rows, routes_a_row
-    return [
-        *before,
-        Launch(family, kernel, max(blocks, 1), threads, operands, outputs, [eps], options),
-        *after,
-    ]
+        name, bands = weights[0].spec.dtype.name, math.ceil(rows / BAND_ROWS)
+        kernel, threads = f"{family}_{name}", 4 * WARP
+        if family == "project_rows":
+            source, blocks = (
+                family,
+                rows * math.ceil(strips(2 - gated) / (_ROW_WARPS if gates is None else 1)),
+            )
+        elif family is not None:
+            source = "unpacking_tiles" if name in UNPACKED else family
+            blocks = bands * strips(_TILE_WEIGHTS[family] >> gated)
+        else:
+            source, kernel, threads, blocks = "experts", "expert_squares", 256, bands * strips(SQUARE_SIDE)
+        operands = [x, scales, norm_weight, addend, *_three(weights), *_three(outputs), experts, gates, table]
+        options = gated, rows, routes_a_row
+        return Launch(source, kernel, max(blocks, 1), threads, operands, outputs, [eps], options)
+
+    parts = [(weights, outputs)] if gated else _by_format(weights, outputs)
+    return [*before, *(product(*part) for part in parts), *after]
 
 
-def _rounding(x: Value, norm_weight: Value | None, eps: float, weights: DType) -> Launch:
-    """It makes the activations that go with this format of weights, and their scales."""
-    rows, in_blocks = x.spec.size // x.spec.shape[-1], weights.block > 1
-    rounded = Value(Spec(x.spec.shape, "int8" if in_blocks else weights, x.spec.ragged))
-    scales = Value(Spec([x.spec.size // 32 if in_blocks else rows]))
+def _by_format(
+    weights: Sequence[Value], outputs: Sequence[Value]
+) -> Iterable[tuple[list[Value], list[Value]]]:
+    """The weights of each format, and their outputs."""
+    parts: dict[DType, tuple[list[Value], list[Value]]] = {}
+    for weight, output in zip(weights, outputs, strict=True):
+        its_weights, its_outputs = parts.setdefault(weight.spec.dtype, ([], []))
+        its_weights.append(weight)
+        its_outputs.append(output)
+    return parts.values()
+
+
+def _rounding(x: Value, norm_weight: Value | None, eps: float, formats: Sequence[DType]) -> Launch:
+    """It makes the activations that go with these formats of weights, and their scales and sums."""
+    rows, in_blocks = x.spec.size // x.spec.shape[-1], formats[0].block > 1
+    rounded = Value(Spec(x.spec.shape, "int8" if in_blocks else formats[0], x.spec.ragged))
+    with_sums = any(dtype.name in _WITH_MINIMA for dtype in formats)
+    scales = Value(Spec((1 + with_sums, x.spec.size // 32 if in_blocks else rows)))
     operands = [x, scales, norm_weight, None, None, None, None, rounded]
     threads = threads_for(x.spec.shape[-1] // 4)
     return Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps])

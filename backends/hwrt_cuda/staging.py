@@ -12,6 +12,14 @@ from hwrt_cuda.gpu import Gpu
 
 HALF = 32 << 20
 
+# The bytes of a record that go to each plane of `kernels/blocks.cuh`. Other dtypes are one plane.
+_PLANES = {
+    "q8_0": (slice(2, 34), slice(0, 2)),
+    "q4_0": (slice(2, 18), slice(0, 2)),
+    "q5_0": (slice(6, 22), slice(2, 6), slice(0, 2)),
+    "q6_k": (slice(0, 208), slice(208, 210)),
+}
+
 
 class Staging:
     """Pinned memory, and its twin on the GPU. Every method returns with the stream empty.
@@ -52,38 +60,38 @@ class Staging:
     def write(self, address: int, spec: Spec, array: Array, at: int) -> None:
         """Overwrite the rows of a tensor from `at` on."""
         first = at * spec.with_rows(1).size if spec.ndim > 1 else at
-        starts = [first * spec.dtype.storage.itemsize]
-        if spec.dtype.block > 1:
-            starts = [
-                _value_bytes(spec.dtype, first),
-                _value_bytes(spec.dtype, spec.size) + 2 * first // spec.dtype.block,
-            ]
-        for start, part in zip(starts, to_device_layout(array), strict=True):
-            self.upload(address + start, part)
+        for plane, part in zip(_planes(spec.dtype), to_device_layout(array), strict=True):
+            width = plane.stop - plane.start
+            self.upload(address + first // spec.dtype.block * width, part)
+            address += spec.size // spec.dtype.block * width
 
     def read(self, address: int, spec: Spec) -> Array:
         return from_device_layout(self.download(address, spec.nbytes), spec)
 
 
 def to_device_layout(array: Array) -> list[Array]:
-    """The bytes of each part of a tensor. Blocks keep their values apart from their scales, to align both."""
-    parts = [array] if array.dtype.names is None else [array["values"], array["scale"]]
-    return [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
+    """The bytes of each plane of a tensor."""
+    records = _as_bytes(np.ascontiguousarray(array))
+    return [records[:, plane].ravel() for plane in _planes(DType.of(array.dtype))]
 
 
 def from_device_layout(data: Array, spec: Spec) -> Array:
-    if spec.dtype.block == 1:
-        return data.view(spec.dtype.storage).reshape(spec.shape)
+    if spec.dtype.name not in _PLANES:
+        return data.view(spec.dtype.storage).reshape(spec.storage_shape)
     array = np.empty(spec.storage_shape, spec.dtype.storage)
-    values, scales = np.split(data, [_value_bytes(spec.dtype, spec.size)])
-    array["values"] = values.view(array["values"].dtype).reshape(array["values"].shape)
-    array["scale"] = scales.view(np.float16).reshape(array.shape)
+    for plane in _planes(spec.dtype):
+        target = _as_bytes(array)[:, plane]
+        target[:], data = data[: target.size].reshape(target.shape), data[target.size :]
     return array
 
 
-def _value_bytes(dtype: DType, count: int) -> int:
-    """What `count` values of a block format take, without their scales."""
-    return count // dtype.block * dtype.storage["values"].itemsize
+def _planes(dtype: DType) -> tuple[slice, ...]:
+    return _PLANES.get(dtype.name, (slice(0, dtype.storage.itemsize),))
+
+
+def _as_bytes(array: Array) -> Array:
+    """A contiguous array with a row of bytes for each element."""
+    return array.reshape(-1).view(np.uint8).reshape(-1, array.itemsize)
 
 
 def _pieces(count: int) -> Iterator[tuple[int, int, int]]:

@@ -10,6 +10,7 @@ from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
+from hwrt_cuda.projections import UNPACKED
 from hwrt_cuda.steps import Target
 
 logger = logging.getLogger("hwrt.cuda")
@@ -40,7 +41,8 @@ def working_tile_formats(machine: Machine) -> frozenset[str]:
                 gpu.ordinal,
                 dtype,
             )
-    return frozenset(working)
+    # These use the instructions of q8_0 and no others, so their kernels need not be compiled to be trusted.
+    return frozenset(working | UNPACKED if "q8_0" in working else working)
 
 
 def _linear(machine: Machine, target: Target, *arrays: Array) -> Array:

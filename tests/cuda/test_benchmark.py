@@ -1,10 +1,29 @@
+import re
 import runpy
+import tomllib
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from support import ROOT
 
 pytestmark = pytest.mark.cuda
+
+
+def with_dependencies(requirements):
+    for each in map(Requirement, requirements):
+        if each.marker is None or each.marker.evaluate({"extra": ""}):
+            yield canonicalize_name(each.name)
+            yield from with_dependencies(requires(each.name) or ())
+
+
+def test_the_wheels_for_a_machine_without_a_network_leave_out_only_numpy():
+    recipe = re.search(r"^gpu-wheels:.*?\n\n", (ROOT / "Makefile").read_text(), re.M | re.S)[0]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = with_dependencies([*project["dependencies"], "pytest-asyncio", "hypothesis"])
+    assert set(needed) - set(map(canonicalize_name, recipe.split())) == {"numpy"}
 
 
 async def test_the_gpu_benchmark_and_its_peer_compute_the_same_model(rt):

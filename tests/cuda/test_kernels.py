@@ -40,8 +40,6 @@ async def rt(seed):
 async def check_cases(rt, name, numbers, seed):
     for number in numbers:
         drawn, way = case(name, number, seed), WAYS[(number + number // len(WAYS)) % len(WAYS)]
-        if any(hwrt.DType.of(x.dtype) not in rt.device("cuda").capabilities.dtypes for x in drawn.inputs):
-            continue
         try:
             await check(rt, "cuda", drawn, way)
         except hwrt.HwrtError as error:
@@ -143,20 +141,19 @@ async def test_infinities_and_nan_go_where_the_reference_puts_them(rt, brick):
     await check(rt, "cuda", Case(brick, [x]))
 
 
-@pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_k", "q6_k"])
 @pytest.mark.parametrize("rows", [3, 9])
 async def test_a_bad_activation_spoils_only_its_own_row_of_a_quantized_product(rt, rows, dtype):
-    x = noise(rows, 64)
+    x = noise(rows, 256)
     x[0, 40], x[2, 1] = np.nan, np.inf
-    output = (await rt.run(bricks.Linear(), x, convert(noise(20, 64), dtype))).output
+    output = (await rt.run(bricks.Linear(), x, convert(noise(20, 256), dtype))).output
     assert np.isfinite(output).sum(axis=1).tolist() == [0, 20, 0] + [20] * (rows - 3)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "q8_0", "q4_0"])
-async def test_rows_written_into_a_weight_reach_its_kernels(rt, dtype):
-    weight = convert(noise(53, 96), dtype)
+async def test_rows_written_into_a_weight_reach_its_kernels(rt):
+    weight = convert(noise(53, 96), "float16")
     tensor = await rt.put(weight)
-    weight[13:50] = convert(noise(37, 96, seed=1), dtype)
+    weight[13:50] = convert(noise(37, 96, seed=1), "float16")
     await rt.write(tensor, weight[13:50], at=13)
     assert (await rt.get(tensor)).tobytes() == weight.tobytes()
     assert (

@@ -21,7 +21,9 @@ async def test_a_gpu_reports_what_it_is_and_how_it_is(rt):
     has, status = device.capabilities, device.status()
     assert device.hardware_type == "gpu"
     assert min(has.memory_size, has.compute_units, has.bandwidth, has.throughput) > 0
-    assert {"tensor-cores-float16", "tensor-cores-q8_0"} <= has.features, "it stepped down"
+    assert {"tensor-cores-float16", "tensor-cores-q8_0", "tensor-cores-q4_k"} <= has.features, (
+        "it stepped down"
+    )
     assert 0 < status.memory_usage.free < has.memory_size
     assert 0 < status.temperature < 120
 

@@ -20,13 +20,28 @@ typedef unsigned short u16;
 
 #include "instructions.cuh"
 
-enum { WARP = 32, BLOCK = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 12, MAX_WALKED = 3 };
+enum { WARP = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 12, MAX_WALKED = 3 };
 enum { NO_EXPERT = -1 };
 
-// A tensor in a block format is all its live values, then a float16 scale for each BLOCK of them. Both are
-// aligned. Q8_0's values are int8. Q4_0 has 16 bytes a block: its first 16 values, plus 8, are their low
-// halves, and its last 16 their high halves.
-enum DType { ABSENT = -1, F32, F16, BF16, Q8_0, Q4_0, I64, I32, U32, I8, U8, BOOL, F64 };
+enum DType {
+    ABSENT = -1,
+    F32,
+    F16,
+    BF16,
+    Q8_0,
+    Q4_0,
+    Q5_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    I64,
+    I32,
+    U32,
+    I8,
+    U8,
+    BOOL,
+    F64
+};
 
 // What changes between replays of a graph. It is copied in before each, and `fault` is copied out after.
 struct Mailbox {
@@ -131,15 +146,8 @@ DEVICE float widen(int dtype, u32 bits) {
     return dtype == F16 ? half_to_float((u16)bits) : bfloat_to_float(bits);
 }
 DEVICE u16 narrow(int dtype, float x) { return dtype == F16 ? float_to_half(x) : float_to_bfloat(x); }
-DEVICE const u16 *block_scales(const Tensor &t, int dtype) {
-    return (const u16 *)(t.data + (dtype == Q4_0 ? t.size >> 1 : t.size));
-}
 
-// The low or the high halves of a word of Q4_0, as four int8 values that are NIBBLE_GAIN times too large.
-enum { NIBBLE_GAIN = 16 };
-DEVICE u32 nibbles_as_bytes(u32 word, bool high) {
-    return ((high ? word : word << 4) & 0xF0F0F0F0) ^ 0x80808080;
-}
+#include "blocks.cuh"
 
 DEVICE int element_bytes(int dtype) {
     return dtype == I64                                   ? 8
@@ -169,11 +177,7 @@ DEVICE i64 load_integer(const Tensor &t, i64 i) {
 DEVICE float load(const Tensor &t, i64 i) {
     if (t.dtype == F32) return t.floats()[i];
     if (t.dtype == F16 || t.dtype == BF16) return widen(t.dtype, ((const u16 *)t.data)[i]);
-    if (t.dtype != Q8_0 && t.dtype != Q4_0) return (float)load_integer(t, i);
-    const u64 block = (u64)i / BLOCK;
-    const int byte = ((const signed char *)t.data)[t.dtype == Q8_0 ? i : block * 16 + (i & 15)];
-    const int value = t.dtype == Q8_0 ? byte : (byte >> (i & 16 ? 4 : 0) & 15) - 8;
-    return value * half_to_float(block_scales(t, t.dtype)[block]);
+    return in_blocks(t.dtype) ? load_from_blocks(t.data, t.size, t.dtype, i) : (float)load_integer(t, i);
 }
 
 // For code that is written once for floats and for integers.

@@ -4,6 +4,7 @@
 // Blocks that differ only in their row of activations are neighbours, so they share weights in L2.
 // With GATES, a block's warps share out the routes of one row, and mix what they find.
 #include "projection.cuh"
+#include "unpacking.cuh"
 
 enum { WARPS = 4 };
 
@@ -82,9 +83,33 @@ DEVICE Pair dot_blocks(const Step &step, const Work &work) {
     return summed(first, second, dtype == Q4_0 ? 1.0f / NIBBLE_GAIN : 1);
 }
 
+// The same for the formats in which a lane takes a group of 32.
+template <int dtype>
+DEVICE Pair dot_groups(const Step &step, const Work &work) {
+    const Tensor scales = operand(step, X_SCALES);
+    const u64 groups = (u64)work.x.last() / BLOCK;
+    float first = 0, second = 0;
+#pragma unroll 2
+    for (u64 group = lane_index(); group < groups; group += WARP) {
+        const u64 block = (u64)work.row / BLOCK + group;
+        const uint4 *x = (const uint4 *)work.x.data + 2 * block;
+        const float x_scale = scales.floats()[block],
+                    x_sum = has_minima(dtype) ? block_sums(scales)[block] : 0;
+        const auto product = [&](const Tensor &weight, u64 start) {
+            const Unpacked w = unpack_group<dtype>(read_group<dtype>(weight, start / BLOCK + group), group);
+            return scaled_dots<dtype>(dot_sixteen(w.bytes[0], x[0]), dot_sixteen(w.bytes[1], x[1]), w.factors,
+                                      x_scale, x_sum);
+        };
+        first += product(work.strip.first, work.first), second += product(work.strip.second, work.second);
+    }
+    return summed(first, second, 1);
+}
+
 template <int dtype>
 DEVICE Pair dot(const Step &step, const Work &work) {
-    if constexpr (dtype > BF16)
+    if constexpr (needs_unpacking(dtype))
+        return dot_groups<dtype>(step, work);
+    else if constexpr (in_blocks(dtype))
         return dot_blocks<dtype>(step, work);
     else if (step.operands[NORM].dtype == ABSENT)
         return dot_floats<dtype, false>(step, work);
@@ -135,3 +160,7 @@ KERNEL(project_rows_float16, WARPS *WARP) { project<F16>(step); }
 KERNEL(project_rows_bfloat16, WARPS *WARP) { project<BF16>(step); }
 KERNEL(project_rows_q8_0, WARPS *WARP) { project<Q8_0>(step); }
 KERNEL(project_rows_q4_0, WARPS *WARP) { project<Q4_0>(step); }
+KERNEL(project_rows_q5_0, WARPS *WARP) { project<Q5_0>(step); }
+KERNEL(project_rows_q4_k, WARPS *WARP) { project<Q4_K>(step); }
+KERNEL(project_rows_q5_k, WARPS *WARP) { project<Q5_K>(step); }
+KERNEL(project_rows_q6_k, WARPS *WARP) { project<Q6_K>(step); }

@@ -11,6 +11,9 @@
 enum { X, X_SCALES, NORM, RESIDUAL, WEIGHTS, OUTPUTS = WEIGHTS + 3, EXPERTS = OUTPUTS + 3, GATES, BANDS };
 enum { GATED, MOST_ROWS, ROUTES_A_ROW };  // options; the last is how many routes share a row of X
 
+// X_SCALES has a row of scales. For weights with minima, a second row has the sum of each block's values.
+DEVICE float *block_sums(const Tensor &scales) { return scales.floats() + scales.last(); }
+
 // Routes that chose one expert, or none. A band may be empty.
 enum { BAND_ROWS = 64 };
 struct Band {

@@ -1,6 +1,7 @@
 // Rounds rows of activations to the weights' format, after their RMS norm if there is one.
 //
-// Int8 gets a scale for each block of 32. Float16 gets one for the row, so that no value overflows.
+// Int8 gets a scale for each block of 32, and the sum of its rounded values if there is a row for those.
+// Float16 gets one scale for the row, so that no value overflows.
 #include "projection.cuh"
 
 DEVICE float largest_of(const float4 &v) {
@@ -53,9 +54,15 @@ KERNEL(round_rows, 1024) {
         const float poison = warp_reduce<Sum>(v.x * 0 + v.y * 0 + v.z * 0 + v.w * 0, BLOCK / 4);
         const float peak = warp_reduce<Max>(largest_of(v), BLOCK / 4),
                     inverse = peak > 1e-36f ? 127 / peak : 0;
+        const u32 bytes = byte_of(v.x * inverse, 0) | byte_of(v.y * inverse, 1) | byte_of(v.z * inverse, 2) |
+                          byte_of(v.w * inverse, 3);
+        const float sum =
+            scales.rows > 1 ? warp_reduce<Sum>((float)__dp4a((int)bytes, 0x01010101, 0), BLOCK / 4) : 0;
         if (quad >= quads) continue;
-        ((u32 *)out.data)[first + quad] = byte_of(v.x * inverse, 0) | byte_of(v.y * inverse, 1) |
-                                          byte_of(v.z * inverse, 2) | byte_of(v.w * inverse, 3);
-        if (quad % (BLOCK / 4) == 0) scales.floats()[(first + quad) / (BLOCK / 4)] = peak / 127 + poison;
+        ((u32 *)out.data)[first + quad] = bytes;
+        if (quad % (BLOCK / 4)) continue;
+        const i64 block = (first + quad) / (BLOCK / 4);
+        scales.floats()[block] = peak / 127 + poison;
+        if (scales.rows > 1) block_sums(scales)[block] = peak / 127 * sum;
     }
 }

@@ -8,9 +8,11 @@
 // 32 bytes of a row that one tile multiplies, which for Q8_0 is one block. A lane reads its 8 bytes of a
 // piece in one load: that reorders the depth, but alike in both operands, and meets no bank conflict.
 // A block of Q4_0 fills only half of its piece, and becomes int8 on its way from there to the registers.
+// Q5_0 and the K formats become int8 before that, on their way into shared memory.
 #pragma once
 
 #include "projection.cuh"
+#include "unpacking.cuh"
 
 enum { TILE_ROWS = BAND_ROWS, THREADS = 128, STAGES = 3, PIECES = 2, PIECE_BYTES = 32 };
 
@@ -42,12 +44,59 @@ DEVICE Rows find_rows(const Step &step, const Tensor &x, u32 index) {
     return {count, band ? band->expert : 0, of_x, of_out};
 }
 
+// Brings a block's `lines` rows of weights into a stage, for the formats that no plain copy can. A thread
+// reads its groups before a turn's products and unpacks them after, so it does not wait for memory.
+template <int dtype, int lines>
+struct Unpacker {
+    enum { EACH = lines * PIECES / THREADS };
+    Tensor weights[EACH];
+    i64 starts[EACH];  // the first group of each row
+    Packed packed[EACH];
+
+    __device__ static int line(int i) { return i * (THREADS / PIECES) + threadIdx.x / PIECES; }
+    __device__ static int within() { return threadIdx.x % PIECES; }
+
+    // Pieces past the end repeat the last one, and are never multiplied.
+    __device__ void read(i64 turn, i64 pieces) {
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            packed[i] = read_group<dtype>(weights[i], starts[i] + clamped(turn * PIECES + within(), pieces));
+    }
+
+    __device__ void store(i64 turn, uint4 (&stage)[PIECES][TILE_ROWS + lines][2],
+                          Factors (&factors)[PIECES][lines]) const {
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            const Unpacked group = unpack_group<dtype>(packed[i], turn * PIECES + within());
+            uint4 *to = stage[within()][TILE_ROWS + line(i)];
+            to[0] = group.bytes[0], to[1] = group.bytes[1], factors[within()][line(i)] = group.factors;
+        }
+    }
+};
+
+// Adds one tile's product to `sum`, given the factors of a thread's two columns, and the scales and sums of
+// its two rows.
+template <class Format, int dtype>
+DEVICE void multiply_groups(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2],
+                            const Factors (&factors)[2], const float (&x_scales)[2],
+                            const float (&x_sums)[2]) {
+    // The halves of a group of Q6_K have a scale each, so each is multiplied with zeros for the other.
+    const bool in_last = dtype == Q6_K && lane_index() % 4 >= 2;
+    int first[4] = {}, last[4] = {};
+    Format::multiply(first, a, {in_last ? 0 : b[0], in_last ? 0 : b[1]});
+    if (dtype == Q6_K) Format::multiply(last, a, {in_last ? b[0] : 0, in_last ? b[1] : 0});
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sum[i] += scaled_dots<dtype>(first[i], last[i], factors[i % 2], x_scales[i / 2], x_sums[i / 2]);
+}
+
 template <class Format, int dtype, int across>
 DEVICE void project(const Step &step) {
-    constexpr bool packed = dtype == Q4_0, quantized = packed || dtype == Q8_0;
+    constexpr bool packed = dtype == Q4_0, quantized = in_blocks(dtype), unpacks = needs_unpacking(dtype);
     constexpr int HALF = 4 * across, TILE_WEIGHTS = 8 * HALF, LINES = TILE_ROWS + TILE_WEIGHTS;
-    constexpr int LOADS = LINES * PIECES * 2 / THREADS;
+    constexpr int LOADS = (unpacks ? TILE_ROWS : LINES) * PIECES * 2 / THREADS;
     __shared__ uint4 stages[STAGES][PIECES][LINES][2];
+    __shared__ Factors staged_factors[STAGES][PIECES][unpacks ? TILE_WEIGHTS : 1];
     const Tensor x = operand(step, X), scales = operand(step, X_SCALES);
     const u32 bands = (u32)ceil_div(step.options[MOST_ROWS], TILE_ROWS);
     const Strip strip =
@@ -76,6 +125,13 @@ DEVICE void project(const Step &step) {
                                          : (of_weights / HALF % 2 ? strip.second.data : strip.first.data) +
                                                weight_row(of_weights) * (packed ? row_bytes / 2 : row_bytes));
     }
+    Unpacker<dtype, TILE_WEIGHTS> unpacker;
+#pragma unroll
+    for (int i = 0; unpacks && i < unpacker.EACH; i++) {
+        unpacker.weights[i] = strip.first;  // The two differ only in their address.
+        if (unpacker.line(i) / HALF % 2) unpacker.weights[i].data = strip.second.data;
+        unpacker.starts[i] = weight_row(unpacker.line(i)) * pieces;
+    }
     const auto fetch = [&](i64 turn) {
         const bool wanted = turn * PIECES + part / 2 < pieces;
 #pragma unroll
@@ -86,12 +142,16 @@ DEVICE void project(const Step &step) {
                        sources[i] + (wanted ? (4 * turn + part) >> halved : 0), wanted);
         }
         commit_copies();
+        if constexpr (unpacks) unpacker.read(turn, pieces);
+    };
+    const auto finish_fetch = [&](i64 turn) {
+        if constexpr (unpacks) unpacker.store(turn, stages[turn % STAGES], staged_factors[turn % STAGES]);
     };
 
     const int g = lane_index() / 4, t = lane_index() % 4, own = threadIdx.x / WARP * 2 * HALF;
     const int live_tiles = (int)ceil_div(rows.count, 16);
     float sum[4][across][4] = {};  // by 16 rows, by 8 weights, and as the tile primitive has them
-    for (int turn = 0; turn < STAGES - 1; turn++) fetch(turn);
+    for (int turn = 0; turn < STAGES - 1; turn++) fetch(turn), finish_fetch(turn);
     for (i64 turn = 0; turn * PIECES < pieces; turn++) {
         await_copies<STAGES - 2>();
         __syncthreads();  // This turn's stage is whole, and everyone has left the one that is refilled next.
@@ -102,7 +162,7 @@ DEVICE void project(const Step &step) {
             if (piece >= pieces) break;
             const uint2(*lines)[4] = (const uint2(*)[4])stages[turn % STAGES][within];
             u32 b[across][2];
-            float weight_scales[across][2];
+            Factors factors[across][2];
 #pragma unroll
             for (int n = 0; n < across; n++) {
                 const uint2 words = lines[TILE_ROWS + own + 8 * n + g][packed ? t % 2 : t];
@@ -110,9 +170,13 @@ DEVICE void project(const Step &step) {
                 b[n][1] = packed ? nibbles_as_bytes(words.y, t / 2) : words.y;
 #pragma unroll
                 for (int i = 0; quantized && i < 2; i++) {
-                    const i64 column = weight_row(own + 8 * n + 2 * t + i);
-                    weight_scales[n][i] = half_to_float(block_scales(
-                        n < across / 2 ? strip.first : strip.second, dtype)[column * pieces + piece]);
+                    const int line = own + 8 * n + 2 * t + i;
+                    if constexpr (unpacks)
+                        factors[n][i] = staged_factors[turn % STAGES][within][line];
+                    else
+                        factors[n][i] = {
+                            half_to_float(block_scales(n < across / 2 ? strip.first : strip.second,
+                                                       dtype)[weight_row(line) * pieces + piece])};
                 }
             }
 #pragma unroll
@@ -120,23 +184,23 @@ DEVICE void project(const Step &step) {
                 if (m >= live_tiles) break;
                 const uint2 upper = lines[16 * m + g][t], lower = lines[16 * m + 8 + g][t];
                 const u32 a[4] = {upper.x, lower.x, upper.y, lower.y};
+                float x_scales[2], x_sums[2];
+#pragma unroll
+                for (int i = 0; quantized && i < 2; i++) {
+                    const i64 block = rows.of_x[16 * m + g + 8 * i] * pieces + piece;
+                    x_scales[i] = scales.floats()[block],
+                    x_sums[i] = has_minima(dtype) ? block_sums(scales)[block] : 0;
+                }
 #pragma unroll
                 for (int n = 0; n < across; n++) {
-                    if constexpr (quantized) {
-                        int dots[4] = {};
-                        Format::multiply(dots, a, b[n]);
-#pragma unroll
-                        for (int i = 0; i < 4; i++) {
-                            const i64 row = rows.of_x[16 * m + g + i / 2 * 8];
-                            sum[m][n][i] +=
-                                dots[i] * (scales.floats()[row * pieces + piece] * weight_scales[n][i % 2]);
-                        }
-                    } else {
+                    if constexpr (quantized)
+                        multiply_groups<Format, dtype>(sum[m][n], a, b[n], factors[n], x_scales, x_sums);
+                    else
                         Format::multiply(sum[m][n], a, b[n]);
-                    }
                 }
             }
         }
+        finish_fetch(turn + STAGES - 1);
     }
     await_copies<0>();
 
