@@ -15,6 +15,7 @@ from hwrt.hardware import (
     Placement,
 )
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.hardware.plugin import Plugin
 from hwrt.runtime.cache_entry import CacheEntry
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
@@ -96,6 +97,7 @@ __all__ = [
     "ModelError",
     "OutOfMemoryError",
     "Placement",
+    "Plugin",
     "Program",
     "Quarantine",
     "QueueFullError",

@@ -1,11 +1,12 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hwrt
-from support import stand_in
+from support import stand_in, write_plugin
 
 settings.register_profile(
     "seeded",
@@ -59,3 +60,17 @@ def _no_settings_from_the_shell(request, monkeypatch):
 async def rt():
     async with hwrt.Runtime() as runtime:
         yield runtime
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Install a distribution of one module, with one entry point, for this test."""
+    modules = []
+
+    def install(name, module, source):
+        modules.append(module)
+        monkeypatch.syspath_prepend(write_plugin(tmp_path / "site", name, module, source))
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)

@@ -97,6 +97,9 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
     # A run takes and gives arrays as they are. This returns its argument sooner than Python code could.
     borrow = take = staticmethod(np.asarray)  # type: ignore[assignment]
 
+    def view(self, buffer: Stored) -> Array | None:
+        return None if buffer.packed else buffer.array
+
     def image_layout(self) -> str:
         return self._layout
 

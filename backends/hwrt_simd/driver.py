@@ -90,6 +90,9 @@ class SimdDriver(Driver[Buffer]):
     def take(self, buffer: Buffer) -> Array:
         return buffer.stored(copy=False)
 
+    def view(self, buffer: Buffer) -> Array | None:
+        return buffer.values if buffer.values.dtype == buffer.spec.dtype.storage else None
+
     def runs_inline(self, graph: Graph) -> bool:
         """A user's reference may block at any time, however quick it has been."""
         return all(type(node.brick).__module__.startswith("hwrt.bricks.") for node in graph.nodes)

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from hwrt import HwrtError
-from hwrt.cli import config, devices, explain, models, observing, prepare, routes, serve, top, verify
+from hwrt.cli import config, devices, explain, models, observing, plugins, prepare, routes, serve, top, verify
 from hwrt.cli.output import TerminalFormatter, note
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (
     devices.devices,
+    plugins.plugins,
     models.run,
     models.score,
     models.bench,

@@ -66,7 +66,10 @@ async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, p
         reports = [each for each in rt.inventory() if each.backend == "cpu"]
         if not any(each.available for each in reports):
             raise _failure(f"cpu is unavailable: {reports[0].reason if reports else 'it is not installed'}")
-        rows = [_Prepared(name, str(await rt.to_thread(fetch, name, config, True))) for name in names]
+        plugins = rt.plugins.values()
+        rows = [
+            _Prepared(name, str(await rt.to_thread(fetch, name, config, True, plugins))) for name in names
+        ]
         for row in rows if pack else ():
             model = await llm.load(
                 rt, row.model, weights=weights, device="cpu", cache_tokens=1, progress=True

@@ -3,10 +3,12 @@
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
+from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.mapping import Image, MappingDevice, MappingDriver
+from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import (
     AsyncHardwareOperation,
     HardwareBackend,
@@ -47,6 +49,7 @@ __all__ = [
     "DriverBackend",
     "Estimate",
     "Executable",
+    "ExtraKernel",
     "Forecast",
     "HardwareBackend",
     "HardwareCapabilities",
@@ -69,6 +72,7 @@ __all__ = [
     "OperationRequirements",
     "PerformanceRequirements",
     "Placement",
+    "PlacementPolicy",
     "RouteCell",
     "RouteMarks",
     "SchedulerStatistics",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.driver import Driver
+from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
 from hwrt.hardware.ledger import Ledger
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.local import Direct
@@ -55,6 +56,7 @@ class DriverDevice:
         self.device_id = device_id
         self.hardware_type = driver_type.hardware_type
         self._driver_type = driver_type
+        self._kernels: Sequence[ExtraKernel] = ()
         self._open = False
         self._lost: str | None = None
         self._abandoned: int | None = None
@@ -86,18 +88,27 @@ class DriverDevice:
             else sensed.utilization,
         )
 
+    @property
+    def extra_operations(self) -> frozenset[str]:
+        """The names of the bricks that other plugins have given it kernels for."""
+        return frozenset(each.brick.__name__ for each in self._kernels)
+
     def supports(self, node: Node) -> str | None:
+        return self._refusal(node, self._kernels)
+
+    def _refusal(self, node: Node, kernels: Sequence[ExtraKernel] = ()) -> str | None:
         capabilities = self.capabilities
         for value in (*node.inputs, *node.outputs):
             if value.spec.dtype not in capabilities.dtypes:
                 return f"it cannot hold {value.spec.dtype}"
         if node.is_ragged and "ragged" not in capabilities.features:
             return "it cannot run ragged rows"
-        return self._ledger.driver.supports(node)
+        return None if kernels and kernel_for(node, kernels) else self._ledger.driver.supports(node)
 
     async def initialize(self, config: HardwareConfig) -> None:
         if self._open:
             return
+        self._kernels = config.kernels
         self._worker = Worker(self.device_id, depth=config.queue_depth)
         try:
             opening = self._guarded(lambda: Ledger(self._driver_type, config))
@@ -208,7 +219,7 @@ class DriverDevice:
                 hops.append(1e6 * (time.perf_counter() - start))
             limits = await self._call(
                 lambda: Gauge(
-                    ledger.driver, self.supports, ledger.quota.usage(None).free, on_progress
+                    ledger.driver, self._refusal, ledger.quota.usage(None).free, on_progress
                 ).measure()
             )
             _measured[key] = replace(limits, hop_us=sorted(hops)[1])

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
-import pluggy
-from pydantic import PositiveFloat
+from pydantic import BeforeValidator, ConfigDict, PositiveFloat
+from pydantic_core import PydanticKnownError
 
 from hwrt.hardware import hooks
+from hwrt.hardware.backend import DriverBackend
+from hwrt.hardware.extra_kernel import ExtraKernel
+from hwrt.hardware.plugin import Plugin, PluginSettingError, load_plugin, require_backend
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice
 from hwrt.hardware.records import HardwareConfig
 from hwrt.hardware.worker import Worker
@@ -21,13 +24,26 @@ from hwrt.values.settings import Names, Section, SettingError
 logger = logging.getLogger("hwrt")
 
 
+def _table(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise PydanticKnownError("extra_forbidden")
+    return value
+
+
 class PluginSettings(Section):
-    """The `[plugins]` table."""
+    """The `[plugins]` table. Each table inside it belongs to the plugin of that name."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[dict[str, Any], BeforeValidator(_table)]]
 
     disable: Names = ()
     """Entry points that are never imported."""
     timeout: PositiveFloat = 15.0
     """Seconds that a plugin gets to load, and again to open its devices."""
+
+    @property
+    def tables(self) -> dict[str, dict[str, Any]]:
+        return self.model_extra or {}
 
 
 @dataclass(frozen=True)
@@ -48,35 +64,64 @@ class Discovery:
     backends: dict[str, HardwareBackend] = field(default_factory=dict)
     devices: dict[str, HardwareDevice] = field(default_factory=dict)
     failures: list[DeviceReport] = field(default_factory=list)
+    entries: list[EntryPoint] = field(default_factory=list)
+    plugins: dict[str, Plugin] = field(default_factory=dict)
+    left_out: dict[EntryPoint, str] = field(default_factory=dict)
+    _refusals: list[SettingError] = field(default_factory=list)
 
     async def load_plugins(self, extra: Sequence[HardwareBackend]) -> None:
-        """Collect the backends of every entry point, and `extra`."""
+        """Load every entry point that is not disabled, and collect their backends and `extra`."""
         found = await Worker.once("plugin search", lambda: list(entry_points(group=hooks.GROUP)))
-        loaded: dict[EntryPoint, list[HardwareBackend]] = {}
+        self.entries = sorted(found, key=lambda entry: entry.name.lower())
+        loaded: dict[str, Plugin] = {}
 
-        async def load(entry: EntryPoint) -> None:
+        async def load(entry: EntryPoint, name: str) -> None:
             with self._isolated(entry.name, entry.name):
-                loaded[entry] = await Worker.once(f"plugin {entry.name}", lambda: _backends_of(entry))
+                if name in self.settings.disable:
+                    raise DeviceUnavailableError("disabled by config")
+                if (first := next(each for each in found if each.name.lower() == name)) is not entry:
+                    raise HwrtError(f"{entry.value} has the same entry point name as {first.value}")
+                table = self.settings.tables.get(name, {})
+                try:
+                    loaded[name] = await Worker.once(f"plugin {name}", lambda: load_plugin(entry, table))
+                except PluginSettingError as error:
+                    self._refusals.append(error)
+                    self.left_out[entry] = str(error)
+                return
+            self.left_out[entry] = str(self.failures[-1].reason)
 
         async with anyio.create_task_group() as tasks:
             for entry in found:
-                if entry.name.lower() in self.settings.disable:
-                    self.failures.append(DeviceReport(entry.name, entry.name, False, "disabled by config"))
-                else:
-                    tasks.start_soon(load, entry)
+                tasks.start_soon(load, entry, entry.name.lower())
+        self.plugins = dict(sorted(loaded.items()))
 
         # Where two backends claim a name, the plugin that is named after it keeps it.
-        offers = [(entry.name, backend) for entry in found for backend in loaded.get(entry, ())]
+        offers = [(name, backend) for name, plugin in self.plugins.items() for backend in plugin.backends]
         offers.sort(key=lambda offer: offer[0] != offer[1].name)
         for plugin, backend in [*((backend.name, backend) for backend in extra), *offers]:
             with self._isolated(plugin, plugin):
-                _require_usable(backend)
+                require_backend(backend)
                 if self.backends.setdefault(backend.name, backend) is not backend:
                     raise HwrtError(f"another plugin has a backend named {backend.name!r} already")
+        self._warn_of_stray_kernels()
+
+    def kernels_for(self, backend: str) -> tuple[ExtraKernel, ...]:
+        return tuple(
+            each for plugin in self.plugins.values() for each in plugin.kernels if each.backend == backend
+        )
+
+    def _warn_of_stray_kernels(self) -> None:
+        """A backend that is merely absent is no cause: a plugin may have kernels for many."""
+        for plugin in self.plugins.values():
+            for name in sorted({each.backend for each in plugin.kernels}.intersection(self.backends)):
+                if not isinstance(self.backends[name], DriverBackend):
+                    logger.warning(
+                        "%s has no driver, so the kernels that %s has for it are left out", name, plugin.name
+                    )
 
     def validate(self, sections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """Each backend's options. A section that it refuses is the user's to fix, so that is raised."""
-        options, refusals = {}, []
+        options, refusals = {}, list(self._refusals)
         for name, backend in self.backends.items():
             with self._isolated(name, name):
                 try:
@@ -104,7 +149,7 @@ class Discovery:
                     raise HwrtError(f"a device's id must start with '{name}:'")
                 if reason := excluded(device_id):
                     raise DeviceUnavailableError(reason)
-                config = replace(config_for(device_id), options=options[name])
+                config = replace(config_for(device_id), options=options[name], kernels=self.kernels_for(name))
                 device = await self.backends[name].create_device(config)
                 await device.initialize(config)
                 self.devices[device_id] = device
@@ -146,26 +191,3 @@ class Discovery:
 
 def backend_of(device_id: str) -> str:
     return device_id.partition(":")[0]
-
-
-def _backends_of(entry: EntryPoint) -> list[HardwareBackend]:
-    plugin = entry.load()
-    version = getattr(plugin, "HWRT_API_VERSION", None)
-    if version != hooks.API_VERSION:
-        raise HwrtError(f"its HWRT_API_VERSION is {version!r}, but this hwrt has version {hooks.API_VERSION}")
-    # A manager of its own, because pluggy stops a hook call at the first plugin that raises.
-    manager = pluggy.PluginManager(hooks.GROUP)
-    manager.add_hookspecs(hooks)
-    manager.register(plugin, entry.name)
-    manager.check_pending()
-    backends = [backend for result in manager.hook.hwrt_backends() for backend in result]
-    for backend in backends:
-        _require_usable(backend)
-    return backends
-
-
-def _require_usable(backend: object) -> None:
-    if not isinstance(backend, HardwareBackend):
-        raise HwrtError(f"{backend!r} is not a HardwareBackend")
-    if not backend.name or backend.name != backend.name.lower() or ":" in backend.name:
-        raise HwrtError(f"a backend's name must be in lower case and have no colon, unlike {backend.name!r}")

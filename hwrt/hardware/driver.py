@@ -132,6 +132,10 @@ class Driver(ABC, Generic[Buffer]):
         """Read a buffer that is freed next. A host driver can avoid the copy."""
         return self.read(buffer)
 
+    def view(self, buffer: Buffer) -> Array | None:
+        """The buffer's own memory, if the host can use it as a plain array. It spares a plugin a copy."""
+        return None
+
     def footprint(self, spec: Spec) -> int:
         """The bytes that a buffer of `spec` takes."""
         return spec.nbytes
@@ -189,7 +193,7 @@ class KernelSequence(Executable[Buffer]):
                 for value in node.outputs:
                     made[value] = self._driver.allocate(value.spec.live(rows))
                 buffers = [made[v] if v in made else given[v] for v in (*node.inputs, *node.outputs)]
-                _call(kernel, buffers, node)
+                call_kernel(kernel, buffers, node)
                 for value in expired:
                     self._driver.free(made.pop(value))
                 if moments is not None:
@@ -200,7 +204,7 @@ class KernelSequence(Executable[Buffer]):
                 self._driver.free(buffer)
 
 
-def _call(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:
+def call_kernel(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:
     try:
         kernel(*buffers)
     except HwrtError as error:

@@ -10,11 +10,13 @@ from typing import Any
 from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, Executable
+from hwrt.hardware.extra_kernel import kernel_for
 from hwrt.hardware.local import Direct
 from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.quota import Quota
 from hwrt.hardware.records import HardwareConfig, HardwareMetrics, Launch, RouteMarks
 from hwrt.hardware.sharing import SharingDriver
+from hwrt.hardware.splicing import Spliced
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import HandleError, InvalidInputError, OutOfMemoryError, UnsupportedError, require
@@ -168,14 +170,17 @@ class Ledger:
 
     def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
         buffers = {value: self._buffer_for(value.spec, constants[value]) for value in graph.constants}
-        executable = self.driver.link(graph, buffers)
+        extras = {node: each for node in graph.nodes if (each := kernel_for(node, self._config.kernels))}
+        executable = (
+            Spliced(self.driver, graph, buffers, extras) if extras else self.driver.link(graph, buffers)
+        )
         try:
             self.quota.require(executable.held_bytes)
         except OutOfMemoryError:
             executable.close()
             raise
         linked = _Linked(executable, graph, tuple(constants.values()), self._allocations.removals)
-        linked.runs_inline = self.driver.runs_inline(graph)
+        linked.runs_inline = not extras and self.driver.runs_inline(graph)
         return self._allocations.add(linked, executable.held_bytes, MemoryType.CACHE)
 
     def runs_inline(self, memory: DeviceMemory) -> bool:
@@ -265,6 +270,7 @@ class Ledger:
         # A reference makes temporaries of its own, which nothing counts.
         self.quota.require(size, passing=2 * size if "reference" in self.capabilities.features else 0)
         buffers, temporary = [], []
+        port = executable if type(executable) is Spliced else driver
         try:
             for value, given in zip(graph.inputs, inputs, strict=True):
                 spec = value.spec.live(rows)
@@ -275,7 +281,7 @@ class Ledger:
                     continue
                 if Spec.of(given) != spec or value in graph.written:
                     raise InvalidInputError(f"an array of {Spec.of(given)} cannot stand for this {spec}")
-                temporary.append(driver.borrow(as_plain(given)))
+                temporary.append(port.borrow(as_plain(given)))
                 buffers.append(temporary[-1])
                 self._bytes_moved += given.nbytes
             results, node_us = (
@@ -287,10 +293,10 @@ class Ledger:
                 return tuple(map(self._store, results, specs)), node_us
             temporary += results
             self._bytes_moved += sum(spec.nbytes for spec in specs)
-            return tuple(map(driver.take, results)), node_us
+            return tuple(map(port.take, results)), node_us
         finally:
             for buffer in temporary:
-                driver.free(buffer)
+                port.free(buffer)
 
     def _store(self, buffer: Any, spec: Spec) -> DeviceMemory:
         return self._allocations.add(

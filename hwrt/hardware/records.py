@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from hwrt.values.dtypes import BUILT_IN, Array, DType, float32
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
+
+if TYPE_CHECKING:
+    from hwrt.hardware.extra_kernel import ExtraKernel
 
 
 class HardwareType(str):
@@ -59,6 +62,8 @@ class HardwareConfig:
     processes: int = 1
     """How many processes share the machine. Default threads and memory are divided by it."""
     cache_dir: Path | None = None
+    kernels: tuple["ExtraKernel", ...] = ()
+    """What other plugins add to its backend. The core runs them on a device that has a driver."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,24 @@ for _module in ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"
     if find_spec(_module) is None:
         raise MissingExtraError("llm", _module)
 
+from hwrt.llm.architectures.base import Architecture, Batch  # noqa: E402
+from hwrt.llm.architectures.llama import Llama  # noqa: E402
 from hwrt.llm.engine import Activity  # noqa: E402
 from hwrt.llm.generation import Generation, Usage  # noqa: E402
 from hwrt.llm.loading import load, place  # noqa: E402
 from hwrt.llm.model import Model, Score  # noqa: E402
 from hwrt.llm.request import Piece  # noqa: E402
 
-__all__ = ["Activity", "Generation", "Model", "Piece", "Score", "Usage", "load", "place"]
+__all__ = [
+    "Activity",
+    "Architecture",
+    "Batch",
+    "Generation",
+    "Llama",
+    "Model",
+    "Piece",
+    "Score",
+    "Usage",
+    "load",
+    "place",
+]

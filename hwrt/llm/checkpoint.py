@@ -1,6 +1,6 @@
 """A folder of safetensors files, with transformers' config and tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from hwrt import Array, ModelError, Spec
+from hwrt import Array, ModelError, Plugin, Spec
 from hwrt.llm.architectures import architecture_of
 from hwrt.llm.files import read_json, require_content
 from hwrt.llm.stacks import with_stacks
@@ -26,9 +26,9 @@ _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat
 class Folder(Checkpoint):
     described_by = "config.json"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
         self.path = path
-        self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json")
+        self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json", plugins)
 
     def files(self) -> list[Path]:
         return [self.path / name for name in ("config.json", *shard_names(self.path))]

@@ -2,21 +2,22 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from hwrt import Config, ModelError
+from hwrt import Config, ModelError, Plugin
 from hwrt.llm import hub
 from hwrt.llm.formats import open_checkpoint
 
 _SMALL_SUFFIXES = (".json", ".jinja")
 
 
-def fetch(model: str, config: Config, progress: bool) -> Path:
+def fetch(model: str, config: Config, progress: bool, plugins: Iterable[Plugin] = ()) -> Path:
     """Where `load` will find the model. One that is named by its path stays there. It blocks."""
     named = config.models.get(model.lower())
     source, revision = (named.source, named.revision) if named else (model, None)
     path, ours = hub.locate(source, revision, config, progress), config.cache_dir / "hub"
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(path, plugins)
     checkpoint.list_tensors()  # A damaged file is better found now than by the server.
     if os.path.exists(os.path.expanduser(source)) or path.is_relative_to(ours):
         return path

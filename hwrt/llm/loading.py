@@ -115,7 +115,7 @@ async def _draw_up(
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
     path = await rt.to_thread(hub.locate, source, revision, rt.config, show)
-    checkpoint = await rt.to_thread(open_checkpoint, path)
+    checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
     architecture = checkpoint.architecture
     trained = architecture.max_position_embeddings
     if context is not None and context > trained:

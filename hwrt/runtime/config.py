@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, Priva
 
 from hwrt.bricks.base import known_bricks
 from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
+from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.records import HardwareConfig
 from hwrt.runtime.check_settings import CheckSettings
 from hwrt.runtime.config_sources import CONFIG_VARIABLE, Layers
@@ -100,10 +101,11 @@ class Config(Section):
 
     def warn_of_strangers(self, found: Discovery) -> None:
         """Of each backend, device or plugin that a setting names and that is not here."""
-        known = {*found.backends, *found.devices, *(each.id for each in found.failures)}
+        known = {*found.plugins, *found.backends, *found.devices, *(each.id for each in found.failures)}
         device = self.device
         for table, names in (
             (("backends",), self.backends),
+            (("plugins",), self.plugins.tables),
             (("plugins", "disable"), self.plugins.disable),
             *(
                 (("device", key), getattr(device, key))
@@ -127,6 +129,18 @@ class Config(Section):
                 name,
                 nearest,
             )
+
+    def policy(self, found: Discovery) -> PlacementPolicy | None:
+        """The scheduler of the plugin that `scheduler.plugin` names, if it names one."""
+        name, key = self.scheduler.plugin, ("scheduler", "plugin")
+        offers = {each.name: each.scheduler for each in found.plugins.values() if each.scheduler is not None}
+        if name is None or name in offers:
+            return offers.get(name or "")
+        reasons = (
+            f"it is left out: {why}" for entry, why in found.left_out.items() if entry.name.lower() == name
+        )
+        cause = next(reasons, f"no plugin of that name brings a scheduler. {suggest(name, offers)}")
+        raise SettingError(key, f"cannot be {name!r}: {cause}", self.source_of(*key))
 
     def for_device(self, device_id: str) -> HardwareConfig:
         limits = self.device.memory_limit

@@ -15,6 +15,7 @@ from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.discovery import DeviceReport
 from hwrt.hardware.limits import Limits
+from hwrt.hardware.plugin import Plugin
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.records import Placement, Survey
 from hwrt.runtime.cache_entry import CacheEntry
@@ -103,6 +104,15 @@ class Runtime:
     @property
     def devices(self) -> list[HardwareDevice]:
         return [station.device for station in self._session.stations.values()]
+
+    @property
+    def backends(self) -> dict[str, HardwareBackend]:
+        return dict(self._session.discovery.backends)
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        """Those that loaded, by name, each with its settings and what it brings."""
+        return dict(self._session.discovery.plugins)
 
     @property
     def scheduler(self) -> HardwareScheduler:

@@ -82,6 +82,7 @@ class Session:
             }
         self._calibrate({name: backend.version for name, backend in discovery.backends.items()})
         config.warn_of_strangers(discovery)
+        self.scheduler.policy = config.policy(discovery)
         self.scheduler.check_preferences()
         if self.telemetry.is_wanted:
             await self.host.call(self.telemetry.open)

@@ -78,6 +78,7 @@ class Shortcuts:
         if (
             key is None
             or needs_more
+            or session.scheduler.policy is not None
             or not (is_whole and station.local and history.is_settled_on(station.id))
         ):
             return

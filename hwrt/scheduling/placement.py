@@ -102,7 +102,7 @@ class _Decision:
         runners = [self.runners[id] for id in peers]
         if not (self.names or self.situation.is_fixed):
             runners += self._joint_runners(self.tier(able[0]))
-        outcome = race(runners, self.work, self.situation)
+        outcome = self._advised(race(runners, self.work, self.situation), runners)
         winner = outcome.winner
         estimates = [winner.estimate(self._why(outcome, able, len(runners)))]
         for each in {each.id: each for each in (*runners, *self.runners.values())}.values():
@@ -119,6 +119,22 @@ class _Decision:
         return Placement(
             tuple(winner.id.split("+")), tuple(reasons), fell_back, tuple(estimates), outcome.is_trial
         )
+
+    def _advised(self, outcome: Outcome, runners: Sequence[Runner]) -> Outcome:
+        """Looking a device up, or finding a tensor a home, has no forecasts and is no work to schedule."""
+        if self.situation.advise is None or len(runners) < 2 or not self.work.forecasts:
+            return outcome
+        others = sorted(
+            (each for each in runners if each is not outcome.winner), key=lambda each: each.finish_us
+        )
+        candidates = [
+            outcome.winner.estimate(outcome.why),
+            *(each.estimate(self._loss(each, outcome, True)) for each in others),
+        ]
+        if (choice := self.situation.advise(self.work, candidates)) is None:
+            return outcome
+        winner = next(each for each in runners if each.id == choice[0])
+        return Outcome(winner, choice[1], "the plugin's scheduler chose another")
 
     def _joint_runners(self, tier: tuple[int, float]) -> list[Runner]:
         usable = {each.id: each for each in self.ranked if not self.bars[each.id] and self.tier(each) >= tier}

@@ -10,14 +10,15 @@ from typing import Any, Protocol
 
 from hwrt.hardware.discovery import DeviceReport, backend_of
 from hwrt.hardware.limits import Limits
+from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import HardwareDevice, HardwareOperation
-from hwrt.hardware.records import DeviceStatus, Placement, SchedulerStatistics, Survey
+from hwrt.hardware.records import DeviceStatus, Estimate, Placement, SchedulerStatistics, Survey
 from hwrt.scheduling.history import STABLE, History, KindHistory
 from hwrt.scheduling.placement import Wish, place
 from hwrt.scheduling.race import is_stale
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.scheduling.situation import Candidate, Situation
-from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, InvalidInputError
+from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, InvalidInputError, describe
 from hwrt.values.lru import Lru
 
 logger = logging.getLogger("hwrt")
@@ -68,6 +69,8 @@ class Scheduler:
         source: str,
     ) -> None:
         self.history, self.settings = History(), settings
+        self.policy: PlacementPolicy | None = None
+        self._has_policy_failed = False
         self.placed: Counter[str] = Counter()
         self.epoch = 0
         """Rises when decisions that were made before no longer hold."""
@@ -133,7 +136,7 @@ class Scheduler:
             if placement.is_trial:
                 self._pay_for_trial(history, placement, situation)
         is_lasting = not any(each.queue_us or each.free is not None for each in situation.candidates)
-        if is_lasting and not placement.is_trial and (may_try or history is None):
+        if is_lasting and self.policy is None and not placement.is_trial and (may_try or history is None):
             self._decisions.keep(
                 (survey, wish), _Remembered(placement, history, history.version if history else 0)
             )
@@ -168,6 +171,25 @@ class Scheduler:
                 raise ConfigError(f"the priority of {name} must be a finite number from 0 up, not {weight!r}")
         self._priorities |= priorities
         self.forget_decisions()
+
+    def _advise(self, work: Survey, candidates: Sequence[Estimate]) -> tuple[str, str] | None:
+        """A policy that fails costs one warning, and no call."""
+        assert self.policy is not None
+        ids, name = [each.device_id for each in candidates], self.settings.plugin
+        try:
+            match self.policy.choose(work, tuple(candidates)):
+                case None:
+                    return None
+                case (str(id), str(reason)) if id in ids:
+                    return id, f"the scheduler of {name} chose it: {reason}"
+                case answer:
+                    fault = f"it gave {answer!r}, and not one of {', '.join(ids)} with a reason"
+        except Exception as error:
+            fault = describe(error)
+        if not self._has_policy_failed:
+            self._has_policy_failed = True
+            logger.warning("the scheduler of %s is passed over wherever it fails: %s", name, fault)
+        return None
 
     def _still_holds(self, remembered: _Remembered, priority: float) -> bool:
         history = remembered.history
@@ -218,7 +240,10 @@ class Scheduler:
         missing = {report.id: report.reason for report in self._reports() if report.reason}
         learned = history.learned() if history else {}
         credit_us = history.credit_us if history and may_try else None
-        return Situation(candidates, self._devices, missing, self._source, learned, credit_us, is_fixed)
+        advise = None if self.policy is None else self._advise
+        return Situation(
+            candidates, self._devices, missing, self._source, learned, credit_us, is_fixed, advise
+        )
 
 
 def wish_for(device: object, fallback: object = False) -> Wish:

@@ -91,6 +91,8 @@ class SchedulerSettings(Section):
 
     mode: Annotated[Literal["adaptive", "fixed"], AnyCase] = "adaptive"
     """With "fixed", nothing that was measured counts, so the same work always goes to the same device."""
+    plugin: Name | None = None
+    """The plugin whose scheduler chooses among the devices that may run a call."""
     learn: bool = True
     """Whether to record the times of runs. Without them nothing is learned, and nothing runs inline."""
     measure: bool = True

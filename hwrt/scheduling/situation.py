@@ -1,12 +1,12 @@
 """All that placement knows, apart from the work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hwrt.hardware.discovery import backend_of
 from hwrt.hardware.limits import Limits
-from hwrt.hardware.records import HardwareCapabilities, HardwareType
+from hwrt.hardware.records import Estimate, HardwareCapabilities, HardwareType, Survey
 from hwrt.scheduling.history import Learned
 from hwrt.scheduling.settings import DeviceSettings
 
@@ -48,6 +48,8 @@ class Situation:
     credit_us: float | None = None
     """The time that a trial may lose, or `None` if there is to be none."""
     is_fixed: bool = False
+    advise: Callable[[Survey, Sequence[Estimate]], tuple[str, str] | None] | None = None
+    """A plugin's choice among the candidates that are left, and its reason."""
 
     def named(self, names: Sequence[str]) -> list[Candidate]:
         """The candidates that answer to `names`, in that order."""

@@ -16,9 +16,10 @@ ANY = "*"
 
 
 def claimed_names(rt: Runtime, device: HardwareDevice) -> frozenset[str]:
-    """A device may have a list of its own, in place of its backend's."""
-    backend = rt._session.discovery.backends[backend_of(device.device_id)]
-    return frozenset(getattr(device, "supported_operations", backend.supported_operations))
+    """A device may have a list of its own, in place of its backend's. Other plugins' kernels count too."""
+    name = backend_of(device.device_id)
+    own = getattr(device, "supported_operations", rt.backends[name].supported_operations)
+    return frozenset(own).union(getattr(device, "extra_operations", ()))
 
 
 def catalogue() -> list[type[Brick]]:
@@ -27,8 +28,12 @@ def catalogue() -> list[type[Brick]]:
 
 def other_bricks(rt: Runtime, device: HardwareDevice) -> list[type[Brick]]:
     """Those outside the catalogue that a plugin brings, or that the device claims."""
-    names = claimed_names(rt, device).difference(CASES)
-    return list(dict.fromkeys(kind for kind in known_bricks() if kind.__name__ in names))
+    brought = [
+        kind for each in rt.plugins.values() for kind in (*each.bricks, *(k.brick for k in each.kernels))
+    ]
+    names = claimed_names(rt, device).difference(kind.__name__ for kind in brought)
+    claimed = [kind for kind in known_bricks() if kind.__name__ in names]
+    return [kind for kind in dict.fromkeys([*brought, *claimed]) if kind.__name__ not in CASES]
 
 
 def case_of(kind: type[Brick], number: int, seed: int = 0) -> Case:

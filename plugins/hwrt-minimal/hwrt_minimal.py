@@ -27,7 +27,7 @@ class Buffer:
 class MinimalDriver(Driver[Buffer]):
     memory_type = MemoryType.LOCAL
     operations = tuple(brick.__name__ for brick in KERNELS)
-    capabilities = HardwareCapabilities("A minimal device", dtypes=frozenset({DType.of("float32")}))
+    capabilities = HardwareCapabilities("A small device", dtypes=frozenset({DType.of("float32")}))
 
     def supports(self, node: Node) -> str | None:
         return None if type(node.brick) in KERNELS else "it has no kernel for this brick"
@@ -43,8 +43,8 @@ class MinimalDriver(Driver[Buffer]):
         return buffer.view().copy()
 
     def lower(self, node: Node) -> Kernel:
-        ufunc = np.errstate(all="ignore")(KERNELS[type(node.brick)])
-        return lambda a, b, out: ufunc(a.view(), b.view(), out=out.view())
+        function = np.errstate(all="ignore")(KERNELS[type(node.brick)])
+        return lambda *buffers: function(*(each.view() for each in buffers))  # the inputs, then the output
 
 
 @hookimpl

@@ -11,7 +11,7 @@ from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
 from hwrt.hardware.discovery import Discovery
 from hwrt.runtime import reproducer
-from support import noise
+from support import files_in, noise
 from support.faults import faulty_backend, only_at, scaled
 
 
@@ -152,3 +152,22 @@ def test_config_gives_each_setting_with_its_source_and_a_schema(hwrt, tmp_path, 
         "sampled",
         "off",
     ]
+
+
+def test_the_commands_know_what_a_plugin_brings(hwrt, install_plugin, monkeypatch):
+    install_plugin("extras", "hwrt_extras", files_in("docs/plugins.md")["hwrt_extras.py"])
+    install_plugin("old", "hwrt_old", "HWRT_API_VERSION = 0")
+    monkeypatch.setenv("HWRT_PLUGINS__EXTRAS__LEAST_SIZE", "2")
+    rows = {row["name"]: row for row in json.loads(hwrt("plugins", "--json")[1])}
+    brought = [rows["extras"][key] for key in ("bricks", "kernels", "architectures", "scheduler")]
+    assert brought == [["Cube"], ["Cube on cpu"], ["capped_llama"], True]
+    assert (rows["cpu"]["backends"], rows["cuda"]["reason"]) == (["cpu"], "disabled by config")
+    assert "Upgrade the plugin" in hwrt("plugins")[1]
+
+    assert json.loads(hwrt("config", "--json")[1])["plugins.extras.least_size"]["value"] == 2
+    schema = json.loads(hwrt("config", "--schema")[1])
+    assert "least_size" in schema["$defs"]["PluginSettings"]["properties"]["extras"]["properties"]
+    assert json.loads(hwrt("explain", "cube", "8x8", "--json")[1])["devices"] == ["cpu:0"]
+    status, out, _ = hwrt("verify", "--device", "cpu", "--brick", "cube", "--cases", "6", "--json")
+    assert (status, json.loads(out)["checks"][0]["subject"]) == (0, "Cube")
+    assert json.loads(out)["results"][0]["passed"] >= 2

@@ -23,28 +23,18 @@ def hwrt_backends(): return [DriverBackend("extra", "1", Driver)]
 
 
 @pytest.fixture
-def install(tmp_path, monkeypatch):
+def install(install_plugin):
     """Install a distribution with the entry point `extra`, whose module ends with the given code."""
-
-    def write(code):
-        (tmp_path / "extra_plugin.py").write_text(PREAMBLE + textwrap.dedent(code))
-        metadata = tmp_path / "extra_plugin-1.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: extra-plugin\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text("[hwrt]\nextra = extra_plugin\n")
-        monkeypatch.syspath_prepend(tmp_path)
-
-    yield write
+    yield lambda code: install_plugin("extra", "extra_plugin", PREAMBLE + textwrap.dedent(code))
     if plugin := sys.modules.get("extra_plugin"):
         plugin.release.set()
     for thread in threading.enumerate():
         if "extra" in thread.name:
             thread.join()
-    sys.modules.pop("extra_plugin", None)
 
 
 async def test_an_entry_point_is_all_that_a_backend_needs(install):
-    install("")
+    install("HWRT_API_VERSION = (1, 2)\n@hookimpl(optionalhook=True)\ndef hwrt_of_the_future(): ...")
     async with hwrt.Runtime() as rt:
         assert hwrt.DeviceReport("extra:0", "extra", True) in rt.inventory()
 
@@ -55,7 +45,17 @@ async def test_an_entry_point_is_all_that_a_backend_needs(install):
         ("import a_missing_library", "No module named 'a_missing_library'"),
         ("raise SystemExit('goodbye')", "goodbye"),
         ("def (", "SyntaxError"),
-        ("HWRT_API_VERSION = 2", "HWRT_API_VERSION is 2, but this hwrt has version 1"),
+        ("HWRT_API_VERSION = 2", "HWRT_API_VERSION is 2, but this hwrt has version 1. Upgrade hwrt"),
+        ("HWRT_API_VERSION = (0,)", "Upgrade the plugin"),
+        ("HWRT_API_VERSION = True", "must set HWRT_API_VERSION to a number"),
+        ("@hookimpl\ndef hwrt_bricks(): return [Driver]", "not a subclass of Brick"),
+        (
+            "import hwrt\nclass Add(hwrt.bricks.Add): ...\n@hookimpl\ndef hwrt_bricks(): return [Add]",
+            "a name that hwrt.bricks uses",
+        ),
+        ("@hookimpl\ndef hwrt_kernels(): return [print]", "not an instance of ExtraKernel"),
+        ("@hookimpl\ndef hwrt_scheduler(): return print", "PlacementPolicy"),
+        ("@hookimpl\ndef hwrt_settings(): return dict", "not a subclass of Section"),
         ("del HWRT_API_VERSION", "HWRT_API_VERSION is None"),
         ("release.wait()", "did not answer within 1 s"),
         ("@hookimpl\ndef hwrt_backends(): return 1 / 0", "ZeroDivisionError"),
@@ -84,6 +84,24 @@ async def test_a_broken_plugin_is_listed_with_its_cause_and_harms_no_other(insta
             hwrt.DeviceUnavailableError, match=r"extra was asked for, but .* Available: cpu:0"
         ):
             await rt.run(bricks.Silu(), noise(3), device="extra")
+
+
+async def test_a_plugin_for_another_version_is_told_so_even_if_it_cannot_be_imported(install_plugin):
+    install_plugin(
+        "newer", "newer_plugin", "from hwrt.hardware import Teleporter\r\n\r\nHWRT_API_VERSION = 2\r\n"
+    )
+    async with hwrt.Runtime() as rt:
+        [reason] = [report.reason for report in rt.inventory() if report.id == "newer"]
+    assert "HWRT_API_VERSION is 2" in reason
+
+
+async def test_of_two_entry_points_with_one_name_one_is_left_out(install_plugin, install):
+    install_plugin("Extra", "other_plugin", PREAMBLE)
+    install("")
+    async with hwrt.Runtime() as rt:
+        first, second = [report for report in rt.inventory() if report.backend.lower() == "extra"]
+    assert first.available
+    assert "same entry point name" in second.reason
 
 
 async def test_a_dropped_plugin_is_logged_once(install, caplog):

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 from pathlib import Path
 
 import anyio
@@ -28,3 +29,22 @@ async def eventually(condition):
 
 def used(rt, device):
     return rt.device(device).status().memory_usage.used
+
+
+def write_plugin(folder, name, module, source=None):
+    """What pip would leave in `folder` for a distribution with the entry point `name`."""
+    metadata = folder / f"{module}-1.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[hwrt]\n{name} = {module}\n")
+    if source is not None:
+        (folder / f"{module}.py").write_text(source)
+    return folder
+
+
+def files_in(page):
+    """The files that a page of the manual gives, in blocks that are headed with their names."""
+    files = {}
+    for name, code in re.findall(r"^```python (\S+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
+        files[name] = files.get(name, "") + code
+    return files

@@ -1,11 +1,13 @@
 """Model architectures, one file each."""
 
+from collections.abc import Iterable
+from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from hwrt import ModelError
+from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.granitemoe import GraniteMoe
 from hwrt.llm.architectures.llama import Llama
@@ -20,15 +22,12 @@ BY_MODEL_TYPE: dict[str, type[Architecture]] = {
 }
 
 
-def architecture_of(config: dict[str, Any], path: Path) -> Architecture:
+def architecture_of(config: dict[str, Any], path: Path, plugins: Iterable[Plugin] = ()) -> Architecture:
     """The architecture that the settings of a config.json describe. Errors name `path`."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in BY_MODEL_TYPE:
-        raise ModelError(
-            f"{path}: model_type is {model_type!r}, and hwrt implements only: {', '.join(BY_MODEL_TYPE)}"
-        )
+    kind = BY_MODEL_TYPE.get(model_type) if isinstance(model_type, str) else None
     try:
-        return BY_MODEL_TYPE[model_type].model_validate(config)
+        return (kind or _from_plugins(model_type, path, plugins)).model_validate(config)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
@@ -36,3 +35,22 @@ def architecture_of(config: dict[str, Any], path: Path) -> Architecture:
             f"{key}: " if fault["type"] == "missing" else f"{key} is {fault['input']!r}: " if key else ""
         )
         raise ModelError(f"{path}: {subject}{fault['msg'].removeprefix('Value error, ')}") from None
+
+
+def _from_plugins(model_type: Any, path: Path, plugins: Iterable[Plugin]) -> type[Architecture]:
+    known, faults = list(BY_MODEL_TYPE), []
+    for plugin in plugins:
+        try:
+            for name, kind in plugin.architectures().items():
+                if not (isinstance(kind, type) and issubclass(kind, Architecture)) or isabstract(kind):
+                    raise TypeError(f"{kind!r} is not a whole subclass of hwrt.llm.Architecture")
+                if name == model_type:
+                    return kind
+                known.append(str(name))
+        except Exception as error:
+            faults.append(
+                f". Those of the plugin {plugin.name} are left out: {type(error).__name__}: {error}"
+            )
+    raise ModelError(
+        f"{path}: model_type is {model_type!r}, and hwrt implements only: {', '.join(known)}{''.join(faults)}"
+    )

@@ -16,7 +16,7 @@ from hwrt.testing.verdicts import expect, expect_error
 
 @check()
 async def the_backend_describes_itself(it: Subject) -> None:
-    backend = it.rt._session.discovery.backends[backend_of(it.id)]
+    backend = it.rt.backends[backend_of(it.id)]
     expect(isinstance(backend.version, str) and backend.version, f"its version is {backend.version!r}")
     expect(backend.is_compatible(it.device.hardware_type), "it is not compatible with its own device's type")
     expect(not backend.is_compatible(HardwareType("abacus")), "it is compatible with any type of hardware")
@@ -25,7 +25,7 @@ async def the_backend_describes_itself(it: Subject) -> None:
 @check()
 async def an_unknown_option_is_refused(it: Subject) -> None:
     async def validate() -> None:
-        it.rt._session.discovery.backends[backend_of(it.id)].validate_config({"no_such_option": 1})
+        it.rt.backends[backend_of(it.id)].validate_config({"no_such_option": 1})
 
     await expect_error(ConfigError, "an unknown key in its section of the config", validate())
 
