@@ -41,8 +41,9 @@ def _ideal_run(drawn: Case) -> Evidence:
     """What a perfect kernel would give."""
     brick, inputs = drawn.brick, tuple(map(as_plain, drawn.inputs))
     specs, wide = list(map(Spec.of, inputs)), _wide(inputs)
+    inferred = brick.output_specs(*specs)
     with np.errstate(all="ignore"):
-        results, inferred = brick.evaluate(*wide), brick.output_specs(*specs)
+        results = brick.evaluate(*wide)
     shapes = [each.shape for each in results]
     expect(
         shapes == [spec.shape for spec in inferred],

@@ -73,9 +73,9 @@ def runs(device: HardwareDevice, graph: Graph) -> bool:
     return all(device.supports(node) is None for node in graph.nodes)
 
 
-def specimens(device: HardwareDevice, kinds: Sequence[type[Brick]]) -> Iterator[Specimen]:
-    """Those that the device runs, the plainest first. `kinds` are the bricks to fall back on."""
-    for each in itertools.chain(_plain(), _drawn(device, kinds)):
+def specimens(device: HardwareDevice, kinds: Sequence[type[Brick]], draws: int) -> Iterator[Specimen]:
+    """Those that the device runs: plain ones, then any among `draws` cases of each kind."""
+    for each in itertools.chain(_plain(), _drawn(device, kinds, draws)):
         if runs(device, each.graph()):
             yield each
 
@@ -97,9 +97,9 @@ def _plain() -> Iterator[Specimen]:
         yield Specimen(brick, first, others, chains)
 
 
-def _drawn(device: HardwareDevice, kinds: Sequence[type[Brick]]) -> Iterator[Specimen]:
+def _drawn(device: HardwareDevice, kinds: Sequence[type[Brick]], draws: int) -> Iterator[Specimen]:
     for kind in (kind for kind in kinds if not kind.writes):
-        for _, drawn, _ in claims.cases_with_kernels(device, kind, range(200), 0):
+        for _, drawn, _ in claims.cases_with_kernels(device, kind, range(draws), 0):
             first, *rest = map(as_plain, drawn.inputs)
             each = Specimen(drawn.brick, first, rest)
             if 16 <= first.size <= 50_000 and _tells_inputs_apart(each):

@@ -34,13 +34,14 @@ class Subject:
     def specimens(self) -> Iterator[Specimen]:
         names = claims.claimed_names(self.rt, self.device)
         kinds = [*claims.catalogue(), *claims.other_bricks(self.rt, self.device)]
-        return specimens(self.device, [kind for kind in kinds if kind.__name__ in names] or kinds)
+        named = [kind for kind in kinds if kind.__name__ in names]
+        return specimens(self.device, named or kinds, 200 if named else 2)
 
     @cached_property
     def specimen(self) -> Specimen:
         for specimen in self.specimens():
             return specimen
-        raise ConformanceError("it runs none of the bricks that the kit can make inputs for")
+        raise ConformanceError("the kit found no case that it runs. Name its bricks in `operations`")
 
     def judge(self, number: int, output: Any, what: str) -> None:
         """`output` must be the specimen's for that input."""
@@ -83,7 +84,7 @@ class Subject:
 
     async def expect_used(self, before: int, what: str) -> None:
         """A device elsewhere may take a while to hear that memory is free."""
-        deadline = time.monotonic() + self.target.timeout / 20
+        deadline = time.monotonic() + self.target.timeout / 60
         while (now := await self.used()) != before and time.monotonic() < deadline:
             await anyio.sleep(0.01)
         expect(now == before, f"{what}, it reports {now:,} bytes in use, and {before:,} before")

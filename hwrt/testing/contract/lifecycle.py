@@ -97,7 +97,7 @@ async def closing_leaves_no_thread(it: Subject) -> None:
         before = set(threading.enumerate())
         async with it.target.open() as rt:
             await Subject(it.target, rt).expect_working("in a second runtime")
-        with anyio.move_on_after(it.target.timeout / 40):
+        with anyio.move_on_after(it.target.timeout / 60):
             while left := set(threading.enumerate()) - before:
                 await anyio.sleep(0.01)
             return
