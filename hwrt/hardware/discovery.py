@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Annotated, Any
 
 import anyio
-from pydantic import BeforeValidator, ConfigDict, PositiveFloat
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat
 from pydantic_core import PydanticKnownError
 
 from hwrt.hardware import hooks
@@ -34,7 +34,7 @@ class PluginSettings(Section):
     """The `[plugins]` table. Each table inside it belongs to the plugin of that name."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[dict[str, Any], BeforeValidator(_table)]]
+    __pydantic_extra__: dict[str, Annotated[dict[str, Any], BeforeValidator(_table)]] = Field(init=False)
 
     disable: Names = ()
     """Entry points that are never imported."""
