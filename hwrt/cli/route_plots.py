@@ -13,7 +13,7 @@ from hwrt.bricks import require
 from hwrt.cli.output import inert
 from hwrt.routes import Residency, RouteWindow
 
-_SUFFIXES = (".png", ".svg", ".pdf")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
 def draw(window: RouteWindow, residency: Sequence[Residency], path: Path) -> list[Path]:

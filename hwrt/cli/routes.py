@@ -1,5 +1,6 @@
 """`hwrt routes`."""
 
+import os
 import pkgutil
 import runpy
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ def routes(
     save: Annotated[Path | None, Option(metavar="FILE", help="Store the recording.")] = None,
     plot: Annotated[
         Path | None,
-        Option(metavar="PATH", help="Draw into a .png, .svg or .pdf file, or as two PNGs into a folder."),
+        Option(
+            metavar="PATH", help="Draw into a .png, .jpg, .svg or .pdf file, or as two PNGs into a folder."
+        ),
     ] = None,
     slots: Annotated[
         str | None, Option(help="How many experts a layer may keep, with commas. Default: each eighth.")
@@ -47,8 +50,12 @@ def routes(
 ) -> None:
     """Show which experts a text uses, and how many of them must stay in fast memory."""
     from hwrt.routes import POLICIES, RouteWindow, ZeroExpertsError, replay
+    from hwrt.routes.reading import first_tokens
 
     policies, sizes = [*POLICIES, *map(_policy_named, policy or ())], _counts(slots)
+    if save:  # A recording may take minutes, and must not be lost to a slip in its path.
+        require(os.path.isdir(save.parent), f"cannot write {save}: {save.parent} is no folder")
+        require(not os.path.isdir(save), f"cannot write {save}: it is a folder")
     if plot:
         try:
             from hwrt.cli.route_plots import draw
@@ -60,19 +67,25 @@ def routes(
         if not model.experts:
             raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
         tokens = await model.tokenize(text)
-        require(tokens, f"{file} is empty")
+        require(tokens, f"{file} has no tokens")
         async with model.routes(trace=min(trace, len(tokens))) as recorder:
             await (model.score if len(tokens) > 1 else model.next_logprobs)(tokens)
             return replace(await recorder.window(), tokens=tuple(tokens))
 
     if file is None:
-        require(Path(source).is_file(), f"{source} is no saved recording. After a model, give a text file")
+        require(
+            os.path.isfile(source) and not source.lower().endswith(".gguf"),
+            f"{source} is no saved recording. After a model, give a text file",
+        )
         window = RouteWindow.load(source)
     else:
         text = read_text(file)
+        require(text, f"{file} is empty")
         window = with_runtime(record, config)
     if save:
         window.save(save)
+    if window.trace:
+        window = replace(window, trace=first_tokens(window.trace, trace))
     residency = replay(window, policies, sizes) if window.trace else []
     if json:
         show_json(_as_json(window, residency))

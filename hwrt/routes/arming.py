@@ -78,12 +78,24 @@ def _refusal(program: Program, graph: Graph, device: HardwareDevice) -> errors.A
     return None
 
 
+def _room(program: Program, device_id: str) -> int | None:
+    """For a trace: half of what is free once the largest run has its inputs and outputs."""
+    usage = program._session.stations[device_id].status().memory_usage
+    if usage is None or usage.free is None:
+        return None
+    graphs = [plans.variant.graph for plans in program._variants.values()]
+    passing = max(sum(value.spec.nbytes for value in (*each.inputs, *each.outputs)) for each in graphs)
+    return max(usage.free - passing, 0) // 2
+
+
 async def allocate(program: Program, layout: RecordLayout, device_id: str, request: int) -> Tensor:
     """The records of window 1."""
     tensors, size = program._session.tensors, 4 * layout.words
     try:
         if size > MAX_RECORD_BYTES:
             raise DeviceError(f"the limit is {MAX_RECORD_BYTES:,}")
+        if layout.capacity and (room := _room(program, device_id)) is not None and size > room:
+            raise DeviceError(f"it can spare {room:,} beside its runs")
         origin = Origin(f"the route records of {program.name}")
         tensor = await tensors.zeros(Spec([layout.words], "uint32"), device_id, origin)
         await tensors.write(tensor, layout.blank(1, request, device_number(device_id)))

@@ -1,6 +1,8 @@
 """Make a window of the devices' words and the host's tally."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +54,7 @@ def read_trace(layout: RecordLayout, words: Mapping[str, Array], tally: Tally) -
 
     steps, places, request, position, layer_numbers = np.hstack(keys)
     order = np.lexsort((layer_numbers, places, steps))
-    return RouteTrace(
+    trace = RouteTrace(
         steps[order],
         request[order].astype(np.int32),
         position[order],
@@ -62,6 +64,17 @@ def read_trace(layout: RecordLayout, words: Mapping[str, Array], tally: Tally) -
         tuple(numbers),
         tally.rows.total() - len(order),
     )
+    # Each device has kept its own first rows, between which others may be missing.
+    return first_tokens(trace, layout.capacity) if len(words) > 1 else trace
+
+
+def first_tokens(trace: RouteTrace, tokens: int) -> RouteTrace:
+    """The first rows of each layer. The rest count as dropped."""
+    is_kept = np.ones(len(trace), bool)
+    for layer in np.flatnonzero(np.bincount(trace.layer) > tokens):
+        is_kept[np.flatnonzero(trace.layer == layer)[tokens:]] = False
+    columns: dict[str, Any] = {name: column[is_kept] for name, column in trace.columns.items()}
+    return replace(trace, **columns, dropped=trace.dropped + int((~is_kept).sum()))
 
 
 def _agree(extras: Array, rows: int) -> bool:

@@ -47,7 +47,8 @@ class RouteRecorder:
         except RuntimeStateError:  # The runtime has closed, and taken the records along.
             keep(armed.unreadable())
         else:
-            await disarmed.wait()
+            with anyio.CancelScope(shield=True):  # A block that a timeout ends has its `last` too.
+                await disarmed.wait()
 
     async def window(self) -> RouteWindow:
         """End the open window after the runs that were started before, and return it."""

@@ -94,6 +94,11 @@ def replay(
     window: RouteWindow, policies: Iterable[type[Policy]] = POLICIES, slots: Iterable[int] | None = None
 ) -> list[Residency]:
     """Each policy at each size. The sizes default to eighths of the experts."""
+    require(
+        isinstance(window, RouteWindow), f"expected a window, such as a recorder's `last`, not {window!r}"
+    )
+    require(isinstance(policies, Iterable), f"policies must be a list, not {policies!r}")
+    require(slots is None or isinstance(slots, Iterable), f"slots must be a list of counts, not {slots!r}")
     routes, sizes = _routes_of(window)
     experts = max(each.experts for each in window.routers.values())
     policies = list(policies)

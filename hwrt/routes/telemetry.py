@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -83,12 +84,14 @@ class Armed(OperationHandle):
         markings, claim = self._session.markings, self._marking.claim(alone=True)
 
         async def wind_down() -> None:
-            await claim.wait()
-            if last is not None:
-                try:
-                    last(await self._read())
-                except HwrtError:
-                    last(self.unreadable())
+            window = self.unreadable()
+            try:
+                await claim.wait()
+                with contextlib.suppress(HwrtError):
+                    window = await self._read() if last else window
+            finally:  # Also if the runtime closes meanwhile.
+                if last:
+                    last(window)
             for tensor in self._marking.records.values():
                 with contextlib.suppress(DeviceError, HandleError):  # It went with its device, or in a reset.
                     await self._session.tensors.free(tensor)
@@ -182,6 +185,7 @@ class RouteTelemetry:
         k: int | None = None,
         name: str | None = None,
     ) -> None:
+        require(isinstance(rt, Runtime), f"the first argument is the runtime, not {rt!r}")
         require(
             isinstance(trace, Integral) and not isinstance(trace, bool) and trace >= 0,
             f"trace is the number of tokens to keep, not {trace!r}",
@@ -205,7 +209,8 @@ class RouteTelemetry:
         session, work = self._rt._session, self._work
         named = [device] if isinstance(device, HardwareDevice) else device
         require(
-            named is None or (named and all(isinstance(each, HardwareDevice) for each in named)),
+            named is None
+            or (isinstance(named, Sequence) and named and all(isinstance(d, HardwareDevice) for d in named)),
             f"expected a device, as `rt.device(name)` gives, not {device!r}",
         )
         program = self._rt._own(work) if isinstance(work, Program) else Program(session, work, inputs)
@@ -214,13 +219,12 @@ class RouteTelemetry:
         layout, id = RecordLayout(routers, self._counts, self._trace), next(_ids)
         request = id % MOST if self._request is None else int(self._request)
         devices = arming.choose_devices(program, graph, named)
-        records = {each: await arming.allocate(program, layout, each, request) for each in devices}
-
-        marking = Marking(program._subject, program is not work, layout, records)
-        if any(
-            each.covers(marking.subject) or marking.covers(each.subject) for each in session.markings.armed
-        ):
-            raise errors.AlreadyArmedError(f"the routes of {name} are being recorded already")
+        marking_with = partial(Marking, program._subject, program is not work, layout)
+        _require_unarmed(session, marking_with({}), name)
+        marking = marking_with(
+            {each: await arming.allocate(program, layout, each, request) for each in devices}
+        )
+        _require_unarmed(session, marking, name)  # Another task may have armed it meanwhile.
         session.markings.armed.append(marking)
         return Armed(session, marking, name, id, request)
 
@@ -250,6 +254,11 @@ def as_armed(handle: OperationHandle) -> Armed:
     if not isinstance(handle, Armed):
         raise InvalidInputError(f"{handle!r} did not come from a RouteTelemetry's `start`")
     return handle
+
+
+def _require_unarmed(session: Session, marking: Marking, name: str) -> None:
+    if any(each.covers(marking.subject) or marking.covers(each.subject) for each in session.markings.armed):
+        raise errors.AlreadyArmedError(f"the routes of {name} are being recorded already")
 
 
 def _outside_capture(handle: OperationHandle) -> Armed:

@@ -1,9 +1,10 @@
 """What runs do while their routes are recorded. `hwrt.routes` arms, reads and disarms."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from hwrt.bricks.experts import TopKRouter
@@ -25,6 +26,15 @@ class Subject:
     """One program, and the brick or function that it was traced from."""
 
     work: Callable[..., object]
+
+    @cached_property
+    def likeness(self) -> Hashable:
+        """Equal values are the same work. What can change, or holds arrays, is only like itself."""
+        try:
+            hash(self.work)
+        except TypeError:
+            return id(self.work)
+        return self.work
 
 
 class Passage(NamedTuple):
@@ -70,7 +80,7 @@ class Marking:
 
     def covers(self, subject: Subject) -> bool:
         """A program's marking covers that program. That of a brick or a function covers all made of it."""
-        return subject is self.subject or (self._is_whole_work and subject.work == self.subject.work)
+        return subject is self.subject or (self._is_whole_work and subject.likeness == self.subject.likeness)
 
     def claim(self, alone: bool) -> Claim:
         return self._claims.claim(self._tensors, self._tensors if alone else NOTHING)

@@ -1,8 +1,10 @@
 """Arming, windows and disarming, and what they refuse."""
 
+import contextlib
 import logging
 import random
 import threading
+from dataclasses import dataclass
 
 import anyio
 import numpy as np
@@ -13,7 +15,7 @@ from hwrt import JobStatus, bricks, hardware, routes
 from hwrt.routes import Reason, RouteTelemetry
 from hwrt.values.route_record import MOST
 from support import eventually, noise, used
-from support.faults import faulty_backend, sound
+from support.faults import faulty_backend, only_at, sound
 from support.routing import EXPERTS, ROWS, K, batch, counts_of, layer, record_of, routes_of
 
 
@@ -74,6 +76,47 @@ async def test_a_device_that_is_full_refuses():
         assert (await rt.run(program, *batch(2))).device_id == "cpu:0"
 
 
+async def test_the_longest_trace_that_is_granted_leaves_room_for_the_runs():
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": "4 MiB"}})) as rt:
+        program = await rt.capture(layer, *ROWS, device="cpu")
+        telemetry, handle, trace = None, None, ((4 << 20) - used(rt, "cpu")) // (8 * K) + 100
+        while handle is None:
+            telemetry = RouteTelemetry(rt, program, trace=(trace := trace - 100))
+            with contextlib.suppress(routes.RecordAllocationError):
+                handle = await telemetry.start(None)
+        await rt.run(program, *batch(64))
+        assert trace > 50_000 and (await telemetry.results(handle)).rows == 64
+        with pytest.raises(routes.AlreadyArmedError):
+            await telemetry.start(None)
+
+
+async def test_work_that_holds_arrays_is_told_from_its_like(rt):
+    @dataclass
+    class Gate:
+        weight: np.ndarray
+
+        def __call__(self, x):
+            return bricks.TopKRouter(2)(bricks.Linear()(x, self.weight))
+
+    armed, other = Gate(noise(8, 4)), Gate(noise(8, 4, seed=1))
+    async with routes.record(rt, armed, noise(1, 4)) as recorder:
+        await rt.run(armed, noise(2, 4))
+        await rt.run(other, noise(3, 4))
+    assert (recorder.last.rows, recorder.last.decision) == (2, "hot_set")
+
+
+async def test_arguments_of_the_wrong_kind_are_named(rt, program):
+    with pytest.raises(hwrt.InvalidInputError, match="is the runtime"):
+        routes.record(program, layer)
+    with pytest.raises(hwrt.InvalidInputError, match="expected a device"):
+        await RouteTelemetry(rt, program).start(1)
+    async with routes.record(rt, program, trace=4) as recorder:
+        await rt.run(program, *batch(2))
+    for arguments in ([recorder], [recorder.last, routes.Lru], [recorder.last, [routes.Lru], 2]):
+        with pytest.raises(hwrt.InvalidInputError, match=r"expected a window|must be a list"):
+            routes.replay(*arguments)
+
+
 async def test_work_without_a_router_is_refused(rt):
     with pytest.raises(routes.ZeroExpertsError, match="has no experts"):
         await RouteTelemetry(rt, bricks.Add()).start(None, [noise(2), noise(2)])
@@ -88,6 +131,24 @@ async def test_a_device_without_pointer_cells_refuses_and_what_runs_there_fails_
             for device in ("cpu", "faulty"):
                 await rt.run(program, *batch(2), device=device)
         assert list(recorder.last.doubts.values()) == [Reason.INCOMPLETE]
+
+
+async def test_a_run_that_is_tried_again_after_it_marked_fails_its_window_closed(rt, monkeypatch):
+    program, cpu = await rt.capture(layer, *ROWS, device="cpu", fallback=True), rt.device("cpu")
+    launch = cpu.launch
+
+    async def fail_afterwards(*arguments, **options):
+        await launch(*arguments, **options)
+        raise hwrt.DeviceError("a planted fault")
+
+    async with routes.record(rt, program) as recorder:
+        with monkeypatch.context() as patch:
+            patch.setattr(cpu, "launch", fail_afterwards)
+            assert (await rt.run(program, *batch(2))).device_id != "cpu:0"
+        spoiled = await recorder.window()
+        await rt.run(program, *batch(3))
+    assert list(spoiled.doubts.values()) == [Reason.INCOMPLETE]
+    assert (recorder.last.rows, recorder.last.decision) == (3, "hot_set")
 
 
 async def test_work_is_armed_once_at_a_time(rt, program):
@@ -174,6 +235,44 @@ async def test_windows_are_iterated_until_the_block_ends(rt, program):
     assert [window.epoch for window in windows] == list(range(1, len(windows) + 1))
     with pytest.raises(hwrt.RuntimeStateError, match="read `last`"):
         await recorder.window()
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_a_block_that_is_cancelled_has_its_last_window(loop):
+    async def main():
+        async with hwrt.Runtime() as rt:
+            with anyio.CancelScope() as scope:
+                async with routes.record(rt, layer, *batch(1)) as recorder:
+                    await rt.run(layer, *batch(3))
+                    scope.cancel()
+                    await anyio.sleep_forever()
+            assert (recorder.last.rows, recorder.last.decision) == (3, "hot_set")
+
+    anyio.run(main, backend=loop)
+
+
+async def test_the_windows_end_if_the_runtime_closes_while_the_block_is_left():
+    go_on, windows = threading.Event(), []
+
+    def stall(node, kernel, inputs, outputs):
+        go_on.wait(20)
+        kernel()
+
+    async def collect(recorder):
+        windows.extend([window async for window in recorder.windows(every=60)])
+        go_on.set()
+
+    with anyio.fail_after(20):
+        async with anyio.create_task_group() as tasks:
+            config, backend = hwrt.Config(drain_timeout=0), faulty_backend(only_at("TopKRouter", stall))
+            async with hwrt.Runtime(config, backends=[backend]) as rt:
+                recorder = await routes.record(rt, layer, *batch(1)).__aenter__()
+                tasks.start_soon(collect, recorder)
+                await rt.start(layer, *batch(1), device="faulty")
+                tasks.start_soon(recorder.__aexit__)
+                await eventually(lambda: recorder._handle is None)
+    assert windows == [recorder.last]
+    assert list(recorder.last.doubts.values()) == [Reason.UNREADABLE]
 
 
 @pytest.mark.parametrize("seed", range(3))

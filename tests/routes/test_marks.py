@@ -65,6 +65,16 @@ async def test_a_full_trace_keeps_the_first_rows_and_counts_the_rest(rt, device)
     assert (after.experts.tolist(), after.dropped) == (routes_of(batches[2]).tolist(), 0)
 
 
+async def test_a_trace_of_runs_on_two_devices_has_no_gap(rt):
+    program, batches = await rt.capture(layer, *ROWS), [batch(4, seed) for seed in range(4)]
+    async with routes.record(rt, program, trace=6) as recorder:
+        for device, each in zip(("simd", "cpu", "cpu", "simd"), batches, strict=True):
+            await rt.run(program, *each, device=device)
+    trace = recorder.last.trace
+    assert (trace.experts.tolist(), trace.dropped) == (routes_of(*batches)[:6].tolist(), 10)
+    assert recorder.last.counts.tolist() == [counts_of(*batches).tolist()]
+
+
 async def test_a_row_without_experts_poisons_its_window_and_no_other(rt, device):
     program, good, bad = await rt.capture(layer, *ROWS, device=device), batch(2), batch(1)
     bad[0][0, 5] = np.nan

@@ -6,7 +6,8 @@ import pytest
 
 import hwrt
 from hwrt.llm import batching
-from support import eventually, oracle
+from hwrt.observe import BrickTracer, Profile
+from support import eventually, oracle, used
 from support.checkpoints import GRANITE, IDS, KINDS, write_checkpoint
 
 
@@ -71,6 +72,40 @@ async def test_a_model_is_armed_and_disarmed_while_it_serves(model):
     assert positions == list(range(positions[0], positions[0] + recorder.last.rows))
     assert positions[0] >= len(IDS)
     assert "".join(piece.text for piece in pieces) == expected.text
+
+
+@pytest.mark.parametrize("checks", [{"shadow_rate": 1}, {"assertions": "always"}])
+async def test_checks_and_observers_add_no_mark_and_closing_the_model_loses_none(tmp_path, checks):
+    async with hwrt.Runtime(hwrt.Config(checks=checks)) as rt:
+        folder = write_checkpoint(tmp_path, **KINDS["granitemoe"])
+        model = await hwrt.llm.load(rt, folder, device="cpu", weights="float32")
+        async with model.routes() as recorder:
+            for observer in (BrickTracer(), Profile()):
+                with model.program.attach(observer):
+                    await model.score(IDS)
+            await model.close()
+    assert recorder.last.counts.tolist() == (2 * np.array(oracle.recorded()["granitemoe"]["routes"])).tolist()
+    assert recorder.last.decision == "hot_set"
+
+
+@pytest.mark.slow
+async def test_a_model_on_two_devices_counts_each_layer_once(tmp_path):
+    folder = write_checkpoint(tmp_path, **GRANITE, num_hidden_layers=12)
+
+    async def record(config):
+        async with hwrt.Runtime(config) as rt:
+            model = await hwrt.llm.load(rt, folder, context=128, device=["cpu", "simd"], weights="float32")
+            size = used(rt, "cpu")
+            async with model.routes(trace=len(IDS)) as recorder:
+                await model.score(IDS)
+            return recorder.last, model.devices, size
+
+    whole, _, size = await record(None)
+    split, devices, _ = await record(hwrt.Config(device={"memory_limit": {"cpu": size * 6 // 10}}))
+    assert (devices, split.decision, split.trace.dropped) == (("cpu:0", "simd:0"), "hot_set", 0)
+    assert split.counts.sum(-1).tolist() == [3 * len(IDS)] * 12
+    assert np.abs(split.counts - whole.counts).sum() / 2 <= 0.01 * whole.counts.sum()
+    assert split.trace.layer.tolist() == list(range(12)) * len(IDS)
 
 
 async def test_a_dense_model_has_no_experts(rt, tmp_path):
