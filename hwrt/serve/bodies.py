@@ -10,10 +10,12 @@ from pydantic_core import PydanticCustomError, from_json
 from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from hwrt.serve.refusals import Refusal
 
+MAX_BIASES = 4096
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
 MAX_TOP_LOGPROBS = 20
 
+TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -49,7 +51,7 @@ class Fields(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            given = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+            given = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
             raise Refusal(400, "invalid_json", f"the body is not valid JSON: {error}") from None
         try:
@@ -85,6 +87,13 @@ class Body(Fields):
     model: str | None = None
 
 
+def _few(biases: Any) -> Any:
+    """pydantic would count them only after it had checked each."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"up to {MAX_BIASES:,} tokens may have a bias")
+    return biases
+
+
 class StreamOptions(Fields):
     IGNORED = frozenset({"continuous_usage_stats", "include_obfuscation"})
 
@@ -117,9 +126,7 @@ class GenerationBody(Body):
     )
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[
-        Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few)] = {}
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -9,6 +9,7 @@ import anyio
 from fastapi import APIRouter, Request, Response
 
 from hwrt import InvalidInputError
+from hwrt.llm import Generation
 from hwrt.llm.model import Prompt
 from hwrt.serve.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
 from hwrt.serve.choices import ChatChoice, Choice, TextChoice
@@ -26,8 +27,8 @@ async def chat(request: Request) -> Response:
     messages = await reply.service.rt.to_thread(lambda: [each.for_template() for each in body.messages])
     tokens = await reply.tokenize(messages, "messages")
     spelling = reply.served.spelling if body.logprobs else None
-    generate = partial(reply.served.model.generate, tokens)
-    return await reply.give([ChatChoice(n, generate(**body.options(n)), spelling) for n in range(body.n)])
+    generations = await reply.generations(tokens)
+    return await reply.give([ChatChoice(index, each, spelling) for index, each in enumerate(generations)])
 
 
 @router.post("/v1/completions")
@@ -39,8 +40,7 @@ async def complete(request: Request) -> Response:
     for prompt in body.prompt:
         tokens = await reply.tokenize(prompt, "prompt")
         text = prompt if isinstance(prompt, str) else await model.detokenize(tokens)
-        for n in range(body.n):
-            generation = model.generate(tokens, **body.options(n))
+        for generation in await reply.generations(tokens):
             choices.append(TextChoice(len(choices), generation, spelling, text, body.echo))
     return await reply.give(choices)
 
@@ -51,7 +51,7 @@ class _Reply:
     def __init__(self, request: Request, body: GenerationBody, prompts: int) -> None:
         self.service: Service = service_of(request)
         self.served: Served = self.service.find(body.model)
-        self._body, self._id, self._began = body, request.scope["hwrt.exchange"].id, time.perf_counter()
+        self._body, self._id, self._began = body, request.scope["hwrt.id"], time.perf_counter()
         count, most = prompts * body.n, min(MAX_CHOICES, self.service.places.limit)
         if count > most:
             raise Refusal(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
@@ -64,6 +64,14 @@ class _Reply:
             refusal = refusal_for(error)
             refusal.param = param
             raise refusal from None
+
+    async def generations(self, tokens: list[int]) -> list[Generation]:
+        """One for each of a prompt's choices. None runs yet."""
+        made = []
+        for choice in range(self._body.n):
+            made.append(self.served.model.generate(tokens, **self._body.options(choice)))
+            await anyio.sleep(0)  # Checking many biases for many choices would stall the streams.
+        return made
 
     async def give(self, choices: Sequence[Choice]) -> Response:
         if self._body.stream:

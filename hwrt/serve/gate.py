@@ -23,7 +23,8 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = scope["hwrt.exchange"] = Exchange(scope, receive, send, self._settings.client_timeout)
+        exchange = Exchange(scope, receive, send, self._settings.client_timeout)
+        scope["hwrt.id"] = exchange.id
         path, began = scope["path"].removeprefix(scope.get("root_path", "")), time.perf_counter()
         try:
             if path != _OPEN_TO_ALL:

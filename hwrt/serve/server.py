@@ -17,7 +17,7 @@ from hwrt.serve.service import Service
 
 _KEEP_ALIVE_S = 75
 """Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
-_LAST_WORDS_S = 1.0
+_LAST_WORDS_S, _POLL_S = 1.0, 0.1
 
 
 class Listener:
@@ -45,7 +45,12 @@ class Listener:
         """At SIGTERM or SIGINT it stops listening, and returns once its requests have finished."""
         server = _Server(
             uvicorn.Config(
-                app, ws="none", log_config=None, access_log=False, timeout_keep_alive=_KEEP_ALIVE_S
+                app,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
             )
         )
         with self._explained():
@@ -69,8 +74,18 @@ class Listener:
         server.should_exit = True
         if service.places.taken:
             logger.warning("finishing %d requests. A second signal ends them now", service.places.taken)
-        with anyio.move_on_after(self._settings.shutdown_timeout):
-            await anext(signals)
+
+        async def outlast_the_requests() -> None:
+            """A client that never reads the end of its answer would keep its connection open for good."""
+            while service.places.taken:
+                await anyio.sleep(_POLL_S)
+            patience.deadline = min(patience.deadline, anyio.current_time() + self._settings.client_timeout)
+
+        with anyio.move_on_after(self._settings.shutdown_timeout) as patience:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(outlast_the_requests)
+                await anext(signals)
+                patience.cancel()
         service.places.clear()
         await anyio.sleep(_LAST_WORDS_S)
         serving.cancel()

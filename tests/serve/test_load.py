@@ -58,6 +58,17 @@ async def posted(server, body, length=None):
         yield reader
 
 
+@contextlib.contextmanager
+def stalled_client(address):
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(address)
+        client.sendall(
+            servers.raw_post("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20, "n": 16})
+        )
+        yield
+
+
 @pytest.mark.parametrize("wrap", [pytest.param(lambda app: app, marks=pytest.mark.slow), behind_middleware])
 async def test_a_hang_up_stops_the_work_at_any_stage_streaming_or_not(long, wrap):
     async with servers.embedded([long], wrap) as server:
@@ -102,12 +113,7 @@ async def test_past_the_bound_a_request_is_a_429_and_the_others_go_on(tiny):
 @pytest.mark.slow
 async def test_a_client_that_stalls_holds_up_nobody_and_loses_its_place(long):
     async with servers.embedded([long], client_timeout=2) as server:
-        with socket.socket() as stalled:
-            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            stalled.connect(server.address)
-            stalled.sendall(
-                servers.raw_post("/v1/completions", ENDLESS | {"stream": True, "logprobs": 20, "n": 16})
-            )
+        with stalled_client(server.address):
             await eventually(lambda: server.places.taken)
             with anyio.fail_after(120):
                 while server.places.taken:
@@ -163,7 +169,7 @@ async def test_several_models_are_told_apart_by_name(tiny, tmp_path):
 
 def is_listening(server):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", int(server.url.rpartition(":")[2]))) == 0
+        return probe.connect_ex(server.address) == 0
 
 
 @pytest.mark.slow
@@ -195,3 +201,12 @@ def test_a_shutdown_that_cannot_wait_tells_its_clients(long, timeout):
             *_, last = filter(None, stream.iter_lines())
         assert json.loads(last[5:])["error"]["code"] == "shutting_down"
         server.process.wait(30)
+
+
+@pytest.mark.slow
+def test_a_client_that_never_reads_cannot_hold_up_a_shutdown(long):
+    with servers.command(long, HWRT_SERVE__CLIENT_TIMEOUT="0.5") as server, stalled_client(server.address):
+        while not server.http.get("/status").json()["requests"]["unfinished"]:
+            time.sleep(0.02)
+        server.process.terminate()
+        server.process.wait(120)

@@ -200,6 +200,7 @@ def user(content):
         ({"max_tokens": 0}, "max_tokens", "invalid_value"),
         ({"stop": [1]}, "stop[0]", "invalid_value"),
         ({"n": 129}, "n", "invalid_value"),
+        ({"logit_bias": dict.fromkeys(map(str, range(4097)), 1)}, "logit_bias", "invalid_value"),
         ({"top_logprobs": 2}, None, "invalid_value"),
         ({"logit_bias": {"260": 1}}, None, "invalid_value"),
     ],

@@ -25,17 +25,22 @@ ENVIRONMENT = {
     "HWRT_BACKENDS__CPU__THREADS": "1",
     "HWRT_SERVE__API_KEY": KEY,
 }
+HTTP_OPTIONS = {
+    "headers": {"authorization": f"Bearer {KEY}"},
+    "timeout": 60,
+    "trust_env": False,
+    "verify": False,  # There is no TLS, and loading the certificates is slow.
+}
 
 
 def clients(url, http_kind, openai_kind):
-    options = {"timeout": 60, "trust_env": False, "verify": False}  # Loading certificates is slow.
     return {
-        "http": http_kind(base_url=url, headers={"authorization": f"Bearer {KEY}"}, **options),
+        "http": http_kind(base_url=url, **HTTP_OPTIONS),
         "client": openai_kind(
             base_url=f"{url}/v1",
             api_key=KEY,
             max_retries=0,
-            http_client=http_kind(**options),
+            http_client=http_kind(**HTTP_OPTIONS | {"headers": None}),
             _strict_response_validation=True,
         ),
     }
@@ -57,6 +62,7 @@ def command(*arguments, **environment):
         server = SimpleNamespace(process=process)
         try:
             server.url = json.loads(process.stdout.readline())["url"]
+            server.address = "127.0.0.1", int(server.url.rpartition(":")[2])
             vars(server).update(clients(server.url, httpx2.Client, openai.OpenAI))
             with server.http, server.client:
                 yield server
