@@ -23,7 +23,7 @@ from hwrt.values.lru import Lru
 
 logger = logging.getLogger("hwrt")
 
-_REMEMBERED = 1024
+_REMEMBERED = 256
 _REUSES = 64
 """How many calls in a row may share a decision, while its device is idle and no estimate has jumped."""
 _SMALL_BYTES = 1 << 20
