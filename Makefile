@@ -40,6 +40,8 @@ format: .venv/dev
 
 bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
+	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/concurrency.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/gguf_accuracy.py
 	$(BIN)/python benchmarks/gguf_start.py
@@ -97,5 +99,5 @@ $(BIN)/python:
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.
 .venv/peer: | .venv/dev
-	$(INSTALL) llama-cpp-python
+	$(INSTALL) 'llama-cpp-python[server]'
 	@touch $@
