@@ -22,7 +22,7 @@ AWKWARD = (
     "\u00a0\u2003\u3000wide \x0b\x0c\x85 end   ",
     "f(x)=`a`+b<=>c^~|$5 path/to//file!\n/x ...?!\n\n (a|b) «quoted» — dash… 。，、।",
     "潮が満ちる 한국어 русский Текст हिन्दी ไทย 🌊🌊 👩‍👩‍👧 \x00\x04\x7f ▁ \ufffd",
-    "<s>a</s> <s> b<|im_end|>\n<think> c</think><think><|im_ <unk> [PAD]",
+    "<s>a</s> <s> b<|im_end|>\n<think> c</think><think><|im_ <unk> [PAD5][PAD]",
     " ",
     "",
 )
@@ -34,7 +34,8 @@ _ADDED = {
     "</s>": TokenType.CONTROL,
     "<|im_end|>": TokenType.NORMAL,  # Converters have marked it so by mistake.
     "<think>": TokenType.USER_DEFINED,
-    "[PAD]": TokenType.UNUSED,
+    "[PAD5]": TokenType.UNUSED,
+    "[PAD]": TokenType.NORMAL,
 }
 
 

@@ -33,6 +33,15 @@ _ENDINGS = (
     "<｜end▁of▁sentence｜>",
 )
 """Many files name one EOS where their model has several, and rely on llama.cpp to know these by sight."""
+_INFILLING = {
+    "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>",
+    "fim_suf suffix": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF>",
+    "fim_mid middle": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID>",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
+}
+"""llama.cpp takes these for control tokens too, unless the file names a token for the same role."""
 
 
 def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozenset[int]]:
@@ -94,6 +103,11 @@ class _Vocabulary:
         self.endings = frozenset(by_sight + named)
         self._types = self._for_each_token("tokenizer.ggml.token_type", _NORMAL)
         self._types[by_sight] = _CONTROL
+        for keys, spellings in _INFILLING.items():
+            if not any(f"tokenizer.ggml.{key}_token_id" in header.settings for key in keys.split()):
+                self._types[[self._ids[each] for each in spellings.split() if each in self._ids][:1]] = (
+                    _CONTROL
+                )
 
     def byte_level(self, cutting: Cutting) -> Tokenizer:
         model = models.BPE(self._ids, self._merges(), ignore_merges=cutting.whole_words)

@@ -19,6 +19,7 @@ _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = rf"'(?:[stmd]|[rv]e|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)"
+_ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+"
 _CLAUSES = r" ?[^(\s|.,!?…。，、।۔،)]+"
 
 # As in llama.cpp, only the letters of ASCII have a case here, and any other counts as both.
@@ -42,9 +43,7 @@ _GROUPS = {
     "seed-coder": Cutting((_words(_LETTERS, _DIGIT, _SIGNS),)),
     "tekken pixtral": Cutting((_words(_CASED, _DIGIT, rf"{_SIGNS}[\r\n/]*"),), True, True),
     "gpt-4o llama4": Cutting((_words(f"{_CASED}(?:{_SUFFIX})?", _DIGITS, rf"{_SIGNS}[\r\n/]*"),)),
-    "deepseek-coder": Cutting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
-    ),
+    "deepseek-coder": Cutting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)),
     "poro-chat bloom gpt3-finnish": Cutting((_CLAUSES,)),
     "viking": Cutting((_CLAUSES, _DIGIT)),
 }
