@@ -82,6 +82,8 @@ def cases_with_kernels(
 ) -> Iterator[tuple[int, Case, str]]:
     """Those that suit a choosy device, with their numbers and the ways that it takes them."""
     for number in numbers:
+        if Draw(kind.__name__, number).wide:  # Such a case is costly to draw, and a search draws many.
+            continue
         drawn = case_of(kind, number, seed)
         narrowed = Case(drawn.brick, [_as(device.capabilities.precision, each) for each in drawn.inputs])
         for each, way in ((each, way) for each in (drawn, narrowed) for way in ("arrays", "constants")):

@@ -1,5 +1,6 @@
 """What the kit is to check, and how it gets a runtime of its own for that."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -32,7 +33,9 @@ class Target:
             self.backend is None or callable(self.backend),
             "backend must be a function that makes the backend, since each check opens a runtime of its own",
         )
-        require(self.cases >= 1 and self.timeout > 0, "cases and timeout must be above 0")
+        require(
+            self.cases >= 1 and 0 < self.timeout < math.inf, "cases and timeout must be finite and above 0"
+        )
 
     @asynccontextmanager
     async def open(self, **device: Any) -> AsyncIterator[Runtime]:
@@ -50,7 +53,7 @@ def bare(config: Config, timeout: float, **device: Any) -> Config:
         "checks": {"assertions": "off", "shadow_rate": 0, "on_budget_miss": "record"},
         "health": {"failures": 10**9, "hang_timeout": timeout},
         "scheduler": {"learn": False, "measure": False, "persist": False},
-        "device": {"memory_limit": config.device.memory_limit, "deny": config.device.deny} | device,
+        "device": {key: getattr(config.device, key) for key in ("allow", "deny", "memory_limit")} | device,
     }
     return config.model_copy(
         update={key: type(getattr(config, key)).parse(new) for key, new in changes.items()}

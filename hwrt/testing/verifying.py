@@ -60,7 +60,5 @@ async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, see
         for number, drawn, way in await rt.to_thread(lambda: list(itertools.islice(search, wanted))):
             own += await outcome.add(rt, f"case {number}", drawn, way)
         if not own:
-            outcome.failures.append(
-                f"it claims {kind.__name__}, but has a kernel for none of {cases + _DRAWS} cases"
-            )
+            outcome.failures.append(f"it claims {kind.__name__}, but has a kernel for none of its cases")
     return outcome

@@ -69,6 +69,21 @@ def test_verify_counts_its_cases(hwrt):
     assert (status, *map(json.loads(out).get, ("passed", "failed", "skipped"))) == (0, 5, 0, 5)
 
 
+def test_verify_holds_a_device_to_the_contract(hwrt, install_plugin):
+    source = """
+from hwrt.hardware import hookimpl
+from support import broken
+HWRT_API_VERSION = 1
+hwrt_backends = hookimpl(lambda: [broken.backend_with(broken.FreesTwice)])
+"""
+    install_plugin("broken", "broken_plugin", source)
+    status, out, _ = hwrt("verify", "--device", "broken", "--device", "minimal", "--check", "Handles")
+    assert (status, out.splitlines()[1].split()) == (1, ["handles", "FAIL", "1", "of", "9", "ok", "9"])
+    assert "handles.freeing_twice_is_an_error on broken:0: freeing twice must raise" in out
+    status, _, err = hwrt("verify", "--check", "handles.freeing_twice")
+    assert (status, "The nearest is 'handles.freeing_twice_is_an_error'" in err) == (2, True)
+
+
 def test_verify_replays_a_reproducer(hwrt, install, tmp_path):
     path = str(reproducer.save(tmp_path, "faulty:0", Evidence(bricks.Softmax(0), (noise(4, 4),), ()), "why"))
     assert "faulty:0, which is not here" in hwrt("verify", "--replay", path)[2]

@@ -8,7 +8,9 @@ import pytest
 import hwrt
 from hwrt import bricks
 from hwrt.observe import Profile
-from support import noise, stand_in, used
+from hwrt.testing import Target
+from hwrt.testing.verifying import verify
+from support import eventually, noise, stand_in, used
 from support.backends import RemoteBackend, half_backend
 from support.bricks import Cube, Increment
 from support.checkpoints import IDS, KINDS, write_checkpoint
@@ -157,3 +159,14 @@ async def test_a_backend_without_a_driver_cannot_take_one_and_that_is_said(insta
         assert caplog.messages == [
             "remote has no driver, so the kernels that kernels has for it are left out"
         ]
+
+
+async def test_one_that_is_wrong_fails_the_kit_and_is_quarantined(install_plugin, tmp_path):
+    install_plugin("kernels", "kernels_plugin", PLUGIN.replace("] = result", "] = result * 1.01"))
+    config = hwrt.Config(cache_dir=tmp_path, checks={"assertions": "off", "shadow_rate": 1})
+    async with Target("cpu").open() as rt:
+        assert (await verify(rt, "cpu", Cube, cases=2)).failures
+    async with hwrt.Runtime(config) as rt:
+        await rt.run(Cube(), noise(8), device="cpu")
+        await eventually(lambda: rt.health()["cpu:0"].quarantined)
+        assert (await rt.run(Cube(), noise(8))).device_id != "cpu:0"
