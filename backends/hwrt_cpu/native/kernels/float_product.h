@@ -19,12 +19,14 @@ typedef struct {
     float *c;
     int64_t c_stride;
     bool accumulate;  // add the product to C, rather than store it
+    const char *next;  // the B of the next product, to prefetch meanwhile, or NULL if B goes on
 } FloatProduct;
 
 INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const DType dtype, const int rows,
                        const int panels) {
     const float *a = p->a + row * p->a_stride;
     const char *b = p->b + panel * p->b_panel;
+    const int64_t ahead = p->next ? p->next - p->b : PREFETCH_BYTES;
     vf sum[FLOAT_TILE_ROWS][STREAMS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
@@ -32,7 +34,7 @@ INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const 
     for (int64_t k = 0; k < p->depth; k++) {
         vf weights[STREAMS];
         UNROLL for (int n = 0; n < panels; n++) {
-            prefetch(b + k * p->b_step + n * p->b_panel, PREFETCH_BYTES);
+            prefetch(b + k * p->b_step + n * p->b_panel, ahead);
             weights[n] = vf_load_as(dtype, b + k * p->b_step + n * p->b_panel);
         }
         UNROLL for (int r = 0; r < rows; r++) {
@@ -64,6 +66,10 @@ INLINE void float_panels(const FloatProduct *p, int64_t rows, int64_t panels, co
     int64_t panel = 0;
     for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
         float_tile(p, 0, panel, dtype, 1, STREAMS);
+    // With few rows, one panel has too few sums to hide the latency of a multiply-add.
+    UNROLL for (int few = 1; few <= FLOAT_TILE_ROWS / 2; few++)
+        for (; PANELS_AT_ONCE == 1 && rows == few && panel + 2 <= panels; panel += 2)
+            float_tile(p, 0, panel, dtype, few, 2);
     if (PANELS_AT_ONCE > 1)
         for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
             float_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);

@@ -97,23 +97,30 @@ static int64_t piece_end(const Cache *cache, int64_t position, int64_t end) {
     return min(end, (position / cache->page_size + 1) * cache->page_size);
 }
 
+// Pages lie anywhere, so each product prefetches the one after it. A span reads its keys and then its values.
+static const char *piece_at(const Attention *job, const Tile *tile, int64_t position, bool of_values) {
+    char *key, *value;
+    if (position >= tile->longest) return NULL;
+    locate(&job->cache, tile->row, tile->head, position, &key, &value);
+    return of_values ? value : key;
+}
+
 // Keys are read in whole vectors. A page holds whole vectors, and the scores past a row's end go unused.
 static void score_span(const Attention *job, const Tile *tile, int64_t start, int64_t end) {
     const Cache *cache = &job->cache;
     for (int64_t position = start, next; position < end; position = next) {
         next = piece_end(cache, position, end);
-        char *key, *value;
-        locate(cache, tile->row, tile->head, position, &key, &value);
         const FloatProduct product = {
             .a = tile->queries,
             .a_stride = cache->head_dim,
-            .b = key,
+            .b = piece_at(job, tile, position, false),
             .dtype = cache->dtype,
             .b_step = bytes_of(cache->dtype, cache->page_size),
             .b_panel = bytes_of(cache->dtype, LANES),
             .depth = cache->head_dim,
             .c = tile->scores + (position - start),
             .c_stride = SPAN,
+            .next = piece_at(job, tile, next < end ? next : start, next == end),
         };
         float_product(&product, tile->rows * job->group, ceil_div(next - position, LANES));
     }
@@ -123,13 +130,12 @@ static void weigh_values(const Attention *job, const Tile *tile, int64_t start, 
     const Cache *cache = &job->cache;
     for (int64_t position = start, next; position < end; position = next) {
         next = piece_end(cache, position, end);
-        char *key, *value;
-        locate(cache, tile->row, tile->head, position, &key, &value);
+        const char *value = piece_at(job, tile, position, true);
         FloatProduct product = {.a_stride = SPAN,
                                 .b = value,
                                 .dtype = cache->dtype,
                                 .c_stride = job->stride,
-                                .accumulate = position > start};
+                                .accumulate = position > start, .next = piece_at(job, tile, next, next < end)};
         if (job->padded != cache->head_dim) {  // Whole vectors would reach past the pool's last value.
             memset(tile->values, 0, 4 * (size_t)((next - position) * job->padded));
             for (int64_t i = 0; i < next - position; i++)
