@@ -15,6 +15,8 @@ import os
 import random
 import statistics
 import time
+from contextlib import closing
+from typing import Any
 
 import llama_cpp as llama
 
@@ -48,31 +50,54 @@ def prompt_steps(stream: int, length: int) -> list[list[Row]]:
     return [rows[start : start + BATCH_ROWS] for start in range(0, length, BATCH_ROWS)]
 
 
-def measure(model: llama.llama_model_p, args: argparse.Namespace, flash: int) -> tuple[float, float]:
-    params = llama.llama_context_default_params()
-    params.n_ctx = max(args.prompt, args.depth + args.generate) * args.streams
-    params.n_seq_max = args.streams
-    params.n_threads = params.n_threads_batch = args.threads
-    params.flash_attn_type = flash
-    context = llama.llama_init_from_model(model, params)
-    memory = llama.llama_get_memory(context)
-    streams = range(args.streams)
-    decode_steps = [[(s, args.depth + i, True) for s in streams] for i in range(args.generate)]
+def load(file: str) -> llama.llama_model_p:
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(file.encode(), llama.llama_model_default_params())
+    if not model:
+        raise SystemExit(f"llama.cpp cannot load {file}")
+    return model
 
-    timed(context, prompt_steps(0, 8))
-    prefill = []
-    for _ in range(args.repeat):
-        llama.llama_memory_clear(memory, False)
-        prefill.append(args.prompt / timed(context, prompt_steps(0, args.prompt)))
-    llama.llama_memory_clear(memory, False)
-    for stream in streams:
-        timed(context, prompt_steps(stream, args.depth))
-    decode = []
-    for _ in range(args.repeat):
-        decode.append(args.generate * args.streams / timed(context, decode_steps))
-        llama.llama_memory_seq_rm(memory, -1, args.depth, -1)
-    llama.llama_free(context)
-    return statistics.median(prefill), statistics.median(decode)
+
+class Timer:
+    """One context of a model. `prefill` and `decode` do their work once, and return tokens a second."""
+
+    def __init__(self, model: llama.llama_model_p, work: Any, threads: int, flash: int) -> None:
+        """`work` has `prompt`, `generate`, `depth` and `streams`."""
+        params = llama.llama_context_default_params()
+        params.n_ctx = max(work.prompt, work.depth + work.generate) * work.streams
+        params.n_seq_max = work.streams
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = flash
+        self._work, self._context = work, llama.llama_init_from_model(model, params)
+        self._memory, self._is_filled = llama.llama_get_memory(self._context), False
+        timed(self._context, prompt_steps(0, 8))
+
+    def prefill(self) -> float:
+        llama.llama_memory_clear(self._memory, False)
+        self._is_filled = False
+        count: int = self._work.prompt
+        return count / timed(self._context, prompt_steps(0, count))
+
+    def decode(self) -> float:
+        work, streams = self._work, range(self._work.streams)
+        if not self._is_filled:
+            llama.llama_memory_clear(self._memory, False)
+            for stream in streams:
+                timed(self._context, prompt_steps(stream, work.depth))
+            self._is_filled = True
+        llama.llama_memory_seq_rm(self._memory, -1, work.depth, -1)
+        steps = [[(stream, work.depth + i, True) for stream in streams] for i in range(work.generate)]
+        return len(steps) * len(streams) / timed(self._context, steps)
+
+    def close(self) -> None:
+        llama.llama_free(self._context)
+
+
+def measure(model: llama.llama_model_p, args: argparse.Namespace, flash: int) -> tuple[float, ...]:
+    with closing(Timer(model, args, args.threads, flash)) as timer:
+        return tuple(
+            statistics.median(work() for _ in range(args.repeat)) for work in (timer.prefill, timer.decode)
+        )
 
 
 def main() -> None:
@@ -84,10 +109,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
 
-    llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(args.file.encode(), llama.llama_model_default_params())
-    if not model:
-        raise SystemExit(f"llama.cpp cannot load {args.file}")
+    model = load(args.file)
     prefill, decode = zip(*(measure(model, args, flash) for flash in (0, 1)), strict=True)
     figures = {
         "prefill_tokens_per_s": round(max(prefill), 1),

@@ -1,85 +1,212 @@
 #!/usr/bin/env python3
-"""Time hwrt and llama.cpp in turns, on the same Q8_0 weights and threads, and print the ratios.
+"""Time hwrt and llama.cpp in turns, on the same GGUF files and threads, and print the table of ratios.
 
-    versus_llama_cpp.py [MODEL] [--rounds 5] [--prompt 512] [--generate 128] [--depth 0] [--streams 1]
+    versus_llama_cpp.py [--only TEXT] [--rounds 5] [--threads N] [--files build/gguf]
 
-Each turn is a fresh process. A ratio is taken within each round, and the median round is shown, so a
-machine whose speed drifts favours neither. It exits with status 1 if a ratio is below its target.
+Both run in this process. A ratio is taken within each round, and the median round is shown, so a machine
+whose speed drifts favours neither. It exits with status 1 if a ratio is below its floor.
 """
 
 import argparse
-import json
-import os
+import asyncio
 import statistics
 import subprocess
 import sys
-import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Literal
+
+import llama_cpp
+import make_gguf
+import peer_speed
+import random_gguf
+from bandwidth import Bandwidth
 
 import hwrt
-from hwrt.hardware import host_cores, processor_name
-from hwrt.llm.hub import locate
+from hwrt.hardware import host_cores
+from hwrt.llm.model import Model
+from hwrt.llm.speed import Timer, Workload
 
-HERE = Path(__file__).parent
+SOURCES = {
+    "135m": ("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "360m": ("SmolLM2-360M", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "granite": ("Granite 1B-A400M", "ibm-granite/granite-3.1-1b-a400m-instruct"),
+    "wide": ("Llama-3-8B's widths", None),
+}
+"""A title and a checkpoint for each stem of a file's name."""
+REST_S = 0.05
+"""Before a turn, so that the other side's threads have stopped spinning."""
 
-# What is compared: its title, hwrt's figure, whose figure it is divided by, and the least ratio.
+Side = Callable[[], Awaitable[float]]
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    title: str
+    kind: Literal["prefill", "decode", "generate", "busy"]
+    """The last two are compared with hwrt's own decode."""
+    floor: float
+    vnni_floor: float | None = None
+    work: Workload = field(default_factory=Workload)
+
+    @property
+    def model(self) -> str:
+        stem, kind = self.file.split("-")
+        return f"{SOURCES[stem][0]} {kind.upper()}"
+
+
+def both(file: str, prefill: float, decode: float, vnni_prefill: float | None = None) -> list[Row]:
+    return [Row(file, "prefill", "prefill", prefill, vnni_prefill), Row(file, "decode", "decode", decode)]
+
+
 ROWS = (
-    ("prefill ÷ llama.cpp", "prefill", ("peer", "prefill"), 1.0),
-    ("decode ÷ llama.cpp", "decode", ("peer", "decode"), 1.0),
-    ("generate ÷ decode", "generate", ("hwrt", "decode"), 0.85),
+    *both("135m-q8_0", 1.5, 1.25, 2.5),
+    Row("135m-q8_0", "decode of 16 streams", "decode", 1.5, 2.5, Workload(streams=16)),
+    Row("135m-q8_0", "decode after 2,048", "decode", 1.5, work=Workload(depth=2048)),
+    *both("360m-q8_0", 1.5, 1.25, 2.5),
+    *both("granite-q8_0", 1.5, 1.25, 2.5),
+    *both("360m-q4_0", 1.5, 1.2),
+    *both("granite-q4_k_m", 1.5, 1.2),
+    *both("wide-q8_0", 1, 1),
+    *both("wide-q4_k_m", 1, 1),
+    Row("135m-q8_0", "`generate`, against own decode", "generate", 0.85),
+    Row("135m-q8_0", "beside a busy core, against own decode", "busy", 1 / 3),
 )
 
 
-def figures(*command: object, **environment: str) -> dict[str, Any]:
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=os.environ | environment)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    report: dict[str, Any] = json.loads(done.stdout)
-    return report
+def find_or_make(folder: Path, file: str) -> Path:
+    path, (stem, kind) = folder / f"{file}.gguf", file.split("-")
+    if not path.exists():
+        print(f"writing {path}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished, checkpoint = path.with_suffix(".part"), SOURCES[stem][1]
+        if checkpoint:
+            make_gguf.main(checkpoint, str(unfinished), kind)
+        else:
+            random_gguf.write(unfinished, kind)
+        unfinished.rename(path)
+    return path
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=host_cores())
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llama-cpp-python")
-    work = {"prompt": 512, "generate": 128, "depth": 0, "streams": 1}
-    for name, default in work.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
-    flags = [f"--{name}={getattr(args, name)}" for name in work]
+def bytes_per_token(model: Model, work: Workload) -> float:
+    """What a step of one stream must read: the weights that it uses, and the cache at its mean length."""
+    layout, specs = model._decoder.layout, [tensor.spec for tensor in model._decoder.tensors]
+    shape = layout.architecture
+    used = {
+        3: getattr(shape, "num_experts_per_tok", 0) / max(shape.experts, 1),
+        4: (work.depth + work.generate / 2) / layout.cache_tokens,
+    }
+    tables = [spec for spec in specs if spec.shape == (shape.vocab_size, shape.hidden_size)]
+    looked_up = min(table.nbytes for table in tables) if len(tables) > 1 else 0
+    return float(sum(spec.nbytes * used.get(spec.ndim, 1) for spec in specs) - looked_up)
 
-    folder = locate(args.model, None, hwrt.Config.load(), progress=True)
-    ours = (sys.executable, "-m", "hwrt", "bench", folder, "--device=cpu", "--weights=q8_0", "--json", *flags)
-    with tempfile.TemporaryDirectory() as scratch:
-        gguf = Path(scratch, "model.gguf")
-        subprocess.run([sys.executable, HERE / "make_gguf.py", folder, gguf, "q8_0"], check=True)
-        theirs = (args.peer_python, HERE / "peer_speed.py", gguf, f"--threads={args.threads}", *flags)
-        rounds = [
-            {"hwrt": figures(*ours, HWRT_BACKENDS__CPU__THREADS=str(args.threads)), "peer": figures(*theirs)}
-            for _ in range(args.rounds)
-        ]
 
-    print(f"{args.model}, Q8_0, {args.threads} threads of {processor_name()}")
-    print(f"llama.cpp: {rounds[0]['peer']['build']}")
-    missed = False
-    for title, figure, (side, other), target in ROWS:
-        pairs = sorted(
-            (
-                (turn["hwrt"][f"{figure}_tokens_per_s"], turn[side][f"{other}_tokens_per_s"])
-                for turn in rounds
-            ),
-            key=lambda p: p[0] / p[1],
+@contextmanager
+def busy_core() -> Iterator[None]:
+    spin = "print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout and process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+def sides_of(row: Row, timer: Timer, peers: Callable[[], list[peer_speed.Timer]]) -> list[Side]:
+    """hwrt's side, then those of which the fastest is its yardstick."""
+
+    async def beside_a_busy_core() -> float:
+        with busy_core():
+            return await timer.decode()
+
+    async def blocking(work: Callable[[], float]) -> float:
+        return work()
+
+    if row.kind in ("generate", "busy"):
+        return [timer.generate if row.kind == "generate" else beside_a_busy_core, timer.decode]
+    ours = partial(timer.prefill, row.work.prompt) if row.kind == "prefill" else timer.decode
+    return [ours, *(partial(blocking, getattr(peer, row.kind)) for peer in peers())]
+
+
+async def compare(sides: list[Side], rounds: int, after: Callable[[], float]) -> list[tuple[float, ...]]:
+    """For each round: the ratio, its two rates, and what `after` gave right after hwrt's turn."""
+    rates, probes = [list[float]() for _ in sides], []
+    for number in range(rounds):
+        for index in range(len(sides))[:: -1 if number % 2 else 1]:
+            await asyncio.sleep(REST_S)
+            rates[index].append(await sides[index]())
+            if index == 0:
+                probes.append(after())
+    best = max(rates[1:], key=statistics.median)
+    return sorted((a / b, a, b, probe) for a, b, probe in zip(rates[0], best, probes, strict=True))
+
+
+async def report(row: Row, model: Model, path: Path, args: argparse.Namespace, memory: Bandwidth) -> bool:
+    """Print the row, and return whether it reaches its floor."""
+    timer, is_streaming = Timer(model, row.work), row.kind == "decode" and row.work.streams == 1
+    with ExitStack() as cleanup:
+
+        def peers() -> list[peer_speed.Timer]:
+            cleanup.callback(llama_cpp.llama_model_free, theirs := peer_speed.load(str(path)))
+            timers = (peer_speed.Timer(theirs, row.work, args.threads, flash) for flash in (0, 1))
+            return [cleanup.enter_context(closing(each)) for each in timers]
+
+        await timer.prefill(8)
+        rounds = await compare(
+            sides_of(row, timer, peers), args.rounds, memory.measure if is_streaming else float
         )
-        ratios = [a / b for a, b in pairs]
-        ratio, (a, b) = statistics.median_low(ratios), pairs[(len(pairs) - 1) // 2]
-        missed |= ratio < target
-        spread = f"rounds {ratios[0]:.2f} to {ratios[-1]:.2f}"
-        print(f"{title:20} {a:7.1f} ÷ {b:7.1f} tokens/s = {ratio:.2f}  ({spread}; target {target:.2f})")
-    sys.exit(missed)
+
+    ratio, ours, other, _ = rounds[(len(rounds) - 1) // 2]
+    has_vnni = "avx512" in model._decoder.rt.device(model.device_id).capabilities.features
+    floor, share = (has_vnni and row.vnni_floor) or row.floor, ""
+    if is_streaming:
+        shares = sorted(
+            (rate * bytes_per_token(model, row.work) / limit, limit) for _, rate, _, limit in rounds
+        )
+        fraction, limit = shares[(len(shares) - 1) // 2]
+        share = f"{fraction:.0%} of {limit / 1e9:.0f} GB/s"
+    spread = f"{rounds[0][0]:.2f}–{rounds[-1][0]:.2f}"
+    verdict = f"{floor:.2f}{', missed' * (ratio < floor)}"
+    cells = row.model, row.title, f"{ours:.1f}", f"{other:.1f}", f"{ratio:.2f}", spread, verdict, share
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio >= floor
+
+
+async def main(args: argparse.Namespace) -> bool:
+    rows = [row for row in ROWS if args.only in f"{row.file} {row.title}"]
+    if not rows:
+        raise SystemExit(f"no row has {args.only!r} in its file's name or its title")
+    paths = {row.file: find_or_make(args.files, row.file) for row in rows}
+    config = hwrt.Config(backends={"cpu": {"threads": args.threads}})
+    memory, met = Bandwidth(args.threads), True
+    async with hwrt.Runtime(config) as rt:
+        print(f"{rt.device('cpu').capabilities.name}, {args.threads} threads")
+        print(f"llama-cpp-python {llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode()}\n")
+    print("| model | work | hwrt, tokens/s | against | ratio | range | floor | memory bandwidth |")
+    print("|---" * 8 + "|")
+    for (file, work), group in groupby(rows, lambda row: (row.file, row.work)):
+        async with hwrt.Runtime(config) as rt:
+            model = await hwrt.llm.load(
+                rt, paths[file], device="cpu", cache_tokens=work.cache_tokens, progress=False
+            )
+            for row in group:
+                met &= await report(row, model, paths[file], args, memory)
+    return met
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="the rows with this text, such as '360m-q4_0 decode'")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=host_cores())
+    parser.add_argument(
+        "--files", type=Path, default=Path("build/gguf"), help="where the GGUF files are kept"
+    )
+    silence = llama_cpp.llama_log_callback(lambda *message: None)
+    llama_cpp.llama_log_set(silence, None)
+    sys.exit(not asyncio.run(main(parser.parse_args())))

@@ -56,7 +56,7 @@ async def measure(model: Model, work: Workload) -> Speed:
         raise ContextLengthError(
             f"the benchmark needs a context of {longest:,}, but {model.name} has {model.context:,}"
         )
-    timer = _Timer(model, work)
+    timer = Timer(model, work)
     await timer.prefill(min(8, work.prompt))  # The first pass pays for faults and cold caches.
     rounds = [
         (await timer.prefill(work.prompt), await timer.decode(), await timer.generate())
@@ -65,7 +65,9 @@ async def measure(model: Model, work: Workload) -> Speed:
     return Speed(*(statistics.median(figures) for figures in zip(*rounds, strict=True)))
 
 
-class _Timer:
+class Timer:
+    """Each method does its work once, and returns tokens a second."""
+
     def __init__(self, model: Model, work: Workload) -> None:
         self._model, self._decoder, self._work = model, model._decoder, work
         self._random = random.Random(0)
