@@ -1,4 +1,4 @@
-"""A GGUF file of random weights with the widths of Llama-3-8B, cut to a few layers. It is good for timing only."""
+"""A GGUF file of random weights with the widths of Llama-3-8B, cut to a few layers, for timing only."""
 
 import math
 from collections.abc import Iterator

@@ -24,38 +24,77 @@ INLINE uint32_t transpose_bits(uint32_t bits, bool pack) {
     return bits;
 }
 
+// GGUF gives each of 32 bytes a field of `bits` bits from each of several blocks. This gives each block a part
+// of those bytes, with a field from each of several quads. Doing it twice changes nothing.
+INLINE void transpose_fields(uint8_t *bytes, int count, int bits) {
+    for (uint8_t *run = bytes; run < bytes + count; run += BLOCK)
+        for (int width = 4; width >= bits; width /= 2) {
+            const uint8_t mask = width == 4 ? 0x0F : width == 2 ? 0x33 : 0x55;
+            const int apart = width * QUAD;
+            for (uint8_t *first = run; first < run + BLOCK; first += 2 * apart)
+                for (int i = 0; i < apart; i++) {
+                    const uint8_t differing = (first[i] >> width ^ first[i + apart]) & mask;
+                    first[i] ^= (uint8_t)(differing << width), first[i + apart] ^= differing;
+                }
+        }
+}
+
+// Between GGUF's order of bits and a panel's.
+INLINE void recode(DType dtype, void *record, bool pack) {
+    Q8Record *q8 = record;
+    Q5Record *q5 = record;
+    Q4KRecord *q4k = record;
+    Q5KRecord *q5k = record;
+    Q6KRecord *q6k = record;
+    uint32_t high;
+    switch (dtype) {
+    case Q8_0:
+        for (int k = 0; k < BLOCK; k++) q8->values[k] ^= (int8_t)-Q8_BIAS;
+        break;
+    case Q5_0:
+        memcpy(&high, q5->high, sizeof high);
+        high = transpose_bits(high, pack);
+        memcpy(q5->high, &high, sizeof high);
+        break;
+    case Q4_K: transpose_fields(q4k->values, sizeof q4k->values, 4); break;
+    case Q5_K:
+        transpose_fields(q5k->values, sizeof q5k->values, 4);
+        transpose_fields(q5k->high, sizeof q5k->high, 1);
+        break;
+    case Q6_K:
+        transpose_fields(q6k->values, sizeof q6k->values, 4);
+        transpose_fields(q6k->high, sizeof q6k->high, 2);
+        break;
+    default: break;
+    }
+}
+
 typedef struct {
     char *panel, *plain;
     int lane;
     bool pack;
 } Row;
 
-// Copies the pieces of `size` bytes that make up bytes [first, end) of the row, with some bits flipped.
-INLINE void copy_pieces(Row row, int64_t first, int64_t end, int size, uint32_t flip) {
+// Copies the pieces of `size` bytes that make up bytes [first, end) of the row.
+INLINE void copy_pieces(Row row, int64_t first, int64_t end, int size) {
     for (int64_t at = first; at < end; at += size) {
         char *packed = row.panel + at * LANES + row.lane * size;
-        uint32_t piece = 0;
-        memcpy(&piece, row.pack ? row.plain + at : packed, (size_t)size);
-        piece ^= flip;
-        memcpy(row.pack ? packed : row.plain + at, &piece, (size_t)size);
+        memcpy(row.pack ? packed : row.plain + at, row.pack ? row.plain + at : packed, (size_t)size);
     }
 }
 
 INLINE void copy_records(Row row, DType dtype, int64_t bytes) {
-    const int64_t record = bytes_of(dtype, record_size(dtype));
-    for (int64_t start = 0; start < bytes; start += record) {
-        const int64_t first = start + (dtype == Q6_K ? 0 : has_offsets(dtype) ? 2 * FACTOR : FACTOR);
-        const int64_t end = start + record - (dtype == Q6_K ? FACTOR : 0);
-        copy_pieces(row, start, first, FACTOR, 0);
-        copy_pieces(row, first, end, QUAD, dtype == Q8_0 ? 0x01010101u * Q8_BIAS : 0);
-        copy_pieces(row, end, start + record, FACTOR, 0);
-        if (dtype == Q5_0) {
-            char *high = row.pack ? row.panel + first * LANES + row.lane * QUAD : row.plain + first;
-            uint32_t bits;
-            memcpy(&bits, high, sizeof bits);
-            bits = transpose_bits(bits, row.pack);
-            memcpy(high, &bits, sizeof bits);
-        }
+    const int64_t size = bytes_of(dtype, record_size(dtype));
+    const int64_t first = dtype == Q6_K ? 0 : has_offsets(dtype) ? 2 * FACTOR : FACTOR;  // of the quads
+    const int64_t end = dtype == Q6_K ? size - FACTOR : size;
+    for (int64_t start = 0; start < bytes; start += size) {
+        Q6KRecord largest;
+        const Row record = {row.panel + start * LANES, (char *)&largest, row.lane, row.pack};
+        if (row.pack) recode(dtype, memcpy(record.plain, row.plain + start, (size_t)size), true);
+        copy_pieces(record, 0, first, FACTOR);
+        copy_pieces(record, first, end, QUAD);
+        copy_pieces(record, end, size, FACTOR);
+        if (!row.pack) recode(dtype, record.plain, false), memcpy(row.plain + start, record.plain, (size_t)size);
     }
 }
 
@@ -63,12 +102,14 @@ INLINE void copy_row(Row row, DType dtype, int64_t column, int64_t count) {
     const int64_t bytes = bytes_of(dtype, count);
     row.panel += bytes_of(dtype, column) * LANES;
     switch (dtype) {
-    case F32: copy_pieces(row, 0, bytes, 4, 0); break;
-    case F16:
-    case BF16: copy_pieces(row, 0, bytes, 2, 0); break;
+    case F32: copy_pieces(row, 0, bytes, 4); break;
     case Q8_0: copy_records(row, Q8_0, bytes); break;
     case Q4_0: copy_records(row, Q4_0, bytes); break;
-    default: copy_records(row, dtype, bytes);
+    case Q5_0: copy_records(row, Q5_0, bytes); break;
+    case Q4_K: copy_records(row, Q4_K, bytes); break;
+    case Q5_K: copy_records(row, Q5_K, bytes); break;
+    case Q6_K: copy_records(row, Q6_K, bytes); break;
+    default: copy_pieces(row, 0, bytes, 2);
     }
 }
 

@@ -9,9 +9,14 @@
 //   floats   [column][16 rows]
 //   records  [record][piece][16 rows], where a piece is a float16 factor or a quad of any other bytes
 //
-// So the piece at byte `at` of a plain row is at `at * LANES`. Two things are recoded on the way: Q8_0's
-// values get Q8_BIAS, since x86 multiplies unsigned by signed bytes, and Q5_0's fifth bit of value k of quad
-// q moves to bit q of byte k.
+// So the piece at byte `at` of a plain row is at `at * LANES`. On the way, bits move within a record until each
+// block has quads of its own, which the same shifts take apart for every block. Value k of a block's quad q has
+//
+//   its low four bits   in byte k of the block's quad q % 4 of `values`, from bit q / 4 * 4
+//   a fifth bit         in byte k of the block's one quad of `high`, at bit q
+//   a fifth and sixth   in byte k of the block's quad q % 2 of `high`, from bit q / 2 * 2
+//
+// Q8_0's values get Q8_BIAS instead, since x86 multiplies unsigned by signed bytes.
 #pragma once
 
 #include <stdbool.h>

@@ -34,8 +34,8 @@ INLINE vf factor_at(const uint8_t *field) { return vf_load_f16((const uint16_t *
 
 // `count` bits of each byte, moved from bit `from` to bit `to`.
 INLINE vi byte_bits(vi x, int from, int count, int to) {
-    const vi mask = vi_splat(0x01010101 * ((1 << count) - 1));
-    return vi_shift_left(vi_and(vi_shift_right(x, from), mask), to);
+    const vi moved = from > to ? vi_shift_right(x, from - to) : vi_shift_left(x, to - from);
+    return vi_and(moved, vi_splat(0x01010101 * (((1 << count) - 1) << to)));
 }
 
 INLINE vf signed_byte(vi x, int byte) {
@@ -48,36 +48,28 @@ INLINE vq q8_quad(const char *record, int quad) {
 
 // For every format but Q8_0.
 INLINE vi small_quad(DType dtype, const char *record, int block, int quad) {
-    vi low, high;
+    const uint8_t *values, *high = NULL;
     switch (dtype) {
-    case Q4_0: return byte_bits(quad_at(FIELD(record, Q4Record, values), quad % 4), quad / 4 * 4, 4, 0);
-    case Q4_K:
-        return byte_bits(quad_at(FIELD(record, Q4KRecord, values), block / 2 * QUADS + quad), block % 2 * 4,
-                         4, 0);
-    case Q5_0:
-        low = byte_bits(quad_at(FIELD(record, Q5Record, values), quad % 4), quad / 4 * 4, 4, 0);
-        high = byte_bits(quad_at(FIELD(record, Q5Record, high), 0), quad, 1, 4);
-        break;
-    case Q5_K:
-        low = byte_bits(quad_at(FIELD(record, Q5KRecord, values), block / 2 * QUADS + quad), block % 2 * 4, 4,
-                        0);
-        high = byte_bits(quad_at(FIELD(record, Q5KRecord, high), quad), block, 1, 4);
-        break;
-    default:
-        low = quad_at(FIELD(record, Q6KRecord, values), (block / 4 * 2 + block % 2) * QUADS + quad);
-        low = byte_bits(low, block / 2 % 2 * 4, 4, 0);
-        high =
-            byte_bits(quad_at(FIELD(record, Q6KRecord, high), block / 4 * QUADS + quad), block % 4 * 2, 2, 4);
+    case Q4_0: values = FIELD(record, Q4Record, values); break;
+    case Q5_0: values = FIELD(record, Q5Record, values), high = FIELD(record, Q5Record, high); break;
+    case Q4_K: values = FIELD(record, Q4KRecord, values); break;
+    case Q5_K: values = FIELD(record, Q5KRecord, values), high = FIELD(record, Q5KRecord, high); break;
+    default: values = FIELD(record, Q6KRecord, values), high = FIELD(record, Q6KRecord, high);
     }
-    return vi_or(low, high);
+    // In each half of a Q6_K record, the low bits of the two middle blocks are in each other's place.
+    const int place = dtype == Q6_K ? (block & 4) | (block & 1) << 1 | (block & 2) >> 1 : block;
+    const vi low = byte_bits(quad_at(values, 4 * place + quad % 4), quad / 4 * 4, 4, 0);
+    if (dtype == Q4_0 || dtype == Q4_K) return low;
+    if (dtype == Q6_K) return vi_or(low, byte_bits(quad_at(high, 2 * block + quad % 2), quad / 2 * 2, 2, 4));
+    return vi_or(low, byte_bits(quad_at(high, block), quad, 1, 4));
 }
 
 // A block's step in Q4_K or Q5_K, or with `minimum` its minimum.
 INLINE vf six_bit_field(const uint8_t *groups, int block, bool minimum) {
     const vi head = quad_at(groups, minimum);
-    if (block < 4) return signed_byte(byte_bits(head, 0, 6, 0), block);
-    return signed_byte(vi_or(byte_bits(quad_at(groups, 2), 4 * minimum, 4, 0), byte_bits(head, 6, 2, 4)),
-                       block - 4);
+    if (block < 4) return vi_to_floats(vi_and(vi_shift_right(head, 8 * block), vi_splat(0x3F)));
+    const vi low = vi_and(vi_shift_right(quad_at(groups, 2), 8 * (block - 4) + 4 * minimum), vi_splat(0x0F));
+    return vi_to_floats(vi_or(low, vi_and(vi_shift_right(head, 8 * (block - 4) + 2), vi_splat(0x30))));
 }
 
 INLINE void read_factors(DType dtype, const char *record, int block, Factors *to) {
