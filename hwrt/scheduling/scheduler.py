@@ -135,7 +135,9 @@ class Scheduler:
             )
             if placement.is_trial:
                 self._pay_for_trial(history, placement, situation)
-        is_lasting = not any(each.queue_us or each.free is not None for each in situation.candidates)
+        is_bound = wish.devices and not wish.fallback
+        eligible = situation.named(wish.devices) if is_bound else situation.candidates
+        is_lasting = not any(each.queue_us or each.free is not None for each in eligible)
         if is_lasting and self.policy is None and not placement.is_trial and (may_try or history is None):
             self._decisions.keep(
                 (survey, wish), _Remembered(placement, history, history.version if history else 0)

@@ -24,8 +24,8 @@ INLINE uint32_t transpose_bits(uint32_t bits, bool pack) {
     return bits;
 }
 
-// GGUF gives each of 32 bytes a field of `bits` bits from each of several blocks. This gives each block a part
-// of those bytes, with a field from each of several quads. Doing it twice changes nothing.
+// GGUF gives each of 32 bytes a field of `bits` bits from each of several blocks. This gives each block a
+// part of those bytes, with a field from each of several quads. Doing it twice changes nothing.
 INLINE void transpose_fields(uint8_t *bytes, int count, int bits) {
     for (uint8_t *run = bytes; run < bytes + count; run += BLOCK)
         for (int width = 4; width >= bits; width /= 2) {
@@ -94,7 +94,8 @@ INLINE void copy_records(Row row, DType dtype, int64_t bytes) {
         copy_pieces(record, 0, first, FACTOR);
         copy_pieces(record, first, end, QUAD);
         copy_pieces(record, end, size, FACTOR);
-        if (!row.pack) recode(dtype, record.plain, false), memcpy(row.plain + start, record.plain, (size_t)size);
+        if (!row.pack)
+            recode(dtype, record.plain, false), memcpy(row.plain + start, record.plain, (size_t)size);
     }
 }
 

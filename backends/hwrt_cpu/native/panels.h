@@ -9,8 +9,9 @@
 //   floats   [column][16 rows]
 //   records  [record][piece][16 rows], where a piece is a float16 factor or a quad of any other bytes
 //
-// So the piece at byte `at` of a plain row is at `at * LANES`. On the way, bits move within a record until each
-// block has quads of its own, which the same shifts take apart for every block. Value k of a block's quad q has
+// So the piece at byte `at` of a plain row is at `at * LANES`. On the way, bits move within a record until
+// each block has quads of its own, which the same shifts take apart for every block. Value k of a block's
+// quad q has
 //
 //   its low four bits   in byte k of the block's quad q % 4 of `values`, from bit q / 4 * 4
 //   a fifth bit         in byte k of the block's one quad of `high`, at bit q

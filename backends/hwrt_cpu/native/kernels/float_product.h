@@ -18,7 +18,7 @@ typedef struct {
     int64_t depth;
     float *c;
     int64_t c_stride;
-    bool accumulate;  // add the product to C, rather than store it
+    bool accumulate;   // add the product to C, rather than store it
     const char *next;  // the B of the next product, to prefetch meanwhile, or NULL if B goes on
 } FloatProduct;
 

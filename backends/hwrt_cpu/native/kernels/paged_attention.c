@@ -135,7 +135,8 @@ static void weigh_values(const Attention *job, const Tile *tile, int64_t start, 
                                 .b = value,
                                 .dtype = cache->dtype,
                                 .c_stride = job->stride,
-                                .accumulate = position > start, .next = piece_at(job, tile, next, next < end)};
+                                .accumulate = position > start,
+                                .next = piece_at(job, tile, next, next < end)};
         if (job->padded != cache->head_dim) {  // Whole vectors would reach past the pool's last value.
             memset(tile->values, 0, 4 * (size_t)((next - position) * job->padded));
             for (int64_t i = 0; i < next - position; i++)
