@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time hwrt and llama.cpp in turns, on the same GGUF files and threads, and print the table of ratios.
 
-    versus_llama_cpp.py [--only TEXT] [--rounds 5] [--threads N] [--files build/gguf]
+    versus_llama_cpp.py [--only PATTERN] [--rounds 5] [--threads N] [--files build/gguf]
 
 Both run in this process. A ratio is taken within each round, and the median round is shown, so a machine
 whose speed drifts favours neither. It exits with status 1 if a ratio is below its floor.
@@ -9,6 +9,7 @@ whose speed drifts favours neither. It exits with status 1 if a ratio is below i
 
 import argparse
 import asyncio
+import re
 import statistics
 import subprocess
 import sys
@@ -61,9 +62,13 @@ class Row:
 
 
 def both(file: str, prefill: float, decode: float, vnni_prefill: float | None = None) -> list[Row]:
-    return [Row(file, "prefill", "prefill", prefill, vnni_prefill), Row(file, "decode", "decode", decode)]
+    return [
+        Row(file, "prefill of 512", "prefill", prefill, vnni_prefill),
+        Row(file, "decode of 128", "decode", decode),
+    ]
 
 
+BRIEF = Workload(prompt=256, generate=32)
 ROWS = (
     *both("135m-q8_0", 1.5, 1.25, 2.5),
     Row("135m-q8_0", "decode of 16 streams", "decode", 1.5, 2.5, Workload(streams=16)),
@@ -72,8 +77,10 @@ ROWS = (
     *both("granite-q8_0", 1.5, 1.25, 2.5),
     *both("360m-q4_0", 1.5, 1.2),
     *both("granite-q4_k_m", 1.5, 1.2),
-    *both("wide-q8_0", 1, 1),
-    *both("wide-q4_k_m", 1, 1),
+    Row("wide-q8_0", "prefill of 256", "prefill", 1, work=BRIEF),
+    Row("wide-q8_0", "decode of 32", "decode", 1, work=BRIEF),
+    Row("wide-q4_k_m", "prefill of 256", "prefill", 1, work=BRIEF),
+    Row("wide-q4_k_m", "decode of 32", "decode", 1, work=BRIEF),
     Row("135m-q8_0", "`generate`, against own decode", "generate", 0.85),
     Row("135m-q8_0", "beside a busy core, against own decode", "busy", 1 / 3),
 )
@@ -178,9 +185,9 @@ async def report(row: Row, model: Model, path: Path, args: argparse.Namespace, m
 
 
 async def main(args: argparse.Namespace) -> bool:
-    rows = [row for row in ROWS if args.only in f"{row.file} {row.title}"]
+    rows = [row for row in ROWS if re.search(args.only, f"{row.file} {row.title}")]
     if not rows:
-        raise SystemExit(f"no row has {args.only!r} in its file's name or its title")
+        raise SystemExit(f"no row's file and title match {args.only!r}")
     paths = {row.file: find_or_make(args.files, row.file) for row in rows}
     config = hwrt.Config(backends={"cpu": {"threads": args.threads}})
     memory, met = Bandwidth(args.threads), True
@@ -201,7 +208,7 @@ async def main(args: argparse.Namespace) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", default="", help="the rows with this text, such as '360m-q4_0 decode'")
+    parser.add_argument("--only", default="", help="a pattern for rows, such as '360m.*decode'")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=host_cores())
     parser.add_argument(

@@ -100,3 +100,13 @@ async def test_a_model_too_large_for_the_preferred_device_puts_the_layers_that_f
         assert not [
             each for each in rt.live_tensors() if each.made_at.startswith("a copy") and each.size > 1000
         ]
+
+
+async def test_a_named_device_is_not_chosen_anew_for_each_call_while_another_is_short_of_room():
+    weight, x = noise(256, 256), noise(1, 256)
+    config = hwrt.Config(device={"memory_limit": {"simd": 2 * weight.nbytes}}, scheduler={"learn": False})
+    async with hwrt.Runtime(config) as rt:
+        tensor = await rt.put(weight, device="cpu")
+        program = await rt.capture(lambda x: x @ tensor, x, device="cpu")
+        *_, earlier, later = [(await rt.run(program, x)).placement for _ in range(4)]
+    assert later is earlier
