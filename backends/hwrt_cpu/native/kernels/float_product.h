@@ -26,7 +26,7 @@ INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const 
                        const int panels) {
     const float *a = p->a + row * p->a_stride;
     const char *b = p->b + panel * p->b_panel;
-    const int64_t ahead = p->next ? p->next - p->b : PREFETCH_BYTES;
+    const int64_t ahead = p->next ? (intptr_t)p->next - (intptr_t)p->b : PREFETCH_BYTES;
     vf sum[FLOAT_TILE_ROWS][STREAMS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);

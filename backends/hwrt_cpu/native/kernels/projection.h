@@ -10,7 +10,7 @@
 #include "transpose.h"
 
 enum {
-    BAND = 48,
+    BAND = 64,
     WIDEST_STRIP = STREAMS * LANES,
     MOST_WEIGHTS = 3,
     DEPTH_CHUNK = 256,  // partial sums of this many terms keep a long sum accurate
