@@ -6,23 +6,21 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from make_gguf import add_shape
+from make_gguf import add_shape, save
 
 import hwrt
+from hwrt.llm.architectures.llama import Llama
 
 HIDDEN, INNER, HEADS, KV_HEADS, VOCABULARY, LAYERS = 4096, 14336, 32, 8, 128256, 3
-CONFIG = {
-    "model_type": "llama",
-    "num_hidden_layers": LAYERS,
-    "max_position_embeddings": 8192,
-    "hidden_size": HIDDEN,
-    "intermediate_size": INNER,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "rope_theta": 500_000.0,
-    "rms_norm_eps": 1e-5,
-    "vocab_size": VOCABULARY,
-}
+MODEL = Llama(
+    num_hidden_layers=LAYERS,
+    max_position_embeddings=8192,
+    hidden_size=HIDDEN,
+    intermediate_size=INNER,
+    num_attention_heads=HEADS,
+    num_key_value_heads=KV_HEADS,
+    vocab_size=VOCABULARY,
+)
 KINDS = {"q8_0": ("q8_0", "q8_0"), "q4_k_m": ("q4_k", "q6_k")}
 """The dtype of most matrices, and of those that are kept finer."""
 DISTINCT_ROWS = 251
@@ -58,7 +56,7 @@ def add_tokenizer(writer: gguf.GGUFWriter) -> None:
 
 def write(out: Path, kind: str) -> None:
     writer, random = gguf.GGUFWriter(out, "llama"), np.random.default_rng(0)
-    add_shape(writer, CONFIG)
+    add_shape(writer, MODEL)
     add_tokenizer(writer)
     norms = [f"blk.{layer}.{part}_norm" for layer in range(LAYERS) for part in ("attn", "ffn")]
     for name in ("output_norm", *norms):
@@ -68,7 +66,14 @@ def write(out: Path, kind: str) -> None:
         values = random.standard_normal((DISTINCT_ROWS, columns), np.float32) / math.sqrt(columns)
         records = hwrt.convert(values, dtype).view(np.uint8)[random.integers(DISTINCT_ROWS, size=rows)]
         writer.add_tensor(f"{name}.weight", records, raw_dtype=gguf.GGMLQuantizationType[dtype.upper()])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    save(writer)
+
+
+def provide(name: str, folder: Path) -> Path:
+    """The file of a name such as `wide-q8_0`, which is written if `folder` lacks it."""
+    path = folder / f"{name}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write(partial := path.with_suffix(".partial"), name.split("-")[1])
+        partial.replace(path)
+    return path

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time hwrt and llama.cpp in turns, on the same GGUF files and threads, and print the table of ratios.
 
-    versus_llama_cpp.py [--only PATTERN] [--rounds 5] [--threads N] [--files build/gguf]
+    versus_llama_cpp.py [--only PATTERN] [--rounds 5] [--threads N] [--folder build/gguf]
 
 Both run in this process. A ratio is taken within each round, and the median round is shown, so a machine
 whose speed drifts favours neither. It exits with status 1 if a ratio is below its floor.
@@ -32,13 +32,12 @@ from hwrt.hardware import host_cores
 from hwrt.llm.model import Model
 from hwrt.llm.speed import Timer, Workload
 
-SOURCES = {
-    "135m": ("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    "360m": ("SmolLM2-360M", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "granite": ("Granite 1B-A400M", "ibm-granite/granite-3.1-1b-a400m-instruct"),
-    "wide": ("Llama-3-8B's widths", None),
+TITLES = {
+    "135m": "SmolLM2-135M",
+    "360m": "SmolLM2-360M",
+    "granite": "Granite 1B-A400M",
+    "wide": "Llama-3-8B's widths",
 }
-"""A title and a checkpoint for each stem of a file's name."""
 REST_S = 0.05
 """Before a turn, so that the other side's threads have stopped spinning."""
 
@@ -58,7 +57,7 @@ class Row:
     @property
     def model(self) -> str:
         stem, kind = self.file.split("-")
-        return f"{SOURCES[stem][0]} {kind.upper()}"
+        return f"{TITLES[stem]} {kind.upper()}"
 
 
 def both(file: str, prefill: float, decode: float, vnni_prefill: float | None = None) -> list[Row]:
@@ -86,18 +85,8 @@ ROWS = (
 )
 
 
-def find_or_make(folder: Path, file: str) -> Path:
-    path, (stem, kind) = folder / f"{file}.gguf", file.split("-")
-    if not path.exists():
-        print(f"writing {path}", file=sys.stderr)
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished, checkpoint = path.with_suffix(".part"), SOURCES[stem][1]
-        if checkpoint:
-            make_gguf.main(checkpoint, str(unfinished), kind)
-        else:
-            random_gguf.write(unfinished, kind)
-        unfinished.rename(path)
-    return path
+def provide(name: str, folder: Path) -> Path:
+    return (make_gguf.provide if name in make_gguf.COMPARED else random_gguf.provide)(name, folder)
 
 
 def bytes_per_token(model: Model, work: Workload) -> float:
@@ -188,7 +177,7 @@ async def main(args: argparse.Namespace) -> bool:
     rows = [row for row in ROWS if re.search(args.only, f"{row.file} {row.title}")]
     if not rows:
         raise SystemExit(f"no row's file and title match {args.only!r}")
-    paths = {row.file: find_or_make(args.files, row.file) for row in rows}
+    paths = {row.file: provide(row.file, args.folder) for row in rows}
     config = hwrt.Config(backends={"cpu": {"threads": args.threads}})
     memory, met = Bandwidth(args.threads), True
     async with hwrt.Runtime(config) as rt:
@@ -211,9 +200,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="a pattern for rows, such as '360m.*decode'")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=host_cores())
-    parser.add_argument(
-        "--files", type=Path, default=Path("build/gguf"), help="where the GGUF files are kept"
-    )
+    parser.add_argument("--folder", type=Path, default=make_gguf.FOLDER, help="where the files are kept")
     silence = llama_cpp.llama_log_callback(lambda *message: None)
     llama_cpp.llama_log_set(silence, None)
     sys.exit(not asyncio.run(main(parser.parse_args())))
