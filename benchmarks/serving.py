@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Time `hwrt serve` and llama-cpp-python's server in turns, over HTTP, on one Q8_0 file and the same threads.
+"""Time `hwrt serve` and llama-cpp-python's server in turns, over HTTP, on one GGUF file and the same threads.
 
-    serving.py [MODEL] [--rounds 3] [--clients 1 16] [--generate 64]
+    serving.py [NAME] [--rounds 3] [--clients 1 16] [--generate 64]
 
-MODEL is a hub name, a folder or a GGUF file. Both servers get the same greedy, streamed chats, which are new
-in each round. Each figure is the median of the rounds. The clients share the machine with the servers.
+NAME is one of make_gguf.py's files. Both servers get the same greedy, streamed chats, which are new in each
+round. Each figure is the median of the rounds. The clients share the machine with the servers.
 """
 
 import argparse
@@ -24,11 +24,10 @@ from pathlib import Path
 
 import anyio
 import httpx2
+import make_gguf
 import numpy as np
 
-import hwrt
 from hwrt.hardware import host_cores, processor_name
-from hwrt.llm.hub import locate
 
 WORDS = ("river", "lamp", "winter", "engine", "garden", "letter", "stone", "market", "cloud", "bridge")
 FIGURES = (
@@ -117,7 +116,8 @@ def compare(ours: str, theirs: str, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("name", nargs="?", default="135m-q8_0")
+    parser.add_argument("--folder", type=Path, default=make_gguf.FOLDER, help="where the files are kept")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--generate", type=int, default=64, help="the most tokens of an answer")
@@ -125,21 +125,17 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable, help="one with llama-cpp-python[server]")
     args = parser.parse_args()
 
-    gguf = source = locate(args.model, None, hwrt.Config.load(), progress=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        if source.is_dir():
-            gguf, writer = Path(scratch, "model.gguf"), Path(__file__).with_name("make_gguf.py")
-            subprocess.run([sys.executable, writer, source, gguf, "q8_0"], check=True)
-        ours = (sys.executable, "-m", "hwrt", "serve", gguf, "--device=cpu")
-        theirs = (
-            *(args.peer_python, "-m", "llama_cpp.server", f"--model={gguf}", "--verbose=false"),
-            *(f"--n_threads={args.threads}", f"--n_threads_batch={args.threads}"),
-            "--interrupt_requests=false",  # By default, a new request cuts the running one short.
-            "--logits_all=false",  # By default, each token of a prompt gets logits.
-        )
-        with server(*ours, HWRT_BACKENDS__CPU__THREADS=str(args.threads)) as a, server(*theirs) as b:
-            print(f"{args.model}, {args.threads} threads of {processor_name()}")
-            compare(a, b, args)
+    gguf = make_gguf.provide(args.name, args.folder)
+    ours = (sys.executable, "-m", "hwrt", "serve", gguf, "--device=cpu")
+    theirs = (
+        *(args.peer_python, "-m", "llama_cpp.server", f"--model={gguf}", "--verbose=false"),
+        *(f"--n_threads={args.threads}", f"--n_threads_batch={args.threads}"),
+        "--interrupt_requests=false",  # By default, a new request cuts the running one short.
+        "--logits_all=false",  # By default, each token of a prompt gets logits.
+    )
+    with server(*ours, HWRT_BACKENDS__CPU__THREADS=str(args.threads)) as a, server(*theirs) as b:
+        print(f"{args.name}, {args.threads} threads of {processor_name()}")
+        compare(a, b, args)
 
 
 if __name__ == "__main__":
