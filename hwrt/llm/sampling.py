@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -129,9 +129,9 @@ class Sampler:
         with np.errstate(over="ignore", under="ignore"):
             weights = np.exp((kept - kept.max()) * np.float32(1 / max(self._temperature, _COLDEST)))
         if self._top_p < 1:
-            falling = np.sort(weights)[::-1]
-            weights[weights < falling[_place_of(self._top_p, falling, "left")]] = 0
-        at = _place_of(self._random.random(), weights, "right")
+            nucleus = _nucleus(weights, self._top_p)
+            tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
+        at = _place_of(self._random.random(), weights)
         return at if tokens is None else int(tokens[at])
 
 
@@ -141,11 +141,23 @@ def _at_least_the_best(logprobs: Array, count: int) -> Array:
     return np.flatnonzero(logprobs >= np.partition(logprobs, -count)[-count])
 
 
-def _place_of(share: float, weights: Array, side: Literal["left", "right"]) -> int:
-    """Where the running sum reaches a share of the total. It is slow, so it is taken within one block."""
+def _nucleus(weights: Array, share: float) -> Array:
+    """The fewest of the heaviest that reach a share of the total, with any that tie with the last."""
+    total = float(weights.sum())
+    # All the lighter ones together are less than what is left out, so they need no sorting.
+    heavy = np.flatnonzero(weights >= min((1 - share) * total / len(weights), weights.max()))
+    candidates = weights[heavy]
+    falling = np.sort(candidates)[::-1]
+    last = min(int(np.searchsorted(falling.cumsum(dtype=np.float64), share * total)), len(falling) - 1)
+    nucleus: Array = heavy[candidates >= falling[last]]
+    return nucleus
+
+
+def _place_of(share: float, weights: Array) -> int:
+    """Where the running sum passes a share of the total. It is slow, so it is taken within one block."""
     blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
     wanted = share * blocks[-1]
-    block = int(np.searchsorted(blocks, wanted, side))
+    block = int(np.searchsorted(blocks, wanted, "right"))
     within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
-    at = np.searchsorted(within, wanted - (blocks[block - 1] if block else 0), side)
+    at = np.searchsorted(within, wanted - (blocks[block - 1] if block else 0), "right")
     return block * _BLOCK + int(min(at, within.argmax()))  # The two sums may differ in their rounding.

@@ -1,5 +1,6 @@
 """Which experts a served model uses."""
 
+from collections import deque
 from typing import Any, NoReturn
 
 import anyio
@@ -8,14 +9,16 @@ import numpy as np
 from hwrt.llm import Model
 from hwrt.routes import RouteRecorder, RouteWindow
 
-_WINDOW_S = 1.0
+_WINDOW_S, _RECENT_WINDOWS = 1.0, 10
 
 
 class RouteTally:
     """Sums short windows, so that no record overflows and a reader never waits for a device."""
 
     def __init__(self, model: Model, recorder: RouteRecorder, first: RouteWindow) -> None:
-        self._model, self._recorder, self._recent = model, recorder, first
+        self._model, self._recorder = model, recorder
+        self._recent = deque([first], maxlen=_RECENT_WINDOWS)
+        """The last in which anything was routed."""
         self._tokens, self._counts = 0, np.zeros_like(first.counts)
 
     async def keep_up(self) -> NoReturn:
@@ -24,17 +27,17 @@ class RouteTally:
             await anyio.sleep(_WINDOW_S)
             before, steps = steps, self._model.activity().steps
             if steps > before and (window := await self._recorder.window()).rows:
-                self._recent = window
+                self._recent.append(window)
                 self._tokens += window.rows
                 self._counts += window.counts
 
     def report(self) -> dict[str, Any]:
-        recent = self._recent
-        layers = zip(recent.routers.items(), self._counts, np.asarray(recent.counts), strict=True)
+        last, recent = self._recent[-1], np.sum([np.asarray(each.counts) for each in self._recent], axis=0)
+        layers = zip(last.routers.items(), self._counts, recent, strict=True)
         return {
             "tokens": self._tokens,
-            "recent_tokens": recent.rows,
-            "decision": recent.decision,
+            "recent_tokens": sum(each.rows for each in self._recent),
+            "decision": last.decision,
             "layers": [
                 {
                     "name": name,

@@ -22,7 +22,8 @@ def test_top_shows_a_servers_devices_and_routes(hwrt, tmp_path):
             if model["routes"]["tokens"] >= 100:
                 break
             time.sleep(0.2)
-        assert [sum(layer["counts"]) for layer in model["routes"]["layers"]] == 2 * [100 * 3]
+        sums = [(sum(layer["counts"]), sum(layer["recent_counts"])) for layer in model["routes"]["layers"]]
+        assert sums == 2 * [(100 * 3, model["routes"]["recent_tokens"] * 3)]
         assert (model["routes"]["decision"], model["activity"]["generated_tokens"]) == ("hot_set", 11)
         samples = [
             line for line in server.http.get("/metrics").iter_lines() if line.startswith("hwrt_expert")

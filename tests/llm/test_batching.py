@@ -10,7 +10,7 @@ import pytest
 import hwrt
 from hwrt.llm.decoder import MAX_ROWS
 from hwrt.llm.pages import PAGE_SIZE
-from hwrt.llm.sampling import Sampler
+from hwrt.llm.sampling import Sampler, _nucleus
 from support import eventually
 from support.checkpoints import IDS, VOCABULARY, write_checkpoint
 
@@ -324,3 +324,13 @@ async def test_fetching_converting_templating_and_tokenising_are_off_the_loop(fo
         sys.setprofile(None)
         threading.setprofile(None)
     assert seen == {(name, False) for name in slow}
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 1, 8])
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.9, 0.999])
+def test_the_nucleus_is_what_sorting_every_token_gives(spread, top_p):
+    logits = spread * np.random.default_rng(0).standard_normal(3000)
+    weights = np.exp(logits - logits.max()).astype(np.float32)
+    falling = np.sort(weights.astype(float))[::-1]
+    least = falling[np.argmax(falling.cumsum() >= top_p * falling.sum())]
+    assert _nucleus(weights, top_p).tolist() == np.flatnonzero(weights >= least).tolist()
