@@ -113,9 +113,9 @@ class Tensors:
 
     async def plain(self, array: Array, dtype: DType | DTypeLike | None = None) -> Array:
         """The array as a device takes it, converted off the loop if it is large."""
-        if dtype is None and is_plain(array):
-            return array
         target = DType.of(array.dtype if dtype is None else dtype)
+        if array.dtype == target.storage and is_plain(array):
+            return array
         if array.size * DType.of(array.dtype).block <= _INLINE_VALUES:
             return convert(array, target)
         try:
