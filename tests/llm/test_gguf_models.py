@@ -71,7 +71,12 @@ def test_each_type_is_read_as_the_gguf_package_decodes_it(tmp_path, kind):
 
 @pytest.mark.parametrize("settings", [{}, GRANITE | {"num_local_experts": 3}], ids=["dense", "experts"])
 @pytest.mark.parametrize(
-    "device", ["cpu", "simd", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow])]
+    "device",
+    [
+        "cpu",
+        pytest.param("simd", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow]),
+    ],
 )
 async def test_a_file_may_mix_types_within_each_product(monkeypatch, tmp_path, caplog, settings, device):
     if device == "cuda":
