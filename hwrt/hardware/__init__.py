@@ -2,11 +2,12 @@
 
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
+from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
-from hwrt.hardware.limits import Limits
+from hwrt.hardware.limits import Limits, MeasuredDevice
 from hwrt.hardware.mapping import Image, MappingDevice, MappingDriver
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import (
@@ -34,15 +35,17 @@ from hwrt.hardware.records import (
     Survey,
 )
 from hwrt.hardware.sharing import SharingDevice, SharingDriver
+from hwrt.hardware.worker import Worker
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
 from hwrt.values.route_record import RouteCell
-from hwrt.values.settings import Section
+from hwrt.values.settings import Names, Section
 
 __all__ = [
     "API_VERSION",
     "Allocations",
     "AsyncHardwareOperation",
+    "ChangingBackend",
     "DeviceMemory",
     "DeviceStatus",
     "Driver",
@@ -66,8 +69,10 @@ __all__ = [
     "Limits",
     "MappingDevice",
     "MappingDriver",
+    "MeasuredDevice",
     "MemoryType",
     "MemoryUsage",
+    "Names",
     "OperationHandle",
     "OperationRequirements",
     "PerformanceRequirements",
@@ -80,6 +85,7 @@ __all__ = [
     "SharingDevice",
     "SharingDriver",
     "Survey",
+    "Worker",
     "hookimpl",
     "host_cores",
     "host_memory",

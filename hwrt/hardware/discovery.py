@@ -64,6 +64,8 @@ class Discovery:
     backends: dict[str, HardwareBackend] = field(default_factory=dict)
     devices: dict[str, HardwareDevice] = field(default_factory=dict)
     failures: list[DeviceReport] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    """By backend."""
     entries: list[EntryPoint] = field(default_factory=list)
     plugins: dict[str, Plugin] = field(default_factory=dict)
     left_out: dict[EntryPoint, str] = field(default_factory=dict)
@@ -141,18 +143,7 @@ class Discovery:
         excluded: Callable[[str], str | None],
     ) -> None:
         """`excluded` gives the reason why a backend or a device is not to be touched, if there is one."""
-        options = self.validate(sections)
-
-        async def open_device(name: str, device_id: str) -> None:
-            with self._isolated(device_id, name):
-                if backend_of(device_id) != name:
-                    raise HwrtError(f"a device's id must start with '{name}:'")
-                if reason := excluded(device_id):
-                    raise DeviceUnavailableError(reason)
-                config = replace(config_for(device_id), options=options[name], kernels=self.kernels_for(name))
-                device = await self.backends[name].create_device(config)
-                await device.initialize(config)
-                self.devices[device_id] = device
+        self.options = self.validate(sections)
 
         async def open_backend(name: str) -> None:
             with self._isolated(name, name):
@@ -162,13 +153,34 @@ class Discovery:
                 if not device_ids:
                     raise DeviceUnavailableError("it found no device")
                 for device_id in device_ids:
-                    tasks.start_soon(open_device, name, device_id)
+                    tasks.start_soon(self.open_device, name, device_id, config_for, excluded)
 
         async with anyio.create_task_group() as tasks:
-            for name in options:
+            for name in self.options:
                 tasks.start_soon(open_backend, name)
         for device_id in sorted(self.devices):  # so that their order does not depend on which opened first
             self.devices[device_id] = self.devices.pop(device_id)
+
+    async def open_device(
+        self,
+        name: str,
+        device_id: str,
+        config_for: Callable[[str], HardwareConfig],
+        excluded: Callable[[str], str | None],
+    ) -> None:
+        with self._isolated(device_id, name):
+            if backend_of(device_id) != name:
+                raise HwrtError(f"a device's id must start with '{name}:'")
+            if device_id in self.devices:
+                raise HwrtError("another device has had this id")
+            if reason := excluded(device_id):
+                raise DeviceUnavailableError(reason)
+            config = replace(
+                config_for(device_id), options=self.options[name], kernels=self.kernels_for(name)
+            )
+            device = await self.backends[name].create_device(config)
+            await device.initialize(config)
+            self.devices[device_id] = device
 
     @contextmanager
     def _isolated(self, subject: str, backend: str) -> Iterator[None]:

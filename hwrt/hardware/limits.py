@@ -1,8 +1,8 @@
 """How fast a device is, and what that makes of a cost."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from hwrt.bricks.budget import Cost
 from hwrt.hardware.records import HardwareCapabilities
@@ -48,3 +48,11 @@ class Limits:
 
     def copy_us(self, size: int) -> float:
         return 1e6 * size / self.transfer
+
+
+@runtime_checkable
+class MeasuredDevice(Protocol):
+    """A device that can time itself. Another is taken at what its capabilities declare."""
+
+    async def measure(self, on_progress: Callable[[], None], again: bool = False) -> Limits:
+        """Time the device, in order with its other work. Unless `again`, an earlier result will do."""

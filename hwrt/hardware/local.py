@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
-from hwrt.hardware.limits import Limits
+from hwrt.hardware.limits import MeasuredDevice
 from hwrt.hardware.records import Launch
 from hwrt.values.dtypes import Array
 from hwrt.values.memory import DeviceMemory
@@ -17,10 +17,7 @@ The arrays must have the graph's specs. It gives `None` if the ordinary way has 
 
 
 @runtime_checkable
-class LocalDevice(Protocol):
-    async def measure(self, on_progress: Callable[[], None], again: bool = False) -> Limits:
-        """Time the device, in order with its other work. Unless `again`, an earlier result will do."""
-
+class LocalDevice(MeasuredDevice, Protocol):
     def footprint(self, spec: Spec) -> int:
         """The bytes that a tensor of `spec` takes."""
 

@@ -43,9 +43,9 @@ class HardwareCapabilities:
     """Arithmetic operations a second."""
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
-    no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run) and
-    "reference" (it runs the bricks' references). Parity reads "fuses" (it merges nodes, so a graph
-    that is cut up rounds differently)."""
+    no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run),
+    "reference" (it runs the bricks' references) and "remote" (it is across a network).
+    Parity reads "fuses" (it merges nodes, so a graph that is cut up rounds differently)."""
     exact_weights: frozenset[DType] = frozenset()
     """Formats of weights against which its products round no activation. Tolerances are then tighter."""
 

@@ -11,6 +11,7 @@ import platformdirs
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, PrivateAttr, ValidationError
 
 from hwrt.bricks.base import known_bricks
+from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.records import HardwareConfig
@@ -114,7 +115,8 @@ class Config(Section):
             (("device", "rules"), [name for rule in device.rules for name in (*rule.use, *rule.deny)]),
         ):
             for name in sorted(set(names) - known):
-                if backend_of(name) not in (each.id for each in found.failures):
+                may_join = isinstance(found.backends.get(backend_of(name)), ChangingBackend)
+                if not may_join and backend_of(name) not in (each.id for each in found.failures):
                     source, key = self.source_of(*table, name), ".".join((*table, name))
                     logger.warning(
                         "%s: %s is ignored, as %r is not here. %s", source, key, name, suggest(name, known)
@@ -157,8 +159,17 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     """Make a file's relative paths start at its folder. A source that is no folder there is a hub name."""
     if isinstance(cache_dir := table.get("cache_dir"), str):
         table["cache_dir"] = folder / os.path.expanduser(cache_dir)
+    _anchor_files(table.get("backends"), folder)
     models = table.get("models")
     for model in models.values() if isinstance(models, dict) else ():
         source = model.get("source") if isinstance(model, dict) else None
         if isinstance(source, str) and source and (source.startswith(".") or os.path.exists(folder / source)):
             model["source"] = str(folder / source)
+
+
+def _anchor_files(table: Any, folder: Path) -> None:
+    """The core does not know a backend's keys, so it goes by their names."""
+    for key, value in table.items() if isinstance(table, dict) else ():
+        if key.endswith("_file") and isinstance(value, str):
+            table[key] = str(folder / os.path.expanduser(value))
+        _anchor_files(value, folder)

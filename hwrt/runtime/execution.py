@@ -122,11 +122,14 @@ class Execution:
             else scheduler.place(survey, wish, priority, True)
         )
         self._history = history = scheduler.history_of(survey)
-        self._placed_by = session.version, history.version if history else 0
+        self._placed_by = session.version, history.version if history else 0, len(session.stations)
         run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
         self._urgency = Urgency(*self._urgency[:3], max(run_us / len(placement.devices), 1.0))
         self._booked = list(map(session.stations.__getitem__, placement.devices))
         self._is_alone = not any(station.lane.jobs for station in self._booked)
+        self._has_rivals = not self._is_alone and (
+            len(session.named(wish)) > len(self._booked) if self._is_bound else len(placement.candidates) > 1
+        )
         for station in self._booked:
             station.lane.book(priority, 1, self._urgency.expected_us)
 
@@ -172,7 +175,7 @@ class Execution:
         else:
             self._wish = wish._replace(failed=(*wish.failed, error.device_id))
         has_run = error.device_id is not None or isinstance(error, AssertionFailedError)
-        if self._is_bound or (self._claim.writes and has_run):
+        if (self._is_bound and not self._has_peer(error.device_id)) or (self._claim.writes and has_run):
             return False
         session.tensors.require_present(self._claim.uses)
         try:
@@ -182,6 +185,11 @@ class Execution:
         session.scheduler.record_failure(failed)
         logger.info("%s is tried again on %s, after: %s", self._survey.name, self.placement.device_id, error)
         return True
+
+    def _has_peer(self, failed: str | None) -> bool:
+        """Whether the names that bind the call cover another device, as a cluster's name does."""
+        peers = self._session.named(self._wish)
+        return failed is not None and any(each.id not in self._wish.failed for each in peers)
 
     async def _count(self, error: HwrtError, station: Station) -> bool:
         """Hold the error against the device if it is to blame, and tell whether another could do better."""
@@ -204,8 +212,10 @@ class Execution:
         if plan.trusted != self._session.quarantines:
             raise _OutdatedError
         has_learned = self._history is not None and self._history.version != self._placed_by[1]
-        has_choice = not (self._is_alone or self._is_bound) and len(self.placement.candidates) > 1
-        if has_learned and has_choice and self._second_thoughts < _MOST_SECOND_THOUGHTS:
+        has_joined = len(self._session.stations) != self._placed_by[2] and not self._is_alone
+        if (
+            has_joined or (has_learned and self._has_rivals)
+        ) and self._second_thoughts < _MOST_SECOND_THOUGHTS:
             self._second_thoughts += 1
             raise _OutdatedError
 

@@ -1,11 +1,14 @@
 """What the parts of one open runtime share."""
 
+import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 
 import anyio
 
+from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.discovery import DeviceReport, Discovery, backend_of
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareBackend
@@ -21,8 +24,10 @@ from hwrt.scheduling.scheduler import Scheduler
 from hwrt.stations.calibration import Calibration
 from hwrt.stations.station import Station
 from hwrt.telemetry.recorder import Reading, Recorder
-from hwrt.values.errors import RuntimeStateError
+from hwrt.values.errors import RuntimeStateError, describe
 from hwrt.values.settings import SettingError
+
+logger = logging.getLogger("hwrt")
 
 FORKED = (
     "this runtime was opened before the process forked, and its threads did not come along. "
@@ -86,6 +91,9 @@ class Session:
         self.scheduler.check_preferences()
         if self.telemetry.is_wanted:
             await self.host.call(self.telemetry.open)
+        for name, backend in self._changing_backends().items():
+            if name in discovery.options and not config.exclusion(name):
+                self.spawn(partial(self._welcome, name, backend))
 
     def require_usable(self) -> None:
         if os.getpid() != self.pid:
@@ -100,13 +108,14 @@ class Session:
         rows = [DeviceReport(id, backend_of(id), reason is None, reason) for id, reason in absences.items()]
         return rows + sorted(self.discovery.failures, key=lambda report: report.id)
 
+    def named(self, wish: Wish) -> list[Station]:
+        """The devices that the call names, or else the config, and that are online."""
+        names = set(wish.devices or self.config.device.prefer)
+        return [each for id, each in self.stations.items() if each.is_online and names & {id, backend_of(id)}]
+
     def contenders(self, wish: Wish) -> list[Station]:
         """The devices that a call is likely to run on."""
-        names = set(wish.devices or self.config.device.prefer)
-        named = [
-            each for id, each in self.stations.items() if each.is_online and names & {id, backend_of(id)}
-        ]
-        return named or list(self.stations.values())
+        return self.named(wish) or list(self.stations.values())
 
     def note_change(self) -> None:
         self.version += 1
@@ -157,6 +166,7 @@ class Session:
                         await Worker.once("telemetry", self.telemetry.close)
                 for station in self.stations.values():
                     await station.close()
+                await self._close_backends()
                 with anyio.move_on_after(_HOST_GRACE_S):  # A download is not worth waiting for.
                     await self.host.join()
                     await self.guests.join()
@@ -166,6 +176,30 @@ class Session:
         self.loop.spawn(wind_down)
         with anyio.CancelScope(shield=True):
             await closed.wait()
+
+    def _changing_backends(self) -> dict[str, ChangingBackend]:
+        backends = self.discovery.backends.items()
+        return {name: backend for name, backend in backends if isinstance(backend, ChangingBackend)}
+
+    async def _welcome(self, name: str, backend: ChangingBackend) -> None:
+        config, discovery = self.config, self.discovery
+        while True:
+            id = await backend.wait_for_device()
+            await discovery.open_device(name, id, config.for_device, config.exclusion)
+            if id in discovery.devices and id not in self.stations:
+                self.stations[id] = Station(discovery.devices[id], config.health, self)
+                discovery.failures[:] = [row for row in discovery.failures if row.id != name]  # It had none.
+                self.calibration.expect(self.stations[id])
+                self.note_change()
+                logger.info("%s has joined", id)
+
+    async def _close_backends(self) -> None:
+        for name, backend in self._changing_backends().items():
+            try:
+                with anyio.fail_after(self.config.plugins.timeout):
+                    await backend.close()
+            except Exception as error:
+                logger.warning("%s did not close cleanly: %s", name, describe(error))
 
     def _calibrate(self, backend_versions: dict[str, str]) -> None:
         config = self.config

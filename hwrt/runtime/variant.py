@@ -98,7 +98,9 @@ class Variant:
             self._abilities.keep(ability, await self._session.host.call(partial(self._ask, inputs)))
         work = partial(self._survey, inputs, *self._abilities[ability])
         is_quick = len(self._kinds.counts) <= _FEW_KINDS
-        return self._surveys.keep(key, work() if is_quick else await self._session.host.call(work))
+        survey = self._surveys.keep(key, work() if is_quick else await self._session.host.call(work))
+        has_joined = len(survey.refusals) < len(self._session.stations)
+        return await self.survey(inputs) if has_joined else survey
 
     def survey_now(self, inputs: Inputs) -> Survey:
         key, ability = self._key(inputs), self._ability_key(inputs)
@@ -142,7 +144,7 @@ class Variant:
 
     def _ask(self, inputs: Inputs) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
         """For each device the nodes that it can neither run nor expand, and a cut that may beat them all."""
-        stations, nodes = self._session.stations, self.graph.nodes
+        stations, nodes = dict(self._session.stations), self.graph.nodes  # A device may join meanwhile.
         holders = {v: v.constant.device_id for v in self.graph.written if isinstance(v.constant, Tensor)}
         homes = zip(self.written_inputs, self.homes(inputs), strict=True)
         holders |= {self.graph.inputs[at]: home for at, home in homes if home}
@@ -161,7 +163,7 @@ class Variant:
     def _survey(
         self, inputs: Inputs, refusals: Mapping[str, tuple[str, ...]], joint: dict[str, Forecast]
     ) -> Survey:
-        kinds, stations = self._kinds, self._session.stations
+        kinds, stations = self._kinds, {id: self._session.stations[id] for id in refusals}
         for node in kinds.examples:
             _require_rows_enough(node, inputs.rows)
         loads = {

@@ -97,6 +97,13 @@ class _Search:
         return used | {value: id for node, id in steps for value in node.written} | self.holders
 
     def fitting_path(self, homes: Mapping[Value, str], favour_first: bool) -> list[int]:
+        """Devices that are alike would each try for the same first nodes, so then they are filled in turn."""
+        try:
+            return self._fit(homes, favour_first, in_turn=False)
+        except OutOfMemoryError:
+            return self._fit(homes, favour_first, in_turn=True)
+
+    def _fit(self, homes: Mapping[Value, str], favour_first: bool, in_turn: bool) -> list[int]:
         costs = [
             [
                 run_us + self._moving_us(node, share, homes)
@@ -123,6 +130,8 @@ class _Search:
                     for v in n.inputs
                 },
             )
+            for position in (n for n in range(first) if in_turn and path[n] == at):
+                costs[position] = [cost if on == at else math.inf for on, cost in enumerate(costs[position])]
             for position, node in enumerate(self.graph.nodes[first:], first):
                 if position == first or any(self._lacks(share, v) and v not in taken for v in node.inputs):
                     costs[position][at] = math.inf

@@ -93,11 +93,15 @@ def is_stale(learned: Learned) -> bool:
 
 
 def _first_guess(runners: Sequence[Runner], work: Survey, situation: Situation) -> Outcome:
-    """Where the data is, then what the brick prefers, then the fastest. A queue may outweigh them all."""
+    """Where the data is, then what the brick prefers, then the fastest. A queue may outweigh them all.
+
+    No liking knows what a network costs, so a remote device wins by its data or its times alone.
+    """
     traits = liked_by(work.bricks[0]) if work.is_one_brick else ()
 
     def merits(each: Runner) -> tuple[int, int, tuple[bool, ...]]:
-        liking = next((at for at, trait in enumerate(traits) if trait.is_of(each.device)), len(traits))
+        liked = (at for at, trait in enumerate(traits) if trait.is_of(each.device))
+        liking = len(traits) if each.device.is_remote else next(liked, len(traits))
         return work.resident_bytes.get(each.id, 0), -liking, each.device.speed
 
     first, *others = sorted(runners, key=merits, reverse=True)
@@ -107,7 +111,9 @@ def _first_guess(runners: Sequence[Runner], work: Survey, situation: Situation) 
         equals = [
             each
             for each in others
-            if merits(each)[:2] == merits(first)[:2] and each.device.limits.source != "nominal"
+            if merits(each)[0] == merits(first)[0]
+            and (each.device.is_remote or merits(each)[1] == merits(first)[1])
+            and each.device.limits.source != "nominal"
         ]
         quickest = min(equals, key=lambda each: each.finish_us, default=None)
         margin = 1 if quickest and merits(quickest) == merits(first) else _CLEARLY

@@ -29,10 +29,14 @@ class Candidate(NamedTuple):
         return name in (self.id, backend_of(self.id))
 
     @property
-    def speed(self) -> tuple[bool, bool, bool]:
-        """A rank by declared traits: a GPU, then compiled programs, then vector units."""
-        features = self.capabilities.features
-        return self.hardware_type == HardwareType.GPU, "compiled" in features, "vector" in features
+    def is_remote(self) -> bool:
+        return "remote" in self.capabilities.features
+
+    @property
+    def speed(self) -> tuple[bool, ...]:
+        """A rank by declared traits: on this machine, then a GPU, compiled programs, and vector units."""
+        features, is_gpu = self.capabilities.features, self.hardware_type == HardwareType.GPU
+        return not self.is_remote, is_gpu, "compiled" in features, "vector" in features
 
 
 @dataclass(frozen=True)

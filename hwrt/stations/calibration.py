@@ -12,7 +12,7 @@ import anyio
 import numpy as np
 
 from hwrt.hardware.host import host_cores, processor_name
-from hwrt.hardware.limits import Limits
+from hwrt.hardware.limits import Limits, MeasuredDevice
 from hwrt.hardware.worker import Worker
 from hwrt.scheduling.history import History
 from hwrt.scheduling.settings import SchedulerSettings
@@ -47,14 +47,21 @@ class Calibration:
         self._cache_dir, self._host, self._owner = cache_dir, host, owner
         self._store: Store | None = None
         self._is_recalled = not settings.persist
-        self._unmeasured = {id for id, station in stations.items() if station.local and settings.measure}
+        self._unmeasured: set[str] = set()
         self._unsaved: dict[str, Limits] = {}
         self._round: anyio.Event | None = None
         self._saved_at = owner.loop.now()
+        for station in stations.values():
+            self.expect(station)
 
     @property
     def is_complete(self) -> bool:
         return self._is_recalled and not self._unmeasured and self._round is None
+
+    def expect(self, station: Station) -> None:
+        """Measure a device before its first run. The figures of one that joined late are not stored."""
+        if self._settings.measure and isinstance(station.device, MeasuredDevice):
+            self._unmeasured.add(station.id)
 
     async def prepare(self, stations: Iterable[Station]) -> None:
         """Measure those that lack limits. One that is busy would measure wrongly, and is left for later."""
@@ -71,17 +78,19 @@ class Calibration:
 
     async def measure(self, station: Station, again: bool = False) -> None:
         self._unmeasured.discard(station.id)
-        if station.local is None:
+        if not isinstance(station.device, MeasuredDevice):
             return
         try:
             watchdog = station.watchdog
-            limits = await watchdog.wait_for(station.local.measure(watchdog.note_progress, again))
+            limits = await watchdog.wait_for(station.device.measure(watchdog.note_progress, again))
         except HwrtError as error:
             logger.info("%s cannot be measured: %s", station.id, error)
             if isinstance(error, DeviceLostError):
                 station.note_failure(error)
             return
-        station.limits = self._unsaved[station.id] = limits
+        station.limits = limits
+        if station.id in self._versions:
+            self._unsaved[station.id] = limits
         self._owner.note_change()
 
     def save_now_and_then(self, now: float) -> None:
@@ -123,8 +132,8 @@ class Calibration:
 
         machine = VERSION, np.__version__, platform.python_version(), processor_name(), host_cores()
         fingerprints = {}
-        for id, station in self._stations.items():
-            has = station.device.capabilities
+        for id in self._versions:
+            has = self._stations[id].device.capabilities
             traits = asdict(has) | {"dtypes": sorted(map(str, has.dtypes)), "features": sorted(has.features)}
             del traits["exact_weights"]
             text = repr((machine, self._versions[id], traits))

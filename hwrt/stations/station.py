@@ -148,7 +148,9 @@ class Station:
         return count >= 2 * self._settings.failures and self._owner.loop.now() < last + _SHUN_S
 
     def footprint(self, spec: Spec) -> int:
-        return self.local.footprint(spec) if self.local else spec.nbytes
+        if self.local:
+            return self.local.footprint(spec)
+        return Spec(spec.shape).nbytes if self.widens and spec.dtype.is_float else spec.nbytes
 
     def supports(self, node: Node) -> str | None:
         if self.quarantined and (found := self.quarantined.get(kernel_of(node))):

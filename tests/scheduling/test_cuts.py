@@ -1,5 +1,7 @@
 """Graphs and models that span devices."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,17 @@ def test_the_cut_falls_where_the_least_crosses():
         return Cube()(bricks.Sum(axis=0)(bricks.Relu()(x @ x)))
 
     assert segments(function, Spec((2048, 2048))) == [("gpu", ["MatMul", "Relu", "Sum"]), ("cpu", ["Cube"])]
+
+
+@pytest.mark.parametrize("count", [2, 3, 6])
+def test_devices_that_are_alike_are_filled_in_turn(count):
+    weights = [Spec((256, 256)) for _ in range(6)]
+    graph = trace(lambda x: functools.reduce(bricks.MatMul(), weights, x), [Spec((1, 256))]).graph
+    room = 6 // count * weights[0].nbytes + 10_000
+    shares = [CPU._replace(id=str(n), free=room) for n in range(count)]
+    assert [id for id, _ in cut(graph, shares, {}).placed] == [str(n * count // 6) for n in range(6)]
+    with pytest.raises(hwrt.OutOfMemoryError):
+        cut(graph, [*shares[1:], CPU._replace(free=10_000)], {})
 
 
 @pytest.mark.parametrize("mode", ["adaptive", "fixed"])

@@ -3,12 +3,19 @@
 import gc
 import inspect
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import anyio
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
+_INSTALLED = entry_points(group="hwrt").names
+
+
+def without(*plugins):
+    """A value for `plugins.disable`. It has `opencl` too, which is slow to start and would get trials."""
+    return ",".join([*plugins, *{"opencl"} & _INSTALLED])
 
 
 def noise(*shape, seed=0):

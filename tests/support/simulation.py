@@ -10,6 +10,7 @@ import trio.testing
 
 import hwrt
 from hwrt import hardware
+from support import without
 from support.backends import RemoteBackend, RemoteDevice
 
 
@@ -72,12 +73,12 @@ async def _call_here(function):
 
 
 @contextlib.asynccontextmanager
-async def simulated(*devices, **settings):
+async def simulated(*devices, backends=(), **settings):
     """A runtime with these devices alone. While it is open, the clock jumps over all waiting."""
     settings["checks"] = {"assertions": "off", "shadow_rate": 0} | settings.get("checks", {})
-    config = hwrt.Config(plugins={"disable": ["cpu", "cuda", "minimal", "simd"]}, **settings)
+    config = hwrt.Config(plugins={"disable": without("cpu", "cuda", "minimal", "simd")}, **settings)
     clock = trio.lowlevel.current_clock()
-    async with hwrt.Runtime(config, backends=list(map(SimulatedBackend, devices))) as rt:
+    async with hwrt.Runtime(config, backends=[*map(SimulatedBackend, devices), *backends]) as rt:
         rt._session.host.call = _call_here  # The clock would jump while a thread works.
         clock.autojump_threshold = 0
         try:
