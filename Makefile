@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
-FORMATTED := $(NATIVE) $(wildcard backends/hwrt_cuda/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h)
+FORMATTED := $(NATIVE) $(wildcard backends/hwrt_cuda/kernels/* plugins/*/*/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h)
 OFFLINE_INSTALL := $(PYTHON) -m pip install --quiet --no-index --no-deps --target build/site
 REPORT ?= build/gpu-report.md
 GPU_PYTHON ?= 3.12
@@ -38,6 +38,8 @@ format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)
 
+# An OpenCL driver would count in the figures for memory and start-up.
+bench: export HWRT_PLUGINS__DISABLE := opencl
 bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/serving.py
@@ -49,6 +51,7 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/brick_families.py
 	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/routes.py
 
 # With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
@@ -89,7 +92,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(wildcard plugins/*/pyproject.toml) | $(BIN)/python
-	$(INSTALL) --editable '.[all,dev]' --editable plugins/hwrt-minimal
+	$(INSTALL) --editable '.[all,dev]' $(addprefix --editable ,$(wildcard plugins/hwrt-*))
 	@$(BIN)/python -m compileall -q hwrt backends
 	@touch $@ .venv/product
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hwrt
-from support import stand_in, write_plugin
+from support import stand_in, without, write_plugin
 
 settings.register_profile(
     "seeded",
@@ -52,8 +52,8 @@ def _no_settings_from_the_shell(request, monkeypatch):
     monkeypatch.setenv("HWRT_SCHEDULER__MEASURE", "false")
     monkeypatch.setenv("HWRT_PACKED_CACHE_SIZE", "0")
     # A GPU would win every automatic placement, so only the tests that are about it get one.
-    if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda")
+    wants_gpu = request.node.get_closest_marker("cuda")
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", without() if wants_gpu else without("cuda"))
 
 
 @pytest.fixture
@@ -74,3 +74,14 @@ def install_plugin(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def opencl(monkeypatch):
+    from hwrt_opencl.driver import OpenClOptions, find_devices
+
+    try:
+        find_devices(OpenClOptions())
+    except hwrt.DeviceUnavailableError as error:
+        pytest.skip(f"needs an OpenCL driver, such as Debian's pocl-opencl-icd: {error}")
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda")

@@ -6,6 +6,7 @@ from anyio.from_thread import start_blocking_portal
 
 import hwrt
 from hwrt_cpu import isa, library
+from support import without
 
 PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
 """The vector paths that this processor has."""
@@ -41,7 +42,7 @@ def opened(device, **options):
     runtime = hwrt.Runtime(
         hwrt.Config(
             backends={"cpu": options},
-            plugins={"disable": "cuda"},
+            plugins={"disable": without("cuda")},
             scheduler={"persist": False, "measure": False},
         )
     )

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hwrt.cli.output import inert
-from support import oracle
+from support import oracle, without
 from support.checkpoints import write_checkpoint
 
 
@@ -16,7 +16,7 @@ def as_json(outcome):
 
 
 def test_devices_lists_what_works_and_why_the_rest_does_not(hwrt, tmp_path, monkeypatch):
-    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "minimal,cuda")
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", without("minimal", "cuda"))
     (tmp_path / "a.toml").write_text("[device]\nprefer = 'minimal'\nrequired = true")
     rows = {
         row["id"]: (row["backend"], row["available"], row["reason"])
@@ -114,7 +114,7 @@ def test_with_no_home_and_nowhere_to_write_a_model_runs_with_one_warning(tmp_pat
     variables = {
         "XDG_CACHE_HOME": str(tmp_path / "file/cache"),
         "HWRT_OFFLINE": "1",
-        "HWRT_PLUGINS__DISABLE": "cuda",
+        "HWRT_PLUGINS__DISABLE": without("cuda"),
     }
     command = [
         sys.executable,

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import hwrt
+from support import without
 
 WORKER = """
 import json, sys, hwrt
@@ -112,7 +113,11 @@ def test_a_prepared_image_starts_read_only_and_offline_with_no_home(folder, cach
         path.chmod(0o555)
 
     def serve(**settings):
-        environment = {"HWRT_CACHE_DIR": str(image), "HWRT_OFFLINE": "true", "HWRT_PLUGINS__DISABLE": "cuda"}
+        environment = {
+            "HWRT_CACHE_DIR": str(image),
+            "HWRT_OFFLINE": "true",
+            "HWRT_PLUGINS__DISABLE": without("cuda"),
+        }
         outcome = outcome_of(start("someone/tiny", env=environment | settings, preexec_fn=obey_permissions))
         assert outcome["tokens"] == answer
         assert sorted([image, *image.rglob("*")]) == sorted(paths)

@@ -6,7 +6,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from support import ROOT, noise
+from support import ROOT, noise, without
 from support.backends import RemoteBackend
 
 PREAMBLE = """
@@ -76,7 +76,8 @@ async def test_an_entry_point_is_all_that_a_backend_needs(install):
 async def test_a_broken_plugin_is_listed_with_its_cause_and_harms_no_other(install, code, cause):
     install(code)
     async with hwrt.Runtime(hwrt.Config(plugins={"timeout": 1 if "wait" in code else 60})) as rt:
-        [broken] = [report for report in rt.inventory() if not report.available and report.id != "cuda"]
+        absent = ("cuda", "dask", "opencl")
+        [broken] = [report for report in rt.inventory() if not report.available and report.id not in absent]
         assert broken.backend == "extra"
         assert cause in broken.reason
         assert (await rt.run(bricks.Silu(), noise(3))).device_id == "cpu:0"
@@ -113,7 +114,7 @@ async def test_a_dropped_plugin_is_logged_once(install, caplog):
 
 async def test_a_disabled_plugin_is_never_imported(install):
     install("")
-    async with hwrt.Runtime(hwrt.Config(plugins={"disable": ["extra", "cuda"]})) as rt:
+    async with hwrt.Runtime(hwrt.Config(plugins={"disable": without("extra", "cuda")})) as rt:
         assert hwrt.DeviceReport("extra", "extra", False, "disabled by config") in rt.inventory()
     assert "extra_plugin" not in sys.modules
 

@@ -10,7 +10,7 @@ from hwrt import bricks
 from hwrt.observe import Profile
 from hwrt.testing import Target
 from hwrt.testing.verifying import verify
-from support import eventually, noise, stand_in, used
+from support import eventually, noise, stand_in, used, without
 from support.backends import RemoteBackend, half_backend
 from support.bricks import Cube, Increment
 from support.checkpoints import IDS, KINDS, write_checkpoint
@@ -145,7 +145,7 @@ async def test_a_model_with_its_norms_replaced_gives_the_same_answer_and_routes_
         return logprobs, routes.last.counts
 
     spliced = await observe(rt)
-    async with hwrt.Runtime(hwrt.Config(plugins={"disable": ["cuda", "kernels"]})) as other:
+    async with hwrt.Runtime(hwrt.Config(plugins={"disable": without("cuda", "kernels")})) as other:
         plain = await observe(other)
     np.testing.assert_allclose(spliced[0], plain[0], atol=1e-4)
     np.testing.assert_array_equal(spliced[1], plain[1])

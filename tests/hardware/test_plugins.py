@@ -8,7 +8,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from support import files_in, noise
+from support import files_in, noise, without
 from support.checkpoints import IDS, write_checkpoint
 
 EXTRAS = files_in("docs/plugins.md")["hwrt_extras.py"]
@@ -67,7 +67,7 @@ async def test_the_table_of_a_plugin_that_is_not_here_costs_a_warning(install, c
 
 async def test_nothing_imports_a_disabled_plugin(install_plugin, tmp_path, monkeypatch):
     install_plugin("Extras", "hwrt_extras", EXTRAS)
-    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda,EXTRAS")
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", without("cuda", "EXTRAS"))
     async with hwrt.Runtime(hwrt.Config(plugins={"extras": {"least_size": 2}})) as rt:
         with pytest.raises(hwrt.ModelError, match="implements only"):
             await hwrt.llm.load(rt, write_checkpoint(tmp_path / "tiny", **CAPPED))

@@ -11,6 +11,7 @@ import pytest
 
 from support import ROOT, oracle, stand_in
 from support.checkpoints import write_checkpoint
+from support.clusters import local_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +69,19 @@ def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environme
     report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--json"))
     assert {each["brick"] for each in report["results"] if each["passed"]} >= {"Add", "Multiply"}
     assert report["failed"] == 0 < sum(each["outcome"] == "passed" for each in report["checks"])
+
+
+@pytest.mark.usefixtures("opencl")
+def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment):
+    environment.run("pip", "install", ROOT, ROOT / "plugins/hwrt-opencl", ROOT / "plugins/hwrt-dask")
+    assert "backends.dask.address" in environment.devices()["dask"]
+    with local_cluster(workers=1) as cluster:
+        address = {"HWRT_BACKENDS__DASK__ADDRESS": cluster.scheduler_address}
+        assert environment.devices(**address).items() >= {"dask": None, "opencl": None}.items()
+        for device in ("opencl", "dask"):
+            some = ("--check=handles", "--brick=Add", "--brick=Linear", "--cases=4")
+            report = environment.run("hwrt", "verify", f"--device={device}", *some, "--json", **address)
+            assert json.loads(report)["failed"] == 0 < json.loads(report)["passed"]
 
 
 def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):

@@ -15,13 +15,14 @@ import openai
 import uvicorn
 
 import hwrt
+from support import without
 
 KEY = "a-key-for-tests"
 ENVIRONMENT = {
     "HWRT_SCHEDULER__PERSIST": "false",
     "HWRT_SCHEDULER__MEASURE": "false",
     "HWRT_PACKED_CACHE_SIZE": "0",
-    "HWRT_PLUGINS__DISABLE": "cuda",
+    "HWRT_PLUGINS__DISABLE": without("cuda"),
     "HWRT_BACKENDS__CPU__THREADS": "1",
     "HWRT_SERVE__API_KEY": KEY,
 }

@@ -1,0 +1,94 @@
+#!/usr/bin/env python3
+"""What a remote call and a remote MB cost, and from which size of work a cluster pays.
+
+It measures the cluster that the config names. With none, it starts two workers on loopback, and exits with
+status 1 if a call costs more there than one of Dask's own tasks, or a MB more than in Dask's own transfers.
+"""
+
+import asyncio
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from distributed import Client, LocalCluster
+
+import hwrt
+from hwrt import bricks
+
+MB, ROUNDS = 1_000_000, 25
+MOVED_MB = 8
+SIDES = (128, 256, 512, 1024)
+
+
+async def medians(rounds: int, *sides: Callable[[], Awaitable[Any]]) -> list[float]:
+    """Microseconds. The sides take turns, after a round that is not counted."""
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(1 + rounds):
+        for side, record in zip(sides, times, strict=True):
+            start = time.perf_counter()
+            await side()
+            record.append(1e6 * (time.perf_counter() - start))
+    return [statistics.median(record[1:]) for record in times]
+
+
+async def measure(rt: hwrt.Runtime, peer: Client | None) -> bool:
+    far, few, many = rt.device("dask").device_id, np.ones(100, np.float32), np.ones(MOVED_MB * MB, np.uint8)
+    tensor = await rt.put(many, device=far)
+    print(f"{far} is {rt.device(far).capabilities.name}")
+
+    async def there_and_back() -> None:
+        await rt.write(tensor, many)
+        await rt.get(tensor)
+
+    calls: list[Any] = [partial(rt.run, bricks.Relu(), few, device=far)]
+    moves: list[Any] = [there_and_back]
+    if peer is not None:
+
+        async def scatter_and_gather() -> None:
+            await peer.gather(await peer.scatter(many, direct=True, hash=False), direct=True)
+
+        calls.append(lambda: peer.gather(peer.submit(np.maximum, few, 0, pure=False)))
+        moves.append(scatter_and_gather)
+    call_us = await medians(4 * ROUNDS, *calls)
+    mb_us = [(us - 2 * call_us[0]) / (2 * MOVED_MB) for us in await medians(ROUNDS, *moves)]
+    for what, (ours, *theirs) in (("a remote call", call_us), ("a remote MB, one way", mb_us)):
+        beside = [f"; Dask's own {us:,.0f} µs, ratio {ours / us:.2f} (limit 1)" for us in theirs]
+        print(f"{what}: {ours:,.0f} µs", *beside, sep="")
+    limits = await rt.limits(far, again=True)
+    print(f"the scheduler counts {limits.hop_us:,.0f} µs a call and {limits.copy_us(MB):,.0f} µs a MB")
+
+    print("side  run, µs  network, µs  share of the call")
+    for side in SIDES:
+        x = np.ones((side, side), np.float32)
+        program = await rt.capture(partial(lambda w, x: x @ w, await rt.put(x, device=far)), x, device=far)
+        results = [await rt.run(program, x) for _ in range(1 + ROUNDS // 2)][1:]
+        run_us, rest_us = (
+            statistics.median(each) for each in zip(*((r.run_us, r.queued_us) for r in results), strict=True)
+        )
+        print(f"{side:4}  {run_us:7,.0f}  {rest_us:11,.0f}  {rest_us / (run_us + rest_us):17.0%}")
+    return call_us[0] == min(call_us) and mb_us[0] == min(mb_us)
+
+
+async def main() -> bool:
+    async with contextlib.AsyncExitStack() as stack:
+        peer, section = None, {}
+        if not hwrt.Config.load().backends.get("dask", {}).get("address"):
+            loopback = dict.fromkeys(("dashboard_address", "worker_dashboard_address"), "127.0.0.1:0")
+            cluster = await stack.enter_async_context(
+                LocalCluster(
+                    n_workers=2, threads_per_worker=1, host="127.0.0.1", asynchronous=True, **loopback
+                )
+            )
+            peer = await stack.enter_async_context(Client(cluster, asynchronous=True))
+            section = {"address": cluster.scheduler_address, "devices": ["cpu"]}
+        config = hwrt.Config.load(backends={"dask": section}, checks={"assertions": "off", "shadow_rate": 0})
+        return await measure(await stack.enter_async_context(hwrt.Runtime(config)), peer)
+
+
+if __name__ == "__main__":
+    sys.exit(not asyncio.run(main()))

@@ -1,0 +1,76 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import hwrt
+from hwrt_dask.options import DaskOptions
+from support.clusters import LOOPBACK
+
+WATCHED = """
+import json, sys, anyio, hwrt
+
+contacts, kinds = [], ("socket.connect", "socket.get")
+sys.addaudithook(lambda event, args: event.startswith(kinds) and contacts.append(event))
+
+async def main():
+    async with hwrt.Runtime() as rt:
+        await rt.run(hwrt.bricks.Relu(), [1.0])
+        return {row.id: row.reason for row in rt.inventory()}["dask"]
+
+print(json.dumps([anyio.run(main), contacts, "distributed" in sys.modules]))
+"""
+
+
+@pytest.fixture
+def deaf_address():
+    """A port of our own that takes no connection."""
+    with socket.socket() as held:
+        held.bind((LOOPBACK, 0))
+        yield f"tcp://{LOOPBACK}:{held.getsockname()[1]}"
+
+
+def test_without_an_address_nothing_is_contacted_even_if_dask_has_one(monkeypatch, deaf_address):
+    monkeypatch.setenv("DASK_SCHEDULER_ADDRESS", deaf_address)
+    reason, contacts, imported = json.loads(subprocess.check_output([sys.executable, "-c", WATCHED]))
+    assert "backends.dask.address" in reason
+    assert (contacts, imported) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("section", "complaint"),
+    [
+        ({"address": LOOPBACK}, "tcp://HOST:PORT"),
+        ({"address": f"http://{LOOPBACK}:1"}, "tcp://HOST:PORT"),
+        ({"address": f"{LOOPBACK}:port"}, "backends.dask.address"),
+        ({"address": f"tls://{LOOPBACK}:1"}, "needs tls.ca_file"),
+        (
+            {"address": f"{LOOPBACK}:1", "tls": {"ca_file": __file__, "cert_file": __file__}},
+            "would not use it",
+        ),
+        ({"tls": {"ca_file": "absent.pem", "cert_file": __file__}}, "backends.dask.tls.ca_file"),
+        ({"adress": ""}, "nearest is 'address'"),
+    ],
+)
+async def test_a_bad_section_is_refused(section, complaint):
+    with pytest.raises(hwrt.ConfigError, match=complaint):
+        async with hwrt.Runtime(hwrt.Config(backends={"dask": section})):
+            pass
+
+
+def test_certificates_are_found_beside_the_config_file(tmp_path):
+    text = "[backends.dask.tls]\nca_file = 'hwrt.toml'\ncert_file = './hwrt.toml'"
+    (tmp_path / "hwrt.toml").write_text(text)
+    tls = DaskOptions.parse(hwrt.Config.load(tmp_path / "hwrt.toml").backends["dask"]).tls
+    assert tls.ca_file == tls.cert_file == tmp_path / "hwrt.toml"
+
+
+@pytest.mark.slow
+async def test_a_cluster_that_is_not_there_is_left_out_with_the_reason(deaf_address):
+    config = hwrt.Config(backends={"dask": {"address": deaf_address, "connect_timeout": 0.2}})
+    async with hwrt.Runtime(config) as rt:
+        assert (await rt.run(hwrt.bricks.Relu(), [1.0])).output == [1]
+        with pytest.raises(hwrt.DeviceUnavailableError, match=f"{deaf_address} cannot be reached"):
+            await rt.run(hwrt.bricks.Relu(), [1.0], device="dask")
