@@ -46,13 +46,13 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/concurrency.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/gguf_accuracy.py
-	$(BIN)/python benchmarks/gguf_start.py
 	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/brick_families.py
 	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/dispatch.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/routes.py
+	$(BIN)/python benchmarks/gguf_start.py
 
 # With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
 ifeq ($(wildcard .wheels/*.whl),)
