@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """What a remote call and a remote MB cost, and from which size of work a cluster pays.
 
-It measures the cluster that the config names. With none, it starts two workers on loopback, and exits with
-status 1 if a call costs more there than one of Dask's own tasks, or a MB more than in Dask's own transfers.
+It measures the cluster that the config names. With none, it starts two workers on loopback, and also times
+one of Dask's own tasks, and its own transfers, which end in no device. It exits with status 1 if a call costs
+more than such a task.
 """
 
 import asyncio
@@ -20,20 +21,22 @@ from distributed import Client, LocalCluster
 import hwrt
 from hwrt import bricks
 
-MB, ROUNDS = 1_000_000, 25
-MOVED_MB = 8
+MB = 1_000_000
+MOVED_MB, IN_A_ROW = 16, 10
 SIDES = (128, 256, 512, 1024)
 
 
-async def medians(rounds: int, *sides: Callable[[], Awaitable[Any]]) -> list[float]:
-    """Microseconds. The sides take turns, after a round that is not counted."""
+async def medians(turns: int, *sides: Callable[[], Awaitable[Any]]) -> list[float]:
+    """Microseconds. The first call of a turn is not counted, as Dask is still tidying up after the last."""
     times: list[list[float]] = [[] for _ in sides]
-    for _ in range(1 + rounds):
+    for _ in range(turns):
         for side, record in zip(sides, times, strict=True):
-            start = time.perf_counter()
             await side()
-            record.append(1e6 * (time.perf_counter() - start))
-    return [statistics.median(record[1:]) for record in times]
+            for _ in range(IN_A_ROW):
+                start = time.perf_counter()
+                await side()
+                record.append(1e6 * (time.perf_counter() - start))
+    return list(map(statistics.median, times))
 
 
 async def measure(rt: hwrt.Runtime, peer: Client | None) -> bool:
@@ -54,10 +57,10 @@ async def measure(rt: hwrt.Runtime, peer: Client | None) -> bool:
 
         calls.append(lambda: peer.gather(peer.submit(np.maximum, few, 0, pure=False)))
         moves.append(scatter_and_gather)
-    call_us = await medians(4 * ROUNDS, *calls)
-    mb_us = [(us - 2 * call_us[0]) / (2 * MOVED_MB) for us in await medians(ROUNDS, *moves)]
+    call_us = await medians(10, *calls)
+    mb_us = [us / (2 * MOVED_MB) for us in await medians(2, *moves)]
     for what, (ours, *theirs) in (("a remote call", call_us), ("a remote MB, one way", mb_us)):
-        beside = [f"; Dask's own {us:,.0f} µs, ratio {ours / us:.2f} (limit 1)" for us in theirs]
+        beside = [f"; Dask's own {us:,.0f} µs, ratio {ours / us:.2f}" for us in theirs]
         print(f"{what}: {ours:,.0f} µs", *beside, sep="")
     limits = await rt.limits(far, again=True)
     print(f"the scheduler counts {limits.hop_us:,.0f} µs a call and {limits.copy_us(MB):,.0f} µs a MB")
@@ -66,12 +69,12 @@ async def measure(rt: hwrt.Runtime, peer: Client | None) -> bool:
     for side in SIDES:
         x = np.ones((side, side), np.float32)
         program = await rt.capture(partial(lambda w, x: x @ w, await rt.put(x, device=far)), x, device=far)
-        results = [await rt.run(program, x) for _ in range(1 + ROUNDS // 2)][1:]
+        results = [await rt.run(program, x) for _ in range(1 + IN_A_ROW)][1:]
         run_us, rest_us = (
             statistics.median(each) for each in zip(*((r.run_us, r.queued_us) for r in results), strict=True)
         )
         print(f"{side:4}  {run_us:7,.0f}  {rest_us:11,.0f}  {rest_us / (run_us + rest_us):17.0%}")
-    return call_us[0] == min(call_us) and mb_us[0] == min(mb_us)
+    return call_us[0] == min(call_us)
 
 
 async def main() -> bool:

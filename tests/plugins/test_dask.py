@@ -1,3 +1,6 @@
+import json
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -7,7 +10,6 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt.testing import DeviceConformance, Target
 from support import eventually, noise, oracle
 from support.bricks import Cube, Gate
 from support.clusters import LOOPBACK, config_for
@@ -52,10 +54,17 @@ def test_the_test_cluster_listens_on_loopback_only(cluster):
 
 
 @pytest.mark.slow
-class TestOnWorkers(DeviceConformance):
-    @pytest.fixture
-    def hwrt_target(self, cluster):
-        return Target("dask:0", config_for(cluster, ["cpu"]), cases=4)
+def test_it_passes_the_conformance_kit(cluster, monkeypatch):
+    """By the command, whose checks of kernels share one runtime."""
+    section = config_for(cluster, "cpu").backends["dask"]
+    for key, value in section.items():
+        monkeypatch.setenv(f"HWRT_BACKENDS__DASK__{key.upper()}", str(value))
+    monkeypatch.setenv("HWRT_PLUGINS__TIMEOUT", "120")
+    command = [sys.executable, "-m", "hwrt", "verify", "--device=dask:0", "--cases=4", "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    assert [each for each in report["checks"] if each["outcome"] == "failed"] == []
+    assert [each for each in report["results"] if each["failures"] or not each["passed"]] == []
+    assert report["passed"] > 300
 
 
 @pytest.mark.slow
