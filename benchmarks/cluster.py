@@ -2,8 +2,8 @@
 """What a remote call and a remote MB cost, and from which size of work a cluster pays.
 
 It measures the cluster that the config names. With none, it starts two workers on loopback, and also times
-one of Dask's own tasks, and its own transfers, which end in no device. It exits with status 1 if a call costs
-more than such a task.
+one of Dask's own tasks, and its own transfers, which end in no device, and a model that is split over the
+two. It then exits with status 1 if a call costs more than such a task, or the split changes the answer.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from hwrt import bricks
 
 MB = 1_000_000
 MOVED_MB, IN_A_ROW = 16, 10
+MODEL, TOKENS, ROOM = "HuggingFaceTB/SmolLM2-135M-Instruct", 24, "220 MB"
 SIDES = (128, 256, 512, 1024)
 
 
@@ -77,6 +78,19 @@ async def measure(rt: hwrt.Runtime, peer: Client | None) -> bool:
     return call_us[0] == min(call_us)
 
 
+async def split(rt: hwrt.Runtime) -> bool:
+    """Decoding on this machine, and on workers that each have room for a part of the model."""
+    answers = []
+    for device in ("cpu", "dask"):
+        model = await hwrt.llm.load(rt, MODEL, device=device, context=256, progress=False)
+        start = time.perf_counter()
+        answers.append(await model.generate("Once upon a time", max_tokens=TOKENS, ignore_eos=True))
+        print(f"{' + '.join(model.devices)}: {TOKENS / (time.perf_counter() - start):.1f} tokens/s")
+    is_same = (answers[0].tokens, answers[0].logprobs) == (answers[1].tokens, answers[1].logprobs)
+    print(f"the tokens and their log-probabilities {'are the same' if is_same else 'DIFFER'}")
+    return is_same
+
+
 async def main() -> bool:
     async with contextlib.AsyncExitStack() as stack:
         peer, section = None, {}
@@ -89,8 +103,13 @@ async def main() -> bool:
             )
             peer = await stack.enter_async_context(Client(cluster, asynchronous=True))
             section = {"address": cluster.scheduler_address, "devices": ["cpu"]}
-        config = hwrt.Config.load(backends={"dask": section}, checks={"assertions": "off", "shadow_rate": 0})
-        return await measure(await stack.enter_async_context(hwrt.Runtime(config)), peer)
+        config = hwrt.Config.load(
+            backends={"dask": section, "cpu": {"threads": 1}},
+            device={"memory_limit": {"dask": ROOM}},
+            checks={"assertions": "off", "shadow_rate": 0},
+        )
+        rt = await stack.enter_async_context(hwrt.Runtime(config))
+        return all([await measure(rt, peer), peer is None or await split(rt)])
 
 
 if __name__ == "__main__":
