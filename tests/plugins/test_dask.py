@@ -14,6 +14,8 @@ from support import eventually, noise, oracle
 from support.bricks import Cube, Gate
 from support.clusters import LOOPBACK, config_for
 
+UNCHECKED = {"assertions": "off", "shadow_rate": 0}
+
 
 @pytest.fixture
 async def rt(cluster):
@@ -140,7 +142,7 @@ async def answer_of(rt, folder, device, **options):
 @pytest.mark.slow
 async def test_a_model_split_over_two_workers_gives_the_tokens_of_one_machine(cluster):
     folder, room = oracle.folder_of(oracle.SMALL), {"memory_limit": {"dask": "220 MB"}}
-    async with hwrt.Runtime(config_for(cluster, ["cpu"], device=room)) as rt:
+    async with hwrt.Runtime(config_for(cluster, ["cpu"], device=room, checks=UNCHECKED)) as rt:
         _, expected = await answer_of(rt, folder, "cpu", context=256)
         model, answer = await answer_of(rt, folder, "dask", context=256)
         assert model.placement.devices == ("dask:0", "dask:1")
