@@ -17,7 +17,7 @@ demo: .venv/product
 test: .venv/dev
 	$(BIN)/pytest -m "not slow"
 
-# Larger models, clean installs, and the C kernels under ASan and UBSan.
+# Larger models, clean installs, the C kernels under ASan and UBSan, and the NEON ones under qemu.
 test-slow: oracles
 	$(BIN)/pytest -m slow
 

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail the tests that would skip, as CI does")
     parser.addoption("--stand-in", action="store_true", help="use the stand-in CUDA driver even beside a GPU")
     parser.addoption("--cpu-library", type=Path, help="test another build of the cpu kernels")
+    parser.addoption("--emulate", metavar="PROCESSOR", help="run that build on this ARM processor of qemu's")
 
 
 def pytest_configure(config):
@@ -30,7 +31,14 @@ def pytest_configure(config):
     if path := config.getoption("--cpu-library"):
         from hwrt_cpu import library
 
+        assert not library.load.cache_info().currsize, "the usual library is loaded already"
         library.find = lambda: path
+        if processor := config.getoption("--emulate"):
+            from support import emulated
+
+            guest = emulated.Library(path, processor)
+            config.add_cleanup(guest.close)
+            library.load = lambda: guest
 
 
 @pytest.hookimpl(wrapper=True)

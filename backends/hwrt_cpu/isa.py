@@ -8,20 +8,20 @@ import numpy as np
 from hwrt import bricks
 from hwrt.graph.tracing import trace
 from hwrt.values.arrays import convert
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import BLOCK_FORMATS, Array
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.executable import CpuExecutable, Machine
 
 logger = logging.getLogger("hwrt.cpu")
 
-# Narrowest first. `avx512bw` is AVX-512 without VNNI.
-PATHS = ("scalar", "avx2", "avx512bw", "avx512")
+# Narrowest first. `neon` needs the dot-product instructions, and `avx512bw` is AVX-512 without VNNI.
+PATHS = ("scalar", "neon", "avx2", "avx512bw", "avx512")
 
 
 def choose(context: int, cap: str | None) -> tuple[str, int]:
-    """The path's name and its table of kernels. No NEON kernels are built, so that cap leaves `scalar`."""
-    allowed = PATHS if cap is None else PATHS[: PATHS.index(cap) + 1] if cap in PATHS else PATHS[:1]
+    """The path's name and its table of kernels."""
+    allowed = PATHS if cap is None else PATHS[: PATHS.index(cap) + 1]
     scalar = library.load().hwrt_kernels(b"scalar")
     for name in reversed(allowed[1:]):
         if kernels := library.load().hwrt_kernels(name.encode()):
@@ -42,19 +42,21 @@ def probe(machine: Machine) -> list[Array]:
     )
     arrays = [
         convert(x, "float32"),
-        *(convert(weight, dtype) for dtype in ("q8_0", "q4_0", "float16", "bfloat16")),
+        *(convert(weight, dtype) for dtype in ("float16", "bfloat16")),
         np.zeros((1, 1, 64, 16), np.float16),
         np.zeros((1, 1, 16, 64), np.float16),
         np.arange(7, dtype=np.int32),
         np.zeros(7, np.int32),
         np.zeros((1, 1), np.int32),
+        convert(np.tile(x, (2, 4)), "float32"),  # enough rows for the tiles that share unpacked weights
+        *(convert(weight.reshape(10, 256), dtype) for dtype in BLOCK_FORMATS),
     ]
 
-    def program(x: Any, q8: Any, q4: Any, half: Any, brain: Any, *cache: Any) -> Any:
+    def program(x: Any, half: Any, brain: Any, *rest: Any) -> Any:
+        cache, (long_rows, *in_blocks) = rest[:5], rest[5:]
         bricks.StoreKv()(x, x, *cache)
         return (
-            bricks.Linear()(x, q8),
-            bricks.Linear()(x, q4),
+            *(bricks.Linear()(long_rows, each) for each in in_blocks),
             bricks.MaxPool2d(2)(bricks.Transpose((0, 2, 1))(bricks.Reshape((1, 56, 8))(x))),
             bricks.GatedLinear()(x, half, brain),
             bricks.PagedAttention()(x, *cache),

@@ -8,8 +8,13 @@ import hwrt
 from hwrt_cpu import isa, library
 from support import without
 
-PATHS = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
-"""The vector paths that this processor has."""
+
+def pytest_generate_tests(metafunc):
+    """The vector paths that this processor has. This file may be imported before `--cpu-library` is read."""
+    paths = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
+    for name, values in (("path_name", paths), ("path_or_simd", ["simd", *paths])):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, values, scope="module")
 
 
 class Blocking:
@@ -52,22 +57,21 @@ def opened(device, **options):
         yield Blocking(portal, rt, device)
 
 
-@pytest.fixture(scope="module", params=["simd", *PATHS])
-def device(request):
-    name = request.param
-    with opened("cpu", isa=name, threads=3) if name in PATHS else opened(name) as blocking:
+@pytest.fixture(scope="module")
+def device(path_or_simd):
+    with opened("simd") if path_or_simd == "simd" else opened("cpu", isa=path_or_simd, threads=3) as blocking:
         yield blocking
 
 
-@pytest.fixture(scope="module", params=PATHS)
-def path(request):
+@pytest.fixture(scope="module")
+def path(path_name):
     """One vector path of `cpu`."""
-    with opened("cpu", isa=request.param, threads=3) as blocking:
+    with opened("cpu", isa=path_name, threads=3) as blocking:
         yield blocking
 
 
-@pytest.fixture(scope="module", params=PATHS)
-def thread_counts(request):
+@pytest.fixture(scope="module")
+def thread_counts(path_name):
     """One vector path, with 1, 2 and 7 threads."""
     with ExitStack() as stack:
-        yield [stack.enter_context(opened("cpu", isa=request.param, threads=count)) for count in (1, 2, 7)]
+        yield [stack.enter_context(opened("cpu", isa=path_name, threads=count)) for count in (1, 2, 7)]

@@ -1,13 +1,17 @@
 // The functions that Python calls. A whole program runs in one call, so it runs without the GIL.
 #include <stdlib.h>
 #include <string.h>
+#if defined(HWRT_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "kernel.h"
 #include "panels.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-extern const NamedKernel kernels_scalar[], kernels_avx2[], kernels_avx512bw[], kernels_avx512[];
+extern const NamedKernel kernels_scalar[], kernels_avx2[], kernels_avx512bw[], kernels_avx512[],
+    kernels_neon[];
 
 // Temporaries are kept for the next run, up to this size each.
 enum { KEPT_BYTES = 8 << 20 };
@@ -54,6 +58,11 @@ EXPORT const NamedKernel *hwrt_kernels(const char *isa) {
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     if (!strcmp(isa, "avx512bw") && avx512) return kernels_avx512bw;
     if (!strcmp(isa, "avx512") && avx512 && __builtin_cpu_supports("avx512vnni")) return kernels_avx512;
+#endif
+#if defined(HWRT_NEON) && defined(__linux__)
+    if (!strcmp(isa, "neon") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return kernels_neon;
+#elif defined(HWRT_NEON) && defined(__ARM_FEATURE_DOTPROD)  // The compiler knows, as it does on macOS.
+    if (!strcmp(isa, "neon")) return kernels_neon;
 #endif
     return NULL;
 }

@@ -38,7 +38,7 @@ INLINE void round_block(DType dtype, const float *x, ActivationBlock *to) {
     to->scale = largest / 127, to->total = sum * to->scale;
     if (dtype == Q8_0) {
         UNROLL for (int half = 0; half < 2; half++) vf_store_activations(to->values + half * LANES, halves[half]);
-        to->starts[0] = -Q8_BIAS * (int32_t)sum;
+        to->starts[0] = -VQ_BIAS * (int32_t)sum;
         return;
     }
     UNROLL for (int half = 0; half < 2; half++) vf_store_bytes(to->bytes + half * LANES, halves[half]);

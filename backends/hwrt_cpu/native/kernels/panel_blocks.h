@@ -19,7 +19,7 @@ INLINE int groups_of(DType dtype) { return dtype == Q6_K ? 2 : 1; }
 // What centres the integers enough for a group's sum to stay narrow; see `vi_dot_small`.
 INLINE int bias_of(DType dtype) {
     switch (dtype) {
-    case Q8_0: return Q8_BIAS;
+    case Q8_0: return VQ_BIAS;
     case Q4_0: return 8;
     case Q4_K: return 0;
     case Q6_K: return 32;

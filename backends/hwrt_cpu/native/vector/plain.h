@@ -3,6 +3,7 @@
 #pragma once
 
 enum { PANELS_AT_ONCE = 2 };  // how many panels a tile of several rows spans
+enum { VQ_BIAS = Q8_BIAS };   // how much of Q8_0's bias is left after `vq_load`
 
 typedef struct {
     float lane[LANES];

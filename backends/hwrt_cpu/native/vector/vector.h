@@ -38,6 +38,8 @@ INLINE float float_of(uint32_t bits) {
 
 #if defined(HWRT_PLAIN)
 #include "plain.h"
+#elif defined(__aarch64__)
+#include "neon.h"
 #elif defined(__AVX512BW__)
 #include "avx512.h"
 #else
