@@ -161,11 +161,8 @@ async def report(row: Row, model: Model, path: Path, args: argparse.Namespace, m
     has_vnni = "avx512" in model._decoder.rt.device(model.device_id).capabilities.features
     floor, share = (has_vnni and row.vnni_floor) or row.floor, ""
     if is_streaming:
-        shares = sorted(
-            (rate * bytes_per_token(model, row.work) / limit, limit) for _, rate, _, limit in rounds
-        )
-        fraction, limit = shares[(len(shares) - 1) // 2]
-        share = f"{fraction:.0%} of {limit / 1e9:.0f} GB/s"
+        limit = max(probe for *_, probe in rounds)  # A probe can only fall short of what memory gives.
+        share = f"{ours * bytes_per_token(model, row.work) / limit:.0%} of {limit / 1e9:.0f} GB/s"
     spread = f"{rounds[0][0]:.2f}–{rounds[-1][0]:.2f}"
     verdict = f"{floor:.2f}{', missed' * (ratio < floor)}"
     cells = row.model, row.title, f"{ours:.1f}", f"{other:.1f}", f"{ratio:.2f}", spread, verdict, share
