@@ -1,4 +1,5 @@
-// Reads memory and does next to nothing with it. Several streams at once are faster than one on most processors.
+// Reads memory and does next to nothing with it. Several streams at once are faster than one on most
+// processors.
 #include <stdint.h>
 
 typedef uint64_t Piece __attribute__((vector_size(16)));
