@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -25,6 +26,12 @@ async def rt(cluster):
 
 def remote(rt):
     return [device for device in rt.devices if device.device_id.startswith("dask:")]
+
+
+def environment_for(cluster):
+    section = config_for(cluster, "cpu").backends["dask"]
+    variables = {f"HWRT_BACKENDS__DASK__{key.upper()}": str(value) for key, value in section.items()}
+    return os.environ | variables | {"HWRT_PLUGINS__TIMEOUT": "120"}
 
 
 def on_workers(cluster, function):
@@ -56,14 +63,10 @@ def test_the_test_cluster_listens_on_loopback_only(cluster):
 
 
 @pytest.mark.slow
-def test_it_passes_the_conformance_kit(cluster, monkeypatch):
+def test_it_passes_the_conformance_kit(cluster):
     """By the command, whose checks of kernels share one runtime."""
-    section = config_for(cluster, "cpu").backends["dask"]
-    for key, value in section.items():
-        monkeypatch.setenv(f"HWRT_BACKENDS__DASK__{key.upper()}", str(value))
-    monkeypatch.setenv("HWRT_PLUGINS__TIMEOUT", "120")
     command = [sys.executable, "-m", "hwrt", "verify", "--device=dask:0", "--cases=4", "--json"]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    report = json.loads(subprocess.run(command, env=environment_for(cluster), stdout=subprocess.PIPE).stdout)
     assert [each for each in report["checks"] if each["outcome"] == "failed"] == []
     assert [each for each in report["results"] if each["failures"] or not each["passed"]] == []
     assert report["passed"] > 300
@@ -131,6 +134,21 @@ async def test_a_runtime_leaves_nothing_on_the_workers(cluster):
         await rt.put(noise(8), device="dask:0")
         assert all(on_workers(cluster, threads))
     await eventually(lambda: not any(on_workers(cluster, threads)))
+
+    dies = "import asyncio, os, hwrt\nasync def main():\n async with hwrt.Runtime() as rt:\n"
+    dies += "  await rt.put([1.0], device='dask')\n  os._exit(0)\nasyncio.run(main())"
+    subprocess.run([sys.executable, "-c", dies], env=environment_for(cluster), check=True)
+    await eventually(lambda: not any(on_workers(cluster, threads)))
+
+
+@pytest.mark.slow
+async def test_a_worker_with_another_version_is_left_out(cluster, monkeypatch):
+    monkeypatch.setattr("hwrt_dask.wire.VERSIONS", "hwrt 99")
+    async with hwrt.Runtime(config_for(cluster)) as rt:
+        with pytest.raises(
+            hwrt.DeviceUnavailableError, match=f"needs hwrt 99: it has hwrt {hwrt.__version__}"
+        ):
+            rt.device("dask")
 
 
 async def answer_of(rt, folder, device, **options):
