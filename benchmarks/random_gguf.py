@@ -10,18 +10,19 @@ from make_gguf import add_shape, save
 
 import hwrt
 from hwrt.llm.architectures.llama import Llama
-from hwrt.llm.rope import RopeSettings
 
 HIDDEN, INNER, HEADS, KV_HEADS, VOCABULARY, LAYERS = 4096, 14336, 32, 8, 128256, 3
-MODEL = Llama(
-    num_hidden_layers=LAYERS,
-    max_position_embeddings=8192,
-    hidden_size=HIDDEN,
-    intermediate_size=INNER,
-    num_attention_heads=HEADS,
-    num_key_value_heads=KV_HEADS,
-    vocab_size=VOCABULARY,
-    rope_parameters=RopeSettings(rope_theta=500_000),
+MODEL = Llama.model_validate(
+    {
+        "num_hidden_layers": LAYERS,
+        "max_position_embeddings": 8192,
+        "hidden_size": HIDDEN,
+        "intermediate_size": INNER,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KV_HEADS,
+        "vocab_size": VOCABULARY,
+        "rope_theta": 500_000.0,
+    }
 )
 KINDS = {"q8_0": ("q8_0", "q8_0"), "q4_k_m": ("q4_k", "q6_k")}
 """The dtype of most matrices, and of those that are kept finer."""
