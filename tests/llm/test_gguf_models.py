@@ -20,7 +20,7 @@ BLOCK_TYPES = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
 
-@pytest.mark.parametrize("kind", peer.MODELS)
+@pytest.mark.parametrize("kind", [kind for kind in peer.MODELS if kind != "nvfp4"])
 async def test_each_architecture_gives_what_llama_cpp_and_transformers_give(rt, tmp_path, kind):
     model = await hwrt.llm.load(rt, write_gguf(tmp_path, **peer.MODELS[kind]), device="cpu")
     logprobs = (await model.score(IDS)).logprobs
@@ -31,6 +31,12 @@ async def test_each_architecture_gives_what_llama_cpp_and_transformers_give(rt, 
         answer = await model.generate(oracle.CHAT, max_tokens=len(expected["answer"]), ignore_eos=True)
         assert answer.prompt_tokens == expected["prompt"]
         assert answer.tokens == expected["answer"]
+
+
+async def test_nvfp4_is_multiplied_by_the_factors_beside_it(rt, tmp_path):
+    model = await hwrt.llm.load(rt, write_gguf(tmp_path, **peer.MODELS["nvfp4"]), weights="float32")
+    distance = oracle.distance((await model.score(IDS)).logprobs, peer.recorded()["nvfp4"])
+    assert distance <= 0.03  # llama.cpp rounds the activations to 8 bits.
 
 
 def write_twins(folder, types, **settings):
@@ -110,6 +116,15 @@ async def test_parts_load_from_any_of_them_or_from_their_folder(rt, tmp_path):
     for path in (first, last, tmp_path):
         score = await (await hwrt.llm.load(rt, path)).score(IDS)
         assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
+
+
+async def test_parts_may_be_in_upper_case_and_beside_the_attribute_files_of_macos(rt, tmp_path):
+    write_gguf(tmp_path, part_tensors=8)
+    for part in list(tmp_path.glob("*.gguf")):
+        part.rename(tmp_path / part.name.upper())
+        (tmp_path / f"._{part.name.upper()}").write_bytes(b"\0\5\26\7")
+    score = await (await hwrt.llm.load(rt, tmp_path)).score(IDS)
+    assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
 
 
 async def test_fused_projections_another_alignment_and_chunks_that_cut_heads(rt, tmp_path, monkeypatch):

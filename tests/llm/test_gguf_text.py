@@ -15,7 +15,7 @@ from support import oracle, peer
 from support.checkpoints import IDS
 from support.gguf_files import AWKWARD, byte_level, sentencepiece, write_gguf, write_vocabulary
 
-BOS, EOS, IM_END, THINK, PAD = range(1, 6)
+BOS, EOS, IM_END, THINK, PAD, FIM_PAD = range(1, 7)
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -61,13 +61,20 @@ def test_added_tokens_are_text_but_control_and_unused_ones_are_not(tokenizer):
 
 def test_an_answer_ends_at_each_named_token_and_at_those_known_by_sight():
     named = {"tokenizer.ggml.eos_token_id": 300, "tokenizer.ggml.eot_token_id": 301}
-    assert vocabulary_of(byte_level("qwen2") | named)[1] == {300, 301, EOS, IM_END}
+    assert vocabulary_of(byte_level("qwen2") | named)[1] == {300, 301, EOS, IM_END, FIM_PAD}
+
+
+def test_code_ends_where_its_file_does():
+    vocabulary = sentencepiece(more=["<|fim_prefix|>", "<|file_sep|>"])
+    separator = len(vocabulary["tokenizer.ggml.tokens"]) - 1
+    named = {"tokenizer.ggml.fim_pad_token_id": 300}
+    assert vocabulary_of(vocabulary | named)[1] == {EOS, IM_END, 300, separator}
 
 
 async def test_a_sentencepiece_file_loads_with_its_tokenizer(rt, tmp_path):
     model = await hwrt.llm.load(rt, write_vocabulary(tmp_path, sentencepiece()))
     assert peer.checksums(model._tokenizer.encode) == peer.recorded()["sentencepiece"]
-    assert model.eos_tokens == {EOS, IM_END}
+    assert model.eos_tokens == {EOS, IM_END, FIM_PAD}
 
 
 async def test_a_file_may_lack_its_template_or_its_whole_tokenizer(rt, tmp_path):

@@ -71,6 +71,18 @@ def random_blocks(shape, kind, seed):
     return pool[random.integers(0, len(pool), (*shape[:-1], shape[-1] // block))].reshape(*shape[:-1], -1)
 
 
+def to_nvfp4(writer):
+    """The queries and experts as llama.cpp's converter writes them, each with tensors of factors."""
+    kind = GGMLQuantizationType.NVFP4
+    for seed, name in enumerate(list(writer.tensors[0])):
+        if name.endswith(("attn_q.weight", "_exps.weight")):
+            shape = writer.tensors[0].pop(name).shape
+            writer.add_tensor(name, random_blocks(shape, kind, seed), raw_dtype=kind)
+            factors = np.linspace(0.5, 2, shape[0] if len(shape) == 3 else 1, dtype=np.float32)
+            writer.add_tensor(name.replace(".weight", ".scale"), factors)
+            writer.add_tensor(name.replace(".weight", ".input_scale"), factors * 3)
+
+
 @functools.cache
 def _learn(words, count):
     """The commonest pairs in turn. They cross the ends of words, so that a wrong cut shows in the ids."""
@@ -110,13 +122,13 @@ def byte_level(pre):
     return _vocabulary("gpt2", tokens, {}) | {"tokenizer.ggml.merges": merges, "tokenizer.ggml.pre": pre}
 
 
-def sentencepiece(spans_words=False):
+def sentencepiece(spans_words=False, more=()):
     """Many of its pieces have the same score, and many characters are left to bytes."""
     texts = [text.replace(" ", "▁") for text in AWKWARD[:4]]
     words = texts if spans_words else [word for text in texts for word in text.replace("▁", " ▁").split(" ")]
     raw = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     pieces = [*sorted(set("".join(texts))), "▁▁", "▁▁▁", *map("".join, _learn(tuple(words), 150))]
-    vocabulary = _vocabulary("llama", [*raw, *(piece for piece in pieces if "\n" not in piece)], raw)
+    vocabulary = _vocabulary("llama", [*raw, *(piece for piece in pieces if "\n" not in piece), *more], raw)
     count = len(vocabulary["tokenizer.ggml.tokens"])
     return vocabulary | {"tokenizer.ggml.scores": [-float(id * 7 % 11) for id in range(count)]}
 

@@ -13,18 +13,24 @@ import numpy as np
 
 from hwrt.llm.gguf.words import CUTTINGS
 from support.checkpoints import IDS, KINDS
-from support.gguf_files import AWKWARD, byte_level, sentencepiece, write_gguf, write_vocabulary
+from support.gguf_files import AWKWARD, byte_level, sentencepiece, to_nvfp4, write_gguf, write_vocabulary
 
 MODELS = {
     **{kind: KINDS[kind] for kind in ("plain", "tied", "own head_dim", "llama3 rope_scaling")},
     **{kind: KINDS[kind] for kind in ("granitemoe", "qwen3", "qwen3_moe")},
     "linear rope": {"metadata": {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}},
+    "granitemoe without its optional scales": KINDS["granitemoe"]
+    | {"metadata": {f"granitemoe.{key}scale": None for key in ("embedding_", "residual_", "attention.")}},
+    "nvfp4": KINDS["granitemoe"] | {"intermediate_size": 64, "change": to_nvfp4},
 }
 VOCABULARIES = {
     **{name: lambda name=name: byte_level(name) for name in CUTTINGS},
     "unnamed": lambda: byte_level(None),
     "sentencepiece": sentencepiece,
     "sentencepiece across words": lambda: sentencepiece(spans_words=True),
+    "sentencepiece of Phi-3": lambda: (
+        sentencepiece(more=["<|endoftext|>"]) | {"general.name": "Phi-3.5-mini"}
+    ),
     "sentencepiece with other flags": lambda: (
         sentencepiece()
         | {

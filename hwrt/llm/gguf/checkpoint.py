@@ -7,7 +7,7 @@ from hwrt import ModelError
 from hwrt.llm.gguf.header import Header, damaged, read_header
 from hwrt.llm.gguf.parts import part_names
 from hwrt.llm.gguf.settings import ROPE_DIVISORS, family_of, read_architecture
-from hwrt.llm.gguf.tensors import FileTensor, Halved, our_name, tensors_of, their_name
+from hwrt.llm.gguf.tensors import FileTensor, Halved, our_name, tensors_of, their_name, with_factors
 from hwrt.llm.gguf.vocabulary import read_vocabulary
 from hwrt.llm.stored import Checkpoint, StoredTensor
 from hwrt.llm.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class GgufFile(Checkpoint):
         self._header = read_header(self.path)
         self._check_part(self._header, 0)
         self._family = family_of(self._header)
-        self._tensors = self._gather()
+        self._tensors = with_factors(self._gather())
         self.architecture = read_architecture(self._header, self._family, self._tensors)
 
     def files(self) -> list[Path]:

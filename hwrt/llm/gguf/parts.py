@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from hwrt import ModelError
 
-_PART = re.compile(r"(.+)-(\d{5})-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE)
+_PART = re.compile(r"(.+)-(\d{5})(-of-(?!00000)(\d{5})\.gguf)", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
@@ -18,20 +18,21 @@ def part_names(name: str) -> list[str]:
     """All the parts of a model in order, from the name of any of them. A whole file is its only part."""
     if not (part := _PART.fullmatch(name)):
         return [name]
-    stem, _, count, suffix = part.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    stem, _, suffix, count = part.groups()
+    return [f"{stem}-{number:05}{suffix}" for number in range(1, int(count) + 1)]
 
 
 def models_among(files: Iterable[str], tag: str | None = None) -> list[str]:
     """The first part of each model whose name has `tag`, such as Q4_K_M, as a word of its own."""
-    firsts = {_PART.sub(r"\1-00001-of-\3\4", file) for file in files if is_gguf(file)}
+    firsts = {_PART.sub(r"\1-00001\3", file) for file in files if is_gguf(file)}
     # A projector for images and an importance matrix are in GGUF too, and lie beside the models.
+    # So does a file of attributes for each, "._NAME", on a disk that macOS has written to.
     names = {file: PurePosixPath(file).name.lower() for file in sorted(firsts)}
     word = re.compile(rf"(^|[-._]){re.escape(tag.lower())}[-.]" if tag else "")
     return [
         file
         for file, name in names.items()
-        if word.search(name) and "mmproj" not in name and not name.endswith("imatrix.gguf")
+        if word.search(name) and not re.search(r"mmproj|imatrix\.gguf$|^\._", name)
     ]
 
 

@@ -24,6 +24,8 @@ class Family(NamedTuple):
     keys: Mapping[str, str] = {}
     """Its own settings, with their names in a config.json."""
     fixed: Mapping[str, Any] = {}
+    optional: tuple[str, ...] = ()
+    """Those of its own settings that may be left out, or be 0 to the same effect."""
 
 
 _REQUIRED = {
@@ -64,7 +66,12 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 
 FAMILIES = {
     "llama": Family("llama", True),
-    "granitemoe": Family("granitemoe", True, _EXPERTS | _SCALES),
+    "granitemoe": Family(
+        "granitemoe",
+        True,
+        _EXPERTS | _SCALES,
+        optional=("embedding_scale", "attention.scale", "residual_scale"),
+    ),
     "qwen3": Family("qwen3", False),
     "qwen3moe": Family(
         "qwen3_moe",
@@ -98,7 +105,8 @@ def read_architecture(header: Header, family: Family, tensors: Mapping[str, File
     for key, implemented in _ONLY.items():
         if key not in family.keys:
             require_among(key, implemented)
-    if missing := [key for key in (*_REQUIRED, *family.keys) if key not in own]:
+    own = {key: value for key, value in own.items() if value or key not in family.optional}
+    if missing := [key for key in (*_REQUIRED, *family.keys) if key not in (*own, *family.optional)]:
         raise ModelError(f"{path} lacks the setting {prefix}{missing[0]}")
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{path} lacks the tensor token_embd.weight")
@@ -121,6 +129,8 @@ def read_architecture(header: Header, family: Family, tensors: Mapping[str, File
         raise ModelError(f"{path}: {cause:.300}") from None
     for key in ("attention.value_length", "rope.dimension_count"):
         require_among(key, (architecture.head_size,))
+    if "attention.scale" in family.optional and "attention.scale" not in own:
+        architecture = architecture.model_copy(update={"attention_multiplier": architecture.head_size**-0.5})
 
     divisors = _rope_divisors(header, own, tensors.get(ROPE_DIVISORS), architecture.head_size // 2)
     rope = architecture.rope_parameters.model_copy(update={"divisors": divisors})

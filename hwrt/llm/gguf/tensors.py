@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from hwrt import Array, DType, ModelError, Spec
+from hwrt import Array, DType, ModelError, Spec, convert
 from hwrt.llm.architectures.base import EMBEDDING, EXPERTS, HEAD, ROUTER
 from hwrt.llm.gguf.header import Entry, Header, damaged
 from hwrt.llm.stored import StoredTensor
@@ -83,6 +84,8 @@ class Encoding:
 class FileTensor(StoredTensor):
     encoding: Encoding
     offset: int
+    factors: tuple[float, ...] = ()
+    """What its decoded values are multiplied by: one factor, or one for each expert."""
 
     @property
     def spec(self) -> Spec:
@@ -112,11 +115,19 @@ class FileTensor(StoredTensor):
             raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
         if count < data.nbytes:
             raise damaged(self.path, f"it shrank while {self.name} was read")
-        return self.encoding.decode(data)
+        values = self.encoding.decode(data)
+        return (
+            values * np.array(part.factors, np.float32).reshape(-1, *[1] * (values.ndim - 1))
+            if self.factors
+            else values
+        )
 
     def part(self, rows: range) -> "FileTensor":
         skipped = self._bytes_of(rows.start * math.prod(self.shape[1:]))
-        return replace(self, shape=(len(rows), *self.shape[1:]), offset=self.offset + skipped)
+        factors = self.factors[rows.start : rows.stop] if self.factors[1:] else self.factors
+        return replace(
+            self, shape=(len(rows), *self.shape[1:]), offset=self.offset + skipped, factors=factors
+        )
 
     def _bytes_of(self, values: int) -> int:
         return values // self.encoding.block * self.encoding.block_bytes
@@ -169,6 +180,25 @@ def _tensor(header: Header, entry: Entry) -> FileTensor:
     if (end := tensor.offset + tensor.nbytes) > header.file_size:
         raise damaged(path, f"{name} reaches to byte {end:,}, past its end at byte {header.file_size:,}")
     return tensor
+
+
+def with_factors(tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
+    """NVFP4 keeps a matrix's factor in a tensor beside it. Any that does not fit stays, and is refused.
+
+    The others are for hardware that rounds activations or its KV cache to the same few bits.
+    """
+    kept = {n: t for n, t in tensors.items() if not n.endswith((".input_scale", ".k_scale", ".v_scale"))}
+    for name, matrix in tensors.items():
+        scale = kept.get(name.removesuffix(".weight") + ".scale")
+        if (
+            scale
+            and name.endswith(".weight")
+            and matrix.foreign_type
+            and scale.shape == (matrix.shape[:-2] or (1,))
+        ):
+            factors = convert(kept.pop(scale.name).read(range(scale.shape[0])), "float32")
+            kept[name] = replace(matrix, factors=tuple(factors.tolist()))
+    return kept
 
 
 def our_name(name: str) -> str | None:

@@ -24,13 +24,18 @@ _ENDINGS = (
     "</s>",
     "<EOT>",
     "<end_of_turn>",
+    "<end_of_utterance>",
+    "<eos>",
     "<|end|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
+    "<|eot|>",
     "<|im_end|>",
     "<｜end▁of▁sentence｜>",
+    "[EOS]",
+    "[EOT]",
 )
 """Many files name one EOS where their model has several, and rely on llama.cpp to know these by sight."""
 _INFILLING = {
@@ -42,6 +47,8 @@ _INFILLING = {
     "fim_sep": "<|file_sep|>",
 }
 """llama.cpp takes these for control tokens too, unless the file names a token for the same role."""
+_ENDS_OF_FILES = ("fim_pad", "fim_rep", "fim_sep")
+"""A model for code writes these where a file is over, and would go on to invent the next."""
 
 
 def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozenset[int]]:
@@ -95,19 +102,20 @@ class _Vocabulary:
 
         self._roles = {role: id for role, id in default_roles.items() if id < len(spelled)}
         for role, key in _ROLES.items():
-            id = header.get(f"tokenizer.ggml.{key}_token_id", int)
-            if id is not None and 0 <= id < len(spelled):  # Converters have written -1 for none.
+            if (id := self._named(key)) is not None:
                 self._roles[role] = id
         by_sight = [self._ids[token] for token in _ENDINGS if token in self._ids]
         named = [self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles]
-        self.endings = frozenset(by_sight + named)
         self._types = self._for_each_token("tokenizer.ggml.token_type", _NORMAL)
         self._types[by_sight] = _CONTROL
         for keys, spellings in _INFILLING.items():
-            if not any(f"tokenizer.ggml.{key}_token_id" in header.settings for key in keys.split()):
-                self._types[[self._ids[each] for each in spellings.split() if each in self._ids][:1]] = (
-                    _CONTROL
-                )
+            ids = [id for key in keys.split() if (id := self._named(key)) is not None]
+            if not ids:
+                ids = [self._ids[each] for each in spellings.split() if each in self._ids][:1]
+                self._types[ids] = _CONTROL
+            if keys in _ENDS_OF_FILES:
+                named += ids
+        self.endings = frozenset(by_sight + named)
 
     def byte_level(self, cutting: Cutting) -> Tokenizer:
         model = models.BPE(self._ids, self._merges(), ignore_merges=cutting.whole_words)
@@ -157,7 +165,12 @@ class _Vocabulary:
     def _finish(self, library: tokenizers.Tokenizer, adds_bos: bool, merge: Merger | None) -> Tokenizer:
         for types, special in (((_UNKNOWN, _CONTROL), True), ((_USER_DEFINED,), False)):
             added = [self._tokens[id] for id in self._of_type(*types)]
-            library.add_tokens([AddedToken(token, special=special, normalized=False) for token in added])
+            library.add_tokens(
+                [
+                    AddedToken(token, special=special, normalized=False, rstrip=self._swallows_spaces(token))
+                    for token in added
+                ]
+            )
 
         bos, eos = self._around("bos", adds_bos), self._around("eos", False)
         library.post_processor = processors.TemplateProcessing(
@@ -175,6 +188,15 @@ class _Vocabulary:
                 f"{self._path} adds a token to each text, but has no tokenizer.ggml.{role}_token_id"
             )
         return [role] * is_added
+
+    def _named(self, key: str) -> int | None:
+        id = self._header.get(f"tokenizer.ggml.{key}_token_id", int)
+        return id if id is not None and 0 <= id < len(self._tokens) else None  # Converters have written -1.
+
+    def _swallows_spaces(self, token: str) -> bool:
+        """Those after it. GGUF cannot say so, and llama.cpp knows Phi-3, often stored as llama, by name."""
+        is_phi = re.search("phi-?3", self._header.get("general.name", str) or "", re.IGNORECASE)
+        return bool(is_phi) and token not in ("<unk>", "<s>", "<|endoftext|>")
 
     def _flag(self, name: str, default: bool) -> bool:
         value = self._header.get(f"tokenizer.ggml.{name}", bool)
