@@ -1,6 +1,8 @@
 """Tensors in host memory, plain or packed into the panels of `native/panels.h`."""
 
 import json
+import threading
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import TypeAlias
 
@@ -11,6 +13,8 @@ from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.library import DTYPES, LANES
+
+_BYTES_WORTH_A_THREAD = 8 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -71,6 +75,25 @@ class Stored:
 
 Buffer: TypeAlias = Stored | Array
 """What only passes through a run stays a bare array, which costs no time to wrap."""
+
+
+def pack_all(buffers: Collection[Stored], threads: int) -> None:
+    """A model's weights take one core a good part of a second, and the library releases the GIL."""
+    waiting = iter(list(buffers))
+
+    def work() -> None:
+        for buffer in waiting:
+            buffer.pack()
+
+    count = min(threads, len(buffers), sum(each.array.nbytes for each in buffers) // _BYTES_WORTH_A_THREAD)
+    others = [threading.Thread(target=work, name="hwrt-pack") for _ in range(count - 1)]
+    for thread in others:
+        thread.start()
+    try:
+        work()
+    finally:
+        for thread in others:
+            thread.join()
 
 
 def _bytes(array: Array) -> Array:

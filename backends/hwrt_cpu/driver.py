@@ -59,7 +59,7 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._layout = f"{path} {library.build()}"
         size = host_memory()
         self._memory = MemoryPool(min(POOL_BYTES, (size or 0) // config.processes // 16))
-        self._machine = Machine(context, kernels, self._memory)
+        self._machine = Machine(context, kernels, self._memory, threads)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
             dtypes=frozenset(map(DType.of, library.DTYPES)),

@@ -14,7 +14,7 @@ from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 from hwrt_cpu import library
-from hwrt_cpu.buffers import Buffer, Stored
+from hwrt_cpu.buffers import Buffer, Stored, pack_all
 from hwrt_cpu.library import DTYPES, MAX_RANK
 from hwrt_cpu.lowering import LOWERINGS
 from hwrt_cpu.memory import MemoryPool, advise
@@ -29,6 +29,7 @@ class Machine:
     kernels: int
     """The table of one instruction set."""
     memory: MemoryPool = field(default_factory=lambda: MemoryPool(0))
+    threads: int = 1
     packings: int = 0
     """Counts changes of layout: linking one program may pack a tensor that another has as a constant."""
 
@@ -51,10 +52,10 @@ class CpuExecutable(Executable[Buffer]):
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
             self._describe(step, node, places)
-            for weight in (node.inputs[position] for position in LOWERINGS[type(node.brick)].weights):
-                if weight.is_constant and not constants[weight].packed:
-                    constants[weight].pack()
-                    machine.packings += 1
+        weights = (node.inputs[at] for node in graph.nodes for at in LOWERINGS[type(node.brick)].weights)
+        if plain := {constants[each] for each in weights if each.is_constant and not constants[each].packed}:
+            machine.packings += 1
+            pack_all(plain, machine.threads)
         for value in graph.written.intersection(constants):
             advise(constants[value].array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
 

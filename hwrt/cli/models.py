@@ -11,7 +11,7 @@ from typer import Argument, Option
 import hwrt
 from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import load, several, with_runtime
+from hwrt.cli.running import load, measure_only_to_choose, several, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -66,6 +66,7 @@ def run(
     async def main(rt: hwrt.Runtime) -> None:
         from hwrt.llm.loading import load_for_one_answer
 
+        measure_only_to_choose(rt, device)
         async with load_for_one_answer(rt, model, weights, several(device), context) as loaded:
             await answer(loaded)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 import hwrt
+from hwrt.scheduling.scheduler import wish_for
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -32,6 +33,16 @@ async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) 
     from hwrt import llm
 
     return await llm.load(rt, name, progress=True, device=several(device), **options)
+
+
+def measure_only_to_choose(rt: hwrt.Runtime, device: str | None) -> None:
+    """Measuring takes most of a second, which one answer does not repay unless it decides between devices."""
+    session = rt._session
+    offered = (each.device.capabilities.features for each in session.contenders(wish_for(several(device))))
+    features = [each for each in offered if "ragged" in each]  # No other can run a model.
+    # The references are no match for vector kernels, but may be for scalar ones.
+    if len(features) == 1 or ["vector" in each for each in features if "reference" not in each] == [True]:
+        session.calibration.waive()
 
 
 def several(device: str | None) -> list[str] | None:

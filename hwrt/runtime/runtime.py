@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -356,12 +356,8 @@ class Runtime:
 
     def _home_for(self, dtype: DType, device: str | None) -> str:
         session = self._session
-        refusals = {
-            id: (f"it cannot hold {dtype}",)
-            for id, station in session.stations.items()
-            if dtype not in station.device.capabilities.dtypes
-        }
-        return session.scheduler.place(Survey(f"a {dtype} tensor", refusals), wish_for(device)).device_id
+        unable = (id for id, each in session.stations.items() if dtype not in each.device.capabilities.dtypes)
+        return session.scheduler.place(_holding(dtype, *unable), wish_for(device)).device_id
 
     async def _admit(self, work: Work, inputs: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         session = self._session
@@ -389,3 +385,9 @@ class Runtime:
         except TypeError:  # An attribute is an array or a list.
             return Program(self._session, brick)
         return program or self._brick_programs.keep(key, Program(self._session, brick))
+
+
+@lru_cache
+def _holding(dtype: DType, *unable: str) -> Survey:
+    """One survey for a model's hundreds of tensors, so that they share a decision."""
+    return Survey(f"a {dtype} tensor", dict.fromkeys(unable, (f"it cannot hold {dtype}",)))

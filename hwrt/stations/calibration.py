@@ -48,6 +48,7 @@ class Calibration:
         self._store: Store | None = None
         self._is_recalled = not settings.persist
         self._unmeasured: set[str] = set()
+        self._is_waived = False
         self._unsaved: dict[str, Limits] = {}
         self._round: anyio.Event | None = None
         self._saved_at = owner.loop.now()
@@ -56,12 +57,16 @@ class Calibration:
 
     @property
     def is_complete(self) -> bool:
-        return self._is_recalled and not self._unmeasured and self._round is None
+        return self._is_recalled and (self._is_waived or not self._unmeasured) and self._round is None
 
     def expect(self, station: Station) -> None:
         """Measure a device before its first run. The figures of one that joined late are not stored."""
         if self._settings.measure and isinstance(station.device, MeasuredDevice):
             self._unmeasured.add(station.id)
+
+    def waive(self) -> None:
+        """From now on, go by stored limits, and else by those that a device declares."""
+        self._is_waived = True
 
     async def prepare(self, stations: Iterable[Station]) -> None:
         """Measure those that lack limits. One that is busy would measure wrongly, and is left for later."""
@@ -105,7 +110,8 @@ class Calibration:
             await Worker.once("history", lambda: store.save(rows, limits))
 
     def _is_due(self, station: Station) -> bool:
-        return station.id in self._unmeasured and station.is_online and station.watchdog.is_idle
+        is_wanted = station.id in self._unmeasured and not self._is_waived
+        return is_wanted and station.is_online and station.watchdog.is_idle
 
     async def _run_round(self, stations: list[Station], ended: anyio.Event) -> None:
         try:

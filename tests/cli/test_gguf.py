@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from hwrt.hardware import Limits
+from hwrt.hardware.measuring import Gauge
 from support import oracle
 from support.checkpoints import GRANITE
 from support.gguf_files import write_gguf
@@ -45,3 +47,27 @@ def test_a_file_that_is_cut_short_is_bad_input(hwrt, tmp_path):
     status, out, err = hwrt("bench", "tiny.gguf")
     assert (status, out) == (2, "")
     assert "tiny.gguf is damaged or was cut short" in err
+
+
+def test_profile_times_the_bricks_of_a_file(hwrt, tmp_path):
+    write_gguf(tmp_path, **GRANITE)
+    status, out, _ = hwrt("profile", "tiny.gguf", "--prompt", "4", "--generate", "2", "--json")
+    assert status == 0
+    assert "ExpertFeedForward" in {step["brick"] for step in json.loads(out)["steps"]}
+
+
+@pytest.mark.parametrize(
+    ("isa", "arguments", "measured"),
+    [(None, (), False), ("scalar", ("--device", "cpu"), False), ("scalar", (), True)],
+    ids=["vector kernels", "one device", "a real choice"],
+)
+def test_run_measures_devices_only_to_choose(hwrt, tmp_path, monkeypatch, isa, arguments, measured):
+    gauges = []
+    monkeypatch.setattr("hwrt.hardware.device._measured", {})
+    monkeypatch.setattr(Gauge, "measure", lambda gauge: gauges.append(gauge) or Limits(source="measured"))
+    monkeypatch.setenv("HWRT_SCHEDULER__MEASURE", "true")
+    if isa:
+        monkeypatch.setenv("HWRT_BACKENDS__CPU__ISA", isa)
+    write_gguf(tmp_path)
+    assert hwrt("run", "tiny.gguf", "Hello", "--max-tokens", "2", *arguments)[0] == 0
+    assert bool(gauges) == measured

@@ -139,6 +139,13 @@ async def test_fused_projections_another_alignment_and_chunks_that_cut_heads(rt,
     assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
 
 
+async def test_weights_that_several_threads_pack_give_the_same_result(tmp_path, monkeypatch):
+    monkeypatch.setattr("hwrt_cpu.buffers._BYTES_WORTH_A_THREAD", 1)
+    async with hwrt.Runtime(hwrt.Config(backends={"cpu": {"threads": 3}})) as rt:
+        score = await (await hwrt.llm.load(rt, write_gguf(tmp_path), device="cpu")).score(IDS)
+    assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
+
+
 async def test_the_packed_cache_tells_a_mixed_file_from_its_conversion(tmp_path):
     def encode(name, values):
         kind = Type.Q8_0 if name == "token_embd.weight" else Type.Q4_0
