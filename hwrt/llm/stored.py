@@ -35,8 +35,8 @@ class StoredTensor(ABC):
     @abstractmethod
     def read(self, rows: range) -> Array: ...
 
-    def chunks(self) -> list[range]:
-        step = max(1, _CHUNK_VALUES * self.shape[0] // self.spec.size)
+    def chunks(self, times: int = 1) -> list[range]:
+        step = max(1, times * _CHUNK_VALUES * self.shape[0] // self.spec.size)
         return [range(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step)]
 
     def equals(self, other: "StoredTensor") -> bool:

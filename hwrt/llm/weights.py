@@ -27,6 +27,11 @@ class Weight:
     stored: StoredTensor
     spec: Spec
 
+    def chunks(self) -> list[range]:
+        """Each takes about the same memory. What is converted passes through float32, so less of it fits."""
+        is_copied = self.spec == self.stored.spec and not self.stored.foreign_type
+        return self.stored.chunks(round(4 * self.spec.size / self.spec.nbytes) if is_copied else 1)
+
     def read(self, rows: range) -> Array:
         try:
             return hwrt.convert(self.stored.read(rows), self.spec.dtype)
@@ -98,7 +103,7 @@ async def allocate(
 
 async def upload(rt: Runtime, tensors: Mapping[Weight, Tensor], advance: Callable[[int], None]) -> None:
     """Copy weights in chunks, so the host never holds all of one. `advance` counts values."""
-    chunks = ((weight, rows) for weight in tensors for rows in weight.stored.chunks())
+    chunks = ((weight, rows) for weight in tensors for rows in weight.chunks())
 
     async def copy() -> None:
         for weight, rows in chunks:

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 import hwrt
 from hwrt.llm import stored
 from hwrt.llm.formats import open_checkpoint
+from hwrt.llm.weights import match
 from support import oracle, peer, stand_in
 from support.checkpoints import GRANITE, IDS, KINDS
 from support.gguf_files import make_gguf, random_blocks, write_gguf
@@ -137,6 +138,16 @@ async def test_fused_projections_another_alignment_and_chunks_that_cut_heads(rt,
     monkeypatch.setattr(stored, "_CHUNK_VALUES", 64 * 21)
     score = await (await hwrt.llm.load(rt, path.rename(tmp_path / "no suffix"))).score(IDS)
     assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
+
+
+def test_blocks_that_are_only_copied_go_in_larger_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "_CHUNK_VALUES", 64 * 10)
+    file = open_checkpoint(
+        write_gguf(tmp_path, lambda _, values: (gguf.quantize(values, Type.Q8_0), Type.Q8_0))
+    )
+    for weights, rows in ((None, 40), ("q4_0", 10)):
+        chunks = match(file, weights)["lm_head.weight"].chunks()
+        assert (len(chunks[0]), list(itertools.chain(*chunks))) == (rows, list(range(260)))
 
 
 async def test_weights_that_several_threads_pack_give_the_same_result(tmp_path, monkeypatch):

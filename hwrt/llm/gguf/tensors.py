@@ -99,8 +99,8 @@ class FileTensor(StoredTensor):
     def nbytes(self) -> int:
         return self._bytes_of(math.prod(self.shape))
 
-    def chunks(self) -> list[range]:
-        return super().chunks() if self.shape[1:] else [range(self.shape[0])]
+    def chunks(self, times: int = 1) -> list[range]:
+        return super().chunks(times) if self.shape[1:] else [range(self.shape[0])]
 
     def read(self, rows: range) -> Array:
         """A vector is read whole."""
