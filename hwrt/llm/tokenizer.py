@@ -37,6 +37,8 @@ class Tokenizer:
         self._size = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         self._guard = _Guard(self._tokenizer, self._special)
         self._lock = threading.Lock()
+        if isinstance(model := tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
+            model._resize_cache(0)  # Each thread would keep 10,000 words, of up to several KB each.
 
     @cached_property
     def longest_token(self) -> int:
