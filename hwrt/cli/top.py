@@ -1,5 +1,6 @@
 """`hwrt top`."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from hwrt.cli.running import load, with_runtime
 
 _PROMPT_TOKENS, _ANSWER_TOKENS = 32, 224
 _RATE_S = 1.0
+_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:]+\]):\d+(/.*)?")
 
 
 def top(
@@ -40,6 +42,8 @@ def top(
     json: Annotated[bool, Option("--json", help="Print the status of URL as one JSON value.")] = False,
 ) -> None:
     """Watch a server's devices, requests and routes, or a model's bricks against their budgets."""
+    if _HOST_AND_PORT.fullmatch(target) and not Path(target).exists():
+        target = f"http://{target}"
     if target.lower().startswith(("http://", "https://")):
         require(streams == 1 and not (device or weights), "--streams, --device and --weights are for a MODEL")
         settings = hwrt.Config.load(config, serve={} if api_key is None else {"api_key": api_key})

@@ -17,6 +17,9 @@ CONFIG_VARIABLE = "HWRT_CONFIG"
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
 
+_NEVER_LISTS = {"api_key", "host"}
+"""A key or an IPv6 address may begin with a bracket."""
+
 
 @dataclass
 class Layers:
@@ -54,7 +57,7 @@ class Layers:
                 # No error: Kubernetes sets HWRT_PORT and the like for a service that is named hwrt.
                 logger.warning("%s is ignored, as it is no setting. %s", name, suggest(key, top_level_keys))
                 continue
-            setting = {key: _parse_variable(name, text.strip())}
+            setting = {key: text.strip() if key in _NEVER_LISTS else _parse_variable(name, text.strip())}
             for table in reversed(tables):
                 setting = {table: setting}
             self.add(setting, name)

@@ -15,8 +15,15 @@ def _fits_a_header(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _bare(host: str) -> str:
+    """An IPv6 address is often copied from a URL, with its brackets."""
+    if not (host := host.strip().removeprefix("[").removesuffix("]")) or "/" in host or host.count(":") == 1:
+        raise ValueError('a host is a name or an address such as "0.0.0.0", without a scheme or a port')
+    return host
+
+
 class ServeSettings(Section):
-    host: str = Field(default="127.0.0.1", min_length=1)
+    host: Annotated[str, AfterValidator(_bare)] = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     api_key: Annotated[SecretStr, AfterValidator(_fits_a_header)] | None = None
     max_requests: PositiveInt = 256

@@ -28,25 +28,27 @@ def _unsupported(field: str, what: str = "this parameter") -> PydanticCustomErro
 
 
 class Fields(BaseModel):
-    """A null counts as left out."""
+    """A null counts as left out, and 2.0 as an integer."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     IGNORED: ClassVar[frozenset[str]] = frozenset()
     """They cannot change the answer."""
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {}
-    """They are not implemented, and with these values there is nothing to implement."""
+    """They are not implemented, and with these values, as with an empty one, they ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("expected a JSON object")
-        given, known = {key: value for key, value in given.items() if value is not None}, cls.model_fields
+        sifted, known = {}, cls.model_fields
         for key, value in given.items():
-            if not (key in known or key in cls.IGNORED or value in cls.NEUTRAL.get(key, ())):
+            if key in known and value is not None:
+                sifted[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+            elif key not in cls.IGNORED and value not in (None, "", [], {}, *cls.NEUTRAL.get(key, ())):
                 raise _unsupported(key[:80])
-        return given
+        return sifted
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -103,17 +105,16 @@ class StreamOptions(Fields):
 class GenerationBody(Body):
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
         "best_of": [1],
+        "echo": [False],
         "function_call": ["none", "auto"],
-        "functions": [[]],
         "min_p": [0],
         "modalities": [["text"]],
         "reasoning_effort": ["none"],
         "repeat_penalty": [1],
         "repetition_penalty": [1],
         "response_format": [{"type": "text"}],
-        "suffix": [""],
         "tool_choice": ["none", "auto"],
-        "tools": [[]],
+        "verbosity": ["medium"],
     }
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -137,7 +138,7 @@ class GenerationBody(Body):
             "temperature": self.temperature if self.top_p else 0,
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
-            "seed": None if self.seed is None else self.seed + choice,
+            "seed": None if self.seed is None else (self.seed + choice) % 2**64,
             "stop": list(filter(None, self.stop)),
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
@@ -160,7 +161,6 @@ def _joined(content: Any) -> Any:
 
 class Message(Fields):
     IGNORED = frozenset({"annotations", "parsed"})
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_joined)]
@@ -200,10 +200,15 @@ def _prompts(given: Any) -> Any:
     return given
 
 
+def _none_if_false(value: Any) -> Any:
+    """A client that serves both endpoints turns logprobs off as a chat does."""
+    return None if value is False else value
+
+
 class CompletionBody(GenerationBody):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
     max_tokens: int = Field(16, ge=0)
-    logprobs: Alternatives | None = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_none_if_false)] = None
     echo: bool = False
 
     @model_validator(mode="after")

@@ -8,13 +8,13 @@ from typing import Any
 import anyio
 from fastapi import APIRouter, Request, Response
 
-from hwrt import InvalidInputError
+from hwrt import InvalidInputError, ModelError
 from hwrt.llm import Generation
 from hwrt.llm.model import Prompt
 from hwrt.serve.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
 from hwrt.serve.choices import ChatChoice, Choice, TextChoice
 from hwrt.serve.exchange import Emit, Events, Json
-from hwrt.serve.refusals import Refusal, refusal_for
+from hwrt.serve.refusals import Refusal, logger, refusal_for
 from hwrt.serve.service import Served, Service, service_of
 
 router = APIRouter()
@@ -64,6 +64,10 @@ class _Reply:
             refusal = refusal_for(error)
             refusal.param = param
             raise refusal from None
+        except ModelError as error:  # It names the server's files, and advises whoever runs it.
+            logger.warning("a chat was refused: %s", error)
+            advice = "the model has no chat template that can be used. Send a prompt to /v1/completions"
+            raise Refusal(400, "invalid_value", advice, param) from None
 
     async def generations(self, tokens: list[int]) -> list[Generation]:
         """One for each of a prompt's choices. None runs yet."""

@@ -9,7 +9,8 @@ from hwrt.serve.exchange import Exchange
 from hwrt.serve.refusals import Refusal, logger, refusal_for
 from hwrt.serve.service import Service
 
-_OPEN_TO_ALL = "/health"
+_OPEN_TO_ALL = {("GET", "/health"), ("HEAD", "/health")}
+"""Not a POST, with which a client that has no key could hold a place."""
 
 
 class Gate:
@@ -27,7 +28,7 @@ class Gate:
         scope["hwrt.id"] = exchange.id
         path, began = scope["path"].removeprefix(scope.get("root_path", "")), time.perf_counter()
         try:
-            if path != _OPEN_TO_ALL:
+            if (scope["method"], path) not in _OPEN_TO_ALL:
                 self._require_key(exchange.headers.get("authorization", ""))
             if scope["method"] == "POST":
                 with self._service.places.hold() as scope["hwrt.place"]:

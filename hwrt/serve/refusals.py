@@ -34,7 +34,7 @@ def refusal_for(error: BaseException) -> Refusal:
             return refusal_for(error.exceptions[0])
         case hwrt.ContextLengthError():
             return Refusal(400, "context_length_exceeded", str(error))
-        case hwrt.InvalidInputError() | hwrt.ModelError():
+        case hwrt.InvalidInputError():
             return Refusal(400, "invalid_value", str(error))
         case hwrt.QueueFullError():
             return Refusal(429, "queue_full", str(error))

@@ -25,14 +25,15 @@ class Listener:
 
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.serve
-        with self._explained():
+        with self._explained(), contextlib.ExitStack() as unbound:
             family, kind, protocol, _, address = socket.getaddrinfo(
                 settings.host, settings.port, type=socket.SOCK_STREAM
             )[0]
             # Only with the protocol stated does asyncio turn off the delay of small writes.
-            self._socket = socket.socket(family, kind, protocol)
+            self._socket = unbound.enter_context(socket.socket(family, kind, protocol))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(address)
+            unbound.pop_all()
         host, port, *_ = self._socket.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:

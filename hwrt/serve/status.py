@@ -16,6 +16,7 @@ router = APIRouter()
 
 
 @router.get("/v1/models")
+@router.get("/v1/models/")
 async def models(request: Request) -> Response:
     service = service_of(request)
     return Json({"object": "list", "data": [_card(service, each) for each in service.models.values()]})

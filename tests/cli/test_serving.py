@@ -1,3 +1,4 @@
+import gc
 import json
 import socket
 import time
@@ -5,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from hwrt import Config
 from support import servers
 from support.checkpoints import GRANITE, IDS, write_checkpoint
 
@@ -48,6 +50,13 @@ def test_top_shows_a_servers_devices_and_routes(hwrt, tmp_path):
             assert (status, cause in error) == (2, True)
 
 
+def test_a_host_or_a_key_may_begin_with_a_bracket(monkeypatch):
+    monkeypatch.setenv("HWRT_SERVE__HOST", "[::1]")
+    monkeypatch.setenv("HWRT_SERVE__API_KEY", "[k3y")
+    settings = Config().serve
+    assert (settings.host, settings.api_key.get_secret_value()) == ("::1", "[k3y")
+
+
 def test_a_bad_address_key_or_model_is_an_error_that_says_so(hwrt, tmp_path):
     (write_checkpoint(tmp_path / "mute") / "tokenizer.json").unlink()
     with socket.socket() as taken:
@@ -59,8 +68,12 @@ def test_a_bad_address_key_or_model_is_an_error_that_says_so(hwrt, tmp_path):
             (["serve", "tiny", "--port", "0", "--api-key", "two secrets"], "visible ASCII"),
             (["serve", "mute", "--port", "0"], "no tokenizer"),
             (["top", f"http://127.0.0.1:{port}"], "cannot reach"),
+            (["top", f"127.0.0.1:{port}/v1"], f"cannot reach http://127.0.0.1:{port}"),
+            (["serve", "tiny", "--host", f"127.0.0.1:{port}"], "without a scheme or a port"),
+            (["serve", "tiny", "--host", "http://127.0.0.1"], "without a scheme or a port"),
             (["top", "http://127.0.0.1:port"], "is no URL"),
             (["top", "tiny", "--json"], "for a URL"),
         ):
             status, _, error = hwrt(*arguments)
             assert (status, cause in error, "secrets" in error) == (2, True, False), error
+    gc.collect()  # A socket that was left open fails this test, and not a later one.

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 import hwrt
 from support import eventually, servers
-from support.checkpoints import IDS, write_checkpoint
+from support.checkpoints import IDS, update_json, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -165,6 +165,18 @@ async def test_several_models_are_told_apart_by_name(tiny, tmp_path):
         assert [reply.model for reply in replies] == ["tiny", "other"]
         assert replies[0].choices != replies[1].choices
         assert (await server.http.post("/v1/completions", json={"prompt": "a"})).status_code == 404
+
+
+async def test_a_model_without_a_chat_template_points_to_completions_and_names_no_file(tmp_path, caplog):
+    base = write_checkpoint(tmp_path / "tiny")
+    update_json(base / "tokenizer_config.json", chat_template=None)
+    async with servers.embedded([base]) as server:
+        with pytest.raises(openai.BadRequestError, match="/v1/completions") as caught:
+            await server.client.chat.completions.create(
+                model="tiny", messages=[{"role": "user", "content": "Hello"}]
+            )
+        assert (str(base) in str(caught.value), str(base) in caplog.text) == (False, True)
+        assert (await server.client.completions.create(**SHORT)).usage.completion_tokens == 4
 
 
 def is_listening(server):

@@ -49,6 +49,7 @@ def test_it_listens_on_loopback_and_lists_its_model(server):
     (listed,) = server.client.models.list()
     assert (listed.id, listed.max_model_len) == (MODEL, 1024)
     assert server.client.models.retrieve(MODEL.upper()) == listed
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
 
 
 def test_a_chat_is_answered_as_transformers_answers_it(chat, answer):
@@ -174,6 +175,14 @@ def test_a_completion_streams_with_its_logprobs(server, complete, tokenizer):
     assert [chunk.logprobs.token_logprobs[0] for chunk in chunks] == whole.logprobs.token_logprobs
 
 
+def test_values_that_ask_for_nothing_and_whole_floats_change_nothing(chat, complete, answer):
+    idle = {"echo": False, "verbosity": "medium", "functions": [], "chat_template_kwargs": {}, "audio": None}
+    messages = [message | {"reasoning_content": "", "tool_calls": []} for message in oracle.CHAT]
+    assert content(chat(messages=messages, max_tokens=12.0, n=1.0, extra_body=idle)) == answer
+    assert complete(logprobs=False, suffix="").choices == complete().choices
+    assert len(chat(seed=10**4300 - 1, n=2).choices) == 2
+
+
 def user(content):
     return {"messages": [{"role": "user", "content": content}]}
 
@@ -197,6 +206,8 @@ def user(content):
         ({"temperature": "hot"}, "temperature", "invalid_value"),
         ({"temperature": 3}, "temperature", "invalid_value"),
         ({"max_tokens": True}, "max_tokens", "invalid_value"),
+        ({"max_tokens": 2.5}, "max_tokens", "invalid_value"),
+        ({"skip_special_tokens": False}, "skip_special_tokens", "unsupported_parameter"),
         ({"max_tokens": 0}, "max_tokens", "invalid_value"),
         ({"stop": [1]}, "stop[0]", "invalid_value"),
         ({"n": 129}, "n", "invalid_value"),
@@ -283,6 +294,7 @@ def test_only_health_needs_no_key(server):
             for path in ("/v1/models", "/metrics", "/status", "/health")
         ]
         assert found == [401, 401, 401, 200]
+    assert server.http.post("/health", headers={"authorization": ""}).status_code == 401
     assert server.http.get("/status", headers={"authorization": f"bearer {servers.KEY}"}).status_code == 200
 
 
