@@ -2,20 +2,38 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import random
+import string
 import sys
 
 import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hwrt.runtime.variant import Variant
+from hwrt.scheduling.scheduler import Scheduler
+from hwrt.values import spec
 from support import eventually, servers
 
 pytestmark = pytest.mark.slow
 
 WARM_UP, REQUESTS, CLIENTS = 1000, 2000, 12
-WORDS = ("river", "lamp", "winter", "engine", "garden", "letter", "stone", "market")
+
+
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    """What malloc has handed out and not got back. Unlike the resident size, it has no slack."""
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = read().counts
+    return mapped + in_arenas
 
 
 async def soak(url, count):
@@ -24,8 +42,9 @@ async def soak(url, count):
 
     async def client():
         for number in numbers:
+            words = ("".join(chance.choices(string.ascii_lowercase, k=6)) for _ in range(2 + number % 16))
             body = {
-                "messages": [{"role": "user", "content": " ".join(chance.choices(WORDS, k=2 + number % 16))}],
+                "messages": [{"role": "user", "content": " ".join(words)}],
                 "stream": chance.random() < 0.5,
                 "logprobs": chance.random() < 0.3,
                 "temperature": chance.randrange(2),
@@ -57,18 +76,37 @@ async def soak(url, count):
     return metrics
 
 
-async def test_no_object_outlives_its_request(tiny):
-    def blocks():
+async def test_nothing_outlives_its_request(tiny):
+    """Python's small objects are counted as blocks. Larger ones, and all that libraries hold, are heap."""
+
+    def held():
+        """Without the bounded caches of shapes, which fill at a pace that depends on the timing."""
+        spec._of_array.cache_clear()
+        spec._with_rows.cache_clear()
+        for each in gc.get_objects():
+            if type(each) is Variant:
+                each._surveys.clear()
+            elif type(each) is Scheduler:
+                each.forget_decisions()
         gc.collect()
-        return sys.getallocatedblocks()
+        return sys.getallocatedblocks(), heap_bytes()
+
+    def is_flat(before, after):
+        return after[0] - before[0] < 3 * REQUESTS and after[1] - before[1] < 512 * REQUESTS
 
     async with servers.embedded([tiny]) as server:
         await soak(server.url, WARM_UP)
-        before, tensors = blocks(), len(server.rt.live_tensors())
+        before, tensors = held(), len(server.rt.live_tensors())
         await soak(server.url, REQUESTS)
-        print(f"blocks: {before:,}, then {blocks():,}")
-        assert blocks() - before < 3 * REQUESTS
+        after = held()
+        print(f"blocks and bytes of heap: {before}, then {after}")
+        assert is_flat(before, after)
         assert len(server.rt.live_tensors()) == tensors
+
+        for size, pieces in ((1024, 1), (256, 4)):  # The gauges see a KiB a request, however it is cut.
+            leak = [bytes(size) for _ in range(pieces * REQUESTS)]
+            assert not is_flat(after, held())
+            leak.clear()
 
 
 async def test_the_servers_resident_memory_is_flat(tiny):
@@ -76,5 +114,5 @@ async def test_the_servers_resident_memory_is_flat(tiny):
         before, after = await soak(server.url, WARM_UP), await soak(server.url, REQUESTS)
     resident, files = ("process_resident_memory_bytes",), ("process_open_fds",)
     print(f"resident: {before[resident]:,.0f}, then {after[resident]:,.0f}")
-    assert after[resident] - before[resident] < 8 << 20  # A huge page alone is 2 MiB.
+    assert after[resident] - before[resident] < 8 << 20  # malloc keeps freed memory for each thread.
     assert after[files] <= before[files] + 2
