@@ -3,8 +3,8 @@
 
     gguf_start.py [MODEL-TYPE ...] [--folder build/gguf] [--rounds 3]
 
-Each file is in the page cache, and is run in three states of `cache_dir`: empty, so that the devices are
-measured too; with those measurements but without the file's packed weights; and with both.
+Each file is in the page cache, and is run in three states of `cache_dir`: empty; with what a run
+has learned but without the file's packed weights; and with both.
 The time is the median from starting the process to its first output, for a short question. The memory is
 the largest peak resident size of those runs and of one with a long prompt, and its limit is 1.15 × the
 file, plus the pages of the KV cache that were used, plus 250 MB. It exits with status 1 past a limit.
