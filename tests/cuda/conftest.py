@@ -6,8 +6,7 @@ from support import stand_in
 
 
 @pytest.fixture(autouse=True)
-def _settings(monkeypatch, _no_settings_from_the_shell):
-    monkeypatch.setenv("HWRT_PLUGINS__TIMEOUT", "120")  # The stand-in is slow to open on a busy machine.
+def _cache(monkeypatch, _no_settings_from_the_shell):
     monkeypatch.setenv("HWRT_CACHE_DIR", str(stand_in.CACHE_DIR))
 
 

@@ -10,6 +10,7 @@ import sys
 
 import httpx2
 import pytest
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from hwrt.runtime.variant import Variant
@@ -91,13 +92,19 @@ async def test_nothing_outlives_its_request(tiny):
         gc.collect()
         return sys.getallocatedblocks(), heap_bytes()
 
+    async def settle():
+        """uvicorn keeps a connection that was reset until its keep-alive timer ends."""
+        await asyncio.sleep(uvicorn.Config(None, log_config=None).timeout_keep_alive + 0.5)
+
     def is_flat(before, after):
         return after[0] - before[0] < 3 * REQUESTS and after[1] - before[1] < 512 * REQUESTS
 
     async with servers.embedded([tiny]) as server:
         await soak(server.url, WARM_UP)
+        await settle()
         before, tensors = held(), len(server.rt.live_tensors())
         await soak(server.url, REQUESTS)
+        await settle()
         after = held()
         print(f"blocks and bytes of heap: {before}, then {after}")
         assert is_flat(before, after)
