@@ -48,10 +48,19 @@ async def test_only_what_has_measured_cheap_runs_inline_and_overruns_suspend_it(
     first = await on_loop(300)
     assert (first[0], first[-1]) == (False, True)
     spied.delay = 0.025
-    assert await on_loop(6) == [True] * 3 + [False] * 3
+    slow = await on_loop(6)  # Jitter in the runs just before may count toward the three that it takes.
+    assert slow in [[True] * count + [False] * (6 - count) for count in (1, 2, 3)]
     spied.delay = 0
     assert (await on_loop(700))[-1]
     assert spied.scheduler.statistics().total_operations == 1006
+
+
+def test_it_takes_three_overruns_to_suspend_it():
+    timings, verdicts = history.Timings(), []
+    for run_us in [10] * 20 + [1000] * 3:
+        timings.add(run_us, None)
+        verdicts.append(timings.is_cheaper_than(100))
+    assert verdicts[-4:] == [True, True, True, False]
 
 
 async def test_a_users_reference_never_runs_on_the_loop(spied):
