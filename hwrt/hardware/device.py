@@ -122,7 +122,11 @@ class DriverDevice:
         if self._open:
             self._open = False
             self._worker.stop(last=self._ledger.close)
-            await self._worker.join()
+            try:
+                await self._worker.join()
+            except Exception as error:
+                if self._lost is None:  # A lost one may fail to free what is gone anyway.
+                    raise DeviceError(f"{self.device_id} failed to close with {describe(error)}") from error
 
     async def reset(self) -> None:
         def start_afresh() -> None:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -34,7 +35,10 @@ class Worker:
         """Those that are queued or running."""
         self._name, self._most_threads = name, threads
         self._loop = Loop()
-        self._slots = anyio.Semaphore(depth, fast_acquire=True)
+        self._room = depth
+        self._waiting = OrderedDict[_Call, None]()
+        """The first of them waits for room, and the others for their turn."""
+        self._last: _Call | None = None
         self._queue: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._threads: dict[threading.Thread, anyio.Event] = {}
         self._stopped = False
@@ -57,54 +61,85 @@ class Worker:
         runs to its end, and `undo` gets the result that nobody will receive.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
-        await self._slots.acquire()
         call = self._submit(_Call(function, holds_slot=True))
         try:
             await call.done.wait()
         except BaseException:
             call.dropped = True
-            if undo is not None and not self._stopped:
-                self._submit(_Call(lambda: call.succeeded and undo(call.result)))
+            if call in self._waiting:
+                del self._waiting[call]
+                self._admit()
+            elif undo is not None and not self._stopped:
+                self._enqueue(_Call(lambda: call.succeeded and undo(call.result)))
             raise
         result: T = self._outcome(call)
         return result
 
     async def insist(self, function: Callable[[], T]) -> T:
-        """Like `call`, but `function` skips the wait for room, and runs even if the caller is cancelled."""
+        """Like `call`, but `function` needs no room, and runs even if the caller is cancelled."""
         call = self._submit(_Call(function))
         await call.done.wait()
         result: T = self._outcome(call)
         return result
 
     def stop(self, last: Callable[[], object] | None = None) -> None:
-        """Take no more calls. The threads end after the queued ones, and `last`."""
+        """Take no more calls. The threads end after the queued ones, and `last`.
+
+        One thread also makes the calls that wait for room. Several have no order to keep, and refuse those.
+        """
         if not self._stopped:
+            if self._most_threads > 1:
+                self._fail_waiting(self._refusal())
+            while self._waiting:
+                self._enqueue(self._waiting.popitem(last=False)[0])
             if last is not None:
-                self._submit(_Call(last))
+                self._last = _Call(last)
+                self._enqueue(self._last)
             self._stopped = True
             for _ in self._threads:
                 self._queue.put(None)
 
     def abandon(self, error: Exception, last: Callable[[], object]) -> None:
         """Fail every call, and wait for no thread. One that comes back to life runs `last`, and ends."""
+        self._fail_waiting(error)
         for call in list(self.calls):
             call.dropped, call.error = True, error
             self._finish(call)
         self._stopped = False
         self.stop(last)
         self._threads.clear()
+        self._last = None
 
     async def join(self) -> None:
-        """Wait until the threads of a stopped worker have ended."""
+        """Wait until the threads of a stopped worker have ended. Raises what its `last` raised."""
         for thread, ended in list(self._threads.items()):
             await ended.wait()
             thread.join()  # It has only to return.
+        if self._last is not None:
+            self._outcome(self._last)
 
     def _submit(self, call: _Call) -> _Call:
         if self._stopped:
-            if call.holds_slot:
-                self._slots.release()
-            raise DeviceUnavailableError(f"{self._name} has been shut down")
+            raise self._refusal()
+        self._waiting[call] = None
+        self._admit()
+        return call
+
+    def _admit(self) -> None:
+        while self._waiting and (self._room or not next(iter(self._waiting)).holds_slot):
+            self._enqueue(self._waiting.popitem(last=False)[0])
+
+    def _fail_waiting(self, error: Exception) -> None:
+        while self._waiting:
+            call, _ = self._waiting.popitem(last=False)
+            call.error = error
+            call.done.set()
+
+    def _refusal(self) -> Exception:
+        return DeviceUnavailableError(f"{self._name} has been shut down")
+
+    def _enqueue(self, call: _Call) -> None:
+        self._room -= call.holds_slot
         self.calls.add(call)
         if len(self._threads) < min(len(self.calls), self._most_threads):
             # A daemon, so that a call that hangs cannot keep the process from exiting.
@@ -115,7 +150,6 @@ class Worker:
             self._threads[thread] = ended
             thread.start()
         self._queue.put(call)
-        return call
 
     def _serve(self, ended: anyio.Event) -> None:
         while (call := self._queue.get()) is not None:
@@ -134,9 +168,9 @@ class Worker:
         if call not in self.calls:  # It was abandoned.
             return
         self.calls.remove(call)
-        if call.holds_slot:
-            self._slots.release()
+        self._room += call.holds_slot
         call.done.set()
+        self._admit()
 
     @staticmethod
     def _outcome(call: _Call) -> Any:

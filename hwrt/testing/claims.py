@@ -11,6 +11,8 @@ from hwrt.graph import Node, Value
 from hwrt.hardware.discovery import backend_of
 from hwrt.testing.cases import CASES, Case, case
 from hwrt.testing.draw import FLOATS, Draw
+from hwrt.testing.verdicts import ConformanceError, expect
+from hwrt.values.errors import describe
 
 ANY = "*"
 
@@ -42,8 +44,13 @@ def case_of(kind: type[Brick], number: int, seed: int = 0) -> Case:
         return case(kind.__name__, number, seed)
     draw = Draw(kind.__name__, number, seed)
     if example := getattr(kind, "example", None):
-        brick, inputs = example(draw)
-        return Case(brick, list(map(np.asarray, inputs)))
+        try:
+            brick, inputs = example(draw)
+            return Case(brick, list(map(np.asarray, inputs)))
+        except Exception as error:
+            raise InvalidInputError(
+                f"{kind.__name__}.example must return a brick and a list of inputs: {describe(error)}"
+            ) from error
     return _guessed(kind, draw)
 
 
@@ -74,7 +81,20 @@ def has_kernel(device: HardwareDevice, drawn: Case, constants: bool) -> bool:
     specs = list(map(Spec.of, drawn.inputs))
     inputs = tuple(Value(spec, spec if constants and at else None) for at, spec in enumerate(specs))
     outputs = tuple(map(Value, drawn.brick.output_specs(*specs)))
-    return device.supports(Node(drawn.brick.name, drawn.brick, inputs, outputs)) is None
+    return says_yes(device, Node(drawn.brick.name, drawn.brick, inputs, outputs))
+
+
+def says_yes(device: HardwareDevice, node: Node) -> bool:
+    """The runtime takes a `supports` that raises for a no, which would hide the fault."""
+    try:
+        answer = device.supports(node)
+    except Exception as error:
+        raise ConformanceError(f"`supports` raised {describe(error)} for {node}") from error
+    expect(
+        answer is None or (isinstance(answer, str) and answer),
+        f"`supports` gave {answer!r} for {node}. It must give None for a yes, and else the reason",
+    )
+    return answer is None
 
 
 def cases_with_kernels(

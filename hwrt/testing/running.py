@@ -5,7 +5,7 @@ from functools import partial
 
 import anyio
 
-from hwrt import Brick
+from hwrt import Brick, DeviceUnavailableError
 from hwrt.testing import claims
 from hwrt.testing.brick_contract import BRICK_CONTRACT
 from hwrt.testing.contract import Check
@@ -38,7 +38,13 @@ def check_kernels(
                     return
 
     while len(outcomes) < len(kinds):
-        anyio.run(go_on)
+        try:
+            anyio.run(go_on)
+        except DeviceUnavailableError as error:  # What was found so far must still be reported.
+            lack = f"the device did not open again: {error}"
+            outcomes += [
+                Outcome(kind.__name__, target.device, failures=[lack]) for kind in kinds[len(outcomes) :]
+            ]
     return outcomes
 
 

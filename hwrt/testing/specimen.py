@@ -70,7 +70,7 @@ class Specimen:
 
 
 def runs(device: HardwareDevice, graph: Graph) -> bool:
-    return all(device.supports(node) is None for node in graph.nodes)
+    return all(claims.says_yes(device, node) for node in graph.nodes)
 
 
 def specimens(device: HardwareDevice, kinds: Sequence[type[Brick]], draws: int) -> Iterator[Specimen]:

@@ -3,10 +3,11 @@
 import itertools
 from dataclasses import dataclass, field
 
-from hwrt import Brick, HwrtError, InvalidInputError, Runtime, UnsupportedError
+from hwrt import Brick, HwrtError, Runtime, UnsupportedError
 from hwrt.testing import claims
 from hwrt.testing.cases import CASES, Case
 from hwrt.testing.checking import WAYS, check
+from hwrt.values.errors import describe
 
 _DRAWS = 500
 """How many more cases are looked through for those that a choosy kernel takes."""
@@ -28,31 +29,37 @@ class Outcome:
         try:
             await check(rt, self.device_id, drawn, way, guard_inputs=True)
             self.passed += 1
-        except HwrtError as error:
+        except Exception as error:
             is_refusal = isinstance(error, UnsupportedError)
-            if is_refusal and error.device_id is None:  # The runtime asked, and the device said no.
+            if isinstance(error, UnsupportedError) and error.device_id is None:  # It was asked, and said no.
                 self.declined += 1
                 return False
             self.failures.append(
-                f"{label}, {drawn} as {way}: {'it said yes, and then: ' * is_refusal}{error}"
+                f"{label}, {drawn} as {way}: {'it said yes, and then: ' * is_refusal}{describe(error)}"
             )
         return True
 
 
 async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, seed: int = 0) -> Outcome:
     """The cases take turns in how their inputs reach the kernel. A seed gives the same ones everywhere."""
-    device = rt.device(name)
-    outcome, claimed, own = Outcome(kind.__name__, device.device_id), claims.claimed_names(rt, device), 0
+    outcome = Outcome(kind.__name__, rt.device(name).device_id)
+    try:
+        await _fill(outcome, rt, kind, cases, seed)
+    except HwrtError as error:  # No case can be drawn, or `supports` is at fault.
+        outcome.failures.append(str(error))
+    return outcome
+
+
+async def _fill(outcome: Outcome, rt: Runtime, kind: type[Brick], cases: int, seed: int) -> None:
+    device = rt.device(outcome.device_id)
+    claimed, own = claims.claimed_names(rt, device), 0
     is_named = kind.__name__ in claimed
     is_claimed = is_named or (claims.ANY in claimed and kind.__name__ in CASES)
     for number in range(cases):
-        try:
-            drawn, way = await rt.to_thread(claims.case_of, kind, number, seed), WAYS[number % len(WAYS)]
-        except InvalidInputError as error:
-            outcome.failures.append(str(error))
-            return outcome
+        drawn, way = await rt.to_thread(claims.case_of, kind, number, seed), WAYS[number % len(WAYS)]
+        has_kernel = claims.has_kernel(device, drawn, way == "constants")
         if await outcome.add(rt, f"case {number}", drawn, way):
-            own += not is_named or claims.has_kernel(device, drawn, way == "constants")
+            own += has_kernel or not is_named
 
     wanted = max(cases // 3, 1) - own
     if is_claimed and wanted > 0 and not outcome.failures:
@@ -61,4 +68,3 @@ async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, see
             own += await outcome.add(rt, f"case {number}", drawn, way)
         if not own:
             outcome.failures.append(f"it claims {kind.__name__}, but has a kernel for none of its cases")
-    return outcome

@@ -94,6 +94,23 @@ def test_a_kernel_that_ruins_its_device_does_not_fail_the_next():
     assert (following.passed, following.failures) == (12, [])
 
 
+def test_a_device_that_never_comes_back_keeps_what_was_found():
+    class Burns(broken.Driver):
+        is_burnt = False
+
+        @classmethod
+        def count(cls, options):
+            return int(not cls.is_burnt)
+
+        def run(self, *arguments):
+            Burns.is_burnt = True
+            raise hwrt.DeviceLostError("it smokes")
+
+    burnt, following = running.check_kernels(target_with(Burns), [bricks.Tanh, bricks.Abs], lambda: None)
+    assert "it smokes" in burnt.failures[0]
+    assert "did not open again" in following.failures[0]
+
+
 class Choosy(broken.Driver):
     operations = ("MatMul",)
 

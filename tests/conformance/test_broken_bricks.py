@@ -136,6 +136,13 @@ def test_a_brick_whose_inputs_cannot_be_guessed_fails_with_advice():
         assert all(each.outcome == "failed" and "`example(draw)`" in each.detail for each in verdicts)
 
 
+@pytest.mark.parametrize("example", [lambda draw: draw.arry(), lambda draw: Sound()])
+def test_a_faulty_example_is_a_failure_and_no_traceback(example):
+    kind = type("Faulty", (Sound,), {"example": staticmethod(example)})
+    [outcome] = running.check_kernels(testing.Target("simd"), [kind], lambda: None)
+    assert "Faulty.example must return a brick and a list of inputs" in outcome.failures[0]
+
+
 @pytest.mark.slow
 def test_the_catalogue_passes():
     verdicts = [each for kind in claims.catalogue() for each in running.check_brick(kind, 4, 0)]

@@ -15,6 +15,7 @@ import numpy as np
 import hwrt
 from hwrt import bricks, hardware
 from hwrt.hardware.device import DriverDevice
+from hwrt.hardware.worker import _Call
 from hwrt.values import route_record
 from hwrt.values.dtypes import BUILT_IN
 from hwrt_simd.driver import Buffer, SimdDriver
@@ -100,6 +101,11 @@ class MisspellsABrick(Driver):
     operations = ("Add", "Matmul")
 
 
+@fails("lifecycle.it_claims_only_bricks_that_exist", "not the names of")
+class ClaimsClasses(Driver):
+    operations = (bricks.Add, bricks.Multiply)
+
+
 @fails("lifecycle.metrics_count_runs_and_bytes", "0 operations for 3 runs")
 class CountsNothing(Device):
     async def metrics(self):
@@ -124,6 +130,19 @@ class DropsItsQueue(Device):
 class StaysOnline(Device):
     def is_available(self):
         return True
+
+
+@fails("lifecycle.shutdown_finishes_queued_work", "no room was left")
+class DropsThoseThatWait(Device):
+    async def shutdown(self):
+        self._worker._fail_waiting(hwrt.DeviceError("no room was left"))
+        await super().shutdown()
+
+
+@fails("lifecycle.shutdown_is_final_and_may_be_repeated", "failed to close with OSError")
+class FailsToClose(Driver):
+    def close(self):
+        raise OSError("the handle is stale")
 
 
 @fails("lifecycle.closing_leaves_no_thread", "such as .'poller'")
@@ -400,7 +419,7 @@ class WritesOnAnotherStream(Device):
 @fails("ordering.calls_wait_in_order_at_a_full_queue", "reads between writes")
 class DropsWritesWhenFull(Device):
     async def write(self, *arguments):
-        if self._worker._slots.value:
+        if self._worker._room:
             await super().write(*arguments)
 
 
@@ -424,6 +443,12 @@ class LaunchesLate(Device):
     async def launch(self, *arguments, **options):
         await anyio.sleep(0.001)
         return await super().launch(*arguments, **options)
+
+
+@fails("ordering.a_free_waits_for_earlier_work", "after they had been freed")
+class FreesPastAFullQueue(Device):
+    async def free_memory(self, memory):
+        self._worker._enqueue(_Call(lambda: self._ledger.free(memory)))
 
 
 @fails("ordering.a_run_does_not_block_the_loop", "the loop stood still")
@@ -581,6 +606,25 @@ class SkipsWhatItNames(Driver):
 @fails("kernels.Tanh", "claims Tanh, but has a kernel for none")
 class ClaimsEverythingAndRunsNothing(SkipsWhatItNames):
     operations = ("*",)
+
+
+@fails("kernels.Tanh", "`supports` raised KeyError")
+class RaisesForSomeDtypes(Driver):
+    def supports(self, node):
+        return {"float32": None}[node.input_specs[0].dtype]
+
+
+@fails("kernels.Tanh", "`supports` gave True")
+@fails("replay.each_replay_reads_its_own_input", "`supports` gave True")
+class SaysTrueForYes(Driver):
+    def supports(self, node):
+        return True
+
+
+@fails("kernels.Tanh", "case 0, .* AttributeError")
+class ReadsBytes(Driver):
+    def take(self, buffer):
+        return buffer.values.tobytes()
 
 
 @fails("kernels.Dot", "claims Dot, but has a kernel for none")

@@ -45,8 +45,8 @@ async def an_open_device_describes_itself(it: Subject) -> None:
 @check()
 async def it_claims_only_bricks_that_exist(it: Subject) -> None:
     known = {claims.ANY, *(kind.__name__ for kind in known_bricks())}
-    strangers = sorted(claims.claimed_names(it.rt, it.device) - known)
-    expect(not strangers, f"it claims {strangers}, but no such bricks have been imported")
+    strangers = sorted(claims.claimed_names(it.rt, it.device) - known, key=str)
+    expect(not strangers, f"it claims {strangers}, but these are not the names of imported bricks")
 
 
 @check()
@@ -71,8 +71,9 @@ async def a_reset_starts_afresh(it: Subject) -> None:
     await it.expect_working("after a reset")
 
 
-@check()
+@check(queue_depth=4)
 async def shutdown_finishes_queued_work(it: Subject) -> None:
+    """Half of it is queued, and half waits for room."""
     linked = await it.link()
     runs = [it.launch(linked, it.specimen.input(number)) for number in range(8)]
     *launches, _ = await in_order(*runs, it.device.shutdown())

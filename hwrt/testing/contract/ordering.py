@@ -53,8 +53,9 @@ async def runs_start_in_order(it: Subject) -> None:
     expect(started == list(range(8)), f"runs 0 to 7 called on_start as {started}")
 
 
-@check()
+@check(queue_depth=4)
 async def a_free_waits_for_earlier_work(it: Subject) -> None:
+    """Half of it is queued, and half waits for room."""
     linked, memory = await it.link(), await it.store(it.specimen.first)
     runs = [it.launch(linked, memory) for _ in range(8)]
     *launches, _, _ = await in_order(*runs, it.device.free_memory(memory), it.device.free_memory(linked))

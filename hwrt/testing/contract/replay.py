@@ -134,9 +134,7 @@ async def a_subclass_does_not_get_its_parents_kernel(it: Subject) -> None:
     brick = copy.copy(it.specimen.brick)
     object.__setattr__(brick, "__class__", Rolled)
     rolled = replace(it.specimen, brick=brick)
-    answer = it.device.supports(rolled.graph().nodes[0])
-    expect(answer is None or (isinstance(answer, str) and answer), f"`supports` gave {answer!r} for a reason")
-    if answer is None:
+    if runs(it.device, rolled.graph()):
         launch = await it.launch(await it.link(rolled.graph()), rolled.first)
         rolled.judge(it.has, rolled.first, launch.outputs, f"a subclass of {parent.__name__}")
 
