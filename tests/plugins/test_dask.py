@@ -1,16 +1,21 @@
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from dataclasses import dataclass
 
+import anyio
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
 
 import hwrt
 from hwrt import bricks
+from hwrt.values import dtypes
 from support import eventually, noise, oracle
 from support.bricks import Cube, Gate
 from support.clusters import LOOPBACK, config_for
@@ -149,6 +154,41 @@ async def test_a_worker_with_another_version_is_left_out(cluster, monkeypatch):
             hwrt.DeviceUnavailableError, match=f"needs hwrt 99: it has hwrt {hwrt.__version__}"
         ):
             rt.device("dask")
+
+
+@pytest.mark.slow
+async def test_a_worker_without_the_plugin_is_told_from_one_with_a_bad_config(cluster, monkeypatch):
+    async def reason():
+        async with hwrt.Runtime(config_for(cluster)) as rt:
+            return {row.id: row.reason for row in rt.inventory()}["dask"]
+
+    on_workers(cluster, lambda: os.environ.update(HWRT_DEVICE__QUEUE_DEPTH="many"))
+    try:
+        assert "is left out: its runtime: HWRT_DEVICE__QUEUE_DEPTH" in await reason()
+    finally:
+        on_workers(cluster, lambda: os.environ.pop("HWRT_DEVICE__QUEUE_DEPTH"))
+    monkeypatch.setattr("hwrt_dask.tenancy.install", Absent())
+    assert re.search("it needs hwrt .*No module named 'nowhere'", await reason())
+
+
+class Absent:
+    """It cannot be unpickled."""
+
+    def __call__(self):
+        pass
+
+    def __reduce__(self):
+        return importlib.import_module, ("nowhere",)
+
+
+@pytest.mark.slow
+async def test_a_request_that_a_worker_cannot_load_fails_alone(rt, monkeypatch):
+    monkeypatch.setattr(dtypes, "_KNOWN", dict(dtypes._KNOWN))
+    spec = hwrt.Spec([4], hwrt.DType("float8", np.dtype(ml_dtypes.float8_e5m2), 0.25))
+    held = await rt.put([3.0], device="dask:0")
+    with anyio.fail_after(30), pytest.raises(hwrt.UnsupportedError, match="dtype float8 is not supported"):
+        await rt.device("dask:0").allocate_tensor(spec)
+    assert await rt.get(held) == [3]
 
 
 async def answer_of(rt, folder, device, **options):

@@ -74,3 +74,14 @@ async def test_a_cluster_that_is_not_there_is_left_out_with_the_reason(deaf_addr
         assert (await rt.run(hwrt.bricks.Relu(), [1.0])).output == [1]
         with pytest.raises(hwrt.DeviceUnavailableError, match=f"{deaf_address} cannot be reached"):
             await rt.run(hwrt.bricks.Relu(), [1.0], device="dask")
+
+
+@pytest.mark.slow
+async def test_a_port_that_is_not_a_schedulers_is_left_out_with_the_reason():
+    """As a dashboard's is: it takes the connection, and waits for a request."""
+    with socket.create_server((LOOPBACK, 0)) as mute:
+        address = f"tcp://{LOOPBACK}:{mute.getsockname()[1]}"
+        section = {"address": address, "connect_timeout": 0.2, "silence_timeout": 0.2}
+        async with hwrt.Runtime(hwrt.Config(backends={"dask": section}, plugins={"timeout": 120})) as rt:
+            with pytest.raises(hwrt.DeviceUnavailableError, match="no answer came in time"):
+                rt.device("dask")

@@ -139,7 +139,7 @@ class Cluster:
             self._note(address, f"the worker {address} cannot be reached", error)
             return []
         except Exception as error:
-            self._note(address, f"the worker {address} is left out, and needs {wire.VERSIONS}", error)
+            self._note(address, f"the worker {address} is left out", error)
             found = []
         else:
             wanted = set(self.options.devices)
@@ -152,9 +152,14 @@ class Cluster:
     async def _devices_of(self, address: str) -> Any:
         if self._client is None:
             raise ConnectionError("the scheduler is gone")
-        versions = (await self._client.run(tenancy.install, workers=[address]))[address]
+        try:
+            versions = (await self._client.run(tenancy.install, workers=[address]))[address]
+        except OSError:
+            raise
+        except Exception as error:  # Dask gives a failure to import as a plain `Exception`.
+            raise HwrtError(f"it needs {wire.VERSIONS}: {error}") from None
         if versions != wire.VERSIONS:
-            raise HwrtError(f"it has {versions}")
+            raise HwrtError(f"it needs {wire.VERSIONS}: it has {versions}")
         line = await Line.open(address, self.security, self.options.connect_timeout)
         with contextlib.closing(line):
             return result_of(await line.ask("list_devices"), "its runtime")
@@ -162,7 +167,8 @@ class Cluster:
     def _note(self, address: str, trouble: str, error: BaseException | None = None) -> None:
         if error is not None:
             cause = error.__cause__ or error
-            trouble = f"{trouble}: {str(cause) or type(cause).__name__}"
+            is_silence = isinstance(error, TimeoutError)
+            trouble += ": " + ("no answer came in time" if is_silence else str(cause) or type(cause).__name__)
         if address not in self._troubles:
             logger.warning("%s", trouble)
         self._troubles[address] = trouble

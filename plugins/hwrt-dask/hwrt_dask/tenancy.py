@@ -38,10 +38,22 @@ def install(dask_worker: Worker) -> str:
             tenancy = Tenancy(dask_worker, lease)
             with contextlib.suppress(OSError):  # The runtime has left, or died.
                 while True:
-                    await wire.send(comm, await tenancy.answer(*await wire.receive(comm)))
+                    await wire.send(comm, await _next_reply(comm, tenancy))
 
     dask_worker.handlers[wire.HANDLER] = serve
     return wire.VERSIONS
+
+
+async def _next_reply(comm: Comm, tenancy: "Tenancy") -> wire.Reply:
+    try:
+        request, arguments = await wire.receive(comm)
+    except OSError:
+        raise
+    except Exception as error:  # It names a dtype or a class that only the runtime has.
+        return wire.Reply(
+            error=wire.flatten(hwrt.UnsupportedError(f"the worker cannot load the request: {error}"))
+        )
+    return await tenancy.answer(request, arguments)
 
 
 class Tenancy:
