@@ -25,6 +25,7 @@ def local_cluster(workers=2, **options):
     with (
         mock.patch.dict(os.environ),
         dask.config.set({"distributed.deploy.lost-worker-timeout": "10 minutes"}),  # for a slow restart
+        dask.config.set({"distributed.diagnostics.nvml": False}),  # It would find the stand-in CUDA driver.
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
