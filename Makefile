@@ -15,7 +15,7 @@ demo: .venv/product
 	$(BIN)/hwrt run $(MODEL) "Why is the sky blue? Answer briefly." --device cpu --max-tokens 128
 
 test: .venv/dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile
 
 # Larger models, clean installs, the C kernels under ASan and UBSan, and the NEON ones under qemu.
 test-slow: oracles

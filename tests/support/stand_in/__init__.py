@@ -7,6 +7,7 @@ as a GPU.
 """
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import platform
@@ -59,9 +60,15 @@ def build():
         / "build"
         / f"stand-in-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
     )
-    if folder.exists():
-        return folder
     folder.parent.mkdir(exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:  # Several test processes may want it at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            _compile(folder)
+    return folder
+
+
+def _compile(folder):
     scratch = Path(tempfile.mkdtemp(dir=folder.parent))
     compiler = ["g++", "-std=c++17", "-O2", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none"]
     # A load that is not aligned as its type demands is a fault on a GPU, so it traps here.
@@ -93,7 +100,6 @@ def build():
             check=True,
         )
     scratch.rename(folder)
-    return folder
 
 
 class StandIn:
