@@ -71,7 +71,12 @@ def _sources(family: str) -> list[tuple[bytes, bytes]]:
 
 
 def _options(architecture: int) -> list[bytes]:
-    return [b"--gpu-architecture=sm_%d" % architecture, b"--std=c++17"]
+    # NVRTC 13.0 takes some lambdas for host code unless told that there is none.
+    return [
+        b"--gpu-architecture=sm_%d" % architecture,
+        b"--std=c++17",
+        b"--device-as-default-execution-space",
+    ]
 
 
 def _key(family: str, architecture: int) -> str:

@@ -64,10 +64,10 @@ DEVICE Unpacked unpack_group(const Packed &packed, u64 index) {
     const auto word = [&](int i) { return unpack_word<dtype>(packed, group, i); };
     const float scale = half_to_float((u16)packed.head.x);
     const u32 steps = packed.head.y;
-    return {{{word(0), word(1), word(2), word(3)}, {word(4), word(5), word(6), word(7)}},
-            has_minima(dtype) ? ranged_factors(packed.head, group)
-            : dtype == Q6_K   ? Factors{scale / 4 * (signed char)steps, scale / 4 * (signed char)(steps >> 8)}
-                              : Factors{scale / 8, 0}};
+    Factors factors = {scale / 8, 0};  // As a conditional in the list below, this crashes NVRTC 13.0.
+    if (has_minima(dtype)) factors = ranged_factors(packed.head, group);
+    if (dtype == Q6_K) factors = {scale / 4 * (signed char)steps, scale / 4 * (signed char)(steps >> 8)};
+    return {{{word(0), word(1), word(2), word(3)}, {word(4), word(5), word(6), word(7)}}, factors};
 }
 
 // A group's product with a block of activations, from the dots of their integers. Only Q6_K needs those of
