@@ -62,8 +62,6 @@ def _no_settings_from_the_shell(request, monkeypatch):
     # A GPU would win every automatic placement, so only the tests that are about it get one.
     wants_gpu = request.node.get_closest_marker("cuda")
     monkeypatch.setenv("HWRT_PLUGINS__DISABLE", without() if wants_gpu else without("cuda"))
-    if wants_gpu:  # The stand-in is slow to open on a busy machine.
-        monkeypatch.setenv("HWRT_PLUGINS__TIMEOUT", "120")
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class PluginSettings(Section):
 
     disable: Names = ()
     """Entry points that are never imported."""
-    timeout: PositiveFloat = 15.0
+    timeout: PositiveFloat = 60.0
     """Seconds that a plugin gets to load, and again to open its devices."""
 
     @property

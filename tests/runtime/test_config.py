@@ -34,7 +34,6 @@ async def test_each_shipped_config_opens_without_a_warning(path, caplog, monkeyp
     if "cuda" in hwrt.Config.load(path).device.prefer:
         stand_in.provide_driver()
         monkeypatch.delenv("HWRT_PLUGINS__DISABLE")
-        monkeypatch.setenv("HWRT_PLUGINS__TIMEOUT", "120")
     async with hwrt.Runtime(hwrt.Config.load(path, cache_dir=stand_in.CACHE_DIR)) as rt:
         assert rt.devices
     assert not caplog.messages
