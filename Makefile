@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
 FORMATTED := $(NATIVE) $(wildcard benchmarks/*.c backends/hwrt_cuda/kernels/* plugins/*/*/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h tests/support/emulated/*.c)
@@ -15,11 +16,11 @@ demo: .venv/product
 	$(BIN)/hwrt run $(MODEL) "Why is the sky blue? Answer briefly." --device cpu --max-tokens 128
 
 test: .venv/dev
-	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
 
 # Larger models, clean installs, the C kernels under ASan and UBSan, and the NEON ones under qemu.
 test-slow: oracles
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-all: oracles test test-slow
 
