@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 def run(command, folder, site):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (site, folder)))}
+    environment.pop("PYTEST_ADDOPTS", None)  # An author's pytest lacks our options.
     command = [sys.executable, "-m", *command]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
