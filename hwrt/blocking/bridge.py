@@ -1,6 +1,7 @@
 """An open runtime on a loop of its own, which any thread may call into."""
 
 import atexit
+import inspect
 import os
 import threading
 from collections.abc import Callable
@@ -56,7 +57,19 @@ class Bridge:
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Wait for `function`, which may be async. An interrupt, such as Ctrl-C, cancels it."""
-        future = self.submit(function)
+        interrupted = Future[None]()
+
+        async def run() -> Any:
+            with anyio.CancelScope() as scope:
+                interrupted.add_done_callback(lambda _: self.call_soon(scope.cancel))
+                outcome = function()
+                return await outcome if inspect.isawaitable(outcome) else outcome
+
+        try:
+            future = self.submit(run)
+        except BaseException:  # Submitting waits for the loop, so the call may be on its way with no future.
+            interrupted.set_result(None)
+            raise
         try:
             return future.result()
         except CancelledError:

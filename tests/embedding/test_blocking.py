@@ -118,16 +118,19 @@ def test_another_thread_reads_a_programs_windows_until_the_block_ends(rt):
         rt.close()
 
 
-def test_an_interrupt_cancels_the_call_and_the_runtime_goes_on(rt, request):
+@pytest.mark.parametrize("loop_busy_s", [0, 0.3])
+def test_an_interrupt_cancels_the_call_and_the_runtime_goes_on(rt, request, loop_busy_s):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     gate, never = Gate(), Gate()
     job = rt.start(gate, noise(3), device="simd")
     with pytest.raises(TimeoutError):
         job.result(timeout=0.01)
+    rt._bridge.call_soon(lambda: time.sleep(loop_busy_s))
     threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         rt.run(never, noise(3), device="simd")
+    time.sleep(2 * loop_busy_s)
     while rt.health()["simd:0"].jobs > 1:
         time.sleep(0.001)
     gate.opened.set()
