@@ -9,6 +9,7 @@ from numbers import Integral
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
 
 from hwrt import DType, ModelError, Placement, Runtime, Spec
 from hwrt.bricks import require
@@ -164,7 +165,12 @@ def _progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[[int]
     if not show:
         yield lambda count: None
         return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    # In a plain `Column` a long path gives way, and leaves room for the bar.
+    columns = (
+        TextColumn("{task.description}", markup=False, table_column=Column()),
+        BarColumn(),
+        TaskProgressColumn(),
+    )
     with Progress(
         *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
     ) as bar:

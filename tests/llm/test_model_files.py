@@ -162,6 +162,7 @@ async def test_the_config_names_models(folder):
 
 
 async def test_a_load_shows_its_progress(rt, folder, capsys):
+    folder = folder.rename(folder.with_name("long" * 30))
     await hwrt.llm.load(rt, folder)
     assert capsys.readouterr() == ("", "")
     await hwrt.llm.load(rt, folder, progress=True)
