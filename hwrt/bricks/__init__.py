@@ -23,7 +23,7 @@ from hwrt.bricks.arithmetic import (
     Subtract,
 )
 from hwrt.bricks.assertions import Assertion, bounds, budget_met, custom, equiv_scalar, no_inf, no_nan
-from hwrt.bricks.attention import ScaledDotProductAttention
+from hwrt.bricks.attention import MultiHeadAttention, ScaledDotProductAttention
 from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.casts import Cast, Quantize
@@ -47,6 +47,7 @@ from hwrt.bricks.functions import (
     Square,
     Tanh,
 )
+from hwrt.bricks.fused import FusedConv2d, FusedLinear
 from hwrt.bricks.indexing import Embedding, Take
 from hwrt.bricks.layer import TransformerLayer
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
@@ -66,7 +67,7 @@ from hwrt.bricks.logic import (
     NotEqual,
     Where,
 )
-from hwrt.bricks.normalization import LayerNorm, LogSoftmax, RmsNorm, Softmax
+from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
@@ -82,6 +83,7 @@ __all__ = [
     "Argmin",
     "Assertion",
     "AvgPool2d",
+    "BatchNorm",
     "BitwiseAnd",
     "BitwiseOr",
     "BitwiseXor",
@@ -107,6 +109,8 @@ __all__ = [
     "ExpertLinear",
     "Floor",
     "FloorDivide",
+    "FusedConv2d",
+    "FusedLinear",
     "GatedFeedForward",
     "GatedLinear",
     "Gelu",
@@ -132,6 +136,7 @@ __all__ = [
     "Mean",
     "Min",
     "Minimum",
+    "MultiHeadAttention",
     "Multiply",
     "Negative",
     "NotEqual",

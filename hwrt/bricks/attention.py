@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
-from hwrt.bricks.operands import broadcast, require_finite, require_floats
+from hwrt.bricks.operands import broadcast, moved, require_finite, require_floats
+from hwrt.bricks.symbol import Symbol
 from hwrt.values.dtypes import Array, bool_
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
@@ -54,7 +56,7 @@ class ScaledDotProductAttention(Brick):
         return 1 / math.sqrt(dim) if self.scale is None else self.scale
 
     def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
-        if q.ndim > 2:
+        if q.ndim > 2 and q.shape[-3] != k.shape[-3]:
             k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
         queries, keys = q.shape[-2], k.shape[-2]
         output = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
@@ -90,3 +92,58 @@ class ScaledDotProductAttention(Brick):
         scores = math.prod(q.shape[:-2]) * (queries * reached - hidden)
         unread = (k.nbytes + v.nbytes) * (keys - reached) // max(keys, 1)
         return Cost(scores * score_effort(q.shape[-1], v.shape[-1]), super().cost(*inputs).bytes - unread)
+
+
+@dataclass(frozen=True)
+class MultiHeadAttention(Brick):
+    """`ScaledDotProductAttention` with the heads side by side in each row, as projections give and take them.
+
+    `q` is (batch, queries, heads × dim), `k` is (batch, keys, heads × dim) and `v` is (batch, keys, heads ×
+    any). `mask` broadcasts to (batch, heads, queries, keys). The output is (batch, queries, heads × any).
+    """
+
+    heads: int
+    scale: float | None = None
+
+    @property
+    def by_head(self) -> ScaledDotProductAttention:
+        return ScaledDotProductAttention(scale=self.scale)
+
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
+        heads = self.heads
+        require(isinstance(heads, int | np.integer) and heads > 0, f"heads must be a count, not {heads!r}")
+        require(q.ndim == k.ndim == v.ndim == 3, "q, k and v must be (batch, tokens, heads × dim)")
+        require(not any(x.shape[2] % heads for x in (q, k, v)), f"the rows do not divide into {heads} heads")
+        self.by_head.infer(*self._specs(q, k, v), mask)
+        return Spec((*q.shape[:2], v.shape[2]))
+
+    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
+        mixed = self.by_head.reference(self._split(q), self._split(k), self._split(v), mask)
+        return mixed.transpose(0, 2, 1, 3).reshape(*q.shape[:2], v.shape[2])
+
+    def expand(self, q: Symbol, k: Symbol, v: Symbol, *mask: Symbol) -> Any:
+        mixed = self.by_head(self._split(q), self._split(k), self._split(v), *mask)
+        return mixed.transpose(0, 2, 1, 3).reshape(_batch(q), q.shape[1], v.shape[2])
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return self.by_head.reduction_length(*self._specs(*inputs[:3]))
+
+    def term_size(self, *inputs: Array) -> Array:
+        sizes = self.by_head.term_size(*map(self._split, inputs[:3]))
+        return np.repeat(sizes[..., 0].swapaxes(1, 2), inputs[2].shape[2] // self.heads, 2)
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(self.by_head.cost(*self._specs(*inputs[:3])).operations, super().cost(*inputs).bytes)
+
+    def _split(self, x: Any) -> Any:
+        return x.reshape(_batch(x), x.shape[1], self.heads, x.shape[2] // self.heads).transpose(0, 2, 1, 3)
+
+    def _specs(self, q: Spec, k: Spec, v: Spec) -> tuple[Spec, Spec, Spec]:
+        def split(x: Spec) -> Spec:
+            return Spec((x.shape[0], self.heads, x.shape[1], x.shape[2] // self.heads), moved(x.dtype))
+
+        return split(q), split(k), split(v)
+
+
+def _batch(x: Array | Symbol) -> int:
+    return -1 if isinstance(x, Symbol) and x.spec.ragged else x.shape[0]

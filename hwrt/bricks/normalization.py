@@ -1,15 +1,18 @@
-"""Bricks that rescale each row by a sum over it."""
+"""Bricks that rescale values by sums over their row or their channel."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
+from hwrt.bricks.functions import Rsqrt
 from hwrt.bricks.operands import as_floats, as_sizes, axis_of, require_floats
+from hwrt.bricks.symbol import Symbol
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
@@ -134,3 +137,39 @@ class LayerNorm(Brick):
         axes, count = tuple(range(-len(row), 0)), max(math.prod(row), 1)
         centred = x - x.sum(axes, keepdims=True) / count
         return centred, np.sqrt(np.square(centred).sum(axes, keepdims=True) / count + self.eps)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Brick):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with one of each for each channel on axis 1."""
+
+    eps: float = 1e-5
+
+    def infer(self, x: Spec, mean: Spec, variance: Spec, weight: Spec, bias: Spec) -> Spec:
+        require_floats(x=x, mean=mean, variance=variance, weight=weight, bias=bias)
+        _require_eps(self.eps)
+        require(x.ndim >= 2, "x must be (batch, channels, ...)")
+        require(
+            all(each.shape == x.shape[1:2] for each in (mean, variance, weight, bias)),
+            f"mean, variance, weight and bias must have one value for each of {x.shape[1]} channels",
+        )
+        return Spec(x.shape)
+
+    def reference(self, x: Array, mean: Array, variance: Array, weight: Array, bias: Array) -> Array:
+        factor = weight / np.sqrt(variance + self.eps)
+        result: Array = (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+        return result
+
+    def expand(self, x: Symbol, mean: Symbol, variance: Symbol, weight: Symbol, bias: Symbol) -> Any:
+        factor = weight * Rsqrt()(variance + float(self.eps))
+        return (x - _by_channel(mean, x)) * _by_channel(factor, x) + _by_channel(bias, x)
+
+    def term_size(self, *inputs: Array) -> Array:
+        return np.asarray(_by_channel(np.abs(inputs[4]), inputs[0]))
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(3 * inputs[0].size, super().cost(*inputs).bytes)
+
+
+def _by_channel(values: Any, x: Array | Symbol) -> Any:
+    return values.reshape(x.shape[1], *[1] * (x.ndim - 2))

@@ -88,7 +88,7 @@ def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Any, Any]]
         yield tap, outputs, pixels
 
 
-class _Sliding(Brick):
+class Sliding(Brick):
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             if isinstance(value, list):  # which could not be hashed
@@ -96,7 +96,7 @@ class _Sliding(Brick):
 
 
 @dataclass(frozen=True)
-class Conv2d(_Sliding):
+class Conv2d(Sliding):
     """`torch.nn.functional.conv2d`: `weight` is (outputs, channels / groups, height, width)."""
 
     stride: Pair = 1
@@ -163,7 +163,7 @@ class Conv2d(_Sliding):
 
 
 @dataclass(frozen=True)
-class _Pool(_Sliding):
+class _Pool(Sliding):
     kernel_size: Pair
     stride: Pair | None = None
     padding: Pair = 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
+from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.testing import transformer_cases
 from hwrt.testing.draw import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
 
@@ -185,6 +186,23 @@ def _conv2d(draw: Draw) -> Drawn:
     return bricks.Conv2d(stride, padding, dilation, groups), [x, weight, *bias]
 
 
+def _fused(product: str, draw: Draw) -> Drawn:
+    name = draw.one([None, *(each.__name__ for each in ACTIVATIONS)])
+    activation = name and _WITH_PARAMETERS.get(name, lambda draw: getattr(bricks, name)())(draw)
+    plain, (x, weight, *_) = CASES[product](draw)
+    shape = plain.infer(Spec.of(x), Spec.of(weight)).shape
+    added = [draw.array(each, draw.one(FLOATS)) for each in [weight.shape[:1], *draw.one([[], [shape]])]]
+    return getattr(bricks, f"Fused{product}")(**vars(plain), activation=activation), [x, weight, *added]
+
+
+def _batch_norm(draw: Draw) -> Drawn:
+    channels, scale = draw.size(most=65), draw.one([1e-3, 1, 3000, 1e5])
+    rest = draw.one([(), (draw.size(),), (draw.size(most=9), draw.size(most=33)), (2, 3, 5)])
+    x = draw.array((draw.size(most=4), channels, *rest), draw.one(FLOATS), scale)
+    mean, spread, weight, bias = (draw.array((channels,), draw.one(FLOATS)) for _ in range(4))
+    return bricks.BatchNorm(draw.one([1e-5, 1e-2])), [x, mean, np.abs(spread), weight, bias]
+
+
 def _pool(is_max: bool, draw: Draw) -> Drawn:
     taps, dilation = _pair(draw, 1, 2, 2, 3, 3, 7), _pair(draw, 1, 1, 2) if is_max else (1, 1)
     padding = tuple(draw.one([0, 0, size // 2, size - 1, size]) for size in taps)
@@ -244,6 +262,9 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "MatMul": partial(_product, bricks.MatMul()),
     "Dot": partial(_product, bricks.Dot()),
     "Conv2d": _conv2d,
+    "FusedConv2d": partial(_fused, "Conv2d"),
+    "FusedLinear": partial(_fused, "Linear"),
+    "BatchNorm": _batch_norm,
     "MaxPool2d": partial(_pool, True),
     "AvgPool2d": partial(_pool, False),
     **transformer_cases.CASES,

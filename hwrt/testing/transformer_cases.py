@@ -105,11 +105,25 @@ def _attention(draw: Draw) -> Drawn:
     shape = draw.one(
         [(queries, keys), (*heads, queries, keys), (keys,), (*heads[:1], *[1] * len(heads), keys)]
     )
-    seen = draw.random.random(shape) < draw.one([0.02, 0.7])
-    added = np.where(seen, draw.array(shape), -np.inf).astype(np.float32)
+    masks = _masks(draw, shape)
     brick = bricks.ScaledDotProductAttention(draw.one([False, True]), draw.one([None, 0.3]))
-    masks: list[list[Array]] = [[], [], [seen], [added]]
     return brick, [q, k, v, *draw.one(masks)]
+
+
+def _masks(draw: Draw, shape: tuple[int, ...]) -> list[list[Array]]:
+    seen = draw.random.random(shape) < draw.one([0.02, 0.7])
+    return [[], [], [seen], [np.where(seen, draw.array(shape), -np.inf).astype(np.float32)]]
+
+
+def _multi_head_attention(draw: Draw) -> Drawn:
+    batch, heads, dim = draw.one([1, 1, 2, 3, 0]), draw.size(1, 4), draw.one([1, 8, 22, 32, 64])
+    queries, keys, dtype = draw.size(most=129), draw.one([draw.size(), draw.size(), 600]), draw.one(FLOATS)
+    q = draw.array((batch, queries, heads * dim), dtype, draw.one([1, 1, 8]))
+    k = draw.array((batch, keys, heads * dim), dtype)
+    v = draw.array((batch, keys, heads * draw.one([dim, dim, 17])), dtype, draw.one([1, 1e5]))
+    shape = draw.one([(queries, keys), (batch, heads, queries, keys), (batch, 1, 1, keys), (heads, 1, 1)])
+    masks = _masks(draw, shape)
+    return bricks.MultiHeadAttention(heads, draw.one([None, 0.3])), [q, k, v, *draw.one(masks)]
 
 
 def _router(draw: Draw) -> Drawn:
@@ -153,4 +167,5 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "StoreKv": _store_kv,
     "PagedAttention": _paged_attention,
     "ScaledDotProductAttention": _attention,
+    "MultiHeadAttention": _multi_head_attention,
 }

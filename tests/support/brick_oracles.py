@@ -3,6 +3,8 @@
 Floats arrive as float64. Where hwrt defines a result that neither library does, the oracle says so.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -201,6 +203,21 @@ def _attention(torch, brick, q, k, v, mask=None):
     )
 
 
+def _multi_head_attention(torch, brick, q, k, v, mask=None):
+    q, k, v = (x.unflatten(2, (brick.heads, x.shape[2] // brick.heads)).transpose(1, 2) for x in (q, k, v))
+    mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=brick.scale)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def _fused(product, torch, brick, x, weight, bias, residual=0):
+    sums = PYTORCH[product](torch, brick, x, weight, bias) + residual
+    return sums if brick.activation is None else expected(brick.activation, [sums.numpy()])
+
+
+def _batch_norm(torch, brick, x, *by_channel):
+    return torch.nn.functional.batch_norm(x, *by_channel, eps=brick.eps) if x.numel() else x
+
+
 def _paged_attention(torch, brick, q, keys, values, positions, sequences, table):
     output = torch.empty_like(q)
     for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
@@ -257,6 +274,10 @@ PYTORCH |= {
     "ExpertLinear": _experts,
     "ExpertFeedForward": _experts,
     "Conv2d": _conv2d,
+    "FusedConv2d": partial(_fused, "Conv2d"),
+    "FusedLinear": partial(_fused, "Linear"),
+    "BatchNorm": _batch_norm,
+    "MultiHeadAttention": _multi_head_attention,
     "MaxPool2d": _pool,
     "AvgPool2d": _pool,
     "ScaledDotProductAttention": _attention,
