@@ -67,6 +67,7 @@ from hwrt.bricks.logic import (
     NotEqual,
     Where,
 )
+from hwrt.bricks.naming import scope
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
@@ -182,4 +183,5 @@ __all__ = [
     "no_inf",
     "no_nan",
     "require",
+    "scope",
 ]

@@ -32,6 +32,10 @@ class Node:
     outputs: tuple[Value, ...]
     part_of: "Node | None" = None
     """The traced node, if this one comes from its expansion."""
+    is_named: bool = False
+    """Whether the function chose its name, which keeps it from being fused."""
+    pieces: "tuple[Node, ...]" = ()
+    """The nodes that it was fused from, which a device without its kernel runs instead."""
 
     @property
     def origin(self) -> "Node":

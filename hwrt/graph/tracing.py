@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.naming import prefix
 from hwrt.bricks.symbol import Symbol, recorder
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.values.arrays import as_array
@@ -78,8 +79,9 @@ class Tracer:
         if len(self.nodes) >= MAX_NODES:
             raise TraceError(f"a graph may have at most {MAX_NODES:,} nodes")
         values = tuple(map(self.value_of, inputs))
-        outputs = tuple(map(Value, _outputs_of(brick, tuple(value.spec for value in values))))
-        self.nodes.append(Node(self._unique(name or brick.name), brick, values, outputs))
+        outputs = tuple(map(Value, outputs_of(brick, tuple(value.spec for value in values))))
+        unique = self._unique(f"{prefix.get()}{name or brick.name}")
+        self.nodes.append(Node(unique, brick, values, outputs, is_named=bool(name)))
         symbols = tuple(map(self._symbol_for, outputs))
         return symbols[0] if len(symbols) == 1 else symbols or None
 
@@ -110,7 +112,7 @@ def name_of(work: Callable[..., Any]) -> str:
     return work.name if isinstance(work, Brick) else getattr(work, "__name__", type(work).__name__)
 
 
-def _outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
+def outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
     """A model asks the same in each layer, and again for each device that has to expand its nodes."""
     parameters = vars(brick)
     if isinstance(brick, Hashable) and _PLAIN.issuperset(map(type, parameters.values())):
