@@ -24,7 +24,7 @@ test-slow: oracles
 
 test-all: oracles test test-slow
 
-# PyTorch and transformers. The tests that need them skip without them.
+# PyTorch, transformers, sentence-transformers and ONNX Runtime. The tests that need them skip without them.
 oracles: .venv/oracles
 
 lint: .venv/dev
@@ -98,7 +98,7 @@ $(BIN)/python:
 	@touch $@ .venv/product
 
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) torch transformers
+	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript
 	@touch $@
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.
