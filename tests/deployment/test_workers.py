@@ -25,7 +25,7 @@ read, reads = Weight.read, []
 Weight.read = lambda *arguments: reads.append(1) or read(*arguments)
 {}
 with hwrt.blocking.Runtime() as rt:
-    model = rt.load(sys.argv[1], weights="q8_0")
+    model = rt.load(sys.argv[1], weights="q8_0", device="cpu")
     tokens = model.generate("Hi", max_tokens=8, ignore_eos=True).result().tokens
     mapped = [line.split()[4] for line in open("/proc/self/maps") if ".packed" in line]
     print(json.dumps(dict(tokens=tokens, packed=bool(reads), inodes=sorted(set(map(int, mapped))))))
