@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -32,6 +32,9 @@ from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
+
+if TYPE_CHECKING:
+    from hwrt.runtime.runtime import Runtime
 
 MAX_VARIANTS = 32
 
@@ -67,6 +70,19 @@ class Program:
         self._subject = Subject(work)
         self._shortcuts = Shortcuts(self._inspector, self._subject)
 
+    @classmethod
+    def untraced(
+        cls,
+        rt: "Runtime",
+        function: Callable[..., Any],
+        names: Sequence[str],
+        *,
+        device: Devices = None,
+        fallback: bool = False,
+    ) -> Self:
+        """As `rt.capture` with inputs of these `names`, where no shapes are known until the first call."""
+        return cls(rt._session, function, [dict.fromkeys(names)], Options(device, fallback))
+
     def __repr__(self) -> str:
         return f"<program {self.name}>"
 
@@ -85,7 +101,7 @@ class Program:
 
     @property
     def writes_in_place(self) -> bool:
-        return bool(self._latest().graph.written)
+        return bool(self._variants and self._latest().graph.written)
 
     def attach(self, observer: Observer) -> contextlib.ExitStack:
         """Show each run from now on to a tracer, a profile or another observer.
@@ -106,13 +122,13 @@ class Program:
         return attachment
 
     def validate_params(self) -> None:
-        for node in self._latest().graph.nodes:
+        for node in self._latest().graph.nodes if self._variants else ():
             if not node.brick.can_run():
                 raise BrickError(f"{node} fails its verification:\n{node.brick.verify()}")
 
     def requirements(self) -> OperationRequirements:
         """What the shapes that it last ran with ask of a device that is to run all of it."""
-        return self._latest().requirements()
+        return self._latest().requirements() if self._variants else self._requirements
 
     def estimate_cost(self, device: HardwareDevice, inputs: Sequence[Any]) -> float:
         survey = self.survey(inputs)

@@ -44,7 +44,10 @@ class Signature:
         operands = tuple(x if isinstance(x, Tensor | Spec) else as_array(x) for x in self._in_order(given))
         axes = (None,) * len(operands) if self._axes is None else self._axes
         if len(operands) != len(axes):
-            raise InvalidInputError(f"{name_of(self._work)} takes {len(axes)} inputs, not {len(operands)}")
+            names = f": {list(self.keywords)}" if self.keywords else ""
+            raise InvalidInputError(
+                f"{name_of(self._work)} takes {len(axes)} inputs, not {len(operands)}{names}"
+            )
         specs, rows = [], dict[str, int]()
         for operand, axis in zip(operands, axes, strict=True):
             spec = spec_of(operand)
@@ -66,8 +69,10 @@ class Signature:
             function = self._work.infer if isinstance(self._work, Brick) else self._work
             names = tuple(inspect.signature(function).parameters)[: (self._axes and len(self._axes)) or None]
         if set(named) != set(names):
+            faults = [f"{name!r} is missing" for name in names if name not in named]
+            faults += [f"{name!r} is not one of them" for name in named if name not in names]
             raise InvalidInputError(
-                f"{name_of(self._work)} takes the inputs {list(names)}, not {list(named)}"
+                f"{name_of(self._work)} takes the inputs {list(names)}, but {' and '.join(faults)}"
             )
         return [named[name] for name in names]
 
