@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import hwrt
+from hwrt.bricks import require
 from hwrt.bricks.base import known_bricks
 from hwrt.values.settings import suggest
 
@@ -23,6 +24,15 @@ Context = Annotated[int | None, Option(help="The most tokens in a sequence. Defa
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub name, a folder, a GGUF file, or a model named in the config.")
 ]
+ModelNames = Annotated[
+    list[str] | None, Argument(metavar="[MODEL]...", help="Default: each model that the config names.")
+]
+
+
+def models_meant(given: list[str] | None, config: hwrt.Config) -> list[str]:
+    names = given or list(config.models)
+    require(names, "name a MODEL, or give a config that has a [models.NAME] table")
+    return names
 
 
 def brick_named(name: str) -> type[hwrt.Brick]:

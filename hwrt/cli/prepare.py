@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import hwrt
-from hwrt.cli.options import ConfigFile, Json, Weights
+from hwrt.cli.options import ConfigFile, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json, show_table, size_text
+from hwrt.cli.running import blaming
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 
 
@@ -23,9 +24,7 @@ class _Prepared:
 
 
 def prepare(
-    models: Annotated[
-        list[str] | None, Argument(metavar="[MODEL]...", help="Default: each model that the config names.")
-    ] = None,
+    models: ModelNames = None,
     weights: Weights = None,
     pack: Annotated[bool, Option(help="Pack the weights for cpu. A GPU has no use for that.")] = True,
     offline: Annotated[bool, Option("--offline", help="Download nothing.")] = False,
@@ -42,9 +41,7 @@ def prepare(
             "scheduler": SchedulerSettings.parse({"measure": False, "persist": False}),
         }
     )
-    names = models or list(settings.models)
-    if not names:
-        raise hwrt.InvalidInputError("name a MODEL, or give a config that has a [models.NAME] table")
+    names = models_meant(models, settings)
     if pack and not settings.packed_cache_size:
         raise hwrt.ConfigError(
             "packed_cache_size is 0, so nothing can be packed. Raise it, or pass --no-pack"
@@ -66,14 +63,15 @@ async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, p
         reports = [each for each in rt.inventory() if each.backend == "cpu"]
         if not any(each.available for each in reports):
             raise _failure(f"cpu is unavailable: {reports[0].reason if reports else 'it is not installed'}")
-        plugins = rt.plugins.values()
-        rows = [
-            _Prepared(name, str(await rt.to_thread(fetch, name, config, True, plugins))) for name in names
-        ]
+        plugins, rows = rt.plugins.values(), []
+        for name in names:
+            with blaming(name):
+                rows.append(_Prepared(name, str(await rt.to_thread(fetch, name, config, True, plugins))))
         for row in rows if pack else ():
-            model = await llm.load(
-                rt, row.model, weights=weights, device="cpu", cache_tokens=1, progress=True
-            )
+            with blaming(row.model):
+                model = await llm.load(
+                    rt, row.model, weights=weights, device="cpu", cache_tokens=1, progress=True
+                )
             await model.close()
             if (entry := model.packed_file) is None:
                 raise _failure(f"the weights of {row.model} were not kept in {config.cache_dir}")

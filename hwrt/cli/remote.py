@@ -43,17 +43,18 @@ class ActivityStatus(BaseModel):
     generated_tokens: int
 
 
+class RequestStatus(BaseModel):
+    unfinished: int
+    limit: int
+
+
 class ModelStatus(BaseModel):
     name: str
     devices: list[str]
     weights: str | None = None
+    requests: RequestStatus | None = None
     activity: ActivityStatus | None = None
     routes: RouteStatus | None = None
-
-
-class RequestStatus(BaseModel):
-    unfinished: int
-    limit: int
 
 
 class ServerStatus(BaseModel):

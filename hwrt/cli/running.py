@@ -1,6 +1,7 @@
 """Open a runtime for a command."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -8,6 +9,7 @@ import anyio
 
 import hwrt
 from hwrt.scheduling.scheduler import wish_for
+from hwrt.values.errors import locate
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -33,6 +35,16 @@ async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) 
     from hwrt import llm
 
     return await llm.load(rt, name, progress=True, device=several(device), **options)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Say which of a command's models an error is about."""
+    try:
+        yield
+    except hwrt.HwrtError as error:
+        locate(error, f"cannot load the model {name}")
+        raise
 
 
 def measure_only_to_choose(rt: hwrt.Runtime, device: str | None) -> None:

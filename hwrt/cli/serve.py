@@ -1,28 +1,35 @@
 """`hwrt serve`."""
 
 import logging
+from collections import Counter
 from contextlib import closing
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import anyio
 from typer import Option
 
 import hwrt
-from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights
+from hwrt.bricks import require
+from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json
-from hwrt.cli.running import load
+from hwrt.cli.running import blaming, load
+
+if TYPE_CHECKING:
+    from hwrt.llm import Model
 
 
 def serve(
-    model: ModelName,
+    models: ModelNames = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="Default: 8000. With 0, any free one.")] = None,
-    name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
+    name: Annotated[
+        list[str] | None, Option(help="What clients call a model, once for each. Default: MODEL.")
+    ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help="Require this key. Default: $HWRT_SERVE__API_KEY, or none.")
     ] = None,
     max_requests: Annotated[
-        int | None, Option(min=1, help="Refuse requests past this many unfinished ones. Default: 256.")
+        int | None, Option(min=1, help="Refuse requests past this many for one model. Default: 256.")
     ] = None,
     cache_tokens: Annotated[
         int | None, Option(min=1, help="The size of the KV cache that requests share. Default: one context.")
@@ -34,7 +41,7 @@ def serve(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Serve a model over HTTP, with OpenAI's protocol."""
+    """Serve models over HTTP, with OpenAI's protocol."""
     from hwrt.serve import application
     from hwrt.serve.server import Listener
 
@@ -44,25 +51,50 @@ def serve(
     )
     if access_log:
         logging.getLogger("hwrt.serve").setLevel(logging.INFO)
-    name = name or model
+    sources = _by_name(models_meant(models, settings), name)
 
     async def main(listener: Listener) -> None:
         async with hwrt.Runtime(settings) as rt:
-            loaded = await load(
-                rt, model, device, weights=weights, context=context, cache_tokens=cache_tokens
-            )
-            await loaded.next_logprobs([0])  # The first pass is slow, and a model that cannot run fails here.
+            loaded = {}
+            for alias, source in sources.items():
+                with blaming(alias):
+                    loaded[alias] = await load(
+                        rt, source, device, weights=weights, context=context, cache_tokens=cache_tokens
+                    )
+                    await _try_out(loaded[alias])
 
             def announce() -> None:
-                note(
-                    f"Serving {name} at {listener.url}/v1, on {', '.join(loaded.devices)}, with a context of "
-                    f"{loaded.context:,} tokens and a KV cache of {loaded.activity().cache_tokens:,}"
-                )
+                for alias, model in loaded.items():
+                    note(f"Serving {alias} at {listener.url}/v1{_described(model)}")
                 if json:
-                    show_json({"url": listener.url, "models": [name]})
+                    show_json({"url": listener.url, "models": list(loaded)})
 
-            async with application(rt, {name: loaded}) as app:
+            async with application(rt, loaded) as app:
                 await listener.serve(app, announce)
 
     with closing(Listener(settings)) as listener:
         anyio.run(main, listener)
+
+
+def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:
+    names = names or models
+    require(
+        len(names) == len(models),
+        f"give one --name for each model, in the same order: {len(models)}, not {len(names)}",
+    )
+    require(all(map(str.strip, names)), "a model's name cannot be empty")
+    (commonest, count), *_ = Counter(map(str.casefold, names)).most_common(1)
+    require(count == 1, f"two models are called {commonest}. Tell them apart with --name")
+    return dict(zip(names, models, strict=True))
+
+
+async def _try_out(model: "Model") -> None:
+    """The first pass is slow, and a model that cannot run fails here."""
+    await model.next_logprobs([0])
+
+
+def _described(model: "Model") -> str:
+    return (
+        f", on {', '.join(model.devices)}, with a context of {model.context:,} tokens "
+        f"and a KV cache of {model.activity().cache_tokens:,}"
+    )

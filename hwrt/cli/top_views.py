@@ -45,7 +45,8 @@ def server_view(url: str, now: ServerStatus, before: ServerStatus) -> Group:
 
 
 def _model_view(model: ModelStatus, before: ModelStatus, seconds: float) -> Iterator[RenderableType]:
-    yield plain(f"\n{model.name}: {model.weights or 'weights'} on {', '.join(model.devices)}", "bold")
+    load = f", {model.requests.unfinished:,} of {model.requests.limit:,} requests" if model.requests else ""
+    yield plain(f"\n{model.name}: {model.weights or 'weights'} on {', '.join(model.devices)}{load}", "bold")
     if model.activity:
         yield _activity_table(model.activity, before.activity or model.activity, seconds)
     if model.routes:

@@ -27,7 +27,7 @@ class ServeSettings(Section):
     port: int = Field(default=8000, ge=0, le=65535)
     api_key: Annotated[SecretStr, AfterValidator(_fits_a_header)] | None = None
     max_requests: PositiveInt = 256
-    """Unfinished ones, running or waiting. More are refused."""
+    """Unfinished ones for each model, running or waiting. More are refused."""
     max_body: Size = ByteSize(4 << 20)
     client_timeout: PositiveFloat = 60.0
     """Seconds that a client may take to send its body, or may leave its answer unread."""

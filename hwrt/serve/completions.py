@@ -51,11 +51,12 @@ class _Reply:
     def __init__(self, request: Request, body: GenerationBody, prompts: int) -> None:
         self.service: Service = service_of(request)
         self.served: Served = self.service.find(body.model)
+        request.scope["hwrt.model"] = self.served.name
         self._body, self._id, self._began = body, request.scope["hwrt.id"], time.perf_counter()
-        count, most = prompts * body.n, min(MAX_CHOICES, self.service.places.limit)
+        count, most = prompts * body.n, min(MAX_CHOICES, self.served.share.limit)
         if count > most:
             raise Refusal(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
-        request.scope["hwrt.place"].widen(count)
+        request.scope["hwrt.place"].move_to(self.served.share, count)
 
     async def tokenize(self, prompt: Prompt, param: str) -> list[int]:
         try:

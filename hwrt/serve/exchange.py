@@ -51,6 +51,9 @@ def _event(data: bytes, is_last: bool) -> Message:
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, patience: float) -> None:
         self.id, self.headers = uuid.uuid4().hex, Headers(scope=scope)
+        declared = self.headers.get("content-length", "")
+        self.size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
+        """Of the body, if the client has declared it."""
         self.status: int | None = None
         """How it ended. A stream that fails has the status of its error."""
         self._scope, self._receive, self._send, self._patience = scope, receive, send, patience
@@ -58,10 +61,9 @@ class Exchange:
 
     async def read(self, limit: int) -> bytes:
         """A body that declares too large a size is refused unread."""
-        declared, body = self.headers.get("content-length", ""), bytearray()
-        size, has_more = int(declared) if declared.isdecimal() else 0, True
+        body, has_more = bytearray(), True
         with anyio.move_on_after(self._patience):
-            while max(size, len(body)) <= limit:
+            while max(self.size or 0, len(body)) <= limit:
                 if not has_more:
                     return bytes(body)
                 message = await self._next()

@@ -31,14 +31,15 @@ class Gate:
             if (scope["method"], path) not in _OPEN_TO_ALL:
                 self._require_key(exchange.headers.get("authorization", ""))
             if scope["method"] == "POST":
-                with self._service.places.hold() as scope["hwrt.place"]:
+                with self._service.places.hold(exchange.size) as scope["hwrt.place"]:
                     await exchange.run(self._app, await exchange.read(self._settings.max_body))
             else:
                 await self._app(scope, receive, exchange.send)
         except Exception as error:
             await exchange.refuse(refusal_for(error))
         seconds = time.perf_counter() - began
-        self._service.metrics.note_request(path if path in self._paths else "other", exchange.status, seconds)
+        known_path = path if path in self._paths else "other"
+        self._service.metrics.note_request(known_path, scope.get("hwrt.model"), exchange.status, seconds)
         logger.info("%s %.200r %s %.3f s %s", scope["method"], path, exchange.status, seconds, exchange.id)
 
     def _require_key(self, authorization: str) -> None:

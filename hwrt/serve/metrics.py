@@ -16,6 +16,10 @@ _OF_SERVER = (
     ("requests_unfinished", "unfinished", "Requests that hold a place, each once for each choice"),
     ("requests_limit", "limit", "The most that may"),
 )
+_OF_SHARE = (
+    ("model_requests_unfinished", "unfinished", "Requests that hold one of the model's places"),
+    ("model_requests_limit", "limit", "The most that may"),
+)
 _OF_MODEL = (
     ("generations_running", "running", "Generations that share the forward passes"),
     ("generations_waiting", "waiting", "Generations that wait for their first pages"),
@@ -52,13 +56,20 @@ class Metrics:
         self._requests = Counter(
             "hwrt_requests", "Requests that ended", ["path", "status"], registry=registry
         )
+        self._model_requests = Counter(
+            "hwrt_model_requests", "Those that named a model", ["model", "status"], registry=registry
+        )
+        self._model_duration = histogram("model_request_duration", "From arrival to end, by model", "model")
         self._duration = histogram("request_duration", "From a request's arrival to its end", "path")
         self._first = histogram("time_to_first_token", "From a request to an answer's first token", "model")
         self._between = histogram("time_between_tokens", "From one token of an answer to the next", "model")
 
-    def note_request(self, path: str, status: int | None, seconds: float) -> None:
+    def note_request(self, path: str, model: str | None, status: int | None, seconds: float) -> None:
         self._requests.labels(path, status).inc()
         self._duration.labels(path).observe(seconds)
+        if model is not None:
+            self._model_requests.labels(model, status).inc()
+            self._model_duration.labels(model).observe(seconds)
 
     def token_timer(self, model: str, began: float) -> Callable[[], None]:
         """To be called at each token of one answer."""
@@ -84,6 +95,7 @@ class _Readings(Collector):
         models, devices = self.status["models"], self.status["devices"]
         for table, labels, rows in (
             (_OF_SERVER, [], [([], self.status["requests"])]),
+            (_OF_SHARE, ["model"], [([each["name"]], each["requests"]) for each in models]),
             (_OF_MODEL, ["model"], [([each["name"]], each["activity"]) for each in models]),
             (
                 _OF_DEVICE,

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeVar
 
+import anyio
 from starlette.requests import Request
 
 from hwrt import Runtime
 from hwrt.llm import Model
 from hwrt.serve.bodies import Body
 from hwrt.serve.metrics import Metrics
-from hwrt.serve.places import Places
+from hwrt.serve.places import Places, Share
 from hwrt.serve.refusals import Refusal
 from hwrt.serve.routing import RouteTally
 
@@ -24,8 +25,8 @@ _INLINE_BYTES = 16 << 10
 class Served:
     """A model, under the name that clients know it by."""
 
-    def __init__(self, name: str, model: Model) -> None:
-        self.name, self.model = name, model
+    def __init__(self, name: str, model: Model, share: Share) -> None:
+        self.name, self.model, self.share = name, model, share
         self.routes: RouteTally | None = None
         self.spelling = lru_cache(maxsize=1 << 16)(self._spelling)
 
@@ -37,9 +38,13 @@ class Served:
 class Service:
     def __init__(self, rt: Runtime, models: Mapping[str, Model]) -> None:
         self.rt, self.started = rt, time.time()
-        self.models = {name.casefold(): Served(name, model) for name, model in models.items()}
-        self.places = Places(min(rt.config.serve.max_requests, rt.config.scheduler.max_jobs))
+        self.places = Places(models, min(rt.config.serve.max_requests, rt.config.scheduler.max_jobs))
+        self.models = {
+            name.casefold(): Served(name, model, self.places.shares[name]) for name, model in models.items()
+        }
         self.metrics = Metrics()
+        self._parsing = anyio.Semaphore(1)
+        """A flood of large bodies must leave threads for the models. They share one interpreter anyway."""
 
     def find(self, name: str | None) -> Served:
         """A request may leave the name out where there is no choice."""
@@ -51,7 +56,10 @@ class Service:
         raise Refusal(404, "model_not_found", f"there is no model {name!r:.200} here, only {names}", "model")
 
     async def parse(self, kind: type[B], body: bytes) -> B:
-        return kind.parse(body) if len(body) <= _INLINE_BYTES else await self.rt.to_thread(kind.parse, body)
+        if len(body) <= _INLINE_BYTES:
+            return kind.parse(body)
+        async with self._parsing:
+            return await self.rt.to_thread(kind.parse, body)
 
 
 def service_of(request: Request) -> Service:

@@ -73,6 +73,7 @@ def _status(service: Service) -> dict[str, Any]:
                 "devices": each.model.devices,
                 "weights": each.model.weights,
                 "context": each.model.context,
+                "requests": {"unfinished": each.share.taken, "limit": each.share.limit},
                 "activity": asdict(each.model.activity()),
                 "routes": each.routes and each.routes.report(),
             }

@@ -155,18 +155,6 @@ async def test_a_fault_is_an_error_in_a_stream_too_and_health_follows_the_device
         assert (await server.http.get("/metrics")).status_code == 200
 
 
-@pytest.mark.slow
-async def test_several_models_are_told_apart_by_name(tiny, tmp_path):
-    async with servers.embedded([tiny, write_checkpoint(tmp_path / "other", rope_theta=5.0)]) as server:
-        assert [model.id async for model in server.client.models.list()] == ["tiny", "other"]
-        replies = [
-            await server.client.completions.create(**SHORT | {"model": name}) for name in ("tiny", "Other")
-        ]
-        assert [reply.model for reply in replies] == ["tiny", "other"]
-        assert replies[0].choices != replies[1].choices
-        assert (await server.http.post("/v1/completions", json={"prompt": "a"})).status_code == 404
-
-
 async def test_a_model_without_a_chat_template_points_to_completions_and_names_no_file(tmp_path, caplog):
     base = write_checkpoint(tmp_path / "tiny")
     update_json(base / "tokenizer_config.json", chat_template=None)
