@@ -73,6 +73,27 @@ def _windows(slides: Sequence[Slide], own: int = 0) -> Options:
     return Options((*axes[0], *axes[1], own))
 
 
+def _activation(brick: Any) -> Options:
+    """As `native/kernels/epilogue.h` numbers it."""
+    match brick:
+        case None:
+            return Options([0])
+        case bricks.Relu():
+            return Options([1], (0, np.inf))
+        case bricks.Clip():
+            return Options([1], brick.limits)
+        case bricks.LeakyRelu():
+            return Options([2], [brick.negative_slope])
+        case bricks.Gelu():
+            return Options([3 + (brick.approximate == "tanh")])
+    rest = (bricks.Silu, bricks.Tanh, bricks.Sigmoid, bricks.Hardsigmoid, bricks.Hardswish)
+    return Options([5 + rest.index(type(brick))])
+
+
+def _heads(brick: bricks.MultiHeadAttention, q: Spec, *others: Spec) -> Options:
+    return Options([False, brick.heads], [brick.by_head.scale_for(q.shape[2] // brick.heads)])
+
+
 def _odd_pages(node: Node) -> str | None:
     return f"it needs a page size divisible by {LANES}" if node.input_specs[1].shape[3] % LANES else None
 
@@ -96,6 +117,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     bricks.LayerNorm: Lowering(lambda brick, *inputs: Options([len(brick.row_shape(*inputs))], [brick.eps])),
     bricks.MatMul: Lowering(),
     bricks.Linear: Lowering(weights=(1,)),
+    bricks.FusedLinear: Lowering(lambda brick, *inputs: _activation(brick.activation), weights=(1,)),
     bricks.GatedLinear: Lowering(weights=(1, 2)),
     bricks.QkvProjection: Lowering(weights=(1, 2, 3)),
     bricks.TopKRouter: Lowering(lambda brick, logits: Options([0, bool(brick.normalize)])),
@@ -110,6 +132,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     bricks.PagedAttention: Lowering(
         lambda brick, q, keys, *cache: Options(reals=[brick.scale_for(keys.shape[2])]), refusal=_odd_pages
     ),
+    bricks.MultiHeadAttention: Lowering(_heads),
     bricks.ScaledDotProductAttention: Lowering(
         lambda brick, q, *others: Options([bool(brick.is_causal)], [brick.scale_for(q.shape[-1])])
     ),

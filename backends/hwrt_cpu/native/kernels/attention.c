@@ -1,4 +1,4 @@
-// ScaledDotProductAttention.
+// ScaledDotProductAttention and MultiHeadAttention.
 //
 // An item is a band of the queries that share one KV head. It goes through the keys in spans of a fixed
 // length, turns each span into panels once, and keeps a running softmax for each query. A span that a query
@@ -18,6 +18,7 @@ typedef struct {
     float *out;
     float scale;
     bool is_causal;
+    int64_t abreast;  // how many heads lie side by side in a row; K and V are plain floats unless it is 1
     int64_t queries, keys, dim, value_dim, padded;  // the last is value_dim in whole vectors
     int64_t rows, band, bands;                      // the queries of one KV head, and how they are cut
     bool values_in_place;                           // so few queries read V that panels of it would not pay
@@ -34,6 +35,12 @@ typedef struct {
     float largest[QUERY_BAND], weights[QUERY_BAND];
 } QueryBand;
 
+// Where a row of one head starts, in an operand with `length` rows of `width` values for each head.
+static int64_t row_start(const DenseAttention *job, int64_t row, int64_t length, int64_t width) {
+    const int64_t head = row / length, abreast = job->abreast;
+    return ((head / abreast * length + row % length) * abreast + head % abreast) * width;
+}
+
 // How many keys the furthest-seeing of these queries sees.
 static int64_t reach_of(const DenseAttention *job, int64_t first, int64_t rows) {
     return job->is_causal ? min(job->keys, min(first % job->queries + rows, job->queries)) : job->keys;
@@ -41,17 +48,19 @@ static int64_t reach_of(const DenseAttention *job, int64_t first, int64_t rows) 
 
 static void load_span(const DenseAttention *job, const QueryBand *band, int64_t first, int64_t count) {
     const int64_t dim = job->dim, value_dim = job->value_dim;
+    const int64_t k_start = row_start(job, first, job->keys, dim), k_pitch = job->abreast * dim;
+    const int64_t v_start = row_start(job, first, job->keys, value_dim), v_pitch = job->abreast * value_dim;
     for (int64_t key = 0; key < count; key += LANES) {
         const int64_t keys = min(LANES, count - key);
         if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
-        transpose(values_at(F32, job->k, (first + key) * dim, keys * dim, band->converted), dim,
+        transpose(values_at(F32, job->k, k_start + key * k_pitch, keys * dim, band->converted), k_pitch,
                   band->keys + key * dim, LANES, keys, dim);
         if (job->values_in_place) continue;
-        const float *v = values_at(F32, job->v, (first + key) * value_dim, keys * value_dim, band->converted);
+        const float *v = values_at(F32, job->v, v_start + key * v_pitch, keys * value_dim, band->converted);
         for (int64_t n = 0; n < value_dim; n += LANES)
             for (int64_t i = 0; i < keys; i++)
                 vf_store(band->values + n * KEY_SPAN + (key + i) * LANES,
-                         vf_load_part(v + i * value_dim + n, value_dim - n, 0));
+                         vf_load_part(v + i * v_pitch + n, value_dim - n, 0));
     }
 }
 
@@ -125,8 +134,9 @@ static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row,
         .accumulate = true,
     };
     if (job->values_in_place) {
-        mixing.b_step = 4 * job->value_dim, mixing.b_panel = sizeof(vf);
-        mixing.b = job->v->data + (band->first / job->rows * job->keys + start) * mixing.b_step;
+        mixing.b_step = 4 * job->abreast * job->value_dim, mixing.b_panel = sizeof(vf);
+        mixing.b = job->v->data +
+                   4 * row_start(job, band->first / job->rows * job->keys + start, job->keys, job->value_dim);
     }
     float_product(&mixing, rows, job->padded / LANES);
 }
@@ -139,8 +149,12 @@ static void open_band(const DenseAttention *job, int64_t item, int thread, Query
     band->totals = band->values + KEY_SPAN * job->padded;
     band->converted = band->totals + job->band * job->padded;
     band->queries = band->converted + LANES * max(job->dim, job->padded);
-    const float *q = job->q + band->first * job->dim, scale = job->scale;
-    for (int64_t i = 0; i < band->rows * job->dim; i++) band->queries[i] = q[i] * scale;
+    const float *q = job->q + row_start(job, band->first, job->queries, job->dim);
+    const int64_t dim = job->dim;
+    for (int64_t r = 0; r < band->rows; r++, q += job->abreast * dim)
+        for (int64_t n = 0; n < dim; n += LANES)
+            vf_store_part(band->queries + r * dim + n, dim - n,
+                          vf_mul(vf_load_part(q + n, dim - n, 0), vf_splat(job->scale)));
     memset(band->totals, 0, 4 * (size_t)(band->rows * job->padded));
     for (int64_t r = 0; r < band->rows; r++) band->largest[r] = -INFINITY, band->weights[r] = 0;
 }
@@ -156,10 +170,10 @@ static void band_task(void *context, int64_t begin, int64_t end, int thread) {
             for (int64_t row = 0; row < band.rows; row += QUERY_TILE)
                 attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
         }
-        for (int64_t r = 0; r < band.rows; r++) {
+        float *out = job->out + row_start(job, band.first, job->queries, value_dim);
+        for (int64_t r = 0; r < band.rows; r++, out += job->abreast * value_dim) {
             const vf share =
                 vf_splat(1 / at_least(band.weights[r], 1));  // A query that saw no key gives zeros.
-            float *out = job->out + (band.first + r) * value_dim;
             for (int64_t n = 0; n < value_dim; n += LANES)
                 vf_store_part(out + n, value_dim - n,
                               vf_mul(vf_load(band.totals + r * job->padded + n), share));
@@ -167,8 +181,7 @@ static void band_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-// Its integer is whether it is causal, and its real the scale.
-static void dense_attention(Context *context, const Tensor *operands, const Options *options) {
+static void attend_heads(Context *context, const Tensor *operands, const Options *options, int64_t abreast) {
     const Tensor *q = &operands[0], *k = &operands[1], *v = &operands[2], *out = &operands[options->inputs];
     if (!out->size) return;
     const int threads = pool_threads(context->pool);
@@ -181,6 +194,7 @@ static void dense_attention(Context *context, const Tensor *operands, const Opti
         (float *)out->data,
         (float)options->reals[0],
         options->integers[0],
+        abreast,
         .queries = q->shape[q->rank - 2],
         .keys = k->shape[k->rank - 2],
         .dim = last_axis(q),
@@ -198,4 +212,22 @@ static void dense_attention(Context *context, const Tensor *operands, const Opti
     if (!context->fault.kind)
         parallel_for(context->pool, heads * job.bands, grain_for(job.keys * job.dim * job.band / LANES),
                      band_task, &job);
+}
+
+// Its integer is whether it is causal, and its real the scale.
+static void dense_attention(Context *context, const Tensor *operands, const Options *options) {
+    attend_heads(context, operands, options, 1);
+}
+
+// The same, and then the count of heads.
+static void multi_head_attention(Context *context, const Tensor *operands, const Options *options) {
+    const int64_t heads = options->integers[1];
+    Tensor by_head[MAX_OPERANDS];
+    memcpy(by_head, operands, (size_t)(options->inputs + 1) * sizeof(Tensor));
+    for (int i = 0; i < 3; i++) {
+        const Tensor *x = &operands[i];
+        by_head[i] = (Tensor){(char *)as_floats(context, x), F32, .rank = 4, .size = x->size,
+                              .shape = {x->shape[0], heads, x->shape[1], x->shape[2] / heads}};
+    }
+    if (!context->fault.kind) attend_heads(context, by_head, options, heads);
 }

@@ -9,6 +9,12 @@
 
 enum { FLOAT_TILE_ROWS = 6, PREFETCH_BYTES = 512 };
 
+// Panels that a later product will read: `bytes` of each, and `apart` bytes from one to the next.
+typedef struct {
+    const char *at;
+    int64_t bytes, apart;
+} Upcoming;
+
 typedef struct {
     const float *a;
     int64_t a_stride;  // floats from one row to the next
@@ -18,15 +24,22 @@ typedef struct {
     int64_t depth;
     float *c;
     int64_t c_stride;
-    bool accumulate;   // add the product to C, rather than store it
-    const char *next;  // the B of the next product, to prefetch meanwhile, or NULL if B goes on
+    bool accumulate;    // add the product to C, rather than store it
+    const char *next;   // the B of the next product, to prefetch meanwhile, or NULL if B goes on
+    Upcoming upcoming;  // if it is given, each tile of rows prefetches a share of this instead
 } FloatProduct;
 
-INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const DType dtype, const int rows,
-                       const int panels) {
+// A tile prefetches for each of its panels, `step` bytes further at each depth.
+typedef struct {
+    const char *at;
+    int64_t offset, apart, step, by_tile;
+} Lookahead;
+
+INLINE void float_tile(const FloatProduct *p, const Lookahead *look, int64_t row, int64_t panel,
+                       const DType dtype, const int rows, const int panels) {
     const float *a = p->a + row * p->a_stride;
     const char *b = p->b + panel * p->b_panel;
-    const int64_t ahead = p->next ? (intptr_t)p->next - (intptr_t)p->b : PREFETCH_BYTES;
+    const int64_t ahead = look->offset + panel * look->apart + row / FLOAT_TILE_ROWS * look->by_tile;
     vf sum[FLOAT_TILE_ROWS][STREAMS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
@@ -34,7 +47,7 @@ INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const 
     for (int64_t k = 0; k < p->depth; k++) {
         vf weights[STREAMS];
         UNROLL for (int n = 0; n < panels; n++) {
-            prefetch(b + k * p->b_step + n * p->b_panel, ahead);
+            prefetch(look->at, ahead + k * look->step + n * look->apart);
             weights[n] = vf_load_as(dtype, b + k * p->b_step + n * p->b_panel);
         }
         UNROLL for (int r = 0; r < rows; r++) {
@@ -53,35 +66,48 @@ INLINE void float_tile(const FloatProduct *p, int64_t row, int64_t panel, const 
         }
 }
 
-INLINE void float_tiles(const FloatProduct *p, int64_t rows, int64_t panel, const DType dtype,
-                        const int panels) {
+INLINE void float_tiles(const FloatProduct *p, const Lookahead *look, int64_t rows, int64_t panel,
+                        const DType dtype, const int panels) {
     int64_t row = 0;
     for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS)
-        float_tile(p, row, panel, dtype, FLOAT_TILE_ROWS, panels);
+        float_tile(p, look, row, panel, dtype, FLOAT_TILE_ROWS, panels);
     UNROLL for (int rest = 1; rest < FLOAT_TILE_ROWS; rest++)
-        if (rows - row == rest) float_tile(p, row, panel, dtype, rest, panels);
+        if (rows - row == rest) float_tile(p, look, row, panel, dtype, rest, panels);
 }
 
-INLINE void float_panels(const FloatProduct *p, int64_t rows, int64_t panels, const DType dtype) {
+INLINE void float_panels(const FloatProduct *p, const Lookahead *look, int64_t rows, int64_t panels,
+                         const DType dtype) {
     int64_t panel = 0;
-    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
-        float_tile(p, 0, panel, dtype, 1, STREAMS);
+    if (PANELS_AT_ONCE > 1 && dtype == F32)
+        for (; panel + STREAMS <= panels; panel += STREAMS) float_tiles(p, look, rows, panel, dtype, STREAMS);
+    else
+        for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
+            float_tile(p, look, 0, panel, dtype, 1, STREAMS);
     // With few rows, one panel has too few sums to hide the latency of a multiply-add.
     UNROLL for (int few = 1; few <= FLOAT_TILE_ROWS / 2; few++)
         for (; PANELS_AT_ONCE == 1 && rows == few && panel + 2 <= panels; panel += 2)
-            float_tile(p, 0, panel, dtype, few, 2);
+            float_tile(p, look, 0, panel, dtype, few, 2);
     if (PANELS_AT_ONCE > 1)
         for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
-            float_tiles(p, rows, panel, dtype, PANELS_AT_ONCE);
-    for (; panel < panels; panel++) float_tiles(p, rows, panel, dtype, 1);
+            float_tiles(p, look, rows, panel, dtype, PANELS_AT_ONCE);
+    for (; panel < panels; panel++) float_tiles(p, look, rows, panel, dtype, 1);
+}
+
+// Memory keeps pace with the product only if it is asked evenly, all through the tiles.
+static inline Lookahead lookahead_of(const FloatProduct *p, int64_t rows) {
+    if (!p->upcoming.at)
+        return (Lookahead){p->next ? p->next : p->b, p->next ? 0 : PREFETCH_BYTES, p->b_panel, p->b_step};
+    const int64_t step = ceil_div(p->upcoming.bytes, max(1, ceil_div(rows, FLOAT_TILE_ROWS) * p->depth));
+    return (Lookahead){p->upcoming.at, 0, p->upcoming.apart, step, step * p->depth};
 }
 
 // Writes `rows` rows of `16 * panels` columns.
 static void float_product(const FloatProduct *p, int64_t rows, int64_t panels) {
+    const Lookahead look = lookahead_of(p, rows);
     if (p->dtype == F32)
-        float_panels(p, rows, panels, F32);
+        float_panels(p, &look, rows, panels, F32);
     else if (p->dtype == F16)
-        float_panels(p, rows, panels, F16);
+        float_panels(p, &look, rows, panels, F16);
     else
-        float_panels(p, rows, panels, BF16);
+        float_panels(p, &look, rows, panels, BF16);
 }

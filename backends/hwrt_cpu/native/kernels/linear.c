@@ -1,12 +1,14 @@
-// Linear, QkvProjection and GatedLinear. Items go strip by strip within a band.
+// Linear, FusedLinear, QkvProjection and GatedLinear. Items go strip by strip within a band.
+#include "epilogue.h"
 #include "projection.h"
 
 typedef struct {
     Projection projection;
     const Tensor *outputs;
     bool gated;      // one output, silu(first) * second
+    int64_t band;    // its rows
     int64_t strips;  // in a band
-    const float *bias;
+    Epilogue epilogue;
 } Layer;
 
 static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
@@ -15,8 +17,8 @@ static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
     const Tensor *weights = projection->weights;
     Products products;
     for (int64_t item = begin; item < end; item++) {
-        const int64_t row = item / job->strips * BAND;
-        const Band band = {.rows = min(BAND, projection->rows - row), .first = row};
+        const int64_t row = item / job->strips * job->band;
+        const Band band = {.rows = min(job->band, projection->rows - row), .first = row};
         int64_t first = item % job->strips * projection->strip;
         int which = 0;
         while (first >= weights[which].shape[0])
@@ -27,26 +29,29 @@ static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
             multiply_gated_strip(projection, &band, first, columns, thread, &products);
         else
             multiply_strip(projection, which, &band, first, columns, thread, &products);
-        float *out = (float *)job->outputs[which].data + row * width + first;
-        for (int64_t r = 0; r < band.rows; r++) {
-            for (int64_t n = 0; job->bias && n < columns; n++) products.values[r][n] += job->bias[first + n];
-            store_products(out + r * width, products.values[r], columns);
-        }
+        Epilogue epilogue = job->epilogue;
+        epilogue.out = (float *)job->outputs[which].data;
+        finish_sums(&epilogue, (Sums){*products.values, WIDEST_STRIP, band.rows, columns, row * width + first,
+                                      width, first, BY_COLUMN});
     }
 }
 
 static void project(Context *context, const Tensor *operands, const Options *options, int count, bool gated) {
     const Tensor *x = &operands[0], *weights = &operands[1];
     const int64_t rows = extent(x, 0, x->rank - 1), bands = ceil_div(rows, BAND);
-    Layer job = {.outputs = operands + options->inputs,
-                 .gated = gated,
-                 .bias = optional_floats(context, operands, options, 1 + count)};
+    Layer job = {.outputs = operands + options->inputs, .gated = gated, .band = BAND};
+    if (count == 1) job.epilogue = epilogue_of(context, operands, options, options->integers[0]);
+    // A last band of a few rows would wait for all the weights once more.
+    if (bands && !in_blocks(weights->dtype))
+        job.band = min(BAND, round_up(ceil_div(rows, bands), FLOAT_TILE_ROWS));
     if (!open_projection(context, &job.projection, x, weights, count, bands)) return;
     for (int i = 0; i < (gated ? 1 : count); i++)
         job.strips += ceil_div(weights[i].shape[0], job.projection.strip);
-    parallel_for(context->pool, bands * job.strips, strips_in_task(&job.projection, rows), layer_task, &job);
+    parallel_for(context->pool, ceil_div(rows, job.band) * job.strips, strips_in_task(&job.projection, rows),
+                 layer_task, &job);
 }
 
+// Its integer is the activation.
 static void linear(Context *context, const Tensor *operands, const Options *options) {
     project(context, operands, options, 1, false);
 }

@@ -109,6 +109,23 @@ static const float *floats_of(const Projection *job, const Band *band, float *sp
     return spare;
 }
 
+// A product whose B is a strip of floats, a chunk of the depth at a time. Meanwhile the next chunk is
+// fetched, which after the last is the start of the strip that follows.
+static void strip_product(FloatProduct product, int64_t rows, int64_t panels) {
+    const int64_t depth = product.depth, step = bytes_of(product.dtype, LANES);
+    const char *strip = product.b;
+    product.b_step = step, product.b_panel = depth * step;
+    for (int64_t k = 0; k < depth || k == 0; k += DEPTH_CHUNK) {
+        product.depth = min(DEPTH_CHUNK, depth - k), product.accumulate = k > 0;
+        const int64_t next = k + product.depth < depth ? k + product.depth : 0;
+        if (rows > FLOAT_TILE_ROWS)
+            product.upcoming = (Upcoming){strip + (next ? next : panels * depth) * step,
+                                          min(DEPTH_CHUNK, depth - next) * step, product.b_panel};
+        float_product(&product, rows, panels);
+        product.a += product.depth, product.b += product.depth * step;
+    }
+}
+
 // A band against the outputs [first, first + columns) of one of the weights.
 static void multiply_strip(const Projection *job, int which, const Band *band, int64_t first, int64_t columns,
                            int thread, Products *to) {
@@ -127,23 +144,16 @@ static void multiply_strip(const Projection *job, int which, const Band *band, i
         quantized_product(&product, band->rows, panels);
         return;
     }
-    const float *x = floats_of(job, band, (float *)spare);
-    const int64_t step = bytes_of(weight->dtype, LANES);
-    for (int64_t k = 0; k < depth || k == 0; k += DEPTH_CHUNK) {
-        const FloatProduct product = {
-            .a = x + k,
-            .a_stride = depth,
-            .b = strip + k * step,
-            .dtype = weight->dtype,
-            .b_step = step,
-            .b_panel = depth * step,
-            .depth = min(DEPTH_CHUNK, depth - k),
-            .c = *to->values,
-            .c_stride = WIDEST_STRIP,
-            .accumulate = k > 0,
-        };
-        float_product(&product, band->rows, panels);
-    }
+    const FloatProduct product = {
+        .a = floats_of(job, band, (float *)spare),
+        .a_stride = depth,
+        .b = strip,
+        .dtype = weight->dtype,
+        .depth = depth,
+        .c = *to->values,
+        .c_stride = WIDEST_STRIP,
+    };
+    strip_product(product, band->rows, panels);
 }
 
 // The same for silu(first weight) * second weight.
