@@ -12,7 +12,7 @@ from hwrt.values.digests import digest_of_files
 from hwrt.values.errors import DeviceUnavailableError
 
 MAX_RANK = MAX_OPERANDS = 8
-MAX_INTEGERS, MAX_REALS = 12, 2
+MAX_INTEGERS, MAX_REALS = 24, 2
 LANES = 16
 DTYPES = (
     "float32",

@@ -11,6 +11,7 @@ from hwrt.bricks.reductions import Reduction
 from hwrt.bricks.windows import Slide
 from hwrt.graph import Node
 from hwrt.values.spec import Spec
+from hwrt_cpu.chain import links
 from hwrt_cpu.library import LANES, MAX_OPERANDS, MAX_RANK
 
 _ELEMENTWISE = """
@@ -105,6 +106,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     bricks.Elu: Lowering(lambda brick, x: Options(reals=[brick.alpha])),
     bricks.Gelu: Lowering(lambda brick, x: Options([brick.approximate == "tanh"])),
     bricks.LeakyRelu: Lowering(lambda brick, x: Options(reals=[brick.negative_slope])),
+    bricks.ElementwiseChain: Lowering(lambda brick, *inputs: Options(links(brick))),
     bricks.Cast: Lowering(),
     bricks.Quantize: Lowering(),
     **dict.fromkeys((bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice), Lowering(_view)),

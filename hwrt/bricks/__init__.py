@@ -27,6 +27,7 @@ from hwrt.bricks.attention import MultiHeadAttention, ScaledDotProductAttention
 from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.casts import Cast, Quantize
+from hwrt.bricks.chain import ElementwiseChain
 from hwrt.bricks.experts import ExpertFeedForward, ExpertGatedLinear, ExpertLinear, TopKRouter
 from hwrt.bricks.functions import (
     Abs,
@@ -100,6 +101,7 @@ __all__ = [
     "Cost",
     "Divide",
     "Dot",
+    "ElementwiseChain",
     "Elu",
     "Embedding",
     "Equal",

@@ -1,8 +1,27 @@
 """Replace a fused brick by the simpler ones that it stands for."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from hwrt.graph.graph import Node
 from hwrt.graph.tracing import Tracer
 from hwrt.values.errors import TraceError
+
+
+def expansions(node: Node) -> Iterator[tuple[Node, ...]]:
+    """The ways to run a node in parts, best first.
+
+    One that fusion made can always go back to its pieces. Its brick's own expansion comes before them where
+    it has fewer steps, or spares a second copy of the weights.
+    """
+    parts, pieces = expand(node), pieces_of(node)
+    same_inputs = all(value in node.inputs for piece in pieces for value in piece.inputs if value.is_constant)
+    ways = (pieces, parts) if same_inputs and len(pieces) <= len(parts or ()) else (parts, pieces)
+    return filter(None, ways)
+
+
+def pieces_of(node: Node) -> tuple[Node, ...]:
+    return tuple(replace(piece, part_of=node) for piece in node.pieces)
 
 
 def expand(node: Node) -> tuple[Node, ...] | None:

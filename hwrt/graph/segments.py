@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hwrt.graph.expansion import expand
+from hwrt.graph.expansion import expansions, pieces_of
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.values.errors import TraceError
 
@@ -42,18 +42,21 @@ def assign(nodes: Sequence[Node], devices: Mapping[str, Supports], depth: int = 
 
 
 def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Assignment:
-    reasons, parts = [], None
+    reasons, ways = [], None
     for device_id, supports in devices.items():
         reason = supports(node)
         if reason is None:
             return Assignment([(device_id, node)])
         reasons.append(reason if len(devices) == 1 else f"{device_id}: {reason}")
-        if parts := parts or expand(node):
+        ways = list(expansions(node)) if ways is None else ways
+        for parts in ways:
             outcome = assign(parts, {device_id: supports}, depth + 1)
-            if not outcome.refused or len(devices) == 1:
+            if not outcome.refused or (len(devices) == 1 and not node.pieces):
                 return outcome
-    if parts:
-        return assign(parts, devices, depth + 1)
+        if any(supports(piece) is None for piece in node.pieces):
+            break  # Fusion must not take from a device the share that it could have run.
+    if ways:
+        return assign(pieces_of(node) or ways[0], devices, depth + 1)
     return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
 
 

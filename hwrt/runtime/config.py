@@ -47,6 +47,7 @@ class Config(Section):
     offline: bool = False
     processes: PositiveInt = 1
     drain_timeout: NonNegativeFloat = 0.0
+    fusion: bool = True
     device: DeviceSettings = Field(default_factory=DeviceSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
     checks: CheckSettings = Field(default_factory=CheckSettings)

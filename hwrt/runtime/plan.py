@@ -31,7 +31,9 @@ class Linked:
 
 
 class Plan:
-    def __init__(self, session: Session, graph: Graph, placed: Sequence[tuple[str, Node]], home: str) -> None:
+    def __init__(
+        self, session: Session, graph: Graph, placed: Sequence[tuple[str, Node]], home: str, store: Snapshots
+    ) -> None:
         self.session, self.graph, self.placed, self.home = session, graph, placed, home
         self.stations = {
             node: session.stations[placed[span[-1]][0]] for node, span in spans_of(placed).items()
@@ -41,8 +43,13 @@ class Plan:
         self.budgets = Budgets(graph.nodes, [self.stations[node] for node in graph.nodes])
         limit = session.config.checks.max_bytes
         self.kernels = Rotation([node for _, node in placed], limit)
+        # A fused node that runs in parts is checked through those.
+        self._undone = dict.fromkeys(
+            node.part_of for _, node in placed if node.part_of and node.part_of.pieces
+        )
+        checked = (node for node in self.stations if node not in self._undone)
         self.samples = Rotation(
-            [n for n in self.stations if any(each.sampled for each in n.brick.assertions)], limit
+            [n for n in checked if any(each.sampled for each in n.brick.assertions)], limit
         )
         self.constants: dict[Value, Tensor] = {}
         self.sights = Lru[tuple[object, ...], Sight](2)
@@ -50,7 +57,7 @@ class Plan:
         self.runs = 0
         self.trusted = session.quarantines
         """It may use a kernel that was quarantined after this count."""
-        self._snapshots: list[Snapshot] = []
+        self._store, self._snapshots = store, list[Snapshot]()
         self._holders: set[Station] = set()
         self._times_itself = all(station.times_nodes for station in self.stations.values())
         self._routes = Lru[Sight, list[Linked]](3)
@@ -66,13 +73,12 @@ class Plan:
                 raise UnsupportedError(
                     f"no device can run these nodes of {variant.name}:{listed(chosen.refused)}"
                 )
-            return cls(session, variant.graph, chosen.placed, placement.device_id)
+            return cls(session, variant.graph, chosen.placed, placement.device_id, snapshots)
 
         plan = await session.host.call(cut)
         uses = [(id, value) for id, node in plan.placed for value in node.inputs]
         for device_id, value in (*uses, *((plan.home, value) for value in variant.graph.outputs)):
-            if value.is_constant and value not in plan.constants:
-                await plan._place(value, device_id, snapshots)
+            await plan._place(value, device_id)
         return plan
 
     def has_lost_constants(self) -> bool:
@@ -92,6 +98,9 @@ class Plan:
 
     async def route(self, sight: Sight, lasting: bool = True) -> list[Linked]:
         """The linked legs that show what `sight` asks for. Unless `lasting`, they are for one run."""
+        for node in self._undone if sight.subjects else ():
+            for value in node.inputs if sight.subjects.get(node) else ():
+                await self._place(value, self.stations[node].id)  # Its pieces may have had other constants.
         if len(self.placed) == 1 or not (sight.subjects or (sight.is_timed and not self._times_itself)):
             sight, lasting = BLIND, True
         if not lasting:
@@ -116,10 +125,12 @@ class Plan:
             leg.station.tenants.add(self)
         return route
 
-    async def _place(self, value: Value, device_id: str, snapshots: Snapshots) -> None:
+    async def _place(self, value: Value, device_id: str) -> None:
         constant = value.constant
+        if constant is None or value in self.constants:
+            return
         if isinstance(constant, np.ndarray):
-            snapshot, constant = await snapshots.take(constant, device_id)
+            snapshot, constant = await self._store.take(constant, device_id)
             self._snapshots.append(snapshot)
         if not isinstance(constant, Tensor):
             raise InvalidInputError(

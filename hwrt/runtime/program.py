@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
+from hwrt.graph.fusion import Folds, fuse
 from hwrt.graph.graph import Graph
 from hwrt.graph.tracing import name_of, trace
 from hwrt.hardware.protocols import HardwareDevice
@@ -65,6 +66,7 @@ class Program:
         self._variants = Lru[tuple[Spec, ...], Plans](MAX_VARIANTS)
         self._fitting = Lru[tuple[Spec, ...], tuple[Spec, ...]](MAX_VARIANTS)
         self._snapshots = Snapshots(session, self.name)
+        self._folds = Folds()
         self._tracing = anyio.Lock()
         self._inspector = Inspector(session, self.name)
         self._subject = Subject(work)
@@ -266,6 +268,8 @@ class Program:
             for spec in inputs.specs
         ]
         traced = trace(self._work, specs, self._signature.keywords)
+        if self._session.config.fusion:
+            traced = traced._replace(graph=fuse(traced.graph, self._folds, self._session.singles_out))
         variant = Variant(self.name, traced, self._session, self._snapshots, self._requirements)
         for tensor in variant.tensors:
             self._session.tensors.check(tensor)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hwrt.bricks.assertions import Evidence
 from hwrt.bricks.base import Brick, known_bricks
 from hwrt.values.archive import read_archive, write_archive
@@ -29,12 +31,7 @@ class Reproducer(NamedTuple):
 
 def save(folder: Path, device_id: str, run: Evidence, reason: str) -> Path:
     kind = type(run.brick)
-    fields = {
-        name: _encode(value)
-        for name, value in vars(run.brick).items()
-        if name not in ("assertions", "budget")
-    }
-    header = {"module": kind.__module__, "brick": kind.__qualname__, "fields": fields, "device": device_id}
+    header = _describe(run.brick) | {"device": device_id}
     digest = hashlib.sha256(repr((header, *map(Spec.of, run.inputs))).encode()).hexdigest()[:8]
     path = folder / (re.sub(r"\W", "-", f"{device_id} {kind.__name__} {digest}") + ".hwrt")
     with contextlib.suppress(OSError):  # Writing reports it.
@@ -47,16 +44,7 @@ def save(folder: Path, device_id: str, run: Evidence, reason: str) -> Path:
 
 def load(path: Path) -> Reproducer:
     def build(header: dict[str, Any], inputs: list[Array]) -> Reproducer:
-        kinds = [each for each in known_bricks() if each.__qualname__ == header["brick"]]
-        if not kinds:
-            raise FileFormatError(
-                f"{path} is about {header['brick']} from the module {header['module']}, which is not "
-                "imported. Name that module with --import"
-            )
-        brick = object.__new__(max(kinds, key=lambda each: each.__module__ == header["module"]))
-        vars(brick).update({name: _decode(value) for name, value in header["fields"].items()})
-        getattr(brick, "__post_init__", lambda: None)()
-        return Reproducer(brick, inputs, str(header["device"]), str(header["reason"]))
+        return Reproducer(_rebuild(header, path), inputs, str(header["device"]), str(header["reason"]))
 
     return read_archive(path, "reproducer", FORMAT, build)
 
@@ -76,11 +64,35 @@ def halvings(brick: Brick, inputs: Sequence[Array]) -> Iterator[list[Array]]:
                 yield smaller
 
 
+def _describe(brick: Brick) -> dict[str, Any]:
+    fields = {
+        name: _encode(value) for name, value in vars(brick).items() if name not in ("assertions", "budget")
+    }
+    return {"module": type(brick).__module__, "brick": type(brick).__qualname__, "fields": fields}
+
+
+def _rebuild(described: dict[str, Any], path: Path) -> Brick:
+    kinds = [each for each in known_bricks() if each.__qualname__ == described["brick"]]
+    if not kinds:
+        raise FileFormatError(
+            f"{path} is about {described['brick']} from the module {described['module']}, which is not "
+            "imported. Name that module with --import"
+        )
+    brick = object.__new__(max(kinds, key=lambda each: each.__module__ == described["module"]))
+    vars(brick).update({name: _decode(value, path) for name, value in described["fields"].items()})
+    getattr(brick, "__post_init__", lambda: None)()
+    return brick
+
+
 def _encode(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, tuple | list):
         return list(map(_encode, value))
+    if isinstance(value, np.generic):
+        return _encode(value.item())
+    if isinstance(value, Brick):
+        return _describe(value)
     if isinstance(value, DType):
         return {"dtype": value.name}
     if isinstance(value, slice):
@@ -90,11 +102,13 @@ def _encode(value: Any) -> Any:
     raise FileFormatError(f"a parameter of the type {type(value).__name__} cannot be stored")
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Any, path: Path) -> Any:
     if isinstance(value, list):
-        return tuple(map(_decode, value))
+        return tuple(_decode(each, path) for each in value)
     if not isinstance(value, dict):
         return value
+    if "brick" in value:
+        return _rebuild(value, path)
     return (
         DType.of(value["dtype"]) if "dtype" in value else slice(*value["slice"]) if "slice" in value else ...
     )

@@ -8,6 +8,7 @@ from functools import partial
 
 import anyio
 
+from hwrt.bricks.base import Brick
 from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.discovery import DeviceReport, Discovery, backend_of
 from hwrt.hardware.loop import Loop
@@ -116,6 +117,12 @@ class Session:
     def contenders(self, wish: Wish) -> list[Station]:
         """The devices that a call is likely to run on."""
         return self.named(wish) or list(self.stations.values())
+
+    def singles_out(self, brick: Brick) -> bool:
+        """Whether a config rule or a plugin's kernel is for this brick, so that it is not fused."""
+        return any(brick.name.lower() in rule.bricks for rule in self.config.device.rules) or any(
+            each.brick is type(brick) for plugin in self.discovery.plugins.values() for each in plugin.kernels
+        )
 
     def note_change(self) -> None:
         self.version += 1

@@ -152,8 +152,9 @@ class Variant:
             id: tuple(assign(nodes, {id: partial(_supports, station, holders)}).refused)
             for id, station in stations.items()
         }
+        traced = sum(len(node.pieces) or 1 for node in nodes)
         online = [id for id, station in stations.items() if station.is_online]
-        if not self.graph.written and any(0 < len(refusals[id]) < len(nodes) for id in online):
+        if not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
             with contextlib.suppress(OutOfMemoryError):
                 best = self.cut(online, inputs)
                 if len(used := dict(best.placed)) > 1 and not best.refused:

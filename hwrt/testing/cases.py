@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
+from hwrt.bricks.arithmetic import Binary
+from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.testing import transformer_cases
 from hwrt.testing.draw import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
@@ -195,6 +197,24 @@ def _fused(product: str, draw: Draw) -> Drawn:
     return getattr(bricks, f"Fused{product}")(**vars(plain), activation=activation), [x, weight, *added]
 
 
+def _chain(draw: Draw) -> Drawn:
+    """Each step takes the one before, and the inputs that are left or any earlier result."""
+    count, length = draw.one([1, 2, 2, 3, MAX_INPUTS]), draw.one([1, 2, 3, 3, 5, MAX_STEPS])
+    binary = [kind for kind in LINKS if issubclass(kind, Binary)]
+    unused, steps = list(range(1, count)), list[tuple[Any, ...]]()
+    for at in range(max(length, len(unused))):
+        kind = draw.one(binary if len(unused) >= length - at else LINKS)
+        operands = [count + at - 1 if at else 0]
+        if kind in binary:
+            other = unused.pop() if unused else int(draw.random.integers(count + at))
+            operands.insert(draw.one([0, 1]), other)
+        make = _WITH_PARAMETERS.get(kind.__name__)
+        steps.append((make(draw) if make else kind(), *operands))
+    values = draw.one([draw.array, draw.array, draw.stressful])
+    dtypes = [draw.one(FLOATS), *(draw.one(PLAIN) for _ in range(count - 1))]
+    return bricks.ElementwiseChain(steps), list(map(values, draw.broadcasting(count), dtypes))
+
+
 def _batch_norm(draw: Draw) -> Drawn:
     channels, scale = draw.size(most=65), draw.one([1e-3, 1, 3000, 1e5])
     rest = draw.one([(), (draw.size(),), (draw.size(most=9), draw.size(most=33)), (2, 3, 5)])
@@ -264,6 +284,7 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, "Conv2d"),
     "FusedLinear": partial(_fused, "Linear"),
+    "ElementwiseChain": _chain,
     "BatchNorm": _batch_norm,
     "MaxPool2d": partial(_pool, True),
     "AvgPool2d": partial(_pool, False),

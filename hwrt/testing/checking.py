@@ -26,7 +26,9 @@ async def check(
         for at, array in enumerate(case.inputs)
     ]
     if way == "constants":
-        result = await rt.run(lambda first: brick(first, *inputs[1:]), inputs[0], device=device, keep=True)
+        result = await rt.run(  # With a name, it is not fused into another brick.
+            lambda first: brick(first, *inputs[1:], name=brick.name), inputs[0], device=device, keep=True
+        )
     elif way == "ragged" and (roomy := _with_spare_rows(brick, specs)):
         result = await rt.run(await rt.capture(brick, *roomy, device=device), *inputs)
     else:

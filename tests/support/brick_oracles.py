@@ -214,6 +214,14 @@ def _fused(product, torch, brick, x, weight, bias, residual=0):
     return sums if brick.activation is None else expected(brick.activation, [sums.numpy()])
 
 
+def _chain(brick, *inputs):
+    values = list(_floats(*inputs))
+    for step, *operands in brick.steps:
+        (result,) = expected(step, [values[at] for at in operands])
+        values.append(result.astype(np.float32).astype(np.float64))
+    return values[-1]
+
+
 def _batch_norm(torch, brick, x, *by_channel):
     return torch.nn.functional.batch_norm(x, *by_channel, eps=brick.eps) if x.numel() else x
 
@@ -276,6 +284,7 @@ PYTORCH |= {
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, "Conv2d"),
     "FusedLinear": partial(_fused, "Linear"),
+    "ElementwiseChain": lambda torch, brick, *inputs: _chain(brick, *(each.numpy() for each in inputs)),
     "BatchNorm": _batch_norm,
     "MultiHeadAttention": _multi_head_attention,
     "MaxPool2d": _pool,

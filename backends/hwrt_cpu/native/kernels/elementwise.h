@@ -35,14 +35,31 @@ typedef struct {
     DType result;
 } Elementwise;
 
+static Source source_for(Context *context, const Tensor *tensor, DType domain, const Tensor *out) {
+    Source source = {tensor, domain};
+    if (tensor->size < out->size) {
+        source.repeated = as_plain(context, tensor, domain);
+        source.walk = broadcast(tensor, tensor->rank, out, out->rank);
+        source.in_runs = source.walk.shape[0] >= LONG_RUN && source.walk.stride[0];
+    }
+    return source;
+}
+
+// As many of `count` elements from `start` as no source's run ends among.
+static int64_t within_runs(const Source *sources, int64_t inputs, int64_t start, int64_t count) {
+    for (const Source *source = sources; source < sources + inputs; source++)
+        if (source->in_runs) count = min(count, source->walk.shape[0] - start % source->walk.shape[0]);
+    return count;
+}
+
 // `filled` is how much of `buffer` the task has written before.
-static const void *fetch(const Source *source, int64_t start, int64_t count, Chunk *buffer, int64_t *filled) {
+static const void *fetch(const Source *source, int64_t start, int64_t count, void *buffer, int64_t *filled) {
     if (!source->repeated) return values_at(source->domain, source->tensor, start, count, buffer);
     const Walk *walk = &source->walk;
     const int64_t width = bytes_of(source->domain, 1);
     if (source->in_runs) return source->repeated + seek(walk, start).offset * width;
     if (source->tensor->size > 1 || *filled < count)
-        gather(walk, width, source->repeated, start, count, (char *)buffer);
+        gather(walk, width, source->repeated, start, count, buffer);
     *filled = max(*filled, count);
     return buffer;
 }
@@ -53,11 +70,7 @@ static void elementwise_task(void *context, int64_t begin, int64_t end, int thre
     Chunk buffers[MAX_INPUTS], results;
     int64_t filled[MAX_INPUTS] = {0};
     for (int64_t start = begin, count; start < end; start += count) {
-        count = min(CHUNK, end - start);
-        for (int i = 0; i < job->options->inputs; i++) {
-            const int64_t run = job->sources[i].walk.shape[0];
-            if (job->sources[i].in_runs) count = min(count, run - start % run);
-        }
+        count = within_runs(job->sources, job->options->inputs, start, min(CHUNK, end - start));
         const void *inputs[MAX_INPUTS];
         for (int i = 0; i < job->options->inputs; i++)
             inputs[i] = fetch(&job->sources[i], start, count, &buffers[i], &filled[i]);
@@ -93,13 +106,10 @@ static void elementwise(Context *context, const Tensor *operands, const Options 
     };
     for (int i = 0; i < options->inputs; i++) {
         Source *source = &job.sources[i];
-        source->tensor = &operands[i], source->domain = operation->chooses && i == 0 ? BOOL : domain;
-        if (operands[i].size >= out->size) continue;
-        source->repeated = as_plain(context, &operands[i], source->domain);
-        source->walk = broadcast(&operands[i], operands[i].rank, out, out->rank);
+        *source = source_for(context, &operands[i], operation->chooses && i == 0 ? BOOL : domain, out);
         const bool by_one = i == 1 && domain == F32 && operation->by_one_float && !source->walk.stride[0];
-        source->in_runs = source->walk.shape[0] >= LONG_RUN && (source->walk.stride[0] || by_one);
-        if (source->in_runs && by_one) job.loop = operation->by_one_float;
+        if (by_one && source->walk.shape[0] >= LONG_RUN)
+            source->in_runs = true, job.loop = operation->by_one_float;
     }
     if (!context->fault.kind)
         parallel_for(context->pool, out->size, operation->costly ? grain_for(2) : 4 * grain_for(1),

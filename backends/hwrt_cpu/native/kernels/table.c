@@ -2,6 +2,7 @@
 // The build names the table, as in -DTABLE=kernels_avx2.
 #include "attention.c"
 #include "casts.c"
+#include "chain.c"
 #include "convolution.c"
 #include "experts.c"
 #include "indexing.c"
@@ -9,7 +10,6 @@
 #include "linear.c"
 #include "matmul.c"
 #include "normalization.c"
-#include "operations.c"
 #include "paged_attention.c"
 #include "pooling.c"
 #include "reductions.c"
@@ -34,6 +34,7 @@ const NamedKernel TABLE[] = {
     {"Conv2d", convolve},
     {"Cos", run_Cos},
     {"Divide", run_Divide},
+    {"ElementwiseChain", elementwise_chain},
     {"Elu", run_Elu},
     {"Embedding", embedding},
     {"Equal", run_Equal},

@@ -1,0 +1,166 @@
+"""Products and convolutions, with the bias, batch norm, residual and activation that follow them."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from hwrt.bricks import (
+    Add,
+    BatchNorm,
+    Conv2d,
+    Divide,
+    Dot,
+    FusedConv2d,
+    FusedLinear,
+    Linear,
+    MatMul,
+    Multiply,
+    Subtract,
+    Transpose,
+)
+from hwrt.bricks.functions import Unary
+from hwrt.bricks.fused import ACTIVATIONS
+from hwrt.graph.fusion.orders import axes_of
+from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, host_array
+from hwrt.graph.graph import Node, Value
+from hwrt.values.dtypes import Array, float32
+from hwrt.values.spec import Spec
+
+
+@dataclass(frozen=True)
+class _Product:
+    """Sums that have had no activation yet."""
+
+    draft: Draft
+    brick: Linear | Conv2d
+    output: Spec
+    x: Value
+    weight: Operand
+    bias: Operand | None = None
+    residual: Value | None = None
+
+    @property
+    def channel_axis(self) -> int:
+        return self.output.ndim - (1 if isinstance(self.brick, Linear) else 3)
+
+    @property
+    def channels(self) -> int:
+        return self.output.shape[self.channel_axis]
+
+    def call(self) -> Call:
+        return self.fused() if self.residual else Call(self.brick, self.x, self.weight, self.bias)
+
+    def fused(self, activation: Unary | None = None) -> Call:
+        kind = FusedLinear if isinstance(self.brick, Linear) else FusedConv2d
+        bias = self.draft.folds.filled((self.channels,), 0) if self.bias is None else self.bias
+        return Call(kind(**vars(self.brick), activation=activation), self.x, self.weight, bias, self.residual)
+
+    def by_channel(self, value: Value) -> Array | None:
+        """One number for each channel, if `value` is a constant that varies along no other axis."""
+        array, spec = host_array(value), value.spec
+        sizes = enumerate(spec.shape, self.output.ndim - spec.ndim)
+        if (
+            array is None
+            or spec.dtype.block > 1
+            or any(n != 1 and at != self.channel_axis for at, n in sizes)
+        ):
+            return None
+        return np.resize(array.astype(np.float64), self.channels)
+
+    def folded(self, factors: Array | None, shifts: Array | float) -> Call | None:
+        """`sums * factors + shifts`, by new weights and a new bias."""
+        folds, weight = self.draft.folds, self.weight
+        old_bias = np.zeros(self.channels) if self.bias is None else host_array(self.bias)
+        if old_bias is None or old_bias.dtype.kind != "f":
+            return None
+        if factors is not None:
+            old = host_array(weight)
+            scaled = folds.scaled(old, factors) if old is not None and old.dtype == np.float32 else None
+            if scaled is None or self.residual:
+                return None
+            weight, old_bias = scaled, old_bias * factors
+        bias = folds.vector(old_bias + shifts)
+        return None if bias is None else replace(self, weight=weight, bias=bias).call()
+
+
+def _product(draft: Draft, value: Value) -> _Product | None:
+    node = draft.sole_maker(value, Linear, Conv2d, FusedLinear, FusedConv2d)
+    return None if node is None or getattr(node.brick, "activation", None) else _of(draft, node)
+
+
+def _of(draft: Draft, node: Node) -> _Product:
+    brick = getattr(node.brick, "product", node.brick)
+    return _Product(draft, cast(Linear | Conv2d, brick), node.outputs[0].spec, *node.inputs)
+
+
+def _linear(draft: Draft, node: Node) -> Call | None:
+    """A device keeps a Linear's constant weight packed. Against narrower weights it would round `x`."""
+    x, matrix = node.inputs
+    if matrix.spec.ndim != 2 or not x.spec.dtype == matrix.spec.dtype == float32:
+        return None
+    if (array := host_array(matrix)) is not None:
+        return Call(Linear(), x, array.T)
+    view = draft.sole_maker(matrix, Transpose)
+    is_turned = view and axes_of(view) == [1, 0] and view.inputs[0].spec.dtype == float32
+    return Call(Linear(), x, view.inputs[0]) if view and is_turned else None
+
+
+def _bias(draft: Draft, node: Node) -> Call | None:
+    for sums, added in either_way(node):
+        if product := _product(draft, sums):
+            is_vector = isinstance(product.brick, Linear) and added.spec.shape == (product.channels,)
+            if product.bias is None and is_vector:
+                return replace(product, bias=added).call()
+            if (shifts := product.by_channel(added)) is not None:
+                return product.folded(None, shifts)
+    return None
+
+
+def _residual(draft: Draft, node: Node) -> Call | None:
+    for sums, added in either_way(node):
+        if (product := _product(draft, sums)) and not product.residual and added.spec == sums.spec:
+            return replace(product, residual=added).call()
+    return None
+
+
+def _by_constant(draft: Draft, node: Node) -> Call | None:
+    """A step of a batch norm that was written out after a convolution."""
+    kind = type(node.brick)
+    for sums, other in either_way(node)[: 2 if kind is Multiply else 1]:
+        product = _product(draft, sums)
+        if product and isinstance(product.brick, Conv2d) and (by := product.by_channel(other)) is not None:
+            if kind is Subtract:
+                return product.folded(None, -by)
+            return product.folded(by if kind is Multiply else 1 / by, 0)
+    return None
+
+
+def _batch_norm(draft: Draft, node: Node) -> Call | None:
+    product, arrays = _product(draft, node.inputs[0]), list(map(host_array, node.inputs[1:]))
+    known = [each.astype(np.float64) for each in arrays if each is not None and each.dtype.kind == "f"]
+    if not product or product.channel_axis != 1 or len(known) < len(arrays):
+        return None
+    mean, variance, weight, bias = known
+    factors = weight / np.sqrt(variance + cast(BatchNorm, node.brick).eps)
+    return product.folded(factors, bias - mean * factors)
+
+
+def _activation(draft: Draft, node: Node) -> Call | None:
+    product = _product(draft, node.inputs[0])
+    return product.fused(cast(Unary, node.brick)) if product else None
+
+
+def _bare_convolution(draft: Draft, node: Node) -> Call | None:
+    """The fused brick's kernel may transform a constant filter once, for all runs."""
+    return _of(draft, node).fused() if node.inputs[1].is_constant else None
+
+
+RULES: Rules = {
+    **dict.fromkeys((MatMul, Dot), (_linear,)),
+    Add: (_bias, _residual),
+    **dict.fromkeys((Multiply, Divide, Subtract), (_by_constant,)),
+    BatchNorm: (_batch_norm,),
+    **dict.fromkeys(ACTIVATIONS, (_activation,)),
+}
+BARE_CONVOLUTIONS: Rules = {Conv2d: (_bare_convolution,)}

@@ -1,0 +1,154 @@
+"""A graph under revision, and the checks that every rule's proposal must pass."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from hwrt.bricks.base import Brick
+from hwrt.graph.fusion.folding import Folds
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.graph.tracing import array_identity, outputs_of
+from hwrt.values.dtypes import Array, bool_, float32
+from hwrt.values.errors import InvalidInputError
+from hwrt.values.spec import Spec
+
+
+class Call:
+    """What a rule proposes in place of a node. A call among the inputs becomes a small node before it."""
+
+    def __init__(self, brick: Brick, *inputs: "Operand | None") -> None:
+        self.brick, self.inputs = brick, tuple(each for each in inputs if each is not None)
+
+
+Operand = Value | Array | Call
+Rule = Callable[["Draft", Node], Call | None]
+Rules = Mapping[type[Brick], tuple[Rule, ...]]
+"""By the exact type of the last brick of what they match. The first proposal that passes is taken."""
+
+
+class Draft:
+    """A rule only says what a node computes from which earlier values. All between them is replaced."""
+
+    def __init__(self, graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> None:
+        self.folds, self._graph, self._spares = folds, graph, spares
+        self.uses = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs])
+        self._slots = [[node] for node in graph.nodes]
+        """What stands in each traced node's place."""
+        self._open: dict[Value, int] = {}
+        """The slot of each value whose node may be fused."""
+        self._writes_before, writes = [], 0
+        for slot, node in enumerate(graph.nodes):
+            self._writes_before.append(writes := writes + bool(node.brick.writes))
+            if self._may_fuse(node):
+                self._open[node.outputs[0]] = slot
+        self._arrays = {array_identity(x): v for v in graph.constants if (x := host_array(v)) is not None}
+
+    def graph(self) -> Graph:
+        nodes = tuple(node for slot in self._slots for node in slot)
+        return (
+            self._graph
+            if nodes == self._graph.nodes
+            else Graph(self._graph.inputs, nodes, self._graph.outputs)
+        )
+
+    def maker(self, value: Value, *kinds: type[Brick]) -> Node | None:
+        """The node that gives `value`, if it may be fused, and is of one of these exact types."""
+        node = self._slots[self._open[value]][-1] if value in self._open else None
+        return node if node and type(node.brick) in kinds else None
+
+    def sole_maker(self, value: Value, *kinds: type[Brick]) -> Node | None:
+        """The same, for a value that is used once."""
+        return self.maker(value, *kinds) if self.uses[value] == 1 else None
+
+    def position(self, node: Node) -> int:
+        return self._open[node.outputs[0]]
+
+    def sweep(self, rules: Rules, backwards: bool = False) -> None:
+        for value in sorted(self._open, key=self._open.__getitem__, reverse=backwards):
+            if value in self._open:
+                node = self._slots[self._open[value]][-1]
+                for rule in rules.get(type(node.brick), ()):
+                    if (call := rule(self, node)) and self._replace(node, call):
+                        break
+
+    def _may_fuse(self, node: Node) -> bool:
+        """What the user named or asked to have checked must stay to be seen."""
+        brick = node.brick
+        return (
+            not (node.is_named or brick.writes or brick.budget or self._spares(brick))
+            and brick.assertions is Brick.assertions
+            and [value.spec.dtype for value in node.outputs] in ([float32], [bool_])
+        )
+
+    def _replace(self, last: Node, call: Call) -> bool:
+        try:
+            *helpers, fused = self._nodes(call, last.name)
+        except InvalidInputError:
+            return False
+        given = {value for node in (*helpers, fused) for value in node.inputs}
+        replaced = self._between(given, last)
+        if not replaced or fused.outputs[0].spec != last.outputs[0].spec:
+            return False
+
+        slot = self.position(last)
+        for node in replaced:
+            self.uses.subtract(node.inputs)
+            self._slots[self._open.pop(node.outputs[0])].pop()
+        pieces = tuple(piece for node in replaced for piece in node.pieces or (node,))
+        fused = Node(last.name, fused.brick, fused.inputs, last.outputs, pieces=pieces)
+        for node in (*helpers, fused):
+            self.uses.update(node.inputs)
+            self._slots[slot].append(node)
+        if self._may_fuse(fused):
+            self._open[last.outputs[0]] = slot
+        return True
+
+    def _between(self, given: set[Value], last: Node) -> list[Node] | None:
+        """The nodes from `given` to `last`, in order, unless one must stay or a write comes between them."""
+        found, waiting, uses = {self.position(last): last}, [last], Counter[Value]()
+        while waiting:
+            for value in waiting.pop().inputs:
+                if value in given or host_array(value) is not None:
+                    continue
+                if value not in self._open:
+                    return None
+                uses[value] += 1
+                if (slot := self._open[value]) not in found:
+                    waiting.append(found.setdefault(slot, self._slots[slot][-1]))
+        is_closed = all(self.uses[value] == count for value, count in uses.items())
+        if not is_closed or self._writes_before[min(found)] != self._writes_before[max(found)]:
+            return None
+        return [found[slot] for slot in sorted(found)]
+
+    def _nodes(self, call: Call, name: str) -> Iterator[Node]:
+        inputs = []
+        for position, operand in enumerate(call.inputs):
+            if isinstance(operand, Call):
+                *earlier, helper = self._nodes(operand, f"{name}/input{position}")
+                yield from (*earlier, helper)
+                inputs.append(helper.outputs[0])
+            elif isinstance(operand, Value):
+                inputs.append(operand)
+            else:
+                inputs.append(
+                    self._arrays.setdefault(array_identity(operand), Value(Spec.of(operand), operand))
+                )
+        outputs = outputs_of(call.brick, tuple(value.spec for value in inputs))
+        yield Node(name, call.brick, tuple(inputs), tuple(map(Value, outputs)))
+
+
+def host_array(operand: Operand | None) -> Array | None:
+    """Its values, if they are known while tracing."""
+    found = operand.constant if isinstance(operand, Value) else operand
+    return found if isinstance(found, np.ndarray) else None
+
+
+def scalar(value: Value) -> float | None:
+    array = host_array(value)
+    return None if array is None or value.spec.size != 1 else float(array.item())
+
+
+def either_way(node: Node) -> tuple[tuple[Value, Value], ...]:
+    a, b = node.inputs
+    return (a, b), (b, a)
