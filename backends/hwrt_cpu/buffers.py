@@ -1,6 +1,7 @@
 """Tensors in host memory, plain or packed into the panels of `native/panels.h`."""
 
 import json
+import math
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -56,7 +57,7 @@ class Stored:
             first = at // self.spec.dtype.block
             self.array.reshape(-1)[first : first + array.size] = array
             return
-        step = LANES if array.ndim == 2 else 1
+        step = 1 if array.ndim == 3 else LANES
         panels = self.array[at // step * step : -(-(at + len(array)) // step) * step]
         if self.packed:
             self._repack(panels, pack=False)
@@ -65,8 +66,9 @@ class Stored:
             self._repack(panels, pack=True)
 
     def _repack(self, rows: Array, pack: bool) -> None:
-        spare = np.empty((LANES, rows.shape[-1]), rows.dtype)
-        dtype, columns = DTYPES.index(self.spec.dtype.name), self.spec.shape[-1]
+        row_axis = 2 if rows.ndim == 3 else 1
+        spare = np.empty((LANES, *rows.shape[row_axis:]), rows.dtype)
+        dtype, columns = DTYPES.index(self.spec.dtype.name), math.prod(self.spec.shape[row_axis:])
         for matrix in rows if rows.ndim == 3 else [rows]:
             library.load().hwrt_repack(
                 matrix.ctypes.data, dtype, len(matrix) // LANES, columns, pack, spare.ctypes.data

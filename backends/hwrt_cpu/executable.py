@@ -16,7 +16,7 @@ from hwrt.values.spec import Spec
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer, Stored, pack_all
 from hwrt_cpu.library import DTYPES, MAX_RANK
-from hwrt_cpu.lowering import LOWERINGS
+from hwrt_cpu.lowering import LOWERINGS, weights_of
 from hwrt_cpu.memory import MemoryPool, advise
 
 
@@ -52,8 +52,8 @@ class CpuExecutable(Executable[Buffer]):
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
             self._describe(step, node, places)
-        weights = (node.inputs[at] for node in graph.nodes for at in LOWERINGS[type(node.brick)].weights)
-        if plain := {constants[each] for each in weights if each.is_constant and not constants[each].packed}:
+        weights = (constants[each] for node in graph.nodes for each in weights_of(node))
+        if plain := {each for each in weights if not each.packed}:
             machine.packings += 1
             pack_all(plain, machine.threads)
         for value in graph.written.intersection(constants):

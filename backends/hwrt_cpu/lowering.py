@@ -9,7 +9,7 @@ from hwrt import bricks
 from hwrt.bricks.layout import View
 from hwrt.bricks.reductions import Reduction
 from hwrt.bricks.windows import Slide
-from hwrt.graph import Node
+from hwrt.graph import Node, Value
 from hwrt.values.spec import Spec
 from hwrt_cpu.chain import links
 from hwrt_cpu.library import LANES, MAX_OPERANDS, MAX_RANK
@@ -35,6 +35,8 @@ class Lowering(NamedTuple):
     weights: tuple[int, ...] = ()
     """The inputs that are packed into panels, where they are constant."""
     refusal: Callable[[Node], str | None] = lambda node: None
+    packs: Callable[..., bool] = lambda brick, *inputs: True
+    """Whether this node's kernel reads its weights in panels."""
 
 
 def _clip(brick: bricks.Clip, x: Spec) -> Options:
@@ -69,9 +71,9 @@ def _reduction(brick: Reduction, x: Spec) -> Options:
     return Options([axes], [float(of_nothing)]) if x.dtype.is_float else Options([axes, int(of_nothing)])
 
 
-def _windows(slides: Sequence[Slide], own: int = 0) -> Options:
+def _windows(slides: Sequence[Slide], *own: int) -> Options:
     axes = [(each.taps, each.stride, each.dilation, each.before, each.after) for each in slides]
-    return Options((*axes[0], *axes[1], own))
+    return Options((*axes[0], *axes[1], *own))
 
 
 def _activation(brick: Any) -> Options:
@@ -89,6 +91,19 @@ def _activation(brick: Any) -> Options:
             return Options([3 + (brick.approximate == "tanh")])
     rest = (bricks.Silu, bricks.Tanh, bricks.Sigmoid, bricks.Hardsigmoid, bricks.Hardswish)
     return Options([5 + rest.index(type(brick))])
+
+
+def _fills_panels(brick: Any, x: Spec, weight: Spec, *added: Spec) -> bool:
+    """Whether a convolution's filters leave few lanes empty, with no panel shared by two groups."""
+    outputs = weight.shape[0] // brick.groups
+    fits = outputs % LANES == 0 or (brick.groups == 1 and 3 * (-outputs % LANES) <= outputs)
+    return bool(fits and weight.size and weight.dtype.block == 1)
+
+
+def _convolution(brick: Any, x: Spec, weight: Spec, *added: Spec) -> Options:
+    (activation,), reals = _activation(getattr(brick, "activation", None))
+    slides = getattr(brick, "product", brick).slides(x, weight)
+    return _windows(slides, brick.groups, _fills_panels(brick, x, weight), activation)._replace(reals=reals)
 
 
 def _heads(brick: bricks.MultiHeadAttention, q: Spec, *others: Spec) -> Options:
@@ -125,7 +140,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     bricks.TopKRouter: Lowering(lambda brick, logits: Options([0, bool(brick.normalize)])),
     bricks.ExpertGatedLinear: Lowering(weights=(2, 3)),
     bricks.ExpertLinear: Lowering(weights=(3,)),
-    bricks.Conv2d: Lowering(lambda brick, x, weight, *bias: _windows(brick.slides(x, weight), brick.groups)),
+    **dict.fromkeys((bricks.Conv2d, bricks.FusedConv2d), Lowering(_convolution, (1,), packs=_fills_panels)),
     bricks.MaxPool2d: Lowering(lambda brick, x: _windows(brick.slides(x))),
     bricks.AvgPool2d: Lowering(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),
     bricks.Rope: Lowering(lambda brick, *inputs: Options([brick.pairs == "neighbours"])),
@@ -139,6 +154,13 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
         lambda brick, q, *others: Options([bool(brick.is_causal)], [brick.scale_for(q.shape[-1])])
     ),
 }
+
+
+def weights_of(node: Node) -> list[Value]:
+    """The constants that its kernel wants in panels."""
+    lowering = LOWERINGS[type(node.brick)]
+    constants = [node.inputs[at] for at in lowering.weights if node.inputs[at].is_constant]
+    return constants if constants and lowering.packs(node.brick, *node.input_specs) else []
 
 
 def refusal(node: Node) -> str | None:

@@ -82,7 +82,16 @@ class ScaledDotProductAttention(Brick):
         score = np.sqrt(q.sum(-1, keepdims=True) * k.sum() / max(k.size, 1)) * abs(
             self.scale_for(q.shape[-1])
         )
+        if len(inputs) > 3 and inputs[3].dtype != bool:
+            score = score + self._offsets(inputs[3], q.shape[-2], k.shape[-2]) / 16
         return np.asarray(np.maximum(score, 1) * np.sqrt(v.sum() / max(v.size, 1)))
+
+    def _offsets(self, mask: Array, queries: int, keys: int) -> Array:
+        """The size of what the mask adds to the keys that count. Float32 loses a score beside -1e9."""
+        if self.is_causal:
+            mask = np.where(np.tri(queries, keys, 0, bool), mask, -np.inf)
+        largest = np.atleast_1d(mask).max(-1, keepdims=True, initial=-np.inf).astype(np.float64)
+        return np.where(np.isfinite(largest), np.abs(largest), 0)
 
     def cost(self, *inputs: Spec) -> Cost:
         q, k, v, *_ = inputs
@@ -129,7 +138,7 @@ class MultiHeadAttention(Brick):
         return self.by_head.reduction_length(*self._specs(*inputs[:3]))
 
     def term_size(self, *inputs: Array) -> Array:
-        sizes = self.by_head.term_size(*map(self._split, inputs[:3]))
+        sizes = self.by_head.term_size(*map(self._split, inputs[:3]), *inputs[3:])
         return np.repeat(sizes[..., 0].swapaxes(1, 2), inputs[2].shape[2] // self.heads, 2)
 
     def cost(self, *inputs: Spec) -> Cost:

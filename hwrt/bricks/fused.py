@@ -112,7 +112,8 @@ class FusedLinear(_Fused):
 class FusedConv2d(_Fused, Sliding):
     """`activation(Conv2d(x, weight, bias) + residual)`. The residual is optional, and has the output's shape.
 
-    A kernel may use Winograd's transforms for 3 × 3 filters, which share rounding among nearby outputs.
+    A kernel may use Winograd's transforms for 3 × 3 filters at a stride and a dilation of 1. Those share
+    rounding among nearby outputs.
     """
 
     stride: Pair = 1
@@ -130,10 +131,13 @@ class FusedConv2d(_Fused, Sliding):
 
     def term_size(self, *inputs: Array) -> Array:
         x, weight, bias, *residual = inputs
-        x, weight = np.square(x), np.square(weight)
-        if weight.shape[2:] == (3, 3):
-            x, weight = _spread(x), np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
-        return self._carried(np.sqrt(self.product.reference(x, weight)), bias[:, None, None], *residual)
+        x, weight, product = np.square(x), np.square(weight), self.product
+        slides = product.slides(Spec.of(x), Spec.of(weight))
+        if all((each.taps, each.stride, each.dilation) == (3, 1, 1) for each in slides):
+            margins = [*[(0, 0)] * (x.ndim - 2), *((each.before, each.after) for each in slides)]
+            x, product = _spread(np.pad(x, margins)), Conv2d(groups=self.groups)
+            weight = np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
+        return self._carried(np.sqrt(product.reference(x, weight)), bias[:, None, None], *residual)
 
 
 def _spread(x: Array, reach: int = 3) -> Array:

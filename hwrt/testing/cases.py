@@ -188,13 +188,25 @@ def _conv2d(draw: Draw) -> Drawn:
     return bricks.Conv2d(stride, padding, dilation, groups), [x, weight, *bias]
 
 
-def _fused(product: str, draw: Draw) -> Drawn:
+def _any_conv2d(draw: Draw) -> Drawn:
+    """Half are as networks have them: 3 × 3 or 1 × 1, with the channels that fast kernels ask for."""
+    if draw.one([False, True]):
+        return _conv2d(draw)
+    taps, stride = draw.one([(3, 1), (3, 1), (3, 1), (3, 1), (1, 1), (3, 2)])
+    groups, inputs, outputs = draw.one([(1, 16, 16), (1, 35, 70), (2, 17, 32), (1, 65, 29)])
+    size = draw.one([(7, 7), (14, 9), (11, 18), (26, 27), (6, 150)])
+    x = draw.array((draw.one([1, 1, 2]), groups * inputs, *size), draw.one(FLOATS), draw.one([1, 1e5]))
+    weight = draw.array((groups * outputs, inputs, taps, taps), draw.one(FLOATS), draw.one([0.1, 30]))
+    return bricks.Conv2d(stride, draw.one([taps // 2, taps // 2, (2, 0)]), 1, groups), [x, weight]
+
+
+def _fused(product: Callable[[Draw], Drawn], draw: Draw) -> Drawn:
     name = draw.one([None, *(each.__name__ for each in ACTIVATIONS)])
     activation = name and _WITH_PARAMETERS.get(name, lambda draw: getattr(bricks, name)())(draw)
-    plain, (x, weight, *_) = CASES[product](draw)
+    plain, (x, weight, *_) = product(draw)
     shape = plain.infer(Spec.of(x), Spec.of(weight)).shape
     added = [draw.array(each, draw.one(FLOATS)) for each in [weight.shape[:1], *draw.one([[], [shape]])]]
-    return getattr(bricks, f"Fused{product}")(**vars(plain), activation=activation), [x, weight, *added]
+    return getattr(bricks, f"Fused{plain.name}")(**vars(plain), activation=activation), [x, weight, *added]
 
 
 def _chain(draw: Draw) -> Drawn:
@@ -282,8 +294,8 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "MatMul": partial(_product, bricks.MatMul()),
     "Dot": partial(_product, bricks.Dot()),
     "Conv2d": _conv2d,
-    "FusedConv2d": partial(_fused, "Conv2d"),
-    "FusedLinear": partial(_fused, "Linear"),
+    "FusedConv2d": partial(_fused, _any_conv2d),
+    "FusedLinear": partial(_fused, transformer_cases.CASES["Linear"]),
     "ElementwiseChain": _chain,
     "BatchNorm": _batch_norm,
     "MaxPool2d": partial(_pool, True),

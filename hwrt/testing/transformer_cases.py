@@ -112,7 +112,8 @@ def _attention(draw: Draw) -> Drawn:
 
 def _masks(draw: Draw, shape: tuple[int, ...]) -> list[list[Array]]:
     seen = draw.random.random(shape) < draw.one([0.02, 0.7])
-    return [[], [], [seen], [np.where(seen, draw.array(shape), -np.inf).astype(np.float32)]]
+    hidden = draw.one([-np.inf, -np.inf, -1e4, -1e9, np.finfo(np.float32).min])
+    return [[], [], [seen], [np.where(seen, draw.array(shape), hidden).astype(np.float32)]]
 
 
 def _multi_head_attention(draw: Draw) -> Drawn:

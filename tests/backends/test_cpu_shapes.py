@@ -17,6 +17,12 @@ CORNERS = {
     "patches that span blocks": (bricks.Conv2d(padding=1), (2, 40, 19, 23), (7, 40, 3, 3), (7,)),
     "more taps than a block is deep": (bricks.Conv2d(2, 5), (2, 30, 40), (3, 2, 17, 19)),
     "one tap, read in place": (bricks.Conv2d(), (1, 300, 17, 31), (13, 300, 1, 1)),
+    "patches in bands and strips": (bricks.Conv2d(2, 1), (2, 40, 39, 23), (77, 40, 3, 3), (77,)),
+    "one tap, turned from its place": (bricks.Conv2d(), (1, 300, 17, 31), (48, 300, 1, 1)),
+    "groups of whole panels": (bricks.Conv2d(1, 2, 2, 3), (2, 15, 9, 5), (48, 5, 3, 2)),
+    "more taps than a band gathers": (bricks.Conv2d(2, 5), (2, 30, 40), (16, 2, 17, 19)),
+    "tiles of padding alone": (bricks.FusedConv2d(padding=9), (16, 2, 3), (16, 16, 3, 3), (16,)),
+    "bands that end within a row of tiles": (bricks.FusedConv2d(), (2, 70, 21, 90), (40, 70, 3, 3), (40,)),
     "taps far apart": (bricks.Conv2d(1, FAR, FAR, groups=2), (2, 5, 6), (2, 1, 3, 3), (2,)),
     "windows far apart": (bricks.Conv2d(FAR, FAR, groups=2), (2, 5, 6), (2, 1, 2, 2)),
     "a plane of several bands": (bricks.Conv2d(2, 1, groups=2), (2, 150, 131), (4, 1, 3, 3), (4,)),
@@ -57,6 +63,25 @@ def test_any_kernel_reads_a_packed_weight(path, dtype):
         lambda w: bricks.Take(1)(w, np.array([287, 0, 33])),
         lambda w: bricks.Concatenate(1)(w, w),
         lambda w: bricks.MatMul()(noise(2, 37), w),
+        lambda w: bricks.ScaledDotProductAttention()(w, w, w),
+    ):
+        assert path.run(work, packed).tobytes() == path.run(work, weight).tobytes(), work
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packed_filters_keep_their_values(path, dtype):
+    weight, x, bias = hwrt.convert(noise(45, 20, 3, 3), dtype), noise(1, 20, 12, 12), noise(45)
+    packed = path.put(weight)
+    path.run(lambda x: bricks.Conv2d()(x, packed), x)
+    weight[13:35] = hwrt.convert(noise(22, 20, 3, 3, seed=1), dtype)
+    path.write(packed, weight[13:35], 13)
+    assert path.get(packed).tobytes() == weight.tobytes()
+    for work in (
+        bricks.Transpose(),
+        bricks.Sum(1),
+        lambda w: bricks.Take(0)(w, np.array([44, 0, 17])),
+        lambda w: bricks.FusedConv2d()(x, w, bias),
+        lambda w: bricks.Conv2d(groups=3)(noise(60, 4, 4), w),
         lambda w: bricks.ScaledDotProductAttention()(w, w, w),
     ):
         assert path.run(work, packed).tobytes() == path.run(work, weight).tobytes(), work

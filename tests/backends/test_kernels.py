@@ -82,6 +82,29 @@ def test_a_bad_activation_spoils_its_own_row_of_a_quantized_product_only(device,
     assert not np.isfinite(output[1]).any()
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(device, bad):
+    brick, inputs = bricks.FusedConv2d(padding=1), [noise(3, 16, 12, 12), noise(16, 16, 3, 3), noise(16)]
+    clean = device.run(brick, *inputs)
+    inputs[0][1, 5, 6, 6] = bad
+    output = device.run(brick, *inputs)
+    assert np.count_nonzero(~np.isfinite(output)) == 16 * 9
+    assert_agrees(brick, inputs, output)
+    np.testing.assert_array_equal(output[::2], clean[::2])
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_query_whose_keys_are_all_masked_gives_what_float32_gives_in_pieces(device, hidden):
+    q, k, v = noise(2, 20, 32), *noise(2, 2, 300, 32, seed=1)
+    mask = np.full((2, 1, 1, 300), hidden, np.float32)
+    mask[0, ..., 280:] = 0
+    scores = q @ k.swapaxes(1, 2) * np.float32(32**-0.5) + mask[:, 0]
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    output = device.run(brick := bricks.MultiHeadAttention(1), q, k, v, mask)
+    np.testing.assert_allclose(output, weights / weights.sum(-1, keepdims=True) @ v, atol=2e-4)
+    assert_agrees(brick, [q, k, v, mask], output)
+
+
 def test_a_long_sum_does_not_stall(device):
     ones = np.full(3_000_000, 0.1, np.float32)
     assert device.run(bricks.MatMul(), ones, np.ones_like(ones)) == pytest.approx(300_000, rel=1e-3)

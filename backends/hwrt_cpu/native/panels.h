@@ -3,8 +3,9 @@
 // A panel is 16 rows of a matrix, transposed so that one vector holds a piece of each row. A product
 // then keeps one output in each lane and never sums across lanes, which makes a row's bits the same
 // in any batch. A panel takes exactly the bytes of its 16 plain rows, so a matrix is packed in place;
-// rows after the last whole panel stay plain. A stack is packed matrix by matrix. The layout is the same for
-// every instruction set.
+// rows after the last whole panel stay plain. A stack is packed matrix by matrix, and the four axes of a
+// convolution's weight as one matrix with a row for each filter. The layout is the same for every instruction
+// set.
 //
 //   floats   [column][16 rows]
 //   records  [record][piece][16 rows], where a piece is a float16 factor or a quad of any other bytes

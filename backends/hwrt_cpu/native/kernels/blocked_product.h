@@ -4,6 +4,7 @@
 // cache, and streams them past each tile of A's rows, which stays in the first.
 #pragma once
 
+#include "epilogue.h"
 #include "float_product.h"
 
 enum { BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256, NARROWEST_BLOCK = 64, SHORTEST_BAND = 48 };
@@ -25,6 +26,7 @@ typedef struct {
     void (*gather)(const void *source, const Block *block);
     float *out;
     int64_t matrices, rows, depth, columns;
+    const Epilogue *epilogue;  // NULL, or what follows the bias
 
     int64_t band, bands, width, blocks;
     float *panels;  // for each thread
@@ -86,6 +88,10 @@ static void blocked_product_task(void *context, int64_t begin, int64_t end, int 
             for (int64_t row = first; row < last; row += FLOAT_TILE_ROWS)
                 multiply_tile(job, &block, left, row, min(FLOAT_TILE_ROWS, last - row));
         }
+        const int64_t at = (block.matrix * job->rows + first) * job->columns + block.column;
+        if (job->epilogue)
+            finish_sums(job->epilogue, (Sums){job->out + at, job->columns, last - first, block.columns, at,
+                                              job->columns, .bias = BIASED});
     }
 }
 

@@ -64,7 +64,8 @@ static void read_floats(const Tensor *tensor, int64_t start, int64_t count, floa
         decode(tensor->dtype, tensor->data, start, count, to);
         return;
     }
-    const int64_t columns = last_axis(tensor), height = tensor->shape[tensor->rank - 2];
+    const int down = tensor->rank == 3;  // A stack has many matrices, and filters are one.
+    const int64_t height = tensor->shape[down], columns = extent(tensor, down + 1, tensor->rank);
     while (count > 0) {
         const int64_t row = start / columns, lane = row % height % LANES;
         const int64_t first = start % columns / PIECE * PIECE, skipped = start % columns - first;

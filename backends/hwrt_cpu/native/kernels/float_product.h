@@ -9,10 +9,10 @@
 
 enum { FLOAT_TILE_ROWS = 6, PREFETCH_BYTES = 512 };
 
-// Panels that a later product will read: `bytes` of each, and `apart` bytes from one to the next.
+// Panels that a later product will read: `bytes` of each from `offset` on, with `apart` bytes between them.
 typedef struct {
     const char *at;
-    int64_t bytes, apart;
+    int64_t offset, bytes, apart;
 } Upcoming;
 
 typedef struct {
@@ -98,7 +98,7 @@ static inline Lookahead lookahead_of(const FloatProduct *p, int64_t rows) {
     if (!p->upcoming.at)
         return (Lookahead){p->next ? p->next : p->b, p->next ? 0 : PREFETCH_BYTES, p->b_panel, p->b_step};
     const int64_t step = ceil_div(p->upcoming.bytes, max(1, ceil_div(rows, FLOAT_TILE_ROWS) * p->depth));
-    return (Lookahead){p->upcoming.at, 0, p->upcoming.apart, step, step * p->depth};
+    return (Lookahead){p->upcoming.at, p->upcoming.offset, p->upcoming.apart, step, step * p->depth};
 }
 
 // Writes `rows` rows of `16 * panels` columns.

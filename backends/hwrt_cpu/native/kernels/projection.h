@@ -119,7 +119,7 @@ static void strip_product(FloatProduct product, int64_t rows, int64_t panels) {
         product.depth = min(DEPTH_CHUNK, depth - k), product.accumulate = k > 0;
         const int64_t next = k + product.depth < depth ? k + product.depth : 0;
         if (rows > FLOAT_TILE_ROWS)
-            product.upcoming = (Upcoming){strip + (next ? next : panels * depth) * step,
+            product.upcoming = (Upcoming){strip, (next ? next : panels * depth) * step,
                                           min(DEPTH_CHUNK, depth - next) * step, product.b_panel};
         float_product(&product, rows, panels);
         product.a += product.depth, product.b += product.depth * step;

@@ -9,7 +9,7 @@ typedef struct {
     int64_t length, windows, taps, stride, dilation, before, after;
 } Slide;
 
-// A brick with windows has five integers for each axis, and then one of its own.
+// A brick with windows has five integers for each axis, and then its own.
 enum { DOWN, ACROSS, SLIDE_INTEGERS = 5, OWN_INTEGER = 2 * SLIDE_INTEGERS };
 
 static Slide slide_of(const Tensor *x, const Tensor *out, const Options *options, int axis) {

@@ -4,6 +4,7 @@
 // each split by the stride into phases, so that any tap of 16 neighbouring windows is one vector load.
 #pragma once
 
+#include "epilogue.h"
 #include "slides.h"
 
 enum { STENCIL_FLOATS = 1 << 13, MOST_STENCIL_FLOATS = 1 << 20 };
@@ -18,6 +19,7 @@ typedef struct {
     int64_t planes;
     const float *weights, *bias;   // for WEIGHTED; the bias may be NULL
     int64_t channels, multiplier;  // for WEIGHTED: those of the output, and how many read each of the input's
+    const Epilogue *epilogue;      // for WEIGHTED: NULL, or what follows the bias
     const float *heights, *widths;  // for AVERAGE: the taps that count, for each row and column of windows
 
     int64_t phases, phase_floats, pitch, band, bands, scratch_floats;
@@ -94,6 +96,8 @@ static void stencil_task(void *context, int64_t begin, int64_t end, int thread) 
         case LARGEST_TAP: combine_band(job, scratch, plane, first, rows, LARGEST_TAP); break;
         case AVERAGE: combine_band(job, scratch, plane, first, rows, AVERAGE); break;
         }
+        const int64_t width = job->across.windows, at = (plane * down->windows + first) * width;
+        if (job->epilogue) finish_sums(job->epilogue, (Sums){job->out + at, 0, 1, rows * width, at, .bias = BIASED});
     }
 }
 

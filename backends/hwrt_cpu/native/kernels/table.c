@@ -44,6 +44,7 @@ const NamedKernel TABLE[] = {
     {"ExpertLinear", expert_linear},
     {"Floor", run_Floor},
     {"FloorDivide", run_FloorDivide},
+    {"FusedConv2d", fused_convolution},
     {"FusedLinear", linear},
     {"GatedLinear", gated_linear},
     {"Gelu", run_Gelu},

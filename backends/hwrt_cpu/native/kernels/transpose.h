@@ -1,20 +1,22 @@
 // Turns a block of floats, or of anything else of their size.
 #pragma once
 
+#include "../kernel.h"
 #include "../vector/vector.h"
 
-// `from` has `rows` rows of `columns` values. Strides are in floats.
+// `from` has `rows` rows of `columns` values. Strides are in floats. The last tiles overlap the ones before.
 static void transpose(const float *from, int64_t from_stride, float *to, int64_t to_stride, int64_t rows,
                       int64_t columns) {
-    const int64_t tiled_rows = rows / 8 * 8, tiled_columns = columns / 8 * 8;
-    for (int64_t column = 0; column < tiled_columns; column += 8)
-        for (int64_t row = 0; row < tiled_rows; row += 8)
+    if (rows < 8 || columns < 8) {
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t column = 0; column < columns; column++)
+                to[column * to_stride + row] = from[row * from_stride + column];
+        return;
+    }
+    for (int64_t across = 0; across < columns; across += 8)
+        for (int64_t down = 0; down < rows; down += 8) {
+            const int64_t row = min(down, rows - 8), column = min(across, columns - 8);
             transpose_8x8(from + row * from_stride + column, from_stride, to + column * to_stride + row,
                           to_stride);
-    for (int64_t column = tiled_columns; column < columns; column++)
-        for (int64_t row = 0; row < tiled_rows; row++)
-            to[column * to_stride + row] = from[row * from_stride + column];
-    for (int64_t row = tiled_rows; row < rows; row++)
-        for (int64_t column = 0; column < columns; column++)
-            to[column * to_stride + row] = from[row * from_stride + column];
+        }
 }

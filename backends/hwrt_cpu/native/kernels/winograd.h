@@ -1,0 +1,240 @@
+// 3 × 3 convolution by Winograd's F(4 × 4, 3 × 3), which needs a quarter of the multiplications.
+//
+// A tile of 4 × 4 outputs comes from 36 products, one for each point of its 6 × 6 transform, of tiles by
+// channels. The lanes are channels throughout. An item is a band of tiles by a strip of filters. Those are
+// transformed as they are used: stored so, they would be four times as much to read from memory.
+//
+// The points are 0, ±√½, ±√2 and infinity, which round less than whole numbers do.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "strip_convolution.h"
+
+#ifndef WT
+#define WT 36
+#endif
+#ifndef WD
+#define WD 32
+#endif
+enum {
+    TILE_SIDE = 4,
+    POINTS = 6,  // along a side
+    ALL_POINTS = POINTS * POINTS,
+    MOST_TILES = WT,
+    FILTER_DEPTH = WD,  // how many channels of a strip are transformed at a time
+    FEWEST_CHANNELS = 16,
+};
+
+#define NEAR_POINT 0.707106781f
+#define FAR_POINT 1.41421356f
+
+INLINE vf plus_times(vf sum, float factor, vf x) { return vf_fma(vf_splat(factor), x, sum); }
+
+INLINE void transform_pixels(const vf *d, vf *to) {
+    const vf near = plus_times(d[4], -2, d[2]), near_odd = plus_times(d[3], -2, d[1]);
+    const vf far = plus_times(d[4], -0.5f, d[2]), far_odd = plus_times(d[3], -0.5f, d[1]);
+    to[0] = plus_times(vf_add(d[0], d[4]), -2.5f, d[2]);
+    to[1] = plus_times(near, NEAR_POINT, near_odd), to[2] = plus_times(near, -NEAR_POINT, near_odd);
+    to[3] = plus_times(far, FAR_POINT, far_odd), to[4] = plus_times(far, -FAR_POINT, far_odd);
+    to[5] = plus_times(vf_add(d[1], d[5]), -2.5f, d[3]);
+}
+
+INLINE void transform_taps(const vf *g, vf *to) {
+    const vf near = plus_times(g[0], 0.5f, g[2]), far = plus_times(g[0], 2, g[2]);
+    to[0] = g[0], to[5] = g[2];
+    to[1] = plus_times(near, NEAR_POINT, g[1]), to[2] = plus_times(near, -NEAR_POINT, g[1]);
+    to[3] = plus_times(far, FAR_POINT, g[1]), to[4] = plus_times(far, -FAR_POINT, g[1]);
+}
+
+// It also divides by what `transform_taps` leaves out: -3/2 at the near points, and 6 at the far ones.
+INLINE void transform_sums(const vf *m, vf *to) {
+    const vf near = vf_add(m[1], m[2]), near_odd = vf_sub(m[1], m[2]);
+    const vf far = vf_add(m[3], m[4]), far_odd = vf_sub(m[3], m[4]);
+    to[0] = plus_times(plus_times(m[0], -2.0f / 3, near), 1.0f / 6, far);
+    to[1] = plus_times(vf_mul(vf_splat(FAR_POINT / -3), near_odd), FAR_POINT / 6, far_odd);
+    to[2] = vf_mul(vf_splat(1.0f / 3), vf_sub(far, near));
+    to[3] = plus_times(plus_times(m[5], FAR_POINT / -6, near_odd), FAR_POINT / 3, far_odd);
+}
+
+typedef struct {
+    StripItems items;
+    int64_t across, tiles;                            // in a row of tiles, and in an image
+    int64_t pitch;                                    // from one tile's channels to the next's
+    int64_t pixels_apart, filters_apart, sums_apart;  // from one point to the next
+    _Atomic bool *spoiled;                            // for each matrix
+} Winograd;
+
+// Neighbouring tiles of one row.
+typedef struct {
+    int64_t top, left, tiles;
+} TileRun;
+
+static TileRun run_at(const Winograd *job, int64_t tile, int64_t end) {
+    return (TileRun){tile / job->across * TILE_SIDE, tile % job->across * TILE_SIDE,
+                     min(end - tile, job->across - tile % job->across)};
+}
+
+// Writes [point][tile][channel]. `spare` has room for 6 rows of a run.
+static void transform_run(const Winograd *job, int64_t matrix, TileRun run, float *to, float *spare) {
+    const Convolution *layer = job->items.layer;
+    const int64_t height = layer->down.length, width = layer->across.length, span = run.tiles * TILE_SIDE + 2;
+    const int64_t top = run.top - layer->down.before, left = run.left - layer->across.before;
+    const Range ys = inside(top, 1, POINTS, height), xs = inside(left, 1, span, width);
+    const int64_t apart = job->pixels_apart;
+    for (int64_t c = 0; c < layer->inputs; c += LANES) {
+        const int64_t channels = min(LANES, layer->inputs - c);
+        if (!c || channels < LANES) memset(spare, 0, POINTS * (size_t)span * sizeof(vf));
+        for (int64_t y = ys.first; y < ys.end && xs.first < xs.end; y++)
+            transpose(layer->x + ((matrix * layer->inputs + c) * height + top + y) * width + left + xs.first,
+                      height * width, spare + (y * span + xs.first) * LANES, LANES, channels,
+                      xs.end - xs.first);
+        for (int64_t tile = 0; tile < run.tiles; tile++) {
+            vf rows[POINTS][POINTS], line[POINTS], points[POINTS];
+            for (int y = 0; y < POINTS; y++) {
+    UNROLL for (int x = 0; x < POINTS; x++) line[x] = vf_load(spare + (y * span + tile * TILE_SIDE + x) * LANES);
+                transform_pixels(line, rows[y]);
+            }
+            for (int x = 0; x < POINTS; x++) {
+                UNROLL for (int y = 0; y < POINTS; y++) line[y] = rows[y][x];
+                transform_pixels(line, points);
+                UNROLL for (int y = 0; y < POINTS; y++)
+                    vf_store(to + (y * POINTS + x) * apart + tile * job->pitch + c, points[y]);
+            }
+        }
+    }
+}
+
+// `depth` channels of one panel, as [point][channel][16].
+static void transform_filters(DType dtype, const char *from, int64_t depth, float *to, int64_t apart) {
+    const int64_t step = bytes_of(dtype, LANES);
+    for (int64_t k = 0; k < depth; k++, from += 9 * step, to += LANES) {
+        vf rows[3][POINTS], line[3], points[POINTS];
+        UNROLL for (int y = 0; y < 3; y++) {
+            UNROLL for (int x = 0; x < 3; x++) line[x] = vf_load_as(dtype, from + (3 * y + x) * step);
+            transform_taps(line, rows[y]);
+        }
+        UNROLL for (int x = 0; x < POINTS; x++) {
+            UNROLL for (int y = 0; y < 3; y++) line[y] = rows[y][x];
+            transform_taps(line, points);
+            UNROLL for (int y = 0; y < POINTS; y++) vf_store(to + (y * POINTS + x) * apart, points[y]);
+        }
+    }
+}
+
+// Writes [point][tile][filter].
+static void multiply_points(const Winograd *job, const char *strip, int64_t panels, int64_t tiles,
+                            const float *pixels, float *filters, float *sums) {
+    const Convolution *layer = job->items.layer;
+    const int64_t channel_bytes = bytes_of(layer->filters.dtype, 9 * LANES), inputs = layer->inputs;
+    for (int64_t k = 0; k < inputs; k += FILTER_DEPTH) {
+        const int64_t depth = min(FILTER_DEPTH, inputs - k);
+        for (int64_t panel = 0; panel < panels; panel++)
+            transform_filters(layer->filters.dtype, strip + (panel * inputs + k) * channel_bytes, depth,
+                              filters + panel * depth * LANES, job->filters_apart);
+        const int64_t next = k + depth < inputs ? k + depth : panels * inputs;
+        const int64_t share = FILTER_DEPTH * channel_bytes / ALL_POINTS;
+        for (int point = 0; point < ALL_POINTS; point++) {
+            const FloatProduct product = {
+                .a = pixels + point * job->pixels_apart + k,
+                .a_stride = job->pitch,
+                .b = (const char *)(filters + point * job->filters_apart),
+                .dtype = F32,
+                .b_step = sizeof(vf),
+                .b_panel = depth * (int64_t)sizeof(vf),
+                .depth = depth,
+                .c = sums + point * job->sums_apart,
+                .c_stride = job->items.strip,
+                .accumulate = k > 0,
+                .upcoming = {strip, next * channel_bytes + point * share, share, inputs * channel_bytes},
+            };
+            float_product(&product, tiles, panels);
+        }
+    }
+}
+
+// Finishes the outputs of a run for 16 filters, from the one that is `n` into the item. Returns whether
+// all sums were finite. `spare` has room for 8 rows of a run.
+static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, TileRun run, const float *sums,
+                       float *spare) {
+    const Convolution *layer = job->items.layer;
+    const int64_t height = layer->down.windows, width = layer->across.windows, span = run.tiles * TILE_SIDE;
+    const int64_t apart = job->sums_apart;
+    vf zeros = vf_splat(0);
+    for (int64_t tile = 0; tile < run.tiles; tile++, sums += job->items.strip) {
+        vf rows[POINTS][TILE_SIDE], line[POINTS], outputs[TILE_SIDE];
+        for (int y = 0; y < POINTS; y++) {
+            UNROLL for (int x = 0; x < POINTS; x++) line[x] = vf_load(sums + (y * POINTS + x) * apart);
+            transform_sums(line, rows[y]);
+        }
+        for (int x = 0; x < TILE_SIDE; x++) {
+            UNROLL for (int y = 0; y < POINTS; y++) line[y] = rows[y][x];
+            transform_sums(line, outputs);
+            UNROLL for (int y = 0; y < TILE_SIDE; y++)
+                vf_store(spare + (y * span + tile * TILE_SIDE + x) * LANES, outputs[y]);
+            zeros = plus_times(zeros, 0, vf_add(vf_add(outputs[0], outputs[1]), vf_add(outputs[2], outputs[3])));
+        }
+    }
+    float *planes = spare + TILE_SIDE * span * LANES;
+    const int64_t pitch = TILE_SIDE * span;
+    transpose(spare, LANES, planes, pitch, pitch, LANES);
+    for (int64_t y = 0; y < min(TILE_SIDE, height - run.top); y++)
+        finish_sums(&layer->epilogue,
+                    (Sums){planes + y * span, pitch, min(LANES, item->count - n), min(span, width - run.left),
+                           ((item->plane + n) * height + run.top + y) * width + run.left, height * width,
+                           item->first + n, BY_ROW});
+    return vf_sum(zeros) == 0;
+}
+
+static void winograd_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Winograd *job = context;
+    const StripItems *items = &job->items;
+    float *pixels = own_memory(items, thread), *filters = pixels + ALL_POINTS * job->pixels_apart;
+    float *sums = filters + ALL_POINTS * job->filters_apart, *spare = sums + ALL_POINTS * job->sums_apart;
+    for (int64_t number = begin; number < end; number++) {
+        const StripItem item = take_item(items, number, thread);
+        const int64_t first = item.band * items->band, last = min(first + items->band, job->tiles);
+        TileRun run;
+        for (int64_t tile = first; item.is_new && tile < last; tile += run.tiles)
+            transform_run(job, item.matrix, run = run_at(job, tile, last), pixels + (tile - first) * job->pitch, spare);
+        multiply_points(job, filters_for(items, &item, thread), ceil_div(item.count, LANES), last - first, pixels,
+                        filters, sums);
+        for (int64_t n = 0; n < item.count; n += LANES)
+            for (int64_t tile = first; tile < last; tile += run.tiles)
+                if (!finish_run(job, &item, n, run = run_at(job, tile, last), sums + (tile - first) * items->strip + n, spare))
+                    job->spoiled[item.matrix] = true;
+    }
+}
+
+// It looks at neither the batch nor the threads, which must change no bit.
+static bool suits_winograd(const Convolution *layer) {
+    enum { FILTER_TILES = 5 };  // Transforming the filters takes about as long as this many tiles.
+    const Slide *down = &layer->down, *across = &layer->across;
+    const int64_t tiles = ceil_div(down->windows, TILE_SIDE) * ceil_div(across->windows, TILE_SIDE);
+    return down->taps == 3 && across->taps == 3 && down->stride * across->stride == 1 &&
+           down->dilation * across->dilation == 1 && layer->inputs >= FEWEST_CHANNELS &&
+           ALL_POINTS * (tiles + FILTER_TILES) < 9 * down->windows * across->windows;
+}
+
+static void convolve_by_winograd(Context *context, const Convolution *layer) {
+    const int64_t matrices = layer->images * layer->groups;
+    Winograd job = {{layer}, ceil_div(layer->across.windows, TILE_SIDE), .pitch = pitch_for(layer->inputs)};
+    StripItems *items = &job.items;
+    job.tiles = job.across * ceil_div(layer->down.windows, TILE_SIDE);
+    cut_strips(items, job.tiles, MOST_TILES, matrices, pool_threads(context->pool));
+    job.pixels_apart = pitch_for(items->band * job.pitch);
+    job.filters_apart = pitch_for(FILTER_DEPTH * items->strip);
+    job.sums_apart = pitch_for(items->band * items->strip);
+    items->own_floats = ALL_POINTS * (job.pixels_apart + job.filters_apart + job.sums_apart) +
+                        2 * TILE_SIDE * (items->band + 1) * TILE_SIDE * LANES;
+    if (!(job.spoiled = temporary(context, matrices * (int64_t)sizeof *job.spoiled))) return;
+    for (int64_t matrix = 0; matrix < matrices; matrix++) job.spoiled[matrix] = false;
+    run_items(context, items, matrices, winograd_task);
+
+    // The transforms spread an infinity or a NaN over its whole tile, so such an image is done again.
+    const int temporaries = context->temporaries_used;
+    for (int64_t matrix = 0; matrix < matrices && !context->fault.kind; matrix++) {
+        context->temporaries_used = temporaries;
+        if (job.spoiled[matrix]) convolve_strips(context, layer, matrix, 1);
+    }
+}
