@@ -121,7 +121,7 @@ __all__ = [
     "hardware",
 ]
 
-_LOADED_ON_ACCESS = ("blocking", "llm", "observe", "routes", "serve", "testing")
+_LOADED_ON_ACCESS = ("blocking", "llm", "observe", "onnx", "routes", "serve", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

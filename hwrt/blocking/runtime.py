@@ -99,6 +99,12 @@ class Runtime(Facade[hwrt.Runtime]):
 
         return Model(self._call(llm.load, self, model, **options), self)
 
+    def load_onnx(self, path: str | os.PathLike[str], **options: Any) -> Program:
+        """Load an ONNX file as a program, with the options of `hwrt.onnx.load`."""
+        from hwrt import onnx
+
+        return Program(self._call(onnx.load, self, path, **options), self)
+
     def routes(self, work: Any, *inputs: Any, **options: Any) -> RouteRecorder:
         """Record the routes of a program, a brick or a function, with the options of `hwrt.routes.record`."""
         from hwrt import routes

@@ -1,0 +1,106 @@
+"""Weights in files beside the model, which are mapped and not read."""
+
+import mmap
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+import numpy as np
+
+from hwrt import Array, ModelError
+
+_MAPPED_FROM = 1 << 20
+"""A mapping holds a file descriptor, and the old exporter writes a file for each tensor."""
+
+
+class _File(NamedTuple):
+    data: Array
+    seen: os.stat_result
+
+
+class ExternalData:
+    def __init__(self, model: Path) -> None:
+        self._folder = model.parent.resolve()
+        self._roots = [self._folder, *_blobs_of(self._folder)]
+        self._files: dict[Path, _File] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(file.data) for file in self._files.values())
+
+    def read(self, entries: Mapping[str, str], size: int, what: str) -> Array:
+        """The `size` bytes of a tensor, where its `external_data` says that they are."""
+        location = entries.get("location", "")
+        offset, length = (
+            _count(entries, key, usual, what) for key, usual in (("offset", 0), ("length", size))
+        )
+        if length != size:
+            raise ModelError(f"{what} has a length of {length:,} bytes, but its shape takes {size:,}")
+        try:
+            path = self._find(location, what)
+            if path not in self._files:
+                self._files[path] = _open(path)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(
+                f"the external data {location!r:.200} of {what} cannot be read: "
+                f"{getattr(error, 'strerror', None) or error}. Keep that file beside the model"
+            ) from None
+        data = self._files[path].data
+        if offset + size > len(data):
+            raise ModelError(
+                f"the external data {location!r:.200} is cut short: it has {len(data):,} bytes, "
+                f"but {what} ends at {offset + size:,}"
+            )
+        return data[offset : offset + size]
+
+    def require_unchanged(self) -> None:
+        """A mapping shows what is written to its file. One that was replaced or deleted keeps its bytes."""
+        for path, (data, seen) in self._files.items():
+            try:
+                now = path.stat()
+            except OSError:
+                continue
+            has_changed = (now.st_size, now.st_mtime_ns) != (seen.st_size, seen.st_mtime_ns)
+            if has_changed and len(data) >= _MAPPED_FROM and os.path.samestat(now, seen):
+                raise ModelError(f"the external data {path.name!r} was overwritten. Load the model again")
+
+    def _find(self, location: str | bytes, what: str) -> Path:
+        if not isinstance(location, str) or not location:
+            raise ModelError(f"{what} is in external data, but names no file")
+        written = PureWindowsPath(location)  # which knows both kinds of slash
+        path = (
+            None
+            if written.anchor or ".." in written.parts
+            else self._folder.joinpath(*written.parts).resolve()
+        )
+        if path is None or not any(map(path.is_relative_to, self._roots)):
+            raise ModelError(
+                f"the external data {location!r:.200} of {what} lies outside the model's folder, "
+                "and is not read. Put the file itself beside the model, under a relative name"
+            )
+        return path
+
+
+def _blobs_of(folder: Path) -> list[Path]:
+    """In the Hugging Face cache, the files of `models--*/snapshots/REVISION` are links into `blobs`."""
+    snapshots = (each for each in folder.parents if each.name == "snapshots")
+    return [each.parent / "blobs" for each in snapshots if each.parent.name.startswith("models--")]
+
+
+def _count(entries: Mapping[str, str], key: str, usual: int, what: str) -> int:
+    text = entries.get(key, str(usual))
+    if not (text.isascii() and text.isdigit() and len(text) <= 20):
+        raise ModelError(f"{what} has the {key} {text!r:.50} in external data, which is no count of bytes")
+    return int(text)
+
+
+def _open(path: Path) -> _File:
+    seen = path.stat()
+    if not stat.S_ISREG(seen.st_mode):
+        raise ValueError("it is not a plain file")
+    with path.open("rb") as file:
+        is_large = seen.st_size >= _MAPPED_FROM
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+    return _File(np.frombuffer(data, np.uint8), seen)

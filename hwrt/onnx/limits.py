@@ -1,0 +1,18 @@
+"""What a file may ask of the host, so that a small one cannot cost unbounded time or memory."""
+
+MAX_FILE_BYTES = 2**31 - 1
+"""Protobuf's own limit. Larger models keep their weights in external data."""
+MAX_NODES = 100_000
+"""With each call of a local function counted as its body."""
+MAX_INLINED_BYTES = 256 << 20
+MAX_NESTING = 24
+"""Of branches and calls."""
+MAX_AXES = 32
+MAX_STEPS = 500_000
+"""Operators and bricks, in one trace."""
+MAX_FOLDED_VALUES = 1 << 20
+"""A larger constant is left to the device, unless it is made from constants half as large."""
+FOLDING_BYTES = 512 << 20
+"""What is folded at load, and again for a set of shapes, beyond four times the size of the files."""
+MAX_TABLE_BYTES = 1 << 30
+"""The indices and weights that `Range`, `Resize` and their like make for a set of shapes."""

@@ -1,0 +1,80 @@
+"""An ONNX file as a function of bricks."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from hwrt import InvalidInputError, ModelError
+from hwrt.bricks import Symbol, scope
+from hwrt.onnx import steps
+from hwrt.onnx.external import ExternalData
+from hwrt.onnx.limits import FOLDING_BYTES
+from hwrt.onnx.parsing import Parser
+from hwrt.onnx.ports import admit, printable
+from hwrt.onnx.steps import Slot, Step
+from hwrt.onnx.values import Value, Work, cast, shared
+from hwrt.onnx.wire import read_model
+
+_MOST_LISTED = 250
+
+
+class Model:
+    """What does not depend on shapes is folded once, here, and the rest each time that it is traced."""
+
+    def __init__(self, path: Path) -> None:
+        self.__name__ = printable(path.name)
+        try:
+            self._read(path)
+        except (ModelError, InvalidInputError) as error:
+            raise ModelError(f"cannot load {printable(str(path))}: {error}") from error.__cause__
+
+    def _read(self, path: Path) -> None:
+        proto, weights, size = read_model(path)
+        self._external = ExternalData(path)
+        parsed = Parser(proto, weights, self._external)
+        self.inputs, self.outputs = parsed.inputs, parsed.outputs
+        self._slots, self._body = parsed.input_slots, parsed.body
+        needed = set[Slot]()
+        steps.prune(self._body, needed)
+        if lacks := [*_grouped(steps.lacks_of(self._body, needed, set(self._slots))), *parsed.lacks]:
+            more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
+            raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
+
+        self._folding_bytes = FOLDING_BYTES + 4 * (size + self._external.nbytes)
+        work = Work(False, self._folding_bytes)
+        with work.active():
+            steps.fold(self._body, parsed.constants, work)
+        needed.clear()
+        steps.prune(self._body, needed)
+        self._constants = {slot: value for slot, value in parsed.constants.items() if slot in needed}
+
+    def __call__(self, /, **given: Symbol) -> dict[str, Value]:
+        self._external.require_unchanged()
+        try:
+            values = self._constants | dict(zip(self._slots, admit(self.inputs, given), strict=True))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{self.__name__}: {error}") from None
+        work, outputs = Work(True, self._folding_bytes), {}
+        try:
+            with work.active():
+                for port, value in zip(self.outputs, steps.run(self._body, values, work), strict=True):
+                    if isinstance(value, list):
+                        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not {port}")
+                    with scope(printable(port.name)):
+                        outputs[port.name] = shared(cast(value, port.dtype.storage))
+        except InvalidInputError as error:
+            shapes = ", ".join(f"{name!r} of {x.spec}" for name, x in given.items()) or "no inputs"
+            raise InvalidInputError(
+                f"{self.__name__} does not run with {shapes}: {error}"
+            ) from error.__cause__
+        return outputs
+
+
+def _grouped(lacks: Iterable[tuple[str, Step]]) -> list[str]:
+    labels = defaultdict[str, list[str]](list)
+    for lack, step in lacks:
+        labels[lack].append(step.label)
+    return [
+        f"{lack}, at '{first}'" + f" and {len(others):,} more" * bool(others)
+        for lack, (first, *others) in sorted(labels.items())
+    ]

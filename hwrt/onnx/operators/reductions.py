@@ -1,0 +1,160 @@
+"""Operators that reduce axes, or run along one."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from hwrt import bricks
+from hwrt.onnx.operators.registry import Flag, operator
+from hwrt.onnx.values import (
+    Ints,
+    Known,
+    Value,
+    add,
+    apply,
+    axes_of,
+    axis_of,
+    concatenate,
+    dtype_of,
+    full,
+    ints,
+    is_float,
+    less,
+    multiply,
+    padded,
+    reshape,
+    sliced,
+    subtract,
+    typed_as,
+    where,
+)
+
+Reduce = Callable[[Value, Ints, bool], Value]
+
+
+def _reduction(name: str) -> Callable[[Reduce], Reduce]:
+    def register(function: Reduce) -> Reduce:
+        @operator(name)
+        def reduce(
+            x: Value, axes: Known | None = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+        ) -> Value:
+            chosen = () if axes is None else axes_of(ints(axes), x.ndim)
+            if not (chosen or noop_with_empty_axes):
+                chosen = tuple(range(x.ndim))
+            return typed_as(function(x, chosen, bool(keepdims)), x)
+
+        return function
+
+    return register
+
+
+def _left(x: Value, axes: Ints, keep: bool) -> Ints:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes)
+
+
+@_reduction("ReduceSum")
+def total(x: Value, axes: Ints, keep: bool) -> Value:
+    return apply(bricks.Sum(axes, keep), x) if axes else x
+
+
+@_reduction("ReduceMean")
+def mean(x: Value, axes: Ints, keep: bool) -> Value:
+    return apply(bricks.Mean(axes, keep), x) if axes else x
+
+
+@_reduction("ReduceMax")
+def largest(x: Value, axes: Ints, keep: bool) -> Value:
+    return _extreme(bricks.Max(axes, keep), x, axes, keep)
+
+
+@_reduction("ReduceMin")
+def smallest(x: Value, axes: Ints, keep: bool) -> Value:
+    return _extreme(bricks.Min(axes, keep), x, axes, keep)
+
+
+def _extreme(brick: bricks.Max | bricks.Min, x: Value, axes: Ints, keep: bool) -> Value:
+    if x.size:
+        return apply(brick, x) if axes else x
+    of_nothing = type(brick)().reference(np.zeros(0, np.float32 if is_float(x) else dtype_of(x)))
+    return full(_left(x, axes, keep), of_nothing, x)
+
+
+@_reduction("ReduceProd")
+def product(x: Value, axes: Ints, keep: bool) -> Value:
+    """Each round multiplies one half of an axis by the other."""
+    shape = _left(x, axes, keep)
+    if not x.size:
+        return full(shape, 1, x)
+    for axis in axes:
+        while half := x.shape[axis] // 2:
+            first, second = (sliced(x, axis, slice(start, start + half)) for start in (0, half))
+            x = concatenate([multiply(first, second), sliced(x, axis, slice(2 * half, None))], axis)
+    return reshape(x, shape)
+
+
+@_reduction("ReduceL1")
+def l1(x: Value, axes: Ints, keep: bool) -> Value:
+    return total(apply(bricks.Abs(), x), axes, keep)
+
+
+@_reduction("ReduceSumSquare")
+def sum_square(x: Value, axes: Ints, keep: bool) -> Value:
+    return total(apply(bricks.Square(), x), axes, keep)
+
+
+@_reduction("ReduceL2")
+def l2(x: Value, axes: Ints, keep: bool) -> Value:
+    return apply(bricks.Sqrt(), sum_square(x, axes, keep))
+
+
+@_reduction("ReduceLogSum")
+def log_sum(x: Value, axes: Ints, keep: bool) -> Value:
+    return apply(bricks.Log(), total(x, axes, keep))
+
+
+@_reduction("ReduceLogSumExp")
+def log_sum_exp(x: Value, axes: Ints, keep: bool) -> Value:
+    peak = largest(x, axes, True)
+    peak = where(less(apply(bricks.Abs(), peak), math.inf), peak, 0.0)
+    return reshape(
+        add(log_sum(apply(bricks.Exp(), subtract(x, peak)), axes, True), peak), _left(x, axes, keep)
+    )
+
+
+def _search(name: str, brick: type[bricks.Argmax]) -> None:
+    @operator(name)
+    def search(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
+        axis = axis_of(axis, x.ndim)
+        found = apply(brick(axis, bool(keepdims)), _reversed(x, axis) if select_last_index else x)
+        return subtract(x.shape[axis] - 1, found) if select_last_index else found
+
+
+_search("ArgMax", bricks.Argmax)
+_search("ArgMin", bricks.Argmin)
+
+
+def _reversed(x: Value, axis: int) -> Value:
+    return sliced(x, axis, slice(None, None, -1))
+
+
+@operator("CumSum")
+def cumulative_sum(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    """Each round adds the sums from twice as far back, so it takes a logarithmic number of them."""
+    [at] = axes_of(ints(axis), x.ndim)
+    length, way = x.shape[at], -1 if reverse else 1
+    if exclusive and length:
+        x = padded(x, at, way, -way)
+    for level in range(max(length - 1, 0).bit_length()):
+        x = add(x, padded(x, at, way << level, -way << level))
+    return x
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return mean(x, tuple(range(2, x.ndim)), True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return largest(x, tuple(range(2, x.ndim)), True)

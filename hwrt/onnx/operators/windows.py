@@ -1,0 +1,241 @@
+"""Convolutions and pools over any number of axes, from the bricks for two."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hwrt import Array, bricks
+from hwrt.bricks import require
+from hwrt.onnx.operators.registry import Flag, operator
+from hwrt.onnx.values import (
+    Ints,
+    Value,
+    add,
+    along,
+    apply,
+    cast,
+    counting,
+    is_float,
+    multiply,
+    padded,
+    remembered,
+    reserve,
+    reshape,
+    resized,
+    take,
+    transpose,
+    typed_as,
+)
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+
+class Axis(NamedTuple):
+    """How windows cross one axis."""
+
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    def windows(self, ceil_mode: int = 0) -> int:
+        room = self.before + self.length + self.after - self.span
+        count = (room + ceil_mode * (self.stride - 1)) // self.stride + 1
+        require(count > 0, "the window is larger than the padded input")
+        # A window that rounding up adds must start before the padding at the end.
+        return count - (ceil_mode and count > 1 and (count - 1) * self.stride >= self.before + self.length)
+
+    def reads(self, ceil_mode: int = 0) -> Array:
+        """For each tap of each window, its place on the padded axis."""
+        reserve(self.taps * self.windows(ceil_mode))
+        return np.add.outer(
+            counting(self.taps) * self.dilation, counting(self.windows(ceil_mode)) * self.stride
+        )
+
+    def sharing(self, total: int, is_upper: bool) -> "Axis":
+        """With `total` padding, of which the end gets the odd one if `is_upper`."""
+        before = total // 2 if is_upper else total - total // 2
+        return self._replace(before=before, after=total - before)
+
+
+def _axes(x: Value, taps: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> list[Axis]:
+    count, ones = len(taps), (1,) * len(taps)
+    require(count and x.ndim == count + 2, f"a window of {count} axes needs an input of {count + 2}")
+    pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * count
+    fields = (x.shape[2:], taps, strides or ones, dilations or ones, pads[:count], pads[count:])
+    require(all(len(each) == count for each in fields), f"its attributes are not for {count} axes")
+    require(
+        min(*taps, *strides, *dilations, 1 + min(pads)) > 0, "a size, stride, dilation or pad is too small"
+    )
+    axes = list(map(Axis, *fields))
+    if auto_pad in ("NOTSET", "VALID"):
+        return axes
+    totals = [max((-(-a.length // a.stride) - 1) * a.stride + a.span - a.length, 0) for a in axes]
+    return [axis.sharing(total, auto_pad == "SAME_UPPER") for axis, total in zip(axes, totals, strict=True)]
+
+
+@operator("Conv")
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    require(kernel_shape in ((), weight.shape[2:]), f"the weight is not of the kernel's shape {kernel_shape}")
+    return _convolve(x, weight, bias, _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad), group)
+
+
+def _convolve(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis], groups: int) -> Value:
+    batch, channels, *sizes = x.shape
+    outputs, depth, *taps = weight.shape
+    if len(axes) == 1:
+        x, weight = reshape(x, (batch, channels, 1, *sizes)), reshape(weight, (outputs, depth, 1, *taps))
+        result = _convolve(x, weight, bias, [Axis(1, 1, 1, 1, 0, 0), *axes], groups)
+        return reshape(result, (batch, outputs, result.shape[-1]))
+    if len(axes) > 2:  # The first axis' windows join the batch, and its taps the channels.
+        first, rest = axes[0], range(4, x.ndim + 1)
+        x = transpose(take(padded(x, 2, first.before, first.after), first.reads(), 2), (0, 3, 1, 2, *rest))
+        x = reshape(x, (batch * first.windows(), channels * first.taps, *sizes[1:]))
+        result = _convolve(
+            x, reshape(weight, (outputs, depth * first.taps, *taps[1:])), bias, axes[1:], groups
+        )
+        result = reshape(result, (batch, first.windows(), *result.shape[1:]))
+        return transpose(result, (0, 2, 1, *range(3, result.ndim)))
+    padding = tuple(min(axis.before, axis.after) for axis in axes)
+    for at, (axis, even) in enumerate(zip(axes, padding, strict=True), 2):
+        x = padded(x, at, axis.before - even, axis.after - even)
+    _, _, strides, dilations, _, _ = zip(*axes, strict=True)
+    return apply(
+        bricks.Conv2d(strides, padding, dilations, groups), x, weight, *[] if bias is None else [bias]
+    )
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """A plain convolution gives each phase of the stride as a channel, and those are then interleaved."""
+    require(kernel_shape in ((), weight.shape[2:]), f"the weight is not of the kernel's shape {kernel_shape}")
+    axes = _axes(x, weight.shape[2:], strides, dilations, pads if auto_pad == "NOTSET" else (), "NOTSET")
+    count, steps = len(axes), [axis.stride for axis in axes]
+    phases = remembered(_phases, weight, group, tuple(axis._replace(length=0) for axis in axes))
+    plain = [Axis(a.length, n, 1, 1, n - 1, n - 1) for a, n in zip(axes, phases.shape[2:], strict=True)]
+    result = _convolve(x, phases, None, plain, group)
+    outer, sizes = (x.shape[0], weight.shape[1] * group), result.shape[2:]
+    order = (0, 1, *(at for axis in range(2, 2 + count) for at in (axis + count, axis)))
+    result = transpose(reshape(result, (*outer, *steps, *sizes)), order)
+    result = reshape(result, (*outer, *map(int.__mul__, sizes, steps)))
+    for at, (axis, extra) in enumerate(zip(axes, output_padding or (0,) * count, strict=True)):
+        whole = axis.stride * (axis.length - 1) + axis.span + extra
+        size = whole - axis.before - axis.after
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[at - count] if output_shape else axis.length * axis.stride
+            axis = axis.sharing(max(whole - size, 0), auto_pad == "SAME_UPPER")
+        result = padded(result, 2 + at, -axis.before, size + axis.before - result.shape[2 + at])
+    return result if bias is None else add(result, along(bias, 1, x.ndim))
+
+
+def _phases(weight: Value, groups: int, axes: tuple[Axis, ...]) -> Value:
+    """The weight as (outputs × phases, inputs / groups, each phase's taps in reverse…)."""
+    inputs, outputs, *taps = weight.shape
+    require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not divide into {groups} groups")
+    weight = transpose(reshape(weight, (groups, inputs // groups, outputs, math.prod(taps))), (0, 2, 1, 3))
+    weight = reshape(weight, (groups * outputs, inputs // groups, *taps))
+    for at, axis in reversed(list(enumerate(axes, 2))):
+        places = counting(-(-axis.span // axis.stride) * axis.stride).reshape(-1, axis.stride)[::-1].T
+        is_tap = (places % axis.dilation == 0) & (places < axis.span)
+        weight = take(padded(weight, at, 0, 1), np.where(is_tap, places // axis.dilation, axis.taps), at)
+    weight = transpose(weight, (0, *range(2, weight.ndim, 2), 1, *range(3, weight.ndim, 2)))
+    return reshape(weight, (math.prod(weight.shape[: 1 + len(axes)]), *weight.shape[1 + len(axes) :]))
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Value:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    result, ceil = x if is_float(x) else cast(x, np.dtype(np.float32)), ceil_mode * (auto_pad == "NOTSET")
+    if _fits_a_brick(axes):
+        _, taps, steps, spacing, padding, _ = zip(*axes, strict=True)
+        return typed_as(apply(bricks.MaxPool2d(taps, steps, padding, spacing, bool(ceil)), result), x)
+    for at, axis in enumerate(axes, 2):
+        brick = bricks.MaxPool2d((axis.taps, 1), (axis.stride, 1), 0, (axis.dilation, 1))
+        result = _slide(brick, result, at, axis, ceil, -math.inf)
+    return typed_as(result, x)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    ceil = ceil_mode * (auto_pad == "NOTSET")
+    if _fits_a_brick(axes) and all(axis.dilation == 1 for axis in axes):
+        _, taps, steps, _, padding, _ = zip(*axes, strict=True)
+        return apply(bricks.AvgPool2d(taps, steps, padding, bool(ceil), bool(count_include_pad)), x)
+    for at, axis in enumerate(axes, 2):
+        places, end = axis.reads(ceil), axis.before + axis.length
+        counted = places < end + axis.after if count_include_pad else (places >= axis.before) & (places < end)
+        brick, ones = (
+            bricks.Conv2d((axis.stride, 1), 0, (axis.dilation, 1)),
+            np.ones((1, 1, axis.taps, 1), "f4"),
+        )
+        shares = (1 / np.maximum(counted.sum(0), 1)).astype(np.float32)
+        x = multiply(_slide(brick, x, at, axis, ceil, 0.0, ones), along(shares, at, x.ndim))
+    return x
+
+
+def _fits_a_brick(axes: Sequence[Axis]) -> bool:
+    return len(axes) == 2 and all(axis.before == axis.after <= axis.taps for axis in axes)
+
+
+def _slide(
+    brick: bricks.Brick, x: Value, at: int, axis: Axis, ceil: int, fill: float, *weight: Value
+) -> Value:
+    """A pool along one axis, as one down the columns of an image. The axes of a pool can be taken in turn."""
+    windows = axis.windows(ceil)
+    length = (windows - 1) * axis.stride + axis.span
+    image = padded(x, at, axis.before, length - axis.before - axis.length, fill)
+    image = reshape(image, (math.prod(x.shape[:at]), 1, length, math.prod(x.shape[at + 1 :])))
+    return reshape(apply(brick, image, *weight), resized(x.shape, at, windows))

@@ -1,0 +1,259 @@
+"""From ONNX's messages to steps: values get numbers, functions are inlined, and attributes are checked."""
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    ValueInfoProto,
+)
+
+from hwrt import Array, ModelError
+from hwrt.onnx.external import ExternalData
+from hwrt.onnx.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES
+from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
+from hwrt.onnx.ports import Port, printable
+from hwrt.onnx.steps import Body, Slot, Step, Values
+from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
+
+_STANDARD = ("", "ai.onnx")
+_UNNAMED = ("", "?", "None")
+"""What tools call a dynamic axis that has nothing to do with any other."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opset: int
+    names: MutableMapping[str, Slot | None] = field(default_factory=dict)
+    prefix: str = ""
+    depth: int = 0
+    arguments: Mapping[str, AttributeProto] | None = None
+    """The attributes of the call, inside a function."""
+
+
+class Parser:
+    def __init__(self, model: ModelProto, weights: Mapping[int, Array], external: ExternalData) -> None:
+        self._external = external
+        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self._slots, self._nodes, self._inlined_bytes = itertools.count(), 0, 0
+        self.constants: Values = {}
+        self.lacks: list[str] = []
+        """Of the inputs and outputs."""
+
+        graph, scope = model.graph, _Scope(_opset(model.opset_import))
+        given = {each.name for each in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
+        inputs = [each for each in graph.input if each.name not in given]
+        self.inputs, self.outputs = self._ports(inputs, "input"), self._ports(graph.output, "output")
+        self.input_slots = self._define([each.name for each in inputs], scope)
+        if not graph.output:
+            raise ModelError("its graph has no outputs")
+        self.body = self._graph(graph, scope, weights)
+
+    def _ports(self, declared: Iterable[ValueInfoProto], role: str) -> tuple[Port, ...]:
+        ports = []
+        for each in declared:
+            kind, tensor = each.type.WhichOneof("value"), each.type.tensor_type
+            if not (isinstance(each.name, str) and each.name and kind):
+                raise ModelError(f"it is damaged: the {role} {each.name!r:.200} has no name or no type")
+            if kind != "tensor_type" or tensor.elem_type not in DTYPES:
+                name = type_name(tensor.elem_type) if kind == "tensor_type" else kind.removesuffix("_type")
+                self.lacks.append(f"the type {name}, of the {role} {each.name!r:.200}")
+                continue
+            shape = tuple(_axis(dim, f"{each.name}_{at}") for at, dim in enumerate(tensor.shape.dim))
+            ports.append(
+                Port(each.name, DTYPES[tensor.elem_type], shape if tensor.HasField("shape") else None)
+            )
+        return tuple(ports)
+
+    def _graph(self, graph: GraphProto, scope: _Scope, weights: Mapping[int, Array]) -> Body:
+        steps: list[Step] = []
+        for at, tensor in enumerate(itertools.chain(graph.initializer, graph.sparse_initializer)):
+            name = getattr(tensor, "values", tensor).name
+            [slot] = self._define([name], scope)
+            try:
+                self.constants[slot] = array_of(tensor, self._external, weights.get(at))
+            except Lacking as lack:
+                steps.append(Step(printable(str(name)), "initializer", (), (slot,), lacks=[str(lack)]))
+        self._nodes_of(graph.node, scope, steps)
+        return Body(steps, tuple(_look_up(each.name, scope, "the graph's outputs") for each in graph.output))
+
+    def _nodes_of(self, nodes: Iterable[NodeProto], scope: _Scope, steps: list[Step]) -> None:
+        if scope.depth > MAX_NESTING:
+            raise ModelError(f"its branches and functions nest more than {MAX_NESTING} deep")
+        for node in nodes:
+            self._nodes += 1
+            if self._nodes > MAX_NODES:
+                raise ModelError(f"it has more than {MAX_NODES:,} nodes, counting those of each call")
+            name = str(node.name or next(iter(node.output), "")).strip("/") or str(node.op_type)
+            label = printable(scope.prefix + name)
+            inputs = [_find(name, scope, f"the node '{label}'") for name in node.input]
+            attributes = _attributes(node, scope)
+            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+                slots = self._call(function, inputs, attributes, replace(scope, prefix=f"{label}/"), steps)
+                if len(slots) < len(node.output):
+                    raise ModelError(f"it is damaged: the node '{label}' names too many outputs")
+                self._define(node.output, scope, slots)
+                continue
+            kind = printable(
+                str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+            )
+            step = Step(label, kind, tuple(inputs), ())
+            if kind == "If":
+                step.branches = self._branches(step, attributes, len(node.output), scope)
+            elif kind not in OPERATORS:
+                step.lacks.append(kind)
+            elif _is_newer(kind, scope.opset):
+                step.lacks.append(f"{kind} as of opset {scope.opset}")
+            else:
+                self._bind(
+                    step, OPERATORS[kind], attributes, {"opset": scope.opset, "outputs": len(node.output)}
+                )
+            step.outputs = self._define(node.output, scope)
+            steps.append(step)
+
+    def _call(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Slot | None],
+        attributes: Mapping[str, AttributeProto],
+        outer: _Scope,
+        steps: list[Step],
+    ) -> list[Slot]:
+        names = len(function.input) + len(function.output) + sum(len(node.input) for node in function.node)
+        self._inlined_bytes += (
+            function.ByteSize() + 128 * names + sum(a.ByteSize() for a in attributes.values())
+        )
+        if self._inlined_bytes > MAX_INLINED_BYTES:
+            raise ModelError(f"the calls of its functions come to more than {MAX_INLINED_BYTES:,} bytes")
+        scope = _Scope(
+            _opset(function.opset_import, outer.opset),
+            dict(zip(function.input, itertools.chain(inputs, itertools.repeat(None)), strict=False)),
+            outer.prefix,
+            outer.depth + 1,
+            {**{each.name: each for each in function.attribute_proto}, **attributes},
+        )
+        self._nodes_of(function.node, scope, steps)
+        return [_look_up(name, scope, f"the function {function.name!r:.200}") for name in function.output]
+
+    def _branches(
+        self, step: Step, attributes: Mapping[str, AttributeProto], outputs: int, scope: _Scope
+    ) -> tuple[Body, ...]:
+        graphs = [attributes[name].g for name in ("else_branch", "then_branch") if name in attributes]
+        if (
+            [len(graph.output) for graph in graphs] != [outputs] * 2
+            or len(step.inputs) != 1
+            or None in step.inputs
+        ):
+            raise ModelError(f"it is damaged: {step} needs a condition, and two branches with its outputs")
+        return tuple(
+            self._graph(graph, replace(scope, names=ChainMap({}, scope.names), depth=scope.depth + 1), {})
+            for graph in graphs
+        )
+
+    def _bind(
+        self,
+        step: Step,
+        operator: Operator,
+        attributes: Mapping[str, AttributeProto],
+        facts: Mapping[str, int],
+    ) -> None:
+        step.operator, inputs = operator, list(step.inputs)
+        for name, attribute in attributes.items():
+            try:
+                value = self._value_of(attribute)
+                if name in operator.inputs:  # Later opsets made an input of it.
+                    at, slot = operator.inputs.index(name), next(self._slots)
+                    inputs += [None] * (at + 1 - len(inputs))
+                    inputs[at], self.constants[slot] = slot, np.array(value, np.int64)
+                elif name in facts or not operator.takes(name, value):
+                    shown = type_name(value) if name == "to" and isinstance(value, int) else f"{value!r:.60}"
+                    raise Lacking(f"{step.kind} with {printable(str(name))}={shown}")
+                else:
+                    step.attributes[name] = STORAGE[value] if name in ("to", "dtype") else value
+            except Lacking as lack:
+                step.lacks.append(str(lack))
+            except (TypeError, ValueError, OverflowError):
+                raise ModelError(f"it is damaged: {step} has a bad attribute {name!r:.200}") from None
+        step.attributes |= {name: value for name, value in facts.items() if name in operator.attributes}
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        step.inputs = tuple(inputs)
+        if not step.lacks and (fault := operator.misfit(inputs, step.attributes)):
+            raise ModelError(f"it is damaged: {step} {fault}")
+
+    def _value_of(self, attribute: AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return array_of(value, self._external)
+        if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
+            return tuple(value)
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value if isinstance(value, int | float) else ...
+
+    def _define(self, names: Sequence[str], scope: _Scope, slots: Sequence[Slot] = ()) -> tuple[Slot, ...]:
+        slots = slots or [next(self._slots) for _ in names]
+        own = scope.names.maps[0] if isinstance(scope.names, ChainMap) else scope.names
+        for name, slot in zip(names, slots, strict=False):
+            if name and name in own:
+                raise ModelError(f"it is damaged: two values are named {name!r:.200}")
+            own[name] = slot
+        return tuple(slots)
+
+
+def _opset(imports: Iterable[OperatorSetIdProto], usual: int | None = None) -> int:
+    opset = next((each.version for each in imports if each.domain in _STANDARD), usual)
+    if opset is None:
+        if not imports:
+            raise ModelError("it names no opset, so it is cut short or damaged")
+        return NEWEST_OPSET
+    if opset < OLDEST_OPSET:
+        raise ModelError(
+            f"it has opset {opset}, but hwrt reads opset {OLDEST_OPSET} and later. "
+            "Export it again, or convert it with onnx.version_converter"
+        )
+    return opset
+
+
+def _is_newer(kind: str, opset: int) -> bool:
+    """Whether an operator may have changed since it was implemented here."""
+    return opset > NEWEST_OPSET and (
+        opset > onnx.defs.onnx_opset_version()
+        or onnx.defs.get_schema(kind, opset).since_version > NEWEST_OPSET
+    )
+
+
+def _axis(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return unnamed if dim.dim_param in _UNNAMED else str(dim.dim_param)
+
+
+def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
+    arguments = scope.arguments or {}
+    pairs = ((a.name, arguments.get(a.ref_attr_name) if a.ref_attr_name else a) for a in node.attribute)
+    return {name: attribute for name, attribute in pairs if attribute is not None}
+
+
+def _find(name: str, scope: _Scope, reader: str) -> Slot | None:
+    """`None` for an optional input that is left out."""
+    if name and name not in scope.names:
+        raise ModelError(f"it is damaged: nothing before {reader} gives the value {name!r:.200}")
+    return scope.names[name] if name else None
+
+
+def _look_up(name: str, scope: _Scope, reader: str) -> Slot:
+    slot = _find(name, scope, reader)
+    if slot is None:
+        raise ModelError(f"it is damaged: {reader} would give a value that is left out")
+    return slot

@@ -1,0 +1,66 @@
+"""ONNX's element types and tensors as NumPy's."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from hwrt import Array, DType, ModelError
+from hwrt.onnx.external import ExternalData
+from hwrt.onnx.limits import MAX_AXES
+
+_NAMES = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+    TensorProto.INT64: "int64",
+    TensorProto.INT32: "int32",
+    TensorProto.UINT32: "uint32",
+    TensorProto.INT8: "int8",
+    TensorProto.UINT8: "uint8",
+    TensorProto.BOOL: "bool",
+}
+DTYPES: dict[int, DType] = {code: DType.of(name) for code, name in _NAMES.items()}
+"""What a model may take and give."""
+STORAGE: dict[int, np.dtype[Any]] = {code: dtype.storage for code, dtype in DTYPES.items()}
+STORAGE[TensorProto.DOUBLE] = np.dtype(np.float64)
+
+
+class Lacking(Exception):
+    """Something valid that hwrt does not implement. These are gathered into one error."""
+
+
+def type_name(code: int) -> str:
+    return (
+        TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
+    )
+
+
+def array_of(
+    tensor: TensorProto | SparseTensorProto, external: ExternalData, raw: Array | None = None
+) -> Array:
+    """`raw` is the tensor's bytes, if they were read apart from it."""
+    if isinstance(tensor, SparseTensorProto):
+        raise Lacking("sparse tensors")
+    if tensor.data_type not in STORAGE:
+        raise Lacking(f"tensors of type {type_name(tensor.data_type)}")
+    dtype, shape, what = STORAGE[tensor.data_type], tuple(tensor.dims), f"the tensor {tensor.name!r:.200}"
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >> 56:
+        raise ModelError(f"{what} has the impossible shape {list(shape[: MAX_AXES + 1])}")
+    size = math.prod(shape) * dtype.itemsize
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raw = external.read({entry.key: entry.value for entry in tensor.external_data}, size, what)
+    elif raw is None and tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, np.uint8)
+    if raw is None:
+        try:
+            array = numpy_helper.to_array(tensor).astype(dtype, copy=False)
+        except (ValueError, TypeError):
+            raise ModelError(f"{what} does not hold the values of its shape {list(shape)}") from None
+    elif len(raw) != size:
+        raise ModelError(f"{what} has {len(raw):,} bytes, but {dtype}{list(shape)} takes {size:,}")
+    else:
+        array = (raw != 0 if dtype == np.bool_ else raw.view(dtype)).reshape(shape)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,273 @@
+"""Operations on values that are either known on the host, and then folded, or else traced into bricks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+
+from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
+from hwrt.bricks import Symbol, require
+from hwrt.onnx.limits import MAX_AXES, MAX_FOLDED_VALUES, MAX_STEPS, MAX_TABLE_BYTES
+
+Value: TypeAlias = Array | Symbol
+Known: TypeAlias = Annotated[Array, "known"]
+"""An operator's input that must follow from constants and shapes alone."""
+Like: TypeAlias = Annotated[Any, "like"]
+"""An input of which only the shape and the dtype are read."""
+Ints: TypeAlias = tuple[int, ...]
+Memo: TypeAlias = dict[object, tuple[Sequence[Any], Any]]
+
+SMALL = 64
+"""Up to this size, constants are told apart by their values, and beyond it by their memory."""
+_MOVES = (bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice, bricks.Take)
+
+
+class TooLargeToFold(Exception):
+    """At load there is no trace to take the work, so its node is left for later."""
+
+
+@dataclass
+class Work:
+    """What is left of the limits, for the folding at load or for one trace."""
+
+    is_traced: bool
+    folding_bytes: int
+    table_bytes: int = MAX_TABLE_BYTES
+    steps: int = MAX_STEPS
+    memo: Memo = field(default_factory=dict)
+    """That of the node in hand."""
+
+    def step(self) -> None:
+        self.steps -= 1
+        if self.steps < 0:
+            raise InvalidInputError(f"the model takes more than {MAX_STEPS:,} steps")
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _work.set(self)
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            _work.reset(token)
+
+
+_work = ContextVar[Work]("work")
+
+
+def apply(brick: Brick, *operands: Value | float) -> Value:
+    """The brick's one output. A Python number beside integers takes their dtype."""
+    work = _work.get()
+    work.step()
+    inputs: list[Any] = [x if isinstance(x, np.ndarray | Symbol) else _number(x, operands) for x in operands]
+    if not any(isinstance(x, Symbol) for x in inputs):
+        spec, effort = _outlook(brick, *map(Spec.of, inputs))
+        if effort <= work.folding_bytes and spec.size <= max(
+            MAX_FOLDED_VALUES, 2 * sum(x.size for x in inputs)
+        ):
+            work.folding_bytes -= effort
+            return _fold(brick, inputs, spec.dtype)
+        if not work.is_traced:
+            raise TooLargeToFold
+    result: Symbol = brick(*map(shared, inputs))
+    return result
+
+
+def _number(number: float, beside: Sequence[Any]) -> Array:
+    if isinstance(number, float):
+        return np.array(number, np.float32)
+    other = next((x for x in reversed(beside) if isinstance(x, np.ndarray | Symbol)), np.array(0))
+    return np.array(number, np.float32 if is_float(other) else dtype_of(other))
+
+
+@lru_cache(1024)
+def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int]:
+    """The result, and the bytes that the host would spend on it, or as much time."""
+    [spec] = brick.output_specs(*inputs)
+    effort = spec.nbytes + brick.cost(*inputs).operations // 16
+    if isinstance(
+        brick, bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d
+    ):  # They loop over taps in Python.
+        effort += brick.reduction_length(*inputs) * max(spec.shape[0], 1) * (4096 + 4 * spec.size)
+    return spec, int(effort + (0 if isinstance(brick, _MOVES) else sum(x.size for x in inputs)))
+
+
+def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType) -> Array:
+    """Doubles stay doubles on the host, since exporters compute sizes in them."""
+    if isinstance(brick, _MOVES):
+        return brick.evaluate(*inputs)[0]
+    [result] = brick.evaluate(*(x.astype(np.float32) if x.itemsize == 2 else x for x in inputs))
+    is_double = (
+        dtype.is_float and not isinstance(brick, bricks.Cast) and any(x.dtype == np.float64 for x in inputs)
+    )
+    return result.astype(np.float64 if is_double else dtype.storage, copy=False)
+
+
+def shared(x: Value) -> Value:
+    """One array for all small constants that are equal, so that a new trace copies none to the device."""
+    if isinstance(x, Symbol) or x.size > SMALL:
+        return x
+    x = x.astype(np.float32) if x.dtype == np.float64 else x
+    return _interned(x.tobytes(), x.dtype, x.shape)
+
+
+@lru_cache(4096)
+def _interned(data: bytes, dtype: np.dtype[Any], shape: Ints) -> Array:
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def remembered(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """What the node in hand last got from `function` for these constants, so that traces share its memory."""
+    memo = _work.get().memo
+    if (last := memo.get(function)) and all(map(_same, last[0], arguments)):
+        return last[1]
+    result = function(*arguments, **options)
+    if isinstance(result, np.ndarray) and result.size > SMALL and not any(map(_is_traced, arguments)):
+        memo[function] = arguments, result
+    return result
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Symbol) or (isinstance(x, list) and any(map(_is_traced, x)))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a is b or (
+            a.size <= SMALL and b.size <= SMALL and a.dtype == b.dtype and shared(a) is shared(b)
+        )
+    return a is b or (isinstance(a, tuple | int) and type(a) is type(b) and a == b)
+
+
+def reserve(count: int) -> None:
+    """Call it before making a table of `count` indices or weights with NumPy."""
+    work = _work.get()
+    work.table_bytes -= 8 * max(count, 0)
+    require(
+        work.table_bytes >= 0, f"a table of {count:,} values passes the limit of {MAX_TABLE_BYTES:,} bytes"
+    )
+
+
+def counting(count: int) -> Array:
+    reserve(count)
+    return np.arange(count, dtype=np.int64)
+
+
+def dtype_of(x: Value) -> np.dtype[Any]:
+    return x.dtype.storage if isinstance(x, Symbol) else x.dtype
+
+
+def is_float(x: Value) -> bool:
+    return DType.of(x.dtype).is_float
+
+
+def ints(x: Array, most: int = 2 * MAX_AXES) -> Ints:
+    """A constant that lists sizes or axes."""
+    if x.dtype.kind not in "iu" or x.size > most:
+        raise InvalidInputError(f"expected at most {most:,} integers, not {Spec.of(x)}")
+    return tuple(x.ravel().tolist())
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise InvalidInputError(f"axis {axis} is not one of {ndim} axes")
+    return axis % ndim
+
+
+def axes_of(axes: Sequence[int], ndim: int) -> Ints:
+    counted = tuple(axis_of(axis, ndim) for axis in axes)
+    require(len(set(counted)) == len(counted), "an axis is named twice")
+    return counted
+
+
+def cast(x: Value, dtype: np.dtype[Any]) -> Value:
+    if dtype_of(x) == dtype:
+        return x
+    if dtype == np.float64 and isinstance(x, np.ndarray) and x.size <= MAX_FOLDED_VALUES:
+        reserve(x.size)
+        return x.astype(dtype)
+    return x if dtype == np.float64 and x.dtype == "float32" else apply(bricks.Cast(dtype), x)
+
+
+def typed_as(result: Value, x: Value) -> Value:
+    """Bricks give floats or wider integers where ONNX keeps an integer's own type."""
+    return result if is_float(x) else cast(result, dtype_of(x))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    if x.shape == tuple(shape):
+        return x
+    if isinstance(x, np.ndarray) and x.flags.c_contiguous:
+        return x.reshape(shape)
+    return apply(bricks.Reshape(shape), x)
+
+
+def along(x: Value, axis: int, ndim: int) -> Value:
+    """A vector, shaped to broadcast along one of `ndim` axes."""
+    return reshape(x, (x.size, *[1] * (ndim - axis - 1)))
+
+
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    if list(axes) == list(range(x.ndim)):
+        return x
+    return x.transpose(axes) if isinstance(x, np.ndarray) else apply(bricks.Transpose(axes), x)
+
+
+def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
+    return x if x.shape == tuple(shape) else apply(bricks.BroadcastTo(shape), x)
+
+
+def full(shape: Sequence[int], fill: Value | float, like: Value) -> Value:
+    return broadcast_to(
+        fill if isinstance(fill, np.ndarray | Symbol) else np.array(fill, dtype_of(like)), shape
+    )
+
+
+def resized(shape: Ints, axis: int, size: int) -> Ints:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def sliced(x: Value, axis: int, part: slice | int) -> Value:
+    if isinstance(part, slice) and part.indices(x.shape[axis]) == (0, x.shape[axis], 1):
+        return x
+    return apply(bricks.Slice((*[slice(None)] * axis, part)), x)
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    parts = [x for x in parts if x.shape[axis]] or parts[:1]
+    return parts[0] if len(parts) == 1 else apply(bricks.Concatenate(axis), *parts)
+
+
+def padded(x: Value, axis: int, before: int, after: int, fill: Value | float = 0) -> Value:
+    """A negative amount crops."""
+    require(x.shape[axis] + min(before, 0) + min(after, 0) >= 0, "the pads crop more than there is")
+    x = sliced(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
+    first, last = ([full(resized(x.shape, axis, n), fill, x)] if n > 0 else [] for n in (before, after))
+    return concatenate([*first, x, *last], axis)
+
+
+def take(x: Value, indices: Value, axis: int | None) -> Value:
+    return apply(bricks.Take(axis), x, indices)
+
+
+def as_matrix(x: Value, axis: int) -> Value:
+    return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _binary(brick: Brick) -> Callable[[Value | float, Value | float], Value]:
+    return lambda a, b: apply(brick, a, b)
+
+
+add, subtract, multiply, divide = map(
+    _binary, (bricks.Add(), bricks.Subtract(), bricks.Multiply(), bricks.Divide())
+)
+less, equal, matmul = map(_binary, (bricks.Less(), bricks.Equal(), bricks.MatMul()))
+
+
+def where(condition: Value, a: Value | float, b: Value | float) -> Value:
+    return apply(bricks.Where(), condition, a, b)
