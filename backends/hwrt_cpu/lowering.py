@@ -143,6 +143,10 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     **dict.fromkeys((bricks.Conv2d, bricks.FusedConv2d), Lowering(_convolution, (1,), packs=_fills_panels)),
     bricks.MaxPool2d: Lowering(lambda brick, x: _windows(brick.slides(x))),
     bricks.AvgPool2d: Lowering(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),
+    bricks.RaggedAttention: Lowering(
+        lambda brick, q, *others: Options([brick.heads], [brick.scale_for(q.shape[1])])
+    ),
+    bricks.RaggedPool: Lowering(lambda brick, *inputs: Options([brick.mode == "max"])),
     bricks.Rope: Lowering(lambda brick, *inputs: Options([brick.pairs == "neighbours"])),
     bricks.RopeAngles: Lowering(),
     bricks.StoreKv: Lowering(),

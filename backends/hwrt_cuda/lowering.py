@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from hwrt import bricks
 from hwrt.graph import Node
-from hwrt_cuda import attention, elementwise, experts, layout, normalization, projections, reductions, windows
+from hwrt_cuda import (
+    attention,
+    elementwise,
+    experts,
+    layout,
+    normalization,
+    projections,
+    ragged,
+    reductions,
+    windows,
+)
 from hwrt_cuda.projections import PROJECTIONS, fast_family
 from hwrt_cuda.steps import MAX_RANK, Lowerings, Target
 
@@ -17,6 +27,7 @@ LOWERINGS: Lowerings = {
     **layout.LOWERINGS,
     **normalization.LOWERINGS,
     **projections.LOWERINGS,
+    **ragged.LOWERINGS,
     **reductions.LOWERINGS,
     **windows.LOWERINGS,
 }

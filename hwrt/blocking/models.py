@@ -1,7 +1,7 @@
 """The blocking twins of a language model and its answers."""
 
 import queue
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
@@ -93,6 +93,16 @@ class Model(Facade["llm.Model"]):
         """Answer messages, or continue text or token ids, with the options of `hwrt.llm.Model.generate`."""
         [generation] = self._bridge.call(lambda: [self._inner.generate(prompt, **options)])
         return Generation(generation, self)
+
+    def embed(self, texts: Sequence[str], **options: Any) -> hwrt.Array:
+        """A vector for each text, with the options of `hwrt.llm.Model.embed`."""
+        vectors: hwrt.Array = self._call(self._inner.embed, texts, **options)
+        return vectors
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> hwrt.Array:
+        """A score for each document, in their order. See `hwrt.llm.Model.rerank`."""
+        scores: hwrt.Array = self._call(self._inner.rerank, query, documents, truncate=truncate)
+        return scores
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
         """Record, inside `with`, which experts its tokens use. See `hwrt.llm.Model.routes`."""

@@ -72,6 +72,7 @@ from hwrt.bricks.naming import scope
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
+from hwrt.bricks.ragged import RaggedAttention, RaggedPool
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.symbol import Symbol
@@ -148,6 +149,8 @@ __all__ = [
     "Power",
     "QkvProjection",
     "Quantize",
+    "RaggedAttention",
+    "RaggedPool",
     "Reciprocal",
     "Relu",
     "Remainder",

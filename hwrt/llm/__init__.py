@@ -1,4 +1,4 @@
-"""Language models, built on the runtime's public calls alone. Needs the extra `llm`."""
+"""Language models and encoders, built on the runtime's public calls alone. Needs the extra `llm`."""
 
 from importlib.util import find_spec
 
@@ -10,6 +10,7 @@ for _module in ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"
 
 from hwrt.llm.architectures.base import Architecture, Batch  # noqa: E402
 from hwrt.llm.architectures.llama import Llama  # noqa: E402
+from hwrt.llm.encoders.engine import Encoded  # noqa: E402
 from hwrt.llm.engine import Activity  # noqa: E402
 from hwrt.llm.generation import Generation, Usage  # noqa: E402
 from hwrt.llm.loading import load, place  # noqa: E402
@@ -20,6 +21,7 @@ __all__ = [
     "Activity",
     "Architecture",
     "Batch",
+    "Encoded",
     "Generation",
     "Llama",
     "Model",

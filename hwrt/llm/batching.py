@@ -13,14 +13,15 @@ class Batcher:
     def __init__(self) -> None:
         self._prompt_rows = 2 * PAGE_SIZE
 
-    def divide(self, sequences: Sequence[CachedSequence]) -> dict[CachedSequence, int]:
+    def divide(self, sequences: Sequence[CachedSequence], is_shared: bool) -> dict[CachedSequence, int]:
         """A row for each answer under way, and the rest for prompts. `sequences` are oldest first.
 
         The oldest prompt gets at least half of the rest, so it cannot starve. The shortest come next,
-        so they are not stuck behind a long one.
+        so they are not stuck behind a long one. If the device `is_shared`, another model's work waits
+        for each pass as an answer does.
         """
         rows = {sequence: 1 for sequence in sequences if _lacking(sequence) == 1}
-        room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows else MAX_ROWS
+        room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows or is_shared else MAX_ROWS
         if prompts := _leaders([sequence for sequence in sequences if sequence not in rows]):
             oldest, *others = prompts
             rows[oldest] = min(_lacking(oldest), room - min(room // 2, sum(map(_lacking, others))))

@@ -34,18 +34,7 @@ class Folder(Checkpoint):
         return [self.path / name for name in ("config.json", *shard_names(self.path))]
 
     def list_tensors(self) -> dict[str, StoredTensor]:
-        names = shard_names(self.path)
-        if names == [SINGLE_FILE] and not (self.path / SINGLE_FILE).exists():
-            raise ModelError(
-                f"{self.path} has neither {SINGLE_FILE} nor {INDEX}. hwrt reads only safetensors weights."
-            )
-        tensors: dict[str, StoredTensor] = {}
-        for path in (self.path / name for name in names):
-            require_content(path)
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    piece = file.get_slice(name)
-                    tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
+        tensors = list_safetensors(self.path)
         return with_stacks({n: t for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")})
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
@@ -79,6 +68,22 @@ class _Tensor(StoredTensor):
         # The file is opened for each chunk, because pages that stay mapped count as the process's memory.
         with _opened(self.path) as file:
             return np.asarray(file.get_slice(self.name)[rows.start : rows.stop])
+
+
+def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
+    names = shard_names(folder)
+    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
+        raise ModelError(
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX}. hwrt reads only safetensors weights."
+        )
+    tensors: dict[str, StoredTensor] = {}
+    for path in (folder / name for name in names):
+        require_content(path)
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                piece = file.get_slice(name)
+                tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
+    return tensors
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -10,18 +10,22 @@ import anyio
 from hwrt import Array, HwrtError, QueueFullError, RuntimeStateError
 from hwrt.llm.batching import Batcher
 from hwrt.llm.decoder import Chunk, Decoder
+from hwrt.llm.neighbours import Neighbours
 from hwrt.llm.pages import PAGE_SIZE, CachedSequence
 from hwrt.llm.request import Request
 from hwrt.llm.sampling import Choice
 
 # A greedy choice among this many values takes less time than a hop to a thread.
 _INLINE_VALUES = 1 << 20
-_RETRY_S = 0.01
+RETRY_S = 0.01
 
 
 @dataclass(frozen=True)
 class Activity:
-    """What a model's generations are doing now, and from `steps` on, the totals since it was loaded."""
+    """What a model's generations are doing now, and from `steps` on, the totals since it was loaded.
+
+    An encoder counts its calls as `running` and `waiting`, and has no cache.
+    """
 
     running: int
     waiting: int
@@ -51,7 +55,7 @@ class Engine:
     """
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._rt, self._pages = decoder, decoder.rt, decoder.pages
+        self.decoder, self._rt, self._pages = decoder, decoder.rt, decoder.pages
         self._batcher, self._totals = Batcher(), Counter[str]()
         self._active: dict[Request, CachedSequence] = {}
         """Running or paused, oldest first."""
@@ -59,6 +63,11 @@ class Engine:
         """A caller without one has cost nothing yet: its prompt is neither tokenised nor in line."""
         self._waiting = 0
         self._running = False
+        self._neighbours = Neighbours(self._rt, self, decoder.tensors)
+
+    @property
+    def wants_turns(self) -> bool:
+        return bool(self._active)
 
     def activity(self) -> Activity:
         running, pages = sum(bool(sequence.pages) for sequence in self._active.values()), self._pages
@@ -115,7 +124,7 @@ class Engine:
                 if batch := self._next_batch():
                     await self._step(batch)
                 else:  # All are paused, and the pages are with a text that is being scored.
-                    await anyio.sleep(_RETRY_S)
+                    await anyio.sleep(RETRY_S)
         finally:
             for request in self._active:
                 request.finish(
@@ -144,7 +153,7 @@ class Engine:
     def _next_batch(self) -> dict[Request, Chunk]:
         owners = {sequence: request for request, sequence in self._active.items() if sequence.pages}
         batch = {}
-        for sequence, rows in self._batcher.divide(list(owners)).items():
+        for sequence, rows in self._batcher.divide(list(owners), self._neighbours.want_turns()).items():
             request, end = owners[sequence], sequence.length + rows
             tokens = request.tokens[sequence.length : end]
             batch[request] = Chunk(sequence, tokens, int(end == sequence.room), request.id)
@@ -153,14 +162,14 @@ class Engine:
     async def _step(self, batch: dict[Request, Chunk]) -> None:
         rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
         try:
-            logprobs = await self._decoder.step(list(batch.values()))
+            logprobs = await self.decoder.step(list(batch.values()))
             self._batcher.note(rows, time.perf_counter() - began)
             self._totals.update(steps=1, computed_tokens=rows)
             for chunk in batch.values():
                 self._pages.share(chunk.sequence)
             await self._answer([request for request, chunk in batch.items() if chunk.wanted], logprobs)
         except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
-            await anyio.sleep(_RETRY_S)
+            await anyio.sleep(RETRY_S)
         except Exception as error:
             for request in batch:
                 request.finish("error", error)

@@ -1,5 +1,6 @@
 """Find a model's folder or GGUF file: on disk, in a cache, or on the Hugging Face hub."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -7,10 +8,13 @@ from typing import Any, NamedTuple
 
 from hwrt import Config, ModelError
 from hwrt.llm.checkpoint import INDEX, SINGLE_FILE, shard_names
+from hwrt.llm.encoders import modules
+from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
 from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
 
 _WORD = r"\w[\w.-]*"
 _HUB_NAME = re.compile(rf"({_WORD}/{_WORD}|{_WORD}$)(?::({_WORD})|/((?:{_WORD}/)*\w[^/\\]*\.(?i:gguf)))?")
+_VOCABULARIES = ("tokenizer.json", "vocab.txt")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -19,6 +23,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     INDEX,
+    *modules.TRANSFORMER_SETTINGS,
 ]
 
 
@@ -84,12 +89,34 @@ def _has_safetensors(files: list[str]) -> bool:
 def _cached_folder(name: _Name, revision: str | None, cache: Path | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(name.repository, "config.json", cache, revision)
-    tokenizer = try_to_load_from_cache(name.repository, "tokenizer.json", cache, revision)
-    if name.tag or name.file or not isinstance(config, str) or (tokenizer is None and cache is None):
+    def look_up(file: str) -> Any:
+        """A path, or None if nothing is known of the file, or else a mark that the hub has no such file."""
+        return try_to_load_from_cache(name.repository, file, cache, revision)
+
+    config, listing = look_up("config.json"), look_up(modules.MODULES)
+    found = config if isinstance(config, str) else listing
+    if name.tag or name.file or not isinstance(found, str):
         return None
-    folder = Path(config).parent
-    return folder if all((folder / shard).exists() for shard in shard_names(folder)) else None
+    folder = weights = Path(found).parent
+    needed = []
+    if is_encoder(folder):
+        weights, needed = transformer_folder(folder), _module_files(folder)
+        # Another library may have fetched the transformer alone, which would pool in the wrong way.
+        if cache is None and not (listing and any((weights / file).exists() for file in _VOCABULARIES)):
+            return None
+    elif cache is None and look_up("tokenizer.json") is None:
+        return None
+    files = [*(folder / file for file in needed), *(weights / shard for shard in shard_names(weights))]
+    return folder if all(file.exists() for file in files) else None
+
+
+def _module_files(folder: Path) -> list[str]:
+    """Those that the modules after an encoder's transformer cannot do without."""
+    listed = modules.read_modules(folder)
+    return [
+        *(f"{each.folder}/config.json" for each in listed if each.kind in ("Pooling", "Dense")),
+        *(f"{each.folder}/{SINGLE_FILE}" for each in listed if each.has_weights),
+    ]
 
 
 def _cached_gguf(name: _Name, revision: str | None, cache: Path | None) -> Path | None:
@@ -117,20 +144,32 @@ def _download_folder(name: _Name, revision: str | None, cache: Path, progress: b
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    # The weights come last, so that a folder which has them is whole.
-    folder = Path(
-        snapshot_download(
-            name.repository,
-            revision=revision,
-            cache_dir=cache,
-            allow_patterns=_SMALL_FILES,
-            tqdm_class=_bar(False),
+    def download(files: list[str], revision: str | None) -> Path:
+        patterns = list(map(glob.escape, files))
+        return Path(
+            snapshot_download(
+                name.repository,
+                revision=revision,
+                cache_dir=cache,
+                allow_patterns=patterns,
+                tqdm_class=_bar(False),
+            )
         )
-    )
-    for shard in shard_names(folder):
+
+    # The weights come last, so that a folder which has them is whole.
+    folder = weights = download([*_SMALL_FILES, modules.MODULES, modules.MODEL_SETTINGS], revision)
+    if is_encoder(folder):
+        weights = transformer_folder(folder)
+        own = [(weights / file).relative_to(folder).as_posix() for file in (*_SMALL_FILES, "vocab.txt")]
+        settings = [f"{module.folder}/config.json" for module in modules.read_modules(folder)[1:]]
+        download([*own[:-1], *settings, *_module_files(folder)], folder.name)
+        if not (weights / "tokenizer.json").exists():
+            download(own[-1:], folder.name)
+    for shard in shard_names(weights):
+        file = (weights / shard).relative_to(folder).as_posix()
         try:
             hf_hub_download(
-                name.repository, shard, revision=folder.name, cache_dir=cache, tqdm_class=_bar(progress)
+                name.repository, file, revision=folder.name, cache_dir=cache, tqdm_class=_bar(progress)
             )
         except RemoteEntryNotFoundError:
             if shard == SINGLE_FILE:

@@ -2,38 +2,62 @@
 
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from numbers import Integral
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from hwrt import DType, ModelError, Placement, Runtime, Spec
+from hwrt import DType, ModelError, Placement, Runtime, Spec, Tensor
 from hwrt.bricks import require
 from hwrt.llm import hub
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
-from hwrt.llm.decoder import Decoder, Layout
+from hwrt.llm.decoder import MAX_ROWS, Decoder, Layout
+from hwrt.llm.encoders.checkpoint import EncoderFolder
+from hwrt.llm.encoders.engine import EncoderEngine
+from hwrt.llm.encoders.network import Encoder, Network
+from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
 from hwrt.llm.formats import open_checkpoint
 from hwrt.llm.model import Model
-from hwrt.llm.stored import Checkpoint
+from hwrt.llm.stored import Checkpoint, WeightFiles
 from hwrt.llm.weights import FORMATS, Weight, allocate, main_format, match, upload
+
+_Devices = str | Sequence[str] | None
+
+
+class _Built(NamedTuple):
+    model: Model
+    warm: Callable[[], Awaitable[None]]
+
+
+_Builder = Callable[[dict[str, Tensor]], Awaitable[_Built]]
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    name: str
+    weights: str | None
+    device: _Devices
+    context: int | None
+    cache_tokens: int | None
+    may_move: bool
+    """Whether a brick may leave the model's devices, as when its kernel is quarantined."""
 
 
 @dataclass(frozen=True)
 class _Blueprint:
     """A model that has been found and placed, with none of its weights read."""
 
-    checkpoint: Checkpoint
-    layout: Layout
+    checkpoint: WeightFiles
     weights: dict[str, Weight]
-    homes: dict[Weight, str]
-    cache_homes: list[tuple[str, str]]
+    stand_ins: dict[Weight, Spec]
     placement: Placement
-    may_move: bool
-    """Whether a brick may leave the model's devices, as when its kernel is quarantined."""
+    prepare: Callable[[], _Builder]
+    """Reads the tokenizer, which blocks, and gives what makes the model from its weights."""
 
 
 async def load(
@@ -51,17 +75,18 @@ async def load(
 
     Arguments override the config's. On the hub a GGUF file is "owner/model/file.gguf" or "owner/model:Q8_0".
 
-    `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype.
+    `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype, or for
+    an encoder to float32.
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
     `context` defaults to the model's own. `cache_tokens` is the size of the KV cache that concurrent
-    requests share, and defaults to one context. `progress` shows bars on stderr, by default if it is
-    a terminal.
+    requests share, and defaults to one context; an encoder has none. `progress` shows bars on stderr, by
+    default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
-    async with _built(rt, plan, os.fspath(model), show) as loaded:
-        await loaded._decoder.warm()
-    return loaded
+    async with _built(rt, plan, os.fspath(model), show) as built:
+        await built.warm()
+    return built.model
 
 
 @asynccontextmanager
@@ -70,8 +95,8 @@ async def load_for_one_answer(
 ) -> AsyncIterator[Model]:
     """The shortest way to a first token: plans are made as needed, and the weights are cached afterwards."""
     plan = await _draw_up(rt, model, weights, device, context, None, None, True)
-    async with _built(rt, plan, model, True) as loaded:
-        yield loaded
+    async with _built(rt, plan, model, True) as built:
+        yield built.model
 
 
 async def place(
@@ -117,30 +142,76 @@ async def _draw_up(
 
     path = await rt.to_thread(hub.locate, source, revision, rt.config, show)
     checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
-    architecture = checkpoint.architecture
+    wishes = _Wishes(name, weights, device, context, cache_tokens, not (device or rt.config.device.required))
+    if isinstance(checkpoint, EncoderFolder):
+        return await _draw_up_encoder(rt, checkpoint, wishes)
+    return await _draw_up_decoder(rt, checkpoint, wishes)
+
+
+async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes) -> _Blueprint:
+    architecture, name = checkpoint.architecture, wishes.name
     trained = architecture.max_position_embeddings
-    if context is not None and context > trained:
+    if (context := wishes.context or trained) > trained:
         raise ModelError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
-    matched = await rt.to_thread(match, checkpoint, weights)
+    matched = await rt.to_thread(match, checkpoint, wishes.weights)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
-    layout = Layout(architecture, context or trained, cache_tokens or context or trained, cache_dtype)
-    # Each weight stands as an object of its own, by which the placement knows it.
-    specs = {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in matched.values()}
-    stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
-    placement, cache_homes = await layout.place(rt, stand_ins, device)
-    homes = {weight: placement.device_of(spec) for weight, spec in specs.items()}
-    return _Blueprint(
-        checkpoint, layout, matched, homes, cache_homes, placement, not (device or rt.config.device.required)
+    layout, specs = (
+        Layout(architecture, context, wishes.cache_tokens or context, cache_dtype),
+        _specs(matched),
     )
+    stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
+    placement, cache_homes = await layout.place(rt, stand_ins, wishes.device)
+
+    def prepare() -> _Builder:
+        tokenizer, eos = checkpoint.read_vocabulary()
+
+        async def build(tensors: dict[str, Tensor]) -> _Built:
+            for key, array in architecture.computed_weights().items():
+                tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
+            decoder = await Decoder.build(rt, layout, tensors, cache_homes, wishes.may_move)
+            return _Built(Model(name, decoder, tokenizer, eos, placement), decoder.warm)
+
+        return build
+
+    return _Blueprint(checkpoint, matched, specs, placement, prepare)
+
+
+async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> _Blueprint:
+    name, most = wishes.name, checkpoint.architecture.most_tokens
+    context = int(wishes.context or await rt.to_thread(own_context, checkpoint))
+    if not 0 < context <= most:
+        raise ModelError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
+    matched = await rt.to_thread(match, checkpoint, wishes.weights or "float32")
+    network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
+    forward = network.forward({key: specs[weight] for key, weight in matched.items()})
+    placement = await rt.place(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+
+    def prepare() -> _Builder:
+        tokenizer, reader = read_vocabulary(checkpoint, name, context)
+
+        async def build(tensors: dict[str, Tensor]) -> _Built:
+            encoder = await Encoder.build(rt, network, tensors, placement.devices, wishes.may_move)
+            engine = EncoderEngine(name, encoder, reader, checkpoint)
+            return _Built(Model(name, engine, tokenizer, frozenset(), placement), encoder.warm)
+
+        return build
+
+    return _Blueprint(checkpoint, matched, specs, placement, prepare)
+
+
+def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
+    """Each weight stands as an object of its own, by which the placement knows it."""
+    return {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in weights.values()}
 
 
 @asynccontextmanager
-async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncIterator[Model]:
+async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncIterator[_Built]:
     """Weights that the packed cache lacks go into it at the end."""
-    tokenizer, eos = await rt.to_thread(plan.checkpoint.read_vocabulary)
-    held = await allocate(rt, plan.weights, plan.homes)
+    build = await rt.to_thread(plan.prepare)
+    homes = {weight: plan.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
+    held = await allocate(rt, plan.weights, homes)
     tensors = {key: held[weight] for key, weight in plan.weights.items()}
     async with rt.cached(
         tensors,
@@ -151,13 +222,10 @@ async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncI
         total = sum(weight.spec.size for weight in missing)
         with _progress_bar(f"Loading {name}", total, show and bool(missing)) as advance:
             await upload(rt, missing, advance)
-        for key, array in plan.layout.architecture.computed_weights().items():
-            tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
-        decoder = await Decoder.build(rt, plan.layout, tensors, plan.cache_homes, plan.may_move)
-        loaded = Model(name, decoder, tokenizer, eos, plan.placement)
-        loaded.weights = main_format(plan.weights)
-        yield loaded
-    loaded.packed_file = entry.path
+        built = await build(tensors)
+        built.model.weights = main_format(plan.weights)
+        yield built
+    built.model.packed_file = entry.path
 
 
 @contextmanager

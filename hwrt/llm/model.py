@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 import numpy as np
@@ -17,6 +17,8 @@ from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, 
 from hwrt.bricks import require
 from hwrt.llm.chat import Message
 from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
+from hwrt.llm.encoders.engine import Encoded, EncoderEngine
+from hwrt.llm.encoders.network import Encoder
 from hwrt.llm.engine import Activity, Engine
 from hwrt.llm.generation import Generation
 from hwrt.llm.request import Request
@@ -45,28 +47,47 @@ class Score:
 
 
 class Model:
-    """A language model. `hwrt.llm.load` makes one, and any number of tasks may share it."""
+    """A language model or an encoder. `hwrt.llm.load` makes one, and any number of tasks may share it."""
 
     def __init__(
-        self, name: str, decoder: Decoder, tokenizer: Tokenizer | None, eos: Set[int], placement: Placement
+        self,
+        name: str,
+        core: Decoder | EncoderEngine,
+        tokenizer: Tokenizer | None,
+        eos: Set[int],
+        placement: Placement,
     ) -> None:
         self.name, self.placement = name, placement
-        self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in decoder.tensors))
+        self.kind: Literal["generation", "embedding", "reranking"]
+        self.width: int
+        """Of an embedding. It is 1 for a reranking model, and the hidden size for one that generates."""
+        self.context: int
+        """The most tokens in one sequence."""
+        self.experts = 0
+        """How many each of its routers chooses among. Zero for a dense model."""
+        self._runner: Engine | EncoderEngine
+        held: Decoder | Encoder
+        if isinstance(core, Decoder):
+            held, layout, self._runner, self.kind = core, core.layout, Engine(core), "generation"
+            self.width, self.context = (
+                layout.architecture.hidden_size,
+                min(layout.context, layout.cache_tokens),
+            )
+            self.vocab_size, self.experts = layout.architecture.vocab_size, layout.architecture.experts
+        else:
+            held, self._runner, self.kind, self.width = core.encoder, core, core.kind, core.width
+            self.context, self.vocab_size = held.network.context, held.network.architecture.vocab_size
+        self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in held.tensors))
         """Those that hold its layers, in their order."""
         self.device_id = self.devices[0]
-        self.weights = decoder.tensors[0].dtype.name
+        self.weights = held.tensors[0].dtype.name
         """The format in which most of its values are held."""
         self.packed_file: Path | None = None
         """The entry of the cache that its weights are mapped from, as one copy for all processes."""
-        self.program = decoder.program
+        self.program = held.program
         """Its forward pass, to attach a tracer or a profile to."""
-        self.context = min(decoder.layout.context, decoder.layout.cache_tokens)
-        self.vocab_size = decoder.layout.architecture.vocab_size
-        self.experts = decoder.layout.architecture.experts
-        """How many each of its routers chooses among. Zero for a dense model."""
         self.eos_tokens = frozenset(eos)
-        self._decoder, self._tokenizer = decoder, tokenizer
-        self._engine = Engine(decoder)
+        self._rt, self._tensors, self._tokenizer = held.rt, held.tensors, tokenizer
         self._encoding = anyio.Semaphore(2)
         """A flood of prompts must leave threads for the sampling of the answers under way."""
 
@@ -96,6 +117,7 @@ class Model:
         `stop` string, after `max_tokens`, or at the end of the context. Without `reuse_prefix` it
         computes every token, and leaves none in the cache for others.
         """
+        engine = self._engine
         require(
             max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0),
             f"max_tokens must be a count, not {max_tokens!r}",
@@ -113,18 +135,61 @@ class Model:
             if not request.max_tokens:
                 request.finish("length")
 
-        return Generation(request, lambda: self._engine.admit(request, prepare))
+        return Generation(request, lambda: engine.admit(request, prepare))
+
+    async def embed(
+        self,
+        texts: Sequence[str],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> Array:
+        """A float32 vector for each text, with the model's own pooling and normalisation.
+
+        A text that is longer than `context` is a `ContextLengthError`, or with `truncate` loses its end.
+        `dimensions` keeps so many of each vector's first values, and normalises them again if the model
+        normalises. `prompt_name` picks one of the model's own prompts to stand before each text.
+        """
+        return (
+            await self._encoder("embedding").encode(texts, None, truncate, dimensions, prompt_name)
+        ).output
+
+    async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Array:
+        """A score for each document, in their order. A higher one is a better match for the query.
+
+        The query and a document share the `context`. With `truncate`, the longer of them loses its end.
+        """
+        encoder = self._encoder("reranking")
+        require(query is not None, "query must be a string, not None")
+        return (await encoder.encode(documents, query, truncate, None, None)).output
+
+    async def encode(
+        self,
+        texts: Sequence[str | Sequence[int]],
+        query: str | None = None,
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> Encoded:
+        """What `embed` gives, or with a `query` what `rerank` does, and how many tokens each text took.
+
+        Without a query either kind of encoder will do, and a text may be token ids, which run as they are.
+        """
+        encoder = self._encoder(None if query is None else "reranking")
+        return await encoder.encode(texts, query, truncate, dimensions, prompt_name)
 
     def activity(self) -> Activity:
-        """How many generations run and wait, how full the KV cache is, and the totals so far."""
-        return self._engine.activity()
+        """How many generations or calls run and wait, how full the KV cache is, and the totals so far."""
+        return self._runner.activity()
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
         """Record which experts all its callers' tokens use, inside `async with`.
 
         `counts` adds a count for each expert, and `trace` keeps that many tokens of each window, in order.
         """
-        telemetry = RouteTelemetry(self._decoder.rt, self.program, counts=counts, trace=trace, name=self.name)
+        telemetry = RouteTelemetry(self._rt, self.program, counts=counts, trace=trace, name=self.name)
         return RouteRecorder(telemetry, ())
 
     async def tokenize(self, prompt: Prompt, *, must_fit: bool = False) -> list[int]:
@@ -133,7 +198,7 @@ class Model:
         With `must_fit`, a prompt that is empty or leaves no room for an answer is refused, as by `generate`.
         """
         async with self._encoding:
-            return await self._decoder.rt.to_thread(self._encode_prompt if must_fit else self._encode, prompt)
+            return await self._rt.to_thread(self._encode_prompt if must_fit else self._encode, prompt)
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character. A special one gives its spelling."""
@@ -141,7 +206,7 @@ class Model:
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """The text of token ids, without the special ones."""
-        return await self._decoder.rt.to_thread(lambda: self._text_tokenizer().decode(self._checked(tokens)))
+        return await self._rt.to_thread(lambda: self._text_tokenizer().decode(self._checked(tokens)))
 
     async def score(self, text: Prompt) -> Score:
         """The log-probability of each token after the first.
@@ -149,9 +214,9 @@ class Model:
         A text longer than the context goes in windows of the context that do not overlap. The last
         row of each window predicts the first token of the next.
         """
-        tokens = await self.tokenize(text)
+        decoder, tokens = self._decoder, await self.tokenize(text)
         require(len(tokens) >= 2, f"scoring needs at least 2 tokens, but the text has {len(tokens)}")
-        decoder, logprobs, id = self._decoder, list[float](), uuid.uuid4().hex
+        logprobs, id = list[float](), uuid.uuid4().hex
         for first in range(0, len(tokens), self.context):
             end = min(first + self.context, len(tokens))
             sequence = await decoder.pages.reserve(end - first)
@@ -172,7 +237,7 @@ class Model:
 
         The prompt's last `decoded` tokens pass one at a time, as the tokens of an answer do.
         """
-        tokens, decoder = await self.tokenize(prompt), self._decoder
+        decoder, tokens = self._decoder, await self.tokenize(prompt)
         require(tokens, "the prompt is empty")
         require(isinstance(decoded, Integral) and decoded >= 0, f"decoded must be a count, not {decoded!r}")
         if len(tokens) > self.context:
@@ -192,9 +257,32 @@ class Model:
 
     async def close(self) -> None:
         """Free the weights and the KV cache now, rather than when the model is collected."""
-        for tensor in self._decoder.tensors:
+        if isinstance(self._runner, EncoderEngine):
+            self._runner.close()
+        for tensor in self._tensors:
             with contextlib.suppress(DoubleFreeError):
-                await self._decoder.rt.free(tensor)
+                await self._rt.free(tensor)
+
+    @property
+    def _engine(self) -> Engine:
+        if not isinstance(self._runner, Engine):
+            raise self._wrong_work("generate or score text")
+        return self._runner
+
+    @property
+    def _decoder(self) -> Decoder:
+        return self._engine.decoder
+
+    def _encoder(self, kind: Literal["embedding", "reranking"] | None) -> EncoderEngine:
+        if not isinstance(self._runner, EncoderEngine) or kind not in (None, self.kind):
+            raise self._wrong_work(
+                {"embedding": "embed", "reranking": "rerank", None: "embed or rerank"}[kind]
+            )
+        return self._runner
+
+    def _wrong_work(self, asked: str) -> ModelError:
+        method = {"generation": "generate", "embedding": "embed", "reranking": "rerank"}[self.kind]
+        return ModelError(f"{self.name} is a model for {self.kind}, so it cannot {asked}. It can {method}")
 
     def _encode_prompt(self, prompt: Prompt) -> list[int]:
         limit = f"{self.name} has a context of {self.context:,} tokens, and the answer needs one of them"

@@ -1,13 +1,14 @@
 """What loading needs of a model's files, whatever their format."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from hwrt import Array, Spec
-from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER, Architecture
 from hwrt.llm.tokenizer import Tokenizer
 
 _CHUNK_VALUES = 1 << 20
@@ -45,11 +46,10 @@ class StoredTensor(ABC):
         )
 
 
-class Checkpoint(ABC):
+class WeightFiles(ABC):
     """A model's files, with none of the weights read. All of it blocks, so use it off the loop."""
 
     path: Path
-    architecture: Architecture
     described_by: str
     """What gave the architecture, in the words of an error."""
 
@@ -64,6 +64,39 @@ class Checkpoint(ABC):
     def spelling(self, name: str) -> str:
         """What these files would call a tensor that the architecture names."""
         return name
+
+    @abstractmethod
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each tensor that the model reads."""
+
+    @abstractmethod
+    def is_delicate(self, name: str) -> bool:
+        """Whether a matrix stays float32, whatever format the others get."""
+
+    def tie(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """The same tensors, with one under each of the names that share it."""
+        return stored
+
+
+class Checkpoint(WeightFiles):
+    """Those of a model that generates."""
+
+    architecture: Architecture
+
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        return self.architecture.weight_shapes()
+
+    def is_delicate(self, name: str) -> bool:
+        """A router is small, and a rounded one would choose other experts."""
+        return name.endswith(f".{ROUTER}.weight")
+
+    def tie(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        shared = stored.get(EMBEDDING) or stored.get(HEAD)
+        if not (self.architecture.tie_word_embeddings and shared):
+            return stored
+        # As in transformers, a head that is stored with values of its own is not tied after all.
+        is_tied = HEAD not in stored or (shared.spec.size and shared.shape and shared.equals(stored[HEAD]))
+        return stored | {EMBEDDING: shared, HEAD: shared if is_tied else stored[HEAD]}
 
     @abstractmethod
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:

@@ -14,6 +14,10 @@ from hwrt.llm.tokenizer import Tokenizer
 
 def read_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
     """The tokenizer, and the token that it calls EOS."""
+    return complete(read_library(folder), folder, read_settings(folder))
+
+
+def read_library(folder: Path) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     source = read_text(path)
     try:
@@ -24,19 +28,28 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
         ) from None
     library.no_truncation()
     library.no_padding()
+    return library
 
+
+def read_settings(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "special_tokens_map.json", optional=True)
-    config |= read_json(folder / "tokenizer_config.json", optional=True)
+    return config | read_json(folder / "tokenizer_config.json", optional=True)
+
+
+def complete(
+    library: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]
+) -> tuple[Tokenizer, int | None]:
+    """Add what only the settings have: special tokens, the chat template, and which token is EOS."""
     if config.get("add_prefix_space") and _adds_no_space(library):
         raise ModelError(
             f"{folder}: tokenizer_config.json sets add_prefix_space, but tokenizer.json does not"
         )
-    spelled = {key: _spelling(value) for key, value in config.items() if key.endswith("_token")}
+    spelled = {key: spelling(value) for key, value in config.items() if key.endswith("_token")}
     named = {key: text for key, text in spelled.items() if text}
 
     declared: list[str | None] = [*named.values()]
     for key in ("additional_special_tokens", "extra_special_tokens"):
-        declared += map(_spelling, config[key]) if isinstance(config.get(key), list) else ()
+        declared += map(spelling, config[key]) if isinstance(config.get(key), list) else ()
     _declare_special(library, declared)
     template = ChatTemplate(*_find_template(folder, config), named)
     return Tokenizer(library, template), library.token_to_id(named.get("eos_token", ""))
@@ -66,6 +79,6 @@ def _adds_no_space(tokenizer: tokenizers.Tokenizer) -> bool:
     return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
 
 
-def _spelling(token: Any) -> str | None:
+def spelling(token: Any) -> str | None:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None

@@ -9,8 +9,7 @@ import anyio
 
 import hwrt
 from hwrt import Array, InvalidInputError, ModelError, Runtime, Spec, Tensor
-from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER
-from hwrt.llm.stored import Checkpoint, StoredTensor
+from hwrt.llm.stored import StoredTensor, WeightFiles
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -39,18 +38,15 @@ class Weight:
             raise ModelError(f"{self.stored.path}: {self.stored.name}: {error}") from None
 
 
-def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
+def match(checkpoint: WeightFiles, format: str | None) -> dict[str, Weight]:
     """Each weight that the architecture names. A tied head is the same `Weight` as the embedding."""
-    stored, architecture = checkpoint.list_tensors(), checkpoint.architecture
-    path, config = checkpoint.path, checkpoint.described_by
-    if architecture.tie_word_embeddings and (shared := stored.get(EMBEDDING) or stored.get(HEAD)):
-        stored[EMBEDDING] = shared
-        # As in transformers, a head that is stored with values of its own is not tied after all.
-        if HEAD not in stored or (shared.spec.size and shared.shape and shared.equals(stored[HEAD])):
-            stored[HEAD] = shared
+    stored, path, config = checkpoint.tie(checkpoint.list_tensors()), checkpoint.path, checkpoint.described_by
+
+    def is_float32(name: str, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 1 or checkpoint.is_delicate(name)
 
     weights = {}
-    for name, shape in architecture.weight_shapes():
+    for name, shape in checkpoint.weight_shapes():
         tensor = stored.pop(name, None)
         if tensor is None:
             raise ModelError(
@@ -61,11 +57,11 @@ def match(checkpoint: Checkpoint, format: str | None) -> dict[str, Weight]:
                 f"{tensor.path}: {tensor.name} has the shape {tensor.shape}, but {config} calls for {shape}"
             )
         weights[name] = Weight(
-            tensor, _held_as(tensor.spec, "float32" if _is_float32(name, shape) else format)
+            tensor, _held_as(tensor.spec, "float32" if is_float32(name, shape) else format)
         )
     if unused := [tensor.name for tensor in stored.values()]:
         raise ModelError(f"{path} has {unused[0]}, which its {config} does not account for")
-    kept = [n for n, w in weights.items() if w.spec.dtype != format and not _is_float32(n, w.spec.shape)]
+    kept = [n for n, w in weights.items() if w.spec.dtype != format and not is_float32(n, w.spec.shape)]
     if format and kept:
         logger.warning(
             "%d matrices, such as %s, stay as stored: their rows are not whole %s blocks",
@@ -116,11 +112,6 @@ async def upload(rt: Runtime, tensors: Mapping[Weight, Tensor], advance: Callabl
                 tasks.start_soon(copy)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-
-
-def _is_float32(name: str, shape: tuple[int, ...]) -> bool:
-    """Norms and routers are small, and a rounded router would choose other experts."""
-    return len(shape) == 1 or name.endswith(f".{ROUTER}.weight")
 
 
 def _held_as(stored: Spec, format: str | None) -> Spec:

@@ -127,6 +127,27 @@ def _multi_head_attention(draw: Draw) -> Drawn:
     return bricks.MultiHeadAttention(heads, draw.one([None, 0.3])), [q, k, v, *draw.one(masks)]
 
 
+def _ragged_attention(draw: Draw) -> Drawn:
+    heads, dim, dtype = draw.size(1, 3), draw.one([1, 8, 22, 32, 64, 80]), draw.one(FLOATS)
+    lengths = [draw.size(), *(draw.size(most=65) for _ in range(draw.one([0, 1, 4])))]
+    # A number that comes back after another starts a sequence of its own.
+    sequences = np.repeat(np.arange(len(lengths)) % 3, draw.random.permutation(lengths))
+    q, k, v = (
+        draw.array((len(sequences), heads * dim), dtype, scale)
+        for scale in (draw.one([1, 1, 8]), 1, draw.one([1, 1e5]))
+    )
+    bias = draw.one([[], [draw.array((heads, draw.one([1, 7, 257])), draw.one(FLOATS))]])
+    brick = bricks.RaggedAttention(heads, draw.one([None, 0.3]))
+    return brick, [q, k, v, sequences.astype(draw.one(INTEGERS)), *bias]
+
+
+def _ragged_pool(draw: Draw) -> Drawn:
+    shape, dtype, is_max = (draw.size(), draw.size()), draw.one(FLOATS), draw.one([False, True])
+    x = draw.stressful(shape, dtype) if is_max else draw.array(shape, dtype, draw.one([1, 1e5]))
+    bounds = draw.random.integers(0, shape[0] + 1, (2, draw.size(most=33))).astype(draw.one(INTEGERS[:3]))
+    return bricks.RaggedPool("max" if is_max else "mean"), [x, *draw.one([bounds, *[np.sort(bounds, 0)] * 2])]
+
+
 def _router(draw: Draw) -> Drawn:
     count = draw.size(1)
     logits = draw.stressful((draw.size(), count), draw.one(FLOATS))
@@ -163,6 +184,8 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "ExpertGatedLinear": partial(_experts, bricks.ExpertGatedLinear()),
     "ExpertLinear": partial(_experts, bricks.ExpertLinear()),
     "ExpertFeedForward": partial(_experts, bricks.ExpertFeedForward()),
+    "RaggedAttention": _ragged_attention,
+    "RaggedPool": _ragged_pool,
     "RopeAngles": _rope_angles,
     "Rope": _rope,
     "StoreKv": _store_kv,

@@ -237,6 +237,26 @@ def _paged_attention(torch, brick, q, keys, values, positions, sequences, table)
     return output
 
 
+def _ragged_attention(torch, brick, q, k, v, sequences, bias=None):
+    """All rows as one sequence, under a mask."""
+    runs = torch.unique_consecutive(sequences.long(), return_inverse=True)[1]
+    mask = torch.where(runs == runs[:, None], 0, -torch.inf).double()
+    if bias is not None:
+        places, reach = torch.arange(len(q)), bias.shape[1] // 2
+        mask = mask + bias[:, (places - places[:, None]).clamp(-reach, reach) + reach]
+    split = (x.unflatten(1, (brick.heads, -1)).transpose(0, 1) for x in (q, k, v))
+    mixed = torch.nn.functional.scaled_dot_product_attention(*split, mask, scale=brick.scale)
+    return mixed.transpose(0, 1).flatten(1)
+
+
+def _ragged_pool(torch, brick, x, starts, ends):
+    output = x.new_zeros(len(starts), x.shape[1])
+    for row, start, end in zip(output, starts.tolist(), ends.tolist(), strict=True):
+        if start < end:
+            row[:] = (torch.amax if brick.mode == "max" else torch.mean)(x[start:end], 0)
+    return output
+
+
 def _router(torch, brick, logits):
     experts = torch.sort(logits, stable=True, descending=True).indices[:, : brick.k]
     gates = logits.gather(1, experts).softmax(1) if brick.normalize else logits.softmax(1).gather(1, experts)
@@ -287,6 +307,8 @@ PYTORCH |= {
     "ElementwiseChain": lambda torch, brick, *inputs: _chain(brick, *(each.numpy() for each in inputs)),
     "BatchNorm": _batch_norm,
     "MultiHeadAttention": _multi_head_attention,
+    "RaggedAttention": _ragged_attention,
+    "RaggedPool": _ragged_pool,
     "MaxPool2d": _pool,
     "AvgPool2d": _pool,
     "ScaledDotProductAttention": _attention,

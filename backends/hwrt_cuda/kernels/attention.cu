@@ -6,26 +6,11 @@
 //
 // Where that makes too few blocks, SPLITS of them share the keys. Each leaves a partial for each query (the
 // weighted values, the largest score, the sum of the weights) for merge_attention.
-#include "squares.cuh"
 #include "walks.cuh"
+#include "weighing.cuh"
 
 enum { Q, K, V, MASK, OUT, PARTIALS };  // operands; the walk has the mask's strides for the queries
 enum { CAUSAL, MASK_STRIDE, SPLITS };   // options; the stride is the mask's along the keys
-
-// The left factor of the weighted sum.
-struct Weights {
-    const float (*square)[SIDE + 1];
-
-    __device__ Share share() const { return {true}; }
-    __device__ void fetch(i64 key, float (&to)[EACH]) const {
-#pragma unroll
-        for (int i = 0; i < EACH; i++) to[i] = square[share().line(i)][key];
-    }
-};
-
-// While a query has seen no key, its scores are not shifted, and all its weights are zero.
-DEVICE float shift_for(float largest) { return largest == -infinity() ? 0 : largest; }
-DEVICE float weighted_mean(float sum, float total) { return sum / (total == 0 ? 1 : total); }
 
 DEVICE float masked(float score, const Tensor &mask, i64 at) {
     if (mask.dtype == ABSENT) return score;

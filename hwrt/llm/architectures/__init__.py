@@ -5,14 +5,17 @@ from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.bert import Bert
+from hwrt.llm.architectures.distilbert import DistilBert
 from hwrt.llm.architectures.granitemoe import GraniteMoe
 from hwrt.llm.architectures.llama import Llama
+from hwrt.llm.architectures.mpnet import MpNet
 from hwrt.llm.architectures.qwen3 import Qwen3
 from hwrt.llm.architectures.qwen3_moe import Qwen3Moe
+from hwrt.llm.architectures.roberta import Roberta
+from hwrt.llm.files import validated
 
 BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "llama": Llama,
@@ -20,21 +23,20 @@ BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
 }
+ENCODERS: dict[str, type[Bert]] = {
+    "bert": Bert,
+    "distilbert": DistilBert,
+    "mpnet": MpNet,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}
 
 
 def architecture_of(config: dict[str, Any], path: Path, plugins: Iterable[Plugin] = ()) -> Architecture:
     """The architecture that the settings of a config.json describe. Errors name `path`."""
     model_type = config.get("model_type")
     kind = BY_MODEL_TYPE.get(model_type) if isinstance(model_type, str) else None
-    try:
-        return (kind or _from_plugins(model_type, path, plugins)).model_validate(config)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
-        subject = (
-            f"{key}: " if fault["type"] == "missing" else f"{key} is {fault['input']!r}: " if key else ""
-        )
-        raise ModelError(f"{path}: {subject}{fault['msg'].removeprefix('Value error, ')}") from None
+    return validated(kind or _from_plugins(model_type, path, plugins), config, path)
 
 
 def _from_plugins(model_type: Any, path: Path, plugins: Iterable[Plugin]) -> type[Architecture]:
@@ -52,5 +54,6 @@ def _from_plugins(model_type: Any, path: Path, plugins: Iterable[Plugin]) -> typ
                 f". Those of the plugin {plugin.name} are left out: {type(error).__name__}: {error}"
             )
     raise ModelError(
-        f"{path}: model_type is {model_type!r}, and hwrt implements only: {', '.join(known)}{''.join(faults)}"
+        f"{path}: model_type is {model_type!r}, and hwrt implements only: {', '.join(known)}"
+        f", and the encoders {', '.join(ENCODERS)}{''.join(faults)}"
     )

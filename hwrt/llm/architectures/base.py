@@ -19,6 +19,12 @@ EXPERTS = "mlp.experts"
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
+def require_implemented(config: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]]) -> None:
+    for key, implemented in only.items():
+        if config.get(key) is not None and config[key] not in implemented:
+            raise ValueError(f"{key} is {config[key]!r}, which hwrt does not implement")
+
+
 class Batch(NamedTuple):
     """One forward pass. Prefill, decode and a mixture of both differ only in these values."""
 
@@ -53,9 +59,7 @@ class Architecture(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
-        for key, implemented in cls.only.items():
-            if config.get(key) is not None and config[key] not in implemented:
-                raise ValueError(f"{key} is {config[key]!r}, which hwrt does not implement")
+        require_implemented(config, cls.only)
         return config | {"rope_parameters": RopeSettings.gather(config)}
 
     @model_validator(mode="after")

@@ -12,6 +12,7 @@
 #include "normalization.c"
 #include "paged_attention.c"
 #include "pooling.c"
+#include "ragged.c"
 #include "reductions.c"
 #include "rotary.c"
 #include "routing.c"
@@ -78,6 +79,8 @@ const NamedKernel TABLE[] = {
     {"Power", run_Power},
     {"QkvProjection", qkv_projection},
     {"Quantize", quantize},
+    {"RaggedAttention", ragged_attention},
+    {"RaggedPool", ragged_pool},
     {"Reciprocal", run_Reciprocal},
     {"Relu", run_Relu},
     {"Remainder", run_Remainder},

@@ -1,0 +1,28 @@
+"""DistilBERT: BERT without types of token, under other names."""
+
+from typing import ClassVar
+
+from pydantic import Field, PositiveInt
+
+from hwrt.bricks import Relu
+from hwrt.llm.architectures.bert import Bert, Classifier, Parts
+
+
+class DistilBert(Bert):
+    prefix: ClassVar[str] = "distilbert."
+    layers: ClassVar[str] = "transformer.layer"
+    parts: ClassVar[Parts] = Parts(
+        *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
+        *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    )
+    classifier: ClassVar[Classifier] = Classifier("pre_classifier", Relu())
+
+    hidden_size: PositiveInt = Field(768, alias="dim")
+    num_hidden_layers: PositiveInt = Field(6, alias="n_layers")
+    num_attention_heads: PositiveInt = Field(12, alias="n_heads")
+    intermediate_size: PositiveInt = Field(3072, alias="hidden_dim")
+    hidden_act: str = Field("gelu", alias="activation")
+
+    @property
+    def types(self) -> int:
+        return 0

@@ -1,0 +1,45 @@
+"""MPNet: RoBERTa without types of token, and with a learned bias for the distance between two tokens."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hwrt import Array
+from hwrt.bricks import Embedding, Symbol, Transpose
+from hwrt.llm.architectures.bert import Parts
+from hwrt.llm.architectures.roberta import Roberta
+
+_BIAS = "encoder.relative_attention_bias.weight"
+_BUCKETS, _REACH = 32, 128
+
+
+class MpNet(Roberta):
+    # transformers has these two values built in, whatever the config says.
+    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **Roberta.only,
+        "relative_attention_num_buckets": (_BUCKETS,),
+        "pad_token_id": (1,),
+    }
+    prefix: ClassVar[str] = "mpnet."
+    parts: ClassVar[Parts] = Parts(*(f"attention.attn.{name}" for name in "qkvo"), "attention.LayerNorm")
+
+    @property
+    def types(self) -> int:
+        return 0
+
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield from super().weight_shapes()
+        yield _BIAS, (_BUCKETS, self.num_attention_heads)
+
+    def distance_bias(self, weights: Mapping[str, Any]) -> tuple[Symbol, ...]:
+        return (Transpose()(Embedding()(_buckets(), weights[_BIAS]), name="distance_bias"),)
+
+
+def _buckets() -> Array:
+    """Half are for each direction. Near distances have one each, and then they widen by √2 a bucket."""
+    distances = np.arange(-_REACH, _REACH + 1)
+    widening = np.ceil(8 * 2 ** (np.arange(8) / 2))
+    firsts = np.concatenate([np.arange(8), widening])
+    buckets: Array = np.searchsorted(firsts, np.abs(distances), "right") - 1 + _BUCKETS // 2 * (distances > 0)
+    return buckets.astype(np.int32)

@@ -1,0 +1,27 @@
+"""RoBERTa and XLM-RoBERTa: BERT, with positions that start after the id of the padding token."""
+
+from typing import ClassVar
+
+import numpy as np
+from pydantic import NonNegativeInt
+
+from hwrt import Array
+from hwrt.llm.architectures.bert import Bert, Classifier
+
+
+class Roberta(Bert):
+    prefix: ClassVar[str] = "roberta."
+    classifier: ClassVar[Classifier] = Classifier("classifier.dense", second="classifier.out_proj")
+
+    pad_token_id: NonNegativeInt = 1
+
+    @property
+    def most_tokens(self) -> int:
+        return self.max_position_embeddings - self.pad_token_id - 1
+
+    def positions(self, tokens: Array, places: Array) -> Array:
+        """A padding token that a text spells takes no position."""
+        counts = tokens != self.pad_token_id
+        before = np.cumsum(counts) - counts
+        in_text = before - before[np.arange(len(tokens)) - places]
+        return np.where(counts, in_text + 1, 0) + self.pad_token_id

@@ -1,0 +1,1 @@
+"""Models that read a whole text at once: for embeddings, and for reranking."""

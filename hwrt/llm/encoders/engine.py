@@ -1,0 +1,207 @@
+"""The one task that runs the texts of all of an encoder's callers, in passes that they share."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Set
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+
+from hwrt import Array, ComputeError, ModelError, QueueFullError, RuntimeStateError
+from hwrt.bricks import require
+from hwrt.llm.encoders.call import Call, divide
+from hwrt.llm.encoders.checkpoint import EncoderFolder
+from hwrt.llm.encoders.network import MAX_ROWS, Encoder
+from hwrt.llm.encoders.texts import Reader, Wording
+from hwrt.llm.engine import RETRY_S, Activity
+from hwrt.llm.neighbours import Neighbours
+
+MAX_TEXTS_IN_A_CALL = 1 << 20
+
+_PASS_SECONDS = 0.05
+"""About how long a pass may take. A newcomer waits for the one that is running."""
+_LEAST_ROWS = 128
+"""With fewer, a pass would spend its time reading the weights."""
+_BRIEF, _SLICE = 1 << 12, 1 << 14
+"""In characters. Calls up to the first are tokenised together, and one hop to a thread takes the second."""
+
+
+class Encoded(NamedTuple):
+    output: Array
+    """A vector for each text, or from a reranking model a score."""
+    token_counts: list[int]
+    """How many tokens the model read for each: with the special ones and the query, and after truncation."""
+
+
+class EncoderEngine:
+    """Its task runs only while there are calls.
+
+    A call is tokenised whole before any of it runs, so a bad text costs the device nothing. A long call does
+    that itself, in slices. The brief ones are done between two passes, in one hop to a thread for all.
+    """
+
+    def __init__(self, name: str, encoder: Encoder, reader: Reader, checkpoint: EncoderFolder) -> None:
+        self.kind, self._prompts = checkpoint.kind, checkpoint.prompts
+        self._default_prompt = checkpoint.settings.default_prompt_name
+        self.width = min(checkpoint.head.width, checkpoint.settings.truncate_dim or checkpoint.head.width)
+        self.encoder, self._name, self._reader, self._rt = encoder, name, reader, encoder.rt
+        self._calls: dict[Call, None] = {}
+        """Oldest first."""
+        self._places = anyio.Semaphore(self._rt.config.scheduler.max_jobs, fast_acquire=True)
+        self._reading = anyio.Semaphore(1)
+        """Long calls take turns, and leave the other threads to the brief ones."""
+        self._rows, self._totals = _LEAST_ROWS, Counter[str]()
+        self._unfinished = 0
+        self._running = self._is_closed = False
+        Neighbours(self._rt, self, encoder.tensors)
+
+    @property
+    def wants_turns(self) -> bool:
+        return not self._is_closed
+
+    def activity(self) -> Activity:
+        running = sum(call.is_read for call in self._calls)
+        return Activity(running, self._unfinished - running, 0, 0, 0, 0, **self._totals)
+
+    async def encode(
+        self, texts: Any, query: Any, truncate: bool, dimensions: Any, prompt_name: Any
+    ) -> Encoded:
+        require(
+            query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
+        )
+        require(
+            dimensions is None or (isinstance(dimensions, Integral) and 1 <= dimensions <= self.width),
+            f"dimensions must be from 1 to {self.width}, not {dimensions!r:.80}",
+        )
+        name = self._default_prompt if prompt_name is None else prompt_name
+        require(
+            name is None or (isinstance(name, str) and name in self._prompts),
+            f"{self._name} has no prompt named {name!r:.80}. It has: {list(self._prompts)}",
+        )
+        given, width = (
+            _listed(texts, "texts" if query is None else "documents"),
+            int(dimensions or self.width),
+        )
+        wording = Wording(query, self._prompts.get(name, ""), bool(truncate))
+        rescales = self.encoder.network.head.normalizes and width < self.width
+        call = Call(given, wording, np.empty((len(given), width), np.float32), rescales)
+        await (self._admit(call) if given else anyio.lowlevel.checkpoint())
+        return Encoded(call.output[:, 0] if self.kind == "reranking" else call.output, call.token_counts)
+
+    async def _admit(self, call: Call) -> None:
+        """Wait for a place, and then until the call's output is whole."""
+        limits = self._rt.config.scheduler
+        if limits.when_full == "refuse" and not self._places.value:
+            raise QueueFullError(f"{limits.max_jobs:,} calls are unfinished, which is scheduler.max_jobs")
+        self._unfinished += 1
+        try:
+            async with self._places:
+                is_brief = call.next_texts(self._reader, _BRIEF)[1] <= _BRIEF
+                while not (is_brief or call.is_read or self._is_closed):
+                    async with self._reading:
+                        await self._rt.to_thread(call.read, self._reader, _SLICE)
+                await self._wait_for(call)
+        finally:
+            self._unfinished -= 1
+
+    def close(self) -> None:
+        self._is_closed = True
+        for call in self._calls:
+            call.fail(self._closed())
+
+    def _closed(self) -> ModelError:
+        return ModelError(f"{self._name} has been closed")
+
+    async def _wait_for(self, call: Call) -> None:
+        if self._is_closed:
+            raise self._closed()
+        if not self._running:
+            self._rt.start_soon(self._run)
+            self._running = True
+        self._calls[call] = None
+        try:
+            await call.ended.wait()
+        finally:
+            del self._calls[call]
+        if call.error is not None:
+            raise call.error
+
+    def _open_calls(self) -> list[Call]:
+        return [call for call in self._calls if not call.ended.is_set()]
+
+    async def _run(self) -> None:
+        try:
+            while self._open_calls():
+                await self._read_brief_calls()
+                if shares := divide([call for call in self._open_calls() if call.is_read], self._rows):
+                    await self._step(shares)
+                # A caller that asks again at once is then in time for the next pass.
+                await anyio.lowlevel.checkpoint()
+        except Exception as error:
+            for call in self._calls:
+                call.fail(error)
+        finally:
+            for call in self._calls:
+                call.fail(RuntimeStateError("the runtime closed before the call was complete"))
+            self._running = False
+
+    async def _read_brief_calls(self) -> None:
+        def read() -> dict[Call, Exception]:
+            failures, spent = {}, 0
+            for call in unread:
+                if spent > 2 * _SLICE:
+                    break
+                try:
+                    spent += call.next_texts(self._reader, _BRIEF)[1]
+                    call.read(self._reader, _BRIEF)
+                except Exception as error:
+                    failures[call] = error
+            return failures
+
+        if unread := [call for call in self._open_calls() if not call.is_read]:
+            for call, error in (await self._rt.to_thread(read)).items():
+                call.fail(error)
+
+    async def _step(self, shares: Mapping[Call, int]) -> None:
+        texts = [text for call, count in shares.items() for text in call.texts[call.done : call.done + count]]
+        try:
+            result = await self.encoder.step(texts)
+        except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
+            await anyio.sleep(RETRY_S)
+            return
+        except Exception as error:
+            for call in shares:
+                call.fail(error)
+            return
+        rows, first = sum(len(text.tokens) for text in texts), 0
+        self._totals.update(steps=1, computed_tokens=rows, prompt_tokens=rows)
+        if rows >= _LEAST_ROWS // 2:
+            self._rows = min(
+                max(int(rows * _PASS_SECONDS * 1e6 / max(result.run_us, 1)), _LEAST_ROWS), MAX_ROWS
+            )
+        is_finite = np.isfinite(result.output).all(1).tolist()
+        for call, count in shares.items():
+            if all(own := is_finite[first : first + count]):
+                call.add(result.output[first : first + count])
+            else:
+                at = call.done + own.index(False)
+                call.fail(ComputeError(f"text {at} gives NaN or infinity: {self._name} has damaged weights"))
+            first += count
+
+
+def _listed(texts: Any, what: str) -> list[Any]:
+    """A copy, so that the caller may change its own list."""
+    require(not isinstance(texts, str), f"{what} must be a list of strings. Put a single one in a list")
+    require(
+        isinstance(texts, Collection)
+        and not isinstance(texts, Mapping | Set | bytes | bytearray)
+        and getattr(texts, "ndim", 1),
+        f"{what} must be a list of strings, not {type(texts).__name__}",
+    )
+    require(
+        len(texts) <= MAX_TEXTS_IN_A_CALL,
+        f"one call takes at most {MAX_TEXTS_IN_A_CALL:,} {what}, not {len(texts):,}",
+    )
+    return list(texts)

@@ -1,0 +1,182 @@
+"""Read the files in which sentence-transformers says what a model does around its transformer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from hwrt import ModelError, bricks
+from hwrt.llm.encoders import stages
+from hwrt.llm.encoders.stages import Head, Mode, Stage
+from hwrt.llm.files import read_json, read_json_list, validated
+
+MODULES = "modules.json"
+MODEL_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = [
+    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")
+]
+MAX_MODULES = 64
+
+_KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
+_ACTIVATIONS: dict[str, bricks.Brick | None] = {
+    "Identity": None,
+    "Tanh": bricks.Tanh(),
+    "Sigmoid": bricks.Sigmoid(),
+    "ReLU": bricks.Relu(),
+    "GELU": bricks.Gelu(),
+    "SiLU": bricks.Silu(),
+}
+# In the order in which their vectors stand side by side.
+_SWITCHES: dict[str, Mode] = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+_Settings = TypeVar("_Settings", bound=BaseModel)
+_Nothing = Annotated[None, BeforeValidator(lambda value: value or None)]
+
+
+@dataclass(frozen=True)
+class Module:
+    kind: str
+    folder: str
+    """Within the model's own."""
+
+    @property
+    def has_weights(self) -> bool:
+        return self.kind in ("Dense", "LayerNorm")
+
+
+class ModelSettings(BaseModel):
+    model_type: Literal["SentenceTransformer", "CrossEncoder"] | None = None
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+    activation_fn: str | None = None
+    truncate_dim: PositiveInt | None = None
+
+
+class _Whole(BaseModel):
+    """Settings of which any might change the result, so that an unknown one is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Text(_Whole):
+    method: Literal["forward"]
+    method_output_name: Literal["last_hidden_state", "logits"]
+
+
+class TransformerSettings(_Whole):
+    max_seq_length: PositiveInt | None = None
+    do_lower_case: bool = False
+    transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
+    modality_config: dict[Literal["text"], _Text] = {}
+    module_output_name: Literal["token_embeddings", "scores"] | None = None
+    unpad_inputs: bool | None = None
+    processing_kwargs: _Nothing = None
+    model_args: _Nothing = None
+    tokenizer_args: _Nothing = None
+    config_args: _Nothing = None
+
+
+class _Pooling(_Whole):
+    embedding_dimension: PositiveInt | None = None
+    word_embedding_dimension: PositiveInt | None = None
+    pooling_mode: Annotated[
+        tuple[Mode, ...], BeforeValidator(lambda mode: [mode] if isinstance(mode, str) else mode)
+    ] = Field(min_length=1, max_length=len(_SWITCHES))
+    include_prompt: bool = True
+
+
+class _OnVectors(_Whole):
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding", "scores"] | None = None
+
+
+class _Dense(_OnVectors):
+    in_features: PositiveInt
+    out_features: PositiveInt
+    bias: bool = True
+    activation_function: str = "torch.nn.Tanh"
+    use_residual: Literal[False] = False
+
+
+def read_modules(folder: Path) -> list[Module]:
+    """None, for a folder that transformers alone wrote. Else the first is the transformer."""
+    path, modules = folder / MODULES, []
+    if not path.exists():
+        return []
+    entries = read_json_list(path)
+    if len(entries) > MAX_MODULES:
+        raise ModelError(f"{path} has {len(entries):,} modules, and the limit is {MAX_MODULES}")
+    for entry in entries:
+        name, place = (entry.get("type"), entry.get("path")) if isinstance(entry, dict) else (None, None)
+        if not (isinstance(name, str) and isinstance(place, str)):
+            raise ModelError(f"{path}: a module needs a type and a path, but one is {entry!r:.200}")
+        kind = name.rpartition(".")[2]
+        if kind not in _KINDS or not name.startswith("sentence_transformers."):
+            raise ModelError(f"{path} has the module {name!r}, and hwrt implements only: {', '.join(_KINDS)}")
+        within = PurePosixPath(place)
+        if within.is_absolute() or ".." in within.parts or not place.isprintable():
+            raise ModelError(f"{path} names {place!r}, which is not in the model's own folder")
+        modules.append(Module(kind, within.as_posix()))
+    if not modules or modules[0].kind != "Transformer":
+        raise ModelError(f"{path}: the first module must be a Transformer")
+    return modules
+
+
+def read_settings(kind: type[_Settings], *candidates: Path) -> _Settings:
+    """From the first of the files that exists, or else the defaults."""
+    path = next((path for path in candidates if path.exists()), candidates[0])
+    return validated(kind, read_json(path, optional=True), path)
+
+
+def read_head(folder: Path, modules: list[Module], hidden: int) -> Head:
+    """What the modules after the transformer do. Their weights are named `FOLDER/TENSOR`."""
+    first, *others = [module for module in modules if module.kind != "Dropout"] or [Module("none", "")]
+    if first.kind != "Pooling":
+        raise ModelError(f"{folder / MODULES}: the module after the Transformer must be a Pooling")
+    path = folder / first.folder / "config.json"
+    pooling = validated(_Pooling, _with_mode(read_json(path)), path)
+    steps, width = list[Stage](), hidden * len(pooling.pooling_mode)
+    for module in others:
+        path = folder / module.folder / "config.json"
+        if module.kind == "Dense":
+            dense = validated(_Dense, read_json(path), path)
+            if dense.in_features != width:
+                raise ModelError(
+                    f"{path}: in_features is {dense.in_features}, but it is given {width} values"
+                )
+            steps += [stages.Dense(f"{module.folder}/linear", (dense.out_features, width), dense.bias)]
+            steps, width = steps + activation(dense.activation_function, path), dense.out_features
+        elif module.kind == "LayerNorm":
+            steps.append(stages.LayerNorm(f"{module.folder}/norm", width))
+        elif module.kind == "Normalize":
+            if path.parent != folder:
+                read_settings(_OnVectors, path)
+            steps.append(stages.Normalize())
+        else:
+            raise ModelError(f"{folder / MODULES} has a second {module.kind}, which hwrt does not implement")
+    return Head(pooling.pooling_mode, tuple(steps), width, pooling.include_prompt)
+
+
+def activation(name: object, path: Path) -> list[Stage]:
+    """The stage, if any, for the name of one of PyTorch's classes."""
+    kind = name.rpartition(".")[2] if isinstance(name, str) and name.startswith("torch.nn.") else ""
+    if kind not in _ACTIVATIONS:
+        known = ", ".join(_ACTIVATIONS)
+        raise ModelError(f"{path} has the activation {name!r}, and hwrt implements only torch.nn's {known}")
+    return [stages.Activation(brick)] if (brick := _ACTIVATIONS[kind]) else []
+
+
+def _with_mode(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Older files have a switch for each mode."""
+    rest = {key: value for key, value in config.items() if key not in _SWITCHES}
+    switched = [mode for key, mode in _SWITCHES.items() if config.get(key)]
+    return rest | {"pooling_mode": config.get("pooling_mode") or switched or "mean"}

@@ -1,0 +1,87 @@
+"""An encoder's forward pass as one program over ragged rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from hwrt import Array, Program, Runtime, Spec, Tensor, TokenResult
+from hwrt.bricks import Concatenate, Symbol
+from hwrt.llm.architectures.bert import Bert, Rows
+from hwrt.llm.encoders.stages import Head, Spans, pool
+from hwrt.llm.encoders.texts import Text
+
+MAX_ROWS = 2048
+"""Of one pass, unless two texts can be longer."""
+MAX_TEXTS = 256
+
+_SMALL_PLANS = (64, 512)
+
+
+@dataclass(frozen=True)
+class Network:
+    architecture: Bert
+    head: Head
+    context: int
+
+    @property
+    def most_rows(self) -> int:
+        return max(MAX_ROWS, 2 * self.context)
+
+    def input_specs(self, rows: int) -> tuple[Spec, ...]:
+        each_row, each_text = Spec((rows,), "int32", "rows"), Spec((min(rows, MAX_TEXTS),), "int32", "texts")
+        return *[each_row] * 5, each_text, each_text
+
+    def forward(self, weights: Mapping[str, Any]) -> Callable[..., Any]:
+        def encode(*inputs: Symbol) -> Any:
+            rows, spans, modes = Rows(*inputs[:4]), Spans(*inputs[4:]), self.head.modes
+            if modes == ("cls",):
+                x = self.architecture.forward(weights, rows, spans.starts)
+            else:
+                last = self.architecture.forward(weights, rows)
+                x, *others = (pool(mode, last, spans) for mode in modes)
+                x = Concatenate(1)(x, *others) if others else x
+            for stage in self.head.stages:
+                x = stage(x, weights)
+            return x
+
+        return encode
+
+    def inputs(self, texts: Sequence[Text]) -> Sequence[Array]:
+        lengths = np.array([len(text.tokens) for text in texts])
+        tokens, ends = np.concatenate([text.tokens for text in texts]), np.cumsum(lengths)
+        starts, sequences = ends - lengths, np.repeat(np.arange(len(texts)), lengths)
+        places = np.arange(len(tokens)) - starts[sequences]
+        types = places >= np.array([text.second_at for text in texts])[sequences]
+        if not self.head.pools_prompt:
+            starts = np.minimum(starts + [text.prompt_tokens for text in texts], ends - 1)
+        positions = self.architecture.positions(tokens, places)
+        return [each.astype(np.int32) for each in (tokens, positions, types, sequences, places, starts, ends)]
+
+
+class Encoder:
+    def __init__(self, rt: Runtime, program: Program, network: Network, tensors: Sequence[Tensor]) -> None:
+        self.rt, self.program, self.network, self.tensors = rt, program, network, tensors
+
+    @classmethod
+    async def build(
+        cls,
+        rt: Runtime,
+        network: Network,
+        weights: Mapping[str, Tensor],
+        devices: Sequence[str],
+        fallback: bool,
+    ) -> Self:
+        specs = network.input_specs(_SMALL_PLANS[0])
+        program = await rt.capture(network.forward(weights), *specs, device=devices, fallback=fallback)
+        return cls(rt, program, network, list(weights.values()))
+
+    async def warm(self) -> None:
+        """Make plans that fit every pass, so that no call waits for one."""
+        for rows in (*_SMALL_PLANS[1:], self.network.most_rows):
+            await self.program.warm(*self.network.input_specs(rows))
+
+    async def step(self, texts: Sequence[Text]) -> TokenResult:
+        """Its output has a row for each text."""
+        return await self.rt.run(self.program, *self.network.inputs(texts))

@@ -1,0 +1,195 @@
+"""Texts and pairs of texts to an encoder's tokens, within its length."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+
+from hwrt import Array, ContextLengthError, InvalidInputError, ModelError
+
+MAX_CHARACTERS = 1 << 20
+"""No more of one text is ever tokenised."""
+
+_SAMPLE_CHARACTERS = 12
+"""For each token that is needed. Of a longer text, so much is tokenised first."""
+_UNSETTLED = 128
+"""So many of a sample's last tokens may change with what follows. WordPiece's longest word has 100."""
+
+
+class Text(NamedTuple):
+    """What the model reads for one text or one pair."""
+
+    tokens: Array
+    second_at: int
+    """The place from which on its tokens have the second type."""
+    prompt_tokens: int = 0
+
+
+class _Read(NamedTuple):
+    """A text's own tokens."""
+
+    tokens: list[int]
+    characters: int
+    is_whole: bool
+
+
+class Wording(NamedTuple):
+    """What all texts of one call share."""
+
+    query: str | None = None
+    prompt: str = ""
+    truncate: bool = False
+
+
+class Reader:
+    """Its work blocks, so use it off the loop. Threads may share it."""
+
+    def __init__(
+        self, name: str, library: tokenizers.Tokenizer, context: int, vocab_size: int, has_types: bool
+    ) -> None:
+        self._name, self._library, self._context, self._vocab_size = name, library, context, vocab_size
+        self._sample = _SAMPLE_CHARACTERS * (context + _UNSETTLED)
+        single, pair = library.encode("a"), library.encode("a", "a")
+        self._single, self._pair = _frame(single, 1), _frame(pair, 2)
+        second = pair.sequence_ids.index(1)
+        self._early = sum(pair.type_ids[:second]) if has_types and pair.type_ids[second] else None
+        """If a pair's second text has a type of its own: how many special tokens before it share that."""
+
+    def effort(self, text: Any) -> int:
+        """About how many characters' worth of work a text is, at the most."""
+        return 32 + (min(len(text), MAX_CHARACTERS) if isinstance(text, str) else self._context)
+
+    def read(self, texts: Sequence[Any], first: int, wording: Wording) -> list[Text]:
+        """`first` is the index of the first of these texts in their call."""
+        query, prompt, truncate = wording
+        noun = "text" if query is None else "document"
+        labels = {at: f"{noun} {first + at}" for at, text in enumerate(texts) if isinstance(text, str)}
+        before = prompt if query is None else ""
+        read = dict(
+            zip(labels, self._tokenize([texts[at] for at in labels], labels.values(), before), strict=True)
+        )
+        asked = None if query is None else self._tokenize([query], ["the query"], prompt)[0]
+        skipped = (
+            len(self._single[0]) + len(self._tokenize([prompt], ["the prompt"])[0].tokens) if prompt else 0
+        )
+
+        results = []
+        for at, text in enumerate(texts):
+            label = f"{noun} {first + at}"
+            if at not in read:
+                tokens = self._given(text, label, wording)
+                result = Text(np.array(tokens, np.int64), len(tokens))
+            elif asked is None:
+                result = self._framed(read[at], label, truncate)._replace(prompt_tokens=skipped)
+            else:
+                result = self._paired(asked, read[at], label, truncate)
+            if not len(result.tokens):
+                raise InvalidInputError(f"{label} has no tokens")
+            if (largest := result.tokens.max()) >= self._vocab_size:
+                raise ModelError(
+                    f"{label} has the token {largest}, but {self._name} has only {self._vocab_size:,} "
+                    "embeddings: its tokenizer does not match its weights"
+                )
+            results.append(result)
+        return results
+
+    def _tokenize(self, texts: Sequence[str], labels: Any, prompt: str = "") -> list[_Read]:
+        """Of a long text, no more than about four times what it takes to fill the context."""
+        samples = [text[: self._sample] for text in texts]
+        results = []
+        for text, label, tokens in zip(texts, labels, self._encode(samples, labels, prompt), strict=True):
+            size = self._sample
+            while size < min(len(text), MAX_CHARACTERS) and len(tokens) <= self._context + _UNSETTLED:
+                size = min(4 * size, MAX_CHARACTERS)
+                [tokens] = self._encode([text[:size]], [label], prompt)
+            results.append(_Read(tokens, len(text), size >= len(text)))
+        return results
+
+    def _encode(self, texts: Sequence[str], labels: Any, prompt: str) -> list[list[int]]:
+        for text, label in zip(texts, labels, strict=True):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise InvalidInputError(f"{label} is not valid Unicode: {error}") from None
+        try:
+            # Unlike `encode`, the batch form releases the GIL.
+            encodings = self._library.encode_batch_fast([prompt + t for t in texts], add_special_tokens=False)
+        except Exception as error:  # The library raises nothing more exact.
+            raise ModelError(f"the tokenizer of {self._name} failed: {error}") from None
+        return [encoding.ids for encoding in encodings]
+
+    def _framed(self, text: _Read, label: str, truncate: bool) -> Text:
+        (before, after), frame = self._single, sum(map(len, self._single))
+        if not truncate:
+            self._require_fit(label, frame, text)
+        tokens = [*before, *text.tokens[: self._room(frame)], *after]
+        return Text(np.array(tokens, np.int32), len(tokens))
+
+    def _paired(self, query: _Read, document: _Read, label: str, truncate: bool) -> Text:
+        (before, between, after), frame = self._pair, sum(map(len, self._pair))
+        if not truncate:
+            self._require_fit("the query", frame, query)
+            self._require_fit(f"{label} with the query", frame, query, document)
+        asked, answered = _shares(len(query.tokens), len(document.tokens), self._room(frame))
+        first = [*before, *query.tokens[:asked], *between]
+        tokens = [*first, *document.tokens[:answered], *after]
+        return Text(
+            np.array(tokens, np.int32), len(tokens) if self._early is None else len(first) - self._early
+        )
+
+    def _given(self, text: Any, label: str, wording: Wording) -> Sequence[int]:
+        """Token ids, which are run as they are."""
+        is_list = isinstance(text, list | tuple | range) or (isinstance(text, np.ndarray) and text.ndim == 1)
+        tokens = list(text[: self._context]) if is_list else []
+        if wording.query is not None or not is_list or not all(isinstance(id, Integral) for id in tokens):
+            allowed = "a string" if wording.query is not None else "a string or a list of token ids"
+            raise InvalidInputError(f"{label} must be {allowed}, not this {type(text).__name__}")
+        if len(text) > self._context and not wording.truncate:
+            raise self._too_long(label, f"{len(text):,} tokens")
+        if outside := [id for id in tokens if not 0 <= id < self._vocab_size]:
+            raise InvalidInputError(
+                f"{label}: token id {outside[0]} is out of range for a vocabulary of {self._vocab_size:,}"
+            )
+        return tokens
+
+    def _room(self, frame: int) -> int:
+        if frame >= self._context:
+            raise ContextLengthError(
+                f"{self._name} has a context of {self._context} tokens, and its special tokens take {frame}"
+            )
+        return self._context - frame
+
+    def _require_fit(self, label: str, frame: int, *parts: _Read) -> None:
+        count, characters = frame + sum(len(p.tokens) for p in parts), sum(p.characters for p in parts)
+        if all(part.is_whole for part in parts):
+            if count > self._context:
+                raise self._too_long(label, f"{count:,} tokens")
+        elif count > self._context:
+            raise self._too_long(label, f"{characters:,} characters and over {self._context:,} tokens")
+        else:
+            raise self._too_long(label, f"{characters:,} characters", f"{MAX_CHARACTERS:,}")
+
+    def _too_long(self, label: str, size: str, limit: str | None = None) -> ContextLengthError:
+        return ContextLengthError(
+            f"{label} has {size}, but {self._name} takes at most {limit or f'{self._context:,}'}. "
+            "Split it, or set truncate"
+        )
+
+
+def _frame(encoding: tokenizers.Encoding, texts: int) -> list[list[int]]:
+    """The special tokens before, between and after the texts."""
+    parts, passed = [list[int]() for _ in range(texts + 1)], 0
+    for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+        if text is None:
+            parts[passed].append(id)
+        else:
+            passed = text + 1
+    return parts
+
+
+def _shares(first: int, second: int, room: int) -> tuple[int, int]:
+    """The longer text gives way, down to half of the room, as in transformers' `longest_first`."""
+    shorter = min(first, second, room // 2)
+    return (room - shorter, shorter) if first > second else (shorter, room - shorter)
