@@ -34,7 +34,7 @@ class ActivityStatus(BaseModel):
     running: int
     waiting: int
     paused: int
-    cache_tokens: int = Field(gt=0)
+    cache_tokens: NonNegativeInt
     used_tokens: int
     kept_tokens: int
     computed_tokens: int
@@ -51,6 +51,7 @@ class RequestStatus(BaseModel):
 class ModelStatus(BaseModel):
     name: str
     devices: list[str]
+    kind: str = "generation"
     weights: str | None = None
     requests: RequestStatus | None = None
     activity: ActivityStatus | None = None

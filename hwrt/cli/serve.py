@@ -65,7 +65,7 @@ def serve(
 
             def announce() -> None:
                 for alias, model in loaded.items():
-                    note(f"Serving {alias} at {listener.url}/v1{_described(model)}")
+                    note(f"Serving {alias} at {listener.url}/v1, {_described(model)}")
                 if json:
                     show_json({"url": listener.url, "models": list(loaded)})
 
@@ -90,11 +90,11 @@ def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:
 
 async def _try_out(model: "Model") -> None:
     """The first pass is slow, and a model that cannot run fails here."""
-    await model.next_logprobs([0])
+    await (model.next_logprobs([0]) if model.kind == "generation" else model.encode([[0]]))
 
 
 def _described(model: "Model") -> str:
+    cache = f" and a KV cache of {model.activity().cache_tokens:,}" if model.kind == "generation" else ""
     return (
-        f", on {', '.join(model.devices)}, with a context of {model.context:,} tokens "
-        f"and a KV cache of {model.activity().cache_tokens:,}"
+        f"for {model.kind} on {', '.join(model.devices)}, with a context of {model.context:,} tokens{cache}"
     )

@@ -46,7 +46,8 @@ def server_view(url: str, now: ServerStatus, before: ServerStatus) -> Group:
 
 def _model_view(model: ModelStatus, before: ModelStatus, seconds: float) -> Iterator[RenderableType]:
     load = f", {model.requests.unfinished:,} of {model.requests.limit:,} requests" if model.requests else ""
-    yield plain(f"\n{model.name}: {model.weights or 'weights'} on {', '.join(model.devices)}{load}", "bold")
+    where = f"{model.weights or 'weights'} on {', '.join(model.devices)}"
+    yield plain(f"\n{model.name}: {model.kind}, {where}{load}", "bold")
     if model.activity:
         yield _activity_table(model.activity, before.activity or model.activity, seconds)
     if model.routes:
@@ -60,13 +61,18 @@ def _activity_table(now: ActivityStatus, before: ActivityStatus, seconds: float)
     figures = {
         "running": f"{now.running:,}",
         "waiting": f"{now.waiting:,}",
-        "paused": f"{now.paused:,}",
-        "tokens/s": rate(now.generated_tokens - before.generated_tokens),
-        "rows/s": rate(now.computed_tokens - before.computed_tokens),
-        "KV used": f"{now.used_tokens / now.cache_tokens:.0%}",
-        "KV kept": f"{now.kept_tokens / now.cache_tokens:.0%}",
-        "prefix hits": f"{now.cached_tokens / max(now.prompt_tokens, 1):.0%}",
     }
+    if now.cache_tokens:
+        figures |= {
+            "paused": f"{now.paused:,}",
+            "tokens/s": rate(now.generated_tokens - before.generated_tokens),
+            "rows/s": rate(now.computed_tokens - before.computed_tokens),
+            "KV used": f"{now.used_tokens / now.cache_tokens:.0%}",
+            "KV kept": f"{now.kept_tokens / now.cache_tokens:.0%}",
+            "prefix hits": f"{now.cached_tokens / max(now.prompt_tokens, 1):.0%}",
+        }
+    else:  # An encoder.
+        figures["tokens/s"] = rate(now.computed_tokens - before.computed_tokens)
     return table(list(figures), [list(figures.values())], len(figures))
 
 

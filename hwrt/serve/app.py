@@ -12,13 +12,13 @@ from hwrt import Runtime
 from hwrt.bricks import require
 from hwrt.llm import Model
 from hwrt.routes import RouteError
-from hwrt.serve import completions, status
+from hwrt.serve import completions, encodings, status
 from hwrt.serve.gate import Gate
 from hwrt.serve.refusals import Refusal, logger
 from hwrt.serve.routing import RouteTally
 from hwrt.serve.service import Served, Service
 
-_ROUTERS = (completions.router, status.router)
+_ROUTERS = (completions.router, encodings.router, status.router)
 
 
 @asynccontextmanager

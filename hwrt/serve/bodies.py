@@ -13,6 +13,7 @@ from hwrt.serve.refusals import Refusal
 MAX_BIASES = 4096
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
+MAX_TEXTS = 2048
 MAX_TOP_LOGPROBS = 20
 
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
@@ -61,7 +62,7 @@ class Fields(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
         is_unsupported = fault["type"] == "unsupported"
-        path = (*fault["loc"], fault["ctx"]["field"]) if is_unsupported else fault["loc"]
+        path = (*fault["loc"], fault["ctx"]["field"]) if is_unsupported and "ctx" in fault else fault["loc"]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in path)[1:]
         message = f"{param or 'the body'}: {fault['msg'].removeprefix('Value error, ')}"
         code = "unsupported_parameter" if is_unsupported else "invalid_value"
@@ -219,3 +220,67 @@ class CompletionBody(GenerationBody):
 
     def options(self, choice: int) -> dict[str, Any]:
         return super().options(choice) | {"max_tokens": self.max_tokens, "top_logprobs": self.logprobs or 0}
+
+
+class EncodingBody(Body):
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
+        "add_special_tokens": [True],
+        "max_chunks_per_doc": [1],
+        "priority": [0],
+        "rank_fields": [["text"]],
+    }
+
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """As vLLM's clients ask for it. With -1 they mean the model's length."""
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    """As Cohere's do."""
+
+    def truncates_at(self, context: int) -> bool:
+        """Whether long texts are cut at the model's length, which is the only cut that there is."""
+        cuts = self.model_dump(include={"truncate_prompt_tokens", "max_tokens_per_doc"}, exclude_none=True)
+        for param, tokens in cuts.items():
+            if 0 <= tokens < context:
+                message = (
+                    f"{param}: hwrt does not implement a cut before the model's length, {context:,} tokens"
+                )
+                raise Refusal(400, "unsupported_parameter", message, param)
+        return self.truncate or bool(cuts)
+
+
+def _texts(given: Any) -> Any:
+    """Clients that send ids take them from OpenAI's tokenizer, so they would mean other words here."""
+    first = given[0] if isinstance(given, list) and given else None
+    if type(first[0] if isinstance(first, list) and first else first) is int:
+        raise PydanticCustomError(
+            "unsupported",
+            "hwrt does not implement token ids here. Send text: "
+            "in LangChain, set check_embedding_ctx_length=False",
+        )
+    return [given] if isinstance(given, str) else given
+
+
+class EmbeddingBody(EncodingBody):
+    input: Annotated[
+        list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(_texts)
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = Field(None, max_length=256)
+
+
+def _text_of(document: Any) -> Any:
+    """Its other fields are the caller's own, as they are for Cohere."""
+    if isinstance(document, dict) and "image" in document:
+        raise _unsupported("image", "images")
+    text = document.get("text") if isinstance(document, dict) else document
+    if not isinstance(text, str):
+        raise ValueError('a document is a string or {"text": ...}')
+    return text
+
+
+class RerankBody(EncodingBody):
+    query: str
+    documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(max_length=MAX_TEXTS, fail_fast=True)
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True

@@ -50,8 +50,7 @@ class _Reply:
 
     def __init__(self, request: Request, body: GenerationBody, prompts: int) -> None:
         self.service: Service = service_of(request)
-        self.served: Served = self.service.find(body.model)
-        request.scope["hwrt.model"] = self.served.name
+        self.served: Served = self.service.choose(request, body.model, "generation")
         self._body, self._id, self._began = body, request.scope["hwrt.id"], time.perf_counter()
         count, most = prompts * body.n, min(MAX_CHOICES, self.served.share.limit)
         if count > most:
@@ -62,9 +61,7 @@ class _Reply:
         try:
             return await self.served.model.tokenize(prompt, must_fit=True)
         except InvalidInputError as error:
-            refusal = refusal_for(error)
-            refusal.param = param
-            raise refusal from None
+            raise refusal_for(error, param) from None
         except ModelError as error:  # It names the server's files, and advises whoever runs it.
             logger.warning("a chat was refused: %s", error)
             advice = "the model has no chat template that can be used. Send a prompt to /v1/completions"

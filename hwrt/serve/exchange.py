@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import anyio
@@ -11,17 +11,51 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hwrt import Runtime
 from hwrt.serve.refusals import Refusal
 
 Emit = Callable[[Any], Awaitable[None]]
 
 _HUNG_UP = 499
 """The status that proxies log for it. No client sees it."""
+_INLINE_BYTES, _PIECE_BYTES = 32 << 10, 256 << 10
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return to_json(content, inf_nan_mode="null")
+
+
+def listing(
+    rt: Runtime, head: dict[str, Any], key: str, item: Callable[[int], Any], sizes: Sequence[int]
+) -> Response:
+    """`head`, with a list of items under `key`. `sizes` has about how many bytes each of them takes."""
+    if sum(sizes) <= _INLINE_BYTES:
+        return Json(head | {key: list(map(item, range(len(sizes))))})
+    return _LongJson(rt, to_json(head | {key: []}).removesuffix(b"]}"), item, sizes)
+
+
+class _LongJson(Response):
+    """Written off the loop, a piece at a time, and no faster than the client reads it."""
+
+    def __init__(self, rt: Runtime, opening: bytes, item: Callable[[int], Any], sizes: Sequence[int]) -> None:
+        self._rt, self._opening, self._item, self._sizes = rt, opening, item, sizes
+        self.status_code, self.background, self.media_type = 200, None, "application/json"
+        self.init_headers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        done, count = 0, len(self._sizes)
+        while done < count:
+            done, piece = await self._rt.to_thread(self._piece, done)
+            await send({"type": "http.response.body", "body": piece, "more_body": done < count})
+
+    def _piece(self, at: int) -> tuple[int, bytes]:
+        parts, size = [], 0
+        while at < len(self._sizes) and size < _PIECE_BYTES:
+            parts += [b"," if at else self._opening, to_json(self._item(at), inf_nan_mode="null")]
+            at, size = at + 1, size + self._sizes[at]
+        return at, b"".join(parts) + b"]}" * (at == len(self._sizes))
 
 
 class Events(Response):

@@ -21,17 +21,19 @@ _OF_SHARE = (
     ("model_requests_limit", "limit", "The most that may"),
 )
 _OF_MODEL = (
+    ("steps_total", "steps", "Forward passes"),
+    ("prompt_tokens_total", "prompt_tokens", "Tokens of prompts, or of an encoder's texts"),
+    ("computed_tokens_total", "computed_tokens", "Rows of forward passes"),
+)
+_OF_GENERATION = (
     ("generations_running", "running", "Generations that share the forward passes"),
     ("generations_waiting", "waiting", "Generations that wait for their first pages"),
     ("generations_paused", "paused", "Generations that gave up their pages"),
     ("kv_cache_size_tokens", "cache_tokens", "The size of the KV cache"),
     ("kv_cache_used_tokens", "used_tokens", "In pages that sequences hold"),
     ("kv_cache_kept_tokens", "kept_tokens", "In pages that are kept for their prefix"),
-    ("steps_total", "steps", "Forward passes"),
     ("pauses_total", "pauses", "Times that a generation gave up its pages"),
-    ("prompt_tokens_total", "prompt_tokens", "Tokens of prompts"),
     ("cached_tokens_total", "cached_tokens", "Tokens of prompts that were found in the KV cache"),
-    ("computed_tokens_total", "computed_tokens", "Rows of forward passes"),
     ("generated_tokens_total", "generated_tokens", "Tokens of answers"),
 )
 _OF_DEVICE = (
@@ -93,10 +95,12 @@ class _Readings(Collector):
 
     def collect(self) -> Iterator[Metric]:
         models, devices = self.status["models"], self.status["devices"]
+        generating = [each for each in models if each["kind"] == "generation"]
         for table, labels, rows in (
             (_OF_SERVER, [], [([], self.status["requests"])]),
             (_OF_SHARE, ["model"], [([each["name"]], each["requests"]) for each in models]),
             (_OF_MODEL, ["model"], [([each["name"]], each["activity"]) for each in models]),
+            (_OF_GENERATION, ["model"], [([each["name"]], each["activity"]) for each in generating]),
             (
                 _OF_DEVICE,
                 ["device"],

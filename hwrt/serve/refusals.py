@@ -25,7 +25,7 @@ class Refusal(hwrt.HwrtError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def refusal_for(error: BaseException) -> Refusal:
+def refusal_for(error: BaseException, param: str | None = None) -> Refusal:
     """What to tell the client. A fault of the server is logged, and its details stay in the log."""
     match error:
         case Refusal():
@@ -33,9 +33,9 @@ def refusal_for(error: BaseException) -> Refusal:
         case BaseExceptionGroup():
             return refusal_for(error.exceptions[0])
         case hwrt.ContextLengthError():
-            return Refusal(400, "context_length_exceeded", str(error))
+            return Refusal(400, "context_length_exceeded", str(error), param)
         case hwrt.InvalidInputError():
-            return Refusal(400, "invalid_value", str(error))
+            return Refusal(400, "invalid_value", str(error), param)
         case hwrt.QueueFullError():
             return Refusal(429, "queue_full", str(error))
         case hwrt.DeviceError() | hwrt.RuntimeStateError():

@@ -1,7 +1,7 @@
 """What the endpoints of one server share."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import TypeVar
 
@@ -17,6 +17,8 @@ from hwrt.serve.refusals import Refusal
 from hwrt.serve.routing import RouteTally
 
 B = TypeVar("B", bound=Body)
+
+ENDPOINTS = {"generation": "/v1/chat/completions", "embedding": "/v1/embeddings", "reranking": "/v1/rerank"}
 
 _INLINE_BYTES = 16 << 10
 """A body of this size is checked in less time than the hop to a thread takes."""
@@ -46,20 +48,34 @@ class Service:
         self._parsing = anyio.Semaphore(1)
         """A flood of large bodies must leave threads for the models. They share one interpreter anyway."""
 
-    def find(self, name: str | None) -> Served:
-        """A request may leave the name out where there is no choice."""
-        if name is None and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        if name is not None and (served := self.models.get(name.casefold())):
+    def find(self, name: str) -> Served:
+        if served := self.models.get(name.casefold()):
             return served
-        names = ", ".join(repr(each.name) for each in self.models.values())
+        names = _names(self.models.values())
         raise Refusal(404, "model_not_found", f"there is no model {name!r:.200} here, only {names}", "model")
+
+    def choose(self, request: Request, name: str | None, kind: str) -> Served:
+        """The model that is to answer. A request may leave the name out where only one could."""
+        able = [each for each in self.models.values() if each.model.kind == kind]
+        others = f"For {kind} there is {_names(able)}" if able else f"No model here serves {ENDPOINTS[kind]}"
+        if name is None and len(able) != 1:
+            raise Refusal(404, "model_not_found", f"the request names no model. {others}", "model")
+        served = able[0] if name is None else self.find(name)
+        request.scope["hwrt.model"] = served.name
+        if (its_own := served.model.kind) != kind:
+            message = f"{served.name!r} is for {its_own}, at {ENDPOINTS[its_own]}. {others}"
+            raise Refusal(400 if able else 404, "wrong_kind_of_model", message, "model")
+        return served
 
     async def parse(self, kind: type[B], body: bytes) -> B:
         if len(body) <= _INLINE_BYTES:
             return kind.parse(body)
         async with self._parsing:
             return await self.rt.to_thread(kind.parse, body)
+
+
+def _names(models: Iterable[Served]) -> str:
+    return ", ".join(repr(each.name) for each in models)
 
 
 def service_of(request: Request) -> Service:

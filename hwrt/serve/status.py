@@ -57,6 +57,7 @@ def _card(service: Service, served: Served) -> dict[str, Any]:
         "object": "model",
         "created": int(service.started),
         "owned_by": "hwrt",
+        "kind": served.model.kind,
         "max_model_len": served.model.context,
     }
 
@@ -70,6 +71,7 @@ def _status(service: Service) -> dict[str, Any]:
         "models": [
             {
                 "name": each.name,
+                "kind": each.model.kind,
                 "devices": each.model.devices,
                 "weights": each.model.weights,
                 "context": each.model.context,

@@ -2,6 +2,17 @@ import pytest
 
 from support import servers
 from support.checkpoints import write_checkpoint
+from support.encoders import write_encoder
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("served") / "embedder")
+
+
+@pytest.fixture(scope="session")
+def ranker(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("served") / "ranker", "reranking")
 
 
 @pytest.fixture(scope="session")

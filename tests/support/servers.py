@@ -94,7 +94,9 @@ async def embedded(folders, wrap=lambda app: app, **settings):
             try:
                 async with both["http"], both["client"]:
                     model, places = next(iter(models.values())), app.state.service.places
-                    yield SimpleNamespace(rt=rt, model=model, places=places, url=url, address=address, **both)
+                    yield SimpleNamespace(
+                        rt=rt, model=model, models=models, places=places, url=url, address=address, **both
+                    )
             finally:
                 app.state.service.places.clear()
                 server.should_exit = True

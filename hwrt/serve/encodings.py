@@ -1,0 +1,76 @@
+"""The endpoints of encoders: embeddings and reranking."""
+
+import base64
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from hwrt import Array, ContextLengthError
+from hwrt.serve.bodies import EmbeddingBody, EncodingBody, RerankBody
+from hwrt.serve.exchange import listing
+from hwrt.serve.refusals import Refusal, refusal_for
+from hwrt.serve.service import Served, service_of
+
+router = APIRouter()
+
+_BYTES_A_NUMBER = 20
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    service = service_of(request)
+    body = await service.parse(EmbeddingBody, await request.body())
+    served = service.choose(request, body.model, "embedding")
+    if body.dimensions is not None and body.dimensions > served.model.width:
+        message = f"dimensions: {served.name} gives {served.model.width:,}, so not {body.dimensions:,}"
+        raise Refusal(400, "invalid_value", message, "dimensions")
+    vectors, usage = await _encode(
+        request, served, body, "input", dimensions=body.dimensions, prompt_name=body.prompt_name
+    )
+
+    def item(index: int) -> dict[str, Any]:
+        row = vectors[index].astype("<f4", copy=False)
+        values = row.tolist() if body.encoding_format == "float" else base64.b64encode(row.tobytes()).decode()
+        return {"object": "embedding", "index": index, "embedding": values}
+
+    head = {"object": "list", "model": served.name, "usage": usage}
+    return listing(service.rt, head, "data", item, [_BYTES_A_NUMBER * vectors.shape[1]] * len(vectors))
+
+
+@router.post("/v1/rerank")
+@router.post("/v2/rerank")
+async def rerank(request: Request) -> Response:
+    service = service_of(request)
+    body = await service.parse(RerankBody, await request.body())
+    served = service.choose(request, body.model, "reranking")
+    scores, usage = await _encode(request, served, body, "documents", query=body.query)
+    best = np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
+
+    def item(rank: int) -> dict[str, Any]:
+        index = best[rank]
+        document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+        return {"index": index, "relevance_score": float(scores[index]), **document}
+
+    head = {
+        "id": f"rerank-{request.scope['hwrt.id']}",
+        "object": "list",
+        "model": served.name,
+        "usage": usage,
+    }
+    sizes = [4 * _BYTES_A_NUMBER + body.return_documents * len(body.documents[index]) for index in best]
+    return listing(service.rt, head, "results", item, sizes)
+
+
+async def _encode(
+    request: Request, served: Served, body: EncodingBody, param: str, **options: Any
+) -> tuple[Array, dict[str, int]]:
+    """`param` is the field that holds the texts."""
+    truncate = body.truncates_at(served.model.context)
+    request.scope["hwrt.place"].move_to(served.share, 1)
+    try:
+        output, token_counts = await served.model.encode(getattr(body, param), truncate=truncate, **options)
+    except ContextLengthError as error:
+        raise refusal_for(error, "query" if str(error).startswith("the query") else param) from None
+    tokens = sum(token_counts)
+    return output, {"prompt_tokens": tokens, "total_tokens": tokens}
