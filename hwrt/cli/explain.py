@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import os
-import re
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -12,9 +11,20 @@ from typer import Argument, Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, brick_named
+from hwrt.cli.onnx_inputs import InputFile, Shapes, load_with_inputs
+from hwrt.cli.options import (
+    ConfigFile,
+    Context,
+    Device,
+    Json,
+    Weights,
+    brick_named,
+    is_onnx,
+    refuse_options,
+    sizes_in,
+)
 from hwrt.cli.output import show, show_json, show_table
-from hwrt.cli.running import several, with_runtime
+from hwrt.cli.running import refuse_onnx, several, with_runtime
 from hwrt.values.errors import describe
 
 _MOST_BYTES = 1 << 30
@@ -22,7 +32,8 @@ _MOST_BYTES = 1 << 30
 
 def explain(
     work: Annotated[
-        str, Argument(metavar="BRICK|MODEL", help="A brick's name, or a model as `run` takes it.")
+        str,
+        Argument(metavar="BRICK|MODEL", help="A brick's name, an ONNX file, or a model as `run` takes it."),
     ],
     shapes: Annotated[
         list[str] | None, Argument(help="A brick's inputs, such as 512x64 or 512x64:float16.")
@@ -30,7 +41,11 @@ def explain(
     options: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="A brick's parameter.")
     ] = None,
-    runs: Annotated[int, Option(min=0, help="First run the brick this often, so that it has a history.")] = 0,
+    runs: Annotated[
+        int, Option(min=0, help="First run a brick or an ONNX file this often, for a history.")
+    ] = 0,
+    inputs: InputFile = None,
+    shape: Shapes = None,
     device: Device = None,
     weights: Weights = None,
     context: Context = None,
@@ -43,13 +58,24 @@ def explain(
         f"{work} needs the shapes of its inputs, such as 512x64",
     )
 
-    async def place(rt: hwrt.Runtime) -> hwrt.Placement:
-        if not shapes:
-            placement: hwrt.Placement = await hwrt.llm.place(
-                rt, work, weights=weights, device=several(device), context=context
-            )
-            return placement
-        brick, specs = _brick(work, options or []), list(map(_spec, shapes))
+    async def place_file(rt: hwrt.Runtime) -> hwrt.Placement:
+        refuse_options("an ONNX file", set=options, weights=weights, context=context)
+        program, arrays = await load_with_inputs(rt, work, inputs, [*(shapes or ()), *(shape or ())])
+        for _ in range(runs):
+            await rt.run(program, arrays, device=several(device))
+        return await rt.place(program, arrays, device=several(device))
+
+    async def place_model(rt: hwrt.Runtime) -> hwrt.Placement:
+        refuse_options("a language model", set=options, runs=runs or None, inputs=inputs, shape=shape)
+        refuse_onnx(rt.config, work)
+        placement: hwrt.Placement = await hwrt.llm.place(
+            rt, work, weights=weights, device=several(device), context=context
+        )
+        return placement
+
+    async def place_brick(rt: hwrt.Runtime) -> hwrt.Placement:
+        refuse_options("a brick", weights=weights, context=context, inputs=inputs, shape=shape)
+        brick, specs = _brick(work, options or []), list(map(_spec, shapes or ()))
         require(
             not runs or sum(spec.nbytes for spec in specs) <= _MOST_BYTES,
             f"--runs takes inputs of up to {_MOST_BYTES:,} bytes",
@@ -59,7 +85,7 @@ def explain(
             await rt.run(brick, *arrays, device=several(device))
         return await rt.place(brick, *specs, device=several(device))
 
-    placement = with_runtime(place, config)
+    placement = with_runtime(place_file if is_onnx(work) else place_brick if shapes else place_model, config)
     if json:
         candidates = [asdict(each) | {"finish_us": each.finish_us} for each in placement.candidates]
         show_json({"devices": placement.devices, "reasons": placement.reasons, "candidates": candidates})
@@ -84,10 +110,9 @@ def explain(
 
 def _spec(text: str) -> hwrt.Spec:
     shape, _, dtype = text.lower().partition(":")
-    require(
-        re.fullmatch(r"(\d{1,12}([x×,]\d{1,12})*)?", shape), f"{text!r} is not a shape such as 512x64:float16"
-    )
-    return hwrt.Spec(map(int, re.findall(r"\d+", shape)), dtype or "float32")
+    if (sizes := sizes_in(shape)) is None:
+        raise hwrt.InvalidInputError(f"{text!r} is not a shape such as 512x64:float16")
+    return hwrt.Spec(sizes, dtype or "float32")
 
 
 def _brick(name: str, options: list[str]) -> hwrt.Brick:

@@ -1,7 +1,11 @@
 """`hwrt parity` and `hwrt profile`."""
 
 import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,26 +13,34 @@ from typer import Argument, Exit, Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import ConfigFile, Device, Json, ModelName, Weights
+from hwrt.cli.onnx_inputs import InputFile, Shapes, load_with_inputs
+from hwrt.cli.options import ConfigFile, Device, Json, Weights, is_onnx, refuse_options
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import UNCHECKED, load, several, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
-    from hwrt.observe import Profile
+    from hwrt.observe import BrickTime, BrickTracer, Profile
 
 _PARITY_TOKENS = 40
 """More than a page of the KV cache."""
+_DECODED, _PROMPT, _GENERATE, _RUNS, _WARM_UPS = 2, 128, 32, 10, 2
+_MOST_ROWS = 25
+
+AnyModel = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or a model as `run` takes it.")]
+Traced = tuple[str, "BrickTracer"]
 
 
 def parity(
-    model: ModelName,
+    model: AnyModel,
     prompt: Annotated[str | None, Argument(help="A text, run as it is. Default: 40 fixed tokens.")] = None,
     device: Device = None,
     against: Annotated[
         str | None, Option(help="Another device, or a stored trace. Default: one that runs the references.")
     ] = None,
-    decode: Annotated[int, Option(min=0, help="How many of the last tokens pass one at a time.")] = 2,
+    decode: Annotated[
+        int | None, Option(min=0, help="How many of the last tokens pass one at a time. Default: 2.")
+    ] = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="The distance that counts as drift. Default: 0.14.")
     ] = None,
@@ -36,43 +48,40 @@ def parity(
         bool, Option("--allow-drift", help="Exit with 0 if steps only inherit drift, or flip near ties.")
     ] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Store the trace of --device.")] = None,
+    inputs: InputFile = None,
+    shape: Shapes = None,
     weights: Weights = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
     """Name the first step at which two devices part. Exits with 1 if there is one."""
-    from hwrt.observe import BrickTracer, trace_model
+    from hwrt.observe import BrickTracer
     from hwrt.observe.parity import DRIFT
 
-    async def trace_on(rt: hwrt.Runtime, name: str | None) -> tuple[str, BrickTracer]:
-        room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
-        loaded = await load(rt, model, name, weights=weights, cache_tokens=room)
-        note(f"Tracing on {loaded.device_id}")
-        try:
-            tracer = await trace_model(
-                rt, loaded, fixed_tokens(loaded, _PARITY_TOKENS) if prompt is None else prompt, decode
-            )
-        except hwrt.ComputeError as error:
-            note(f"A kernel of {loaded.device_id} fails: {error}")
-            raise Exit(1) from None
-        await loaded.close()
-        return loaded.device_id, tracer
+    if is_onnx(model):
+        refuse_options("an ONNX file", PROMPT=prompt, decode=decode, weights=weights)
+    else:
+        refuse_options("a language model", inputs=inputs, shape=shape)
 
-    async def trace_both(rt: hwrt.Runtime) -> tuple[tuple[str, BrickTracer], tuple[str, BrickTracer]]:
+    async def trace_both(rt: hwrt.Runtime) -> tuple[Traced, Traced]:
         known = {name for each in rt.inventory() for name in (each.id, each.backend)}
         stored = None
         if against and against.lower() not in known and (Path(against).suffix or os.path.exists(against)):
             stored = against, BrickTracer.load(against)
         elif against:
             await rt.place(lambda: None, device=several(against))
-        first = await trace_on(rt, device)
+        if is_onnx(model):
+            trace_on = partial(_trace_file, rt, *await load_with_inputs(rt, model, inputs, shape))
+        else:
+            trace_on = partial(_trace_model, rt, model, weights, prompt, decode)
+        first = await trace_on(device)
         if save:
             first[1].save(save)
         others = sorted(
             rt.devices,
             key=lambda each: (each.device_id == first[0], "reference" not in each.capabilities.features),
         )
-        return first, stored or await trace_on(rt, against or others[0].device_id)
+        return first, stored or await trace_on(against or others[0].device_id)
 
     (a, first), (b, second) = with_runtime(trace_both, config, **UNCHECKED)
     comparison = BrickTracer.compare(first, second, DRIFT if tolerance is None else tolerance)
@@ -86,11 +95,67 @@ def parity(
         raise Exit(1)
 
 
+async def _trace_model(
+    rt: hwrt.Runtime,
+    name: str,
+    weights: str | None,
+    prompt: str | None,
+    decode: int | None,
+    device: str | None,
+) -> Traced:
+    from hwrt.observe import trace_model
+
+    room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
+    model = await load(rt, name, device, weights=weights, cache_tokens=room)
+    if model.kind != "generation":
+        refuse_options("an encoder", decode=decode)
+    given = fixed_tokens(model, _PARITY_TOKENS) if prompt is None else prompt
+    with _tracing_on(model.device_id):
+        tracer = await trace_model(rt, model, given, _DECODED if decode is None else decode)
+    await model.close()
+    return model.device_id, tracer
+
+
+async def _trace_file(
+    rt: hwrt.Runtime, program: hwrt.Program, arrays: dict[str, hwrt.Array], device: str | None
+) -> Traced:
+    from hwrt.observe.parity import trace_program
+
+    devices = (await rt.place(program, arrays, device=several(device))).devices
+    with _tracing_on(devices[0]):
+        tracer = await trace_program(rt, program, [arrays], devices)
+    digest = 0
+    for array in arrays.values():
+        digest = zlib.crc32(array.tobytes(), digest)
+    shapes = ", ".join("x".join(map(str, array.shape)) for array in arrays.values())
+    tracer.subject = f"inputs of {shapes} ({digest:08x})"
+    return devices[0], tracer
+
+
+@contextmanager
+def _tracing_on(device_id: str) -> Iterator[None]:
+    note(f"Tracing on {device_id}")
+    try:
+        yield
+    except hwrt.ComputeError as error:
+        note(f"A kernel of {device_id} fails: {error}")
+        raise Exit(1) from None
+
+
 def profile(
-    model: ModelName,
-    prompt: Annotated[int, Option(min=1, help="Tokens to prefill.")] = 128,
-    generate: Annotated[int, Option(min=0, help="Tokens to decode. With 0, the prefill is profiled.")] = 32,
-    every: Annotated[bool, Option("--all", help="List each layer's steps, not their sums.")] = False,
+    model: AnyModel,
+    prompt: Annotated[int | None, Option(min=1, help="Tokens to prefill or to encode. Default: 128.")] = None,
+    generate: Annotated[
+        int | None, Option(min=0, help="Tokens to decode. With 0, the prefill is profiled. Default: 32.")
+    ] = None,
+    inputs: InputFile = None,
+    shape: Shapes = None,
+    runs: Annotated[
+        int | None, Option(min=1, max=1000, help="Timed runs of an ONNX file or an encoder. Default: 10.")
+    ] = None,
+    every: Annotated[
+        bool, Option("--all", help="List every step in its order, not the sums of like ones.")
+    ] = False,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON trace for Perfetto.")] = None,
     device: Device = None,
     weights: Weights = None,
@@ -98,21 +163,30 @@ def profile(
     json: Json = False,
 ) -> None:
     """Time each brick of a model against its budget and its device's limit, and name the bottleneck."""
-    from hwrt.observe import Profile
-    from hwrt.observe.profiling import HEADINGS
 
-    async def measure(rt: hwrt.Runtime) -> "Profile":
-        loaded = await load(rt, model, device, weights=weights, cache_tokens=prompt + generate)
-        tokens, result = fixed_tokens(loaded, prompt + generate), Profile(generate or 1000)
-        require(len(tokens) == prompt + generate, f"{loaded.name} has a context of {loaded.context:,} tokens")
-        with loaded.program.attach(result):
-            await loaded.next_logprobs(tokens[:4], decoded=2)
-            result.clear()
-            for _ in range(1 if generate else 3):
-                await loaded.next_logprobs(tokens, decoded=generate)
-        return result
+    from hwrt import observe
 
-    result = with_runtime(measure, config, **UNCHECKED)
+    async def of_file(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
+        refuse_options("an ONNX file", prompt=prompt, generate=generate, weights=weights)
+        program, arrays = await load_with_inputs(rt, model, inputs, shape)
+        return "run", await observe.profile(
+            rt, program, arrays, device=several(device), runs=runs or _RUNS, warmups=_WARM_UPS
+        )
+
+    async def of_model(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
+        refuse_options("a language model", inputs=inputs, shape=shape)
+        decoded = _GENERATE if generate is None else generate
+        loaded = await load(rt, model, device, weights=weights, cache_tokens=(prompt or _PROMPT) + decoded)
+        if loaded.kind == "generation":
+            refuse_options("a model that generates", runs=runs)
+            timed = await _profile_decoder(loaded, (prompt or _PROMPT) + decoded, decoded)
+            return "decode pass" if decoded else "prefill pass", timed
+        refuse_options("an encoder", generate=generate)
+        count = prompt or min(_PROMPT, loaded.context)
+        return f"pass of {count:,} tokens", await _profile_encoder(loaded, count, runs or _RUNS)
+
+    what, result = with_runtime(of_file if is_onnx(model) else of_model, config, **UNCHECKED)
+    require(result.steps, f"{model} computes nothing, so there is no step to time")
     if trace:
         result.export(trace)
     if json:
@@ -124,12 +198,48 @@ def profile(
             {"runs": len(result), "steps": list(map(row, result.steps)), "bottleneck": row(result.bottleneck)}
         )
     else:
-        steps = result.steps if every else result.folded
-        show_table(
-            HEADINGS, [step.cells() for step in steps], figures=5, styles=[step.status for step in steps]
-        )
-        total_ms = sum(step.measured_us for step in steps) / 1000
-        show(f"One {'decode' if generate else 'prefill'} pass takes {total_ms:,.2f} ms. {result.verdict()}")
+        _show_steps(result.steps if every else result.folded, None if every else _MOST_ROWS)
+        total_ms = sum(step.measured_us for step in result.steps) / 1000
+        show(f"One {what} takes {total_ms:,.2f} ms. {result.verdict()}")
+
+
+def _show_steps(steps: Sequence["BrickTime"], most: int | None) -> None:
+    """Of too many, the slowest, still in their order."""
+    from hwrt.observe.profiling import HEADINGS
+
+    slowest = {id(step) for step in sorted(steps, key=lambda step: -step.measured_us)[:most]}
+    shown = [step for step in steps if id(step) in slowest]
+    show_table(HEADINGS, [step.cells() for step in shown], figures=5, styles=[step.status for step in shown])
+    if len(shown) < len(steps):
+        rest = sum(step.share for step in steps if id(step) not in slowest)
+        show(f"The other {len(steps) - len(shown):,} rows take {rest:.1%}. --all lists every step.")
+
+
+async def _profile_decoder(model: "Model", count: int, decoded: int) -> "Profile":
+    from hwrt.observe import Profile
+
+    tokens, result = _exactly(model, count), Profile(decoded or 1000)
+    with model.program.attach(result):
+        await model.next_logprobs(tokens[:4], decoded=2)
+        result.clear()
+        for _ in range(1 if decoded else 3):
+            await model.next_logprobs(tokens, decoded=decoded)
+    return result
+
+
+async def _profile_encoder(model: "Model", count: int, runs: int) -> "Profile":
+    from hwrt.observe import Profile
+
+    tokens, result = _exactly(model, count), Profile(runs)
+    with model.program.attach(result):
+        for _ in range(_WARM_UPS + runs):
+            await model.encode([tokens])
+    return result
+
+
+def _exactly(model: "Model", count: int) -> list[int]:
+    require(count <= model.context, f"{model.name} has a context of {model.context:,} tokens")
+    return fixed_tokens(model, count)
 
 
 def fixed_tokens(model: "Model", count: int) -> list[int]:

@@ -1,5 +1,7 @@
 """The arguments that several commands share."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +35,28 @@ def models_meant(given: list[str] | None, config: hwrt.Config) -> list[str]:
     names = given or list(config.models)
     require(names, "name a MODEL, or give a config that has a [models.NAME] table")
     return names
+
+
+def is_onnx(model: str) -> bool:
+    return model.lower().endswith(".onnx") and not os.path.isdir(model)
+
+
+def refuse_options(subject: str, **options: object) -> None:
+    """Of those that do not apply to this kind of work, any that was given is an error."""
+    given = [
+        name if name.isupper() else f"--{name.replace('_', '-')}"
+        for name, value in options.items()
+        if value is not None
+    ]
+    require(not given, f"{' and '.join(given)} cannot be used with {subject}")
+
+
+def sizes_in(text: str) -> tuple[int, ...] | None:
+    """Of a shape such as 512x64 or (512, 64), if it is one."""
+    match = re.fullmatch(
+        r"[(\[]?(\d{1,12}([x×,]\d{1,12})*,?)?[)\]]?", re.sub(r"\s*([x×,])\s*", r"\1", text.strip().lower())
+    )
+    return match and tuple(map(int, re.findall(r"\d+", text)))
 
 
 def brick_named(name: str) -> type[hwrt.Brick]:

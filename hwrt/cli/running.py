@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 import hwrt
+from hwrt.bricks import require
+from hwrt.cli.options import is_onnx
 from hwrt.scheduling.scheduler import wish_for
 from hwrt.values.errors import locate
 
@@ -34,7 +36,26 @@ def with_runtime(use: Callable[[hwrt.Runtime], Awaitable[T]], config: Path | Non
 async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Model":
     from hwrt import llm
 
+    refuse_onnx(rt.config, name)
     return await llm.load(rt, name, progress=True, device=several(device), **options)
+
+
+def refuse_onnx(config: hwrt.Config, name: str) -> None:
+    source = named.source if (named := config.models.get(name.lower())) else name
+    require(
+        not is_onnx(source),
+        f"{source} is an ONNX file, which has no tokenizer. Give its path to hwrt profile, parity or explain, "
+        "or run it with hwrt.onnx.load",
+    )
+
+
+def require_generation(model: "Model") -> "Model":
+    require(
+        model.kind == "generation",
+        f"{model.name} is a model for {model.kind}, and this command needs one that generates text. "
+        "hwrt serve, profile, parity, explain, top and prepare take it",
+    )
+    return model
 
 
 @contextmanager

@@ -28,7 +28,9 @@ def top(
     target: Annotated[
         str, Argument(metavar="MODEL|URL", help="A model to run, or the address of an `hwrt serve` to watch.")
     ],
-    streams: Annotated[int, Option(min=1, max=64, help="Generations of MODEL that run together.")] = 1,
+    streams: Annotated[
+        int, Option(min=1, max=64, help="Generations or calls of MODEL that run together.")
+    ] = 1,
     seconds: Annotated[
         float | None, Option(min=0, help="End after this long. Default: at the key q.")
     ] = None,

@@ -138,6 +138,7 @@ class ModelTop(Top):
         super().__init__(seconds, screenshot)
         self._profile, self._token_times = Profile(_WINDOW), deque[float](maxlen=4 * _WINDOW)
         self._rt, self._model, self._each_layer = rt, model, False
+        self._tokens_each = 1
 
     async def show_answers(self, prompt: list[int], max_tokens: int, streams: int) -> None:
         async def generate() -> None:
@@ -145,8 +146,14 @@ class ModelTop(Top):
                 async for _ in self._model.generate(prompt, max_tokens=max_tokens, ignore_eos=True):
                     self._token_times.append(time.perf_counter())
 
+        async def encode() -> None:
+            self._tokens_each = len(prompt)
+            while True:
+                await self._model.encode([prompt])
+                self._token_times.append(time.perf_counter())
+
         with self._model.program.attach(self._profile):
-            await self._show_beside([generate] * streams)
+            await self._show_beside([generate if self._model.kind == "generation" else encode] * streams)
 
     async def action_layers(self) -> None:
         self._each_layer = not self._each_layer
@@ -160,7 +167,8 @@ class ModelTop(Top):
                 profile.verdict() if profile else "",
             )
         )
-        rate = f"{(len(times) - 1) / (times[-1] - times[0]):,.1f} tokens/s" if len(times) > 1 else "starting"
+        tokens = self._tokens_each * (len(times) - 1)
+        rate = f"{tokens / (times[-1] - times[0]):,.1f} tokens/s" if tokens > 0 else "starting"
         shown = itemgetter(
             *(range(8) if self.size.width >= _HEADLESS_SIZE[0] else (0, *range(2, 8)))
         )  # without the brick

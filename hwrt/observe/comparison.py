@@ -8,6 +8,7 @@ from typing import Literal
 
 from hwrt.observe.events import TraceEvent, relative_distance
 from hwrt.observe.flips import RouteFlip, find_flips
+from hwrt.values.errors import printable
 
 LEAST_COSINE = 0.99
 _SHOWN = 8
@@ -48,7 +49,7 @@ class TraceDiff:
             "flip": "flips a route on a near tie",
             "unknown": "differs",
         }[self.verdict]
-        return f"{self.name} at position {self.position} {verdict}: {self.reason}"
+        return f"{printable(self.name)} at position {self.position} {verdict}: {self.reason}"
 
 
 @dataclass(frozen=True)

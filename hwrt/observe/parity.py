@@ -42,23 +42,35 @@ async def parity(
         f"{program.name} writes in place, so it cannot run again on the same inputs",
     )
 
-    async def trace_on(device: str) -> BrickTracer:
-        async def run() -> Any:
-            return (await rt.run(program, *inputs, device=device, fallback=False)).output
+    first, second = [await trace_program(rt, program, inputs, [device]) for device in devices]
+    return await rt.to_thread(BrickTracer.compare, first, second, tolerance)
 
-        return await _trace(rt, program, run, rt.device(device).device_id)
 
-    return await rt.to_thread(
-        BrickTracer.compare, await trace_on(devices[0]), await trace_on(devices[1]), tolerance
-    )
+async def trace_program(
+    rt: Runtime, program: Program, inputs: Sequence[Any], devices: Sequence[str]
+) -> BrickTracer:
+    async def run() -> Any:
+        return (await rt.run(program, *inputs, device=devices, fallback=False)).output
+
+    return await _trace(rt, program, run, rt.device(devices[0]).device_id)
 
 
 async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
-    """A checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's would."""
-    tokens = await model.tokenize(prompt)
-    tracer = await _trace(
-        rt, model.program, lambda: model.next_logprobs(tokens, decoded=decoded), model.device_id
-    )
+    """A checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's would.
+
+    An encoder takes all of them in one pass.
+    """
+    tokens, generates = await model.tokenize(prompt), model.kind == "generation"
+    decoded = decoded if generates else 0
+
+    async def run() -> Any:
+        return (
+            await model.next_logprobs(tokens, decoded=decoded)
+            if generates
+            else (await model.encode([tokens])).output
+        )
+
+    tracer = await _trace(rt, model.program, run, model.device_id)
     digest = zlib.crc32(repr(tokens).encode())
     tracer.subject = f"{len(tokens)} tokens ({digest:08x}), {decoded} decoded, with {model.weights} weights"
     return tracer

@@ -18,7 +18,7 @@ from hwrt.runtime.observer import Observer, Timing
 from hwrt.runtime.options import Devices
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
-from hwrt.values.errors import FileFormatError, require
+from hwrt.values.errors import FileFormatError, printable, require
 
 HEADINGS = ("step", "brick", "device", "µs", "share", "budget µs", "gap", "of limit")
 
@@ -53,7 +53,14 @@ class BrickTime:
     def cells(self) -> tuple[str, ...]:
         """Under `HEADINGS`."""
         times = f"{self.measured_us:,.1f}", f"{self.share:.1%}", f"{self.budget_us:,.1f}"
-        return self.name, self.brick, self.device_id, *times, f"{self.gap:.2f}×", f"{self.limit_fraction:.0%}"
+        return (
+            printable(self.name),
+            self.brick,
+            self.device_id,
+            *times,
+            f"{self.gap:.2f}×",
+            f"{self.limit_fraction:.0%}",
+        )
 
 
 class Profile(Observer):
@@ -114,8 +121,9 @@ class Profile(Observer):
         step, group = self._worst()
         others = f" The {len(group)} steps like it take {_sum_of(group).share:.0%}." * (len(group) > 1)
         return (
-            f"The bottleneck is {step.name} ({step.brick} on {step.device_id}): {step.share:.0%} of the "
-            f"time, {step.gap:.2f}× its budget, at {step.limit_fraction:.0%} of the device's limit.{others}"
+            f"The bottleneck is {printable(step.name)} ({step.brick} on {step.device_id}): "
+            f"{step.share:.0%} of the time, {step.gap:.2f}× its budget, "
+            f"at {step.limit_fraction:.0%} of the device's limit.{others}"
         )
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -196,13 +204,15 @@ async def profile(
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "*", re.sub(r"#\d+$", "", name))
+    """The number of Conv2d counts nothing."""
+    return re.sub(r"(?!\dd(?![a-z]))\d+", "*", re.sub(r"#\d+$", "", name))
 
 
 def _grouped(steps: Iterable[BrickTime]) -> list[list[BrickTime]]:
     groups = defaultdict[tuple[str, str, str], list[BrickTime]](list)
     for step in steps:
-        groups[_pattern(step.name), step.brick, step.device_id].append(step)
+        # PyTorch's exporters number all but the first of a kind: gelu, gelu_1, gelu_2.
+        groups[re.sub(r"_\*(?=/|$)", "", _pattern(step.name)), step.brick, step.device_id].append(step)
     return list(groups.values())
 
 
@@ -212,7 +222,9 @@ def _sum_of(steps: list[BrickTime]) -> BrickTime:
         sum,
         zip(*((each.measured_us, each.share, each.budget_us, each.least_us) for each in steps), strict=True),
     )
-    return BrickTime(_pattern(first.name), first.brick, first.device_id, *sums) if len(steps) > 1 else first
+    return (
+        BrickTime(_pattern(steps[-1].name), first.brick, first.device_id, *sums) if len(steps) > 1 else first
+    )
 
 
 def _table(rows: Sequence[Iterable[str]]) -> str:

@@ -134,6 +134,6 @@ async def test_a_fault_that_shows_only_when_the_program_runs_whole_is_found():
         return super(backend._driver, self).link(replace(graph, nodes=tuple(nodes)), constants)
 
     backend._driver.link = link
-    async with hwrt.Runtime(backends=[backend]) as rt:
+    async with hwrt.Runtime(hwrt.Config(fusion=False), backends=[backend]) as rt:
         comparison = await parity(rt, lambda x: bricks.Silu()(-x), noise(50), devices=["simd", "faulty"])
     assert [(diff.name, diff.wrong_on) for diff in comparison.diffs] == [(WHOLE, ("faulty:0",))]
