@@ -46,4 +46,15 @@ async def load(
         rt, model, [port.name for port in model.inputs], device=device, fallback=fallback
     )
     program.inputs, program.outputs = model.inputs, model.outputs
+    specs = [_spec(port) for port in model.inputs]
+    if None not in specs:  # Its one set of shapes is known, and so is all that can go wrong with it.
+        try:
+            await rt.place(program, *specs)
+        except hwrt.InvalidInputError as error:
+            raise hwrt.ModelError(str(error)) from error.__cause__
     return program
+
+
+def _spec(port: Port) -> hwrt.Spec | None:
+    sizes = [size for size in port.shape or () if isinstance(size, int)]
+    return hwrt.Spec(sizes, port.dtype) if tuple(sizes) == port.shape else None

@@ -184,6 +184,8 @@ class Parser:
                 step.lacks.append(str(lack))
             except (TypeError, ValueError, OverflowError):
                 raise ModelError(f"it is damaged: {step} has a bad attribute {name!r:.200}") from None
+        if operator.clashes(step.attributes):
+            step.lacks.append(f"{step.kind} with all of {', '.join(operator.apart)}")
         step.attributes |= {name: value for name, value in facts.items() if name in operator.attributes}
         while inputs and inputs[-1] is None:
             inputs.pop()

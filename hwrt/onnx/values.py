@@ -245,7 +245,9 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 
 def padded(x: Value, axis: int, before: int, after: int, fill: Value | float = 0) -> Value:
     """A negative amount crops."""
-    require(x.shape[axis] + min(before, 0) + min(after, 0) >= 0, "the pads crop more than there is")
+    if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
+        require(x.shape[axis] + before + after >= 0, "the pads crop more than there is")
+        return full(resized(x.shape, axis, x.shape[axis] + before + after), fill, x)
     x = sliced(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
     first, last = ([full(resized(x.shape, axis, n), fill, x)] if n > 0 else [] for n in (before, after))
     return concatenate([*first, x, *last], axis)

@@ -21,7 +21,9 @@ Type = np.dtype[Any]
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any], outputs: int | None) -> None:
+    def __init__(self, function: Callable[..., Any], outputs: int | None, apart: tuple[str, ...]) -> None:
+        self.apart = apart
+        """Attributes that it takes, but not all in effect at once."""
         self.function, self.outputs = function, outputs
         """How many it gives, or `None` for as many as the node names."""
         parameters = inspect.signature(function).parameters.values()
@@ -38,6 +40,11 @@ class Operator:
             _is_of(value, hint) for hint in _choices(self.attributes[name])
         )
 
+    def clashes(self, attributes: Mapping[str, Any]) -> bool:
+        """A flag is in effect at 1, and a list of steps above 1."""
+        given = (attributes.get(name, 0) for name in self.apart)
+        return bool(self.apart) and all(max(x, default=1) > 1 if isinstance(x, tuple) else x for x in given)
+
     def misfit(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> str | None:
         required = max(self._required, len(inputs) * self._is_variadic)
         if len(inputs) < required or None in inputs[:required]:
@@ -51,9 +58,9 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, outputs: int | None = 1) -> Callable[[F], F]:
+def operator(name: str, outputs: int | None = 1, apart: tuple[str, ...] = ()) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS[name] = Operator(function, outputs)
+        OPERATORS[name] = Operator(function, outputs, apart)
         return function
 
     return register

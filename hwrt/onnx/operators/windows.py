@@ -197,7 +197,8 @@ def max_pool(
     return typed_as(result, x)
 
 
-@operator("AveragePool")
+# With all three, ONNX's test case counts the taps beyond the padding, and ONNX Runtime does not.
+@operator("AveragePool", apart=("ceil_mode", "count_include_pad", "dilations"))
 def average_pool(
     x: Value,
     *,
