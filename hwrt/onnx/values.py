@@ -141,7 +141,7 @@ def _same(a: Any, b: Any) -> bool:
         return a is b or (
             a.size <= SMALL and b.size <= SMALL and a.dtype == b.dtype and shared(a) is shared(b)
         )
-    return a is b or (isinstance(a, tuple | int) and type(a) is type(b) and a == b)
+    return a is b or (isinstance(a, tuple | int | np.dtype) and type(a) is type(b) and a == b)
 
 
 def reserve(count: int) -> None:

@@ -11,7 +11,7 @@ from hwrt.graph.tracing import name_of
 from hwrt.runtime.tensors import Tensors
 from hwrt.values.arrays import as_array
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import InvalidInputError
+from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
@@ -41,7 +41,7 @@ class Signature:
             self._axes = tuple(x.ragged if isinstance(x, Spec) else None for x in self._in_order(example))
 
     def bind(self, given: Sequence[Any]) -> Inputs:
-        operands = tuple(x if isinstance(x, Tensor | Spec) else as_array(x) for x in self._in_order(given))
+        operands = tuple(self._operand(at, x) for at, x in enumerate(self._in_order(given)))
         axes = (None,) * len(operands) if self._axes is None else self._axes
         if len(operands) != len(axes):
             names = f": {list(self.keywords)}" if self.keywords else ""
@@ -59,6 +59,14 @@ class Signature:
                 )
             specs.append(spec)
         return Inputs(operands, tuple(specs), rows)
+
+    def _operand(self, at: int, given: Any) -> Operand:
+        try:
+            return given if isinstance(given, Tensor | Spec) else as_array(given)
+        except InvalidInputError as error:
+            if self.keywords and at < len(self.keywords):
+                locate(error, f"the input {self.keywords[at]!r}")
+            raise
 
     def _in_order(self, given: Sequence[Any]) -> Sequence[Any]:
         if not _is_mapping(given):

@@ -22,6 +22,7 @@ from hwrt.onnx.values import (
     is_float,
     less,
     multiply,
+    remembered,
     typed_as,
     where,
 )
@@ -162,7 +163,8 @@ def cast_to(x: Value, *, to: Type, saturate: int = 1, round_mode: str = "up") ->
 
 @operator("CastLike")
 def cast_like(x: Value, like: Like, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, dtype_of(like))
+    result: Value = remembered(cast, x, dtype_of(like))
+    return result
 
 
 @operator("Dropout", outputs=2)

@@ -1,0 +1,113 @@
+"""Operators with many attributes, drawn at random, where the node cases try only a few combinations."""
+
+import numpy as np
+import pytest
+
+import hwrt
+from support.onnx_files import normal, one_node, save
+
+pytestmark = pytest.mark.slow
+
+DRAWS = 25
+
+
+def _window(draw, rank):
+    taps = draw.integers(1, 4, rank)
+    attributes = {"kernel_shape": taps.tolist(), "strides": draw.integers(1, 4, rank).tolist()}
+    if draw.random() < 0.3:  # With a stride beyond the kernel, ONNX Runtime parts from the specification.
+        attributes["strides"] = np.minimum(attributes["strides"], taps).tolist()
+        return taps, attributes | {"auto_pad": draw.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])}
+    pads = draw.integers(0, [*taps, *taps]).tolist()
+    pads = pads[:rank] * 2 if draw.random() < 0.4 else pads
+    return taps, attributes | {"pads": pads, "dilations": draw.choice([1, 1, 2], rank).tolist()}
+
+
+def _convolution(draw, kind):
+    rank, groups = draw.integers(1, 4), int(draw.integers(1, 3))
+    taps, attributes = _window(draw, rank)
+    weight = normal(4, 6 // groups, *taps) if kind == "Conv" else normal(6, 4 // groups, *taps)
+    if kind == "ConvTranspose" and "pads" in attributes:
+        attributes["output_padding"] = draw.integers(0, attributes["strides"]).tolist()
+    return [normal(2, 6, *draw.integers(5, 9, rank))], [weight, normal(4)], attributes | {"group": groups}
+
+
+def _pool(draw, kind):
+    rank = draw.integers(1, 4)
+    _, attributes = _window(draw, rank)
+    if "pads" in attributes:
+        attributes["ceil_mode"] = int(draw.integers(2))
+    if kind == "AveragePool" and max(attributes.get("dilations", [1])) == 1:
+        attributes["count_include_pad"] = int(draw.integers(2))
+    return [normal(2, 3, *draw.integers(5, 9, rank))], [], attributes
+
+
+def _resize(draw, kind):
+    mode = draw.choice(["nearest", "linear", "cubic"])
+    coordinates = draw.choice(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+    attributes = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    if mode == "nearest":
+        attributes["nearest_mode"] = draw.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+    sizes, scales = (
+        [2, 3, *draw.integers(2, 20, 2)],
+        np.float32([1, 1, *draw.choice([0.5, 0.7, 1.5, 2, 3], 2)]),
+    )
+    target = [None, None, sizes] if draw.random() < 0.5 else [None, scales]
+    return [normal(2, 3, *draw.integers(4, 12, 2))], target, attributes
+
+
+def _slice(draw, kind):
+    ends = [*range(-7, 8), -(2**63), 2**63 - 2]
+    return (
+        [normal(5, 3, 4)],
+        [draw.choice(ends, 2), draw.choice(ends, 2), [-1, 0], draw.choice([-2, -1, 1, 3], 2)],
+        {},
+    )
+
+
+def _pad(draw, kind):
+    return [normal(5, 6)], [draw.integers(-1, 3, 4)], {"mode": draw.choice(["constant", "reflect", "edge"])}
+
+
+def _einsum(draw, kind):
+    sizes = dict(zip("abcde", draw.integers(1, 5, 5), strict=True))
+    terms = [
+        "".join(draw.choice(list(sizes), draw.integers(1, 4), False)) for _ in range(draw.integers(1, 4))
+    ]
+    wanted = "".join(x for x in draw.permutation(sorted(set("".join(terms)))) if draw.random() < 0.6)
+    return [normal(*map(sizes.get, term)) for term in terms], [], {"equation": f"{','.join(terms)}->{wanted}"}
+
+
+def _integers(draw, kind):
+    return (
+        [draw.integers(-20, 20, 9), draw.choice([-7, -2, -1, 1, 3], 9)],
+        [],
+        {"fmod": 1} if kind == "Mod" else {},
+    )
+
+
+DRAW = {
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "MaxPool": _pool,
+    "AveragePool": _pool,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Einsum": _einsum,
+    "Div": _integers,
+    "Mod": _integers,
+}
+
+
+@pytest.mark.parametrize("kind", DRAW)
+async def test_drawn_attributes_give_what_onnx_runtime_gives(rt, tmp_path, kind):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="needs ONNX Runtime: run `make oracles`")
+    for seed in range(DRAWS):
+        inputs, constants, attributes = DRAW[kind](np.random.default_rng(seed), kind)
+        path = save(tmp_path, one_node(kind, inputs, constants, **attributes))
+        [expected] = onnxruntime.InferenceSession(path).run(
+            None, {f"x{at}": x for at, x in enumerate(inputs)}
+        )
+        found = (await rt.run(await hwrt.onnx.load(rt, path), *inputs, device="cpu")).output["y"]
+        assert found.shape == expected.shape, (seed, attributes)
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=f"{seed}: {attributes}")

@@ -1,0 +1,68 @@
+"""Small ONNX files, written in ONNX's own text format."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+def parse(graph, opset=18, imports="", **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{imports}]> {graph}')
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+def one_node(kind, inputs, constants=(), opset=19, **attributes):
+    """A model of one node with a float output. `inputs` are fed, and `constants` follow them."""
+    names = [f"x{at}" if x is not None else "" for at, x in enumerate((*inputs, *constants))]
+    graph = helper.make_graph(
+        [helper.make_node(kind, names, ["y"], **attributes)],
+        kind,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+            for name, x in zip(names, inputs, strict=False)
+        ],
+        [helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), None)],
+        [
+            numpy_helper.from_array(np.asarray(x), name)
+            for name, x in zip(names[len(inputs) :], constants, strict=True)
+            if name
+        ],
+    )
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def save(folder, model, name="model.onnx"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(model.SerializeToString())
+    return folder / name
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+TABLE, WEIGHT = normal(100, 64), normal(64, 80)
+ENCODER = """
+encoder (int64[batch, tokens] ids, float[batch, tokens] mask) => (float[batch, 80] pooled, int64 length) {
+    rows = Gather(table, ids)
+    turned = Transpose(weight)
+    back = Transpose(turned)
+    hidden = MatMul(rows, back)
+    one = Constant<value_ints = [1]>()
+    weights = Unsqueeze(mask, one)
+    sums = MatMul(weights, hidden)
+    shape = Shape(ids)
+    last = Constant<value_int = -1>()
+    length = Gather(shape, last)
+    count = Cast<to = 1>(length)
+    means = Div(sums, count)
+    pooled = Squeeze(means, one)
+}"""
+
+
+def encoder():
+    return parse(ENCODER, table=TABLE, weight=WEIGHT)
+
+
+def encoded(ids, mask):
+    return (TABLE[ids] @ WEIGHT * mask[..., None]).mean(1)
