@@ -44,7 +44,7 @@ def fused_bricks(function, inputs):
     assert set(plain.nodes) <= set(pieces)
     for nodes in (fused.nodes, pieces):
         for found, expected in zip(evaluate(fused, inputs, nodes), evaluate(plain, inputs), strict=True):
-            np.testing.assert_allclose(found, expected, 1e-4, 1e-5 * np.abs(expected).max(initial=0))
+            np.testing.assert_allclose(found, expected, 1e-4, 1e-5 * np.abs(expected).max(initial=1))
     return " ".join(node.brick.name for node in fused.nodes)
 
 

@@ -62,8 +62,10 @@ async def test_the_workers_devices_appear_and_tensors_and_programs_stay_there(rt
 
 
 def test_the_test_cluster_listens_on_loopback_only(cluster):
-    processes = [psutil.Process(), *(psutil.Process(nanny.pid) for nanny in cluster.workers.values())]
-    sockets = [each for process in processes for each in process.net_connections()]
+    workers = [psutil.Process(nanny.pid) for nanny in cluster.workers.values()]
+    sockets = [each for process in workers for each in process.net_connections()]
+    # This process has the scheduler, and may still have a connection from another test's download.
+    sockets += [each for each in psutil.Process().net_connections() if not each.raddr]
     assert {each.laddr.ip for each in sockets} == {LOOPBACK}
 
 

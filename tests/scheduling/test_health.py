@@ -299,7 +299,7 @@ async def test_a_shadow_check_finds_the_kernel_inside_a_program_and_saves_a_smal
     )
     x, w = noise(512, 64), noise(64, 64)
     async with hwrt.Runtime(config, backends=[faulty_backend(only_at("Tanh", scaled(1.001)))]) as rt:
-        program = await rt.capture(lambda x: bricks.Tanh()(x @ w) + 1, x)
+        program = await rt.capture(lambda x: bricks.Tanh()(x @ w, name="tanh") + 1, x)
 
         async def has_reproducer():
             (await rt.run(program, x)).output[:] = 0  # What the caller does with its arrays is not checked.

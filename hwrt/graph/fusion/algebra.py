@@ -1,6 +1,6 @@
 """Read arithmetic as a product or a polynomial, so that a rule need not know the order it was written in.
 
-Both look only through values that are used once. A function's argument is used more often, so they stop at it.
+Both look only through values that are used once. So they stop at a function's argument, which is used more.
 """
 
 import math
