@@ -43,6 +43,7 @@ format: .venv/dev
 bench: export HWRT_PLUGINS__DISABLE := opencl
 bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
+	$(BIN)/python benchmarks/versus_onnx_runtime.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/concurrency.py
 	$(BIN)/python benchmarks/footprint.py

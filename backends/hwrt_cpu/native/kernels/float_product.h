@@ -39,16 +39,18 @@ INLINE void float_tile(const FloatProduct *p, const Lookahead *look, int64_t row
                        const DType dtype, const int rows, const int panels) {
     const float *a = p->a + row * p->a_stride;
     const char *b = p->b + panel * p->b_panel;
-    const int64_t ahead = look->offset + panel * look->apart + row / FLOAT_TILE_ROWS * look->by_tile;
+    uintptr_t ahead = (uintptr_t)look->at +
+                      (uintptr_t)(look->offset + panel * look->apart + row / FLOAT_TILE_ROWS * look->by_tile);
     vf sum[FLOAT_TILE_ROWS][STREAMS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
 
-    for (int64_t k = 0; k < p->depth; k++) {
+    for (int64_t k = 0; k < p->depth; k++, b += p->b_step, ahead += (uintptr_t)look->step) {
+        __asm__("" : "+r"(b), "+r"(ahead));  // Else each panel gets two pointers of its own, which spill.
         vf weights[STREAMS];
         UNROLL for (int n = 0; n < panels; n++) {
-            prefetch(look->at, ahead + k * look->step + n * look->apart);
-            weights[n] = vf_load_as(dtype, b + k * p->b_step + n * p->b_panel);
+            prefetch((const void *)ahead, n * look->apart);
+            weights[n] = vf_load_as(dtype, b + n * p->b_panel);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             const vf x = vf_splat(a[r * p->a_stride + k]);

@@ -118,7 +118,7 @@ static void strip_product(FloatProduct product, int64_t rows, int64_t panels) {
     for (int64_t k = 0; k < depth || k == 0; k += DEPTH_CHUNK) {
         product.depth = min(DEPTH_CHUNK, depth - k), product.accumulate = k > 0;
         const int64_t next = k + product.depth < depth ? k + product.depth : 0;
-        if (rows > FLOAT_TILE_ROWS)
+        if (rows > 1)
             product.upcoming = (Upcoming){strip, (next ? next : panels * depth) * step,
                                           min(DEPTH_CHUNK, depth - next) * step, product.b_panel};
         float_product(&product, rows, panels);
