@@ -46,6 +46,7 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/versus_onnx_runtime.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/concurrency.py
+	$(BIN)/python benchmarks/embedding.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/gguf_accuracy.py
 	$(BIN)/python benchmarks/workers.py
