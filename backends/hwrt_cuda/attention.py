@@ -62,8 +62,13 @@ def _paged_attention(node: Node, target: Target) -> list[Launch]:
 
 def _attention(node: Node, target: Target) -> list[Launch]:
     """The keys are split as finely as it takes to give every multiprocessor its blocks."""
-    assert isinstance(node.brick, bricks.ScaledDotProductAttention)
-    (q, k, v, *masks), (out,) = node.input_specs, node.outputs
+    brick, (q, k, v, *masks), (out,) = node.brick, node.input_specs, node.outputs
+    heads = 1
+    if isinstance(brick, bricks.MultiHeadAttention):
+        heads = int(brick.heads)
+        brick = brick.by_head
+        q, k, v = (Spec((x.shape[0], heads, x.shape[1], x.shape[2] // heads)) for x in (q, k, v))
+    assert isinstance(brick, bricks.ScaledDotProductAttention)
     matrices, width = max(math.prod(k.shape[:-2]), 1), max(v.shape[-1], 1)
     kernel, columns = (
         ("attend_wide", 2 * SQUARE_SIDE) if width > SQUARE_SIDE else ("attend_narrow", SQUARE_SIDE)
@@ -79,8 +84,8 @@ def _attention(node: Node, target: Target) -> list[Launch]:
         256,
         [*node.inputs, *([] if masks else [None]), out],
         [out],
-        [node.brick.scale_for(q.shape[-1])],
-        [bool(node.brick.is_causal), key_stride, splits],
+        [brick.scale_for(q.shape[-1])],
+        [bool(brick.is_causal), key_stride, splits, heads],
         Walk(merged(q.shape[:-1], query_strides)),
     )
     return _with_merge(launch, "merge_attention", splits, width, target)
@@ -93,6 +98,7 @@ def _with_merge(launch: Launch, merge: str, splits: int, width: int, target: Tar
 
 
 LOWERINGS: Lowerings = {
+    bricks.MultiHeadAttention: _attention,
     bricks.PagedAttention: _paged_attention,
     bricks.Rope: _rope,
     bricks.RopeAngles: _rope_angles,

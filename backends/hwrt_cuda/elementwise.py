@@ -12,7 +12,7 @@ def _named(names: str) -> list[type[bricks.Brick]]:
     return [getattr(bricks, name) for name in names.split()]
 
 
-# In the order of the enums in `kernels/unary.cu` and `kernels/binary.cu`. Gelu's approximation follows Gelu.
+# In the order of the enums in `functions.cuh`, `binary.cu` and `chain.cu`. Gelu's approximation follows Gelu.
 _UNARY = _named(
     "Cast Negative Abs Sign Square Floor Ceil Round Relu Clip Invert LogicalNot Reciprocal Sqrt Rsqrt "
     "Exp Log Tanh Erf Sin Cos LeakyRelu Sigmoid Silu Softplus Elu Hardsigmoid Hardswish Gelu"
@@ -21,23 +21,31 @@ _BINARY = _named(
     "Add Subtract Multiply Divide FloorDivide Remainder Power Maximum Minimum Equal NotEqual Less "
     "LessEqual Greater GreaterEqual LogicalAnd LogicalOr BitwiseAnd BitwiseOr BitwiseXor"
 )
+_PAIRINGS = _named("Add Subtract Multiply Divide Power Maximum Minimum")
 _RUN = 4
+
+
+def _of_floats(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
+    """The function and the parameters that `of_float` takes."""
+    function = _UNARY.index(type(brick))
+    match brick:
+        case bricks.Clip():
+            return function, brick.limits
+        case bricks.LeakyRelu(negative_slope=parameter) | bricks.Elu(alpha=parameter):
+            return function, (parameter, 0)
+        case bricks.Gelu(approximate="tanh"):
+            function += 1
+    return function, (0, 0)
 
 
 def _unary(node: Node, target: Target) -> list[Launch]:
     brick, x, out = node.brick, node.input_specs[0], node.outputs[0].spec
     in_floats = x.dtype.is_float or out.dtype.is_float
-    options, parameters = [_UNARY.index(type(brick))], list[float]()
-    match brick:
-        case bricks.Clip() if in_floats:
-            parameters += brick.limits
-        case bricks.Clip():
-            held, (low, high) = np.iinfo(out.dtype.storage), brick.limits
-            options += int(max(low, held.min)), int(min(high, held.max))
-        case bricks.LeakyRelu(negative_slope=parameter) | bricks.Elu(alpha=parameter):
-            parameters.append(parameter)
-        case bricks.Gelu(approximate="tanh"):
-            options[0] += 1
+    function, parameters = _of_floats(brick)
+    options = [function]
+    if isinstance(brick, bricks.Clip) and not in_floats:
+        held, (low, high) = np.iinfo(out.dtype.storage), brick.limits
+        options += int(max(low, held.min)), int(min(high, held.max))
 
     kernel = "unary_floats" if in_floats else "unary_integers"
     if in_floats and out.dtype.is_integer:
@@ -60,6 +68,21 @@ def _broadcast(node: Node, target: Target) -> list[Launch]:
     return [Launch("binary", kernel, blocks, 256, [*inputs, out], [out], options=options, walk=walk)]
 
 
+def _chain(node: Node, target: Target) -> list[Launch]:
+    assert isinstance(node.brick, bricks.ElementwiseChain)
+    (out,), options = node.outputs, [len(node.inputs), len(node.brick.steps)]
+    for brick, *operands in node.brick.steps:
+        function, parameters = (
+            (_PAIRINGS.index(type(brick)), (0.0, 0.0)) if len(operands) == 2 else _of_floats(brick)
+        )
+        with np.errstate(over="ignore"):  # A limit beyond float32 is as good as none.
+            bits = np.array(parameters, np.float32).view(np.int64).item()
+        options += int.from_bytes([function, len(operands), *operands], "little"), bits
+    walk = Walk(broadcasting(out.spec.shape, *(spec.shape for spec in node.input_specs)))
+    blocks = target.blocks_for(out.spec.size)
+    return [Launch("chain", "chain", blocks, 256, [out, *node.inputs], [out], options=options, walk=walk)]
+
+
 def _quantize(node: Node, target: Target) -> list[Launch]:
     return [Launch.of(node, "quantize", "quantize", target.blocks_for(node.input_specs[0].size, 256 * _RUN))]
 
@@ -67,5 +90,6 @@ def _quantize(node: Node, target: Target) -> list[Launch]:
 LOWERINGS: Lowerings = {
     **dict.fromkeys(_UNARY, _unary),
     **dict.fromkeys([*_BINARY, bricks.Where], _broadcast),
+    bricks.ElementwiseChain: _chain,
     bricks.Quantize: _quantize,
 }

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from hwrt import bricks
 from hwrt.graph import Graph, Node
+from hwrt_cuda.epilogues import apart
 from hwrt_cuda.experts import EXPERT_PRODUCTS, Groups
 from hwrt_cuda.lowering import LOWERINGS
 from hwrt_cuda.projections import Projection, fast_family, lower_projection
@@ -14,9 +15,10 @@ from hwrt_cuda.steps import Launch, Target
 def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
     """Each launch, with the node that gets its time, and the blame if it meets a bad index."""
     launches, checked, groups = [], set[Hashable](), Groups()
-    for unit in _fuse(graph, target):
+    owners = {part: node for node in graph.nodes for part in apart(node)}
+    for unit in _fuse(Graph(graph.inputs, tuple(owners), graph.outputs), target):
         if isinstance(unit, Projection):
-            launches += [(unit.node, launch) for launch in lower_projection(unit, target, groups)]
+            launches += [(owners[unit.node], launch) for launch in lower_projection(unit, target, groups)]
             continue
         for launch in LOWERINGS[type(unit.brick)](unit, target):
             if launch.kernel == "check_slots":  # A model's layers all store at the same slots.
@@ -24,7 +26,7 @@ def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
                 if slots in checked:
                     continue
                 checked.add(slots)
-            launches.append((unit, launch))
+            launches.append((owners[unit], launch))
     return launches
 
 

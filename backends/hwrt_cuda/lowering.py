@@ -15,6 +15,7 @@ from hwrt_cuda import (
     reductions,
     windows,
 )
+from hwrt_cuda.epilogues import FUSED_PRODUCTS, apart
 from hwrt_cuda.projections import PROJECTIONS, fast_family
 from hwrt_cuda.steps import MAX_RANK, Lowerings, Target
 
@@ -31,7 +32,7 @@ LOWERINGS: Lowerings = {
     **reductions.LOWERINGS,
     **windows.LOWERINGS,
 }
-OPERATIONS = tuple(sorted(brick.__name__ for brick in LOWERINGS.keys() | PROJECTIONS))
+OPERATIONS = tuple(sorted(brick.__name__ for brick in LOWERINGS.keys() | PROJECTIONS | FUSED_PRODUCTS))
 
 _LIMITS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
     bricks.Linear: projections.bias_refusal,
@@ -44,6 +45,10 @@ _LIMITS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
 
 
 def refusal(node: Node, target: Target) -> str | None:
+    return next(filter(None, (_refusal(part, target) for part in apart(node))), None)
+
+
+def _refusal(node: Node, target: Target) -> str | None:
     kind = type(node.brick)
     if kind not in LOWERINGS and kind not in experts.EXPERT_PRODUCTS and not fast_family(node, target):
         return (

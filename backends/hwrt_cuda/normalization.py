@@ -38,7 +38,13 @@ def _layer_norm(node: Node, target: Target) -> list[Launch]:
     return [launch._replace(operands=operands, parameters=[node.brick.eps], options=[len(row)])]
 
 
+def _batch_norm(node: Node, target: Target) -> list[Launch]:
+    launch = Launch.of(node, "normalization", "batch_norm", target.blocks_for(node.input_specs[0].size))
+    return [launch._replace(parameters=[vars(node.brick)["eps"]])]
+
+
 LOWERINGS: Lowerings = {
+    bricks.BatchNorm: _batch_norm,
     bricks.LayerNorm: _layer_norm,
     bricks.LogSoftmax: _softmax,
     bricks.RmsNorm: _rms_norm,

@@ -36,7 +36,7 @@ DTYPES = (
 )
 FAULT_WORDS = 4
 
-_MAX_PARAMETERS, _MAX_OPTIONS, _MAX_WALKED = 2, 12, 3
+_MAX_PARAMETERS, _MAX_OPTIONS, _MAX_WALKED = 2, 26, 7
 _OPERAND = np.dtype(
     [
         ("address", "u8"),

@@ -67,7 +67,9 @@ def random_blocks(shape, kind, seed):
     pool = random.integers(0, 256, (2048, size), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(pool, kind)).max(-1)
-    pool = pool[np.argsort(np.abs(np.log(np.nan_to_num(peaks).astype(float) * 5 + 1e-30)), kind="stable")[:16]]
+    pool = pool[
+        np.argsort(np.abs(np.log(np.nan_to_num(peaks).astype(float) * 5 + 1e-30)), kind="stable")[:16]
+    ]
     return pool[random.integers(0, len(pool), (*shape[:-1], shape[-1] // block))].reshape(*shape[:-1], -1)
 
 

@@ -1,4 +1,4 @@
-// ScaledDotProductAttention, in float32 on the ordinary cores.
+// ScaledDotProductAttention and MultiHeadAttention, in float32 on the ordinary cores.
 //
 // The queries of all the heads that share a KV head are the rows of one matrix. A block takes 64 of them and
 // one or two strips of 64 columns of the output, and goes through the keys 64 at a time with an online
@@ -9,8 +9,13 @@
 #include "walks.cuh"
 #include "weighing.cuh"
 
-enum { Q, K, V, MASK, OUT, PARTIALS };  // operands; the walk has the mask's strides for the queries
-enum { CAUSAL, MASK_STRIDE, SPLITS };   // options; the stride is the mask's along the keys
+enum { Q, K, V, MASK, OUT, PARTIALS };        // operands; the walk has the mask's strides for the queries
+enum { CAUSAL, MASK_STRIDE, SPLITS, HEADS };  // options; the stride is the mask's along the keys
+
+// Which line of its operand holds this row of a matrix, where `heads` matrices lie side by side.
+DEVICE i64 place_of(i64 matrix, i64 row, i64 rows, i64 heads) {
+    return (matrix / heads * rows + row) * heads + matrix % heads;
+}
 
 DEVICE float masked(float score, const Tensor &mask, i64 at) {
     if (mask.dtype == ABSENT) return score;
@@ -26,9 +31,10 @@ DEVICE void attend(const Step &step) {
         ends[SIDE];  // for each query: where its mask starts, and where its keys end
     const Tensor q = operand(step, Q), k = operand(step, K), v = operand(step, V), mask = operand(step, MASK),
                  out = operand(step, OUT), partials = operand(step, PARTIALS);
-    const i64 matrices = k.span(0, k.rank - 2), keys = k.dim(k.rank - 2), queries = q.dim(q.rank - 2);
+    const i64 heads = step.options[HEADS];
+    const i64 matrices = k.span(0, k.rank - 2) * heads, keys = k.dim(k.rank - 2), queries = q.dim(q.rank - 2);
     if (!out.size || !matrices) return;
-    const i64 dim = q.last(), width = v.last(), rows = out.size / width / matrices,
+    const i64 dim = q.last() / heads, width = v.last() / heads, rows = out.size / width / matrices,
               splits = step.options[SPLITS];
     const i64 bands = ceil_div(rows, SIDE), parts = ceil_div(width, strips * SIDE);
     const bool causal = step.options[CAUSAL];
@@ -52,10 +58,11 @@ DEVICE void attend(const Step &step) {
 #pragma unroll
         for (int i = 0; i < EACH; i++) largest[i] = -infinity();
         for (i64 start = split * SIDE; start < end; start += splits * SIDE) {
-            const i64 first_key = matrix * keys + start, count = at_most(end - start, SIDE);
+            const i64 first_key = place_of(matrix, start, keys, heads), count = at_most(end - start, SIDE);
             float scores[EACH][EACH] = {};
-            add_square(slices, Lines<float>{q, first_row * dim, live, dim, 1},
-                       Lines<float>{k, first_key * dim, count, dim, 1}, live, 0, dim, scores);
+            add_square(slices,
+                       Lines<float>{q, place_of(matrix, top, rows, heads) * dim, live, heads * dim, 1},
+                       Lines<float>{k, first_key * dim, count, heads * dim, 1}, live, 0, dim, scores);
 #pragma unroll
             for (int i = 0; i < EACH; i++) {
                 const int row = own_row() + i;
@@ -83,8 +90,8 @@ DEVICE void attend(const Step &step) {
             for (int strip = 0; strip < strips; strip++) {
                 const i64 column = left + strip * SIDE;
                 add_square(slices, Weights{weights},
-                           Lines<float>{v, first_key * width + column, width - column, 1, width}, live, 0,
-                           count, sums[strip]);
+                           Lines<float>{v, first_key * width + column, width - column, 1, heads * width},
+                           live, 0, count, sums[strip]);
             }
         }
 
@@ -92,7 +99,7 @@ DEVICE void attend(const Step &step) {
         for (int i = 0; i < EACH; i++) {
             const float total = warp_reduce<Sum>(totals[i], SIDE / EACH);
             if (own_row() + i >= live) continue;
-            const i64 row = first_row + own_row() + i;
+            const i64 row = place_of(matrix, top + own_row() + i, rows, heads);
             float *to = splits == 1 ? out.floats() + row * width
                                     : partials.floats() + (row * splits + split) * (width + 2);
 #pragma unroll
@@ -112,7 +119,7 @@ KERNEL(attend_wide, SQUARE_THREADS) { attend<2>(step); }
 // A thread takes one value of the output.
 KERNEL(merge_attention, 256) {
     const Tensor out = operand(step, OUT), partials = operand(step, PARTIALS);
-    const i64 width = out.last(), splits = step.options[SPLITS], stride = width + 2;
+    const i64 width = out.last() / step.options[HEADS], splits = step.options[SPLITS], stride = width + 2;
     for (i64 i = thread_index(); i < out.size; i += thread_count()) {
         const float *partial = partials.floats() + i / width * splits * stride;
         float largest = -infinity(), sum = 0, total = 0;

@@ -1,4 +1,4 @@
-// Softmax, LogSoftmax, RmsNorm and LayerNorm. A block takes a row, and is as wide as the row is worth.
+// Softmax, LogSoftmax and the norms. Where there are rows, a block takes one, and is as wide as it is worth.
 #include "prelude.cuh"
 
 DEVICE float normalized(float shifted, float sum, bool logarithm) {
@@ -96,5 +96,17 @@ KERNEL(layer_norm, 1024) {
                    (bias.dtype == ABSENT ? 0 : load(bias, i));
         };
         visit_row(x, start, width, affine, out.floats());
+    }
+}
+
+KERNEL(batch_norm, 256) {
+    const Tensor x = operand(step, 0), mean = operand(step, 1), variance = operand(step, 2),
+                 weight = operand(step, 3), bias = operand(step, 4), out = operand(step, 5);
+    const i64 plane = x.span(2, x.rank);
+    for (i64 i = thread_index(); i < x.size; i += thread_count()) {
+        const i64 channel = i / plane % mean.size;
+        const float factor =
+            load(weight, channel) / sqrtf(load(variance, channel) + (float)step.parameters[0]);
+        out.floats()[i] = (load(x, i) - load(mean, channel)) * factor + load(bias, channel);
     }
 }

@@ -20,7 +20,7 @@ typedef unsigned short u16;
 
 #include "instructions.cuh"
 
-enum { WARP = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 12, MAX_WALKED = 3 };
+enum { WARP = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 26, MAX_WALKED = 7 };
 enum { NO_EXPERT = -1 };
 
 enum DType {
