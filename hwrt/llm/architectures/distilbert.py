@@ -12,8 +12,14 @@ class DistilBert(Bert):
     prefix: ClassVar[str] = "distilbert."
     layers: ClassVar[str] = "transformer.layer"
     parts: ClassVar[Parts] = Parts(
-        *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
-        *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+        query="attention.q_lin",
+        key="attention.k_lin",
+        value="attention.v_lin",
+        output="attention.out_lin",
+        attention_norm="sa_layer_norm",
+        up="ffn.lin1",
+        down="ffn.lin2",
+        ffn_norm="output_layer_norm",
     )
     classifier: ClassVar[Classifier] = Classifier("pre_classifier", Relu())
 

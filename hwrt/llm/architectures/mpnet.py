@@ -22,7 +22,13 @@ class MpNet(Roberta):
         "pad_token_id": (1,),
     }
     prefix: ClassVar[str] = "mpnet."
-    parts: ClassVar[Parts] = Parts(*(f"attention.attn.{name}" for name in "qkvo"), "attention.LayerNorm")
+    parts: ClassVar[Parts] = Parts(
+        query="attention.attn.q",
+        key="attention.attn.k",
+        value="attention.attn.v",
+        output="attention.attn.o",
+        attention_norm="attention.LayerNorm",
+    )
 
     @property
     def types(self) -> int:

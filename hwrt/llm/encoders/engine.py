@@ -72,7 +72,7 @@ class EncoderEngine:
             query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
         )
         require(
-            dimensions is None or (isinstance(dimensions, Integral) and 1 <= dimensions <= self.width),
+            dimensions is None or (isinstance(dimensions, Integral) and 1 <= int(dimensions) <= self.width),
             f"dimensions must be from 1 to {self.width}, not {dimensions!r:.80}",
         )
         name = self._default_prompt if prompt_name is None else prompt_name
@@ -84,7 +84,7 @@ class EncoderEngine:
             _listed(texts, "texts" if query is None else "documents"),
             int(dimensions or self.width),
         )
-        wording = Wording(query, self._prompts.get(name, ""), bool(truncate))
+        wording = Wording(query, "" if name is None else self._prompts[name], bool(truncate))
         rescales = self.encoder.network.head.normalizes and width < self.width
         call = Call(given, wording, np.empty((len(given), width), np.float32), rescales)
         await (self._admit(call) if given else anyio.lowlevel.checkpoint())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, processors
 
 from hwrt import ModelError
 from hwrt.llm.encoders.checkpoint import EncoderFolder
@@ -67,10 +67,8 @@ def _word_pieces(path: Path, config: dict[str, Any], is_paired_twice: bool) -> t
     library.normalizer = normalizers.BertNormalizer()
     library.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     library.decoder = tokenizers.decoders.WordPiece()
-    frame = [(named[role], ids[named[role]]) for role in ("sep", "cls")]
-    kind = (
-        tokenizers.processors.RobertaProcessing if is_paired_twice else tokenizers.processors.BertProcessing
-    )
-    library.post_processor = kind(*frame)
+    sep, cls = ((named[role], ids[named[role]]) for role in ("sep", "cls"))
+    kind = processors.RobertaProcessing if is_paired_twice else processors.BertProcessing
+    library.post_processor = kind(sep, cls)
     library.add_special_tokens([token for token in named.values() if token in ids])
     return library
