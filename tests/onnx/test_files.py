@@ -115,7 +115,8 @@ async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
     text = """g (float[n] x, int64[1] shape, double[1] d, bool c) => (float[n] y) {
         a = Det(x)  b = Det(a)  e = com.microsoft.FastGelu(b)  f = Reshape(e, shape)
         h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = MaxPool<kernel_shape = [2]>(i)
-        m = If(c) <then_branch = p () => (float r) { r = Acos(k) }, else_branch = q () => (float r) { r = Neg(k) }>
+        m = If(c) <then_branch = p () => (float r) { r = Acos(k) },
+                   else_branch = q () => (float r) { r = Neg(k) }>
         unused = Sinh(x)  y = Add(m, small)
     }"""
     model = parse(text, imports=', "com.microsoft": 1', w=np.array([1, 1]), small=np.ones(1, np.int16))
@@ -271,6 +272,7 @@ async def test_a_tiny_file_cannot_make_a_huge_constant(rt, tmp_path, monkeypatch
 
 async def test_a_large_constant_is_left_to_the_device(rt, tmp_path):
     text = """g (float[n] x) => (float[n] y) {
-        ones = ConstantOfShape<value = float[1] {1}>(shape) total = ReduceSum<keepdims = 0>(ones) y = Add(x, total) }"""
+        ones = ConstantOfShape<value = float[1] {1}>(shape)
+        total = ReduceSum<keepdims = 0>(ones) y = Add(x, total) }"""
     program = await hwrt.onnx.load(rt, save(tmp_path, parse(text, shape=np.array([2048, 1024]))))
     assert (await rt.run(program, [1.0], device="cpu")).output["y"] == 2048 * 1024 + 1

@@ -205,7 +205,10 @@ async def test_functions_branches_and_sequences_are_resolved_for_each_shape(rt, 
             }>
     }
     <domain: "local", opset_import: ["": 18]>
-    Leak <slope: float = 0.25> (x, top) => (y) { t = LeakyRelu<alpha: float = @slope>(x) y = Clip(t, "", top) }
+    Leak <slope: float = 0.25> (x, top) => (y) {
+        t = LeakyRelu<alpha: float = @slope>(x)
+        y = Clip(t, "", top)
+    }
     """
     program = await hwrt.onnx.load(rt, save(tmp_path, parse(text, imports=', "local": 1')))
     long, short = normal(3, 4), normal(2, 4)

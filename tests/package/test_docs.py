@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.name}-{index}")
+        pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * ("import torch" in code))
         for page in PAGES
         for index, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
     ]
@@ -23,6 +23,8 @@ def blocks(language):
 def test_an_example_runs_and_prints_what_it_says(code, tmp_path):
     if oracle.SMALL in code:
         oracle.folder_of(oracle.SMALL)
+    if "import torch" in code:
+        pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed
     for promised in re.findall(r"print\(.*\)  # (.*)", code):

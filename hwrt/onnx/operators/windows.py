@@ -56,9 +56,8 @@ class Axis(NamedTuple):
     def reads(self, ceil_mode: int = 0) -> Array:
         """For each tap of each window, its place on the padded axis."""
         reserve(self.taps * self.windows(ceil_mode))
-        return np.add.outer(
-            counting(self.taps) * self.dilation, counting(self.windows(ceil_mode)) * self.stride
-        )
+        starts: Array = counting(self.windows(ceil_mode)) * self.stride
+        return starts + counting(self.taps).reshape(-1, 1) * self.dilation
 
     def sharing(self, total: int, is_upper: bool) -> "Axis":
         """With `total` padding, of which the end gets the odd one if `is_upper`."""

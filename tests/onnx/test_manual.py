@@ -1,0 +1,42 @@
+"""The manual's operators are those of the code. Run this file to print them afresh."""
+
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from hwrt.onnx import limits
+from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+
+MANUAL = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def operators():
+    names = sorted([*OPERATORS, "If"], key=str.lower)
+    return textwrap.fill(f"There are {len(names)}: {listed(names)}.", 120)
+
+
+def known_inputs():
+    users = defaultdict(list, {("condition",): ["If"]})
+    for name, operator in sorted(OPERATORS.items()):
+        if operator.known:
+            users[tuple(operator.known.values())].append(name)
+    rows = sorted(f"| {listed(names)} | {listed(inputs)} |" for inputs, names in users.items())
+    return "\n".join(["| operator | inputs |", "|---|---|", *rows])
+
+
+def test_the_manual_lists_the_operators_and_their_known_inputs():
+    assert f"\n\n{operators()}\n\n" in MANUAL
+    assert f"\n\n{known_inputs()}\n\n" in MANUAL
+
+
+def test_the_manual_states_the_limits():
+    assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in MANUAL
+    assert f"{limits.MAX_NODES:,} nodes" in MANUAL and f"nest {limits.MAX_NESTING} deep" in MANUAL
+
+
+if __name__ == "__main__":
+    print(operators(), known_inputs(), sep="\n\n")
