@@ -89,7 +89,8 @@ def _require_names(file: Path, found: Sequence[str], ports: Sequence["Port"]) ->
     )
     require(
         not faults,
-        f"{file} {', and '.join(faults)}. The model takes {_listed(ports)}. Write it with {_how_to_save(ports)}",
+        f"{file} {', and '.join(faults)}. The model takes {_listed(ports)}. "
+        f"Write it with {_how_to_save(ports)}",
     )
 
 

@@ -44,8 +44,8 @@ def refuse_onnx(config: hwrt.Config, name: str) -> None:
     source = named.source if (named := config.models.get(name.lower())) else name
     require(
         not is_onnx(source),
-        f"{source} is an ONNX file, which has no tokenizer. Give its path to hwrt profile, parity or explain, "
-        "or run it with hwrt.onnx.load",
+        f"{source} is an ONNX file, which has no tokenizer. Give its path to hwrt profile, parity or "
+        "explain, or run it with hwrt.onnx.load",
     )
 
 

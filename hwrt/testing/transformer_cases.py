@@ -112,7 +112,7 @@ def _attention(draw: Draw) -> Drawn:
 
 def _masks(draw: Draw, shape: tuple[int, ...]) -> list[list[Array]]:
     seen = draw.random.random(shape) < draw.one([0.02, 0.7])
-    hidden = draw.one([-np.inf, -np.inf, -1e4, -1e9, np.finfo(np.float32).min])
+    hidden = draw.one([-np.inf, -np.inf, -1e4, -1e9, float(np.finfo(np.float32).min)])
     return [[], [], [seen], [np.where(seen, draw.array(shape), hidden).astype(np.float32)]]
 
 
