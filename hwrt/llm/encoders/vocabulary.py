@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import normalizers, processors
 
 from hwrt import ModelError
+from hwrt.llm.architectures.mpnet import MpNet
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.texts import Reader
 from hwrt.llm.files import read_text
@@ -16,6 +17,7 @@ from hwrt.llm.tokenizer_files import complete, read_library, read_settings, spel
 _AS_STORED = ("PreTrainedTokenizerFast", "TokenizersBackend")
 """The classes that take tokenizer.json as it is. BERT's own set its normalizer from their config."""
 _BERT_TOKENS = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
+_MPNET_TOKENS = {"unk": "[UNK]", "cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
 
 
 def own_context(checkpoint: EncoderFolder) -> int:
@@ -32,7 +34,7 @@ def read_vocabulary(checkpoint: EncoderFolder, name: str, context: int) -> tuple
     if (folder / "tokenizer.json").exists():
         library = read_library(folder)
     elif (folder / "vocab.txt").exists():
-        library = _word_pieces(folder / "vocab.txt", config, is_paired_twice=architecture.prefix == "mpnet.")
+        library = _word_pieces(folder / "vocab.txt", config, isinstance(architecture, MpNet))
     else:
         raise ModelError(f"{folder} has neither tokenizer.json nor vocab.txt, and an encoder needs one")
 
@@ -57,10 +59,11 @@ def read_vocabulary(checkpoint: EncoderFolder, name: str, context: int) -> tuple
         raise ModelError(f"the tokenizer in {folder} cannot encode a pair of texts: {error}") from None
 
 
-def _word_pieces(path: Path, config: dict[str, Any], is_paired_twice: bool) -> tokenizers.Tokenizer:
+def _word_pieces(path: Path, config: dict[str, Any], is_mpnet: bool) -> tokenizers.Tokenizer:
     """Checkpoints from before tokenizer.json have only the list of their tokens."""
     ids = {token: id for id, token in enumerate(read_text(path).removesuffix("\n").split("\n"))}
-    named = {role: spelling(config.get(f"{role}_token")) or usual for role, usual in _BERT_TOKENS.items()}
+    defaults = _MPNET_TOKENS if is_mpnet else _BERT_TOKENS
+    named = {role: spelling(config.get(f"{role}_token")) or usual for role, usual in defaults.items()}
     if lacking := [named[role] for role in ("unk", "cls", "sep") if named[role] not in ids]:
         raise ModelError(f"{path} lacks the token {lacking[0]!r}, so it may be damaged or cut short")
     library = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=named["unk"]))
@@ -68,7 +71,7 @@ def _word_pieces(path: Path, config: dict[str, Any], is_paired_twice: bool) -> t
     library.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     library.decoder = tokenizers.decoders.WordPiece()
     sep, cls = ((named[role], ids[named[role]]) for role in ("sep", "cls"))
-    kind = processors.RobertaProcessing if is_paired_twice else processors.BertProcessing
+    kind = processors.RobertaProcessing if is_mpnet else processors.BertProcessing
     library.post_processor = kind(sep, cls)
     library.add_special_tokens([token for token in named.values() if token in ids])
     return library
