@@ -2,7 +2,8 @@
 """Time ONNX files on hwrt and on ONNX Runtime in turns, in float32 and with the same threads.
 
 It prints a Markdown table of median times. The ratio is hwrt's speed over ONNX Runtime's: the median of the
-turns, with their quartiles. It exits with status 1 if the outputs differ by more than 1e-3 of the largest.
+turns, with their quartiles. It exits with status 1 if the outputs differ by more than 1e-3 of the largest,
+or if a ratio on `cpu` is below 0.8.
 HWRT_BACKENDS__CPU__THREADS sets the threads of both. HWRT_BACKENDS__CPU__ISA caps hwrt's vector path alone.
 """
 
@@ -23,7 +24,7 @@ import hwrt
 TEXTS = ((1, 16), (1, 128), (8, 128), (32, 32))
 """Sequences and tokens."""
 TURN_S, FEWEST_TURNS = 0.15, 5
-LARGEST_DIFFERENCE = 1e-3
+LARGEST_DIFFERENCE, LOWEST_RATIO = 1e-3, 0.8
 
 Feed = dict[str, hwrt.Array]
 Side = Callable[[], Awaitable[hwrt.Array]]
@@ -60,8 +61,8 @@ async def turn(side: Side) -> float:
     return float(np.median(np.diff(marks)))
 
 
-async def compare(ours: Side, theirs: Side, seconds: float) -> tuple[str, float]:
-    """The cells of times and ratios, and the largest difference as a share of the largest output."""
+async def compare(ours: Side, theirs: Side, seconds: float) -> tuple[str, float, float]:
+    """The table's cells, the ratio, and the largest difference as a share of the largest output."""
     found, expected = await ours(), await theirs()
     turns, end = list[tuple[float, float]](), time.perf_counter() + seconds
     while len(turns) < FEWEST_TURNS or time.perf_counter() < end:
@@ -69,16 +70,16 @@ async def compare(ours: Side, theirs: Side, seconds: float) -> tuple[str, float]
     our_ms, their_ms = 1000 * np.median(turns, axis=0)
     low, ratio, high = statistics.quantiles((b / a for a, b in turns), method="inclusive")
     cells = f"{our_ms:.1f} | {their_ms:.1f} | {ratio:.2f} | {low:.2f} to {high:.2f}"
-    return cells, float(np.abs(found - expected).max() / np.abs(expected).max())
+    return cells, ratio, float(np.abs(found - expected).max() / np.abs(expected).max())
 
 
 async def measure(rt: hwrt.Runtime, path: Path, device: str, seconds: float) -> bool:
-    """Print a row for each shape, and say whether the two sides agree on all."""
+    """Print a row for each shape, and say whether all meet the targets."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = rt.device(device).capabilities.compute_units
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     program, output = await hwrt.onnx.load(rt, path, device=device), session.get_outputs()[0].name
-    agree = True
+    met = True
     for feed in feeds(path.stem):
 
         async def ours(feed: Feed = feed) -> hwrt.Array:
@@ -87,11 +88,13 @@ async def measure(rt: hwrt.Runtime, path: Path, device: str, seconds: float) -> 
         async def theirs(feed: Feed = feed) -> hwrt.Array:
             return np.asarray(session.run([output], feed)[0])
 
-        cells, difference = await compare(ours, theirs, seconds)
+        cells, ratio, difference = await compare(ours, theirs, seconds)
         shape = " × ".join(map(str, next(iter(feed.values())).shape))
         print(f"| {path.stem} | {shape} | {cells} | {difference:.0e} |", flush=True)
-        agree &= difference <= LARGEST_DIFFERENCE
-    return agree
+        if not difference <= LARGEST_DIFFERENCE or (device == "cpu" and ratio < LOWEST_RATIO):
+            print(f"{path.stem} at {shape} misses its target", file=sys.stderr)
+            met = False
+    return met
 
 
 async def main(paths: list[Path], device: str, seconds: float) -> bool:

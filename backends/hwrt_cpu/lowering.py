@@ -130,7 +130,9 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     **dict.fromkeys((bricks.Take, bricks.Argmax, bricks.Argmin), Lowering(_along_or_flat)),
     **dict.fromkeys((bricks.Sum, bricks.Mean, bricks.Max, bricks.Min), Lowering(_reduction)),
     **dict.fromkeys((bricks.Softmax, bricks.LogSoftmax), Lowering(_along)),
-    bricks.RmsNorm: Lowering(lambda brick, *inputs: Options(reals=[brick.eps])),
+    **dict.fromkeys(
+        (bricks.RmsNorm, bricks.BatchNorm), Lowering(lambda brick, *_: Options(reals=[brick.eps]))
+    ),
     bricks.LayerNorm: Lowering(lambda brick, *inputs: Options([len(brick.row_shape(*inputs))], [brick.eps])),
     bricks.MatMul: Lowering(),
     bricks.Linear: Lowering(weights=(1,)),

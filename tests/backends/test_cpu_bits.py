@@ -14,7 +14,7 @@ ROW_INPUTS = {
     **{
         name: [0] for name in ("Exp", "Gelu", "Silu", "Sin", "LayerNorm", "RmsNorm", "LogSoftmax", "Quantize")
     },
-    **{name: [0] for name in ("Linear", "GatedFeedForward", "Conv2d", "AvgPool2d")},
+    **{name: [0] for name in ("Linear", "GatedFeedForward", "Conv2d", "AvgPool2d", "BatchNorm")},
     **{name: [0, 3] for name in ("FusedLinear", "FusedConv2d")},
     "PagedAttention": [0, 3, 4],
     "Rope": [0, 1, 2],
@@ -34,6 +34,7 @@ SHARED = [
     (bricks.Linear(), [(50, 300), (270, 300), (270,)]),
     (bricks.Conv2d(padding=1), [(1, 33, 20, 21), (100, 33, 3, 3), (100,)]),
     (bricks.FusedConv2d(padding=1), [(1, 33, 30, 21), (100, 33, 3, 3), (100,)]),
+    (bricks.FusedConv2d(2, 1), [(1, 33, 50, 41), (48, 33, 3, 3), (48,)]),
     (bricks.FusedLinear(bricks.Gelu()), [(131, 300), (270, 300), (270,), (131, 270)]),
     (bricks.MultiHeadAttention(3), [(1, 300, 48), (1, 290, 48), (1, 290, 51)]),
     (bricks.Conv2d(2, 1, groups=9), [(2, 9, 150, 131), (9, 1, 3, 3)]),

@@ -1,6 +1,7 @@
 """Shapes and layouts that reach corners of `cpu`'s kernels, which the drawn cases seldom do."""
 
 import functools
+import random
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import hwrt
 from hwrt import Spec, bricks
 from hwrt.testing.cases import Case
-from hwrt.testing.checking import check
+from hwrt.testing.checking import WAYS, check
 from support import noise
 
 FAR = 1 << 20
@@ -23,6 +24,7 @@ CORNERS = {
     "more taps than a band gathers": (bricks.Conv2d(2, 5), (2, 30, 40), (16, 2, 17, 19)),
     "tiles of padding alone": (bricks.FusedConv2d(padding=9), (16, 2, 3), (16, 16, 3, 3), (16,)),
     "bands that end within a row of tiles": (bricks.FusedConv2d(), (2, 70, 21, 90), (40, 70, 3, 3), (40,)),
+    "pixels in the lanes, with no bias": (bricks.Conv2d(1, 1), (2, 70, 9, 7), (32, 70, 3, 3)),
     "taps far apart": (bricks.Conv2d(1, FAR, FAR, groups=2), (2, 5, 6), (2, 1, 3, 3), (2,)),
     "windows far apart": (bricks.Conv2d(FAR, FAR, groups=2), (2, 5, 6), (2, 1, 2, 2)),
     "a plane of several bands": (bricks.Conv2d(2, 1, groups=2), (2, 150, 131), (4, 1, 3, 3), (4,)),
@@ -43,6 +45,26 @@ def test_a_corner_agrees_with_the_reference(path, name):
     brick, *shapes = CORNERS[name]
     drawn = Case(brick, [np.asarray(noise(*shape, seed=at)) for at, shape in enumerate(shapes)])
     path.portal.call(check, path.rt, "cpu", drawn)
+
+
+def network_layer(seed):
+    """Float32 filters in whole panels, which the drawn cases seldom have."""
+    one = random.Random(seed).choice
+    taps, stride = one([(1, 1), (1, 1), (1, 2), (3, 1), (3, 1), (3, 2), (7, 2), (4, 4)])
+    groups, inputs, outputs = one([1, 1, 2]), one([3, 16, 37, 300 // taps**2]), one([16, 32, 80])
+    height, width = one([(4, 4), (7, 7), (7, 9), (8, 10), (14, 14), (5, 22), (17, 31), (3, 200)])
+    activation = one([None, bricks.Relu(), bricks.Clip(-1, 2), bricks.Silu()])
+    brick = bricks.FusedConv2d(stride, (taps - 1) // 2, 1, groups, activation)
+    batch, filters = one([1, 2]), groups * outputs
+    shapes = [(batch, groups * inputs, height * stride, width * stride), (filters, inputs, taps, taps)]
+    shapes += [(filters,), *one([[], [(batch, filters, height, width)]])]
+    return Case(brick, [noise(*shape, seed=seed + at) for at, shape in enumerate(shapes)])
+
+
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 150), marks=pytest.mark.slow)])
+def test_a_layer_of_a_network_agrees_with_the_reference(path, seeds):
+    for seed in seeds:
+        path.portal.call(check, path.rt, "cpu", network_layer(seed), WAYS[seed % len(WAYS)])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "q8_0", "q4_0"])
@@ -113,3 +135,10 @@ def test_no_live_rows_reduce_as_the_reference_says(path, dtype):
             with np.errstate(invalid="ignore"):
                 expected = brick.reference(nothing := np.zeros((0, 5), dtype))
             np.testing.assert_array_equal(path.run(ragged(path, brick, dtype), nothing), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 50, 41), (1100, 37)])
+def test_a_batch_norm_is_cut_among_threads_at_any_place(path, shape):
+    mean, spread, weight, bias = noise(4, shape[1])
+    drawn = Case(bricks.BatchNorm(), [noise(*shape), mean, np.abs(spread), weight, bias])
+    path.portal.call(check, path.rt, "cpu", drawn)

@@ -1,9 +1,11 @@
-// Conv2d and FusedConv2d. Filters that fill panels go as strips, or by Winograd's transforms. Those that
-// read one channel go as a stencil. Any others are the rows of a product whose lanes are pixels.
+// Conv2d and FusedConv2d. Filters that fill panels go by Winograd's transforms, with pixels in the lanes
+// if the image fills those, or else as strips. Those that read one channel go as a stencil. Any others are
+// the rows of a product whose lanes are pixels.
 #include "blocked_product.h"
 #include "patches.h"
 #include "stencil.h"
 #include "strip_convolution.h"
+#include "wide_convolution.h"
 #include "winograd.h"
 
 enum { MOST_DEPTHWISE_FILTERS = 4 };
@@ -61,6 +63,8 @@ static void convolve_images(Context *context, const Tensor *operands, const Opti
         convolve_planes(context, job);
     else if (is_fused && suits_winograd(&job))
         convolve_by_winograd(context, &job);
+    else if (is_wide(&job))
+        convolve_wide(context, &job);
     else
         convolve_strips(context, &job, 0, job.images * groups);
 }

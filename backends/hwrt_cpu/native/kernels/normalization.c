@@ -1,4 +1,4 @@
-// Softmax, LogSoftmax, RmsNorm and LayerNorm.
+// Softmax, LogSoftmax, RmsNorm, LayerNorm and BatchNorm.
 #include "convert.h"
 #include "exponentiate.h"
 #include "folds.h"
@@ -138,4 +138,46 @@ static void layer_norm(Context *context, const Tensor *operands, const Options *
     };
     if (!context->fault.kind && job.width)
         parallel_for(context->pool, x->size / job.width, 2 * grain_for(job.width), layer_norm_task, &job);
+}
+
+// The input is seen as (batch, channels, inner).
+typedef struct {
+    const float *x, *mean, *bias;
+    float *factor, *out;
+    int64_t channels, inner;
+} BatchNorm;
+
+static void batch_norm_task(void *context, int64_t begin, int64_t end, int thread) {
+    const BatchNorm *job = context;
+    const float *x = job->x, *mean = job->mean, *factor = job->factor, *bias = job->bias;
+    float *restrict out = job->out;
+    for (int64_t at = begin, count; at < end; at += count) {
+        const int64_t c = at / job->inner % job->channels;
+        if (job->inner == 1) {
+            count = min(job->channels - c, end - at);
+            for (int64_t i = 0; i < count; i++)
+                out[at + i] = fused(x[at + i] - mean[c + i], factor[c + i], bias[c + i]);
+        } else {
+            count = min(job->inner - at % job->inner, end - at);
+            for (int64_t i = 0; i < count; i++) out[at + i] = fused(x[at + i] - mean[c], factor[c], bias[c]);
+        }
+    }
+}
+
+static void batch_norm(Context *context, const Tensor *operands, const Options *options) {
+    const Tensor *x = &operands[0];
+    const float *variance = as_floats(context, &operands[2]), *weight = as_floats(context, &operands[3]);
+    BatchNorm job = {
+        as_floats(context, x),
+        as_floats(context, &operands[1]),
+        as_floats(context, &operands[4]),
+        temporary(context, 4 * x->shape[1]),
+        (float *)operands[5].data,
+        x->shape[1],
+        extent(x, 2, x->rank),
+    };
+    if (context->fault.kind) return;
+    for (int64_t c = 0; c < job.channels; c++)
+        job.factor[c] = weight[c] / sqrtf(variance[c] + (float)options->reals[0]);
+    parallel_for(context->pool, x->size, 2 * grain_for(1), batch_norm_task, &job);
 }

@@ -62,10 +62,12 @@ static const char *filters_for(const StripItems *items, const StripItem *item, i
                     (char *)(memory_of(items, thread) + LANES));
 }
 
-// Cuts `rows` rows into even bands of about `most` at the most, and the filters into strips.
-static void cut_strips(StripItems *items, int64_t rows, int64_t most, int64_t matrices, int threads) {
+// Cuts `rows` rows into even bands of whole `unit`s, of about `most` at the most, and the filters into
+// strips.
+static void cut_strips(StripItems *items, int64_t rows, int64_t most, int64_t unit, int64_t matrices,
+                       int threads) {
     const int64_t outputs = items->layer->outputs;
-    items->band = min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), FLOAT_TILE_ROWS));
+    items->band = round_up(ceil_div(rows, ceil_div(rows, most)), unit);
     items->bands = ceil_div(rows, items->band);
     items->strip = WIDEST_STRIP;
     while (items->strip > LANES && matrices * items->bands * ceil_div(outputs, items->strip) < threads)
@@ -142,7 +144,7 @@ static void convolve_strips(Context *context, const Convolution *layer, int64_t 
     const int64_t depth = last_axis(&layer->filters);
     StripItems items = {layer, first_matrix};
     cut_strips(&items, layer->down.windows * layer->across.windows,
-               min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), MOST_PIXELS), matrices,
+               min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), MOST_PIXELS), FLOAT_TILE_ROWS, matrices,
                pool_threads(context->pool));
     items.own_floats = items.band * pitch_for(depth) + pitch_for(items.band) * 2 * GATHERED_DEPTH;
     run_items(context, &items, matrices, strips_task);

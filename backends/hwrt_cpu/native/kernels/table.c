@@ -24,6 +24,7 @@ const NamedKernel TABLE[] = {
     {"Argmax", argmax},
     {"Argmin", argmin},
     {"AvgPool2d", average_pool},
+    {"BatchNorm", batch_norm},
     {"BitwiseAnd", run_BitwiseAnd},
     {"BitwiseOr", run_BitwiseOr},
     {"BitwiseXor", run_BitwiseXor},

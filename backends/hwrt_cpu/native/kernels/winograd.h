@@ -11,18 +11,12 @@
 
 #include "strip_convolution.h"
 
-#ifndef WT
-#define WT 36
-#endif
-#ifndef WD
-#define WD 32
-#endif
 enum {
     TILE_SIDE = 4,
     POINTS = 6,  // along a side
     ALL_POINTS = POINTS * POINTS,
-    MOST_TILES = WT,
-    FILTER_DEPTH = WD,  // how many channels of a strip are transformed at a time
+    MOST_TILES = 36,
+    FILTER_DEPTH = 32,  // how many channels of a strip are transformed at a time
     FEWEST_CHANNELS = 16,
 };
 
@@ -221,7 +215,7 @@ static void convolve_by_winograd(Context *context, const Convolution *layer) {
     Winograd job = {{layer}, ceil_div(layer->across.windows, TILE_SIDE), .pitch = pitch_for(layer->inputs)};
     StripItems *items = &job.items;
     job.tiles = job.across * ceil_div(layer->down.windows, TILE_SIDE);
-    cut_strips(items, job.tiles, MOST_TILES, matrices, pool_threads(context->pool));
+    cut_strips(items, job.tiles, MOST_TILES, FLOAT_TILE_ROWS, matrices, pool_threads(context->pool));
     job.pixels_apart = pitch_for(items->band * job.pitch);
     job.filters_apart = pitch_for(FILTER_DEPTH * items->strip);
     job.sums_apart = pitch_for(items->band * items->strip);
