@@ -1,4 +1,4 @@
-"""The blocking twins of a language model and its answers."""
+"""The blocking twins of a model and its answers."""
 
 import queue
 from collections.abc import Iterator, Sequence
@@ -94,9 +94,18 @@ class Model(Facade["llm.Model"]):
         [generation] = self._bridge.call(lambda: [self._inner.generate(prompt, **options)])
         return Generation(generation, self)
 
-    def embed(self, texts: Sequence[str], **options: Any) -> hwrt.Array:
-        """A vector for each text, with the options of `hwrt.llm.Model.embed`."""
-        vectors: hwrt.Array = self._call(self._inner.embed, texts, **options)
+    def embed(
+        self,
+        texts: Sequence[str],
+        *,
+        truncate: bool = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> hwrt.Array:
+        """A vector for each text. See `hwrt.llm.Model.embed`."""
+        vectors: hwrt.Array = self._call(
+            self._inner.embed, texts, truncate=truncate, dimensions=dimensions, prompt_name=prompt_name
+        )
         return vectors
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> hwrt.Array:

@@ -167,8 +167,8 @@ class Model:
     async def encode(
         self,
         texts: Sequence[str | Sequence[int]],
-        query: str | None = None,
         *,
+        query: str | None = None,
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str | None = None,

@@ -69,8 +69,8 @@ async def _encode(
     truncate = body.truncates_at(served.model.context)
     request.scope["hwrt.place"].move_to(served.share, 1)
     try:
-        output, token_counts = await served.model.encode(getattr(body, param), truncate=truncate, **options)
+        encoded = await served.model.encode(getattr(body, param), truncate=truncate, **options)
     except ContextLengthError as error:
         raise refusal_for(error, "query" if str(error).startswith("the query") else param) from None
-    tokens = sum(token_counts)
-    return output, {"prompt_tokens": tokens, "total_tokens": tokens}
+    tokens = sum(encoded.token_counts)
+    return encoded.output, {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -16,7 +16,13 @@ from safetensors.numpy import load_file, save_file
 from support.encoders import FAMILIES, WIDTH, write_encoder, write_json
 
 QUERY = "What is the capital?"
-TEXTS = ["The cat sat on a mat.", "", "  Café  PARIS\n東京 ", "a [SEP] </s> <pad> dog", "a dog, a word; " * 60]
+TEXTS = [
+    "The cat sat on a mat.",
+    "",
+    "  Café  PARIS\n東京 ",
+    "a [SEP] </s> <pad> dog",
+    "a dog, a word; " * 60,
+]
 """The last is too long for each of the models."""
 MODES = ("cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
@@ -59,6 +65,13 @@ def _add_dropout_and_layer_norm(folder):
 def _to_cross_encoder(folder):
     merge(_SETTINGS, model_type="CrossEncoder")(folder)
     merge("2_Dense/config.json", module_output_name="scores")(folder)
+
+
+def _rank_with_a_prompt(folder):
+    merge(_SETTINGS, model_type="CrossEncoder", prompts={"q": "of a "}, default_prompt_name="q")(folder)
+    kind = "sentence_transformers.models.Transformer"
+    write_json(folder / "modules.json", [{"idx": 0, "name": "0", "path": "", "type": kind}])
+    merge("sentence_bert_config.json", transformer_task="sequence-classification")(folder)
 
 
 def _to_own_folder(folder):
@@ -126,6 +139,7 @@ CASES = {
     "transformer in a folder": {"change": _to_own_folder},
     "shards": {"change": _to_shards},
     "first names": {"pooling": None, "edit": _as_first_published, "architectures": ["BertForMaskedLM"]},
+    "prompt for pairs": {"kind": "reranking", "change": _rank_with_a_prompt},
     "logits": {"kind": "reranking", "sbert_ce_default_activation_function": _IDENTITY},
     "newer activation": {"kind": "reranking", "sentence_transformers": {"activation_fn": _TANH}},
     "cross encoder of modules": {"dense": 1, "normalize": False, "change": _to_cross_encoder},

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -28,7 +29,8 @@ _BRIEF, _SLICE = 1 << 12, 1 << 14
 """In characters. Calls up to the first are tokenised together, and one hop to a thread takes the second."""
 
 
-class Encoded(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Encoded:
     output: Array
     """A vector for each text, or from a reranking model a score."""
     token_counts: list[int]
@@ -68,11 +70,17 @@ class EncoderEngine:
     async def encode(
         self, texts: Any, query: Any, truncate: bool, dimensions: Any, prompt_name: Any
     ) -> Encoded:
+        if self._is_closed:
+            raise self._closed()
+        require(
+            isinstance(truncate, bool | np.bool_), f"truncate must be True or False, not {truncate!r:.80}"
+        )
+        is_count = isinstance(dimensions, Integral) and not isinstance(dimensions, bool)
         require(
             query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
         )
         require(
-            dimensions is None or (isinstance(dimensions, Integral) and 1 <= int(dimensions) <= self.width),
+            dimensions is None or (is_count and 1 <= dimensions <= self.width),
             f"dimensions must be from 1 to {self.width}, not {dimensions!r:.80}",
         )
         name = self._default_prompt if prompt_name is None else prompt_name
@@ -80,12 +88,11 @@ class EncoderEngine:
             name is None or (isinstance(name, str) and name in self._prompts),
             f"{self._name} has no prompt named {name!r:.80}. It has: {list(self._prompts)}",
         )
-        given, width = (
-            _listed(texts, "texts" if query is None else "documents"),
-            int(dimensions or self.width),
-        )
+        given = _listed(texts, "texts" if query is None else "documents")
+        width, head = int(dimensions or self.width), self.encoder.network.head
         wording = Wording(query, "" if name is None else self._prompts[name], bool(truncate))
-        rescales = self.encoder.network.head.normalizes and width < self.width
+        # The model's own `truncate_dim` only cuts, as in sentence-transformers.
+        rescales = dimensions is not None and head.normalizes and width < head.width
         call = Call(given, wording, np.empty((len(given), width), np.float32), rescales)
         await (self._admit(call) if given else anyio.lowlevel.checkpoint())
         return Encoded(call.output[:, 0] if self.kind == "reranking" else call.output, call.token_counts)
@@ -197,7 +204,8 @@ def _listed(texts: Any, what: str) -> list[Any]:
     require(
         isinstance(texts, Collection)
         and not isinstance(texts, Mapping | Set | bytes | bytearray)
-        and getattr(texts, "ndim", 1),
+        # A data frame would give the names of its columns. An array's rows may be token ids.
+        and getattr(texts, "ndim", 1) in ((1, 2) if isinstance(texts, np.ndarray) else (1,)),
         f"{what} must be a list of strings, not {type(texts).__name__}",
     )
     require(
