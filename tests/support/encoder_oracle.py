@@ -161,6 +161,13 @@ def digest(output):
     return np.column_stack([np.linalg.norm(output, axis=1), output @ directions])
 
 
+async def answers(model):
+    """What hwrt gives where `ask_about` asks the oracle."""
+    if model.kind == "embedding":
+        return digest(await model.embed(TEXTS, truncate=True))
+    return np.concatenate([await model.rerank(query, TEXTS, truncate=True) for query in (QUERY, TEXTS[-1])])
+
+
 def import_oracle():
     return pytest.importorskip("sentence_transformers", reason="needs its oracle: run `make oracles`")
 

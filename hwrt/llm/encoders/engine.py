@@ -56,7 +56,7 @@ class EncoderEngine:
         """Long calls take turns, and leave the other threads to the brief ones."""
         self._rows, self._totals = _LEAST_ROWS, Counter[str]()
         self._unfinished = 0
-        self._running = self._is_closed = False
+        self._running = self._is_closed = self._short_went_last = False
         Neighbours(self._rt, self, encoder.tensors)
 
     @property
@@ -142,7 +142,7 @@ class EncoderEngine:
         try:
             while self._open_calls():
                 await self._read_brief_calls()
-                if shares := divide([call for call in self._open_calls() if call.is_read], self._rows):
+                if shares := divide(self._whose_turn(), self._rows):
                     await self._step(shares)
                 # A caller that asks again at once is then in time for the next pass.
                 await anyio.lowlevel.checkpoint()
@@ -153,6 +153,14 @@ class EncoderEngine:
             for call in self._calls:
                 call.fail(RuntimeStateError("the runtime closed before the call was complete"))
             self._running = False
+
+    def _whose_turn(self) -> list[Call]:
+        """Calls that fit a pass take turns with those that do not, so a short one has a short pass."""
+        ready = [call for call in self._open_calls() if call.is_read]
+        short = [call for call in ready if call.rows_left <= self._rows]
+        long = [call for call in ready if call.rows_left > self._rows]
+        self._short_went_last = bool(short) and not (long and self._short_went_last)
+        return short if self._short_went_last else long
 
     async def _read_brief_calls(self) -> None:
         def read() -> dict[Call, Exception]:

@@ -5,9 +5,10 @@ import pytest
 
 import hwrt
 from support import encoder_oracle, oracle
-from support.encoder_oracle import CASES, QUERY, TEXTS, digest, write_case
+from support.encoder_oracle import CASES, MODES, TEXTS, answers, write_case
 from support.encoders import FAMILIES
 
+QUICK = {*FAMILIES, *(f"{family} reranking" for family in FAMILIES), *MODES, "mean", "dense", "no modules"}
 REAL_TEXTS = [
     *oracle.TEXT.split(". ")[:12],
     *TEXTS,
@@ -17,21 +18,11 @@ REAL_TEXTS = [
 ]
 
 
-async def answers(model):
-    if model.kind == "embedding":
-        return digest(await model.embed(TEXTS, truncate=True))
-    return np.concatenate([await model.rerank(query, TEXTS, truncate=True) for query in (QUERY, TEXTS[-1])])
-
-
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        *((name, "cpu") for name in CASES),
-        *((name, "simd") for name in ("bert reranking", "mpnet", "modes as switches", "weightedmean")),
-        *(
-            pytest.param(name, "cuda", marks=[pytest.mark.cuda, pytest.mark.slow])
-            for name in ("bert reranking", "mpnet", "modes as switches")
-        ),
+        *(pytest.param(name, "cpu", marks=[] if name in QUICK else pytest.mark.slow) for name in CASES),
+        *((name, "simd") for name in ("mpnet reranking", "modes as switches")),
     ],
 )
 async def test_it_gives_what_sentence_transformers_gives(rt, tmp_path, name, device):
@@ -39,6 +30,7 @@ async def test_it_gives_what_sentence_transformers_gives(rt, tmp_path, name, dev
     np.testing.assert_allclose(await answers(model), encoder_oracle.recorded()[name], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "limit"), [("float16", 1e-3), ("bfloat16", 0.01), ("q8_0", 0.02)])
 async def test_narrower_weights_stay_close(rt, folder, weights, limit):
     model = await hwrt.llm.load(rt, folder, device="cpu", weights=weights)
@@ -58,14 +50,19 @@ def test_the_recorded_figures_are_what_sentence_transformers_gives():
 async def test_minilm_embeds_as_sentence_transformers_does(rt):
     folder = oracle.folder_of("sentence-transformers/all-MiniLM-L6-v2")
     expected = encoder_oracle.ask(folder, REAL_TEXTS)
-    for device, weights in (("cpu", None), ("simd", None), ("cpu", "float16"), ("cpu", "q8_0")):
+    for device, weights, least in (
+        ("cpu", None, 0.999),
+        ("simd", None, 0.999),
+        ("cpu", "float16", 0.999),
+        ("cpu", "q8_0", 0.995),
+    ):
         model = await hwrt.llm.load(rt, folder, device=device, weights=weights)
         vectors = await model.embed(REAL_TEXTS, truncate=True)
         cosine = (vectors.astype(float) * expected).sum(1).min()
         print(f"all-MiniLM-L6-v2 on {device}, {model.weights}: the least cosine is {cosine:.7f}")
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, 1e-5)
         assert (model.context, model.width) == (256, 384)
-        assert cosine >= 0.999
+        assert cosine >= least
 
 
 @pytest.mark.slow

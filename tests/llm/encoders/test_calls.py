@@ -77,7 +77,11 @@ def test_concurrent_calls_share_passes_without_padding(folder, backend):
 
 @pytest.mark.parametrize(
     ("kind", "family", "weights"),
-    [("embedding", "mpnet", "float32"), ("embedding", "roberta", "q8_0"), ("reranking", "bert", "float16")],
+    [
+        ("embedding", "mpnet", "float32"),
+        pytest.param("embedding", "roberta", "q8_0", marks=pytest.mark.slow),
+        pytest.param("reranking", "bert", "float16", marks=pytest.mark.slow),
+    ],
 )
 async def test_on_cpu_the_bits_are_the_same_for_any_threads_and_company(tmp_path, kind, family, weights):
     folder, texts, seen = write_encoder(tmp_path, kind, family), sentences(90), set()
@@ -102,7 +106,7 @@ async def test_more_texts_than_a_pass_holds_come_back_in_their_order(model):
     assert np.array_equal(await model.embed(texts), np.tile(await model.embed(texts[:7]), (300, 1)))
 
 
-async def test_a_short_call_joins_the_next_pass_and_a_flood_of_them_starves_no_long_one(model, small_passes):
+async def test_a_short_call_gets_the_next_pass_and_a_flood_of_them_starves_no_long_one(model, small_passes):
     passes = Passes(model, is_shut=True)
     long = [asyncio.ensure_future(model.embed([FULL] * 20)) for _ in range(3)]
     await eventually(lambda: counts(model) == (3, 0) and passes.lengths)
@@ -110,7 +114,7 @@ async def test_a_short_call_joins_the_next_pass_and_a_flood_of_them_starves_no_l
     await eventually(lambda: counts(model) == (3, 1))
     passes.open()
     await short
-    assert passes.lengths[1] == [CONTEXT, 4]
+    assert passes.lengths[1] == [4]
 
     async def pester():
         while not long[0].done():
@@ -118,8 +122,24 @@ async def test_a_short_call_joins_the_next_pass_and_a_flood_of_them_starves_no_l
 
     with anyio.fail_after(20):
         await asyncio.gather(*long, *(pester() for _ in range(64)))
-    last = max(at for at, lengths in enumerate(passes.lengths) if CONTEXT in lengths)
-    assert all(CONTEXT in lengths for lengths in passes.lengths[:last])
+    turns = [at for at, lengths in enumerate(passes.lengths) if CONTEXT in lengths]
+    assert np.diff(turns).max() <= 3  # The end of a long call counts as a short one.
+
+
+async def test_among_long_calls_the_oldest_advances_and_the_shortest_ends_first(model, small_passes):
+    passes, ended = Passes(model, is_shut=True), []
+
+    async def embed(words, count):
+        await model.embed(["word " * words] * count)
+        ended.append(count)
+
+    async with anyio.create_task_group() as tasks:
+        for started, asked in enumerate(((29, 200), (28, 150), (27, 40)), 1):
+            tasks.start_soon(embed, *asked)
+            await eventually(lambda started=started: counts(model) == (started, 0) and passes.lengths)
+        passes.open()
+    assert passes.lengths[1] == [31, 31, 29, 29]
+    assert ended[0] == 40
 
 
 async def test_a_short_call_is_answered_while_long_ones_are_tokenised_off_the_loop(model, monkeypatch):
@@ -252,6 +272,7 @@ async def test_a_model_that_is_dropped_frees_its_memory(rt, folder):
     await eventually(lambda: not used(rt, "cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [1, 2, 3, 30])
 async def test_closing_the_runtime_leaves_no_caller_waiting(folder, small_passes, turns):
     async with hwrt.Runtime() as rt:

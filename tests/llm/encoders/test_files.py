@@ -91,6 +91,7 @@ async def test_a_vocabulary_that_does_not_match_the_weights_is_named(rt, folder)
         await hwrt.llm.load(rt, folder, device="cpu")
 
 
+@pytest.mark.slow
 async def test_a_prepared_encoder_is_mapped_from_the_cache_until_a_module_changes(tmp_path, monkeypatch):
     monkeypatch.delenv("HWRT_PACKED_CACHE_SIZE")
     folder, outputs = write_encoder(tmp_path / "embedder", dense=8), []
