@@ -50,7 +50,8 @@ def _append_module(folder, kind, config, weights=None):
     modules = json.loads((folder / "modules.json").read_text())
     index = len(modules)
     path, kind = f"{index}_{kind}", f"sentence_transformers.models.{kind}"
-    write_json(folder / "modules.json", [*modules, dict(idx=index, name=str(index), path=path, type=kind)])
+    modules.append({"idx": index, "name": str(index), "path": path, "type": kind})
+    write_json(folder / "modules.json", modules)
     write_json(folder / path / "config.json", config)
     if weights:
         save_file(weights, folder / path / "model.safetensors")
