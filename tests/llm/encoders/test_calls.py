@@ -101,6 +101,7 @@ async def test_on_cpu_the_bits_are_the_same_for_any_threads_and_company(tmp_path
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 async def test_more_texts_than_a_pass_holds_come_back_in_their_order(model):
     texts = ["", "cat", FULL, *[""] * 4] * 300
     assert np.array_equal(await model.embed(texts), np.tile(await model.embed(texts[:7]), (300, 1)))
@@ -126,6 +127,7 @@ async def test_a_short_call_gets_the_next_pass_and_a_flood_of_them_starves_no_lo
     assert np.diff(turns).max() <= 3  # The end of a long call counts as a short one.
 
 
+@pytest.mark.slow
 async def test_among_long_calls_the_oldest_advances_and_the_shortest_ends_first(model, small_passes):
     passes, ended = Passes(model, is_shut=True), []
 
@@ -239,6 +241,7 @@ async def test_callers_past_max_jobs_wait_or_are_refused(folder, when_full):
         await asyncio.gather(*(model.embed(["a cat"]) for _ in range(4)))
 
 
+@pytest.mark.slow
 async def test_admitted_calls_outlast_a_runtime_that_other_work_has_filled(folder, tmp_path):
     async with hwrt.Runtime(hwrt.Config.load(scheduler={"max_jobs": 1, "when_full": "refuse"})) as rt:
         models = [await hwrt.llm.load(rt, folder, device="cpu") for _ in range(2)]
@@ -265,6 +268,7 @@ async def test_closing_a_model_fails_its_calls_and_frees_its_weights(folder):
         await eventually(lambda: used(rt, "cpu") < held)
 
 
+@pytest.mark.slow
 async def test_a_model_that_is_dropped_frees_its_memory(rt, folder):
     model = await hwrt.llm.load(rt, folder, device="cpu")
     await model.embed(sentences(3))

@@ -71,6 +71,7 @@ async def test_what_is_not_implemented_is_refused_by_name(rt, tmp_path):
             await hwrt.llm.load(rt, folder, device="cpu")
 
 
+@pytest.mark.slow
 async def test_files_from_windows_give_the_same(rt, model, tmp_path):
     to_vocab_txt(folder := write_encoder(tmp_path / "windows"))
     for path in (*folder.rglob("*.json"), folder / "vocab.txt"):
@@ -79,6 +80,7 @@ async def test_files_from_windows_give_the_same(rt, model, tmp_path):
     assert np.array_equal(await loaded.embed(TEXTS, truncate=True), await model.embed(TEXTS, truncate=True))
 
 
+@pytest.mark.slow
 async def test_a_vocabulary_that_does_not_match_the_weights_is_named(rt, folder):
     to_vocab_txt(folder)
     tokens = (folder / "vocab.txt").read_text()

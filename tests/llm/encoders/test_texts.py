@@ -132,6 +132,7 @@ async def test_truncation_keeps_the_start_however_far_in_that_lies(model, monkey
         await model.embed([" " * 50_000 + "cat"])
 
 
+@pytest.mark.slow
 async def test_the_context_may_be_set_as_far_as_there_are_positions(rt, tmp_path):
     folder = write_case(tmp_path, "roberta")
     merge("sentence_bert_config.json", max_seq_length=20)(folder)
