@@ -142,7 +142,7 @@ class EncoderEngine:
         try:
             while self._open_calls():
                 await self._read_brief_calls()
-                if shares := divide(self._whose_turn(), self._rows):
+                if shares := self._next_pass():
                     await self._step(shares)
                 # A caller that asks again at once is then in time for the next pass.
                 await anyio.lowlevel.checkpoint()
@@ -154,13 +154,15 @@ class EncoderEngine:
                 call.fail(RuntimeStateError("the runtime closed before the call was complete"))
             self._running = False
 
-    def _whose_turn(self) -> list[Call]:
+    def _next_pass(self) -> dict[Call, int]:
         """Calls that fit a pass take turns with those that do not, so a short one has a short pass."""
         ready = [call for call in self._open_calls() if call.is_read]
         short = [call for call in ready if call.rows_left <= self._rows]
         long = [call for call in ready if call.rows_left > self._rows]
         self._short_went_last = bool(short) and not (long and self._short_went_last)
-        return short if self._short_went_last else long
+        # A queue of short calls drains sooner in longer passes, as each pass has a fixed cost.
+        rows = self._rows if long else min(2 * self._rows, MAX_ROWS)
+        return divide(short if self._short_went_last else long, rows)
 
     async def _read_brief_calls(self) -> None:
         def read() -> dict[Call, Exception]:

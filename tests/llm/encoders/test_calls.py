@@ -144,6 +144,13 @@ async def test_among_long_calls_the_oldest_advances_and_the_shortest_ends_first(
     assert ended[0] == 40
 
 
+@pytest.mark.slow
+async def test_a_queue_of_short_calls_goes_in_passes_of_twice_the_size(model, small_passes):
+    passes = Passes(model)
+    await asyncio.gather(*(model.embed([FULL]) for _ in range(12)))
+    assert max(map(sum, passes.lengths)) == 2 * engine._LEAST_ROWS
+
+
 async def test_a_short_call_is_answered_while_long_ones_are_tokenised_off_the_loop(model, monkeypatch):
     read, threads, go_on = Reader.read, [], threading.Event()
 
