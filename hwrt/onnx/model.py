@@ -35,11 +35,13 @@ class Model:
         self.inputs, self.outputs = parsed.inputs, parsed.outputs
         self._slots, self._body = parsed.input_slots, parsed.body
         needed = set[Slot]()
+        live: steps.Live = {slot: (name,) for slot, name in self._slots.items()}
         steps.prune(self._body, needed)
-        if lacks := [*_grouped(steps.lacks_of(self._body, needed, set(self._slots))), *parsed.lacks]:
+        if lacks := [*_grouped(steps.lacks_of(self._body, needed, live)), *parsed.lacks]:
             more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
             raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
 
+        steps.label_indices(self._body, live)
         self._folding_bytes = FOLDING_BYTES + 4 * (size + self._external.nbytes)
         work = Work(False, self._folding_bytes)
         with work.active():

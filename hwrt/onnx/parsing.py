@@ -40,6 +40,9 @@ class _Scope:
     arguments: Mapping[str, AttributeProto] | None = None
     """The attributes of the call, inside a function."""
 
+    def nested(self) -> "_Scope":
+        return replace(self, names=ChainMap({}, self.names), depth=self.depth + 1)
+
 
 class Parser:
     def __init__(self, model: ModelProto, weights: Mapping[int, Array], external: ExternalData) -> None:
@@ -54,7 +57,8 @@ class Parser:
         given = {each.name for each in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
         inputs = [each for each in graph.input if each.name not in given]
         self.inputs, self.outputs = self._ports(inputs, "input"), self._ports(graph.output, "output")
-        self.input_slots = self._define([each.name for each in inputs], scope)
+        names = [each.name for each in inputs]
+        self.input_slots = dict(zip(self._define(names, scope), names, strict=True))
         if not graph.output:
             raise ModelError("its graph has no outputs")
         self.body = self._graph(graph, scope, weights)
@@ -110,6 +114,8 @@ class Parser:
             step = Step(label, kind, tuple(inputs), ())
             if kind == "If":
                 step.branches = self._branches(step, attributes, len(node.output), scope)
+            elif kind == "Loop":
+                step.branches = (self._loop(step, attributes, len(node.output), scope),)
             elif kind not in OPERATORS:
                 step.lacks.append(kind)
             elif _is_newer(kind, scope.opset):
@@ -155,10 +161,23 @@ class Parser:
             or None in step.inputs
         ):
             raise ModelError(f"it is damaged: {step} needs a condition, and two branches with its outputs")
-        return tuple(
-            self._graph(graph, replace(scope, names=ChainMap({}, scope.names), depth=scope.depth + 1), {})
-            for graph in graphs
-        )
+        return tuple(self._graph(graph, scope.nested(), {}) for graph in graphs)
+
+    def _loop(
+        self, step: Step, attributes: Mapping[str, AttributeProto], outputs: int, outer: _Scope
+    ) -> Body:
+        graph = attributes.get("body", AttributeProto()).g
+        step.inputs += (None,) * (2 - len(step.inputs))
+        carried = step.inputs[2:]
+        if (
+            (len(graph.input), len(graph.output)) != (2 + len(carried), 1 + outputs)
+            or outputs < len(carried)
+            or None in carried
+        ):
+            raise ModelError(f"it is damaged: {step} needs a body with its inputs and outputs")
+        scope = outer.nested()
+        inputs = self._define([each.name for each in graph.input], scope)
+        return self._graph(graph, scope, {})._replace(inputs=inputs)
 
     def _bind(
         self,

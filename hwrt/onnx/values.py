@@ -19,6 +19,8 @@ Known: TypeAlias = Annotated[Array, "known"]
 """An operator's input that must follow from constants and shapes alone."""
 Like: TypeAlias = Annotated[Any, "like"]
 """An input of which only the shape and the dtype are read."""
+Indices: TypeAlias = Annotated[Value, "indices"]
+"""An input that a run may find out of range."""
 Ints: TypeAlias = tuple[int, ...]
 Memo: TypeAlias = dict[object, tuple[Sequence[Any], Any]]
 
@@ -42,8 +44,8 @@ class Work:
     memo: Memo = field(default_factory=dict)
     """That of the node in hand."""
 
-    def step(self) -> None:
-        self.steps -= 1
+    def step(self, count: int = 1) -> None:
+        self.steps -= count
         if self.steps < 0:
             raise InvalidInputError(f"the model takes more than {MAX_STEPS:,} steps")
 

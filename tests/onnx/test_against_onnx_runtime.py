@@ -85,6 +85,55 @@ def _integers(draw, kind):
     )
 
 
+def _grid_sample(draw, kind):
+    mode, rank = [("nearest", 2), ("linear", 2), ("cubic", 2), ("linear", 3)][draw.integers(4)]
+    padding = draw.choice(["zeros", "border", "reflection"])
+    attributes = {"mode": mode, "padding_mode": padding, "align_corners": int(draw.integers(2)), "opset": 22}
+    return [normal(2, 3, *draw.integers(2, 7, rank)), 1.5 * normal(2, *[4] * rank, rank)], [], attributes
+
+
+def _columns(draw, kind):
+    rank = 2  # For other ranks ONNX Runtime parts from the specification, and the node cases judge.
+    sizes, taps, pads = draw.integers(5, 9, rank), draw.integers(1, 4, rank), draw.integers(0, 3, 2 * rank)
+    strides, dilations = draw.integers(1, 4, rank), draw.integers(1, 3, rank)
+    windows = (sizes + pads[:rank] + pads[rank:] - dilations * (taps - 1) - 1) // strides + 1
+    attributes = {"pads": pads.tolist(), "strides": strides.tolist(), "dilations": dilations.tolist()}
+    return [normal(2, 3 * taps.prod(), windows.prod())], [sizes, taps], attributes
+
+
+def _scatter(draw, kind):
+    indices = draw.integers(-4, 4, (6, 3) if kind == "ScatterElements" else (6, 1))
+    return [normal(4, 3)], [indices, normal(6, 3)], {"reduction": draw.choice(["add", "mul", "max", "min"])}
+
+
+def _top(draw, kind):
+    """With many ties, and counts on both sides of where the method changes."""
+    x = draw.integers(-4, 4, (2, draw.integers(1, 90), 3)).astype(draw.choice(["float32", "int64"]))
+    if x.dtype.kind == "f":
+        x[np.abs(x) == 3] *= np.inf
+    attributes = {"axis": 1, "largest": int(draw.integers(2)), "outputs": (x.dtype, "int64")}
+    return [x], [[draw.integers(1, x.shape[1] + 1)]], attributes
+
+
+def _recurrent(draw, kind):
+    direction, steps = draw.choice(["forward", "reverse", "bidirectional"]), draw.integers(1, 7)
+    ways, states = 1 + (direction == "bidirectional"), 1 + (kind == "LSTM")
+    gates = 5 * (2 + states)
+    optional = [normal(ways, 2 * gates), draw.integers(1, steps + 1, 3, np.int32), normal(ways, 3, 5)]
+    attributes = {"direction": direction, "hidden_size": 5, "outputs": ("float32",) * (1 + states)}
+    if kind == "LSTM":
+        optional += [-normal(ways, 3, 5), normal(ways, 15)]
+    else:
+        attributes["linear_before_reset"] = int(draw.integers(2))
+    weights = [normal(ways, gates, 4), normal(ways, gates, 5) / 2]
+    return [normal(steps, 3, 4)], weights + [x if draw.random() < 0.6 else None for x in optional], attributes
+
+
+def _angles(draw, kind):
+    x = np.float32([*draw.uniform(-1, 1, 50), 0, 1, -1, 2, np.inf, -np.inf, np.nan])
+    return [x * np.float32(10.0 ** draw.integers(-2, 4) if kind == "Atan" else 1)], [], {}
+
+
 DRAW = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
@@ -96,6 +145,16 @@ DRAW = {
     "Einsum": _einsum,
     "Div": _integers,
     "Mod": _integers,
+    "GridSample": _grid_sample,
+    "Col2Im": _columns,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
+    "TopK": _top,
+    "LSTM": _recurrent,
+    "GRU": _recurrent,
+    "Atan": _angles,
+    "Asin": _angles,
+    "Acos": _angles,
 }
 
 
@@ -105,9 +164,9 @@ async def test_drawn_attributes_give_what_onnx_runtime_gives(rt, tmp_path, kind)
     for seed in range(DRAWS):
         inputs, constants, attributes = DRAW[kind](np.random.default_rng(seed), kind)
         path = save(tmp_path, one_node(kind, inputs, constants, **attributes))
-        [expected] = onnxruntime.InferenceSession(path).run(
-            None, {f"x{at}": x for at, x in enumerate(inputs)}
-        )
-        found = (await rt.run(await hwrt.onnx.load(rt, path), *inputs, device="cpu")).output["y"]
-        assert found.shape == expected.shape, (seed, attributes)
-        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=f"{seed}: {attributes}")
+        outputs = onnxruntime.InferenceSession(path).run(None, {f"x{at}": x for at, x in enumerate(inputs)})
+        result = await rt.run(await hwrt.onnx.load(rt, path), *inputs, device="cpu")
+        for found, expected in zip(result.output.values(), outputs, strict=True):
+            np.testing.assert_allclose(
+                found, expected, atol=1e-4, err_msg=f"{seed}: {attributes}", strict=True
+            )

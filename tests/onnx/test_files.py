@@ -115,13 +115,13 @@ async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
     text = """g (float[n] x, int64[1] shape, double[1] d, bool c) => (float[n] y) {
         a = Det(x)  b = Det(a)  e = com.microsoft.FastGelu(b)  f = Reshape(e, shape)
         h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = MaxPool<kernel_shape = [2]>(i)
-        m = If(c) <then_branch = p () => (float r) { r = Acos(k) },
+        m = If(c) <then_branch = p () => (float r) { r = Acosh(k) },
                    else_branch = q () => (float r) { r = Neg(k) }>
         unused = Sinh(x)  y = Add(m, small)
     }"""
     model = parse(text, imports=', "com.microsoft": 1', w=np.array([1, 1]), small=np.ones(1, np.int16))
     assert (await refusal(rt, save(tmp_path, model))).split("\n  ")[1:] == [
-        "Acos, at 'r'",
+        "Acosh, at 'r'",
         "Cast with to=string, at 'i'",
         "Det, at 'a' and 1 more",
         "If on a condition that depends on the inputs' values, at 'm'",

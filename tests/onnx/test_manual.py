@@ -15,12 +15,12 @@ def listed(names):
 
 
 def operators():
-    names = sorted([*OPERATORS, "If"], key=str.lower)
+    names = sorted([*OPERATORS, "If", "Loop"], key=str.lower)
     return textwrap.fill(f"There are {len(names)}: {listed(names)}.", 120)
 
 
 def known_inputs():
-    users = defaultdict(list, {("condition",): ["If"]})
+    users = defaultdict(list, {("condition",): ["If"], ("count", "condition"): ["Loop"]})
     for name, operator in sorted(OPERATORS.items()):
         if operator.known:
             users[tuple(operator.known.values())].append(name)

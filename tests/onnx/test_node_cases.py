@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import hwrt
-from hwrt.onnx.operators import OPERATORS
+from hwrt.onnx.operators import OLDEST_OPSET, OPERATORS
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +21,21 @@ def cases():
     """Each case's name, model, inputs and outputs. Older releases keep them as files."""
     with warnings.catch_warnings(action="ignore"):
         found = load_model_tests(kind="node")
-    return [
+    cases = [
         _from_files(case) if case.model_dir else (case.name, case.model, *case.data_sets[0]) for case in found
     ]
+    for _, model, _, _ in cases:
+        _bring_forward(model)
+    return cases
+
+
+def _bring_forward(model):
+    """A case has the opset in which its operator last changed. `And` is in opset 11 as it was in 7."""
+    for opset in model.opset_import:
+        if opset.domain == "" and opset.version < OLDEST_OPSET:
+            schemas = (onnx.defs.get_schema(node.op_type, OLDEST_OPSET) for node in model.graph.node)
+            if all(schema.since_version <= opset.version for schema in schemas):
+                opset.version = OLDEST_OPSET
 
 
 def _from_files(case):
@@ -60,7 +72,9 @@ def _structural(model):
         name
         for node in model.graph.node
         for at, name in enumerate(node.input)
-        if node.op_type == "If" or (node.op_type in OPERATORS and at in OPERATORS[node.op_type].known)
+        if node.op_type == "If"
+        or (node.op_type == "Loop" and at < 2)
+        or (node.op_type in OPERATORS and at in OPERATORS[node.op_type].known)
     }
 
 

@@ -1,5 +1,6 @@
 """A loaded model is a program like any other, with the file's names and dynamic axes."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -56,13 +57,22 @@ async def test_concurrent_callers_may_each_bring_a_new_shape(rt, program):
             tasks.start_soon(call, tokens)
 
 
-@pytest.mark.parametrize("kind", ["encoder", "ConvTranspose", "CastLike"])
+@pytest.mark.parametrize("kind", ["encoder", "ConvTranspose", "CastLike", "GRU"])
 async def test_all_shapes_share_one_copy_of_the_weights(rt, tmp_path, kind):
     model, inputs = {
         "encoder": (encoder(), lambda n: [np.zeros((1, n), int), np.ones((1, n))]),
         "ConvTranspose": (
             one_node("ConvTranspose", [normal(1, 32, 1, 1)], [normal(32, 32, 3, 3)], strides=[2, 2]),
             lambda n: [normal(1, 32, n, n)],
+        ),
+        "GRU": (
+            one_node(
+                "GRU",
+                [normal(1, 1, 40)],
+                [normal(2, 120, 40), -normal(2, 120, 40)],
+                direction="bidirectional",
+            ),
+            lambda n: [normal(n, 1, 40)],
         ),
         "CastLike": (
             parse(
@@ -77,6 +87,26 @@ async def test_all_shapes_share_one_copy_of_the_weights(rt, tmp_path, kind):
         await rt.run(program, *inputs(size))
         held.append([each.spec for each in rt.live_tensors() if each.spec.size > 1000])
     assert held[0] and held[0] == held[1] == held[2]
+
+
+async def test_it_holds_no_more_for_the_hundredth_shape_than_for_the_fiftieth(rt, program):
+    held = []
+    for tokens in (range(1, 50), range(50, 100)):
+        for count in tokens:
+            await rt.run(program, np.zeros((1, count), int), np.ones((1, count)), device="simd")
+        gc.collect()
+        held.append(len(rt.live_tensors()))
+    assert 0 < held[1] <= held[0]
+
+
+@pytest.mark.parametrize(("backend", "options"), [("trio", {}), ("asyncio", {"use_uvloop": True})])
+def test_it_loads_and_runs_on_other_loops(path, backend, options):
+    async def main():
+        async with hwrt.Runtime() as rt:
+            return await rt.run(await hwrt.onnx.load(rt, path), IDS, MASK, device="cpu")
+
+    result = anyio.run(main, backend=backend, backend_options=options)
+    np.testing.assert_allclose(result.output["pooled"], encoded(IDS, MASK), atol=1e-4)
 
 
 async def test_reading_and_tracing_stay_off_the_loop(rt, path, monkeypatch):
@@ -128,8 +158,8 @@ def test_the_blocking_runtime_loads_one(path):
         ([IDS, MASK[:1]], "the axis 'batch' is 1 in the input 'mask', but 2 in 'ids'"),
         ([MASK, MASK], r"'ids' is float32\[2, 3\], but the model takes ids: int64"),
         ([{"ids": [["a"]], "mask": MASK}], "'ids'"),
-        ([IDS + 1, MASK], "index 100 is out of range"),
-        ([IDS - 100, MASK], "index -101 is out of range"),
+        ([IDS + 1, MASK], r"\[input 'ids'\].*index 100 is out of range"),
+        ([IDS - 100, MASK], r"\[input 'ids'\].*index -101 is out of range"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "simd"])
@@ -166,7 +196,7 @@ async def test_inputs_of_another_width_are_taken_and_no_index_wraps_around(rt, p
 async def test_an_index_cannot_reach_into_the_next_row(rt, tmp_path, kind, indices, device):
     inputs = [normal(2, 3), np.array(indices)]
     model = one_node(kind, inputs, **{"axis": 1} if kind == "GatherElements" else {})
-    with pytest.raises(hwrt.InvalidInputError, match="out of range for size 3"):
+    with pytest.raises(hwrt.InvalidInputError, match=r"input 'x1'.*out of range for size 3"):
         await rt.run(await hwrt.onnx.load(rt, save(tmp_path, model)), *inputs, device=device)
 
 
@@ -215,6 +245,44 @@ async def test_functions_branches_and_sequences_are_resolved_for_each_shape(rt, 
     np.testing.assert_allclose((await rt.run(program, long)).output["y"], np.maximum(long, long / 2))
     expected = np.hstack([np.maximum(short, short / 4), short[:, -1:]])
     np.testing.assert_allclose((await rt.run(program, short)).output["y"], expected)
+
+
+LOOP = """
+g (float[n] x) => (float[n] y, float[n, n] rounds) {{
+    count = Size(x)
+    yes = Constant<value = bool {{1}}>()
+    zero = Constant<value_float = 0.0>()
+    y, sum, rounds = Loop({count}, yes, x, zero) <
+        body = each (int64 at, bool on, float[n] a, float s)
+                => (bool again, float[n] b, float t, float[n] b) {{
+            step = Gather(x, at)  b = Add(a, s)  t = Add(s, step)  again = {again}
+        }}>
+}}"""
+
+
+async def test_a_loop_runs_as_many_rounds_as_the_shapes_say(rt, tmp_path):
+    program = await hwrt.onnx.load(
+        rt, save(tmp_path, parse(LOOP.format(count="count", again="Identity(on)")))
+    )
+    for x in (normal(1), normal(5)):
+        output = (await rt.run(program, x, device="cpu")).output
+        expected = x + (x.cumsum() - x).cumsum()[:, None]
+        np.testing.assert_allclose(output["rounds"], expected, atol=1e-5)
+        np.testing.assert_allclose(output["y"], expected[-1], atol=1e-5)
+    with pytest.raises(hwrt.InvalidInputError, match="it runs no round"):
+        await rt.run(program, normal(0))
+
+
+async def test_a_loop_that_stops_by_a_value_it_carries_is_refused_at_load(rt, tmp_path):
+    with pytest.raises(hwrt.ModelError, match="Loop whose count of rounds depends on the inputs' values"):
+        await hwrt.onnx.load(rt, save(tmp_path, parse(LOOP.format(count='""', again="Less(s, zero)"))))
+
+
+async def test_a_loop_without_end_is_stopped(rt, tmp_path):
+    text = """g (float[1] x) => (float[1] y) {
+        y = Loop("", "", x) <body = each (int64 at, bool on, float[1] a) => (bool on, float[1] a) {}> }"""
+    with pytest.raises(hwrt.ModelError, match="takes more than 500,000 steps"):
+        await hwrt.onnx.load(rt, save(tmp_path, parse(text)))
 
 
 async def test_softmax_before_opset_13_spans_the_axes_from_its_own_on(rt, tmp_path):

@@ -11,17 +11,21 @@ def parse(graph, opset=18, imports="", **weights):
     return model
 
 
-def one_node(kind, inputs, constants=(), opset=19, **attributes):
-    """A model of one node with a float output. `inputs` are fed, and `constants` follow them."""
+def one_node(kind, inputs, constants=(), opset=19, outputs=None, **attributes):
+    """A model of one node. `inputs` are fed, and `constants` follow them. `outputs` lists dtypes."""
+    results = {"y" * at: np.dtype(dtype) for at, dtype in enumerate(outputs or [inputs[0].dtype], 1)}
     names = [f"x{at}" if x is not None else "" for at, x in enumerate((*inputs, *constants))]
     graph = helper.make_graph(
-        [helper.make_node(kind, names, ["y"], **attributes)],
+        [helper.make_node(kind, names, list(results), **attributes)],
         kind,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
             for name, x in zip(names, inputs, strict=False)
         ],
-        [helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), None)],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
+            for name, dtype in results.items()
+        ],
         [
             numpy_helper.from_array(np.asarray(x), name)
             for name, x in zip(names[len(inputs) :], constants, strict=True)

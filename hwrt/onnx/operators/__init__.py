@@ -7,9 +7,12 @@ from hwrt.onnx.operators import (  # noqa: F401
     layout,
     normalization,
     products,
+    recurrent,
     reductions,
     resizing,
+    sampling,
     sequences,
+    sorting,
     windows,
 )
 from hwrt.onnx.operators.registry import OPERATORS, Operator

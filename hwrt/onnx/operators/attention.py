@@ -13,6 +13,7 @@ from hwrt.onnx.operators.layout import diagonals
 from hwrt.onnx.operators.products import turned
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
+    Indices,
     Value,
     add,
     along,
@@ -111,7 +112,7 @@ def rotary_embedding(
     x: Value,
     cos: Value,
     sin: Value,
-    positions: Value | None = None,
+    positions: Indices | None = None,
     *,
     interleaved: Flag = 0,
     num_heads: int = 0,

@@ -23,6 +23,7 @@ from hwrt.onnx.values import (
     less,
     multiply,
     remembered,
+    subtract,
     typed_as,
     where,
 )
@@ -106,7 +107,7 @@ def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
         size = apply(bricks.Remainder(), apply(bricks.Abs(), a), apply(bricks.Abs(), b))
         return where(less(a, 0), apply(bricks.Negative(), size), size)
     rest = apply(bricks.Remainder(), a, b)
-    return where(_rounds_away(a, b, rest), apply(bricks.Subtract(), rest, b), rest) if fmod else rest
+    return where(_rounds_away(a, b, rest), subtract(rest, b), rest) if fmod else rest
 
 
 def _rounds_away(a: Value, b: Value, rest: Value) -> Value:
@@ -122,6 +123,31 @@ def power(x: Value, exponent: Value) -> Value:
 @operator("Tan")
 def tan(x: Value) -> Value:
     return divide(apply(bricks.Sin(), x), apply(bricks.Cos(), x))
+
+
+@operator("Atan")
+def atan(x: Value) -> Value:
+    """The angle is brought within an eighth of a turn and halved twice, where five terms of the series do."""
+    size = apply(bricks.Abs(), x)
+    t = apply(bricks.Minimum(), size, divide(1.0, size))
+    for _ in range(2):
+        t = divide(t, add(apply(bricks.Sqrt(), add(multiply(t, t), 1.0)), 1.0))
+    square = multiply(t, t)
+    series = multiply(square, 4 / 9)
+    for term in (-4 / 7, 4 / 5, -4 / 3):
+        series = multiply(add(series, term), square)
+    angle = multiply(add(series, 4.0), t)
+    return multiply(where(less(1.0, size), subtract(math.pi / 2, angle), angle), apply(bricks.Sign(), x))
+
+
+@operator("Asin")
+def asin(x: Value) -> Value:
+    return atan(divide(x, apply(bricks.Sqrt(), multiply(subtract(1.0, x), add(x, 1.0)))))
+
+
+@operator("Acos")
+def acos(x: Value) -> Value:
+    return multiply(atan(apply(bricks.Sqrt(), divide(subtract(1.0, x), add(x, 1.0)))), 2.0)
 
 
 @operator("IsNaN")

@@ -7,8 +7,10 @@ import numpy as np
 
 from hwrt import Array
 from hwrt.bricks import require
+from hwrt.onnx.operators.reductions import largest, product, smallest, total
 from hwrt.onnx.operators.registry import operator
 from hwrt.onnx.values import (
+    Indices,
     Ints,
     Known,
     Value,
@@ -21,18 +23,22 @@ from hwrt.onnx.values import (
     concatenate,
     counting,
     equal,
+    full,
     less,
     multiply,
     reserve,
     reshape,
     sliced,
     take,
+    typed_as,
     where,
 )
 
+Reduction = Literal["none", "add", "mul", "max", "min"]
+
 
 @operator("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Indices, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, np.ndarray) and indices.ndim == 0 and indices.dtype.kind == "i":
         index, size = indices.item(), x.shape[axis]
@@ -42,37 +48,55 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 @operator("GatherElements")
-def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather_elements(x: Value, indices: Indices, *, axis: int = 0) -> Value:
     return take(x, _elements(x.shape, indices, axis), None)
 
 
 @operator("GatherND")
-def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_nd(x: Value, indices: Indices, *, batch_dims: int = 0) -> Value:
     rows, depth = _rows(x.shape, indices, batch_dims), batch_dims + indices.shape[-1]
     return take(reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), rows, 0)
 
 
 @operator("ScatterElements")
 def scatter_elements(
-    x: Value, indices: Known, updates: Value, *, axis: int = 0, reduction: Literal["none"] = "none"
+    x: Value, indices: Known, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
     require(updates.shape == indices.shape, "it needs an update for each index")
-    return _scatter(x, x.ndim, _elements(x.shape, indices, axis), updates)
+    return _scatter(x, x.ndim, _elements(x.shape, indices, axis), updates, reduction)
 
 
 @operator("ScatterND")
-def scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: Literal["none"] = "none") -> Value:
-    return _scatter(x, indices.shape[-1], _rows(x.shape, indices, 0), updates)
+def scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: Reduction = "none") -> Value:
+    return _scatter(x, indices.shape[-1], _rows(x.shape, indices, 0), updates, reduction)
 
 
-def _scatter(x: Value, depth: int, rows: Value, updates: Value) -> Value:
+def _scatter(x: Value, depth: int, rows: Value, updates: Value, reduction: Reduction) -> Value:
     """Each row of the result is taken from `x` or from the updates, by a table that the host makes."""
     require(isinstance(rows, np.ndarray), "its indices are too large to be computed before the run")
     old = as_matrix(x, depth)
-    sources = counting(old.shape[0])
-    sources[np.ravel(rows)] = counting(rows.size) + old.shape[0]
+    own = counting(old.shape[0])
     both = concatenate([old, reshape(updates, (rows.size, old.shape[1]))], 0)
-    return reshape(take(both, sources, 0), x.shape)
+    if reduction == "none":
+        own[np.ravel(rows)] = counting(rows.size) + len(own)
+        return reshape(take(both, own, 0), x.shape)
+    sources = arrivals(np.concatenate([own, np.ravel(rows)]), len(own))
+    if reduction in ("max", "min"):
+        sources = np.where(sources < 0, own, sources)
+    else:
+        both = concatenate([both, full((1, old.shape[1]), int(reduction == "mul"), x)], 0)
+    reduce = {"add": total, "mul": product, "max": largest, "min": smallest}[reduction]
+    return reshape(typed_as(reduce(take(both, sources, 0), (0,), False), x), x.shape)
+
+
+def arrivals(targets: Array, count: int) -> Array:
+    """A column for each of `count` places, of the positions in `targets` that name it, and then of -1."""
+    reserve(count)
+    order, sizes = np.argsort(targets, kind="stable"), np.bincount(targets, minlength=count)
+    reserve((depth := int(sizes.max(initial=1))) * count)
+    table = np.full((depth, count), -1)
+    table[counting(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes), targets[order]] = order
+    return table
 
 
 def _offsets(shape: Ints, axis: int) -> Array:

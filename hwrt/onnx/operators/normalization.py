@@ -7,7 +7,7 @@ from typing import Literal
 from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.reductions import l1, l2, mean
-from hwrt.onnx.operators.registry import operator
+from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Value,
     add,
@@ -40,22 +40,29 @@ _softmax("Softmax", bricks.Softmax)
 _softmax("LogSoftmax", bricks.LogSoftmax)
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", outputs=3)
 def batch_norm(
     x: Value,
     scale: Value,
     bias: Value,
-    mean: Value,
+    centre: Value,
     variance: Value,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    training_mode: Literal[0] = 0,
+    training_mode: Flag = 0,
     outputs: int,
-) -> Value:
-    require(outputs == 1, "it trains; export the module after eval()")
+) -> tuple[Value, ...]:
+    """In training it uses the batch's own statistics, which is also how some models standardise weights."""
     images = reshape(x, (x.size, 1)) if x.ndim == 1 else x
-    return reshape(apply(bricks.BatchNorm(epsilon), images, mean, variance, scale, bias), x.shape)
+    running = []
+    if training_mode or outputs > 1:
+        axes, before = (0, *range(2, images.ndim)), (centre, variance)
+        centre = mean(images, axes, False)
+        variance = mean(apply(bricks.Square(), subtract(images, along(centre, 1, images.ndim))), axes, False)
+        pairs = zip(before, (centre, variance), strict=True)
+        running = [add(multiply(old, momentum), multiply(new, 1 - momentum)) for old, new in pairs]
+    return reshape(apply(bricks.BatchNorm(epsilon), images, centre, variance, scale, bias), x.shape), *running
 
 
 @operator("LayerNormalization", outputs=3)

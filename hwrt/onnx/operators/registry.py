@@ -32,6 +32,7 @@ class Operator:
         self.attributes = {each.name: each for each in parameters if each.kind == each.KEYWORD_ONLY}
         self.known = {at: each.name for at, each in enumerate(positional) if _is_marked(each, "known")}
         self.like = {at for at, each in enumerate(positional) if _is_marked(each, "like")}
+        self.indices = [at for at, each in enumerate(positional) if _is_marked(each, "indices")]
         self._required = sum(each.default is each.empty for each in positional)
         self._is_variadic = any(each.kind == each.VAR_POSITIONAL for each in parameters)
 

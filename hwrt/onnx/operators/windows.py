@@ -8,15 +8,19 @@ import numpy as np
 
 from hwrt import Array, bricks
 from hwrt.bricks import require
+from hwrt.onnx.operators.indexing import arrivals
+from hwrt.onnx.operators.reductions import total
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Ints,
+    Known,
     Value,
     add,
     along,
     apply,
     cast,
     counting,
+    ints,
     is_float,
     multiply,
     padded,
@@ -56,13 +60,13 @@ class Axis(NamedTuple):
     def reads(self, ceil_mode: int = 0) -> Array:
         """For each tap of each window, its place on the padded axis."""
         reserve(self.taps * self.windows(ceil_mode))
-        starts: Array = counting(self.windows(ceil_mode)) * self.stride
-        return starts + counting(self.taps).reshape(-1, 1) * self.dilation
+        starts = counting(self.windows(ceil_mode)) * self.stride
+        return np.asarray(np.add.outer(counting(self.taps) * self.dilation, starts))
 
-    def sharing(self, total: int, is_upper: bool) -> "Axis":
-        """With `total` padding, of which the end gets the odd one if `is_upper`."""
-        before = total // 2 if is_upper else total - total // 2
-        return self._replace(before=before, after=total - before)
+    def sharing(self, padding: int, is_upper: bool) -> "Axis":
+        """With this much `padding`, of which the end gets the odd one if `is_upper`."""
+        before = padding // 2 if is_upper else padding - padding // 2
+        return self._replace(before=before, after=padding - before)
 
 
 def _axes(x: Value, taps: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> list[Axis]:
@@ -78,7 +82,7 @@ def _axes(x: Value, taps: Ints, strides: Ints, dilations: Ints, pads: Ints, auto
     if auto_pad in ("NOTSET", "VALID"):
         return axes
     totals = [max((-(-a.length // a.stride) - 1) * a.stride + a.span - a.length, 0) for a in axes]
-    return [axis.sharing(total, auto_pad == "SAME_UPPER") for axis, total in zip(axes, totals, strict=True)]
+    return [axis.sharing(each, auto_pad == "SAME_UPPER") for axis, each in zip(axes, totals, strict=True)]
 
 
 @operator("Conv")
@@ -171,6 +175,30 @@ def _phases(weight: Value, groups: int, axes: tuple[Axis, ...]) -> Value:
         weight = take(padded(weight, at, 0, 1), np.where(is_tap, places // axis.dilation, axis.taps), at)
     weight = transpose(weight, (0, *range(2, weight.ndim, 2), 1, *range(3, weight.ndim, 2)))
     return reshape(weight, (math.prod(weight.shape[: 1 + len(axes)]), *weight.shape[1 + len(axes) :]))
+
+
+@operator("Col2Im")
+def col_to_image(
+    x: Value,
+    image_shape: Known,
+    block_shape: Known,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """An axis at a time, each entry of the image sums the taps that fall on it."""
+    image = np.broadcast_to(0, (1, 1, *ints(image_shape)))
+    axes = _axes(image, ints(block_shape), strides, dilations, pads, "NOTSET")
+    count, taps = len(axes), [axis.taps for axis in axes]
+    outer = (x.shape[0], x.shape[1] // math.prod(taps))
+    x = reshape(x, (*outer, *taps, *(axis.windows() for axis in axes)))
+    x = transpose(x, (0, 1, *(at for axis in range(2, 2 + count) for at in (axis, axis + count))))
+    x = reshape(x, (*outer, *(axis.taps * axis.windows() for axis in axes)))
+    for at, axis in enumerate(axes, 2):
+        sources = arrivals(axis.reads().ravel(), axis.before + axis.length + axis.after)
+        x = total(take(padded(x, at, 0, 1), sources[:, axis.before :][:, : axis.length], at), (at,), False)
+    return x
 
 
 @operator("MaxPool")
