@@ -23,7 +23,6 @@ class _File(NamedTuple):
 class ExternalData:
     def __init__(self, model: Path) -> None:
         self._folder = model.parent.resolve()
-        self._roots = [self._folder, *_blobs_of(self._folder)]
         self._files: dict[Path, _File] = {}
 
     @property
@@ -70,12 +69,10 @@ class ExternalData:
         if not isinstance(location, str) or not location:
             raise ModelError(f"{what} is in external data, but names no file")
         written = PureWindowsPath(location)  # which knows both kinds of slash
-        path = (
-            None
-            if written.anchor or ".." in written.parts
-            else self._folder.joinpath(*written.parts).resolve()
-        )
-        if path is None or not any(map(path.is_relative_to, self._roots)):
+        named = None if written.anchor or ".." in written.parts else self._folder.joinpath(*written.parts)
+        if named is None or not (
+            (path := named.resolve()).is_relative_to(self._folder) or _is_cached(named, path)
+        ):
             raise ModelError(
                 f"the external data {location!r:.200} of {what} lies outside the model's folder, "
                 "and is not read. Put the file itself beside the model, under a relative name"
@@ -83,10 +80,21 @@ class ExternalData:
         return path
 
 
-def _blobs_of(folder: Path) -> list[Path]:
-    """In the Hugging Face cache, the files of `models--*/snapshots/REVISION` are links into `blobs`."""
-    snapshots = (each for each in folder.parents if each.name == "snapshots")
-    return [each.parent / "blobs" for each in snapshots if each.parent.name.startswith("models--")]
+def _is_cached(link: Path, file: Path) -> bool:
+    """In the Hugging Face cache, the files of `models--*/snapshots/REVISION` are links into its `blobs`.
+
+    A blob there may in turn be a link into the `blobs` that all models share.
+    """
+    if not link.is_symlink():
+        return False
+    blobs = (link.parent / link.readlink()).parent.resolve()
+    model = blobs.parent
+    return (
+        blobs.name == "blobs"
+        and model.name.startswith("models--")
+        and link.is_relative_to(model / "snapshots")
+        and (file.parent == blobs or file.is_relative_to(model.parent / "blobs"))
+    )
 
 
 def _count(entries: Mapping[str, str], key: str, usual: int, what: str) -> int:

@@ -31,6 +31,10 @@ async def load(
     `device` and `fallback` become the defaults of its runs. It is traced and linked at the first run of each
     set of shapes, or by `warm`. A file that is damaged, or needs what hwrt lacks, is a `ModelError`.
     """
+    if not isinstance(rt, hwrt.Runtime):
+        raise hwrt.InvalidInputError(
+            f"the first argument is an async runtime, not {rt!r:.100}. A blocking one has `load_onnx`"
+        )
     if not isinstance(path, str | os.PathLike):
         raise hwrt.InvalidInputError(f"load takes the path of an ONNX file, not a {type(path).__name__}")
     if isinstance(device, str) and not fallback:
@@ -39,7 +43,7 @@ async def load(
     def read() -> "Model":
         from hwrt.onnx.model import Model  # Importing `onnx` would stall the loop for a quarter of a second.
 
-        return Model(Path(path))
+        return Model(Path(os.path.expanduser(path)))
 
     model = await rt.to_thread(read)
     program = Program.untraced(

@@ -41,6 +41,10 @@ def read_model(path: Path) -> tuple[ModelProto, dict[int, Array], int]:
             model = ModelProto.FromString(reader.message(found.st_size, 0))
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"it is damaged, cut short, or not an ONNX file ({error})") from None
+    except FileNotFoundError:
+        raise ModelError(
+            "there is no such file. For one on the hub, pass the path that `hf_hub_download` gives"
+        ) from None
     except (OSError, ValueError) as error:
         raise ModelError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if not model.HasField("graph"):

@@ -46,7 +46,7 @@ async def test_what_is_no_model_is_refused(rt, tmp_path, content, message):
 
 async def test_what_is_no_file_is_refused(rt, tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
-    assert "No such file" in await refusal(rt, tmp_path / "absent.onnx")
+    assert "no such file" in await refusal(rt, tmp_path / "absent.onnx")
     assert "it is a folder" in await refusal(rt, tmp_path)
     assert "not a plain file" in await refusal(rt, tmp_path / "pipe.onnx")
     with pytest.raises(hwrt.InvalidInputError, match="takes the path of an ONNX file, not a ModelProto"):
@@ -154,6 +154,8 @@ async def test_external_data_is_read_from_the_models_folder_wherever_the_process
     (tmp_path / "c").symlink_to("b")
     monkeypatch.chdir(tmp_path)
     await assert_runs(rt, f"c/{path.name}")
+    monkeypatch.setenv("HOME", str(tmp_path / "a"))
+    await assert_runs(rt, "~/model.onnx")
 
 
 async def test_a_snapshot_in_the_hubs_cache_reads_its_blobs_and_nothing_else(rt, tmp_path):
@@ -163,9 +165,21 @@ async def test_a_snapshot_in_the_hubs_cache_reads_its_blobs_and_nothing_else(rt,
         (blobs / name).rename(blobs / str(at))
         (snapshot / name).symlink_to(f"../../../blobs/{at}")
     await assert_runs(rt, snapshot / "model.onnx")
-    (blobs / "1").rename(tmp_path / "elsewhere")
-    (blobs / "1").symlink_to(tmp_path / "elsewhere")
-    assert "outside the model's folder" in await refusal(rt, snapshot / "model.onnx")
+
+    (tmp_path / "blobs/ab").mkdir(parents=True)  # Newer clients keep large files where all models share them.
+    (blobs / "1").rename(tmp_path / "blobs/ab/abcd")
+    (blobs / "1").symlink_to("../../blobs/ab/abcd")
+    await assert_runs(rt, snapshot / "model.onnx")
+
+    external(tmp_path / "models--a--other/blobs")
+    other = tmp_path / "models--a--other/blobs/weights.bin"
+    for link, target in (
+        (blobs / "1", other),
+        (snapshot / "weights.bin", other),
+        (snapshot / "weights.bin", tmp_path / "blobs/ab/abcd"),
+    ):
+        link.unlink(), link.symlink_to(target)
+        assert "outside the model's folder" in await refusal(rt, snapshot / "model.onnx")
 
 
 @pytest.mark.parametrize(

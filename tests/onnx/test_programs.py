@@ -144,6 +144,8 @@ def test_the_blocking_runtime_loads_one(path):
     with hwrt.blocking.Runtime() as rt:
         program = rt.load_onnx(path, device="cpu")
         assert program.inputs[0].name == "ids"
+        with pytest.raises(hwrt.InvalidInputError, match="A blocking one has `load_onnx`"):
+            anyio.run(hwrt.onnx.load, rt, path)
         np.testing.assert_allclose(rt.run(program, IDS, MASK).output["pooled"], encoded(IDS, MASK), atol=1e-4)
 
 
