@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, PrivateAttr, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 
 from hwrt.bricks.base import known_bricks
 from hwrt.hardware.changing import ChangingBackend
@@ -35,6 +43,17 @@ class ModelSettings(Section):
     context: PositiveInt | None = None
     cache_tokens: PositiveInt | None = None
     device: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_one_table(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError('a model is a table, with source = "..." under [models.NAME]')
+        if isinstance(given, dict) and any(
+            isinstance(value, dict) and key not in cls.model_fields for key, value in given.items()
+        ):
+            raise ValueError('a name with a dot needs quotes, as in [models."bge-v1.5"]')
+        return given
 
 
 class Config(Section):

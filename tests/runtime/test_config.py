@@ -68,6 +68,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(file, content):
         ("[devices]\nprefer = []", "nearest is 'device'"),
         ("[device]\nprefered = []", "device.prefered is not a known key. The nearest is 'prefer'"),
         ("[models.a]\nsorce = 'x'", "models.a.sorce is not a known key. The nearest is 'source'"),
+        ("[models.qwen2.5]\nsource = 'x'", "a name with a dot needs quotes"),
+        ("[models]\na = 'x'", "models.a cannot be 'x': a model is a table"),
         ("[models.a]\nweights = 'q8_0'", "models.a.source is missing"),
         ("[models.a]\nsource = 'x'\nweights = 'q9'", "models.a.weights cannot be 'q9'"),
         ("processes = 0", "processes cannot be 0"),
