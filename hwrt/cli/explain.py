@@ -24,7 +24,7 @@ from hwrt.cli.options import (
     sizes_in,
 )
 from hwrt.cli.output import show, show_json, show_table
-from hwrt.cli.running import refuse_onnx, several, with_runtime
+from hwrt.cli.running import several, with_runtime
 from hwrt.values.errors import describe
 
 _MOST_BYTES = 1 << 30
@@ -67,7 +67,6 @@ def explain(
 
     async def place_model(rt: hwrt.Runtime) -> hwrt.Placement:
         refuse_options("a language model", set=options, runs=runs or None, inputs=inputs, shape=shape)
-        refuse_onnx(rt.config, work)
         placement: hwrt.Placement = await hwrt.llm.place(
             rt, work, weights=weights, device=several(device), context=context
         )

@@ -11,14 +11,7 @@ from typer import Argument, Option
 import hwrt
 from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import (
-    load,
-    measure_only_to_choose,
-    refuse_onnx,
-    require_generation,
-    several,
-    with_runtime,
-)
+from hwrt.cli.running import draw_up_generator, load_generator, measure_only_to_choose, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -73,10 +66,10 @@ def run(
     async def main(rt: hwrt.Runtime) -> None:
         from hwrt.llm.loading import load_for_one_answer
 
-        refuse_onnx(rt.config, model)
         measure_only_to_choose(rt, device)
-        async with load_for_one_answer(rt, model, weights, several(device), context) as loaded:
-            await answer(require_generation(loaded))
+        plan = await draw_up_generator(rt, model, device, weights=weights, context=context)
+        async with load_for_one_answer(rt, plan) as loaded:
+            await answer(loaded)
 
     with_runtime(main, config)
 
@@ -135,6 +128,6 @@ def _with_model(
     use: Callable[["Model"], Awaitable[None]], config: Path | None, name: str, **options: Any
 ) -> None:
     async def main(rt: hwrt.Runtime) -> None:
-        await use(require_generation(await load(rt, name, **options)))
+        await use(await load_generator(rt, name, **options))
 
     with_runtime(main, config)

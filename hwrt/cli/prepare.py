@@ -10,7 +10,7 @@ from typer import Exit, Option
 import hwrt
 from hwrt.cli.options import ConfigFile, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json, show_table, size_text
-from hwrt.cli.running import blaming, refuse_onnx
+from hwrt.cli.running import blaming
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 
 
@@ -66,7 +66,6 @@ async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, p
         plugins, rows = rt.plugins.values(), []
         for name in names:
             with blaming(name):
-                refuse_onnx(config, name)
                 rows.append(_Prepared(name, str(await rt.to_thread(fetch, name, config, True, plugins))))
         for row in rows if pack else ():
             with blaming(row.model):

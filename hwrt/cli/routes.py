@@ -15,7 +15,7 @@ import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, read_text
 from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
-from hwrt.cli.running import load, require_generation, with_runtime
+from hwrt.cli.running import load_generator, with_runtime
 from hwrt.values.errors import describe
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def routes(
             raise hwrt.MissingExtraError("viz", error.name) from error
 
     async def record(rt: hwrt.Runtime) -> RouteWindow:
-        model = require_generation(await load(rt, source, device, weights=weights, context=context))
+        model = await load_generator(rt, source, device, weights=weights, context=context)
         if not model.experts:
             raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
         tokens = await model.tokenize(text)

@@ -9,12 +9,12 @@ import anyio
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import is_onnx
 from hwrt.scheduling.scheduler import wish_for
 from hwrt.values.errors import locate
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
+    from hwrt.llm.loading import Blueprint
 
 T = TypeVar("T")
 
@@ -36,26 +36,26 @@ def with_runtime(use: Callable[[hwrt.Runtime], Awaitable[T]], config: Path | Non
 async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Model":
     from hwrt import llm
 
-    refuse_onnx(rt.config, name)
     return await llm.load(rt, name, progress=True, device=several(device), **options)
 
 
-def refuse_onnx(config: hwrt.Config, name: str) -> None:
-    source = named.source if (named := config.models.get(name.lower())) else name
-    require(
-        not is_onnx(source),
-        f"{source} is an ONNX file, which has no tokenizer. Give its path to hwrt profile, parity or "
-        "explain, or run it with hwrt.onnx.load",
-    )
+async def draw_up_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Blueprint":
+    """For a command that needs text. An encoder is refused before its weights are read."""
+    from hwrt.llm.loading import draw_up
 
-
-def require_generation(model: "Model") -> "Model":
+    plan = await draw_up(rt, name, device=several(device), show=True, **options)
     require(
-        model.kind == "generation",
-        f"{model.name} is a model for {model.kind}, and this command needs one that generates text. "
+        plan.kind == "generation",
+        f"{name} is a model for {plan.kind}, and this command needs one that generates text. "
         "hwrt serve, profile, parity, explain, top and prepare take it",
     )
-    return model
+    return plan
+
+
+async def load_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Model":
+    from hwrt.llm.loading import load_blueprint
+
+    return await load_blueprint(rt, await draw_up_generator(rt, name, device, **options), show=True)
 
 
 @contextmanager

@@ -20,6 +20,15 @@ from hwrt.llm.tokenizer_files import read_tokenizer
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
+ONNX_ADVICE = (
+    "Give the path of an ONNX file on disk to hwrt.onnx.load, or to hwrt profile, parity or explain. "
+    "To work with text, name the model that it was exported from"
+)
+
+_OTHER_FORMATS = {
+    ".bin": "hwrt does not read pickles: load the model in transformers, and write it with save_pretrained",
+    ".onnx": ONNX_ADVICE,
+}
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -73,9 +82,8 @@ class _Tensor(StoredTensor):
 def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
     names = shard_names(folder)
     if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
-        raise ModelError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX}. hwrt reads only safetensors weights."
-        )
+        files = [*folder.glob("*"), *folder.glob("onnx/*")]
+        raise no_weights(str(folder), [file.relative_to(folder).as_posix() for file in files])
     tensors: dict[str, StoredTensor] = {}
     for path in (folder / name for name in names):
         require_content(path)
@@ -84,6 +92,15 @@ def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
                 piece = file.get_slice(name)
                 tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
     return tensors
+
+
+def no_weights(where: str, files: Iterable[str]) -> ModelError:
+    """Says what to do with the weights that a folder or a repository has instead."""
+    message, shortest_first = f"{where} has no {SINGLE_FILE}, {INDEX} or GGUF file", sorted(files, key=len)
+    for ending, advice in _OTHER_FORMATS.items():
+        if found := next((file for file in shortest_first if file.lower().endswith(ending)), None):
+            return ModelError(f"{message}. It has {found}. {advice}")
+    return ModelError(message)
 
 
 def shard_names(folder: Path) -> list[str]:

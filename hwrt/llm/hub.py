@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hwrt import Config, ModelError
-from hwrt.llm.checkpoint import INDEX, SINGLE_FILE, shard_names
+from hwrt.llm.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, no_weights, shard_names
 from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
 from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
@@ -38,6 +38,8 @@ class _Name(NamedTuple):
 def locate(source: str, revision: str | None, config: Config, progress: bool) -> Path:
     """A copy that is on disk is used without asking the hub, so a model never changes unasked."""
     path = Path(os.path.expanduser(source))
+    if source.lower().endswith(".onnx") and not os.path.isdir(path):
+        raise ModelError(f"{source} is an ONNX file, which has no tokenizer. {ONNX_ADVICE}")
     if source and (os.path.isdir(path) or os.path.isfile(path)):
         if revision is not None:
             raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
@@ -132,7 +134,7 @@ def _cached_gguf(name: _Name, revision: str | None, cache: Path | None) -> Path 
         snapshots += sorted(root.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
     for snapshot in snapshots:
         # A bare name means the safetensors files, unless the hub is known to have none.
-        if name.tag or name.file or (root / ".no_exist" / snapshot.name / SINGLE_FILE).exists():
+        if name.tag or name.file or _absence_mark(snapshot).exists():
             models = [name.file] if name.file else models_among(_files_in(snapshot, "**/*"), name.tag)
             if len(models) == 1 and all((snapshot / part).exists() for part in part_names(models[0])):
                 return snapshot / models[0]
@@ -142,7 +144,7 @@ def _cached_gguf(name: _Name, revision: str | None, cache: Path | None) -> Path 
 def _download_folder(name: _Name, revision: str | None, cache: Path, progress: bool) -> Path | None:
     """None if the repository has no safetensors files."""
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     def download(files: list[str], revision: str | None) -> Path:
         patterns = list(map(glob.escape, files))
@@ -171,11 +173,25 @@ def _download_folder(name: _Name, revision: str | None, cache: Path, progress: b
             hf_hub_download(
                 name.repository, file, revision=folder.name, cache_dir=cache, tqdm_class=_bar(progress)
             )
-        except RemoteEntryNotFoundError:
-            if shard == SINGLE_FILE:
-                return None
-            raise
+        except EntryNotFoundError as error:
+            if shard != SINGLE_FILE or not _is_absence(error):
+                raise
+            mark = _absence_mark(folder)
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+            return None
     return folder
+
+
+def _is_absence(error: Exception) -> bool:
+    """A mirror's 404 may lack the hub's error code. The client then reports it as a failure to connect."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
+def _absence_mark(snapshot: Path) -> Path:
+    """Where a Hugging Face cache notes that a commit has no safetensors file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / SINGLE_FILE
 
 
 def _download_gguf(name: _Name, revision: str | None, cache: Path, progress: bool) -> Path:
@@ -184,7 +200,7 @@ def _download_gguf(name: _Name, revision: str | None, cache: Path, progress: boo
     if (file := name.file) is None:
         files = list_repo_files(name.repository, revision=revision)
         if not (name.tag or models_among(files)):
-            raise ModelError(f"{name.repository} has neither {SINGLE_FILE}, nor {INDEX}, nor a GGUF file")
+            raise no_weights(name.repository, files)
         file = choose(name.repository, files, name.tag)
     for part in part_names(file):
         path = hf_hub_download(

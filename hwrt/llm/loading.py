@@ -49,9 +49,11 @@ class _Wishes:
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class Blueprint:
     """A model that has been found and placed, with none of its weights read."""
 
+    name: str
+    kind: str
     checkpoint: WeightFiles
     weights: dict[str, Weight]
     stand_ins: dict[Weight, Spec]
@@ -83,19 +85,20 @@ async def load(
     default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    plan = await _draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
-    async with _built(rt, plan, os.fspath(model), show) as built:
+    plan = await draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
+    return await load_blueprint(rt, plan, show)
+
+
+async def load_blueprint(rt: Runtime, plan: Blueprint, show: bool) -> Model:
+    async with _built(rt, plan, show) as built:
         await built.warm()
     return built.model
 
 
 @asynccontextmanager
-async def load_for_one_answer(
-    rt: Runtime, model: str, weights: str | None, device: Sequence[str] | None, context: int | None
-) -> AsyncIterator[Model]:
+async def load_for_one_answer(rt: Runtime, plan: Blueprint) -> AsyncIterator[Model]:
     """The shortest way to a first token: plans are made as needed, and the weights are cached afterwards."""
-    plan = await _draw_up(rt, model, weights, device, context, None, None, True)
-    async with _built(rt, plan, model, True) as built:
+    async with _built(rt, plan, True) as built:
         yield built.model
 
 
@@ -110,19 +113,19 @@ async def place(
     cache_tokens: int | None = None,
 ) -> Placement:
     """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
-    return (await _draw_up(rt, model, weights, device, context, revision, cache_tokens, False)).placement
+    return (await draw_up(rt, model, weights, device, context, revision, cache_tokens)).placement
 
 
-async def _draw_up(
+async def draw_up(
     rt: Runtime,
     model: str | os.PathLike[str],
-    weights: str | None,
-    device: str | Sequence[str] | None,
-    context: int | None,
-    revision: str | None,
-    cache_tokens: int | None,
-    show: bool,
-) -> _Blueprint:
+    weights: str | None = None,
+    device: str | Sequence[str] | None = None,
+    context: int | None = None,
+    revision: str | None = None,
+    cache_tokens: int | None = None,
+    show: bool = False,
+) -> Blueprint:
     require(isinstance(model, str | os.PathLike), f"a model is a name or a path, not {model!r}")
     name = source = os.fspath(model)
     if named := rt.config.models.get(name.lower()):
@@ -148,7 +151,7 @@ async def _draw_up(
     return await _draw_up_decoder(rt, checkpoint, wishes)
 
 
-async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes) -> _Blueprint:
+async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes) -> Blueprint:
     architecture, name = checkpoint.architecture, wishes.name
     trained = architecture.max_position_embeddings
     if (context := wishes.context or trained) > trained:
@@ -175,10 +178,10 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes)
 
         return build
 
-    return _Blueprint(checkpoint, matched, specs, placement, prepare)
+    return Blueprint(name, "generation", checkpoint, matched, specs, placement, prepare)
 
 
-async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> _Blueprint:
+async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> Blueprint:
     name, most = wishes.name, checkpoint.architecture.most_tokens
     context = int(wishes.context or await rt.to_thread(own_context, checkpoint))
     if not 0 < context <= most:
@@ -198,7 +201,7 @@ async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wish
 
         return build
 
-    return _Blueprint(checkpoint, matched, specs, placement, prepare)
+    return Blueprint(name, checkpoint.kind, checkpoint, matched, specs, placement, prepare)
 
 
 def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
@@ -207,7 +210,7 @@ def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
 
 
 @asynccontextmanager
-async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncIterator[_Built]:
+async def _built(rt: Runtime, plan: Blueprint, show: bool) -> AsyncIterator[_Built]:
     """Weights that the packed cache lacks go into it at the end."""
     build = await rt.to_thread(plan.prepare)
     homes = {weight: plan.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
@@ -216,11 +219,11 @@ async def _built(rt: Runtime, plan: _Blueprint, name: str, show: bool) -> AsyncI
     async with rt.cached(
         tensors,
         sources=await rt.to_thread(plan.checkpoint.files),
-        title=f"{name} ({main_format(plan.weights)})",
+        title=f"{plan.name} ({main_format(plan.weights)})",
     ) as entry:
         missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
         total = sum(weight.spec.size for weight in missing)
-        with _progress_bar(f"Loading {name}", total, show and bool(missing)) as advance:
+        with _progress_bar(f"Loading {plan.name}", total, show and bool(missing)) as advance:
             await upload(rt, missing, advance)
         built = await build(tensors)
         built.model.weights = main_format(plan.weights)

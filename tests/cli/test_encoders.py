@@ -29,6 +29,7 @@ def test_a_command_that_generates_says_what_an_encoder_is_for(hwrt):
     ):
         status, _, error = hwrt(*command.split())
         assert (status, cause in error) == (2, True), error
+        assert "this command" not in cause or "Loading" not in error
 
 
 @pytest.mark.parametrize(("model", "prompt"), [("embedder", ["the cat sat"]), ("ranker", [])])

@@ -1,4 +1,4 @@
-"""GGUF files by their hub names, through the real client and a small hub on the loopback interface."""
+"""Models by their hub names, through the real client and a small hub on the loopback interface."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api
 
@@ -14,6 +15,7 @@ from hwrt.llm.fetching import fetch
 from hwrt.llm.hub import locate
 from support import oracle
 from support.checkpoints import IDS
+from support.encoders import write_encoder
 from support.gguf_files import write_gguf
 
 QUANTS = ("m-Q4_0.gguf", "m-Q4_0_4_4.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-m-f16.gguf", "m-IQ4_0.gguf")
@@ -31,7 +33,11 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "owner/m", "sha": commit, "siblings": siblings}).encode()
         elif (body := files.get(re.sub(r".*/resolve/\w+/", "", self.path))) is None:
-            body, status, headers = b"", 404, {"X-Error-Code": "EntryNotFound"}
+            body, status, headers = (
+                b"",
+                404,
+                {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound"},
+            )
         self.send_response(status)
         headers |= {
             "X-Repo-Commit": commit,
@@ -54,6 +60,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.commit, address = {}, "a" * 40, f"http://127.0.0.1:{server.server_port}"
+        server.is_mirror = False
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -64,6 +71,11 @@ def hub(monkeypatch, tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def find(name, **settings):
@@ -131,3 +143,54 @@ def test_a_folder_with_several_models_lists_them_unless_it_has_safetensors(folde
     (folder / "model.safetensors").unlink()
     with pytest.raises(hwrt.ModelError, match=r"has 5 GGUF models.*m-BF16\.gguf"):
         find(str(folder))
+
+
+def test_a_bare_name_finds_its_gguf_file_behind_a_mirror_and_then_offline(hub):
+    hub.files, hub.is_mirror = {"m-Q4_0.gguf": b"weights"}, True
+    assert find("owner/m").read_bytes() == find("owner/m", offline=True).read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize("where", ["hub", "mirror", "folder"])
+@pytest.mark.parametrize(
+    ("others", "advice"),
+    [
+        (["onnx/model_q4.onnx", "onnx/model.onnx"], r"It has onnx/model\.onnx\. .*hwrt\.onnx\.load"),
+        (["onnx/model.onnx", "pytorch_model.bin"], r"It has pytorch_model\.bin\. .*save_pretrained"),
+        ([], "or GGUF file$"),
+    ],
+)
+async def test_weights_in_another_format_are_refused_with_what_to_do(
+    hub, rt, tmp_path, where, others, advice
+):
+    folder = write_encoder(tmp_path / "source")
+    (folder / "model.safetensors").unlink()
+    (folder / "onnx").mkdir()
+    for name in others:
+        (folder / name).touch()
+    hub.files, hub.is_mirror = contents(folder), where == "mirror"
+    with pytest.raises(hwrt.ModelError, match=advice):
+        await hwrt.llm.load(rt, folder if where == "folder" else "owner/m")
+
+
+async def test_an_onnx_file_is_not_taken_for_a_damaged_gguf_file(rt, tmp_path):
+    (tmp_path / "m.ONNX").write_bytes(b"\x08\x08")
+    for name in (tmp_path / "m.ONNX", "owner/m/onnx/model.onnx"):
+        with pytest.raises(hwrt.ModelError, match=r"is an ONNX file.*hwrt\.onnx\.load"):
+            await hwrt.llm.load(rt, name)
+
+
+async def test_an_encoder_is_downloaded_with_its_modules_and_then_used_offline(hub, tmp_path):
+    folder = write_encoder(tmp_path / "source", pooling="cls", dense=8)
+    hub.files = contents(folder) | {"pytorch_model.bin": b"unwanted"}
+    path = find("owner/m")
+    assert contents(path) == contents(folder)
+    (path / "2_Dense/model.safetensors").unlink()  # as if the download had been interrupted
+    assert contents(find("owner/m")) == contents(folder)
+
+    (tmp_path / "ours").rename(tmp_path / "theirs")
+    config = hwrt.Config.load().model_copy(update={"offline": True})
+    assert fetch("owner/m", config, False) == path
+    (tmp_path / "theirs").rename(tmp_path / "gone")
+    async with hwrt.Runtime(config) as rt:
+        fetched, own = [await hwrt.llm.load(rt, name, device="cpu") for name in ("owner/m", folder)]
+        assert np.array_equal(await fetched.embed(["a cat"]), await own.embed(["a cat"]))
