@@ -108,9 +108,13 @@ class Model(Facade["llm.Model"]):
         )
         return vectors
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> hwrt.Array:
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
+    ) -> hwrt.Array:
         """A score for each document, in their order. See `hwrt.llm.Model.rerank`."""
-        scores: hwrt.Array = self._call(self._inner.rerank, query, documents, truncate=truncate)
+        scores: hwrt.Array = self._call(
+            self._inner.rerank, query, documents, truncate=truncate, prompt_name=prompt_name
+        )
         return scores
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:

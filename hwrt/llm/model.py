@@ -155,14 +155,17 @@ class Model:
             await self._encoder("embedding").encode(texts, None, truncate, dimensions, prompt_name)
         ).output
 
-    async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Array:
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
+    ) -> Array:
         """A score for each document, in their order. A higher one is a better match for the query.
 
         The query and a document share the `context`. With `truncate`, the longer of them loses its end.
+        `prompt_name` picks one of the model's own prompts to stand before the query.
         """
         encoder = self._encoder("reranking")
         require(query is not None, "query must be a string, not None")
-        return (await encoder.encode(documents, query, truncate, None, None)).output
+        return (await encoder.encode(documents, query, truncate, None, prompt_name)).output
 
     async def encode(
         self,

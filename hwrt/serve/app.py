@@ -19,6 +19,7 @@ from hwrt.serve.routing import RouteTally
 from hwrt.serve.service import Served, Service
 
 _ROUTERS = (completions.router, encodings.router, status.router)
+_PATHS = frozenset(getattr(route, "path", "") for router in _ROUTERS for route in router.routes)
 
 
 @asynccontextmanager
@@ -69,14 +70,14 @@ def _assemble(service: Service) -> FastAPI:
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
-    paths = frozenset(getattr(route, "path", "") for router in _ROUTERS for route in router.routes)
-    app.add_middleware(Gate, service=service, paths=paths)
+    app.add_middleware(Gate, service=service, paths=_PATHS)
     return app
 
 
 async def _no_such_endpoint(request: Request, error: HTTPException) -> NoReturn:
-    refusal = Refusal(
-        error.status_code, "unknown_url", f"there is no {request.method} {request.scope['path']!r:.200}"
-    )
+    path = request.scope["path"]
+    meant = "/v1" + path.removeprefix(request.scope.get("root_path", ""))
+    hint = f". There is {meant}: a client's base URL ends in /v1" if meant in _PATHS else ""
+    refusal = Refusal(error.status_code, "unknown_url", f"there is no {request.method} {path!r:.200}{hint}")
     refusal.headers |= error.headers or {}
     raise refusal

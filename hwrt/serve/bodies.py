@@ -228,8 +228,10 @@ class EncodingBody(Body):
         "max_chunks_per_doc": [1],
         "priority": [0],
         "rank_fields": [["text"]],
+        "stream": [False],
     }
 
+    prompt_name: str | None = Field(None, max_length=256)
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     """As vLLM's clients ask for it. With -1 they mean the model's length."""
@@ -266,7 +268,6 @@ class EmbeddingBody(EncodingBody):
     ]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
-    prompt_name: str | None = Field(None, max_length=256)
 
 
 def _text_of(document: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from hwrt import Array, ContextLengthError
+from hwrt import Array, ContextLengthError, InvalidInputError
 from hwrt.serve.bodies import EmbeddingBody, EncodingBody, RerankBody
 from hwrt.serve.exchange import listing
 from hwrt.serve.refusals import Refusal, refusal_for
@@ -15,6 +15,8 @@ from hwrt.serve.service import Served, service_of
 router = APIRouter()
 
 _BYTES_A_NUMBER = 20
+_SUBJECTS = {"the query": "query", "prompt_name": "prompt_name"}
+"""The field at fault, by how an encoder's error begins."""
 
 
 @router.post("/v1/embeddings")
@@ -25,9 +27,7 @@ async def embeddings(request: Request) -> Response:
     if body.dimensions is not None and body.dimensions > served.model.width:
         message = f"dimensions: {served.name} gives {served.model.width:,}, so not {body.dimensions:,}"
         raise Refusal(400, "invalid_value", message, "dimensions")
-    vectors, usage = await _encode(
-        request, served, body, "input", dimensions=body.dimensions, prompt_name=body.prompt_name
-    )
+    vectors, usage = await _encode(request, served, body, "input", dimensions=body.dimensions)
 
     def item(index: int) -> dict[str, Any]:
         row = vectors[index].astype("<f4", copy=False)
@@ -66,11 +66,12 @@ async def _encode(
     request: Request, served: Served, body: EncodingBody, param: str, **options: Any
 ) -> tuple[Array, dict[str, int]]:
     """`param` is the field that holds the texts."""
-    truncate = body.truncates_at(served.model.context)
+    options |= {"truncate": body.truncates_at(served.model.context), "prompt_name": body.prompt_name}
     request.scope["hwrt.place"].move_to(served.share, 1)
     try:
-        encoded = await served.model.encode(getattr(body, param), truncate=truncate, **options)
-    except ContextLengthError as error:
-        raise refusal_for(error, "query" if str(error).startswith("the query") else param) from None
+        encoded = await served.model.encode(getattr(body, param), **options)
+    except (ContextLengthError, InvalidInputError) as error:
+        named = (field for start, field in _SUBJECTS.items() if str(error).startswith(start))
+        raise refusal_for(error, next(named, param)) from None
     tokens = sum(encoded.token_counts)
     return encoded.output, {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -74,7 +74,9 @@ class Listener:
         await anext(signals)
         server.should_exit = True
         if service.places.taken:
-            logger.warning("finishing %d requests. A second signal ends them now", service.places.taken)
+            logger.warning(
+                "finishing the open requests (%d). A second signal ends them now", service.places.taken
+            )
 
         async def outlast_the_requests() -> None:
             """A client that never reads the end of its answer would keep its connection open for good."""

@@ -80,7 +80,7 @@ async def test_reranking_sorts_the_models_own_scores(folders):
         assert (await rerank("/v2/rerank", documents=documents, top_n=2, return_documents=False))[
             "results"
         ] == bare[:2]
-        assert len((await rerank(top_n=100))["results"]) == len(TEXTS)
+        assert len((await rerank(top_n=100, stream=False))["results"]) == len(TEXTS)
         assert (await rerank(documents=[]))["results"] == []
 
         for asking in ({"truncate": True}, {"truncate_prompt_tokens": -1}, {"max_tokens_per_doc": 4096}):
@@ -104,7 +104,9 @@ async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):
             (embed, {"dimensions": WIDTH + 1}, "invalid_value", "dimensions", f"gives {WIDTH}"),
             (embed, {"dimensions": 0}, "invalid_value", "dimensions", "1"),
             (embed, {"encoding_format": "int8"}, "invalid_value", "encoding_format", "base64"),
-            (embed, {"prompt_name": "query"}, "invalid_value", None, "no prompt named 'query'"),
+            (embed, {"prompt_name": "query"}, "invalid_value", "prompt_name", "'query'. It has none"),
+            (rerank, {"prompt_name": "query"}, "invalid_value", "prompt_name", "ranker has no prompt"),
+            (embed, {"stream": True}, "unsupported_parameter", "stream", "does not implement"),
             (embed, {"normalize": False}, "unsupported_parameter", "normalize", "does not implement"),
             (embed, {"truncate_prompt_tokens": 8}, "unsupported_parameter", "truncate_prompt_tokens", "64"),
             (embed, {"model": "tiny"}, "wrong_kind_of_model", "model", "For embedding there is 'embedder'"),
@@ -145,6 +147,8 @@ async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):
             assert found == (status, code, param, True), error
         for path, body in (embed, rerank):
             assert (await server.http.post(path, json=body, headers={"authorization": ""})).status_code == 401
+            lost = await server.http.post(path.removeprefix("/v1"), json=body)
+            assert (lost.status_code, f"There is {path}: " in lost.text) == (404, True)
         assert not server.places.taken
 
 

@@ -86,7 +86,8 @@ class EncoderEngine:
         name = self._default_prompt if prompt_name is None else prompt_name
         require(
             name is None or (isinstance(name, str) and name in self._prompts),
-            f"{self._name} has no prompt named {name!r:.80}. It has: {list(self._prompts)}",
+            f"prompt_name: {self._name} has no prompt named {name!r:.80}. "
+            f"It has {', '.join(map(repr, self._prompts)) or 'none'}",
         )
         given = _listed(texts, "texts" if query is None else "documents")
         width, head = int(dimensions or self.width), self.encoder.network.head

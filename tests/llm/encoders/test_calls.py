@@ -309,3 +309,5 @@ async def test_the_blocking_facade_gives_the_same_to_many_threads(folder, model,
         assert twin.encode(["a cat"]).token_counts == [4]
         with pytest.raises(hwrt.ContextLengthError, match="document 16"):
             ranking.rerank("a cat", documents)
+        with pytest.raises(hwrt.InvalidInputError, match="no prompt named 'ask'"):
+            ranking.rerank("a cat", texts, prompt_name="ask")

@@ -8,7 +8,7 @@ from hwrt.llm.encoders import texts as reading
 from hwrt.llm.encoders.engine import MAX_TEXTS_IN_A_CALL
 from support.checkpoints import write_checkpoint
 from support.encoder_oracle import merge, write_case
-from support.encoders import CONTEXT, WIDTH
+from support.encoders import CONTEXT, WIDTH, write_encoder, write_json
 
 FULL = "word " * (CONTEXT - 2)
 
@@ -157,3 +157,12 @@ async def test_a_prompt_stands_before_each_text_and_counts_towards_its_length(rt
     assert np.array_equal(await prompted.embed(["cat"], prompt_name="other"), await model.embed(["a cat"]))
     with pytest.raises(hwrt.ContextLengthError, match="text 0 has 67 tokens"):
         await prompted.embed([FULL])
+
+
+async def test_a_rankers_prompt_stands_before_the_query(rt, ranker, tmp_path):
+    folder = write_encoder(tmp_path / "prompted", "reranking")
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"ask": "what is "}})
+    prompted, documents = await hwrt.llm.load(rt, folder, device="cpu"), ["paris", "a cat"]
+    expected = await ranker.rerank("what is france", documents)
+    assert np.array_equal(await prompted.rerank("france", documents, prompt_name="ask"), expected)
+    assert not np.array_equal(await prompted.rerank("france", documents), expected)
