@@ -52,7 +52,7 @@ def network_layer(seed):
     one = random.Random(seed).choice
     taps, stride = one([(1, 1), (1, 1), (1, 2), (3, 1), (3, 1), (3, 2), (7, 2), (4, 4)])
     groups, inputs, outputs = one([1, 1, 2]), one([3, 16, 37, 300 // taps**2]), one([16, 32, 80])
-    height, width = one([(4, 4), (7, 7), (7, 9), (8, 10), (14, 14), (5, 22), (17, 31), (3, 200)])
+    height, width = one([(4, 4), (7, 7), (7, 9), (8, 10), (14, 14), (5, 22), (16, 32), (17, 31), (3, 200)])
     activation = one([None, bricks.Relu(), bricks.Clip(-1, 2), bricks.Silu()])
     brick = bricks.FusedConv2d(stride, (taps - 1) // 2, 1, groups, activation)
     batch, filters = one([1, 2]), groups * outputs

@@ -14,6 +14,13 @@ typedef struct {
     Epilogue epilogue;
 } Convolution;
 
+// Whether the image is its own patches.
+static bool is_pointwise(const Convolution *layer) {
+    const Slide *down = &layer->down, *across = &layer->across;
+    return down->taps * across->taps == 1 && down->stride * across->stride == 1 &&
+           down->windows * across->windows == down->length * across->length;
+}
+
 // Pixels that one tap reads from a row of the image, and where they go in a row of the block.
 typedef struct {
     int64_t from, to, count;

@@ -97,7 +97,8 @@ static void stencil_task(void *context, int64_t begin, int64_t end, int thread) 
         case AVERAGE: combine_band(job, scratch, plane, first, rows, AVERAGE); break;
         }
         const int64_t width = job->across.windows, at = (plane * down->windows + first) * width;
-        if (job->epilogue) finish_sums(job->epilogue, (Sums){job->out + at, 0, 1, rows * width, at, .bias = BIASED});
+        if (job->epilogue)
+            finish_sums(job->epilogue, (Sums){job->out + at, 0, 1, rows * width, at, .bias = BIASED});
     }
 }
 

@@ -62,14 +62,13 @@ static const char *filters_for(const StripItems *items, const StripItem *item, i
                     (char *)(memory_of(items, thread) + LANES));
 }
 
-// Cuts `rows` rows into even bands of whole `unit`s, of about `most` at the most, and the filters into
-// strips.
-static void cut_strips(StripItems *items, int64_t rows, int64_t most, int64_t unit, int64_t matrices,
-                       int threads) {
+static int64_t even_band(int64_t rows, int64_t most) { return ceil_div(rows, ceil_div(rows, most)); }
+
+// Cuts `rows` rows into the items' bands, and the filters into strips that leave no thread idle.
+static void cut_strips(StripItems *items, int64_t rows, int64_t widest, int64_t matrices, int threads) {
     const int64_t outputs = items->layer->outputs;
-    items->band = round_up(ceil_div(rows, ceil_div(rows, most)), unit);
     items->bands = ceil_div(rows, items->band);
-    items->strip = WIDEST_STRIP;
+    items->strip = widest;
     while (items->strip > LANES && matrices * items->bands * ceil_div(outputs, items->strip) < threads)
         items->strip /= 2;
     items->strips = ceil_div(outputs, items->strip);
@@ -91,11 +90,9 @@ static void run_items(Context *context, StripItems *items, int64_t matrices, Tas
 // Lays the patches of some pixels out as rows. `spare` has room for a block of them.
 static void gather_rows(const Convolution *layer, int64_t matrix, int64_t first, int64_t count, float *rows,
                         float *spare) {
-    const Slide *down = &layer->down, *across = &layer->across;
     const int64_t depth = last_axis(&layer->filters), pitch = pitch_for(depth),
-                  pixels = down->length * across->length;
-    if (depth == layer->inputs && down->stride * across->stride == 1 &&
-        down->windows * across->windows == pixels) {
+                  pixels = layer->down.length * layer->across.length;
+    if (is_pointwise(layer)) {
         for (int64_t k = 0; k < depth; k += LANES)
             transpose(layer->x + (matrix * depth + k) * pixels + first, pixels, rows + k, pitch,
                       min(LANES, depth - k), count);
@@ -142,10 +139,10 @@ static void strips_task(void *context, int64_t begin, int64_t end, int thread) {
 static void convolve_strips(Context *context, const Convolution *layer, int64_t first_matrix,
                             int64_t matrices) {
     const int64_t depth = last_axis(&layer->filters);
-    StripItems items = {layer, first_matrix};
-    cut_strips(&items, layer->down.windows * layer->across.windows,
-               min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), MOST_PIXELS), FLOAT_TILE_ROWS, matrices,
-               pool_threads(context->pool));
+    const int64_t pixels = layer->down.windows * layer->across.windows;
+    const int64_t band = even_band(pixels, min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), MOST_PIXELS));
+    StripItems items = {layer, first_matrix, min(pixels, round_up(band, FLOAT_TILE_ROWS))};
+    cut_strips(&items, pixels, WIDEST_STRIP, matrices, pool_threads(context->pool));
     items.own_floats = items.band * pitch_for(depth) + pitch_for(items.band) * 2 * GATHERED_DEPTH;
     run_items(context, &items, matrices, strips_task);
 }

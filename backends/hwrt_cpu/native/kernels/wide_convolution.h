@@ -1,7 +1,8 @@
 // Convolution of images with enough pixels to fill the lanes, by float32 filters in panels.
 //
 // The lanes are pixels, as they are in the input and the output, so nothing is turned, and a tile is finished
-// in its registers. Items and sums are those of `strip_convolution.h`, and so are the bits.
+// in its registers. An item is a band of pixels by one panel of filters. A thread gathers a band's patches
+// once for all its panels, unless it can read them in the image.
 #pragma once
 
 #include "strip_convolution.h"
@@ -9,24 +10,38 @@
 enum {
     PIXEL_PANELS = PANELS_AT_ONCE > 1 ? STREAMS : 1,  // in a tile
     WIDEST_BAND = BLOCK_COLUMNS,
-    STEPS_A_ROW = 8,  // of the depth, for each row of outputs that a tile prefetches
+    PACE = PANELS_AT_ONCE > 1 ? 2 : 4,  // steps of the depth from one prefetch to the next
 };
 
 // One panel of filters against a band of pixels, over one chunk of the depth.
 typedef struct {
-    const float *filters, *pixels;  // [depth][16] and [panel][depth][16]
-    int64_t depth, count;           // the last is of pixels
+    const float *filters, *pixels;  // [depth][16] and [depth][pitch]
+    int64_t depth, count, pitch;    // the count is of pixels
     float *out;
     const float *bias, *residual;  // the residual may be NULL
     int64_t plane;                 // floats from one filter's outputs to the next's
     float low, high;
     bool is_first, is_last;  // of the chunks
-    uintptr_t ahead, step;   // the next filters, which are prefetched `step` bytes further at each depth
+    uintptr_t ahead, step;   // the next filters, which are prefetched `step` bytes further at each pace
 } WideProduct;
 
+INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, int64_t pitch, const int rows,
+                      const int panels) {
+    enum { STEPS_AHEAD = 8 };
+    vf pixels[PIXEL_PANELS];
+    UNROLL for (int n = 0; n < panels; n++) {
+        prefetch(b + n * LANES, 4 * STEPS_AHEAD * pitch);
+        pixels[n] = vf_load(b + n * LANES);
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        const vf weight = vf_splat(a[r]);
+        UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_fma(pixels[n], weight, sum[r][n]);
+    }
+}
+
 INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int rows, const int panels) {
-    const float *a = p->filters + filter, *b = p->pixels + pixel * p->depth;
-    const int64_t depth = p->depth, apart = depth * LANES, plane = p->plane, at = filter * plane + pixel;
+    const float *a = p->filters + filter, *b = p->pixels + pixel;
+    const int64_t depth = p->depth, pitch = p->pitch, plane = p->plane, at = filter * plane + pixel;
     float *const out = p->out + at;
     const float *const residual = p->residual && p->is_last ? p->residual + at : NULL;
     const uintptr_t step = p->step;
@@ -35,24 +50,20 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int r
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
 
-    for (int64_t k = 0, row = 0; k < depth; row++) {
+    int64_t k = 0;
+    for (int64_t row = 0; k + PACE <= depth; k += PACE, ahead += step, row++) {
         if (row < rows)
             UNROLL for (int n = 1; n <= panels; n++) {  // The first line was the last of the tile before.
                 prefetch(out, 4 * (row * plane + n * LANES - 1));
                 if (residual) prefetch(residual, 4 * (row * plane + n * LANES - 1));
             }
-        const int64_t end = row + 1 < rows ? min(k + STEPS_A_ROW, depth) : depth;
-        for (; k < end; k++, a += LANES, b += LANES, ahead += step) {
-            __asm__("" : "+r"(a), "+r"(b));
-            prefetch((const void *)ahead, 0);
-            vf pixels[PIXEL_PANELS];
-            UNROLL for (int n = 0; n < panels; n++) pixels[n] = vf_load(b + n * apart);
-            UNROLL for (int r = 0; r < rows; r++) {
-                const vf weight = vf_splat(a[r]);
-                UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_fma(pixels[n], weight, sum[r][n]);
-            }
+        prefetch((const void *)ahead, 0);
+        UNROLL for (int i = 0; i < PACE; i++, a += LANES, b += pitch) {
+            __asm__("" : "+r"(b));
+            wide_step(sum, a, b, pitch, rows, panels);
         }
     }
+    for (; k < depth; k++, a += LANES, b += pitch) wide_step(sum, a, b, pitch, rows, panels);
     p->ahead = ahead;
 
     const int64_t left = p->count - pixel;
@@ -71,21 +82,53 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int r
         }
 }
 
-INLINE void wide_row(WideProduct *p, int64_t filter, const int rows) {
-    const int64_t panels = ceil_div(p->count, LANES);
+// The 16 filters go as 6, 5 and 5.
+INLINE void wide_tiles(WideProduct *p, int64_t pixel, const int panels) {
+    wide_tile(p, 0, pixel, 6, panels);
+    _Pragma("GCC unroll 1") for (int64_t filter = 6; filter < LANES; filter += 5)
+        wide_tile(p, filter, pixel, 5, panels);
+}
+
+static void wide_product(WideProduct p) {
+    p.ahead = (uintptr_t)(p.filters + p.depth * LANES);
+    p.step = (uintptr_t)ceil_div(PACE * sizeof(vf), 3 * ceil_div(p.count, PIXEL_PANELS * LANES));
+    const int64_t panels = ceil_div(p.count, LANES);
     for (int64_t panel = 0, taken; panel < panels; panel += taken) {
         // A tile of one panel has too few sums, so five end as three and two.
-        taken = panels - panel == PIXEL_PANELS + 1 ? max(1, PIXEL_PANELS - 1) : min(PIXEL_PANELS, panels - panel);
+        const int64_t left = panels - panel;
+        taken = left == PIXEL_PANELS + 1 ? max(1, PIXEL_PANELS - 1) : min(PIXEL_PANELS, left);
         UNROLL for (int n = 1; n <= PIXEL_PANELS; n++)
-            if (taken == n) wide_tile(p, filter, panel * LANES, rows, n);
+            if (taken == n) wide_tiles(&p, panel * LANES, n);
     }
 }
 
-// The 16 filters go as 6, 5 and 5.
-static void wide_product(WideProduct p) {
-    p.step = (uintptr_t)ceil_div(sizeof(vf), 3 * ceil_div(p.count, PIXEL_PANELS * LANES));
-    wide_row(&p, 0, 6);
-    for (int64_t filter = 6; filter < LANES; filter += 5) wide_row(&p, filter, 5);
+// Lays the patches of some pixels out as [depth][pitch], with zeros up to a whole vector.
+static void gather_lines(const Convolution *layer, int64_t matrix, int64_t first, int64_t count, float *lines,
+                         int64_t pitch) {
+    enum { CHANNELS_AHEAD = 4 };
+    const int64_t taps = layer->down.taps * layer->across.taps, stride = layer->across.stride;
+    const int64_t pixels = layer->down.length * layer->across.length;
+    for (int64_t tap = 0; tap < taps; tap++) {
+        PixelRun runs[WIDEST_BAND];
+        const PixelRun *end = runs + find_runs(layer, &(Block){.column = first, .columns = count}, tap, runs);
+        const int64_t filled = end > runs && runs[0].to == 0 ? runs[0].count / LANES * LANES : 0;
+        for (int64_t c = 0; c < layer->inputs; c++) {
+            const float *plane = layer->x + (matrix * layer->inputs + c) * pixels;
+            float *line = lines + (c * taps + tap) * pitch;
+            for (int64_t n = filled; n < count; n += LANES) vf_store(line + n, vf_splat(0));
+            for (const PixelRun *run = runs; run < end; run++) {
+                for (int64_t i = 0; i < run->count * stride; i += max(LANES, stride))
+                    prefetch(plane, 4 * (CHANNELS_AHEAD * pixels + run->from + i));
+                copy_pixels(plane + run->from, stride, run->count, line + run->to);
+            }
+        }
+    }
+}
+
+// Channels that are a multiple of a large power of two apart would fall in too few sets of the cache.
+static bool reads_in_place(const Convolution *layer) {
+    const int64_t plane = layer->down.length * layer->across.length;
+    return is_pointwise(layer) && plane % LANES == 0 && plane % (32 * LANES);
 }
 
 static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
@@ -93,39 +136,34 @@ static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
     const Convolution *layer = items->layer;
     const Epilogue *epilogue = &layer->epilogue;
     const int64_t depth = last_axis(&layer->filters), plane = layer->down.windows * layer->across.windows;
-    const bool clamps = epilogue->activation == CLAMP;
-    float *pixels = own_memory(items, thread), no_bias[LANES];
+    const bool clamps = epilogue->activation == CLAMP, in_place = reads_in_place(layer);
+    const int64_t panels = ceil_div(plane, LANES), pitch = in_place ? plane : pitch_for(items->band);
+    float *lines = own_memory(items, thread), no_bias[LANES];
     vf_store(no_bias, vf_splat(-0.0f));
     for (int64_t number = begin; number < end; number++) {
         const StripItem item = take_item(items, number, thread);
-        const int64_t first = item.band * items->band, count = min(items->band, plane - first);
-        for (int64_t k = 0; item.is_new && k < depth; k += DEPTH_CHUNK)
-            gather_patches(layer, &(Block){item.matrix, k, min(DEPTH_CHUNK, depth - k), first, count,
-                                           pixels + k * items->band});
+        const int64_t first = panels * item.band / items->bands * LANES, at = item.plane * plane + first;
+        const int64_t count = min(panels * (item.band + 1) / items->bands * LANES, plane) - first;
+        if (item.is_new && !in_place) gather_lines(layer, item.matrix, first, count, lines, pitch);
+        const float *pixels = in_place ? layer->x + item.matrix * depth * plane + first : lines;
         const float *filters = (const float *)filters_for(items, &item, thread);
-        for (int64_t n = 0; n < item.count; n += LANES) {
-            const int64_t at = (item.plane + n) * plane + first;
-            for (int64_t k = 0; k < depth; k += DEPTH_CHUNK) {
-                const int64_t chunk = min(DEPTH_CHUNK, depth - k);
-                wide_product((WideProduct){
-                    filters,
-                    pixels + k * items->band,
-                    chunk,
-                    count,
-                    epilogue->out + at,
-                    epilogue->bias ? epilogue->bias + item.first + n : no_bias,
-                    epilogue->residual ? epilogue->residual + at : NULL,
-                    plane,
-                    clamps ? epilogue->first : -INFINITY,
-                    clamps ? epilogue->second : INFINITY,
-                    k == 0,
-                    k + chunk == depth,
-                    (uintptr_t)(filters + chunk * LANES),
-                });
-                filters += chunk * LANES;
-            }
-            if (epilogue->activation > CLAMP) activate(epilogue, epilogue->out + at, plane, LANES, count);
-        }
+        for (int64_t k = 0; k < depth; k += DEPTH_CHUNK)
+            wide_product((WideProduct){
+                .filters = filters + k * LANES,
+                .pixels = pixels + k * pitch,
+                .depth = min(DEPTH_CHUNK, depth - k),
+                .count = count,
+                .pitch = pitch,
+                .out = epilogue->out + at,
+                .bias = epilogue->bias ? epilogue->bias + item.first : no_bias,
+                .residual = epilogue->residual ? epilogue->residual + at : NULL,
+                .plane = plane,
+                .low = clamps ? epilogue->first : -INFINITY,
+                .high = clamps ? epilogue->second : INFINITY,
+                .is_first = k == 0,
+                .is_last = k + DEPTH_CHUNK >= depth,
+            });
+        if (epilogue->activation > CLAMP) activate(epilogue, epilogue->out + at, plane, LANES, count);
     }
 }
 
@@ -138,10 +176,11 @@ static bool is_wide(const Convolution *layer) {
 
 static void convolve_wide(Context *context, const Convolution *layer) {
     const int64_t depth = last_axis(&layer->filters), matrices = layer->images * layer->groups;
-    StripItems items = {layer};
-    cut_strips(&items, layer->down.windows * layer->across.windows,
-               min(max(PATCH_FLOATS / depth / LANES * LANES, FEWEST_PIXELS), WIDEST_BAND), LANES, matrices,
-               pool_threads(context->pool));
-    items.own_floats = items.band * depth;
+    const int64_t panels = ceil_div(layer->down.windows * layer->across.windows, LANES);
+    const int64_t most = min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), WIDEST_BAND) / LANES;
+    StripItems items = {layer, .bands = ceil_div(panels, most), .strip = LANES,
+                        .strips = layer->outputs / LANES};
+    items.band = ceil_div(panels, items.bands) * LANES;
+    items.own_floats = reads_in_place(layer) ? 0 : pitch_for(items.band) * depth;
     run_items(context, &items, matrices, wide_task);
 }

@@ -16,7 +16,8 @@ enum {
     POINTS = 6,  // along a side
     ALL_POINTS = POINTS * POINTS,
     MOST_TILES = 36,
-    FILTER_DEPTH = 32,  // how many channels of a strip are transformed at a time
+    TRANSFORMED_STRIP = 2 * LANES,
+    FILTER_DEPTH = 64,  // how many channels of a strip are transformed at a time
     FEWEST_CHANNELS = 16,
 };
 
@@ -86,7 +87,8 @@ static void transform_run(const Winograd *job, int64_t matrix, TileRun run, floa
         for (int64_t tile = 0; tile < run.tiles; tile++) {
             vf rows[POINTS][POINTS], line[POINTS], points[POINTS];
             for (int y = 0; y < POINTS; y++) {
-    UNROLL for (int x = 0; x < POINTS; x++) line[x] = vf_load(spare + (y * span + tile * TILE_SIDE + x) * LANES);
+    UNROLL for (int x = 0; x < POINTS; x++)
+                    line[x] = vf_load(spare + (y * span + tile * TILE_SIDE + x) * LANES);
                 transform_pixels(line, rows[y]);
             }
             for (int x = 0; x < POINTS; x++) {
@@ -166,7 +168,8 @@ static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, Ti
             transform_sums(line, outputs);
             UNROLL for (int y = 0; y < TILE_SIDE; y++)
                 vf_store(spare + (y * span + tile * TILE_SIDE + x) * LANES, outputs[y]);
-            zeros = plus_times(zeros, 0, vf_add(vf_add(outputs[0], outputs[1]), vf_add(outputs[2], outputs[3])));
+            const vf all = vf_add(vf_add(outputs[0], outputs[1]), vf_add(outputs[2], outputs[3]));
+            zeros = plus_times(zeros, 0, all);
         }
     }
     float *planes = spare + TILE_SIDE * span * LANES;
@@ -190,12 +193,14 @@ static void winograd_task(void *context, int64_t begin, int64_t end, int thread)
         const int64_t first = item.band * items->band, last = min(first + items->band, job->tiles);
         TileRun run;
         for (int64_t tile = first; item.is_new && tile < last; tile += run.tiles)
-            transform_run(job, item.matrix, run = run_at(job, tile, last), pixels + (tile - first) * job->pitch, spare);
-        multiply_points(job, filters_for(items, &item, thread), ceil_div(item.count, LANES), last - first, pixels,
-                        filters, sums);
+            transform_run(job, item.matrix, run = run_at(job, tile, last),
+                          pixels + (tile - first) * job->pitch, spare);
+        multiply_points(job, filters_for(items, &item, thread), ceil_div(item.count, LANES), last - first,
+                        pixels, filters, sums);
         for (int64_t n = 0; n < item.count; n += LANES)
             for (int64_t tile = first; tile < last; tile += run.tiles)
-                if (!finish_run(job, &item, n, run = run_at(job, tile, last), sums + (tile - first) * items->strip + n, spare))
+                if (!finish_run(job, &item, n, run = run_at(job, tile, last),
+                                sums + (tile - first) * items->strip + n, spare))
                     job->spoiled[item.matrix] = true;
     }
 }
@@ -215,7 +220,8 @@ static void convolve_by_winograd(Context *context, const Convolution *layer) {
     Winograd job = {{layer}, ceil_div(layer->across.windows, TILE_SIDE), .pitch = pitch_for(layer->inputs)};
     StripItems *items = &job.items;
     job.tiles = job.across * ceil_div(layer->down.windows, TILE_SIDE);
-    cut_strips(items, job.tiles, MOST_TILES, FLOAT_TILE_ROWS, matrices, pool_threads(context->pool));
+    items->band = even_band(job.tiles, MOST_TILES);
+    cut_strips(items, job.tiles, TRANSFORMED_STRIP, matrices, pool_threads(context->pool));
     job.pixels_apart = pitch_for(items->band * job.pitch);
     job.filters_apart = pitch_for(FILTER_DEPTH * items->strip);
     job.sums_apart = pitch_for(items->band * items->strip);
