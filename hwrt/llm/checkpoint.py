@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ ONNX_ADVICE = (
 )
 
 _OTHER_FORMATS = {
-    ".bin": "hwrt does not read pickles: load the model in transformers, and write it with save_pretrained",
-    ".onnx": ONNX_ADVICE,
+    "*pytorch_model*.bin": "hwrt reads no pickles: load it in transformers, and call save_pretrained",
+    "*.onnx": ONNX_ADVICE,
 }
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -97,8 +98,8 @@ def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
 def no_weights(where: str, files: Iterable[str]) -> ModelError:
     """Says what to do with the weights that a folder or a repository has instead."""
     message, shortest_first = f"{where} has no {SINGLE_FILE}, {INDEX} or GGUF file", sorted(files, key=len)
-    for ending, advice in _OTHER_FORMATS.items():
-        if found := next((file for file in shortest_first if file.lower().endswith(ending)), None):
+    for pattern, advice in _OTHER_FORMATS.items():
+        if found := next((file for file in shortest_first if fnmatch(file.lower(), pattern)), None):
             return ModelError(f"{message}. It has {found}. {advice}")
     return ModelError(message)
 

@@ -59,8 +59,14 @@ def locate(source: str, revision: str | None, config: Config, progress: bool) ->
                 return copy
         except (OSError, ValueError):
             continue
+    is_named = not config.models or any(each.source == source for each in config.models.values())
+    absent = (
+        f"{source} is not on disk"
+        if is_named
+        else f"{source} is not a model of the config ({', '.join(config.models)}), is not on disk"
+    )
     if config.offline:
-        raise ModelError(f"{source} is not on disk or in {ours}, and `offline` forbids a download")
+        raise ModelError(f"{absent} or in {ours}, and `offline` forbids a download")
 
     try:
         ours.mkdir(parents=True, exist_ok=True)
@@ -75,9 +81,7 @@ def locate(source: str, revision: str | None, config: Config, progress: bool) ->
         raise
     except Exception as error:
         cause = " ".join(str(error).split())
-        raise ModelError(
-            f"{source} is not on disk, and downloading it failed: {type(error).__name__}: {cause}"
-        ) from error
+        raise ModelError(f"{absent}, and downloading it failed: {type(error).__name__}: {cause}") from error
 
 
 def _files_in(folder: Path, pattern: str) -> list[str]:

@@ -154,7 +154,10 @@ def test_a_bare_name_finds_its_gguf_file_behind_a_mirror_and_then_offline(hub):
 @pytest.mark.parametrize(
     ("others", "advice"),
     [
-        (["onnx/model_q4.onnx", "onnx/model.onnx"], r"It has onnx/model\.onnx\. .*hwrt\.onnx\.load"),
+        (
+            ["training_args.bin", "onnx/model_q4.onnx", "onnx/model.onnx"],
+            r"It has onnx/model\.onnx\. .*hwrt\.onnx\.load",
+        ),
         (["onnx/model.onnx", "pytorch_model.bin"], r"It has pytorch_model\.bin\. .*save_pretrained"),
         ([], "or GGUF file$"),
     ],
@@ -194,3 +197,11 @@ async def test_an_encoder_is_downloaded_with_its_modules_and_then_used_offline(h
     async with hwrt.Runtime(config) as rt:
         fetched, own = [await hwrt.llm.load(rt, name, device="cpu") for name in ("owner/m", folder)]
         assert np.array_equal(await fetched.embed(["a cat"]), await own.embed(["a cat"]))
+
+
+def test_a_mistyped_name_is_answered_with_those_of_the_config(hub):
+    config = hwrt.Config(offline=True, models={"embed": {"source": "owner/m"}, "chat": {"source": "owner/n"}})
+    with pytest.raises(hwrt.ModelError, match=r"embd is not a model of the config \(embed, chat\)"):
+        locate("embd", None, config, False)
+    with pytest.raises(hwrt.ModelError, match="owner/m is not on disk"):
+        locate("owner/m", None, config, False)
