@@ -64,9 +64,10 @@ static void load_span(const DenseAttention *job, const QueryBand *band, int64_t 
     }
 }
 
-static void apply_mask(const Tensor *mask, int64_t row, int64_t start, int64_t count,
+static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, int64_t count,
                        float *restrict scores) {
-    const int64_t width = mask->rank ? last_axis(mask) : 1, at = row * width;
+    const Tensor *mask = job->mask;
+    const int64_t width = mask->rank ? last_axis(mask) : 1, at = seek(&job->mask_rows, row).offset * width;
     const DType dtype = mask->dtype == BOOL ? BOOL : F32;
     float buffer[KEY_SPAN], one;
     const void *values = buffer;
@@ -78,15 +79,13 @@ static void apply_mask(const Tensor *mask, int64_t row, int64_t start, int64_t c
         for (int64_t i = 0; i < count; i++)
             scores[i] = choose(((const uint8_t *)values)[i], scores[i], -INFINITY);
     else
-        for (int64_t i = 0; i < count; i += LANES)
-            vf_store(scores + i,
-                     vf_add(vf_load(scores + i), vf_load_part((const float *)values + i, count - i, 0)));
+        for (int64_t i = 0; i < count; i++) scores[i] += ((const float *)values)[i];
 }
 
 // Turns a query's scores into weights, and scales what it has so far to match them.
-static void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, float *scores, int64_t seen,
-                         float found) {
-    const float before = band->largest[r], largest = found > before ? found : before;
+static void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, float *scores, int64_t seen) {
+    const float before = band->largest[r], found = largest_of(scores, seen),
+                largest = found > before ? found : before;
     const float sum = exponentiate(scores, seen, largest == -INFINITY ? 0 : largest, scores);
     if (largest > before && before > -INFINITY) {
         const float kept = exponential(before - largest);
@@ -115,21 +114,12 @@ static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row,
         .c_stride = KEY_SPAN,
     };
     float_product(&scoring, rows, ceil_div(count, LANES));
-
-    // Each step goes over all rows before the next, so that the rows' chains of latency overlap.
-    int64_t seen[QUERY_TILE];
-    float found[QUERY_TILE];
-    for (int64_t r = 0; r < rows; r++)
-        seen[r] = max(0, min(count, reach_of(job, band->first + row + r, 1) - start));
-    if (job->mask) {
-        Cursor at = seek(&job->mask_rows, band->first + row);
-        for (int64_t r = 0; r < rows; r++, advance(&job->mask_rows, &at, 1))
-            apply_mask(job->mask, at.offset, start, seen[r], scores[r]);
-    }
-    for (int64_t r = 0; r < rows; r++) found[r] = largest_of(scores[r], seen[r]);
     for (int64_t r = 0; r < rows; r++) {
-        weigh_scores(job, band, row + r, scores[r], seen[r], found[r]);
-        if (seen[r] < count) memset(scores[r] + seen[r], 0, 4 * (size_t)(count - seen[r]));
+        const int64_t query = band->first + row + r,
+                      seen = max(0, min(count, reach_of(job, query, 1) - start));
+        if (job->mask) apply_mask(job, query, start, seen, scores[r]);
+        weigh_scores(job, band, row + r, scores[r], seen);
+        if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
     }
     FloatProduct mixing = {
         .a = scores[0],

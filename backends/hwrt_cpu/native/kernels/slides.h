@@ -36,16 +36,18 @@ static inline Range inside(int64_t start, int64_t step, int64_t count, int64_t l
 
 // Copies a few pixels that are `step` apart. A call of memcpy would take longer.
 static inline void copy_pixels(const float *from, int64_t step, int64_t count, float *restrict to) {
-    if (step == 1)
-        for (int64_t i = 0; i < count; i += LANES)
-            vf_store_part(to + i, count - i, vf_load_part(from + i, count - i, 0));
-    else if (step == 2)
-        for (int64_t i = 0; i < count; i += LANES) {
-            const int64_t left = 2 * (count - i) - 1;
-            const vf second =
-                left > LANES ? vf_load_part(from + 2 * i + LANES, left - LANES, 0) : vf_splat(0);
-            vf_store_part(to + i, count - i, vf_evens(vf_load_part(from + 2 * i, left, 0), second));
-        }
-    else
-        for (int64_t i = 0; i < count; i++) to[i] = from[i * step];
+    int64_t i = 0;
+    if (step == 1) {
+        for (; i + LANES <= count; i += LANES) vf_store(to + i, vf_load(from + i));
+        if (i < count) vf_store_part(to + i, count - i, vf_load_part(from + i, count - i, 0));
+    } else if (step == 2) {
+        for (; i + LANES < count; i += LANES)
+            vf_store(to + i, vf_evens(vf_load(from + 2 * i), vf_load(from + 2 * i + LANES)));
+        if (i >= count) return;
+        const int64_t left = 2 * (count - i) - 1;
+        const vf second = left > LANES ? vf_load_part(from + 2 * i + LANES, left - LANES, 0) : vf_splat(0);
+        vf_store_part(to + i, count - i, vf_evens(vf_load_part(from + 2 * i, left, 0), second));
+    } else {
+        for (; i < count; i++) to[i] = from[i * step];
+    }
 }

@@ -35,7 +35,7 @@ INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, in
     }
     UNROLL for (int r = 0; r < rows; r++) {
         const vf weight = vf_splat(a[r]);
-        UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_fma(pixels[n], weight, sum[r][n]);
+        UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_settled(vf_fma(pixels[n], weight, sum[r][n]));
     }
 }
 
@@ -112,12 +112,14 @@ static void gather_lines(const Convolution *layer, int64_t matrix, int64_t first
         PixelRun runs[WIDEST_BAND];
         const PixelRun *end = runs + find_runs(layer, &(Block){.column = first, .columns = count}, tap, runs);
         const int64_t filled = end > runs && runs[0].to == 0 ? runs[0].count / LANES * LANES : 0;
+        const bool starts_row = tap % layer->across.taps == 0;
         for (int64_t c = 0; c < layer->inputs; c++) {
             const float *plane = layer->x + (matrix * layer->inputs + c) * pixels;
             float *line = lines + (c * taps + tap) * pitch;
+            const bool fetches = starts_row && c + CHANNELS_AHEAD < layer->inputs;
             for (int64_t n = filled; n < count; n += LANES) vf_store(line + n, vf_splat(0));
             for (const PixelRun *run = runs; run < end; run++) {
-                for (int64_t i = 0; i < run->count * stride; i += max(LANES, stride))
+                for (int64_t i = 0; fetches && i < run->count * stride; i += max(LANES, stride))
                     prefetch(plane, 4 * (CHANNELS_AHEAD * pixels + run->from + i));
                 copy_pixels(plane + run->from, stride, run->count, line + run->to);
             }
@@ -167,11 +169,12 @@ static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-// At most one lane in 16 may stay empty.
+// Empty lanes cost each step of the depth, where strips pay for their turns once. At most one in 8 is empty.
 static bool is_wide(const Convolution *layer) {
-    const int64_t plane = layer->down.windows * layer->across.windows;
+    enum { TURN_STEPS = 12 };
+    const int64_t plane = layer->down.windows * layer->across.windows, lanes = round_up(plane, LANES);
     return layer->filters.dtype == F32 && layer->outputs % LANES == 0 &&
-           LANES * (round_up(plane, LANES) - plane) <= round_up(plane, LANES);
+           (lanes - plane) * max(last_axis(&layer->filters), 8 * TURN_STEPS) <= TURN_STEPS * lanes;
 }
 
 static void convolve_wide(Context *context, const Convolution *layer) {

@@ -25,6 +25,11 @@ INLINE vf vf_load_few(const float *from, int count, float fill) {
 }
 INLINE void vf_store_few(float *to, int count, vf x) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 
+INLINE vf vf_settled(vf x) {
+    __asm__ volatile("" : "+v"(x));
+    return x;
+}
+
 INLINE vf vf_evens(vf a, vf b) {
     return _mm512_permutex2var_ps(
         a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30), b);

@@ -80,6 +80,11 @@ INLINE vf vf_max(vf a, vf b) { EACH_PART(vf, vbslq_f32(vcgtq_f32(a.part[i], b.pa
 INLINE vf vf_min(vf a, vf b) { EACH_PART(vf, vbslq_f32(vcltq_f32(a.part[i], b.part[i]), a.part[i], b.part[i])); }
 INLINE vf vf_max_or_nan(vf a, vf b) { EACH_PART(vf, vmaxq_f32(a.part[i], b.part[i])); }
 
+INLINE vf vf_settled(vf x) {
+    UNROLL for (int i = 0; i < 4; i++) __asm__ volatile("" : "+w"(x.part[i]));
+    return x;
+}
+
 INLINE vf vf_evens(vf a, vf b) {
     return (vf){{vuzp1q_f32(a.part[0], a.part[1]), vuzp1q_f32(a.part[2], a.part[3]),
                  vuzp1q_f32(b.part[0], b.part[1]), vuzp1q_f32(b.part[2], b.part[3])}};

@@ -65,6 +65,9 @@ INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] :
 // The even lanes of `a`, then those of `b`.
 INLINE vf vf_evens(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES]); }
 
+// The same value, which the compiler must have ready here. It would reorder an unrolled tile, and spill sums.
+INLINE vf vf_settled(vf x) { return x; }
+
 // NaN if either is.
 INLINE vf vf_max_or_nan(vf a, vf b) {
     EACH_LANE(vf, a.lane[i] > b.lane[i] || isnan(a.lane[i]) ? a.lane[i] : b.lane[i]);
