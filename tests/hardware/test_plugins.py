@@ -127,5 +127,5 @@ async def test_broken_architectures_harm_no_other_model(install, install_plugin,
     install()
     async with hwrt.Runtime() as rt:
         assert await hwrt.llm.place(rt, write_checkpoint(tmp_path / "capped", **CAPPED))
-        with pytest.raises(hwrt.ModelError, match=f"capped_llama. Those of the plugin broken .*{cause}"):
+        with pytest.raises(hwrt.ModelError, match=f"capped_llama, .* Those of the plugin broken .*{cause}"):
             await hwrt.llm.place(rt, write_checkpoint(tmp_path / "other", model_type="other"))
