@@ -21,6 +21,8 @@ ROWS, IMAGES = [noise(2, 5, 12)], [noise(2, 3, 7, 6)]
 QKV = [noise(2, 5, 12, seed=1), noise(2, 7, 12, seed=2), noise(2, 7, 12, seed=3)]
 SEEN = np.tri(5, 7, 1, dtype=bool)
 BIAS = noise(3, 5, 7)
+PADDING = np.arange(7) < 3
+"""On the left, so that with `SEEN` it leaves the first queries no key."""
 
 
 def graphs(function, inputs):
@@ -88,6 +90,13 @@ def as_the_new_exporter_writes(q, k, v):
 def heads_in_the_batch(q, k, v):
     q, k, v = (split(x).reshape(6, -1, 4) for x in (q * 0.5, k, v))
     return join((Softmax()(q @ k.transpose(0, 2, 1)) @ v).reshape(2, 3, 5, 4))
+
+
+def heads_in_groups(q, k, v):
+    """The mask is by group, and there are as many groups as sequences."""
+    q, k, v = (x.reshape(2, -1, 6, 2).transpose(0, 2, 1, 3).reshape(2, 2, 3, -1, 2) for x in (q, k, v))
+    weights = Softmax()(q @ k.transpose(0, 1, 2, 4, 3) + BIAS[:2, None])
+    return join((weights @ v).reshape(2, 6, 5, 2))
 
 
 def by_channel(values):
@@ -167,7 +176,11 @@ ATTENDED = {
     "Add MultiHeadAttention": [with_heads(lambda scores: scores + BIAS + np.where(SEEN, 0, -1e4))],
     "Where MultiHeadAttention": [
         with_heads(lambda scores: Where()(SEEN, scores, -np.inf)),
-        with_heads(lambda scores: Where()(np.tri(5, 7, 3, dtype=bool), -1e9, scores * 100 + BIAS)),
+        with_heads(lambda scores: Where()(np.tri(5, 7, 3, dtype=bool), -1e9, scores * 100)),
+        with_heads(lambda scores: Where()(np.tri(5, 7, 3, dtype=bool), -1e30, scores * 100 + BIAS)),
+    ],
+    "Where Where MultiHeadAttention": [
+        with_heads(lambda scores: Where()(PADDING, -1e9, Where()(SEEN, scores, -1e9)))
     ],
     "ScaledDotProductAttention": [lambda q, k, v: Softmax(2)(0.3 * (q @ k.transpose(0, 2, 1))) @ v],
     "Reshape Transpose ScaledDotProductAttention": [lambda q, k, v: Softmax()(q @ k.reshape(2, 12, 7)) @ v],
@@ -206,6 +219,10 @@ async def test_each_way_to_write_a_layer_becomes_its_brick(rt, function, inputs,
         (with_heads(lambda scores: (scores + BIAS) * 2), QKV, "Attention"),
         (with_heads(lambda scores: scores + SEEN), QKV, "Attention"),
         (with_heads(lambda scores: Where()(SEEN, scores, -3.0)), QKV, "Attention"),
+        (with_heads(lambda scores: Where()(SEEN, scores, -1e9) + PADDING * -1e10), QKV, "Attention"),
+        (with_heads(lambda scores: Where()(SEEN, scores + PADDING * -1e10, -1e9)), QKV, "Attention"),
+        (with_heads(lambda scores: Where()(PADDING, -1e10, Where()(SEEN, scores, -1e9))), QKV, "Attention"),
+        (heads_in_groups, QKV, "MultiHead"),
         (with_heads(join=lambda x: x.reshape(2, 5, 12)), QKV, "MultiHead"),
         (with_heads(join=lambda x: x.transpose(0, 2, 3, 1).reshape(2, 5, 12)), QKV, "MultiHead"),
         (lambda q, k, v: (p := Softmax()(q @ k.transpose(0, 2, 1)), p @ v), QKV, "Attention"),

@@ -35,6 +35,16 @@ class _Scores(NamedTuple):
     k: Value
     scale: float
     mask: Operand | None = None
+    fills: frozenset[float | None] = frozenset()
+    """What each mask sets a hidden score to, or `None` if it is added."""
+
+    def masked(self, mask: Operand, fill: float | None = None) -> "_Scores":
+        return self._replace(mask=mask, fills=self.fills | {fill})
+
+    @property
+    def keeps_order(self) -> bool:
+        """A fill is lowered to `_SWALLOWS`. Beside another mask, that changes a row that sees no key."""
+        return len(self.fills) < 2 or all(fill is None or fill <= _SWALLOWS for fill in self.fills)
 
 
 def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | None:
@@ -45,7 +55,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
     if masks and (node := draft.sole_maker(value, Add)):
         for rest, mask in either_way(node):
             if mask.spec.dtype.is_float and (found := _scores(draft, rest, masks - 1)):
-                return found._replace(mask=mask if found.mask is None else Call(Add(), found.mask, mask))
+                return found.masked(mask if found.mask is None else Call(Add(), found.mask, mask))
     if masks and (node := draft.sole_maker(value, Where)):
         condition, *branches = node.inputs
         for step in (1, -1):
@@ -54,7 +64,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
             if number is not None and number <= _HIDES and (found := _scores(draft, rest, masks - 1)):
                 seen = draft.folds.filled((), 0) if found.mask is None else found.mask
                 hidden = draft.folds.filled((), min(number, _SWALLOWS))
-                return found._replace(mask=Call(Where(), condition, *(seen, hidden)[::step]))
+                return found.masked(Call(Where(), condition, *(seen, hidden)[::step]), number)
     return None
 
 
@@ -68,7 +78,8 @@ def _weighed(draft: Draft, weights: Value) -> _Scores | None:
     softmax = draft.maker(weights, Softmax)
     if not softmax or cast(Softmax, softmax.brick).axis not in (-1, weights.spec.ndim - 1):
         return None
-    return _scores(draft, softmax.inputs[0])
+    scores = _scores(draft, softmax.inputs[0])
+    return scores if scores and scores.keeps_order else None
 
 
 def _sources(draft: Draft, value: Value) -> Iterator[tuple[Value, float, Order | None]]:
@@ -133,6 +144,8 @@ def _with_heads(draft: Draft, node: Node) -> Call | None:
     (*leading, queries, dim), (keys, value_dim) = scores.q.spec.shape, v.spec.shape[-2:]
     batch, heads = joined.shape[0], joined.shape[2] // value_dim
     if (batch * heads, queries, heads * value_dim) != (math.prod(leading), *joined.shape[1:]):
+        return None
+    if scores.mask is not None and len(leading) > 2:  # Its axes would line up with others than before.
         return None
     if order_after(views, joined.size) != order_of((batch, heads, queries, value_dim), (0, 2, 1, 3)):
         return None
