@@ -64,7 +64,10 @@ INLINE BlockSource source_of(DType dtype, const QuantizedProduct *p, int64_t pan
 INLINE void prefetch_share(TileKind kind, BlockSource from, int n, int quad) {
     const int lines = (int)ceil_div(block_bytes(kind.dtype), CACHE_LINE * (kind.spread ? SPREAD_TILES : 1));
     UNROLL for (int line = lines * quad / QUADS; line < lines * (quad + 1) / QUADS; line++)
-        prefetch(from.wanted, n * from.stride + line * CACHE_LINE);
+        if (kind.rows == 1)
+            prefetch_for_row(from.wanted, n * from.stride + line * CACHE_LINE);
+        else
+            prefetch(from.wanted, n * from.stride + line * CACHE_LINE);
 }
 
 INLINE void add_block(TileKind kind, vf sum[][STREAMS], const ActivationBlock *const *a, BlockSource from) {
@@ -113,7 +116,8 @@ typedef struct {
 
 INLINE void quantized_tile(TileKind kind, const QuantizedProduct *p, BlockRun run, int64_t row) {
     const int64_t blocks = p->blocks, bytes = block_bytes(kind.dtype);
-    const int64_t lead = record_size(kind.dtype) > BLOCK ? LONG_RECORD / BLOCK : kind.dtype == Q8_0 ? 1 : 2;
+    const int64_t short_lead = (kind.dtype == Q8_0 ? 1 : 2) * (kind.rows == 1 ? ROW_LEAD : 1);
+    const int64_t lead = record_size(kind.dtype) > BLOCK ? LONG_RECORD / BLOCK : short_lead;
     float *const c = p->c + row * p->c_stride + run.panel * LANES;
     const ActivationBlock *a[QUANTIZED_TILE_ROWS];
     vf sum[QUANTIZED_TILE_ROWS][STREAMS];
@@ -182,9 +186,10 @@ INLINE void quantized_tiles(DType dtype, const QuantizedProduct *p, int64_t rows
 }
 
 INLINE void quantized_panels(DType dtype, const QuantizedProduct *p, int64_t rows, int64_t panels) {
+    const int streams = dtype == Q8_0 ? Q8_ROW_STREAMS : STREAMS;
     int64_t panel = 0;
-    for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
-        quantized_tile((TileKind){dtype, 1, STREAMS}, p, (BlockRun){panel, 0, p->blocks}, 0);
+    for (; rows == 1 && panel + streams <= panels; panel += streams)
+        quantized_tile((TileKind){dtype, 1, streams}, p, (BlockRun){panel, 0, p->blocks}, 0);
     if (PANELS_AT_ONCE > 1) {
         for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
             quantized_tiles(dtype, p, rows, panel, PANELS_AT_ONCE);

@@ -78,3 +78,18 @@ INLINE vf vf_exp(vf x) {
 }
 
 INLINE vf vf_silu(vf x) { return vf_div(x, vf_add(vf_splat(1), vf_exp(vf_sub(vf_splat(0), x)))); }
+
+// How a quantised product of one row, which waits for memory, asks for its weights: how many times as far ahead as
+// other tiles, and in how many streams of Q8_0. With AVX-512 a block is done too soon for a short lead, and the
+// second-level cache can have more requests in flight than the first.
+#ifdef __AVX512BW__
+enum { ROW_LEAD = 3, Q8_ROW_STREAMS = 1 };
+
+INLINE void prefetch_for_row(const void *at, int64_t bytes) {
+    __asm__ volatile("prefetcht1 %a0" : : "p"((uintptr_t)at + (uintptr_t)bytes));
+}
+#else
+enum { ROW_LEAD = 1, Q8_ROW_STREAMS = STREAMS };
+
+INLINE void prefetch_for_row(const void *at, int64_t bytes) { prefetch(at, bytes); }
+#endif
