@@ -134,7 +134,7 @@ class Execution:
             station.lane.book(priority, 1, self._urgency.expected_us)
 
     async def _place_again(self, is_new: bool) -> None:
-        self._survey = await self._plans.variant.survey(self._inputs)
+        self._survey = await self._plans.variant.survey(self._inputs, self._wish)
         self._place(is_new)
 
     def _release(self) -> None:

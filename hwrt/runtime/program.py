@@ -27,7 +27,7 @@ from hwrt.runtime.session import Session
 from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
 from hwrt.runtime.variant import Variant
-from hwrt.scheduling.placement import listed
+from hwrt.scheduling.placement import Wish, listed
 from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -138,8 +138,9 @@ class Program:
 
     def survey(self, inputs: Sequence[Any]) -> Survey:
         """As a plain method, it has to trace where it stands if the shapes are new."""
-        bound = self._bind(inputs)
-        return (self._find(bound, False) or self._keep(self._trace(bound, False))).variant.survey_now(bound)
+        bound, wish = self._bind(inputs), Wish()
+        plans = self._find(bound, False) or self._keep(self._trace(bound, False, wish))
+        return plans.variant.survey_now(bound, wish)
 
     async def execute(self, device: HardwareDevice, inputs: Sequence[Any]) -> TokenResult:
         _, run = await self._admit(inputs, Options(device.device_id, False))
@@ -231,15 +232,16 @@ class Program:
     async def _prepare(self, inputs: Inputs, options: Options, exact: bool = False) -> tuple[Plans, Survey]:
         """Find the variant for a call. Tracing it, and asking the devices about it, happen off the loop."""
         session = self._session
+        wish = self._usual_wish if options is USUAL else options.wish(self._defaults)
         plans = self._find(inputs, exact)
         if plans is None:
             async with self._tracing:
                 plans = self._find(inputs, exact) or self._keep(
-                    await session.host.call(lambda: self._trace(inputs, exact))
+                    await session.host.call(lambda: self._trace(inputs, exact, wish))
                 )
         if not session.calibration.is_complete:
-            await session.calibration.prepare(session.contenders(options.wish(self._defaults)))
-        survey = await plans.variant.survey(inputs)
+            await session.calibration.prepare(session.contenders(wish))
+        survey = await plans.variant.survey(inputs, wish)
         session.require_usable()
         return plans, survey
 
@@ -261,7 +263,7 @@ class Program:
         roomy = (key for key, plans in self._variants.items() if plans.variant.fits(specs))
         return min(roomy, key=lambda key: sum(spec.size for spec in key), default=specs)
 
-    def _trace(self, inputs: Inputs, exact: bool) -> Variant:
+    def _trace(self, inputs: Inputs, exact: bool, wish: Wish) -> Variant:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few variants serve all."""
         specs = [
             spec if exact or spec.ragged is None else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
@@ -273,7 +275,7 @@ class Program:
         variant = Variant(self.name, traced, self._session, self._snapshots, self._requirements)
         for tensor in variant.tensors:
             self._session.tensors.check(tensor)
-        variant.survey_now(inputs)
+        variant.survey_now(inputs, wish)
         return variant
 
     def _keep(self, variant: Variant) -> Plans:

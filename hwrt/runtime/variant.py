@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 
 from hwrt.graph.graph import Node, Value
 from hwrt.graph.segments import assign
@@ -16,6 +17,7 @@ from hwrt.runtime.session import Session
 from hwrt.runtime.signature import Inputs
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.cuts import SCRATCH_MARGIN, Cut, Share, cut, working_bytes
+from hwrt.scheduling.placement import Wish
 from hwrt.stations.station import Station
 from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
 from hwrt.values.lru import Lru
@@ -88,23 +90,23 @@ class Variant:
             wanted.performance,
         )
 
-    async def survey(self, inputs: Inputs) -> Survey:
+    async def survey(self, inputs: Inputs, wish: Wish) -> Survey:
         """Asking the devices about each node, and the costs of a large graph, are left to a thread."""
-        key = self._key(inputs)
+        key = self._key(inputs, wish)
         if survey := self._surveys.use(key):
             return survey
-        ability = self._ability_key(inputs)
+        ability = self._ability_key(inputs, wish)
         if ability not in self._abilities:
-            self._abilities.keep(ability, await self._session.host.call(partial(self._ask, inputs)))
+            self._abilities.keep(ability, await self._session.host.call(partial(self._ask, inputs, wish)))
         work = partial(self._survey, inputs, *self._abilities[ability])
         is_quick = len(self._kinds.counts) <= _FEW_KINDS
         survey = self._surveys.keep(key, work() if is_quick else await self._session.host.call(work))
         has_joined = len(survey.refusals) < len(self._session.stations)
-        return await self.survey(inputs) if has_joined else survey
+        return await self.survey(inputs, wish) if has_joined else survey
 
-    def survey_now(self, inputs: Inputs) -> Survey:
-        key, ability = self._key(inputs), self._ability_key(inputs)
-        known = self._abilities.use(ability) or self._abilities.keep(ability, self._ask(inputs))
+    def survey_now(self, inputs: Inputs, wish: Wish) -> Survey:
+        key, ability = self._key(inputs, wish), self._ability_key(inputs, wish)
+        known = self._abilities.use(ability) or self._abilities.keep(ability, self._ask(inputs, wish))
         return self._surveys.use(key) or self._surveys.keep(key, self._survey(inputs, *known))
 
     def cut(self, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False) -> Cut:
@@ -135,26 +137,35 @@ class Variant:
             )
         return cut(graph, shares, holders, favours_first)
 
-    def _ability_key(self, inputs: Inputs) -> Hashable:
-        return self.homes(inputs), self._session.version
+    def _ability_key(self, inputs: Inputs, wish: Wish) -> Hashable:
+        return self.homes(inputs), self._session.version, wish.devices, wish.fallback
 
-    def _key(self, inputs: Inputs) -> Hashable:
+    def _key(self, inputs: Inputs, wish: Wish) -> Hashable:
         holders = [x.device_id if isinstance(x, Tensor) else None for x in inputs.operands]
-        return self._session.version, self._snapshots.taken, self.linked_on, *holders, *inputs.rows.values()
+        state = self._session.version, self._snapshots.taken, self.linked_on, wish.devices, wish.fallback
+        return *state, *holders, *inputs.rows.values()
 
-    def _ask(self, inputs: Inputs) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
-        """For each device the nodes that it can neither run nor expand, and a cut that may beat them all."""
+    def _ask(self, inputs: Inputs, wish: Wish) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
+        """For each device the nodes that it can neither run nor expand, and a cut that may beat them all.
+
+        Each can take longer than the trace. So a device that the call rules out is asked only up to its
+        first refusal, and no cut is sought where placement would not weigh one.
+        """
         stations, nodes = dict(self._session.stations), self.graph.nodes  # A device may join meanwhile.
         holders = {v: v.constant.device_id for v in self.graph.written if isinstance(v.constant, Tensor)}
         homes = zip(self.written_inputs, self.homes(inputs), strict=True)
         holders |= {self.graph.inputs[at]: home for at, home in homes if home}
-        refusals = {
-            id: tuple(assign(nodes, {id: partial(_supports, station, holders)}).refused)
-            for id, station in stations.items()
-        }
+        is_bound, named = wish.devices and not wish.fallback, self._session.named(wish)
+        refusals = {}
+        for id, station in stations.items():
+            alone = {id: partial(_supports, station, holders)}
+            lines = (line for node in nodes for line in assign([node], alone).refused)
+            refusals[id] = tuple(islice(lines, 1 if is_bound and station not in named else None))
         traced = sum(len(node.pieces) or 1 for node in nodes)
         online = [id for id, station in stations.items() if station.is_online]
-        if not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
+        config = self._session.config
+        is_free = not (wish.devices or config.device.prefer or config.scheduler.mode == "fixed")
+        if is_free and not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
             with contextlib.suppress(OutOfMemoryError):
                 best = self.cut(online, inputs)
                 if len(used := dict(best.placed)) > 1 and not best.refused:

@@ -123,3 +123,18 @@ async def test_a_named_device_is_not_chosen_anew_for_each_call_while_another_is_
         program = await rt.capture(lambda x: x @ tensor, x, device="cpu")
         *_, earlier, later = [(await rt.run(program, x)).placement for _ in range(4)]
     assert later is earlier
+
+
+async def test_a_call_that_names_its_device_does_not_wait_for_what_the_others_could_do(rt, monkeypatch):
+    def function(x):
+        for _ in range(20):
+            x = Cube()(x + x)
+        return x
+
+    asked, x = [], np.zeros(4, np.float32)
+    cpu = rt.device("cpu")
+    monkeypatch.setattr(cpu, "supports", lambda node, ask=cpu.supports: asked.append(node) or ask(node))
+    program = await rt.capture(function, x, device="simd")
+    assert (await rt.run(program, x)).devices == ("simd:0",)
+    assert [node.brick.name for node in asked] == ["Add", "Cube"]
+    assert "(and 19 more)" in str(await rt.place(program, x, device=["simd", "cpu"]))
