@@ -146,6 +146,8 @@ def _compare(a: TraceEvent | None, b: TraceEvent | None, key: _Key, tolerance: f
         reason = f"the {'first' if a is None else 'second'} trace lacks it"
     elif a.shape != b.shape:
         reason = f"the shapes are {a.shape} and {b.shape}"
+    elif a.nans and a.nans == b.nans:
+        reason = f"each holds {a.nans:,} NaN{'s' * (a.nans > 1)}, and a NaN matches nothing"
     elif a.nans or b.nans:
         reason = f"they hold {a.nans:,} and {b.nans:,} NaNs"
     elif a.infinities != b.infinities:

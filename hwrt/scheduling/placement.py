@@ -89,7 +89,8 @@ class _Decision:
         if self.strict and not self.wish.fallback and len(reach) < 2:
             raise UnsupportedError(
                 f"{allowed[0].id} was {self.wanted}, but cannot run {self.work.name}:"
-                f"{listed(self.objections[allowed[0].id])}\nPass fallback=True to run the rest elsewhere."
+                f"{listed(self.objections[allowed[0].id])}\n"
+                "Name a second device too, or pass fallback=True, to run the rest elsewhere."
             )
         if not reach:
             bars = [f"{id} cannot run {bar}" for id, each in self.bars.items() for bar in each]
@@ -164,11 +165,12 @@ class _Decision:
 
     def _loss(self, loser: Runner, outcome: Outcome, raced: bool) -> str:
         winner = outcome.winner
+        if raced and outcome.loss:
+            return outcome.loss
+        if raced and winner.learned and not loser.learned and loser.finish_us < winner.finish_us:
+            return f"its limits give {_duration(loser.finish_us)}, but it has not been timed on this work"
         if raced:
-            return (
-                outcome.loss
-                or f"it would finish in {_duration(loser.finish_us)}, not {_duration(winner.finish_us)}"
-            )
+            return f"it would finish in {_duration(loser.finish_us)}, not {_duration(winner.finish_us)}"
         if self.tier(loser.device)[0] == self.tier(winner.device)[0]:
             return "its priority is lower"
         return "another device was chosen before it"

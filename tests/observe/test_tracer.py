@@ -92,6 +92,7 @@ def test_a_missing_step_a_nan_and_no_step_never_match():
         == "b"
     )
     assert first(traced([np.nan]), traced([np.nan])) == "a"
+    assert "each holds 1 NaN, and a NaN" in str(BrickTracer.compare(traced([np.nan]), traced([np.nan])))
     assert first(traced(X, X, names="aa"), traced(X)) == "a"
     assert not BrickTracer.compare(BrickTracer(), BrickTracer()).is_equivalent()
 

@@ -181,3 +181,13 @@ def test_once_settled_every_slow_run_is_recorded_and_one_fast_run_in_100():
         assert all(kind.record("a:0", run_us, None) for _ in range(20))
         kind.is_settled = True
         assert sum(kind.record("a:0", run_us, None) for _ in range(1000)) == expected
+
+
+@on_virtual_clock
+async def test_a_device_that_loses_for_want_of_a_history_is_not_called_slower():
+    a, b = SimulatedDevice("a:0", 1000), SimulatedDevice("b:0", 1000)
+    async with simulated(a, b) as rt:
+        await seconds_for(rt, [LARGE] * 20, "a")
+        placement = await rt.place(bricks.Add(), LARGE, LARGE)
+    assert placement.devices == ("a:0",)
+    assert placement.reasons[1].endswith("but it has not been timed on this work")
