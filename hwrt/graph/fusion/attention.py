@@ -135,7 +135,7 @@ def _with_heads(draft: Draft, node: Node) -> Call | None:
     if isinstance(core.brick, ScaledDotProductAttention):
         q, k, v, *mask = core.inputs
         scale, key_axes = core.brick.scale_for(q.spec.shape[-1]), (0, 2, 1, 3)
-        scores = None if core.brick.is_causal else _Scores(q, k, scale, *mask)
+        scores = None if core.brick.is_causal else _Scores(q, k, scale, mask[0] if mask else None)
     else:
         scores, v, key_axes = _weighed(draft, core.inputs[0]), core.inputs[1], (0, 2, 3, 1)
     if not scores or len({each.spec.shape[:-2] for each in (scores.q, scores.k, v)}) > 1 or v.spec.ndim < 2:
