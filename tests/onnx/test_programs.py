@@ -311,3 +311,36 @@ def test_without_the_extra_it_says_what_to_install():
         'pip install ".[onnx]"'
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+async def test_the_mean_of_large_integers_is_exact_and_cut_towards_zero(rt, tmp_path, dtype, device):
+    x = np.array([[2**24 + 1, 2**24 + 2], [-(2**31) + 2, -(2**31) + 3], [-3, 0]], dtype)
+    program = await hwrt.onnx.load(rt, save(tmp_path, one_node("ReduceMean", [x], [[1]], keepdims=0)))
+    found = (await rt.run(program, x, device=device)).output["y"]
+    np.testing.assert_array_equal(found, np.array([2**24 + 1, -(2**31) + 3, -1], dtype), strict=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+@pytest.mark.parametrize(
+    ("kind", "x", "constant", "expected"),
+    [
+        ("Pow", np.int64([4097, -4099]), np.float32(2), [4097**2, 4099**2]),
+        ("Pow", np.int64([4, 1]), np.float32([0.5, -1]), [2, 1]),
+        ("ReduceL2", np.int32([[3 << 16, 4 << 16]]), [1], [[5 << 16]]),
+    ],
+)
+async def test_powers_of_integers_are_exact(rt, tmp_path, kind, x, constant, expected, device):
+    program = await hwrt.onnx.load(rt, save(tmp_path, one_node(kind, [x], [constant])))
+    found = (await rt.run(program, x, device=device)).output["y"]
+    np.testing.assert_array_equal(found, np.array(expected, x.dtype), strict=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.int64])
+async def test_an_int32_input_is_signed_whatever_array_fills_it(rt, tmp_path, dtype, device):
+    model = parse("g (int32[n] a, int32[n] b) => (float[n] y) { d = Sub(a, b) y = Cast<to = 1>(d) }")
+    program = await hwrt.onnx.load(rt, save(tmp_path, model))
+    result = await rt.run(program, np.array([1, 5], dtype), np.array([3, 2], dtype), device=device)
+    assert result.output["y"].tolist() == [-2, 3]

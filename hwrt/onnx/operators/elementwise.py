@@ -117,6 +117,8 @@ def _rounds_away(a: Value, b: Value, rest: Value) -> Value:
 
 @operator("Pow")
 def power(x: Value, exponent: Value) -> Value:
+    if not is_float(x) and isinstance(exponent, np.ndarray) and ((exponent >= 0) & (exponent % 1 == 0)).all():
+        exponent = cast(exponent, np.dtype(np.int64))  # Float32 would round a result beyond 2²⁴.
     return typed_as(apply(bricks.Power(), x, exponent), x)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hwrt import bricks
+from hwrt.onnx.operators.elementwise import div
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Ints,
@@ -15,6 +16,7 @@ from hwrt.onnx.values import (
     apply,
     axes_of,
     axis_of,
+    cast,
     concatenate,
     dtype_of,
     full,
@@ -60,6 +62,8 @@ def total(x: Value, axes: Ints, keep: bool) -> Value:
 
 @_reduction("ReduceMean")
 def mean(x: Value, axes: Ints, keep: bool) -> Value:
+    if axes and x.size and not is_float(x):  # Float32 would round integers beyond 2²⁴.
+        return div(total(x, axes, keep), np.array(math.prod(x.shape[axis] for axis in axes), np.int64))
     return apply(bricks.Mean(axes, keep), x) if axes else x
 
 
@@ -105,7 +109,12 @@ def sum_square(x: Value, axes: Ints, keep: bool) -> Value:
 
 @_reduction("ReduceL2")
 def l2(x: Value, axes: Ints, keep: bool) -> Value:
-    return apply(bricks.Sqrt(), sum_square(x, axes, keep))
+    return apply(bricks.Sqrt(), sum_square(_as_floats(x), axes, keep))
+
+
+def _as_floats(x: Value) -> Value:
+    """The squares of integers may overflow where their root does not."""
+    return x if is_float(x) else cast(x, np.dtype(np.float32))
 
 
 @_reduction("ReduceLogSum")
