@@ -97,12 +97,29 @@ static int64_t piece_end(const Cache *cache, int64_t position, int64_t end) {
     return min(end, (position / cache->page_size + 1) * cache->page_size);
 }
 
-// Pages lie anywhere, so each product prefetches the one after it. A span reads its keys and then its values.
 static const char *piece_at(const Attention *job, const Tile *tile, int64_t position, bool of_values) {
     char *key, *value;
     if (position >= tile->longest) return NULL;
     locate(&job->cache, tile->row, tile->head, position, &key, &value);
     return of_values ? value : key;
+}
+
+// The piece that is read some pages later. A span reads its keys, then its values, and then the next span
+// starts.
+static const char *piece_after(const Attention *job, const Tile *tile, int64_t position, bool of_values,
+                               int pages) {
+    const int64_t start = position - position % SPAN, page_size = job->cache.page_size;
+    const int64_t length = min(SPAN, round_up(tile->longest, page_size) - start);
+    const int64_t later = (position / page_size + pages) * page_size;
+    if (later < start + length) return piece_at(job, tile, later, of_values);
+    return piece_at(job, tile, of_values ? later : later - length, !of_values);
+}
+
+// Pages lie anywhere, so each product prefetches the piece after it, which this returns. Translating a new
+// page's address takes longer than a product of few rows, so one line of a further piece is asked for now.
+static const char *look_ahead(const Attention *job, const Tile *tile, int64_t position, bool of_values) {
+    prefetch(piece_after(job, tile, position, of_values, 3), 0);
+    return piece_after(job, tile, position, of_values, 1);
 }
 
 // Keys are read in whole vectors. A page holds whole vectors, and the scores past a row's end go unused.
@@ -120,7 +137,7 @@ static void score_span(const Attention *job, const Tile *tile, int64_t start, in
             .depth = cache->head_dim,
             .c = tile->scores + (position - start),
             .c_stride = SPAN,
-            .next = piece_at(job, tile, next < end ? next : start, next == end),
+            .next = look_ahead(job, tile, position, false),
         };
         float_product(&product, tile->rows * job->group, ceil_div(next - position, LANES));
     }
@@ -136,7 +153,7 @@ static void weigh_values(const Attention *job, const Tile *tile, int64_t start, 
                                 .dtype = cache->dtype,
                                 .c_stride = job->stride,
                                 .accumulate = position > start,
-                                .next = piece_at(job, tile, next, next < end)};
+                                .next = look_ahead(job, tile, position, true)};
         if (job->padded != cache->head_dim) {  // Whole vectors would reach past the pool's last value.
             memset(tile->values, 0, 4 * (size_t)((next - position) * job->padded));
             for (int64_t i = 0; i < next - position; i++)
