@@ -131,6 +131,8 @@ class MultiHeadAttention(Brick):
         return mixed.transpose(0, 2, 1, 3).reshape(*q.shape[:2], v.shape[2])
 
     def expand(self, q: Symbol, k: Symbol, v: Symbol, *mask: Symbol) -> Any:
+        if 0 in (q.shape[1], *v.shape[1:]):  # Zeros or nothing. Empty ragged rows cannot be reshaped.
+            return q @ k.transpose(0, 2, 1) @ v
         mixed = self.by_head(self._split(q), self._split(k), self._split(v), *mask)
         return mixed.transpose(0, 2, 1, 3).reshape(_batch(q), q.shape[1], v.shape[2])
 

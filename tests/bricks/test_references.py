@@ -31,6 +31,9 @@ def held_as(drawn, result):
 def assert_agrees(drawn):
     brick = drawn.brick
     ours, theirs = ([widen(each, np.float64).copy() for each in drawn.inputs] for _ in range(2))
+    if isinstance(brick, bricks.ScaledDotProductAttention | bricks.MultiHeadAttention):
+        # Beside a mask of -1e9, a score of few digits can lie midway between two floats. Either is right.
+        ours[0], theirs[0] = ours[0] * (np.pi / 3), theirs[0] * (np.pi / 3)
     with np.errstate(all="ignore"):
         found, expected = brick.evaluate(*ours), brick_oracles.expected(brick, theirs)
     specs = tuple(hwrt.Spec(each.shape, held_as(drawn, each)) for each in expected)
