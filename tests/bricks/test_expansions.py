@@ -31,3 +31,13 @@ async def test_a_dot_product_of_ragged_rows_may_be_empty(rt):
     a, b = noise(3, 0, 4), noise(2, 4, 5)
     program = await rt.capture(bricks.Dot(), Spec((6, 0, 4), ragged="rows"), b, device="simd")
     assert (await rt.run(program, a, b)).output.shape == np.dot(a, b).shape
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(3, 0, 4), (0, 5, 4), (3, 5, 0)])
+async def test_attention_over_ragged_rows_expands_with_an_empty_axis(rt, queries, keys, width):
+    shapes = (queries, 8), (keys, 8), (keys, width)
+    specs = [Spec((4, *shape), ragged="batch") for shape in shapes]
+    brick = bricks.MultiHeadAttention(2)
+    program = await rt.capture(lambda q, k, v: brick.expand(q, k, v), *specs, device="simd")
+    result = await rt.run(program, *(np.ones((2, *shape), np.float32) for shape in shapes))
+    np.testing.assert_array_equal(result.output, np.zeros((2, queries, width), np.float32), strict=True)
