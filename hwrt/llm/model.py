@@ -31,6 +31,7 @@ Prompt = str | Sequence[Message] | Sequence[int] | Array
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 4096
 _SAMPLE_CHARACTERS = 16
 """For each token of the context. Of a longer prompt, so much is tokenised first."""
 
@@ -110,23 +111,30 @@ class Model:
         ignore_eos: bool = False,
         top_logprobs: int = 0,
         reuse_prefix: bool = True,
+        cache_salt: str | None = None,
     ) -> Generation:
         """Answer messages through the chat template, or continue text or token ids as they are.
 
-        It is greedy unless given a `temperature`. It ends at one of the model's EOS tokens, before a
-        `stop` string, after `max_tokens`, or at the end of the context. Without `reuse_prefix` it
-        computes every token, and leaves none in the cache for others.
+        It is greedy unless given a `temperature`, or `top_k` or `top_p`, with which the temperature
+        defaults to 1. It ends at one of the model's EOS tokens, before a `stop` string, after
+        `max_tokens`, or at the end of the context. Cached prefixes are shared only between requests with
+        the same `cache_salt`. Without `reuse_prefix` it computes every token, and caches none for others.
         """
         engine = self._engine
         require(
             max_tokens is None or (isinstance(max_tokens, Integral) and max_tokens >= 0),
             f"max_tokens must be a count, not {max_tokens!r}",
         )
+        require(
+            cache_salt is None or (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH),
+            f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH:,} characters, not {cache_salt!r:.80}",
+        )
         stops = _stop_strings(stop)
         text = TextStream(self._text_tokenizer() if stops else self._tokenizer, stops)
         bias = Bias(presence_penalty, frequency_penalty, logit_bias, self.vocab_size)
         sampler = Sampler(temperature, top_k, top_p, seed, top_logprobs, bias)
-        request = Request(sampler, text, frozenset() if ignore_eos else self.eos_tokens, reuse_prefix)
+        eos = frozenset() if ignore_eos else self.eos_tokens
+        request = Request(sampler, text, eos, reuse_prefix, cache_salt)
 
         async def prepare() -> None:
             request.tokens = await self.tokenize(prompt, must_fit=True)

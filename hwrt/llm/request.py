@@ -32,6 +32,8 @@ class Request:
     text: TextStream
     eos: Set[int]
     reuse_prefix: bool = True
+    cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     tokens: list[int] = field(default_factory=list)
     """The prompt, and then the answer so far."""

@@ -73,7 +73,10 @@ def _is_bias(value: object) -> bool:
 
 
 class Sampler:
-    """The bias comes first. Then it is greedy at temperature 0, and else applies that, top-k and top-p."""
+    """The bias comes first. Then it is greedy at temperature 0, and else applies that, top-k and top-p.
+
+    The temperature defaults to 0, or to 1 if top-k or top-p is given, since greedy would ignore them.
+    """
 
     def __init__(
         self,
@@ -101,7 +104,9 @@ class Sampler:
             isinstance(top_logprobs, Integral) and 0 <= top_logprobs <= MAX_TOP_LOGPROBS,
             f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r}",
         )
-        self._temperature, self._top_k, self._top_p = float(temperature or 0), top_k or 0, top_p or 1.0
+        if temperature is None:
+            temperature = 0 if top_k is None and top_p is None else 1
+        self._temperature, self._top_k, self._top_p = float(temperature), top_k or 0, top_p or 1.0
         self._top_logprobs, self._bias = top_logprobs, bias or None
         self._random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
 

@@ -91,6 +91,8 @@ async def test_an_answer_ends_with_the_context(rt, folder):
         ("hi", {"max_tokens": -1}, "max_tokens"),
         ("hi", {"stop": [""]}, "stop takes"),
         ("hi", {"presence_penalty": float("nan")}, "presence_penalty"),
+        ("hi", {"cache_salt": ""}, "cache_salt"),
+        ("hi", {"cache_salt": 7}, "cache_salt"),
         ("hi", {"logit_bias": {-1: 5}}, "logit_bias"),
     ],
     ids=lambda value: ascii(value)[:20],
@@ -189,7 +191,10 @@ async def test_a_seed_repeats_a_sample(model):
         ((1, None, 0.7), [0, 0.5, 0.25, 0]),
         ((1, 2, 0.6), [0, 1, 0, 0]),
         ((1e-300, 100, 1), [0, 1, 0, 0]),
-        ((None, 3, 0.99), [0, 1, 0, 0]),
+        ((0, 3, 0.99), [0, 1, 0, 0]),
+        ((None, None, None), [0, 1, 0, 0]),
+        ((None, 3, None), [0, 0.5, 0.25, 0.15]),
+        ((None, None, 0.7), [0, 0.5, 0.25, 0]),
     ],
 )
 def test_samples_follow_the_distribution(options, shares):
