@@ -11,6 +11,20 @@ from hwrt.llm.chat import ChatTemplate
 from hwrt.llm.files import read_json, read_text
 from hwrt.llm.tokenizer import Tokenizer
 
+SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+TOKENIZER_JSON = "tokenizer.json"
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model")
+"""The files of the old layout, which are read only where there is no tokenizer.json."""
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (TOKENIZER_JSON, *VOCABULARY_FILES))
+
 
 def read_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
     """The tokenizer, and the token that it calls EOS."""
