@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,17 @@ from safetensors import SafetensorError, safe_open
 
 from hwrt import Array, ModelError, Plugin, Spec
 from hwrt.llm.architectures import architecture_of
-from hwrt.llm.files import read_json, require_content
+from hwrt.llm.files import read_json, require_content, validated
+from hwrt.llm.generation_config import GenerationConfig
 from hwrt.llm.stacks import with_stacks
 from hwrt.llm.stored import Checkpoint, StoredTensor
 from hwrt.llm.tokenizer import Tokenizer
-from hwrt.llm.tokenizer_files import read_tokenizer
+from hwrt.llm.tokenizer_files import has_tokenizer, read_tokenizer
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 ONNX_ADVICE = (
     "Give the path of an ONNX file on disk to hwrt.onnx.load, or to hwrt profile, parity or explain. "
@@ -39,6 +42,10 @@ class Folder(Checkpoint):
     def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
         self.path = path
         self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json", plugins)
+        # Before generation_config.json existed, its settings were kept in config.json.
+        source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else "config.json")
+        ours = {"vocab_size": self.architecture.vocab_size, "repetition_window": None}
+        self.generation = validated(GenerationConfig, read_json(source) | ours, source)
 
     def files(self) -> list[Path]:
         return [self.path / name for name in ("config.json", *shard_names(self.path))]
@@ -48,10 +55,9 @@ class Folder(Checkpoint):
         return with_stacks({n: t for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")})
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
-        has_tokenizer = (self.path / "tokenizer.json").exists()
-        tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer else (None, None)
+        tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
         eos: set[int] = set()
-        for path in (self.path / "config.json", self.path / "generation_config.json"):
+        for path in (self.path / "config.json", self.path / GENERATION_CONFIG):
             value = read_json(path, optional=True).get("eos_token_id")
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(id, int) for id in ids):
@@ -105,17 +111,46 @@ def no_weights(where: str, files: Iterable[str]) -> ModelError:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    """The safetensors files that transformers would read, relative to `folder`."""
+    candidates = weight_candidates(folder)
+    name = next((name for name in candidates if (folder / name).exists()), candidates[0])
+    return shards_in(folder / name) if is_index(name) else [name]
+
+
+def weight_candidates(folder: Path) -> list[str]:
+    """The first of these files that exists holds the weights, or is the index of their shards."""
+    path = folder / "config.json"
+    if (named := read_json(path, optional=True).get("transformers_weights")) is None:
+        return [SINGLE_FILE, INDEX]
+    if not (isinstance(named, str) and named.removesuffix(".index.json").endswith(".safetensors")):
+        raise ModelError(f"{path}: transformers_weights is {named!r}, which is no safetensors file or index")
+    return [_within_folder(named, f"{path}: transformers_weights")]
+
+
+def is_index(name: str) -> bool:
+    return name.endswith(".index.json")
+
+
+def shards_in(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise ModelError(f"{folder / INDEX} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ModelError(
-                f"{folder / INDEX} names {name!r}, which is not a file in the model's own folder"
-            )
-    return sorted(set(weight_map.values()))
+        raise ModelError(f"{index} has no weight_map")
+    return sorted({_within_folder(name, str(index)) for name in weight_map.values()})
+
+
+def _within_folder(name: object, subject: str) -> str:
+    if isinstance(name, str) and name.isprintable():
+        path = PureWindowsPath(name)  # It splits at either slash, and knows drives.
+        if path.parts and not path.anchor and ".." not in path.parts:
+            return path.as_posix()
+    raise ModelError(f"{subject} names {name!r}, which is not a file in the model's own folder")
+
+
+def adapter_error(where: object) -> ModelError:
+    return ModelError(
+        f"{where} has {ADAPTER_CONFIG}, a PEFT adapter, which hwrt does not apply. Merge it into its base "
+        "model with PEFT's merge_and_unload(), save that and its tokenizer to a new folder, and load it"
+    )
 
 
 @contextmanager

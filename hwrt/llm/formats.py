@@ -1,11 +1,12 @@
 """Open a model's files by their format."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from hwrt import Plugin
-from hwrt.llm.checkpoint import Folder
-from hwrt.llm.encoders.checkpoint import EncoderFolder, is_encoder
+from hwrt.llm.checkpoint import ADAPTER_CONFIG, Folder, adapter_error
+from hwrt.llm.encoders.checkpoint import EncoderFolder, is_encoder, transformer_folder
 from hwrt.llm.gguf.checkpoint import GgufFile
 from hwrt.llm.stored import Checkpoint
 
@@ -13,4 +14,14 @@ from hwrt.llm.stored import Checkpoint
 def open_checkpoint(path: Path, plugins: Iterable[Plugin] = ()) -> Checkpoint | EncoderFolder:
     if not path.is_dir():
         return GgufFile(path)
-    return EncoderFolder(path) if is_encoder(path) else Folder(path, plugins)
+    refuse_adapter(path)
+    if not is_encoder(path):
+        return Folder(path, plugins)
+    refuse_adapter(transformer_folder(path))
+    return EncoderFolder(path)
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so the weights beside it are not the model that is meant."""
+    if os.path.lexists(folder / ADAPTER_CONFIG):
+        raise adapter_error(folder)

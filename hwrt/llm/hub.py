@@ -3,10 +3,11 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwrt import Config, ModelError
+from hwrt import Config, ModelError, Plugin
 from hwrt.llm.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, no_weights, shard_names
 from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
@@ -35,7 +36,9 @@ class _Name(NamedTuple):
     file: str | None
 
 
-def locate(source: str, revision: str | None, config: Config, progress: bool) -> Path:
+def locate(
+    source: str, revision: str | None, config: Config, progress: bool, plugins: Iterable[Plugin] = ()
+) -> Path:
     """A copy that is on disk is used without asking the hub, so a model never changes unasked."""
     path = Path(os.path.expanduser(source))
     if source.lower().endswith(".onnx") and not os.path.isdir(path):

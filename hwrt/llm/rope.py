@@ -23,30 +23,34 @@ class RopeSettings(BaseModel):
     """Of the frequencies, one for all or one for each. GGUF files give their scaling so."""
 
     @staticmethod
-    def gather(config: dict[str, Any]) -> dict[str, Any]:
-        """The settings, from each of the places where versions of transformers have kept them."""
-        settings = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        for key in ("rope_parameters", "rope_scaling"):
-            table = config.get(key) or {}
-            if not isinstance(table, dict):
-                raise ValueError(f"{key} must be an object, not {table!r}")
-            kind = table.get("rope_type") or table.get("type")
-            if kind not in (None, "default", "llama3"):
-                raise ValueError(
-                    f"{key} has the rope_type {kind!r}, and hwrt implements only default and llama3"
-                )
-            if kind is None and "factor" in table:
-                raise ValueError(f"{key} has a factor but no rope_type")
-            settings |= {
-                name: value for name, value in (table | {"rope_type": kind}).items() if value is not None
-            }
+    def gather(config: dict[str, Any], context: object) -> dict[str, Any]:
+        """The settings, from each of the places where versions of transformers have kept them.
+
+        `context` is the model's max_position_embeddings.
+        """
+        # As in transformers, rope_scaling takes the place of rope_parameters, and is not merged into it.
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        table = config.get(key) or {}
+        if not isinstance(table, dict):
+            raise ValueError(f"{key} must be an object, not {table!r}")
+        kind = table.get("rope_type") or table.get("type")
+        if kind not in (None, "default", "llama3"):
+            raise ValueError(f"{key} has the rope_type {kind!r}, and hwrt implements only default and llama3")
+        if kind is None and "factor" in table:
+            raise ValueError(f"{key} has a factor but no rope_type")
+        settings = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+        settings |= {
+            name: value for name, value in (table | {"rope_type": kind}).items() if value is not None
+        }
         settings.pop("type", None)
         if "divisors" in settings:
             raise ValueError("rope_parameters has divisors, which transformers does not know")
         if (share := settings.pop("partial_rotary_factor")) not in (None, 1):
             raise ValueError(f"partial_rotary_factor is {share!r}, which hwrt does not implement")
-        if settings.get("rope_type") == "llama3":
-            settings.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+        if kind == "llama3":
+            # Here the top level wins over the table, unlike for rope_theta.
+            name = "original_max_position_embeddings"
+            settings[name] = config.get(name, settings.get(name, context))
         return {key: value for key, value in settings.items() if value is not None}
 
     @model_validator(mode="after")

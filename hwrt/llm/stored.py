@@ -9,6 +9,7 @@ import numpy as np
 
 from hwrt import Array, Spec
 from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER, Architecture
+from hwrt.llm.generation_config import GenerationConfig
 from hwrt.llm.tokenizer import Tokenizer
 
 _CHUNK_VALUES = 1 << 20
@@ -82,6 +83,7 @@ class Checkpoint(WeightFiles):
     """Those of a model that generates."""
 
     architecture: Architecture
+    generation: GenerationConfig
 
     def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         return self.architecture.weight_shapes()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hwrt import ModelError, Plugin
-from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.base import Architecture, custom_code_fault
 from hwrt.llm.architectures.bert import Bert
 from hwrt.llm.architectures.distilbert import DistilBert
 from hwrt.llm.architectures.granitemoe import GraniteMoe
@@ -14,7 +14,7 @@ from hwrt.llm.architectures.llama import Llama
 from hwrt.llm.architectures.mpnet import MpNet
 from hwrt.llm.architectures.qwen3 import Qwen3
 from hwrt.llm.architectures.qwen3_moe import Qwen3Moe
-from hwrt.llm.architectures.roberta import Roberta
+from hwrt.llm.architectures.roberta import Roberta, XlmRoberta
 from hwrt.llm.files import validated
 
 BY_MODEL_TYPE: dict[str, type[Architecture]] = {
@@ -28,7 +28,7 @@ ENCODERS: dict[str, type[Bert]] = {
     "distilbert": DistilBert,
     "mpnet": MpNet,
     "roberta": Roberta,
-    "xlm-roberta": Roberta,
+    "xlm-roberta": XlmRoberta,
 }
 
 
@@ -36,6 +36,8 @@ def architecture_of(config: dict[str, Any], path: Path, plugins: Iterable[Plugin
     """The architecture that the settings of a config.json describe. Errors name `path`."""
     model_type = config.get("model_type")
     kind = BY_MODEL_TYPE.get(model_type) if isinstance(model_type, str) else None
+    if kind and (fault := custom_code_fault(config)):  # A plugin's architecture may be that very code.
+        raise ModelError(f"{path}: {fault}")
     return validated(kind or _from_plugins(model_type, path, plugins), config, path)
 
 

@@ -1,5 +1,6 @@
 """What all decoder architectures share: their sizes, and the inputs of a forward pass."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -17,6 +18,33 @@ ROUTER = "mlp.router"
 EXPERTS = "mlp.experts"
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+ONLY_IN_ANY_CONFIG: Mapping[str, tuple[Any, ...]] = {
+    "configuration_files": (),
+    "is_encoder_decoder": (False,),
+    "per_layer_config": ({},),
+    "quantization_config": (),
+}
+"""Settings that transformers obeys whatever the model type, each with the values that are implemented."""
+
+_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification")
+
+
+def custom_code_fault(config: Mapping[str, Any]) -> str | None:
+    """The reason to refuse a model whose `auto_map` gives it a class of its own.
+
+    A copy of transformers' class under the same name is common, and transformers itself passes over it.
+    """
+    auto_map = config.get("auto_map")
+    family = re.sub(r"[-_]", "", str(config.get("model_type")))
+    for key in _AUTO_CLASSES if isinstance(auto_map, dict) else ():
+        name = config["auto_map"].get(key)
+        if name and not re.fullmatch(rf"{re.escape(family)}(model|for\w+)", str(name).split(".")[-1].lower()):
+            return (
+                f"auto_map names the model's own code, {name!r}, which hwrt does not run. "
+                f"If that computes the same as transformers' {config.get('model_type')}, remove auto_map"
+            )
+    return None
 
 
 def require_implemented(config: Mapping[str, Any], only: Mapping[str, tuple[Any, ...]]) -> None:
@@ -60,7 +88,8 @@ class Architecture(BaseModel):
     @classmethod
     def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
         require_implemented(config, cls.only)
-        return config | {"rope_parameters": RopeSettings.gather(config)}
+        context = config.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        return config | {"rope_parameters": RopeSettings.gather(config, context)}
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

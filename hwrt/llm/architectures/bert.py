@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 from hwrt import Array
 from hwrt.bricks import Embedding, FusedLinear, Gelu, LayerNorm, RaggedAttention, Relu, Silu, Symbol, Tanh
-from hwrt.llm.architectures.base import require_implemented
+from hwrt.llm.architectures.base import ONLY_IN_ANY_CONFIG, custom_code_fault, require_implemented
 
 WORDS = "embeddings.word_embeddings.weight"
 POSITIONS = "embeddings.position_embeddings.weight"
@@ -59,12 +59,13 @@ class Bert(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **ONLY_IN_ANY_CONFIG,
         **dict.fromkeys(("hidden_act", "activation"), tuple(_ACTIVATIONS)),
         "position_embedding_type": ("absolute",),
         "is_decoder": (False,),
         "add_cross_attention": (False,),
         "pruned_heads": ({},),
-        "quantization_config": (),
+        "is_causal": (False,),
     }
     prefix: ClassVar[str] = "bert."
     """Stands before the encoder's tensors in a checkpoint that has a head too."""
@@ -86,6 +87,8 @@ class Bert(BaseModel):
     @classmethod
     def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
         require_implemented(config, cls.only)
+        if fault := custom_code_fault(config):
+            raise ValueError(fault)
         return config
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt, field_validator
 
 from hwrt.bricks import Relu
 from hwrt.llm.architectures.bert import Bert, Classifier, Parts
@@ -23,11 +23,19 @@ class DistilBert(Bert):
     )
     classifier: ClassVar[Classifier] = Classifier("pre_classifier", Relu())
 
-    hidden_size: PositiveInt = Field(768, alias="dim")
-    num_hidden_layers: PositiveInt = Field(6, alias="n_layers")
-    num_attention_heads: PositiveInt = Field(12, alias="n_heads")
+    hidden_size: PositiveInt = Field(768, validation_alias=AliasChoices("hidden_size", "dim"))
+    num_hidden_layers: PositiveInt = Field(6, validation_alias=AliasChoices("num_hidden_layers", "n_layers"))
+    num_attention_heads: PositiveInt = Field(
+        12, validation_alias=AliasChoices("num_attention_heads", "n_heads")
+    )
     intermediate_size: PositiveInt = Field(3072, alias="hidden_dim")
     hidden_act: str = Field("gelu", alias="activation")
+
+    @field_validator("layer_norm_eps", mode="plain")
+    @classmethod
+    def _fixed_epsilon(cls, stated: object) -> float:
+        """transformers has this value built in, whatever the config says."""
+        return 1e-12
 
     @property
     def types(self) -> int:

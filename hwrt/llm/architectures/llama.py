@@ -1,7 +1,7 @@
 """Llama, as its versions 1 to 3, SmolLM2 and TinyLlama have it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -11,6 +11,7 @@ from hwrt.llm.architectures.base import (
     EXPERTS,
     FREQUENCIES,
     HEAD,
+    ONLY_IN_ANY_CONFIG,
     ROUTER,
     Architecture,
     Batch,
@@ -20,6 +21,7 @@ from hwrt.llm.architectures.base import (
 
 class Llama(Architecture):
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **ONLY_IN_ANY_CONFIG,
         "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
@@ -29,11 +31,14 @@ class Llama(Architecture):
         "sliding_window": (),
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
-        "quantization_config": (),
+        "attention_chunk_size": (),
+        "kv_sharing_modes": (),
+        "num_kv_shared_layers": (0,),
     }
 
     intermediate_size: PositiveInt
     rms_norm_eps: NonNegativeFloat = 1e-6
+    layer_types: tuple[Literal["full_attention", "attention"], ...] | None = None
 
     @property
     def eps(self) -> float:

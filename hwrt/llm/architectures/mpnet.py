@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import PositiveInt
 
 from hwrt import Array
 from hwrt.bricks import Embedding, Symbol, Transpose
@@ -29,6 +30,8 @@ class MpNet(Roberta):
         output="attention.attn.o",
         attention_norm="attention.LayerNorm",
     )
+
+    vocab_size: PositiveInt = 30527
 
     @property
     def types(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 
@@ -22,7 +22,6 @@ class Qwen3(Llama):
     num_key_value_heads: PositiveInt | None = 32
     head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 32768
-    layer_types: tuple[Literal["full_attention"], ...] | None = None
 
     def projection_shapes(self) -> Shapes:
         head = (self.head_size,)

@@ -22,7 +22,7 @@ class Qwen3Moe(Qwen3):
     intermediate_size: PositiveInt = 6144
     moe_intermediate_size: PositiveInt = 768
     num_experts: NonNegativeInt = Field(
-        128, validation_alias=AliasChoices("num_experts", "num_local_experts")
+        128, validation_alias=AliasChoices("num_local_experts", "num_experts")
     )
     num_experts_per_tok: PositiveInt = 8
     norm_topk_prob: bool = False

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from hwrt import Array
 from hwrt.llm.architectures.bert import Bert, Classifier
@@ -13,6 +13,7 @@ class Roberta(Bert):
     prefix: ClassVar[str] = "roberta."
     classifier: ClassVar[Classifier] = Classifier("classifier.dense", second="classifier.out_proj")
 
+    vocab_size: PositiveInt = 50265
     pad_token_id: NonNegativeInt = 1
 
     @property
@@ -25,3 +26,7 @@ class Roberta(Bert):
         before = np.cumsum(counts) - counts
         in_text = before - before[np.arange(len(tokens)) - places]
         return np.where(counts, in_text + 1, 0) + self.pad_token_id
+
+
+class XlmRoberta(Roberta):
+    vocab_size: PositiveInt = 30522

@@ -6,7 +6,13 @@ from pathlib import Path
 from hwrt import ModelError
 from hwrt.llm.gguf.header import Header, damaged, read_header
 from hwrt.llm.gguf.parts import part_names
-from hwrt.llm.gguf.settings import ROPE_DIVISORS, family_of, read_architecture
+from hwrt.llm.gguf.settings import (
+    ROPE_DIVISORS,
+    family_of,
+    read_architecture,
+    read_generation,
+    with_rope_scaling,
+)
 from hwrt.llm.gguf.tensors import FileTensor, Halved, our_name, tensors_of, their_name, with_factors
 from hwrt.llm.gguf.vocabulary import read_vocabulary
 from hwrt.llm.stored import Checkpoint, StoredTensor
@@ -24,7 +30,9 @@ class GgufFile(Checkpoint):
         self._check_part(self._header, 0)
         self._family = family_of(self._header)
         self._tensors = with_factors(self._gather())
-        self.architecture = read_architecture(self._header, self._family, self._tensors)
+        unscaled = read_architecture(self._header, self._family, self._tensors)
+        self.architecture = with_rope_scaling(unscaled, self._header, self._tensors.get(ROPE_DIVISORS))
+        self.generation = read_generation(self._header, unscaled.vocab_size)
 
     def files(self) -> list[Path]:
         return self._paths

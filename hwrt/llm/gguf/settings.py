@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,15 @@ import hwrt
 from hwrt import ModelError
 from hwrt.llm.architectures import architecture_of
 from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.files import validated
+from hwrt.llm.generation_config import GenerationConfig
 from hwrt.llm.gguf.header import Header
 from hwrt.llm.gguf.tensors import FileTensor
 
 ROPE_DIVISORS = "rope_freqs.weight"
 """The tensor in which Llama 3 keeps its rope scaling."""
+_PENALTY_WINDOW = 64
+"""llama.cpp's default for how many tokens the repetition penalty looks back."""
 
 
 class Family(NamedTuple):
@@ -26,6 +31,8 @@ class Family(NamedTuple):
     fixed: Mapping[str, Any] = {}
     optional: tuple[str, ...] = ()
     """Those of its own settings that may be left out, or be 0 to the same effect."""
+    only: Mapping[str, tuple[Any, ...]] = {}
+    """Further settings that would change its result, each with the values that are implemented."""
 
 
 _REQUIRED = {
@@ -55,10 +62,21 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "attention.scale": (0,),
     "attention.sliding_window": (0,),
     "attn_logit_softcapping": (0,),
+    "classifier_free_guidance": (False,),
+    "embedding_scale": (0, 1),
     "expert_count": (0,),
+    "expert_gating_func": (0, 1),  # Unset, or softmax.
+    "expert_group_count": (0, 1),
+    "expert_shared_count": (0,),
     "expert_shared_feed_forward_length": (0,),
+    "expert_weights_scale": (0, 1),
     "final_logit_softcapping": (0,),
+    "hidden_activation": ("silu", "swish", "swiglu"),
+    "logit_scale": (0, 1),
+    "nextn_predict_layers": (0,),
     "pooling_type": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.type": ("none", "linear"),
 }
@@ -71,6 +89,8 @@ FAMILIES = {
         True,
         _EXPERTS | _SCALES,
         optional=("embedding_scale", "attention.scale", "residual_scale"),
+        # In Granite's files rope.scaling.finetuned turns rope off.
+        only={"expert_weights_norm": (True,), "rope.scaling.finetuned": (True,)},
     ),
     "qwen3": Family("qwen3", False),
     "qwen3moe": Family(
@@ -78,11 +98,18 @@ FAMILIES = {
         False,
         _EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
         {"norm_topk_prob": True},
+        only={"expert_weights_norm": (True,)},
     ),
 }
 
 
 def family_of(header: Header) -> Family:
+    if header.get("general.type", str) == "adapter" or "adapter.type" in header.settings:
+        key = "adapter.type" if "adapter.type" in header.settings else "general.type"
+        raise ModelError(
+            f"{header.path}: {key} is {header.settings[key]!r:.60}, so it is an adapter, which hwrt does not "
+            "apply. Merge it into its base model with llama.cpp's llama-export-lora, and load the result"
+        )
     name = header.need("general.architecture", str)
     if name not in FAMILIES:
         raise ModelError(
@@ -91,18 +118,20 @@ def family_of(header: Header) -> Family:
         )
     if (kind := header.get("general.type", str)) not in (None, "model"):
         raise ModelError(f"{header.path}: general.type is {kind!r:.60}, so it is not a whole model")
+    if rotation := next((key for key in header.settings if key.startswith("prism.hadamard.")), None):
+        raise ModelError(f"{header.path}: {rotation} is set, and hwrt does not implement rotated weights")
     return FAMILIES[name]
 
 
 def read_architecture(header: Header, family: Family, tensors: Mapping[str, FileTensor]) -> Architecture:
-    path, prefix = header.path, header.need("general.architecture", str) + "."
-    own = {k.removeprefix(prefix): _plain(v) for k, v in header.settings.items() if k.startswith(prefix)}
+    """It reads no tensor's values, and so leaves the scaling of rope to `with_rope_scaling`."""
+    path, prefix, own = header.path, header.need("general.architecture", str) + ".", _own_settings(header)
 
     def require_among(key: str, implemented: tuple[Any, ...]) -> None:
         if key in own and own[key] not in implemented:
             raise ModelError(f"{path}: {prefix}{key} is {own[key]!r:.60}, which hwrt does not implement")
 
-    for key, implemented in _ONLY.items():
+    for key, implemented in {**_ONLY, **family.only}.items():
         if key not in family.keys:
             require_among(key, implemented)
     own = {key: value for key, value in own.items() if value or key not in family.optional}
@@ -123,23 +152,52 @@ def read_architecture(header: Header, family: Family, tensors: Mapping[str, File
     try:
         architecture = architecture_of(config, path)
     except ModelError as error:
-        theirs = {name: prefix + key for key, name in keys.items()}
-        cause = str(error).removeprefix(f"{path}: ").removeprefix("rope_parameters.")
-        cause = re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), cause)
-        raise ModelError(f"{path}: {cause:.300}") from None
+        raise _in_file_terms(error, path, {name: prefix + key for key, name in keys.items()}) from None
     for key in ("attention.value_length", "rope.dimension_count"):
         require_among(key, (architecture.head_size,))
     if "attention.scale" in family.optional and "attention.scale" not in own:
         architecture = architecture.model_copy(update={"attention_multiplier": architecture.head_size**-0.5})
+    return architecture
 
-    divisors = _rope_divisors(header, own, tensors.get(ROPE_DIVISORS), architecture.head_size // 2)
+
+def with_rope_scaling(architecture: Architecture, header: Header, stored: FileTensor | None) -> Architecture:
+    divisors = _rope_divisors(header, stored, architecture.head_size // 2)
     rope = architecture.rope_parameters.model_copy(update={"divisors": divisors})
     return architecture.model_copy(update={"rope_parameters": rope})
 
 
-def _rope_divisors(
-    header: Header, own: Mapping[str, Any], stored: FileTensor | None, pairs: int
-) -> tuple[float, ...]:
+def read_generation(header: Header, vocab_size: int) -> GenerationConfig:
+    """The settings that change even a greedy answer in llama.cpp."""
+    window = header.settings.get("general.sampling.penalty_last_n", _PENALTY_WINDOW)
+    keys = {
+        "repetition_penalty": "general.sampling.penalty_repeat",
+        "repetition_window": "general.sampling.penalty_last_n",
+        "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+    }
+    config = {name: np.asarray(header.settings.get(key)).tolist() for name, key in keys.items()}
+    if type(window) is int:  # A negative window is the whole context, and 0 turns the penalty off.
+        config["repetition_window"] = window if window > 0 else None
+        config["repetition_penalty"] = config["repetition_penalty"] if window else None
+    try:
+        return validated(GenerationConfig, config | {"vocab_size": vocab_size}, header.path)
+    except ModelError as error:
+        raise _in_file_terms(error, header.path, keys) from None
+
+
+def _own_settings(header: Header) -> dict[str, Any]:
+    prefix = header.need("general.architecture", str) + "."
+    return {k.removeprefix(prefix): _plain(v) for k, v in header.settings.items() if k.startswith(prefix)}
+
+
+def _in_file_terms(error: ModelError, path: Path, keys: Mapping[str, str]) -> ModelError:
+    """The same error, with transformers' names replaced by the file's `keys`."""
+    cause = str(error).removeprefix(f"{path}: ").removeprefix("rope_parameters.")
+    cause = re.sub(r"\w+", lambda word: keys.get(word[0], word[0]), cause)
+    return ModelError(f"{path}: {cause:.300}")
+
+
+def _rope_divisors(header: Header, stored: FileTensor | None, pairs: int) -> tuple[float, ...]:
+    own = _own_settings(header)
     factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1
     if own.get("rope.scaling.type") == "none":
         factor = 1
