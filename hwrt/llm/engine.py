@@ -1,5 +1,6 @@
 """The one task that steps all of a model's generations together, and feeds their queues."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -95,7 +96,7 @@ class Engine:
             self._waiting -= 1
 
     async def _join(self, request: Request) -> None:
-        sequence = CachedSequence(0, lineage=self._lineage() if request.reuse_prefix else None)
+        sequence = CachedSequence(0, lineage=self._lineage(request) if request.reuse_prefix else None)
         sequence.cover(request.tokens)
         await self._pages.enter(sequence)
         if not self._running:
@@ -109,9 +110,14 @@ class Engine:
         self._totals["prompt_tokens"] += len(request.tokens)
         self._credit(request, sequence.length)
 
-    def _lineage(self) -> bytes:
-        """It changes when a kernel is found to be wrong, so that nothing it computed is used again."""
-        return repr([len(device.quarantined) for device in self._rt.health().values()]).encode()
+    def _lineage(self, request: Request) -> bytes:
+        """The root of a request's page digests. Only requests with the same root share pages.
+
+        It differs for each `cache_salt`. It also changes when a kernel is found to be wrong, so that nothing
+        that kernel computed is used again.
+        """
+        quarantined = [len(device.quarantined) for device in self._rt.health().values()]
+        return json.dumps([quarantined, request.cache_salt]).encode()
 
     def _credit(self, request: Request, cached_tokens: int) -> None:
         request.cached_tokens += cached_tokens

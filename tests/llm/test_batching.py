@@ -115,6 +115,19 @@ async def test_requests_that_arrive_together_compute_and_hold_their_common_prefi
     assert used[-1] <= 640 + 8 * PAGE_SIZE
 
 
+async def test_only_requests_with_the_same_salt_share_a_prefix_in_turn_or_together(model):
+    salts = [None, "alice", "Alice", "null", "\ud800"]
+    for cached in (0, 64):
+        answers = [await ask(model, IDS, cache_salt=salt) for salt in salts]
+        assert [answer.usage.cached_tokens for answer in answers] == [cached] * len(salts)
+
+    prompt = ids(65, 1)
+    together = await asyncio.gather(*(ask(model, prompt, 20, cache_salt=salt) for salt in "aab"))
+    assert sorted(answer.usage.cached_tokens for answer in together[:2]) == [0, 64]
+    assert together[2].usage.cached_tokens == 0
+    assert outcome(together[0]) == outcome(together[2])
+
+
 async def test_scoring_computes_every_token(model):
     await ask(model, IDS)
     steps = watch_steps(model)
