@@ -81,13 +81,21 @@ class GenerationConfig(BaseModel):
         return LogitsProcessor(self, prompt, max_tokens, eos) if is_needed else None
 
 
+def log_softmax(logits: Array) -> Array:
+    """The log-probabilities of each row, for a model whose forward pass gives logits."""
+    with np.errstate(all="ignore"):  # Logits that are not finite give NaN, which the caller reports.
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        logprobs: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return logprobs
+
+
 class LogitsProcessor:
     """Applies a `GenerationConfig` to each step of one answer, in transformers' order."""
 
     def __init__(
         self, config: GenerationConfig, prompt: Sequence[int], max_tokens: int, eos: Set[int]
     ) -> None:
-        self._config, self._eos = config, eos
+        self._config, self._eos, self.needs_logits = config, eos, config.needs_logits
         self._tokens = np.zeros(len(prompt) + max_tokens, np.int32)
         self._tokens[: len(prompt)] = prompt
         self._length = self._prompt_length = len(prompt)
