@@ -24,9 +24,24 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="use the stand-in CUDA driver even beside a GPU")
     parser.addoption("--cpu-library", type=Path, help="test another build of the cpu kernels")
     parser.addoption("--emulate", metavar="PROCESSOR", help="run that build on this ARM processor of qemu's")
+    parser.addoption("--failures-at-once", action="store_true", help="print each failure when it happens")
+
+
+class FailurePrinter:
+    """Prints failures as they happen, so that a run which has to be killed still shows them."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed and not hasattr(self.config, "workerinput"):
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
 
 
 def pytest_configure(config):
+    if config.getoption("--failures-at-once"):
+        config.pluginmanager.register(FailurePrinter(config))
     stand_in.forced = config.getoption("--stand-in")
     if path := config.getoption("--cpu-library"):
         from hwrt_cpu import library
@@ -39,6 +54,11 @@ def pytest_configure(config):
             guest = emulated.Library(path, processor)
             config.add_cleanup(guest.close)
             library.load = lambda: guest
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("exhaustive"):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,8 +1,10 @@
 """What several test files share."""
 
+import fcntl
 import gc
 import inspect
 import re
+import tempfile
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -36,6 +38,17 @@ async def eventually(condition):
 
 def used(rt, device):
     return rt.device(device).status().memory_usage.used
+
+
+def built_once(folder, build):
+    """Return `folder`, which `build` fills unless this or another test process has done so already."""
+    folder.parent.mkdir(exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            build(scratch := Path(tempfile.mkdtemp(dir=folder.parent)))
+            scratch.rename(folder)
+    return folder
 
 
 def write_plugin(folder, name, module, source=None):

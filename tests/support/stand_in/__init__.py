@@ -7,14 +7,12 @@ as a GPU.
 """
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import platform
 import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -22,8 +20,9 @@ from pathlib import Path
 
 import pytest
 
+from hwrt_cuda import api
 from hwrt_cuda.compiler import KERNELS
-from support import ROOT
+from support import ROOT, built_once
 
 HERE = Path(__file__).parent
 CACHE_DIR = ROOT / "build" / "cache"
@@ -55,21 +54,11 @@ def build():
     if not shutil.which("g++") or (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("the stand-in driver needs g++ on x86-64 Linux")
     sources = sorted([*KERNELS.iterdir(), *HERE.glob("*.cpp"), *HERE.glob("*.h"), Path(__file__)])
-    folder = (
-        ROOT
-        / "build"
-        / f"stand-in-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:12]}"
-    )
-    folder.parent.mkdir(exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:  # Several test processes may want it at once.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            _compile(folder)
-    return folder
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+    return built_once(ROOT / "build" / f"stand-in-{digest}", _compile)
 
 
-def _compile(folder):
-    scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+def _compile(scratch):
     compiler = ["g++", "-std=c++17", "-O2", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none"]
     # A load that is not aligned as its type demands is a fault on a GPU, so it traps here.
     as_kernel = [
@@ -99,7 +88,6 @@ def _compile(folder):
             [*compiler, "-shared", f"-Wl,-soname,{name},-Bsymbolic", *inputs, "-ldl", "-o", scratch / name],
             check=True,
         )
-    scratch.rename(folder)
 
 
 class StandIn:
@@ -134,8 +122,17 @@ def load():
     return StandIn()
 
 
+@functools.cache
+def _retain_context():
+    """Keep the first GPU's primary context for the whole process. Each test would else create it again."""
+    api.count_gpus()
+    api.call("cuDevicePrimaryCtxRetain", api.call("cuDeviceGet", 0))
+
+
 def provide_driver():
     """See that this process has a driver with a GPU: the real one, or else the stand-in."""
     require_extra()
-    if not has_real_gpu():
+    if has_real_gpu():
+        _retain_context()
+    else:
         load()
