@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
 FORMATTED := $(NATIVE) $(wildcard benchmarks/*.c backends/hwrt_cuda/kernels/* plugins/*/*/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h tests/support/emulated/*.c)
-OFFLINE_INSTALL := $(PYTHON) -m pip install --quiet --no-index --no-deps --target build/site
 REPORT ?= build/gpu-report.md
 GPU_PYTHON ?= 3.12
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# The tests start hundreds of interpreters, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-slow oracles lint format bench gpu-check gpu-wheels constraints
 
@@ -20,9 +22,11 @@ test: .venv/dev
 
 # Larger models, clean installs, the C kernels under ASan and UBSan, and the NEON ones under qemu.
 test-slow: oracles
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
 
-test-all: oracles test test-slow
+# Every test, with the sweeps of which the others run a sample.
+test-all: oracles
+	$(PYTEST)
 
 # PyTorch, transformers, sentence-transformers and ONNX Runtime. The tests that need them skip without them.
 oracles: .venv/oracles
@@ -57,28 +61,18 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/gguf_start.py
 
-# With .wheels it needs no network: it uses $(PYTHON), which must have PyTorch, CMake and the extras.
+# With .wheels it needs no network, and uses the machine's own $(PYTHON). STAGES="tests models" chooses stages.
+GPU_CHECK = benchmarks/gpu_check.py $(REPORT) $(if $(STAGES),--stages $(STAGES))
 ifeq ($(wildcard .wheels/*.whl),)
 gpu-check: oracles
-	$(BIN)/python benchmarks/gpu_check.py $(REPORT)
+	$(BIN)/python $(GPU_CHECK)
 else
-gpu-check: export PYTHONPATH := $(CURDIR)/build/site
 gpu-check:
-	rm -rf build/site
-	$(OFFLINE_INSTALL) .wheels/*.whl
-	$(OFFLINE_INSTALL) --no-build-isolation .
-	$(PYTHON) benchmarks/gpu_check.py $(REPORT)
+	$(PYTHON) $(GPU_CHECK)
 endif
 
-# All that hwrt and its tests need but NumPy, and the part of the extras that a machine for PyTorch tends to lack.
-gpu-wheels: .venv/dev
-	rm -rf .wheels
-	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest .wheels --no-deps \
-	  --only-binary=:all: --python-version $(GPU_PYTHON) \
-	  $(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
-	  annotated-doc annotated-types anyio gguf hypothesis idna iniconfig markdown-it-py mdurl ml_dtypes packaging \
-	  pathspec platformdirs pluggy pydantic pydantic_core pygments pytest pytest-asyncio pyyaml rich \
-	  scikit_build_core shellingham sortedcontainers typer typing-inspection typing_extensions xxhash
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(GPU_PYTHON)
 
 # Record the versions in .venv as the tested ones.
 constraints:
@@ -100,7 +94,7 @@ $(BIN)/python:
 	@touch $@ .venv/product
 
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript
+	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript sentencepiece
 	@touch $@
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.

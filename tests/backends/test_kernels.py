@@ -9,6 +9,7 @@ from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
 from hwrt.testing.cases import CASES, case
 from hwrt.testing.checking import WAYS, check
+from hwrt.testing.draw import SIZES
 from hwrt.values.arrays import as_plain
 from hwrt_cpu.lowering import LOWERINGS
 from support import noise
@@ -44,7 +45,13 @@ def test_a_kernel_agrees_with_its_reference(device, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_agrees_with_its_reference_at_every_size(device, name):
-    check_cases(device, name, range(12, 104))
+    check_cases(device, name, range(12, len(SIZES)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_agrees_with_its_reference_in_other_combinations(device, name):
+    check_cases(device, name, range(len(SIZES), 104))
 
 
 def test_every_float16_is_read_and_rounded_as_numpy_does(device):

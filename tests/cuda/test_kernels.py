@@ -53,8 +53,14 @@ async def test_a_kernel_agrees_with_its_reference(rt, seed, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+async def test_a_kernel_agrees_with_its_reference_at_more_sizes(rt, seed, name):
+    await check_cases(rt, name, range(4, 16), seed)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", CASES)
 async def test_a_kernel_agrees_with_its_reference_at_every_size(rt, seed, name):
-    await check_cases(rt, name, range(4, 104), seed)
+    await check_cases(rt, name, range(16, 104), seed)
 
 
 def attention(queries, keys, dim, width, **options):

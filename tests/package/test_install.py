@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from support import ROOT, oracle, stand_in
+from support import ROOT, built_once, oracle, stand_in
 from support.checkpoints import write_checkpoint
 from support.clusters import local_cluster
 
@@ -22,7 +22,10 @@ class Environment:
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
 
     def run(self, program, *arguments, **variables):
-        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+        # Python compiles only the modules that get imported, which is far quicker than pip compiling all.
+        unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        clean = {name: value for name, value in os.environ.items() if name not in unset}
+        clean |= {"PIP_COMPILE": "false"} | variables
         command = [self.folder / "venv/bin" / program, *arguments]
         return subprocess.run(
             command, cwd=self.folder, env=clean, check=True, stdout=subprocess.PIPE, text=True
@@ -54,9 +57,20 @@ def environment(tmp_path):
     return Environment(tmp_path)
 
 
-def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environment, tmp_path):
-    environment.run("pip", "wheel", "--no-deps", ROOT)
-    [wheel] = tmp_path.glob("*.whl")
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory, worker_id):
+    """The checkout's wheel. It is built once in a run, as compiling the kernels takes long."""
+
+    def build(folder):
+        command = ["pip", "wheel", "--no-deps", f"--wheel-dir={folder}", ROOT]
+        subprocess.run([sys.executable, "-m", *command], check=True)
+
+    own = tmp_path_factory.getbasetemp()
+    [path] = built_once((own if worker_id == "master" else own.parent) / "wheel", build).glob("*.whl")
+    return path
+
+
+def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environment, wheel, tmp_path):
     environment.run("pip", "install", f"{wheel}[all]")
     assert environment.devices().items() >= {"cpu": None, "simd": None}.items()
     assert "minimal" not in environment.devices()
@@ -72,8 +86,8 @@ def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environme
 
 
 @pytest.mark.usefixtures("opencl")
-def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment):
-    environment.run("pip", "install", ROOT, ROOT / "plugins/hwrt-opencl", ROOT / "plugins/hwrt-dask")
+def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment, wheel):
+    environment.run("pip", "install", wheel, ROOT / "plugins/hwrt-opencl", ROOT / "plugins/hwrt-dask")
     assert "backends.dask.address" in environment.devices()["dask"]
     with local_cluster(workers=1) as cluster:
         address = {"HWRT_BACKENDS__DASK__ADDRESS": cluster.scheduler_address}
@@ -84,9 +98,7 @@ def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment
             assert json.loads(report)["failed"] == 0 < json.loads(report)["passed"]
 
 
-def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):
-    if not shutil.which("git") or not (ROOT / ".git").exists():
-        pytest.skip("needs git and a clone")
+def test_with_the_oldest_dependencies(environment, wheel, tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     ranges = project["dependencies"] + [
         need for extra in ("llm", "cuda") for need in project["optional-dependencies"][extra]
@@ -96,7 +108,7 @@ def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):
         if sys.version_info < (3, 13)
         else []
     )
-    environment.run("pip", "install", f"hwrt-runtime[all] @ git+file://localhost{ROOT}", *oldest)
+    environment.run("pip", "install", f"{wheel}[all]", *oldest)
     environment.assert_answers("cpu:0")
     environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
     with pytest.raises(subprocess.CalledProcessError, match="status 2"):
@@ -108,8 +120,11 @@ def test_from_a_git_url_with_the_oldest_dependencies(environment, tmp_path):
     )
 
 
-def test_with_no_compiler_and_no_cuda_extra_it_installs_and_says_what_is_missing(environment):
-    environment.run("pip", "install", "--no-cache-dir", f"{ROOT}[llm]", CC="/no/compiler")
+def test_from_a_git_url_with_no_compiler_and_no_cuda_extra_it_says_what_is_missing(environment):
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        pytest.skip("needs git and a clone")
+    url = f"hwrt-runtime[llm] @ git+file://localhost{ROOT}"
+    environment.run("pip", "install", "--no-cache-dir", url, CC="/no/compiler")
     assert "no C compiler" in environment.devices()["cpu"]
     assert 'pip install ".[cuda]"' in environment.devices(**on_the_stand_in(environment.folder))["cuda"]
     environment.assert_answers("simd:0")
