@@ -1,5 +1,6 @@
 """Hand spans and metrics to OpenTelemetry's API."""
 
+import threading
 import time
 import weakref
 from collections import Counter
@@ -25,8 +26,57 @@ TOTALS = {
     "hwrt.faults": ("{fault}", "Failures that counted against the device"),
 }
 
-# An instrument cannot be taken back from a provider, so all runtimes that use one share its instruments.
-_emitters = weakref.WeakKeyDictionary[metrics.MeterProvider, "weakref.WeakSet[Emitter]"]()
+
+class _Instruments:
+    """The instruments of one provider. They cannot be taken back, so all its runtimes share them.
+
+    A counter never falls: it keeps what closed runtimes and departed devices have added to it.
+    """
+
+    def __init__(self, meter: metrics.Meter) -> None:
+        self._lock = threading.Lock()
+        self._totals = Counter[tuple[str, str]]()
+        """By metric and device."""
+        self._counted = weakref.WeakKeyDictionary["Emitter", dict[tuple[str, str], float]]()
+        """How much of each open runtime's readings the totals hold."""
+        for metric, (unit, description) in LEVELS.items():
+            meter.create_observable_gauge(metric, [partial(self._observe, metric)], unit, description)
+        for metric, (unit, description) in TOTALS.items():
+            meter.create_observable_counter(metric, [partial(self._observe, metric)], unit, description)
+
+    def add(self, emitter: "Emitter") -> None:
+        with self._lock:
+            self._counted[emitter] = {}
+
+    def remove(self, emitter: "Emitter") -> None:
+        with self._lock:
+            if emitter in self._counted:
+                self._read(emitter)
+                del self._counted[emitter]
+
+    def _read(self, emitter: "Emitter") -> list[Reading]:
+        """Read a runtime's metrics, and add to the totals what its counters have gained."""
+        readings, counted = list(emitter.read()), self._counted[emitter]
+        for metric, value, device in readings:
+            if metric in TOTALS:
+                self._totals[metric, device] += int(max(value - counted.get((metric, device), 0), 0))
+                counted[metric, device] = value
+        return readings
+
+    def _observe(self, metric: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        levels = Counter[tuple[str, str]]()
+        with self._lock:
+            for emitter in list(self._counted):
+                levels.update({(each.metric, each.device_id): each.value for each in self._read(emitter)})
+            return [
+                metrics.Observation(value, {"hwrt.device": device})
+                for (name, device), value in (self._totals if metric in TOTALS else levels).items()
+                if name == metric
+            ]
+
+
+_instruments = weakref.WeakKeyDictionary[metrics.MeterProvider, _Instruments]()
+_creating = threading.Lock()
 
 
 class Emitter:
@@ -41,12 +91,11 @@ class Emitter:
 
             tracers, meters, self._shut_down = open_providers(settings)
         self._tracer = tracers.get_tracer("hwrt", VERSION)
-        if meters not in _emitters:
-            _create_instruments(
-                meters.get_meter("hwrt", VERSION), _emitters.setdefault(meters, weakref.WeakSet())
-            )
-        self._peers = _emitters[meters]
-        self._peers.add(self)
+        with _creating:
+            if meters not in _instruments:
+                _instruments[meters] = _Instruments(meters.get_meter("hwrt", VERSION))
+        self._instruments = _instruments[meters]
+        self._instruments.add(self)
 
     def span(
         self, name: str, seconds: float, attributes: Mapping[str, str | float], error: Exception | None
@@ -60,16 +109,4 @@ class Emitter:
 
     def close(self) -> None:
         self._shut_down()
-        self._peers.discard(self)
-
-
-def _create_instruments(meter: metrics.Meter, emitters: Iterable[Emitter]) -> None:
-    def observe(metric: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
-        sums = Counter[str]()
-        for emitter in list(emitters):
-            sums.update({each.device_id: each.value for each in emitter.read() if each.metric == metric})
-        return [metrics.Observation(value, {"hwrt.device": id}) for id, value in sums.items()]
-
-    for create, kinds in ((meter.create_observable_gauge, LEVELS), (meter.create_observable_counter, TOTALS)):
-        for metric, (unit, description) in kinds.items():
-            create(metric, [partial(observe, metric)], unit, description)
+        self._instruments.remove(self)

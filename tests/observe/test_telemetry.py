@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import hwrt
 from hwrt import bricks
-from support import noise
+from support import eventually, noise
 from support.simulation import SimulatedDevice, on_virtual_clock, simulated
 
 X = noise(1000)
@@ -93,14 +93,54 @@ async def test_metrics_reach_the_applications_provider_from_each_runtime(monkeyp
     reader = InMemoryMetricReader()
     provider = MeterProvider([reader], shutdown_on_exit=False)
     monkeypatch.setattr(metrics, "get_meter_provider", lambda: provider)
-    for _ in range(2):
+    for runs in (1, 2):
         async with hwrt.Runtime(hwrt.Config(device={"allow": "simd"})) as rt:
             tensor = await rt.put(X)
             await rt.run(bricks.Silu(), tensor, budget=hwrt.TokenBudget(1e-6))
             found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
         values = {each.name: each.data.data_points[0].value for each in found}
-        expected = {"queue.jobs": 0, "memory.used": 4000, "budget.misses": 1, "faults": 0, "runs": 1}
+        expected = {"queue.jobs": 0, "memory.used": 4000, "budget.misses": runs, "faults": 0, "runs": runs}
         assert {name: values[f"hwrt.{name}"] for name in expected} == expected
+
+
+async def test_a_counter_keeps_the_runs_of_a_closed_runtime_even_if_they_were_never_collected(monkeypatch):
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(metrics, "get_meter_provider", lambda: provider)
+    async with hwrt.Runtime(hwrt.Config(device={"allow": "simd"})) as rt:
+        for _ in range(3):
+            await rt.run(bricks.Silu(), X)
+    found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    values = {each.name: each.data.data_points[0].value for each in found}
+    assert (values["hwrt.runs"], "hwrt.memory.used" in values) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("variables", "settings", "name"),
+    [
+        ({}, {}, "hwrt"),
+        ({"OTEL_SERVICE_NAME": "ranker"}, {}, "ranker"),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=ranker"}, {}, "ranker"),
+        ({"OTEL_SERVICE_NAME": "ranker"}, {"service_name": "hwrt"}, "hwrt"),
+    ],
+)
+async def test_the_service_name_is_the_configs_or_else_the_variables(
+    receiver, monkeypatch, variables, settings, name
+):
+    for variable, value in (variables | {"OTEL_TRACES_EXPORTER": "none"}).items():
+        monkeypatch.setenv(variable, value)
+    async with hwrt.Runtime(hwrt.Config(telemetry={"endpoint": receiver.url} | settings)) as rt:
+        await rt.run(bricks.Silu(), X)
+    [sent] = ExportMetricsServiceRequest.FromString(receiver.posts["/v1/metrics"][1]).resource_metrics
+    attributes = {each.key: each.value.string_value for each in sent.resource.attributes}
+    assert (attributes["service.name"], list(receiver.posts)) == (name, ["/v1/metrics"])
+
+
+async def test_opentelemetrys_export_interval_goes_before_the_default(receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "20")
+    async with hwrt.Runtime(hwrt.Config(telemetry={"endpoint": receiver.url})):
+        with anyio.fail_after(8):  # hwrt's own interval is longer.
+            await eventually(lambda: "/v1/metrics" in receiver.posts)
 
 
 async def test_with_an_endpoint_it_exports_otlp(receiver):
