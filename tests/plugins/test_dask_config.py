@@ -1,5 +1,6 @@
 import json
 import socket
+import ssl
 import subprocess
 import sys
 
@@ -85,3 +86,46 @@ async def test_a_port_that_is_not_a_schedulers_is_left_out_with_the_reason():
         async with hwrt.Runtime(hwrt.Config(backends={"dask": section}, plugins={"timeout": 120})) as rt:
             with pytest.raises(hwrt.DeviceUnavailableError, match="no answer came in time"):
                 rt.device("dask")
+
+
+@pytest.mark.slow
+async def test_dasks_own_demand_for_encryption_keeps_the_runtime_from_a_plain_cluster():
+    import dask
+
+    with (
+        socket.create_server((LOOPBACK, 0)) as plain,
+        dask.config.set({"distributed.comm.require-encryption": True}),
+    ):
+        section = {"address": f"tcp://{LOOPBACK}:{plain.getsockname()[1]}", "connect_timeout": 1}
+        async with hwrt.Runtime(hwrt.Config(backends={"dask": section}, plugins={"timeout": 120})) as rt:
+            with pytest.raises(hwrt.DeviceUnavailableError, match="encryption required by Dask"):
+                rt.device("dask")
+        plain.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            plain.accept()
+
+
+def load_security(info):
+    return {"tls_ca_file": f"for {info['address']}", "require_encryption": False}
+
+
+@pytest.mark.slow
+def test_dasks_own_certificates_and_scheme_are_used_if_the_section_has_none():
+    import dask
+
+    from hwrt_dask.cluster import _security
+
+    tls = {
+        "tls.ca-file": "ca.pem",
+        "tls.client.cert": "me.pem",
+        "tls.min-version": 1.3,
+        "default-scheme": "tls",
+    }
+    with dask.config.set({f"distributed.comm.{key}": value for key, value in tls.items()}):
+        options = DaskOptions.parse({"address": f"{LOOPBACK}:1"})
+        found = _security(options)
+    assert (found.require_encryption, found.tls_client_cert) == (True, "me.pem")
+    assert found.tls_min_version == ssl.TLSVersion.TLSv1_3
+    with dask.config.set({"distributed.client.security-loader": f"{__name__}.load_security"}):
+        found = _security(DaskOptions.parse({"address": options.address}))
+    assert (found.require_encryption, found.tls_ca_file) == (True, f"for tls://{LOOPBACK}:1")

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import logging
 import threading
 from collections import deque
@@ -11,8 +12,10 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
+import dask.config
 from anyio.from_thread import start_blocking_portal
 from distributed import Client, Security
+from distributed.utils import import_term
 
 from hwrt import DeviceLostError, HwrtError
 from hwrt_dask import tenancy, wire
@@ -186,12 +189,17 @@ class Cluster:
 
 
 def _security(options: DaskOptions) -> Security:
-    if options.tls is None:
-        return Security(require_encryption=False)
-    tls = options.tls
-    return Security(
-        require_encryption=True,
-        tls_ca_file=str(tls.ca_file),
-        tls_client_cert=str(tls.cert_file),
-        tls_client_key=tls.key_file and str(tls.key_file),
-    )
+    """Dask's own security settings hold. hwrt's may name other certificates, and never weaken them."""
+    if tls := options.tls:
+        return Security(
+            require_encryption=True,
+            tls_ca_file=str(tls.ca_file),
+            tls_client_cert=str(tls.cert_file),
+            tls_client_key=tls.key_file and str(tls.key_file),
+        )
+    loader = dask.config.get("distributed.client.security-loader")
+    loaded = import_term(loader)({"address": options.address}) if loader else None
+    security = Security(**loaded) if isinstance(loaded, dict) else copy.copy(loaded) or Security()
+    if str(options.address).startswith("tls"):
+        security.require_encryption = True
+    return security

@@ -1,7 +1,7 @@
 """The `[backends.dask]` table."""
 
 import os
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, FilePath, PositiveFloat, field_validator, model_validator
@@ -40,15 +40,33 @@ class DaskOptions(Section):
     def _is_an_address(cls, text: str | None) -> str | None:
         if text is None or not text.strip():
             return None
-        parts = urlsplit(text.strip() if "://" in text else f"tcp://{text.strip()}")
+        parts = urlsplit(text.strip() if "://" in text else f"{_default_scheme()}://{text.strip()}")
         if parts.scheme not in ("tcp", "tls") or not (parts.hostname and parts.port) or parts.path.strip("/"):
             raise ValueError("an address is tcp://HOST:PORT or tls://HOST:PORT")
         return f"{parts.scheme}://{parts.netloc}"
 
     @model_validator(mode="after")
     def _is_encrypted_if_meant_to_be(self) -> Self:
-        if self.address and self.address.startswith("tls") and self.tls is None:
-            raise ValueError("a tls:// address needs tls.ca_file and tls.cert_file")
+        if self.address and self.address.startswith("tls") and not (self.tls or _dask_has_certificates()):
+            raise ValueError(
+                "a tls:// address needs tls.ca_file and tls.cert_file, or certificates in Dask's own config"
+            )
         if self.address and self.address.startswith("tcp") and self.tls is not None:
             raise ValueError("tls is set, but the address would not use it. Begin it with tls://")
         return self
+
+
+def _dask_setting(key: str) -> Any:
+    """Read a key of Dask's own config. Dask is imported only once there is an address."""
+    import dask.config
+
+    return dask.config.get(f"distributed.{key}", None)
+
+
+def _default_scheme() -> str:
+    return _dask_setting("comm.default-scheme") or "tcp"
+
+
+def _dask_has_certificates() -> bool:
+    has_files = _dask_setting("comm.tls.ca-file") and _dask_setting("comm.tls.client.cert")
+    return bool(has_files or _dask_setting("client.security-loader"))
