@@ -22,7 +22,9 @@ def run(
     prompt: Annotated[str, Argument(help="What the user says.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 256,
-    temperature: Annotated[float | None, Option(help="Sample. Default: greedy.")] = None,
+    temperature: Annotated[
+        float | None, Option(help="Sample. Default: greedy, or 1 with --top-k or --top-p.")
+    ] = None,
     top_k: Annotated[int | None, Option(help="Sample among this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample among the likeliest that reach this mass.")] = None,
     seed: Annotated[int | None, Option(help="Make sampling repeatable.")] = None,

@@ -76,11 +76,11 @@ def brick_named(name: str) -> type[hwrt.Brick]:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
         if len(data) > MAX_TEXT_BYTES:
             raise hwrt.InvalidInputError(f"{path} is larger than {MAX_TEXT_BYTES:,} bytes. Split it.")
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise hwrt.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     PositiveInt,
@@ -24,11 +23,13 @@ from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.records import HardwareConfig
 from hwrt.runtime.check_settings import CheckSettings
+from hwrt.runtime.config_paths import expand
 from hwrt.runtime.config_sources import CONFIG_VARIABLE, Layers
 from hwrt.runtime.serve_settings import ServeSettings
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.stations.health import HealthSettings
 from hwrt.telemetry.recorder import TelemetrySettings
+from hwrt.values.errors import ConfigError
 from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, Size, explain, suggest
 
 logger = logging.getLogger("hwrt")
@@ -59,13 +60,11 @@ class ModelSettings(Section):
 class Config(Section):
     """Settings, from the weakest source to the strongest: defaults, a file, the environment, keywords."""
 
-    cache_dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))] = Field(
-        default_factory=lambda: platformdirs.user_cache_path("hwrt")
-    )
+    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("hwrt"))
     packed_cache_size: Size = Field("20 GiB", validate_default=True)
     offline: bool = False
     processes: PositiveInt = 1
-    drain_timeout: NonNegativeFloat = 0.0
+    drain_timeout: NonNegativeFloat | None = None
     fusion: bool = True
     device: DeviceSettings = Field(default_factory=DeviceSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
@@ -82,11 +81,10 @@ class Config(Section):
     def __init__(self, path: str | os.PathLike[str] | None = None, /, **settings: Any) -> None:
         layers = Layers()
         if path is not None:
-            file = Path(os.path.expanduser(path))
-            layers.add_file(file)
-            _anchor_paths(layers.table, file.absolute().parent)
+            layers.add_file(_config_file(path, "the config's path"))
         layers.add_environment(type(self).model_fields)
         layers.add(settings, "Config(...)")
+        layers.resolve_paths()
         try:
             super().__init__(**layers.table)
         except ValidationError as error:
@@ -97,7 +95,9 @@ class Config(Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, /, **settings: Any) -> Self:
         """Read a TOML file: `path`, or else the one that `HWRT_CONFIG` names, if it names one."""
-        return cls(path or os.environ.get(CONFIG_VARIABLE) or None, **settings)
+        if path is None and CONFIG_VARIABLE in os.environ:
+            path = _config_file(os.environ[CONFIG_VARIABLE], CONFIG_VARIABLE)
+        return cls(path, **settings)
 
     def source_of(self, *key: str) -> str:
         """The file or variable that set a key."""
@@ -175,21 +175,9 @@ class Config(Section):
         )
 
 
-def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
-    """Make a file's relative paths start at its folder. A source that is no folder there is a hub name."""
-    if isinstance(cache_dir := table.get("cache_dir"), str):
-        table["cache_dir"] = folder / os.path.expanduser(cache_dir)
-    _anchor_files(table.get("backends"), folder)
-    models = table.get("models")
-    for model in models.values() if isinstance(models, dict) else ():
-        source = model.get("source") if isinstance(model, dict) else None
-        if isinstance(source, str) and source and (source.startswith(".") or os.path.exists(folder / source)):
-            model["source"] = str(folder / source)
-
-
-def _anchor_files(table: Any, folder: Path) -> None:
-    """The core does not know a backend's keys, so it goes by their names."""
-    for key, value in table.items() if isinstance(table, dict) else ():
-        if key.endswith("_file") and isinstance(value, str):
-            table[key] = str(folder / os.path.expanduser(value))
-        _anchor_files(value, folder)
+def _config_file(path: str | os.PathLike[str], subject: str) -> Path:
+    """A file that exists under the very name is not expanded, since a shell may have done that already."""
+    try:
+        return Path(path if os.path.exists(path) else expand(os.fspath(path)))
+    except ValueError as error:
+        raise ConfigError(f"{subject} cannot be {os.fspath(path)!r}: {error}") from None

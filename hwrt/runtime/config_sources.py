@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hwrt.runtime import config_paths
 from hwrt.values.errors import ConfigError
-from hwrt.values.settings import Key, suggest
+from hwrt.values.settings import Key, SettingError, suggest
 
 logger = logging.getLogger("hwrt")
 
@@ -17,8 +18,7 @@ CONFIG_VARIABLE = "HWRT_CONFIG"
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
 
-_NEVER_LISTS = {"api_key", "host"}
-"""A key or an IPv6 address may begin with a bracket."""
+_SECRET_ENDINGS = ("_key", "_token", "_secret", "_password")
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Layers:
 
     table: dict[str, Any] = field(default_factory=dict)
     sources: dict[Key, str] = field(default_factory=dict)
+    _folders: dict[str, Path] = field(default_factory=dict)
+    """The folder of each source that is a file."""
 
     def add(self, table: Mapping[str, Any], source: str) -> None:
         self._merge(self.table, table, (), source)
@@ -45,22 +47,45 @@ class Layers:
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{path} is not valid TOML: {error}") from None
         self.add(table, str(path))
+        self._folders[str(path)] = path.absolute().parent
 
     def add_environment(self, top_level_keys: Collection[str]) -> None:
         if "processes" not in self.table and (workers := os.environ.get("WEB_CONCURRENCY")):
             self.add({"processes": workers}, "WEB_CONCURRENCY")
         for name, text in os.environ.items():
-            if not name.startswith("HWRT_") or name == CONFIG_VARIABLE or not text.strip():
+            if not name.startswith("HWRT_") or name == CONFIG_VARIABLE:
                 continue
             *tables, key = name.removeprefix("HWRT_").lower().split("__")
+            # An empty variable counts as unset, except where that would drop a key or move files unnoticed.
+            is_text = _is_secret((*tables, key)) or config_paths.is_path((*tables, key))
+            if not (text := text.strip()) and not is_text:
+                continue
             if not tables and key not in top_level_keys:
                 # No error: Kubernetes sets HWRT_PORT and the like for a service that is named hwrt.
                 logger.warning("%s is ignored, as it is no setting. %s", name, suggest(key, top_level_keys))
                 continue
-            setting = {key: text.strip() if key in _NEVER_LISTS else _parse_variable(name, text.strip())}
+            # A secret, a path or an IPv6 address may begin with a bracket, and is no list.
+            setting = {key: text if is_text or key == "host" else _parse_variable(name, text)}
             for table in reversed(tables):
                 setting = {table: setting}
             self.add(setting, name)
+
+    def resolve_paths(self) -> None:
+        """Expand the paths that are in force, and make a file's relative ones start at its folder."""
+
+        def visit(table: dict[str, Any], path: Key) -> None:
+            for name, value in table.items():
+                key = (*path, name)
+                if isinstance(value, dict):
+                    visit(value, key)
+                elif config_paths.is_path(key):
+                    source = self.sources[key]
+                    try:
+                        table[name] = config_paths.resolve(key, value, self._folders.get(source))
+                    except ValueError as error:
+                        raise SettingError(key, f"cannot be {str(value)!r}: {error}", source) from None
+
+        visit(self.table, ())
 
     def source_of(self, key: Key) -> str | None:
         """Where `key` was set, or else the nearest table around it."""
@@ -92,6 +117,11 @@ class Layers:
             if isinstance(item, Mapping):
                 self._merge(table, item, (*key, str(number)), source)
         return tables
+
+
+def _is_secret(key: Key) -> bool:
+    """Variables are read before any plugin is loaded, so a secret is known by its name."""
+    return len(key) > 1 and (key[:2] == ("telemetry", "headers") or f"_{key[-1]}".endswith(_SECRET_ENDINGS))
 
 
 def _parse_variable(name: str, text: str) -> Any:

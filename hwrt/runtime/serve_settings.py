@@ -10,8 +10,8 @@ from hwrt.values.settings import Section, Size
 
 def _fits_a_header(key: SecretStr) -> SecretStr:
     text = key.get_secret_value().strip()
-    if not re.fullmatch("[!-~]+", text):
-        raise ValueError("a key is one or more visible ASCII characters")
+    if not re.fullmatch("[!-~]*", text):
+        raise ValueError("a key has only visible ASCII characters")
     return SecretStr(text)
 
 
@@ -30,7 +30,7 @@ class ServeSettings(Section):
     """Unfinished ones for each model, running or waiting. More are refused."""
     max_body: Size = ByteSize(4 << 20)
     client_timeout: PositiveFloat = 60.0
-    """Seconds that a client may take to send its body, or may leave its answer unread."""
+    """Seconds that a client may take to send its headers or its body, or may leave its answer unread."""
     shutdown_timeout: NonNegativeFloat | None = None
     """Seconds that requests get to finish after a signal. Without it, as long as they take."""
     routes: bool = True

@@ -10,10 +10,12 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     ConfigDict,
+    SecretStr,
     ValidationError,
     ValidationInfo,
     field_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from hwrt.values.errors import ConfigError
 
@@ -38,6 +40,28 @@ def _whole_size(value: Any) -> Any:
 
 Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
 
+_UNEXPANDED = re.compile(
+    r"""
+      \$\{[A-Za-z_][^}]*\} | \$\([A-Za-z_]\w*\)       # ${KEY} or $(KEY), anywhere
+    | (?:^|\s)\$[A-Za-z_]\w*$                         # $KEY as the whole value or its last word
+    | [-_:=]\$[A-Z_][A-Z0-9_]{2,}$                    # sk-$KEY
+    | (?:^|\s)(?:%[A-Za-z_]\w*%|\$?\{\{.*\}\})$        # %KEY% or {{ key }}
+    """,
+    re.VERBOSE | re.ASCII,
+)
+
+
+def require_real_secret(text: str) -> None:
+    """Refuse what is left when the variable that was to hold a secret is missing or was not expanded."""
+    if text.strip().lower() in ("", '""', "''", "bearer", "basic"):
+        raise PydanticCustomError("secret", "the secret is empty. Give one, or leave the setting out")
+    if _UNEXPANDED.search(text.strip().strip("\"'")):
+        raise PydanticCustomError(
+            "secret",
+            "it looks like a variable that was not expanded. Give the secret itself, "
+            "here or in the setting's own HWRT_ variable",
+        )
+
 
 class SettingError(ConfigError):
     """A fault in one setting. `source` is the file or variable that it came from, once that is known."""
@@ -58,6 +82,13 @@ class Section(BaseModel):
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and {bool, Any}.isdisjoint((kind, *get_args(kind))):
             raise ValueError("it is not a switch")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _holds_real_secrets(cls, value: Any) -> Any:
+        if isinstance(value, SecretStr):
+            require_real_secret(value.get_secret_value())
         return value
 
     @classmethod
@@ -82,7 +113,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> SettingError:
         return SettingError(key, f"is not a known key. {suggest(key[-1], _keys_at(model, key[:-1]))}")
     if fault["type"] == "missing":
         return SettingError(key, "is missing")
-    value = "that" if {"headers", "api_key"} & set(key) else repr(fault["input"])  # Those hold secrets.
+    is_secret = fault["type"] == "secret" or {"headers", "api_key"} & set(key)
+    value = "that" if is_secret else repr(fault["input"])
     return SettingError(key, f"cannot be {value}: {fault['msg'].removeprefix('Value error, ')}")
 
 

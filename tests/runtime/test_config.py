@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
+from pydantic import SecretStr
 
 import hwrt
+from hwrt.hardware import Section
 from support import ROOT, stand_in
 
 CLEAN = """offline = true
@@ -168,3 +172,87 @@ def test_paths_start_at_the_files_folder(file, tmp_path):
     (tmp_path / "local").mkdir()
     config = hwrt.Config.load(file("cache_dir = 'cache'\n[models.a]\nsource = 'local'"))
     assert (config.cache_dir, config.models["a"].source) == (tmp_path / "cache", str(tmp_path / "local"))
+
+
+@pytest.fixture(params=["file", "environment", "keywords"])
+def configured(request, file, monkeypatch):
+    """Loads a config in which one source sets one dotted key."""
+
+    def load(key, value):
+        if request.param == "file":
+            return hwrt.Config.load(file(f"{key} = '{value}'"))
+        if request.param == "environment":
+            monkeypatch.setenv(f"HWRT_{key.upper().replace('.', '__')}", value)
+            return hwrt.Config.load()
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        return hwrt.Config.load(**value)
+
+    return load
+
+
+@pytest.mark.parametrize("key", ["serve.api_key", "telemetry.headers.authorization"])
+def test_an_empty_or_unexpanded_secret_is_an_error_that_does_not_show_it(configured, key):
+    for secret in ("", " ", '""'):
+        with pytest.raises(hwrt.ConfigError, match=f"{key} cannot be that: the secret is empty"):
+            configured(key, secret)
+    for secret in ("${KEY}", "$KEY", "$key", "sk-$KEY", "a${KEY:-b}c", "$(KEY)", "%KEY%", "{{key}}"):
+        with pytest.raises(hwrt.ConfigError, match=f"{key} cannot be that: .* not expanded"):
+            configured(key, secret)
+    for secret in ("pa$$word", "$2b$12$Abc", "a$Bc", "[k3y", "100%"):
+        config = configured(key, secret)
+        assert (config.serve.api_key or config.telemetry.headers["authorization"]) == SecretStr(secret)
+
+
+def test_secrets_inside_headers_urls_and_a_plugins_section_are_checked_too():
+    class Options(Section):
+        password: SecretStr | None = None
+
+    for build in (
+        lambda: hwrt.Config(telemetry={"headers": {"authorization": "Bearer $TOKEN"}}),
+        lambda: hwrt.Config(telemetry={"headers": {"authorization": "Bearer "}}),
+        lambda: hwrt.Config(telemetry={"endpoint": "http://me:${TOKEN}@localhost:4318"}),
+        lambda: Options.parse({"password": "${TOKEN}"}),
+    ):
+        with pytest.raises(hwrt.ConfigError, match="cannot be that"):
+            build()
+
+
+@pytest.mark.parametrize(
+    "key", ["cache_dir", "models.a.source", "backends.b.tls.ca_file", "plugins.p.log_dir"]
+)
+def test_a_path_expands_and_is_never_empty(configured, key, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a$b")
+    monkeypatch.setenv("BLANK", "")
+    monkeypatch.delenv("UNSET", raising=False)
+    for path in ("~/x$$", "$HOME/x$$", "${HOME}/x$$"):
+        values = {name: value for name, value, _ in configured(key, path).in_force()}
+        assert values[key] == "/home/a$b/x$"
+    for path, cause in (
+        ("", "is empty"),
+        (" ", "is empty"),
+        ("$UNSET/x", "UNSET is unset"),
+        ("${BLANK}/x", "BLANK is unset or empty"),
+        ("~no-such-user/x", "no home folder"),
+    ):
+        with pytest.raises(hwrt.ConfigError, match=f"{key} cannot be .*{cause}"):
+            configured(key, path)
+
+
+def test_the_configs_own_path_expands_and_is_never_empty(tmp_path, monkeypatch):
+    folder = tmp_path / "$odd"
+    folder.mkdir()
+    (folder / "hwrt.toml").write_text("cache_dir = 'cache'")
+    monkeypatch.setenv("HOME", str(folder))
+    for path in ("~/hwrt.toml", Path("$HOME/hwrt.toml"), folder / "hwrt.toml"):
+        assert hwrt.Config.load(path).cache_dir == folder / "cache"
+    with pytest.raises(hwrt.ConfigError, match="path is empty"):
+        hwrt.Config.load("")
+    monkeypatch.setenv("HWRT_CONFIG", "")
+    with pytest.raises(hwrt.ConfigError, match="HWRT_CONFIG cannot be ''"):
+        hwrt.Config.load()
+
+
+def test_any_other_empty_variable_counts_as_unset(monkeypatch):
+    monkeypatch.setenv("HWRT_SERVE__PORT", "")
+    assert hwrt.Config.load().serve.port == 8000
