@@ -1,6 +1,5 @@
 """What this process may use of the machine, container limits included."""
 
-import contextlib
 import math
 import mmap
 import os
@@ -10,28 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
+from hwrt.hardware.cgroups import cpu_quotas, fields, memory_limits, read
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
 
-_CGROUP = Path("/sys/fs/cgroup")
 _MAPPED_BYTES = 1 << 16
 
 
 def host_cores() -> int:
     """The cores that this process can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(ValueError):  # No such file, or "max".
-            quota, period = map(int, " ".join(_read(_CGROUP / name) for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min([cores, *map(math.ceil, cpu_quotas())])
 
 
 def host_memory() -> int | None:
     """Bytes of memory, or `None` where that cannot be read."""
-    limits = [_read(_CGROUP / name).strip() for name in ("memory.max", "memory/memory.limit_in_bytes")]
-    sizes = [int(limit) for limit in limits if limit.isdigit()]
+    sizes = [group.limit for group in memory_limits()]
     if hasattr(os, "sysconf"):
         sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(sizes, default=None)
@@ -40,21 +33,25 @@ def host_memory() -> int | None:
 def host_available(promised: int = 0) -> int | None:
     """Bytes that can still be had without swapping, or `None` where that cannot be read.
 
-    Of the `promised` bytes that this process has allocated, those that it has not written yet count too.
+    Clean page cache counts as available. Of the `promised` bytes that this process has allocated, those that
+    it has not written yet count as used, and so do those that it maps from files.
     """
-    system = _fields(Path("/proc/meminfo")).get("MemAvailable")
+    system = fields(Path("/proc/meminfo")).get("MemAvailable")
     if system is None:
         return None
-    left = [1024 * system]
-    for folder, limit, usage, cache in (
-        (_CGROUP, "memory.max", "memory.current", "inactive_file"),
-        (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    ):
-        with contextlib.suppress(ValueError):  # No such file, or "max".
-            room = int(_read(folder / limit)) - int(_read(folder / usage))
-            left.append(room + _fields(folder / "memory.stat").get(cache, 0))
-    written = 1024 * _fields(Path("/proc/self/status")).get("RssAnon", 0)
-    return min(left) - max(promised - written, 0)
+    import resource  # Only Unix has it.
+
+    status = fields(Path("/proc/self/status"))
+    pending = max(promised - 1024 * status.get("RssAnon", 0), 0)
+    # Dirty pages and pending bytes are not added up: weights that have just been packed are both, and other
+    # dirty pages are on disk long before a KV cache fills.
+    groups = [group.limit - group.used - max(group.dirty, pending) for group in memory_limits()]
+    ulimits = [
+        limit - 1024 * status.get(usage, 0)
+        for kind, usage in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min([1024 * system - pending, *groups, *ulimits])
 
 
 def host_zeros(spec: Spec) -> Array:
@@ -67,22 +64,10 @@ def host_zeros(spec: Spec) -> Array:
     try:
         mapping = mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot map {spec.nbytes:,} bytes") from error
+        raise MemoryError(f"the system refused to map {spec.nbytes:,} bytes") from error
     return np.ndarray(spec.storage_shape, spec.dtype.storage, mapping)
 
 
 def processor_name() -> str:
-    match = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo"), 4096), re.MULTILINE)
+    match = re.search(r"^model name\s*: (.+)$", read(Path("/proc/cpuinfo"), 4096), re.MULTILINE)
     return match[1] if match else platform.machine()
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
-
-
-def _read(path: Path, size: int = -1) -> str:
-    try:
-        with path.open() as file:
-            return file.read(size)
-    except OSError:
-        return ""

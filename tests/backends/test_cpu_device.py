@@ -32,21 +32,10 @@ async def test_a_cap_above_the_processor_gives_its_best_path():
 
 
 @pytest.mark.parametrize(
-    ("files", "processes", "threads"),
-    [
-        ({"cpu.max": "200000 100000"}, 1, 2),
-        ({"cpu.max": "max 100000"}, 4, 16),
-        ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 1, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 100, 1),
-    ],
+    ("quotas", "processes", "threads"), [([2.0], 1, 2), ([], 4, 16), ([8.0, 2.5], 1, 3), ([], 100, 1)]
 )
-async def test_threads_follow_the_containers_quota_and_the_processes(
-    monkeypatch, tmp_path, files, processes, threads
-):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+async def test_threads_follow_the_containers_quota_and_the_processes(monkeypatch, quotas, processes, threads):
+    monkeypatch.setattr(host, "cpu_quotas", lambda: quotas)
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: range(64), raising=False)
     assert (await capabilities(processes=processes)).compute_units == threads
 
