@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from hwrt import Array, DType, OutOfMemoryError, Placement, Program, Runtime, Spec, Tensor
 from hwrt.bricks import LogSoftmax, Symbol
 from hwrt.llm.architectures.base import Architecture, Batch
+from hwrt.llm.generation_config import GenerationConfig
 from hwrt.llm.pages import PAGE_SIZE, CachedSequence, PagePool, pages_for
 from hwrt.routes import labelled
 
@@ -38,6 +39,7 @@ class Layout:
     context: int
     cache_tokens: int
     cache_dtype: DType
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
 
     def cache_specs(self) -> tuple[Spec, Spec]:
         pages, heads, head_size = (
@@ -57,7 +59,8 @@ class Layout:
 
     def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]]) -> Any:
         def forward(*batch: Symbol) -> Any:
-            return LogSoftmax()(self.architecture.forward(weights, cache, Batch(*batch)), name="logprobs")
+            logits = self.architecture.forward(weights, cache, Batch(*batch))
+            return logits if self.generation.needs_logits else LogSoftmax()(logits, name="logprobs")
 
         return forward
 
@@ -119,7 +122,10 @@ class Decoder:
             await self.program.warm(*self.layout.input_specs(rows))
 
     async def step(self, chunks: Sequence[Chunk]) -> Array:
-        """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities."""
+        """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities.
+
+        If `layout.generation.needs_logits`, it returns their logits.
+        """
         tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()
         page_table = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
         for line, (sequence, new, count, _) in enumerate(chunks):

@@ -29,6 +29,10 @@ from hwrt.llm.weights import FORMATS, Weight, allocate, main_format, match, uplo
 _Devices = str | Sequence[str] | None
 
 
+class ContextLimitError(ModelError):
+    """The `context` that was asked for is longer than the model's positions allow."""
+
+
 class _Built(NamedTuple):
     model: Model
     warm: Callable[[], Awaitable[None]]
@@ -143,7 +147,7 @@ async def draw_up(
     if device:
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
-    path = await rt.to_thread(hub.locate, source, revision, rt.config, show)
+    path = await rt.to_thread(hub.locate, source, revision, rt.config, show, rt.plugins.values())
     checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
     wishes = _Wishes(name, weights, device, context, cache_tokens, not (device or rt.config.device.required))
     if isinstance(checkpoint, EncoderFolder):
@@ -155,13 +159,13 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes)
     architecture, name = checkpoint.architecture, wishes.name
     trained = architecture.max_position_embeddings
     if (context := wishes.context or trained) > trained:
-        raise ModelError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
+        raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
     matched = await rt.to_thread(match, checkpoint, wishes.weights)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
     layout, specs = (
-        Layout(architecture, context, wishes.cache_tokens or context, cache_dtype),
+        Layout(architecture, context, wishes.cache_tokens or context, cache_dtype, checkpoint.generation),
         _specs(matched),
     )
     stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
@@ -185,7 +189,7 @@ async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wish
     name, most = wishes.name, checkpoint.architecture.most_tokens
     context = int(wishes.context or await rt.to_thread(own_context, checkpoint))
     if not 0 < context <= most:
-        raise ModelError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
+        raise ContextLimitError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
     matched = await rt.to_thread(match, checkpoint, wishes.weights or "float32")
     network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
     forward = network.forward({key: specs[weight] for key, weight in matched.items()})
