@@ -9,6 +9,7 @@ from pydantic import Field
 from hwrt.graph import Graph, Node, Value
 from hwrt.hardware import (
     Driver,
+    Executable,
     HardwareCapabilities,
     HardwareConfig,
     Image,
@@ -18,13 +19,14 @@ from hwrt.hardware import (
     host_memory,
     processor_name,
 )
-from hwrt.values.dtypes import Array, DType, bfloat16, float16
+from hwrt.values.dtypes import WIDE, Array, DType, bfloat16, float16
 from hwrt.values.settings import AnyCase
 from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
 from hwrt_cpu.buffers import Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
 from hwrt_cpu.memory import MemoryPool
+from hwrt_cpu.wide import WideExecutable, is_wide
 
 POOL_BYTES = 256 << 20
 """The most freed memory that is kept for reuse. A small machine keeps a sixteenth of the process's share."""
@@ -62,12 +64,13 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._machine = Machine(context, kernels, self._memory, threads)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
-            dtypes=frozenset(map(DType.of, library.DTYPES)),
+            dtypes=frozenset(map(DType.of, library.DTYPES)) | WIDE,
             exact_weights=frozenset({float16, bfloat16}),
             memory_size=size,
             compute_units=threads,
             features=frozenset(
-                {"ragged", "compiled", "routes", "timed", path, *([] if path == "scalar" else ["vector"])}
+                {"ragged", "compiled", "routes", "timed", "float64", path}
+                | (set() if path == "scalar" else {"vector"})
             ),
         )
 
@@ -78,7 +81,7 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
             library.load().hwrt_close(context)
 
     def supports(self, node: Node) -> str | None:
-        return lowering.refusal(node)
+        return None if is_wide(node) and type(node.brick) in lowering.LOWERINGS else lowering.refusal(node)
 
     def allocate(self, spec: Spec) -> Stored:
         return Stored(self._memory.zeros(spec), is_lazy=True)
@@ -118,7 +121,10 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._memory.trim()
 
     def runs_inline(self, graph: Graph) -> bool:
-        return True
+        """A user's reference, which stands in for a plugin's kernel, may block at any time."""
+        return all(type(node.brick) in lowering.LOWERINGS for node in filter(is_wide, graph.nodes))
 
-    def link(self, graph: Graph, constants: Mapping[Value, Stored]) -> CpuExecutable:
+    def link(self, graph: Graph, constants: Mapping[Value, Stored]) -> Executable[Any]:
+        if any(map(is_wide, graph.nodes)):
+            return WideExecutable(self, graph, constants)
         return CpuExecutable(self._machine, graph, constants)

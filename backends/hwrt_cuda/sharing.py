@@ -3,6 +3,7 @@
 from typing import Any
 
 from hwrt.values import dlpack
+from hwrt.values.dtypes import WIDE
 from hwrt.values.errors import InvalidInputError, describe, require
 from hwrt.values.spec import Spec
 from hwrt_cuda import steps
@@ -23,15 +24,14 @@ def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
         gpu.wait()  # The producer has put its own work ahead of this stream's.
         return Buffer(spec, Block(address, spec.nbytes, layout))
 
-    require(
-        layout.dtype.name in steps.DTYPES, f"{layout.dtype} is not supported on the GPU; convert it there"
-    )
+    moved = "int64" if spec.dtype in WIDE else layout.dtype.name  # Only its bits are copied.
+    require(moved in steps.DTYPES, f"{layout.dtype} is not supported on the GPU; convert it there")
     require(spec.ndim <= MAX_RANK, f"a tensor that is not contiguous may have at most {MAX_RANK} axes")
     buffer = Buffer(spec, machine.pool.allocate(spec.nbytes))
     walk = Walk(merged(spec.shape, layout.strides))
     launch = Launch("indexing", "gather", target.blocks_for(spec.size), 256, (), walk=walk)
-    source = steps.operand(spec, Place(address), dtype=layout.dtype.name)
-    step = steps.pack(launch, machine.mailbox, 0, [source, steps.operand(spec, Place(buffer.address))])
+    ends = [steps.operand(Spec(spec.shape, moved), Place(at)) for at in (address, buffer.address)]
+    step = steps.pack(launch, machine.mailbox, 0, ends)
     gpu.load([launch.family])
     steps.enqueue(gpu.stream, gpu.function(launch.family, launch.kernel), launch, step)
     gpu.wait()

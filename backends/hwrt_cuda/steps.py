@@ -32,7 +32,6 @@ DTYPES = (
     "int8",
     "uint8",
     "bool",
-    "float64",
 )
 FAULT_WORDS = 4
 

@@ -1,4 +1,4 @@
-"""The driver of `simd`. It holds every float as float32, so BLAS takes its arrays as they are."""
+"""The driver of `simd`. It holds narrow floats as float32, so BLAS takes its arrays as they are."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from hwrt.hardware import (
     host_zeros,
 )
 from hwrt.values.arrays import pack, widen
-from hwrt.values.dtypes import BUILT_IN, Array, float32
+from hwrt.values.dtypes import BUILT_IN, WIDE, Array, float32
 from hwrt.values.errors import BrokenReferenceError
 from hwrt.values.route_record import mark
 from hwrt.values.spec import Spec
@@ -35,7 +35,7 @@ class Buffer:
     @property
     def values(self) -> Array:
         if self._values is None:
-            dtype = float32 if self.spec.dtype.is_float else self.spec.dtype
+            dtype = float32 if self.spec.dtype.is_narrow_float else self.spec.dtype
             self._values = host_zeros(Spec(self.spec.shape, dtype))
         return self._values
 
@@ -54,9 +54,10 @@ class SimdDriver(Driver[Buffer]):
         super().__init__(config)
         self.capabilities = HardwareCapabilities(
             f"NumPy {np.__version__}",
+            dtypes=BUILT_IN | WIDE,
             memory_size=host_memory(),
             compute_units=host_cores(),
-            features=frozenset({"ragged", "reference", "routes", "vector"}),
+            features=frozenset({"float64", "ragged", "reference", "routes", "vector"}),
             exact_weights=BUILT_IN,
         )
 
@@ -66,7 +67,7 @@ class SimdDriver(Driver[Buffer]):
         return None
 
     def footprint(self, spec: Spec) -> int:
-        if not spec.dtype.is_float:
+        if not spec.dtype.is_narrow_float:
             return spec.nbytes
         return 4 * spec.size + (spec.nbytes if spec.dtype.block > 1 else 0)
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Numeric
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import alike, as_floats, broadcast, promote
 from hwrt.values.dtypes import Array, DType, bool_, float32
@@ -14,7 +14,7 @@ from hwrt.values.spec import Spec
 
 
 @dataclass(frozen=True)
-class Binary(Brick):
+class Binary(Numeric):
     """A ufunc of two arrays, which are first brought to one dtype."""
 
     ufunc: ClassVar[np.ufunc]

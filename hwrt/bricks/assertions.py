@@ -12,7 +12,7 @@ import numpy as np
 from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.comparison import Mismatch, compare, first_index
 from hwrt.values.arrays import widen
-from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import AssertionFailedError, BudgetExceededError, describe, require
 from hwrt.values.spec import Spec
 
@@ -34,6 +34,13 @@ class Evidence:
     """The inputs that the brick changes in place, after the run. `inputs` has them from before it."""
     exact_weights: frozenset[DType] = frozenset()
     """Formats for which the device declares that it rounds no activation."""
+
+    @property
+    def arithmetic(self) -> DType:
+        """The precision of this run: float64 if it was given that, and else the device's, up to float32."""
+        if any(array.dtype == np.float64 for array in self.inputs):
+            return float64
+        return self.precision if self.precision.is_narrow_float else float32
 
     @property
     def results(self) -> tuple[Array, ...]:
@@ -76,7 +83,7 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
         if limit is None:
             exact = [each for each in run.exact_weights if each.is_float and brick.may_round_activations]
             specs = (Spec(spec.shape) if spec.dtype in exact else spec for spec in map(Spec.of, run.inputs))
-            limit = brick.tolerance(*specs, precision=run.precision)
+            limit = brick.tolerance(*specs, precision=run.arithmetic)
         for given, index in brick.portions(run.inputs):
             inputs = [widen(array, np.float64) for array in given]
             inputs = [x.copy() if position in brick.writes else x for position, x in enumerate(inputs)]

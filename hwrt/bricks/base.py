@@ -4,7 +4,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from hwrt.bricks.assertions import Assertion, equiv_scalar
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.symbol import recorder
-from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import (
     BrokenReferenceError,
     HwrtError,
@@ -52,7 +52,9 @@ class Brick(ABC):
 
     - `infer(*specs)` returns the output's `Spec`, or a tuple of them, and refuses inputs that do not fit.
     - `reference(*arrays)` is the specification, in NumPy. It gets floats as float64 when it judges a
-      kernel, and as float32 when `simd` runs it.
+      kernel or an input is float64, and otherwise as float32.
+
+    Where an input is float64, so is each output that `infer` gives as float32, the default of `Spec`.
 
     A fused brick may add `expand(*symbols)`, which builds the same result from simpler bricks, or returns
     `NotImplemented` for inputs that it cannot simplify.
@@ -76,6 +78,12 @@ class Brick(ABC):
 
     may_round_activations: ClassVar[bool] = False
     """Whether its tolerance allows a kernel to round activations to the format of the weights."""
+
+    sets_dtype: ClassVar[bool] = False
+    """Whether its parameters decide the output's dtype, whatever the inputs' are."""
+
+    compares: ClassVar[bool] = False
+    """Whether it only compares its inputs, so that any two integers need no common dtype."""
 
     assertions: Sequence[Assertion] = (equiv_scalar(sampled=True),)
 
@@ -112,6 +120,14 @@ class Brick(ABC):
         changed = copy.copy(self)
         object.__setattr__(changed, attribute, value)
         return changed
+
+    def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
+        """The positions of the inputs that are brought to one precision: by default, the floats."""
+        return [] if self.sets_dtype else [at for at, spec in enumerate(inputs) if spec.dtype.is_float]
+
+    def in_float64(self) -> Self:
+        """The brick as it is applied to float64 inputs, for one whose reference rounds to float32."""
+        return self
 
     def cost(self, *inputs: Spec) -> Cost:
         """The work in one run: by default, the bytes of the inputs and outputs."""
@@ -169,6 +185,8 @@ class Brick(ABC):
         outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
         if not all(isinstance(output, Spec) for output in outputs):
             raise InvalidInputError(f"{self.name}.infer must return a Spec or a tuple of them, not {outputs}")
+        if any(inputs[at].dtype is float64 for at in self.promoted_inputs(*inputs)):
+            return tuple(replace(x, dtype=float64) if x.dtype is float32 else x for x in outputs)
         return outputs
 
     def _misfit(self, inputs: Sequence[Spec]) -> str | None:
@@ -191,6 +209,13 @@ class Brick(ABC):
             raise
         except Exception as error:
             raise BrokenReferenceError(f"{self.name}.reference raised {describe(error)}") from error
+
+
+class Numeric(Brick):
+    """A brick whose integer inputs are numbers to compute with, never indices, so they are promoted too."""
+
+    def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
+        return range(len(inputs))
 
 
 def known_bricks(kind: type[Brick] = Brick) -> Iterator[type[Brick]]:

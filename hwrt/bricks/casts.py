@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import as_floats, require_floats
-from hwrt.values.dtypes import Array, DType, q8_0
+from hwrt.values.dtypes import Array, DType, float64, q8_0
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
@@ -23,6 +23,8 @@ class Cast(Brick):
 
     dtype: DType | DTypeLike
 
+    sets_dtype = True
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", DType.of(self.dtype))
 
@@ -32,7 +34,7 @@ class Cast(Brick):
 
     def reference(self, x: Array) -> Array:
         target = DType.of(self.dtype)
-        if target.is_float:
+        if target.is_float and target is not float64:
             x = as_floats(x)
             return x.astype(target.storage).astype(x.dtype)
         if x.dtype.kind != "f" or not target.is_integer:

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from hwrt.bricks import activations, arithmetic, functions
-from hwrt.bricks.base import Brick, Portion
+from hwrt.bricks.base import Brick, Numeric, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import as_floats
 from hwrt.bricks.symbol import Symbol
 from hwrt.values.arrays import widen
-from hwrt.values.dtypes import Array, float32
+from hwrt.values.dtypes import Array, float32, float64
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
@@ -33,17 +33,18 @@ MAX_INPUTS, MAX_STEPS = 7, 12
 
 _POLES = {arithmetic.Divide: 1, arithmetic.Power: 0, functions.Reciprocal: 0}
 """The operand whose zero may be a pole."""
-_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
-class ElementwiseChain(Brick):
+class ElementwiseChain(Numeric):
     """Each step is a brick and the numbers of its operands: the inputs come first, then the steps' results.
 
-    `ElementwiseChain([(Multiply(), 0, 1), (Tanh(), 2)])` is `tanh(a * b)`. Each step gives float32.
+    `ElementwiseChain([(Multiply(), 0, 1), (Tanh(), 2)])` is `tanh(a * b)`. Each step gives floats.
     """
 
     steps: Sequence[Sequence[Any]]
+
+    _precision = float32  # What each step's result is rounded to.
 
     def __post_init__(self) -> None:
         require(
@@ -66,13 +67,16 @@ class ElementwiseChain(Brick):
 
         def step(brick: Brick, *specs: Spec) -> Spec:
             (output,) = brick.output_specs(*specs)
-            require(output.dtype == float32, f"{brick.name} gives {output.dtype}, not float32")
+            require(output.dtype.is_float, f"{brick.name} gives {output.dtype}, not floats")
             return output
 
         return self._through(inputs, step)
 
     def reference(self, *inputs: Array) -> Array:
-        return self._through([as_floats(x) for x in inputs], _rounded)
+        return self._through([as_floats(x) for x in inputs], self._rounded)
+
+    def in_float64(self) -> Self:
+        return self._with("_precision", float64)
 
     def expand(self, *inputs: Symbol) -> Any:
         return self._through(inputs, lambda brick, *operands: brick(*operands))
@@ -96,7 +100,7 @@ class ElementwiseChain(Brick):
 
     @property
     def _step_tolerance(self) -> float:
-        return functions.Exp().tolerance(Spec(()))
+        return functions.Exp().tolerance(Spec((), self._precision), precision=self._precision)
 
     def _through(self, inputs: Sequence[T], step: Callable[..., T]) -> T:
         last_uses = {at: number for number, (_, *operands) in enumerate(self.steps) for at in operands}
@@ -108,39 +112,39 @@ class ElementwiseChain(Brick):
 
     def _error(self, inputs: Sequence[Array]) -> Array:
         """How far off the result may be if each step is within its own tolerance."""
-        allowed = self._step_tolerance
+        allowed, held = self._step_tolerance, np.finfo(self._precision.storage)
 
         def step(brick: Brick, *operands: tuple[Array, Any]) -> tuple[Array, Any]:
             values, errors = zip(*operands, strict=True)
-            result = _rounded(brick, *values)
+            result = self._rounded(brick, *values)
             size = np.where(np.isfinite(result), np.abs(result) + brick.term_size(*values), 0)
-            error = _inherited(brick, result, values, errors) + allowed * size + float(_FLOAT32.tiny)
-            overflows = np.isfinite(result) & (np.abs(result) + error > float(_FLOAT32.max))
+            error = self._inherited(brick, result, values, errors) + allowed * size + float(held.tiny)
+            overflows = np.isfinite(result) & (np.abs(result) + error > float(held.max))
             return result, np.where(overflows, np.inf, error)
 
         with np.errstate(all="ignore"):
             return np.asarray(self._through([(as_floats(x), None) for x in inputs], step)[1])
 
+    def _rounded(self, brick: Brick, *operands: Array) -> Array:
+        result = np.asarray(brick.reference(*operands))
+        return result.astype(self._precision.storage, copy=False).astype(result.dtype, copy=False)
 
-def _rounded(brick: Brick, *operands: Array) -> Array:
-    result = np.asarray(brick.reference(*operands))
-    return result.astype(np.float32, copy=False).astype(result.dtype, copy=False)
-
-
-def _inherited(brick: Brick, result: Array, values: Sequence[Array], errors: Sequence[Array | None]) -> Array:
-    """The most that the result moves as each operand goes to either end of its range."""
-    if type(brick) in (functions.Sin, functions.Cos):  # The ends may be whole turns apart.
-        return np.zeros(()) if errors[0] is None else errors[0]
-    ends = [
-        (x,) if error is None else (x - error, x + error) for x, error in zip(values, errors, strict=True)
-    ]
-    moved = np.zeros(result.shape)
-    for corner in product(*ends):
-        other = _rounded(brick, *corner)
-        same = (other == result) | (np.isnan(other) & np.isnan(result))
-        moved = np.maximum(moved, np.where(same, 0, np.abs(other - result)))
-    for at, error in enumerate(errors):
-        if error is not None:
-            straddles = np.abs(values[at]) <= error if _POLES.get(type(brick)) == at else False
-            moved = np.where(straddles | ~np.isfinite(error), np.inf, moved)
-    return moved
+    def _inherited(
+        self, brick: Brick, result: Array, values: Sequence[Array], errors: Sequence[Array | None]
+    ) -> Array:
+        """The most that the result moves as each operand goes to either end of its range."""
+        if type(brick) in (functions.Sin, functions.Cos):  # The ends may be whole turns apart.
+            return np.zeros(()) if errors[0] is None else errors[0]
+        ends = [
+            (x,) if error is None else (x - error, x + error) for x, error in zip(values, errors, strict=True)
+        ]
+        moved = np.zeros(result.shape)
+        for corner in product(*ends):
+            other = self._rounded(brick, *corner)
+            same = (other == result) | (np.isnan(other) & np.isnan(result))
+            moved = np.maximum(moved, np.where(same, 0, np.abs(other - result)))
+        for at, error in enumerate(errors):
+            if error is not None:
+                straddles = np.abs(values[at]) <= error if _POLES.get(type(brick)) == at else False
+                moved = np.where(straddles | ~np.isfinite(error), np.inf, moved)
+        return moved

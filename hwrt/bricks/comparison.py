@@ -7,9 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from hwrt.values.arrays import widen
-from hwrt.values.dtypes import Array, DType
-
-_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+from hwrt.values.dtypes import Array, DType, float64
 
 _WIDE = 0.01
 """Above this tolerance a fault can hide in every element, so the errors are also judged together."""
@@ -56,17 +54,20 @@ def compare(
         index = first_index(np.asarray(found != expected))
         return None if index is None else Mismatch(str(expected[index]), str(found[index]), index)
 
+    arithmetic, digits = (np.float64, 17) if dtype is float64 else (np.float32, 7)
     with np.errstate(all="ignore"):
         rounded = expected.astype(dtype.storage if dtype.block == 1 else np.float32).astype(np.float64)
         if scale is None:
             finite = expected[np.isfinite(rounded)]
             scale = np.sqrt(np.mean(np.square(finite, dtype=np.float64))) if finite.size else np.zeros(())
-        allowed = np.asarray(tolerance * (np.abs(expected) + scale) + _SMALLEST_NORMAL)
+        allowed = np.asarray(tolerance * (np.abs(expected) + scale) + float(np.finfo(arithmetic).tiny))
         close = np.isfinite(expected) & np.isfinite(found) & (np.abs(found - expected) <= allowed)
         same = (found == rounded) | (np.isnan(found) & np.isnan(expected))
     index = first_index(np.asarray(~(close | same)))
     if index is not None:
-        return Mismatch(f"{expected[index]:.7g} ± {allowed[index]:.2g}", f"{found[index]:.7g}", index)
+        return Mismatch(
+            f"{expected[index]:.{digits}g} ± {allowed[index]:.2g}", f"{found[index]:.{digits}g}", index
+        )
     if not (as_rounding and tolerance > _WIDE):
         return None
     with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Numeric
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.error_function import erf
 from hwrt.bricks.operands import as_floats
@@ -18,7 +18,7 @@ from hwrt.values.spec import Spec
 
 
 @dataclass(frozen=True)
-class Unary(Brick):
+class Unary(Numeric):
     """A function of each element, in floats."""
 
     function: ClassVar[Callable[..., Array]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Brick, Numeric
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import alike, as_sizes, axis_of, moved, promote
 from hwrt.bricks.symbol import Symbol
@@ -132,7 +132,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Concatenate(Movement):
+class Concatenate(Movement, Numeric):
     """Any number of arrays, joined along `axis`."""
 
     axis: int = 0

@@ -1,5 +1,6 @@
 """Comparisons, operations on truth values and on bits, and the choice between two arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +16,20 @@ from hwrt.values.spec import Spec
 
 
 class _Predicate(Binary):
+    compares = True
+
     def result_dtype(self, common: DType) -> DType:
         return bool_
+
+    def reference(self, a: Array, b: Array) -> Array:
+        are_integers = "f" not in (a.dtype.kind, b.dtype.kind)  # NumPy compares any two of those exactly.
+        result: Array = self.ufunc(a, b) if are_integers else super().reference(a, b)
+        return result
+
+
+class _Logical(_Predicate):
+    def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
+        return ()
 
 
 class Equal(_Predicate):
@@ -55,13 +68,13 @@ class GreaterEqual(_Predicate):
     ufunc = np.greater_equal
 
 
-class LogicalAnd(_Predicate):
+class LogicalAnd(_Logical):
     """Whether neither is zero."""
 
     ufunc = np.logical_and
 
 
-class LogicalOr(_Predicate):
+class LogicalOr(_Logical):
     """Whether either is not zero."""
 
     ufunc = np.logical_or
@@ -122,6 +135,9 @@ class Where(Brick):
 
     def infer(self, condition: Spec, a: Spec, b: Spec) -> Spec:
         return Spec(broadcast(condition.shape, a.shape, b.shape), promote(a, b))
+
+    def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
+        return range(1, len(inputs))
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
         return np.where(condition, *alike(a, b))

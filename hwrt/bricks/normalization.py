@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Brick, Numeric
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.functions import Rsqrt
 from hwrt.bricks.operands import as_floats, as_sizes, axis_of, require_floats
@@ -19,7 +19,7 @@ from hwrt.values.spec import Spec
 
 
 @dataclass(frozen=True)
-class Softmax(Brick):
+class Softmax(Numeric):
     """Exponentials that sum to one along `axis`."""
 
     axis: int = -1

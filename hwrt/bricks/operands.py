@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hwrt.values.dtypes import Array, DType, float32
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import InvalidInputError, require
 from hwrt.values.spec import Spec
 
@@ -20,7 +20,9 @@ def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def promote(*inputs: Spec) -> DType:
-    """The dtype of a sum or a product: float32 if any input is a float, else what NumPy gives."""
+    """The dtype of a sum or a product: float64 or else float32 if any input is a float, or NumPy's."""
+    if any(spec.dtype is float64 for spec in inputs):
+        return float64
     if any(spec.dtype.is_float for spec in inputs):
         return float32
     return DType.of(np.result_type(*{spec.dtype.storage for spec in inputs}))
@@ -64,14 +66,17 @@ def require_integers(**inputs: Spec) -> None:
 
 
 def require_in_range(indices: Array, size: int, from_the_end: bool = False) -> None:
-    wide = indices.astype(np.int64, copy=False)
+    wide = indices if indices.dtype == np.uint64 else indices.astype(np.int64, copy=False)
     outside = wide[(wide < (-size if from_the_end else 0)) | (wide >= size)]
     if outside.size:
         raise InvalidInputError(f"index {outside[0]} is out of range for size {size}")
 
 
 def as_floats(x: Array) -> Array:
-    """An integer that is used as a float is first rounded to float32."""
+    """An integer that is used as a float is first rounded to float32.
+
+    Where that could lose digits, the tracer has cast it to float64 already.
+    """
     return x if x.dtype.kind == "f" else x.astype(np.float32).astype(np.float64)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwrt.bricks.activations import Silu
 from hwrt.bricks.arithmetic import Add, Multiply
-from hwrt.bricks.base import Brick, Portion
+from hwrt.bricks.base import Brick, Numeric, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.layout import Reshape, Transpose
 from hwrt.bricks.operands import alike, as_floats, broadcast, promote, require_floats
@@ -41,7 +41,7 @@ def _projected_size(x: Array, weight: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class MatMul(Brick):
+class MatMul(Numeric):
     """`a @ b` as in NumPy: vectors, matrices, and stacks of matrices that broadcast."""
 
     def infer(self, a: Spec, b: Spec) -> Spec:
@@ -65,7 +65,7 @@ class MatMul(Brick):
 
 
 @dataclass(frozen=True)
-class Dot(Brick):
+class Dot(Numeric):
     """`np.dot`: the sum over the last axis of `a` and the one before the last of `b`, or its only one."""
 
     def infer(self, a: Spec, b: Spec) -> Spec:

@@ -7,16 +7,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Numeric
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import as_floats, as_sizes, axis_of, promote
-from hwrt.values.dtypes import Array, DType, float32, int64
+from hwrt.values.dtypes import Array, DType, float32, int64, uint64
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
 
 @dataclass(frozen=True)
-class Reduction(Brick):
+class Reduction(Numeric):
     """`axis` is one axis, several, or `None` for all. With `keepdims` they stay, with a size of 1."""
 
     axis: int | Sequence[int] | None = None
@@ -54,13 +54,13 @@ class Reduction(Brick):
 
 
 class Sum(Reduction):
-    """The sum. Integers and bools give int64."""
+    """The sum. Integers and bools give int64, and uint64 stays."""
 
     def result_dtype(self, x: Spec) -> DType:
-        return float32 if x.dtype.is_float else int64
+        return promote(x) if x.dtype.is_float or x.dtype is uint64 else int64
 
     def reference(self, x: Array) -> Array:
-        wide = np.float64 if x.dtype.kind == "f" else np.int64
+        wide = np.float64 if x.dtype.kind == "f" else np.uint64 if x.dtype == np.uint64 else np.int64
         return np.asarray(x.sum(self.axes(x.ndim), wide, keepdims=bool(self.keepdims)))
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hwrt.graph.graph import Node
+from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import Tracer
 from hwrt.values.errors import TraceError
 
@@ -31,7 +32,7 @@ def expand(node: Node) -> tuple[Node, ...] | None:
     """
     if node.brick.expand is None:
         return None
-    tracer = Tracer()
+    tracer = Tracer(Floats.on_a_device(value.spec for value in (*node.inputs, *node.outputs)))
     returned = tracer.call(node.brick.expand, node.inputs)
     if returned is NotImplemented:
         return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hwrt.bricks.base import Brick
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
@@ -15,7 +15,10 @@ class Value:
 
     spec: Spec
     constant: Tensor | Array | Spec | None = None
-    """What the traced function closed over. A `Spec` stands in for a tensor that is not made yet."""
+    """What the traced function closed over. A `Spec` stands in for a tensor that is not made yet.
+
+    Its values are converted to `spec.dtype` on their way to a device.
+    """
 
     @property
     def is_constant(self) -> bool:
@@ -48,6 +51,11 @@ class Node:
     def input_specs(self) -> tuple[Spec, ...]:
         return tuple(value.spec for value in self.inputs)
 
+    @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """The dtypes of its inputs and outputs."""
+        return frozenset(value.spec.dtype for value in (*self.inputs, *self.outputs))
+
     @property
     def written(self) -> tuple[Value, ...]:
         """The inputs that the brick changes in place."""
@@ -70,6 +78,12 @@ class Graph:
     def constants(self) -> tuple[Value, ...]:
         used = (*(value for node in self.nodes for value in node.inputs), *self.outputs)
         return tuple(dict.fromkeys(value for value in used if value.is_constant))
+
+    @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """The dtypes of all that it computes with or returns."""
+        returned = frozenset(value.spec.dtype for value in self.outputs)
+        return returned.union(*(node.dtypes for node in self.nodes))
 
     @cached_property
     def written(self) -> frozenset[Value]:

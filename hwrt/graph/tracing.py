@@ -1,17 +1,19 @@
 """Turn a plain function of bricks into a graph, by calling it on symbols."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.casts import Cast
 from hwrt.bricks.naming import prefix
 from hwrt.bricks.symbol import Symbol, recorder
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.values.arrays import as_array
-from hwrt.values.dtypes import Array
+from hwrt.graph.promotion import Floats, promote_operands
+from hwrt.values.arrays import as_array, convert, is_weak
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
@@ -32,10 +34,20 @@ class Trace(NamedTuple):
         return _map_leaves(self.returned, outputs.__getitem__)
 
 
-def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[str] | None = None) -> Trace:
-    """Trace `function`, passing the inputs as keywords if they have `names`."""
-    tracer = Tracer()
-    inputs = tuple(map(Value, specs))
+def trace(
+    function: Callable[..., Any],
+    specs: Sequence[Spec],
+    names: Sequence[str] | None = None,
+    floats: Floats | None = None,
+    weak: Set[int] = frozenset(),
+) -> Trace:
+    """Trace `function`, passing the inputs as keywords if they have `names`.
+
+    `weak` holds the positions of the inputs that are Python numbers or lists. Their dtypes in the graph may
+    differ from those of `specs`, as may that of a float64 input when `floats` is `ROUNDED`.
+    """
+    tracer = Tracer(floats or Floats.on_a_device(specs))
+    inputs = tuple(tracer.input_for(spec, at in weak) for at, spec in enumerate(specs))
     outputs: list[Value] = []
 
     def add_output(leaf: Any) -> int:
@@ -43,7 +55,11 @@ def trace(function: Callable[..., Any], specs: Sequence[Spec], names: Sequence[s
         return len(outputs) - 1
 
     returned = _map_leaves(tracer.call(function, inputs, names), add_output)
-    return Trace(Graph(inputs, _needed(tracer.nodes, outputs), tuple(outputs)), returned)
+    graph = Graph(inputs, _needed(tracer.nodes, outputs), tuple(outputs))
+    if floats is Floats.SINGLE and tracer.has_weak_floats and float64 in graph.dtypes:
+        # Only now is it known that the floats which were given float32 for lack of a dtype need more.
+        return trace(function, specs, names, Floats.DOUBLE, weak)
+    return Trace(graph, returned)
 
 
 def array_identity(array: Array) -> Hashable:
@@ -54,10 +70,23 @@ def array_identity(array: Array) -> Hashable:
 class Tracer:
     """Records the bricks that a function calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, floats: Floats) -> None:
         self.nodes: list[Node] = []
+        self._floats = floats
+        self._weak: set[Value] = set()
+        """The weakly typed inputs and results."""
         self._values: dict[Hashable, Value] = {}
         self._names: Counter[str] = Counter()
+
+    @property
+    def has_weak_floats(self) -> bool:
+        return any(value.spec.dtype.is_float for value in self._weak)
+
+    def input_for(self, spec: Spec, is_weak: bool) -> Value:
+        value = Value(self._typed(spec, is_weak))
+        if is_weak:
+            self._weak.add(value)
+        return value
 
     def call(
         self, function: Callable[..., Any], inputs: Sequence[Value], names: Sequence[str] | None = None
@@ -78,10 +107,17 @@ class Tracer:
             raise BrickError(f"{brick.name} fails its verification, so it cannot run:\n{brick.verify()}")
         if len(self.nodes) >= MAX_NODES:
             raise TraceError(f"a graph may have at most {MAX_NODES:,} nodes")
-        values = tuple(map(self.value_of, inputs))
-        outputs = tuple(map(Value, outputs_of(brick, tuple(value.spec for value in values))))
         unique = self._unique(f"{prefix.get()}{name or brick.name}")
+        values, has_weak_results = self._operands(brick, inputs, unique)
+        if self._floats is Floats.ROUNDED and isinstance(brick, Cast) and brick.dtype is float64:
+            brick = brick._with("dtype", float32)
+        elif any(value.spec.dtype is float64 for value in values):
+            brick = brick.in_float64()
+        specs = outputs_of(brick, tuple(value.spec for value in values))
+        outputs = tuple(Value(self._typed(spec)) for spec in specs)
         self.nodes.append(Node(unique, brick, values, outputs, is_named=bool(name)))
+        if has_weak_results:
+            self._weak.update(outputs)
         symbols = tuple(map(self._symbol_for, outputs))
         return symbols[0] if len(symbols) == 1 else symbols or None
 
@@ -92,11 +128,40 @@ class Tracer:
                 raise TraceError(f"a traced {operand.spec} was kept from another trace, and used in this one")
             return self._values[operand]
         if isinstance(operand, Spec):
-            return self._values.setdefault(id(operand), Value(operand, operand))
+            return self._values.setdefault(id(operand), Value(self._typed(operand), operand))
         if isinstance(operand, Tensor):
-            return self._values.setdefault(operand, Value(operand.spec, operand))
+            return self._values.setdefault(operand, Value(self._typed(operand.spec), operand))
         array = as_array(operand)
-        return self._values.setdefault(array_identity(array), Value(Spec.of(array), array))
+        spec = self._typed(Spec.of(array), is_weak(operand))
+        return self._values.setdefault(array_identity(array), Value(spec, array))
+
+    def _operands(self, brick: Brick, inputs: Sequence[Any], name: str) -> tuple[tuple[Value, ...], bool]:
+        """The inputs' values in the dtypes that the brick is to get, and whether its results are weak."""
+        values = list(map(self.value_of, inputs))
+        literal = [value.is_constant and is_weak(x) for x, value in zip(inputs, values, strict=True)]
+        weak = [is_literal or value in self._weak for is_literal, value in zip(literal, values, strict=True)]
+        promoted = promote_operands(brick, [value.spec for value in values], weak, self._floats)
+        for at, dtype in promoted.dtypes.items():
+            value = values[at]
+            if value.spec.dtype is dtype or at in brick.writes:
+                continue
+            if literal[at]:
+                array = convert(value.constant, float64 if dtype.is_float else dtype)
+                values[at] = Value(Spec(array.shape, dtype), array)
+            elif value.spec.dtype.is_float or dtype is not float32:  # Kernels read integers as float32.
+                values[at] = self._cast(value, dtype, f"{name}/input{at}")
+        return tuple(values), promoted.is_weak
+
+    def _cast(self, value: Value, dtype: DType, name: str) -> Value:
+        cast = Value(replace(value.spec, dtype=dtype))
+        self.nodes.append(Node(name, Cast(dtype), (value,), (cast,)))
+        return cast
+
+    def _typed(self, spec: Spec, is_weak: bool = False) -> Spec:
+        """The spec, with this trace's default precision if it has none of its own or may not keep it."""
+        if (is_weak and spec.dtype.is_float) or (spec.dtype is float64 and self._floats is Floats.ROUNDED):
+            return replace(spec, dtype=self._floats.default)
+        return spec
 
     def _symbol_for(self, value: Value) -> Symbol:
         symbol = Symbol(value.spec)

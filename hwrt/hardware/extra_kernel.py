@@ -1,12 +1,19 @@
 """A kernel that a plugin adds to a backend that is not its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hwrt.bricks.base import Brick
 from hwrt.graph.graph import Node
 from hwrt.hardware.driver import Kernel
+from hwrt.values.arrays import pack, widen
+from hwrt.values.dtypes import WIDE, Array, DType
+from hwrt.values.errors import BrokenReferenceError
+from hwrt.values.spec import Spec
 
 
 class ExtraKernel(ABC):
@@ -18,6 +25,8 @@ class ExtraKernel(ABC):
     takes_arrays: bool = True
     """Whether its operands are NumPy arrays, which are copies unless the device's memory is the host's.
     If not, they are the driver's own buffers, and the data stays where it is."""
+    wide_dtypes: Collection[DType | str] = ()
+    """Which of float64 and uint64 it computes in. A node with another runs the brick's reference instead."""
 
     def supports(self, node: Node) -> str | None:
         """`None` if it can run `node`, else the reason. Pure, and called from any thread."""
@@ -31,7 +40,35 @@ class ExtraKernel(ABC):
         """
 
 
+class ReferenceKernel(ExtraKernel):
+    """Runs any brick's NumPy reference."""
+
+    def lower(self, node: Node, driver: Any) -> Kernel:
+        return partial(_run_reference, node)
+
+
+def _run_reference(node: Node, *arrays: Array) -> None:
+    given, outputs = arrays[: len(node.inputs)], arrays[len(node.inputs) :]
+    inputs = [widen(array, np.float32) for array in given]
+    with np.errstate(all="ignore"):
+        results = node.brick.evaluate(*inputs)
+        found, expected = [each.shape for each in results], [Spec.of(each).shape for each in outputs]
+        if found != expected:
+            raise BrokenReferenceError(
+                f"its reference gave the shapes {found}, but its infer gave {expected}"
+            )
+        for output, result in zip(outputs, results, strict=True):
+            dtype = DType.of(output.dtype)
+            output[...] = result if dtype.block == 1 else pack(result.astype(np.float32), dtype)
+        for at in node.brick.writes:
+            if inputs[at] is not given[at]:
+                given[at][...] = inputs[at]
+
+
 def kernel_for(node: Node, kernels: Iterable[ExtraKernel]) -> ExtraKernel | None:
-    return next(
-        (each for each in kernels if each.brick is type(node.brick) and not each.supports(node)), None
-    )
+    """The first kernel that takes the node, or the reference if those for its brick lack its dtypes."""
+    candidates = [each for each in kernels if each.brick is type(node.brick)]
+    able = [each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE & node.dtypes)]
+    if candidates and not able:
+        return ReferenceKernel()
+    return next((each for each in able if not each.supports(node)), None)

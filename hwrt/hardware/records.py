@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from hwrt.values.dtypes import BUILT_IN, Array, DType, float32
+from hwrt.values.dtypes import BUILT_IN, Array, DType, float32, float64
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.requirements import OperationRequirements
 from hwrt.values.spec import Spec
@@ -44,10 +44,21 @@ class HardwareCapabilities:
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
     no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run),
-    "reference" (it runs the bricks' references) and "remote" (it is across a network).
+    "reference" (it runs the bricks' references), "remote" (it is across a network) and "float64" (beside
+    the arithmetic of its `precision` it has float64's, for nodes with that dtype).
     Parity reads "fuses" (it merges nodes, so a graph that is cut up rounds differently)."""
     exact_weights: frozenset[DType] = frozenset()
     """Formats of weights against which its products round no activation. Tolerances are then tighter."""
+
+    @property
+    def best_precision(self) -> DType:
+        """The finest floats that it can compute in."""
+        return float64 if "float64" in self.features and float64 in self.dtypes else self.precision
+
+    def computes_in(self, precision: DType) -> bool:
+        """Whether its arithmetic is at least as precise as `precision`."""
+        best = self.best_precision
+        return best.is_float and best.epsilon <= precision.epsilon
 
 
 @dataclass(frozen=True)
@@ -187,6 +198,10 @@ class Survey:
     bricks: tuple[BrickUse, ...] = ()
     """Each different use once, the costliest first."""
     is_one_brick: bool = False
+    precision: DType | None = None
+    """What a device's arithmetic must match for it to get any of the work without being named."""
+    written_on: frozenset[str] = frozenset()
+    """The devices of the tensors that it writes in place. They count as named."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from hwrt.graph.tracing import array_identity
 from hwrt.runtime.scope import Origin
 from hwrt.runtime.session import Session
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import TensorLostError
 from hwrt.values.memory import Tensor
 
@@ -31,21 +31,21 @@ class Snapshots:
         self._known = weakref.WeakValueDictionary[Hashable, Snapshot]()
         self.taken = 0
 
-    def home_of(self, constant: object) -> str | None:
-        """The device that holds a constant, if one does."""
+    def home_of(self, constant: object, dtype: DType) -> str | None:
+        """The device that holds a constant, if one does. A host array has a copy for each `dtype`."""
         if isinstance(constant, np.ndarray):
-            snapshot = self._known.get(array_identity(constant))
+            snapshot = self._known.get((array_identity(constant), dtype))
             constant = snapshot and snapshot.tensor
             if constant and self._session.stations[constant.device_id].is_lost:
                 return None
         return constant.device_id if isinstance(constant, Tensor) else None
 
-    async def take(self, array: Array, device_id: str) -> tuple[Snapshot, Tensor]:
-        session, key = self._session, array_identity(array)
+    async def take(self, array: Array, dtype: DType, device_id: str) -> tuple[Snapshot, Tensor]:
+        session, key = self._session, (array_identity(array), dtype)
         snapshot = self._known.get(key)
         if snapshot and snapshot.tensor and not session.stations[snapshot.tensor.device_id].is_lost:
             return snapshot, snapshot.tensor
-        plain = await session.tensors.plain(array)
+        plain = await session.tensors.plain(array, dtype)
         checksum = await session.host.call(lambda: zlib.crc32(plain.reshape(-1).view(np.uint8).data))
         if snapshot and snapshot.checksum != checksum:
             raise TensorLostError(

@@ -1,8 +1,10 @@
 """Run a `HardwareOperation` that is not a program. It runs itself, whole, on one device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.protocols import HardwareOperation
@@ -10,7 +12,9 @@ from hwrt.hardware.records import Forecast, Placement, Survey
 from hwrt.runtime.options import Options
 from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
+from hwrt.values.dtypes import DType, float32, float64, precision_of
 from hwrt.values.errors import DeviceError
+from hwrt.values.memory import Tensor
 
 
 async def admit_operation(
@@ -54,4 +58,18 @@ def _survey(session: Session, operation: HardwareOperation, inputs: Sequence[Any
         for id, station in session.stations.items()
         if station.is_online and not survey.refusals.get(id)
     }
-    return replace(survey, requirements=operation.requirements() or survey.requirements, forecasts=forecasts)
+    return replace(
+        survey,
+        requirements=operation.requirements() or survey.requirements,
+        forecasts=forecasts,
+        precision=survey.precision or precision_of(_float_dtypes(inputs)),
+    )
+
+
+def _float_dtypes(inputs: Sequence[Any]) -> Iterator[DType]:
+    """An operation's inputs may be anything, so only its arrays and tensors are looked at."""
+    for each in inputs:
+        if isinstance(each, Tensor):
+            yield each.dtype
+        elif isinstance(each, np.ndarray) and each.dtype.kind == "f":
+            yield float64 if each.itemsize > 4 else float32

@@ -116,9 +116,10 @@ class Plan:
             memories, replicas = {}, []
             for value in leg.graph.constants:
                 tensor = self.constants[value]
-                if tensor.device_id != leg.station.id:
-                    replicas.append((tensor, await session.tensors.replica(tensor, leg.station.id)))
-                    tensor = replicas[-1][1].tensor
+                if tensor.device_id != leg.station.id or tensor.dtype is not value.spec.dtype:
+                    replica = await session.tensors.replica(tensor, leg.station.id, value.spec.dtype)
+                    replicas.append((tensor, replica))
+                    tensor = replica.tensor
                 memories[value] = tensor.memory
             route.append(Linked(leg, await leg.station.link(leg.graph, memories), replicas))
             session.tensors.free_with(route[-1], route[-1].memory)
@@ -130,7 +131,7 @@ class Plan:
         if constant is None or value in self.constants:
             return
         if isinstance(constant, np.ndarray):
-            snapshot, constant = await self._store.take(constant, device_id)
+            snapshot, constant = await self._store.take(constant, value.spec.dtype, device_id)
             self._snapshots.append(snapshot)
         if not isinstance(constant, Tensor):
             raise InvalidInputError(

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
+from numpy.typing import DTypeLike
 
 from hwrt.graph.fusion import Folds, fuse
 from hwrt.graph.graph import Graph
@@ -26,8 +27,10 @@ from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
 from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
-from hwrt.runtime.variant import Variant
+from hwrt.runtime.variant import Key, Variant
 from hwrt.scheduling.placement import Wish, listed
+from hwrt.stations.station import Station
+from hwrt.values.dtypes import DType, float64
 from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -63,8 +66,8 @@ class Program:
         self._usual_wish = USUAL.wish(self._defaults)
         self._signature = Signature(work, example)
         self._requirements = requirements or OperationRequirements()
-        self._variants = Lru[tuple[Spec, ...], Plans](MAX_VARIANTS)
-        self._fitting = Lru[tuple[Spec, ...], tuple[Spec, ...]](MAX_VARIANTS)
+        self._variants = Lru[Key, Plans](MAX_VARIANTS)
+        self._fitting = Lru[Key, Key](MAX_VARIANTS)
         self._snapshots = Snapshots(session, self.name)
         self._folds = Folds()
         self._tracing = anyio.Lock()
@@ -81,9 +84,24 @@ class Program:
         *,
         device: Devices = None,
         fallback: bool = False,
+        dtypes: Mapping[str, DType | DTypeLike] | None = None,
     ) -> Self:
-        """As `rt.capture` with inputs of these `names`, where no shapes are known until the first call."""
-        return cls(rt._session, function, [dict.fromkeys(names)], Options(device, fallback))
+        """As `rt.capture` with inputs of these `names`, where no shapes are known until the first call.
+
+        Python numbers and lists are converted to an input's entry in `dtypes`. So is float64, to a float.
+        """
+        program = cls(rt._session, function, [dict.fromkeys(names)], Options(device, fallback))
+        declared = dtypes or {}
+        program._signature.dtypes = {
+            at: DType.of(declared[name]) for at, name in enumerate(names) if name in declared
+        }
+        return program
+
+    async def _capture(self, example: Sequence[Any]) -> None:
+        """Build the first plan, and hold later calls to the precision of these inputs."""
+        example = await share_inputs(example, self._session.tensors)
+        self._signature.keep_precisions(self._bind(example))
+        await self.warm(*example)
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
@@ -230,9 +248,25 @@ class Program:
         return uses, writes
 
     async def _prepare(self, inputs: Inputs, options: Options, exact: bool = False) -> tuple[Plans, Survey]:
-        """Find the variant for a call. Tracing it, and asking the devices about it, happen off the loop."""
+        """Find the variant for a call. It has no float64 if a named device without that is to run it."""
         session = self._session
         wish = self._usual_wish if options is USUAL else options.wish(self._defaults)
+        if wish.devices and not wish.fallback and _all_lack_float64(session.named(wish)):
+            return await self._variant_for(inputs.rounded(), wish, exact)
+        plans, survey = await self._variant_for(inputs, wish, exact)
+        graph = plans.variant.graph
+        if float64 not in graph.dtypes or any(value.spec.dtype is float64 for value in graph.written):
+            return plans, survey
+        if named := session.scheduler.named_below(float64, survey, wish):
+            rounded, its_survey = await self._variant_for(inputs.rounded(), wish, exact)
+            first = session.scheduler.place(its_survey, wish).devices[0]
+            if first in named and rounded.variant.has_work_for(first):
+                return rounded, its_survey
+        return plans, survey
+
+    async def _variant_for(self, inputs: Inputs, wish: Wish, exact: bool) -> tuple[Plans, Survey]:
+        """Tracing it, and asking the devices about it, happen off the loop."""
+        session = self._session
         plans = self._find(inputs, exact)
         if plans is None:
             async with self._tracing:
@@ -254,14 +288,14 @@ class Program:
         return inputs
 
     def _find(self, inputs: Inputs, exact: bool) -> Plans | None:
-        specs = inputs.specs
+        key = inputs.specs, inputs.typing
         if inputs.rows and not exact:
-            specs = self._fitting.use(specs) or self._fitting.keep(specs, self._smallest_that_fits(specs))
-        return self._variants.use(specs)
+            key = self._fitting.use(key) or self._fitting.keep(key, self._smallest_that_fits(key))
+        return self._variants.use(key)
 
-    def _smallest_that_fits(self, specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
-        roomy = (key for key, plans in self._variants.items() if plans.variant.fits(specs))
-        return min(roomy, key=lambda key: sum(spec.size for spec in key), default=specs)
+    def _smallest_that_fits(self, given: Key) -> Key:
+        roomy = (key for key, plans in self._variants.items() if plans.variant.fits(given))
+        return min(roomy, key=lambda key: sum(spec.size for spec in key[0]), default=given)
 
     def _trace(self, inputs: Inputs, exact: bool, wish: Wish) -> Variant:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few variants serve all."""
@@ -269,10 +303,11 @@ class Program:
             spec if exact or spec.ragged is None else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
             for spec in inputs.specs
         ]
-        traced = trace(self._work, specs, self._signature.keywords)
+        traced = trace(self._work, specs, self._signature.keywords, *inputs.typing)
         if self._session.config.fusion:
             traced = traced._replace(graph=fuse(traced.graph, self._folds, self._session.singles_out))
-        variant = Variant(self.name, traced, self._session, self._snapshots, self._requirements)
+        key = tuple(specs), inputs.typing
+        variant = Variant(self.name, key, traced, self._session, self._snapshots, self._requirements)
         for tensor in variant.tensors:
             self._session.tensors.check(tensor)
         variant.survey_now(inputs, wish)
@@ -280,10 +315,14 @@ class Program:
 
     def _keep(self, variant: Variant) -> Plans:
         self._fitting.clear()
-        return self._variants.keep(variant.specs, Plans(self._session, variant, self._snapshots))
+        return self._variants.keep(variant.key, Plans(self._session, variant, self._snapshots))
 
     def _latest(self) -> Variant:
         return next(reversed(self._variants.values())).variant
+
+
+def _all_lack_float64(stations: Sequence[Station]) -> bool:
+    return bool(stations) and not any(each.device.capabilities.computes_in(float64) for each in stations)
 
 
 def _round_up(rows: int) -> int:

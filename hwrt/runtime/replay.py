@@ -49,7 +49,9 @@ class Replay:
             if isinstance(operand, Spec):
                 raise InvalidInputError(f"{operand} has no values; a run needs an array or a Tensor")
             if not isinstance(operand, Tensor):
-                operand = self.arrays[value] = await tensors.plain(operand)
+                operand = self.arrays[value] = await tensors.plain(operand, value.spec.dtype)
+            elif operand.dtype is not value.spec.dtype:
+                operand = await tensors.read_as(operand, value.spec.dtype)
             self._values[value] = operand
         if self.inspection.sight.is_timed:
             self.node_us = np.zeros(len(graph.nodes))
@@ -138,8 +140,8 @@ class Replay:
         return self.plan.constants[value] if value.is_constant else self._values[value]
 
     async def _on_host(self, value: Value) -> Array:
-        operand = self._operand(value)
-        return await self.plan.session.tensors.read(operand) if isinstance(operand, Tensor) else operand
+        tensors, operand = self.plan.session.tensors, self._operand(value)
+        return await tensors.read_as(operand, value.spec.dtype) if isinstance(operand, Tensor) else operand
 
     async def _argument(self, operand: Array | Tensor, device_id: str) -> Array | DeviceMemory:
         if not isinstance(operand, Tensor):
@@ -156,7 +158,7 @@ class Replay:
         if isinstance(output, Tensor):
             if made_on is not None:
                 return output
-            output = await tensors.read(output)
+            output = await tensors.read_as(output, value.spec.dtype)
         elif made_on is None and not self.keep:
             output = await tensors.host_copy(output)
         return await tensors.put(output, made_on or self.plan.home, self.keep) if self.keep else output

@@ -29,7 +29,8 @@ from hwrt.runtime.scope import LiveTensor, Origin, Scope
 from hwrt.runtime.session import Session
 from hwrt.scheduling.scheduler import wish_for
 from hwrt.stations.health import DeviceHealth
-from hwrt.values.dtypes import Array, DType
+from hwrt.values.arrays import dtype_of
+from hwrt.values.dtypes import Array, DType, float32, float64, precision_of
 from hwrt.values.errors import ConfigError, HwrtError, InvalidInputError, RuntimeStateError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -226,7 +227,7 @@ class Runtime:
         if not isinstance(requirements, OperationRequirements | None):
             raise InvalidInputError(f"requirements must be an OperationRequirements, not {requirements!r}")
         program = Program(self._session, function, inputs, Options(device, fallback), requirements)
-        await program.warm(*inputs)
+        await program._capture(inputs)
         return program
 
     async def place(
@@ -249,19 +250,20 @@ class Runtime:
         if dtype is None and not isinstance(values, Tensor):
             values = await tensors.shared(values, copy=True)
             if isinstance(values, Tensor) and (
-                device is None or self.device(device).device_id == values.device_id
+                device is None or self._home_for(values.dtype, device) == (values.device_id, values.dtype)
             ):
                 return values
         array = await (self.get(values) if isinstance(values, Tensor) else tensors.on_host(values))
-        home = self._home_for(DType.of(array.dtype if dtype is None else dtype), device)
-        return await tensors.put(await tensors.plain(array, dtype), home, origin)
+        home, held = self._home_for(dtype_of(values, array) if dtype is None else DType.of(dtype), device)
+        return await tensors.put(await tensors.plain(array, held), home, origin)
 
     async def zeros(
         self, shape: Iterable[int], dtype: DType | DTypeLike = "float32", *, device: str | None = None
     ) -> Tensor:
         """A tensor of zeros. Host devices commit its memory only as it is written."""
         spec, tensors = Spec(shape, dtype), self._session.tensors
-        return await tensors.zeros(spec, self._home_for(spec.dtype, device), Origin.of_caller(tensors))
+        home, held = self._home_for(spec.dtype, device)
+        return await tensors.zeros(Spec(spec.shape, held), home, Origin.of_caller(tensors))
 
     async def get(self, tensor: Tensor) -> Array:
         """Read a tensor into a new array, after the earlier jobs that write it."""
@@ -354,10 +356,15 @@ class Runtime:
         self._opened.require_usable()
         return self._opened
 
-    def _home_for(self, dtype: DType, device: str | None) -> str:
-        session = self._session
-        unable = (id for id, each in session.stations.items() if dtype not in each.device.capabilities.dtypes)
-        return session.scheduler.place(_holding(dtype, *unable), wish_for(device)).device_id
+    def _home_for(self, dtype: DType, device: str | None) -> tuple[str, DType]:
+        """The device for a new tensor, and its dtype there. A named device may round float64 to float32."""
+        session, wish = self._session, wish_for(device)
+        has = {id: each.device.capabilities for id, each in session.stations.items()}
+        named = session.scheduler.named_below(float64, _holding(dtype), wish) if dtype is float64 else ()
+        held = {id: float32 if id in named else dtype for id in has}
+        unable = (id for id in has if held[id] not in has[id].dtypes)
+        home = session.scheduler.place(_holding(dtype, *unable), wish).device_id
+        return home, held[home]
 
     async def _admit(self, work: Work, inputs: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         session = self._session
@@ -390,4 +397,5 @@ class Runtime:
 @lru_cache
 def _holding(dtype: DType, *unable: str) -> Survey:
     """One survey for a model's hundreds of tensors, so that they share a decision."""
-    return Survey(f"a {dtype} tensor", dict.fromkeys(unable, (f"it cannot hold {dtype}",)))
+    refusals = dict.fromkeys(unable, (f"it cannot hold {dtype}",))
+    return Survey(f"a {dtype} tensor", refusals, precision=precision_of([dtype]))

@@ -77,6 +77,7 @@ class Shortcuts:
         )
         if (
             key is None
+            or replay.inputs.has_literals  # They were read as arrays, whose calls are typed differently.
             or needs_more
             or session.scheduler.policy is not None
             or not (is_whole and station.local and history.is_settled_on(station.id))

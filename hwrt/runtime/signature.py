@@ -7,15 +7,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt.bricks.base import Brick
+from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import name_of
 from hwrt.runtime.tensors import Tensors
-from hwrt.values.arrays import as_array
-from hwrt.values.dtypes import Array
+from hwrt.values.arrays import as_array, is_weak
+from hwrt.values.dtypes import Array, DType, float32, float64, uint64
 from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
 
 Operand = Array | Tensor | Spec
+
+_LONGEST_IN_FLOAT32 = 1 << 24
+"""float32 holds every integer up to this one."""
+
+
+class Typing(NamedTuple):
+    """What decides the dtypes of a trace, beside the specs of its inputs."""
+
+    floats: Floats = Floats.SINGLE
+    weak: frozenset[int] = frozenset()
+    """The positions of the inputs that are Python numbers or lists, and have been given no dtype."""
 
 
 class Inputs(NamedTuple):
@@ -25,13 +37,22 @@ class Inputs(NamedTuple):
     specs: tuple[Spec, ...]
     rows: dict[str, int]
     """The count of each ragged axis."""
+    typing: Typing = Typing()
+    has_literals: bool = False
+    """Whether any was given as a Python number or a list."""
+
+    def rounded(self) -> "Inputs":
+        """The same inputs, for a trace in which every float64 is rounded to float32."""
+        return self._replace(typing=self.typing._replace(floats=Floats.ROUNDED))
 
 
 class Signature:
-    """The inputs' names and ragged axes, as the `example` call shows them."""
+    """The inputs' names, ragged axes and precisions, as the `example` call shows them."""
 
     def __init__(self, work: Callable[..., Any], example: Sequence[Any] | None) -> None:
         self._work = work
+        self.dtypes: dict[int, DType] = {}
+        """By position, the dtypes that float64 arrays, Python numbers and lists are converted to."""
         self.keywords: tuple[str, ...] | None = None
         """The names under which the function gets its inputs, if it was captured with a mapping."""
         self._axes: tuple[str | None, ...] | None = None
@@ -41,7 +62,8 @@ class Signature:
             self._axes = tuple(x.ragged if isinstance(x, Spec) else None for x in self._in_order(example))
 
     def bind(self, given: Sequence[Any]) -> Inputs:
-        operands = tuple(self._operand(at, x) for at, x in enumerate(self._in_order(given)))
+        given = self._in_order(given)
+        operands = tuple(self._operand(at, x) for at, x in enumerate(given))
         axes = (None,) * len(operands) if self._axes is None else self._axes
         if len(operands) != len(axes):
             names = f": {list(self.keywords)}" if self.keywords else ""
@@ -49,8 +71,13 @@ class Signature:
                 f"{name_of(self._work)} takes {len(axes)} inputs, not {len(operands)}{names}"
             )
         specs, rows = [], dict[str, int]()
-        for operand, axis in zip(operands, axes, strict=True):
+        literals = {at: x for at, x in enumerate(operands) if x is not given[at] and is_weak(given[at])}
+        weak = dict(literals)
+        for at, (operand, axis) in enumerate(zip(operands, axes, strict=True)):
             spec = spec_of(operand)
+            if (spec.dtype is float64 or at in literals) and _converts(spec.dtype, self.dtypes.get(at)):
+                spec = Spec(spec.shape, self.dtypes[at], spec.ragged)
+                weak.pop(at, None)
             if spec.ragged != axis:
                 spec = spec.with_rows(spec.shape[0], axis) if spec.shape else Spec((), spec.dtype, axis)
             if axis is not None and rows.setdefault(axis, spec.shape[0]) != spec.shape[0]:
@@ -58,7 +85,15 @@ class Signature:
                     f"inputs that share the ragged axis {axis!r} have {rows[axis]} and {spec.shape[0]} rows"
                 )
             specs.append(spec)
-        return Inputs(operands, tuple(specs), rows)
+        return Inputs(operands, tuple(specs), rows, _typing(specs, weak), bool(literals))
+
+    def keep_precisions(self, example: Inputs) -> None:
+        """From now on, convert what is given in place of the floats of `example` to their precision."""
+        self.dtypes = {
+            at: float64 if spec.dtype is float64 else float32
+            for at, spec in enumerate(example.specs)
+            if spec.dtype.is_float and at not in example.typing.weak
+        }
 
     def _operand(self, at: int, given: Any) -> Operand:
         try:
@@ -83,6 +118,22 @@ class Signature:
                 f"{name_of(self._work)} takes the inputs {list(names)}, but {' and '.join(faults)}"
             )
         return [named[name] for name in names]
+
+
+def _converts(given: DType, declared: DType | None) -> bool:
+    return declared is not None and (given.is_integer or (given.is_float and declared.is_float))
+
+
+def _typing(specs: Sequence[Spec], weak: Mapping[int, Any]) -> Typing:
+    strong = {spec.dtype for at, spec in enumerate(specs) if at not in weak}
+    needs_float64, positions = float64 in strong, set(weak)
+    for at, array in weak.items():
+        if specs[at].dtype.is_integer:
+            least, most = int(array.min(initial=0)), int(array.max(initial=0))
+            needs_float64 |= max(-least, most) > _LONGEST_IN_FLOAT32
+            if least < 0 and uint64 in strong:  # It cannot take that dtype, so it keeps its own.
+                positions.remove(at)
+    return Typing(Floats.DOUBLE if needs_float64 else Floats.SINGLE, frozenset(positions))
 
 
 async def share_inputs(given: Sequence[Any], tensors: Tensors) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,7 +53,7 @@ class Tensors:
     def __init__(self, stations: Mapping[str, Station], host: Worker) -> None:
         self._stations, self._host = stations, host
         self._records = weakref.WeakKeyDictionary[Tensor, _Record]()
-        self._replicas = weakref.WeakKeyDictionary[Tensor, weakref.WeakValueDictionary[str, Replica]]()
+        self._replicas = weakref.WeakKeyDictionary[Tensor, weakref.WeakValueDictionary[Hashable, Replica]]()
 
     def adopt(self, memory: DeviceMemory, spec: Spec, origin: Origin) -> Tensor:
         device = self._stations[memory.device_id].device
@@ -143,6 +143,9 @@ class Tensors:
     async def read(self, tensor: Tensor) -> Array:
         return await self._ask(tensor, lambda device: device.read(tensor.memory))
 
+    async def read_as(self, tensor: Tensor, dtype: DType) -> Array:
+        return await self.plain(await self.read(tensor), dtype)
+
     async def write(self, tensor: Tensor, array: Array, at: int = 0) -> None:
         self.mark_changed([tensor])
         await self._ask(tensor, lambda device: device.write(tensor.memory, array, at))
@@ -158,14 +161,14 @@ class Tensors:
             for replica in self._replicas[tensor].values() if tensor in self._replicas else ():
                 replica.stale = True
 
-    async def replica(self, tensor: Tensor, device_id: str) -> Replica:
-        """The tensor's one copy on another device. It lasts while someone holds it."""
+    async def replica(self, tensor: Tensor, device_id: str, dtype: DType) -> Replica:
+        """The tensor's one copy on another device, as `dtype`. It lasts while someone holds it."""
         replicas = self._replicas.setdefault(tensor, weakref.WeakValueDictionary())
-        replica = replicas.get(device_id)
+        replica = replicas.get((device_id, dtype))
         if replica is None:
             origin = Origin(f"a copy of the tensor from {self._records[tensor].made_at}")
             replica = replicas.setdefault(
-                device_id, Replica(await self.zeros(tensor.spec, device_id, origin))
+                (device_id, dtype), Replica(await self.zeros(Spec(tensor.shape, dtype), device_id, origin))
             )
         await self.refresh(tensor, replica)
         return replica
@@ -173,17 +176,17 @@ class Tensors:
     async def refresh(self, tensor: Tensor, replica: Replica) -> None:
         """The caller has a claim on `tensor`, so nothing changes it meanwhile."""
         if replica.stale:
-            await self.write(replica.tensor, await self.read(tensor))
+            await self.write(replica.tensor, await self.read_as(tensor, replica.tensor.dtype))
             replica.stale = False
 
     async def drop_dead_replicas(self) -> None:
         """After a device's reset, which took its replicas with it."""
         for replicas in list(self._replicas.values()):
-            for device_id, replica in list(replicas.items()):
+            for key, replica in list(replicas.items()):
                 try:
                     await self.read(replica.tensor)
                 except (UseAfterResetError, TensorLostError):
-                    replicas.pop(device_id, None)
+                    replicas.pop(key, None)
 
     async def _ask(self, tensor: Tensor, call: Callable[[HardwareDevice], Awaitable[T]]) -> T:
         self.require_present([tensor])

@@ -14,11 +14,12 @@ from hwrt.graph.tracing import Trace
 from hwrt.hardware.records import BrickUse, Forecast, Survey
 from hwrt.runtime.constants import Snapshots
 from hwrt.runtime.session import Session
-from hwrt.runtime.signature import Inputs
+from hwrt.runtime.signature import Inputs, Typing
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.cuts import SCRATCH_MARGIN, Cut, Share, cut, working_bytes
 from hwrt.scheduling.placement import Wish
 from hwrt.stations.station import Station
+from hwrt.values.dtypes import float32, float64
 from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -31,16 +32,25 @@ _FEW_KINDS = 2
 Homes = tuple[str | None, ...]
 """The device of each input that is written in place."""
 
+Key = tuple[tuple[Spec, ...], Typing]
+"""What a function is traced for."""
+
 
 class Variant:
     """A trace, with what can be worked out from it once and for all calls."""
 
     def __init__(
-        self, name: str, trace: Trace, session: Session, snapshots: Snapshots, wanted: OperationRequirements
+        self,
+        name: str,
+        key: Key,
+        trace: Trace,
+        session: Session,
+        snapshots: Snapshots,
+        wanted: OperationRequirements,
     ) -> None:
         self.name, self.trace, self.graph = name, trace, trace.graph
         self._session, self._snapshots, self._wanted = session, snapshots, wanted
-        self.specs = tuple(value.spec for value in self.graph.inputs)
+        self.key = key
         constants = [value.constant for value in self.graph.constants]
         self.tensors = frozenset(constant for constant in constants if isinstance(constant, Tensor))
         self.written = frozenset(v.constant for v in self.graph.written if isinstance(v.constant, Tensor))
@@ -49,7 +59,10 @@ class Variant:
             for value in node.written:
                 if not (isinstance(value.constant, Tensor | Spec) or value in self.graph.inputs):
                     raise InvalidInputError(f"{node} writes in place, so that {value.spec} must be a Tensor")
+                _require_own_dtype(name, value, value.constant)
 
+        self._precision = float32 if any(dtype.is_float for dtype in self.graph.dtypes) else None
+        """What a device must compute in to get any node. Each float64 node asks for more by itself."""
         self.linked_on: frozenset[str] = frozenset()
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self._working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
@@ -57,15 +70,15 @@ class Variant:
         self._abilities = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
         self._surveys = Lru[Hashable, Survey](64)
 
-    def fits(self, specs: Sequence[Spec]) -> bool:
+    def fits(self, key: Key) -> bool:
         """Whether these inputs differ from the traced ones only by having fewer ragged rows."""
-        return all(
+        return key[1] == self.key[1] and all(
             given == traced
             if traced.ragged is None
             else given.dtype is traced.dtype
             and given.shape[1:] == traced.shape[1:]
             and given.shape[0] <= traced.shape[0]
-            for given, traced in zip(specs, self.specs, strict=True)
+            for given, traced in zip(key[0], self.key[0], strict=True)
         )
 
     def homes(self, inputs: Inputs) -> Homes:
@@ -76,16 +89,22 @@ class Variant:
             raise InvalidInputError(
                 f"{self.name} writes the inputs {self.written_inputs}, so they must be Tensors"
             )
+        for index, operand in zip(self.written_inputs, operands, strict=True):
+            _require_own_dtype(self.name, self.graph.inputs[index], operand)
         return tuple(operand.device_id if isinstance(operand, Tensor) else None for operand in operands)
+
+    def has_work_for(self, device_id: str) -> bool:
+        """Whether the device can run any of the nodes, or of their parts."""
+        alone = {device_id: partial(_supports, self._session.stations[device_id], {})}
+        return any(assign([node], alone).placed for node in self._kinds.examples)
 
     def requirements(self) -> OperationRequirements:
         graph, wanted = self.graph, self._wanted
         values = {*graph.inputs, *graph.constants, *graph.outputs}
-        dtypes = {value.spec.dtype for node in graph.nodes for value in (*node.inputs, *node.outputs)}
         return OperationRequirements(
             max(wanted.min_memory, sum(value.spec.nbytes for value in values)),
             wanted.compute_units,
-            wanted.dtypes | dtypes,
+            wanted.dtypes.union(*(node.dtypes for node in graph.nodes)),
             wanted.capabilities.union(["ragged"] * any(node.is_ragged for node in graph.nodes)),
             wanted.performance,
         )
@@ -116,7 +135,7 @@ class Variant:
             zip(graph.inputs, inputs.operands, strict=True)
         )
         homes = {
-            value: self._snapshots.home_of(x)
+            value: self._snapshots.home_of(x, value.spec.dtype)
             for value, x in operands.items()
             if value.is_constant or isinstance(x, Tensor)
         }
@@ -162,7 +181,12 @@ class Variant:
             lines = (line for node in nodes for line in assign([node], alone).refused)
             refusals[id] = tuple(islice(lines, 1 if is_bound and station not in named else None))
         traced = sum(len(node.pieces) or 1 for node in nodes)
-        online = [id for id, station in stations.items() if station.is_online]
+        online = [
+            id
+            for id, station in stations.items()
+            if station.is_online
+            and not (self._precision and not station.device.capabilities.computes_in(self._precision))
+        ]
         config = self._session.config
         is_free = not (wish.devices or config.device.prefer or config.scheduler.mode == "fixed")
         if is_free and not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
@@ -203,6 +227,8 @@ class Variant:
             f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
             tuple(dict.fromkeys(_use_of(node, inputs.rows) for _, node in ranked)),
             len(self.graph.nodes) == 1,
+            self._precision,
+            frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
         )
 
     def _forecast(self, station: Station, loads: Sequence[Load], inputs: Inputs) -> Forecast:
@@ -220,7 +246,7 @@ class Variant:
             lacking = [
                 v
                 for v in graph.constants
-                if self._snapshots.home_of(v.constant) != station.id
+                if self._snapshots.home_of(v.constant, v.spec.dtype) != station.id
                 or (is_fixed and not isinstance(v.constant, Tensor))
             ]
             away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
@@ -239,7 +265,18 @@ def _supports(station: Station, holders: Mapping[Value, str], node: Node) -> str
     for value in node.written:
         if holders.get(value, station.id) != station.id:
             return f"it writes in place to a tensor on {holders[value]}"
+    if float64 in node.dtypes and not (has := station.device.capabilities).computes_in(float64):
+        return f"it computes in {has.best_precision}, so float64 is kept off it unless it is named"
     return station.supports(node)
+
+
+def _require_own_dtype(program: str, written: Value, operand: object) -> None:
+    """A write to a converted copy would be lost."""
+    if isinstance(operand, Tensor) and operand.dtype is not written.spec.dtype:
+        raise InvalidInputError(
+            f"{program} writes {operand} in place, but computes in {written.spec.dtype}. "
+            f"Make the tensor with dtype={written.spec.dtype.name!r}"
+        )
 
 
 def _require_rows_enough(node: Node, rows: dict[str, int]) -> None:

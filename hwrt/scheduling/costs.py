@@ -33,12 +33,12 @@ def load_of(
     values: Mapping[Value, Array] | None = None,
     widened: bool = False,
 ) -> Load:
-    """With the live `rows`, or else at full capacity. A `widened` device holds every float as float32."""
+    """With the live `rows`, or else at full capacity. A `widened` device holds narrow floats as float32."""
 
     def held(spec: Spec) -> Spec:
         if spec.ragged is not None:
             spec = spec.with_rows(spec.shape[0]) if rows is None else spec.live(rows)
-        return Spec(spec.shape) if widened and spec.dtype.is_float else spec
+        return Spec(spec.shape) if widened and spec.dtype.is_narrow_float else spec
 
     specs = [held(spec) for spec in node.input_specs]
     written = sum(held(value.spec).nbytes for value in node.outputs)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from hwrt.hardware.records import Estimate, HardwareType, Placement, Survey
 from hwrt.scheduling.race import Outcome, Runner, race, runner
+from hwrt.scheduling.settings import Rule
 from hwrt.scheduling.situation import Candidate, Situation
+from hwrt.values.dtypes import DType
 from hwrt.values.errors import DeviceUnavailableError, UnsupportedError
 
 _SHOWN_NODES = 12
@@ -25,6 +27,28 @@ def place(work: Survey, situation: Situation, wish: Wish = Wish()) -> Placement:
     return _Decision(work, situation, wish).placement()
 
 
+def names_for(work: Survey, situation: Situation, wish: Wish, precision: DType) -> tuple[str, ...]:
+    """The devices and backends that the user has named for this work, and whose precision is so accepted.
+
+    `device.allow` names its devices only where it has left none that computes in `precision`.
+    """
+    settings = situation.settings
+    names = (*_ruling(work, _rules(situation, wish))[1], *(wish.devices or settings.prefer))
+    if any(each.capabilities.computes_in(precision) for each in situation.candidates):
+        return names
+    return (*names, *settings.allow)
+
+
+def _rules(situation: Situation, wish: Wish) -> tuple[tuple[int, Rule], ...]:
+    return () if wish.devices else tuple(enumerate(situation.settings.rules, 1))
+
+
+def _ruling(work: Survey, rules: Sequence[tuple[int, Rule]]) -> tuple[int, tuple[str, ...]]:
+    """The number of the first rule that chooses devices for the work, and their names."""
+    matching = ((n, rule.use) for n, rule in rules if rule.use and any(map(rule.matches, work.bricks[:1])))
+    return next(matching, (0, ()))
+
+
 class _Decision:
     def __init__(self, work: Survey, situation: Situation, wish: Wish) -> None:
         self.work, self.situation, self.wish = work, situation, wish
@@ -40,11 +64,8 @@ class _Decision:
         if not situation.candidates or (self.strict and not self.chosen and not wish.fallback):
             raise DeviceUnavailableError(situation.absence(self.bounds, self.wanted))
 
-        rules = () if wish.devices else tuple(enumerate(settings.rules, 1))
-        self.rule, self.ruled = next(
-            ((n, rule.use) for n, rule in rules if rule.use and any(map(rule.matches, work.bricks[:1]))),
-            (0, ()),
-        )
+        rules = _rules(situation, wish)
+        self.rule, self.ruled = _ruling(work, rules)
         self.names = (*self.ruled, *self.bounds)
         self.denials = [
             (n, rule.deny) for n, rule in rules if rule.deny and any(map(rule.matches, work.bricks))
@@ -200,7 +221,16 @@ class _Decision:
         if device.id in self.wish.failed:
             return ("work that it has just failed",)
         denials = [n for n, names in self.denials if any(map(device.answers_to, names))]
-        return (*(f"work that rule {n} of device.rules denies it" for n in denials), *self._unmet(device))
+        denied = (f"work that rule {n} of device.rules denies it" for n in denials)
+        return (*denied, *self._unmet(device), *self._imprecision(device))
+
+    def _imprecision(self, device: Candidate) -> tuple[str, ...]:
+        needed, has = self.work.precision, device.capabilities
+        if needed is None or has.computes_in(needed) or device.id in self.work.written_on:
+            return ()
+        if any(map(device.answers_to, names_for(self.work, self.situation, self.wish, needed))):
+            return ()
+        return (f"{needed} work unless it is named, as it computes in {has.best_precision}",)
 
     def _unmet(self, device: Candidate) -> list[str]:
         """The requirements that a device is known to miss."""

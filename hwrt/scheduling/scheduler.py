@@ -14,10 +14,11 @@ from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import HardwareDevice, HardwareOperation
 from hwrt.hardware.records import DeviceStatus, Estimate, Placement, SchedulerStatistics, Survey
 from hwrt.scheduling.history import STABLE, History, KindHistory
-from hwrt.scheduling.placement import Wish, place
+from hwrt.scheduling.placement import Wish, names_for, place
 from hwrt.scheduling.race import is_stale
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.scheduling.situation import Candidate, Situation
+from hwrt.values.dtypes import DType
 from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, InvalidInputError, describe
 from hwrt.values.lru import Lru
 
@@ -143,6 +144,14 @@ class Scheduler:
                 (survey, wish), _Remembered(placement, history, history.version if history else 0)
             )
         return placement
+
+    def named_below(self, precision: DType, survey: Survey, wish: Wish) -> list[str]:
+        """The online devices that are named for this work, though they are less precise than `precision`."""
+        if not (wish.devices or self._devices.prefer or self._devices.rules or self._devices.allow):
+            return []
+        situation = self._situation(Survey(survey.name, {}))
+        named = situation.named(names_for(survey, situation, wish, precision))
+        return [each.id for each in named if not each.capabilities.computes_in(precision)]
 
     def history_of(self, survey: Survey) -> KindHistory | None:
         return self.history.of(survey.kind) if survey.kind and self.settings.learn else None

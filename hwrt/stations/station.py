@@ -150,7 +150,7 @@ class Station:
     def footprint(self, spec: Spec) -> int:
         if self.local:
             return self.local.footprint(spec)
-        return Spec(spec.shape).nbytes if self.widens and spec.dtype.is_float else spec.nbytes
+        return Spec(spec.shape).nbytes if self.widens and spec.dtype.is_narrow_float else spec.nbytes
 
     def supports(self, node: Node) -> str | None:
         if self.quarantined and (found := self.quarantined.get(kernel_of(node))):

@@ -1,12 +1,13 @@
 """Conversions of host arrays, between what users bring and what devices hold."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hwrt.values import dlpack
-from hwrt.values.dtypes import Array, DType
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import InvalidInputError, describe
 from hwrt.values.spec import Spec
 
@@ -27,11 +28,29 @@ def as_array(value: Any) -> Array:
         raise InvalidInputError(
             f"cannot read a {type(value).__name__} as an array: {describe(error)}"
         ) from error
+    if array.dtype.kind == "O" and is_weak(value):
+        raise InvalidInputError("a Python integer does not fit in 64 bits; pass it as a float")
     if array.dtype.kind in "OSU":
         raise InvalidInputError(
             f"expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
         )
     return array
+
+
+def is_weak(value: Any) -> bool:
+    """Whether it is a Python number, or lists of nothing else. NumPy's scalars have a dtype, and are not."""
+    level = [value]
+    while kinds := set(map(type, level)):
+        if not all(issubclass(kind, list | tuple | range) for kind in kinds):
+            return all(issubclass(kind, int | float) and not issubclass(kind, np.generic) for kind in kinds)
+        level = list(chain.from_iterable(level))
+    return True
+
+
+def dtype_of(value: Any, array: Array) -> DType:
+    """The dtype in which `value`, read as `array`, is held by itself. Python floats are float32."""
+    dtype = DType.of(array.dtype)
+    return float32 if dtype is float64 and is_weak(value) else dtype
 
 
 def _from_host_producer(producer: Any) -> Array:
@@ -91,5 +110,6 @@ def unpack(array: Array) -> Array:
 
 
 def widen(array: Array, floats: DTypeLike) -> Array:
-    """The array as a reference takes it: floats of any format as `floats`, integers as they are."""
-    return unpack(array).astype(floats, copy=False) if DType.of(array.dtype).is_float else array
+    """The array as a reference takes it: narrower floats as `floats`, float64 and integers as they are."""
+    dtype = DType.of(array.dtype)
+    return unpack(array).astype(floats, copy=False) if dtype.is_float and dtype is not float64 else array

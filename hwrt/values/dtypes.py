@@ -1,6 +1,6 @@
 """Element types: NumPy's, bfloat16, and formats that store values in blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -56,12 +56,17 @@ class DType:
         return self.epsilon > 0
 
     @property
+    def is_narrow_float(self) -> bool:
+        """Whether it is a float that is less precise than float32, in which it is computed."""
+        return self.epsilon > float32.epsilon
+
+    @property
     def is_integer(self) -> bool:
         return self.storage.kind in "iu"
 
     @staticmethod
     def of(like: "DType | DTypeLike") -> "DType":
-        """The dtype in which hwrt holds values of `like`: float32 for float64, int32 for int16."""
+        """The dtype in which hwrt holds values of `like`: its own, but int32 for int16 and uint16."""
         if isinstance(like, DType):
             return like
         try:
@@ -78,11 +83,13 @@ def _in_blocks(
     return DType(name, record, 1 / steps, block, encode=encode, decode=decode, largest=reach * 65504)
 
 
+float64 = DType("float64", np.dtype(np.float64), 2.0**-52)
 float32 = DType("float32", np.dtype(np.float32), 2.0**-23)
 float16 = DType("float16", np.dtype(np.float16), 2.0**-10)
 bfloat16 = DType("bfloat16", np.dtype(ml_dtypes.bfloat16), 2.0**-7)
 int64 = DType("int64", np.dtype(np.int64))
 int32 = DType("int32", np.dtype(np.int32))
+uint64 = DType("uint64", np.dtype(np.uint64))
 uint32 = DType("uint32", np.dtype(np.uint32))
 int8 = DType("int8", np.dtype(np.int8))
 uint8 = DType("uint8", np.dtype(np.uint8))
@@ -96,11 +103,14 @@ q6_k = _in_blocks("q6_k", blocks.Q6_K, 256, 32, 32 * 127, blocks.encode_q6_k, bl
 
 BLOCK_FORMATS = (q8_0, q4_0, q5_0, q4_k, q5_k, q6_k)
 BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, *BLOCK_FORMATS})
+"""What a device holds unless it says otherwise."""
+WIDE = frozenset({float64, uint64})
+"""What a device or a kernel gets only if it declares them."""
 
-_KNOWN |= {
-    np.dtype(np.longdouble): float32,
-    np.dtype(np.float64): float32,
-    np.dtype(np.int16): int32,
-    np.dtype(np.uint16): int32,
-    np.dtype(np.uint64): int64,
-}
+_KNOWN |= {np.dtype(np.int16): int32, np.dtype(np.uint16): int32}
+
+
+def precision_of(dtypes: Iterable[DType]) -> DType | None:
+    """The floats in which work on these dtypes is computed, or `None` if none is a float."""
+    floats = {dtype for dtype in dtypes if dtype.is_float}
+    return float64 if float64 in floats else float32 if floats else None

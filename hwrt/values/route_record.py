@@ -109,5 +109,7 @@ def mark(words: Array, experts: int, routes: Array, gates: Array) -> None:
 
     capacity, first, width = int(extras[CAPACITY]), int(extras[ROWS]), 2 * routes.shape[1]
     entries = words[extras[TRACE_AT] :][: capacity * width].reshape(-1, width)[first : first + len(routes)]
-    entries[:] = np.hstack([routes.view(np.uint32), gates.view(np.uint32)])[: len(entries)]
+    entries[:] = np.hstack([routes.view(np.uint32), gates.astype(np.float32, copy=False).view(np.uint32)])[
+        : len(entries)
+    ]
     extras[ROWS] = min(first + len(routes), MOST)

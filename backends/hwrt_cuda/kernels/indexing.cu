@@ -25,8 +25,6 @@ KERNEL(gather, 256) {
     for (i64 i = thread_index(); i < out.size; i += thread_count()) {
         Tensor element = from;
         element.data += offset_of(step.walk, i);
-        store_bits(out, i,
-                   from.dtype == F64 ? __float_as_uint((float)*(const double *)element.data)
-                                     : load_bits(element, 0));
+        store_bits(out, i, load_bits(element, 0));
     }
 }

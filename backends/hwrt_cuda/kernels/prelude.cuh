@@ -39,8 +39,7 @@ enum DType {
     U32,
     I8,
     U8,
-    BOOL,
-    F64
+    BOOL
 };
 
 // What changes between replays of a graph. It is copied in before each, and `fault` is copied out after.
