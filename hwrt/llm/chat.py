@@ -1,6 +1,7 @@
 """A model's own chat template, rendered in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -10,25 +11,49 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hwrt import InvalidInputError, ModelError
+from hwrt.llm.template_text import TrackingEnvironment, trusted
 
 Message = Mapping[str, Any]
+
+_ROLE_NAME = re.compile("[A-Za-z_]{1,32}")
 
 
 class ChatTemplate:
     """Renders as transformers does, since that is what templates are written against."""
 
-    def __init__(self, source: object, path: Path, special_tokens: Mapping[str, str]) -> None:
-        """`source` is what the file at `path` has for a template. It is judged when it is first used."""
-        self._source, self._path, self._special_tokens = source, path, special_tokens
+    def __init__(
+        self,
+        source: object,
+        path: Path,
+        special_tokens: Mapping[str, str],
+        *,
+        adds_bos: bool = False,
+        adds_eos: bool = False,
+    ) -> None:
+        """`source` is what the file at `path` has for a template. It is judged when it is first used.
+
+        With `adds_bos` or `adds_eos`, a chat starts or ends with that token even if the template omits it.
+        """
+        self._source, self._path = source, path
+        self._special_tokens = {name: trusted(text) for name, text in special_tokens.items()}
+        self._first = self._special_tokens["bos_token"] if adds_bos else ""
+        self._last = self._special_tokens["eos_token"] if adds_eos else ""
+
+    @property
+    def literals(self) -> set[str]:
+        """The strings that the template has to write with."""
+        return self._compiled[1] | set(self._special_tokens.values())
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The text of the conversation, up to where the assistant's answer starts."""
-        template = self._template
+        """The text of the conversation, up to where the assistant's answer starts.
+
+        It is a `TemplateText`, which tells the template's own characters from those of the messages.
+        """
+        template, _ = self._compiled
         try:
-            return template.render(
+            text = template.render(
                 messages=messages,
                 add_generation_prompt=True,
                 tools=None,
@@ -39,25 +64,24 @@ class ChatTemplate:
             raise ModelError(f"the chat template in {self._path} is not safe to run: {error}") from None
         except Exception as error:
             raise InvalidInputError(f"the model's chat template refused the messages: {error}") from error
+        return self._first + text.removeprefix(self._first).removesuffix(self._last) + self._last
 
     @cached_property
-    def _template(self) -> jinja2.Template:
+    def _compiled(self) -> tuple[jinja2.Template, set[str]]:
         if not isinstance(self._source, str) or not self._source:
             raise ModelError(
                 f"{self._path} has no chat template. Give the prompt as text (--raw in the CLI)."
             )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
+        filters = {"tojson": lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)}
+        environment = TrackingEnvironment(
+            filters, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         helpers = {
             "raise_exception": _refuse,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         try:
-            return environment.from_string(self._source, globals=helpers)
+            return environment.compile_tracked(self._source, helpers)
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
             raise ModelError(f"the chat template in {self._path} is not valid: {error}") from None
 
@@ -77,16 +101,18 @@ def _refuse(message: str) -> NoReturn:
 
 
 def normalize(message: object) -> dict[str, Any]:
-    """Check a message, and join content that is given as parts."""
+    """Check a message, and join content that is given as parts with line breaks, as llama.cpp and vLLM do."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidInputError(f"a message is a mapping with a role and content, not {message!r:.80}")
     content = message.get("content")
     if isinstance(content, list) and all(
         isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
     ):
-        content = "".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
         raise InvalidInputError(
             f"a message's content must be text or a list of text parts, not {content!r:.80}"
         )
-    return {**message, "content": content}
+    # A template may build a token around the role, as in `'<|' + role + '|>'`.
+    role = trusted(message["role"]) if _ROLE_NAME.fullmatch(message["role"]) else message["role"]
+    return {**message, "role": role, "content": content}

@@ -10,7 +10,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
-import anyio
 import numpy as np
 
 from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, ModelError, Placement
@@ -24,7 +23,8 @@ from hwrt.llm.generation import Generation
 from hwrt.llm.request import Request
 from hwrt.llm.sampling import Bias, Sampler, require_numbers
 from hwrt.llm.text_stream import TextStream
-from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.text_threads import TextThreads
+from hwrt.llm.tokenizer import TextTooLongError, Tokenizer
 from hwrt.routes import RouteRecorder, RouteTelemetry
 
 Prompt = str | Sequence[Message] | Sequence[int] | Array
@@ -32,8 +32,6 @@ Prompt = str | Sequence[Message] | Sequence[int] | Array
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 4096
-_SAMPLE_CHARACTERS = 16
-"""For each token of the context. Of a longer prompt, so much is tokenised first."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +87,7 @@ class Model:
         """Its forward pass, to attach a tracer or a profile to."""
         self.eos_tokens = frozenset(eos)
         self._rt, self._tensors, self._tokenizer = held.rt, held.tensors, tokenizer
-        self._encoding = anyio.Semaphore(2)
-        """A flood of prompts must leave threads for the sampling of the answers under way."""
+        self._threads = TextThreads(self._rt)
 
     def __repr__(self) -> str:
         return f"<model {self.name} on {self.device_id}>"
@@ -112,6 +109,7 @@ class Model:
         top_logprobs: int = 0,
         reuse_prefix: bool = True,
         cache_salt: str | None = None,
+        continues: bool | None = None,
     ) -> Generation:
         """Answer messages through the chat template, or continue text or token ids as they are.
 
@@ -119,6 +117,9 @@ class Model:
         defaults to 1. It ends at one of the model's EOS tokens, before a `stop` string, after
         `max_tokens`, or at the end of the context. Cached prefixes are shared only between requests with
         the same `cache_salt`. Without `reuse_prefix` it computes every token, and caches none for others.
+
+        The text `continues` that of the prompt, so that the two join to the decoded whole, unless the prompt
+        is messages. Pass `continues=False` with the ids of a chat, whose answer starts a new text.
         """
         engine = self._engine
         require(
@@ -138,6 +139,8 @@ class Model:
 
         async def prepare() -> None:
             request.tokens = await self.tokenize(prompt, must_fit=True)
+            if not _is_chat(prompt) if continues is None else continues:
+                text.continue_from(request.tokens)
             room = self.context - len(request.tokens)
             request.max_tokens = room if max_tokens is None else min(int(max_tokens), room)
             if not request.max_tokens:
@@ -208,8 +211,8 @@ class Model:
 
         With `must_fit`, a prompt that is empty or leaves no room for an answer is refused, as by `generate`.
         """
-        async with self._encoding:
-            return await self._rt.to_thread(self._encode_prompt if must_fit else self._encode, prompt)
+        encode = self._encode_prompt if must_fit else self._encode
+        return await self._threads.run(lambda: encode(prompt), prompt)
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character. A special one gives its spelling."""
@@ -217,7 +220,7 @@ class Model:
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         """The text of token ids, without the special ones."""
-        return await self._rt.to_thread(lambda: self._text_tokenizer().decode(self._checked(tokens)))
+        return await self._threads.run(lambda: self._text_tokenizer().decode(self._checked(tokens)), tokens)
 
     async def score(self, text: Prompt) -> Score:
         """The log-probability of each token after the first.
@@ -248,13 +251,9 @@ class Model:
 
         The prompt's last `decoded` tokens pass one at a time, as the tokens of an answer do.
         """
-        decoder, tokens = self._decoder, await self.tokenize(prompt)
-        require(tokens, "the prompt is empty")
+        decoder = self._decoder
         require(isinstance(decoded, Integral) and decoded >= 0, f"decoded must be a count, not {decoded!r}")
-        if len(tokens) > self.context:
-            raise ContextLengthError(
-                f"the prompt has {len(tokens):,} tokens, but {self.name} has a context of {self.context:,}"
-            )
+        tokens = await self._threads.run(lambda: self._encode_prompt(prompt, needs_answer=False), prompt)
         together = max(len(tokens) - decoded, 0)
         starts = [*range(0, together, MAX_ROWS), *range(together, len(tokens) + 1)]
         sequence, id = await decoder.pages.reserve(len(tokens)), uuid.uuid4().hex
@@ -295,30 +294,34 @@ class Model:
         method = {"generation": "generate", "embedding": "embed", "reranking": "rerank"}[self.kind]
         return ModelError(f"{self.name} is a model for {self.kind}, so it cannot {asked}. It can {method}")
 
-    def _encode_prompt(self, prompt: Prompt) -> list[int]:
-        limit = f"{self.name} has a context of {self.context:,} tokens, and the answer needs one of them"
-        if self._is_far_too_long(text := _text_of(prompt)):
-            raise ContextLengthError(f"the prompt has {len(text):,} characters, but {limit}")
-        if isinstance(prompt, list) and len(prompt) >= self.context and isinstance(prompt[0], int):
-            raise ContextLengthError(f"the prompt has {len(prompt):,} tokens, but {limit}")
-        tokens = self._encode(prompt)
+    def _encode_prompt(self, prompt: Prompt, needs_answer: bool = True) -> list[int]:
+        """Encode a prompt that must fit the context, with work that the context bounds where it can."""
+        most = self.context - needs_answer
+
+        def too_long(size: str) -> ContextLengthError:
+            reason = ", and the answer needs one of them" if needs_answer else ""
+            return ContextLengthError(
+                f"the prompt has {size}, but {self.name} has a context of {self.context:,} tokens{reason}"
+            )
+
+        if isinstance(prompt, list | tuple | range | np.ndarray) and not _is_chat(prompt):
+            count = prompt.size if isinstance(prompt, np.ndarray) else len(prompt)
+            if count > most:
+                raise too_long(f"{count:,} tokens")
+        try:
+            tokens = self._encode(prompt, most)
+        except TextTooLongError as error:
+            raise too_long(f"{error.characters:,} characters") from None
         require(tokens, "the prompt is empty")
-        if len(tokens) >= self.context:
-            raise ContextLengthError(f"the prompt has {len(tokens):,} tokens, but {limit}")
+        if len(tokens) > most:
+            raise too_long(f"{len(tokens):,} tokens")
         return tokens
 
-    def _is_far_too_long(self, text: str) -> bool:
-        """Tells that in a time that depends on the context, and not on the text."""
-        tokenizer, most, sample = self._tokenizer, 2 * self.context, _SAMPLE_CHARACTERS * self.context
-        if tokenizer is None or len(text) <= sample:
-            return False
-        return len(text) > most * tokenizer.longest_token or len(tokenizer.encode(text[:sample])) > most
-
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode(self, prompt: Any, limit: int | None = None) -> list[int]:
         if isinstance(prompt, str):
-            prompt = self._text_tokenizer().encode(prompt)
-        elif isinstance(prompt, Sequence) and any(isinstance(item, Mapping) for item in prompt):
-            prompt = self._text_tokenizer().encode_chat(prompt)
+            prompt = self._text_tokenizer().encode(prompt, limit)
+        elif _is_chat(prompt):
+            prompt = self._text_tokenizer().encode_chat(prompt, limit)
         return self._checked(prompt)
 
     def _checked(self, tokens: Any) -> list[int]:
@@ -352,9 +355,5 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     return stops
 
 
-def _text_of(prompt: Any) -> str:
-    if isinstance(prompt, Mapping):
-        return _text_of(prompt.get("content") or prompt.get("text"))
-    if isinstance(prompt, list):
-        return "".join(_text_of(item) for item in prompt if isinstance(item, Mapping))
-    return prompt if isinstance(prompt, str) else ""
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

@@ -22,6 +22,11 @@ class Piece:
     logprob: float
     top_logprobs: tuple[tuple[int, float], ...] = ()
     """The likeliest tokens at this place with their log-probabilities, from the best, if asked for."""
+    bytes: bytes = b""
+    """What the token adds to the answer, which may be part of a character. A special token adds nothing."""
+    replaces: int = 0
+    """If the prompt ends inside a character that this token completes: how many U+FFFD at the end of the
+    prompt's own text that character replaces."""
 
 
 @dataclass(eq=False)
@@ -54,7 +59,8 @@ class Request:
 
     def add(self, choice: Choice) -> None:
         ended, full = choice.token in self.eos, len(self.pieces) + 1 >= self.max_tokens
-        self.pieces.append(Piece(self.text.push(None if ended else choice.token, ended or full), *choice))
+        text = self.text.push(choice.token, ended or full, is_eos=ended)
+        self.pieces.append(Piece(text, *choice, self.text.latest_bytes, self.text.latest_replaced))
         self.tokens.append(choice.token)
         if ended or full or self.text.stopped:
             self.finish("stop" if ended or self.text.stopped else "length")

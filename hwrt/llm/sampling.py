@@ -75,7 +75,7 @@ def _is_bias(value: object) -> bool:
 class Sampler:
     """The bias comes first. Then it is greedy at temperature 0, and else applies that, top-k and top-p.
 
-    The temperature defaults to 0, or to 1 if top-k or top-p is given, since greedy would ignore them.
+    The temperature defaults to 0, or to 1 if top-k or top-p is switched on, since greedy would ignore them.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Sampler:
             f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r}",
         )
         if temperature is None:
-            temperature = 0 if top_k is None and top_p is None else 1
+            temperature = 1 if top_k or top_p not in (None, 1) else 0
         self._temperature, self._top_k, self._top_p = float(temperature), top_k or 0, top_p or 1.0
         self._top_logprobs, self._bias = top_logprobs, bias or None
         self._random = np.random.default_rng(None if seed is None else int(seed) % 2**64)

@@ -33,7 +33,7 @@ def test_text_that_spells_a_special_token_stays_text(tokenizer, role, parts):
         [{"role": role, "content": [{"type": "text", "text": part} for part in parts]}]
     )
     assert [id for id in ids if id < len(SPECIAL)] == [BOS, IM_START, IM_END, IM_START]
-    assert tokenizer.decode(ids) == f"{role}\n{''.join(parts).strip()}\nassistant\n"
+    assert tokenizer.decode(ids) == "\n".join([role, "\n".join(parts).strip(), "assistant\n"])
 
 
 def test_a_special_token_cannot_be_assembled_across_messages_but_a_template_can_assemble_one(tmp_path):
