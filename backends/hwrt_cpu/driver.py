@@ -69,7 +69,7 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
             memory_size=size,
             compute_units=threads,
             features=frozenset(
-                {"ragged", "compiled", "routes", "timed", "float64", path}
+                {"attention-options", "ragged", "compiled", "routes", "timed", "float64", path}
                 | (set() if path == "scalar" else {"vector"})
             ),
         )

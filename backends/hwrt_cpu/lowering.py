@@ -106,8 +106,13 @@ def _convolution(brick: Any, x: Spec, weight: Spec, *added: Spec) -> Options:
     return _windows(slides, brick.groups, _fills_panels(brick, x, weight), activation)._replace(reals=reals)
 
 
+def _attention(brick: bricks.ScaledDotProductAttention, dim: int, *own: int) -> Options:
+    integers = [bool(brick.is_causal), brick.softmax_number, *own]
+    return Options(integers, [brick.scale_for(dim), brick.fill_limit])
+
+
 def _heads(brick: bricks.MultiHeadAttention, q: Spec, *others: Spec) -> Options:
-    return Options([False, brick.heads], [brick.by_head.scale_for(q.shape[2] // brick.heads)])
+    return _attention(brick.by_head, q.shape[2] // brick.heads, brick.heads)
 
 
 def _odd_pages(node: Node) -> str | None:
@@ -156,9 +161,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
         lambda brick, q, keys, *cache: Options(reals=[brick.scale_for(keys.shape[2])]), refusal=_odd_pages
     ),
     bricks.MultiHeadAttention: Lowering(_heads),
-    bricks.ScaledDotProductAttention: Lowering(
-        lambda brick, q, *others: Options([bool(brick.is_causal)], [brick.scale_for(q.shape[-1])])
-    ),
+    bricks.ScaledDotProductAttention: Lowering(lambda brick, q, *others: _attention(brick, q.shape[-1])),
 }
 
 

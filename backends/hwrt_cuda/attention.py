@@ -84,8 +84,8 @@ def _attention(node: Node, target: Target) -> list[Launch]:
         256,
         [*node.inputs, *([] if masks else [None]), out],
         [out],
-        [brick.scale_for(q.shape[-1])],
-        [bool(brick.is_causal), key_stride, splits, heads],
+        [brick.scale_for(q.shape[-1]), brick.fill_limit],
+        [bool(brick.is_causal), key_stride, splits, heads, brick.softmax_number],
         Walk(merged(q.shape[:-1], query_strides)),
     )
     return _with_merge(launch, "merge_attention", splits, width, target)

@@ -57,6 +57,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
                 throughput=gpu.throughput or None,
                 features=frozenset(
                     {
+                        "attention-options",
                         "ragged",
                         "compiled",
                         "timed",

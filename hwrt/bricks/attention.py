@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -14,12 +15,31 @@ from hwrt.values.dtypes import Array, bool_
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
+SoftmaxKind = Literal["safe", "plain", "nan_to_zero"]
+
+_KINDS = get_args(SoftmaxKind)
 _QUERIES_AT_ONCE = 128  # bounds the size of the reference's scores
 
 
 def score_effort(dim: int, value_dim: int) -> int:
     """The operations that one query spends on one key: two products, and a step of softmax."""
     return 2 * dim + 2 * value_dim + 48
+
+
+def sum_of_seen(weights: Array, v: Array, scores: Array) -> Array:
+    """`weights @ v`, leaving out the keys whose score is -inf, since zero times their NaN would be NaN."""
+    sums: Array = weights @ v
+    if np.isfinite(sums).all():
+        return sums
+
+    def meets(keys: Array, values: Array) -> Array:
+        return keys.astype(np.float32) @ values.astype(np.float32) > 0
+
+    sums, seen = weights @ np.where(np.isfinite(v), v, 0), scores != -np.inf
+    for infinity in (np.inf, -np.inf):
+        sums[meets(seen, v == infinity)] += infinity
+    sums[meets(seen, np.isnan(v)) | meets(seen & (weights == 0), np.isinf(v))] = np.nan
+    return sums
 
 
 @dataclass(frozen=True)
@@ -29,11 +49,35 @@ class ScaledDotProductAttention(Brick):
     `q` is (..., heads, queries, dim), `k` is (..., kv_heads, keys, dim) and `v` is (..., kv_heads, keys,
     any), or all are matrices. Neighbouring heads share a KV head. `mask` broadcasts to the scores, and is
     floats to add, or bools that are true for a key that may be seen. With `is_causal`, query i sees the
-    keys up to i. A query that sees no key gives zeros. `scale` defaults to 1 / √dim.
+    keys up to i. `scale` defaults to 1 / √dim.
+
+    A key that is hidden by false, by -inf or by `is_causal` has no effect, even if it or its value is NaN,
+    and a query that sees no key gives zeros. That is the "safe" `softmax`. The other kinds give what the
+    formula gives step by step: "plain" for a bare softmax, and "nan_to_zero" for one whose NaNs are replaced
+    by zeros. An entry of a float mask that is `fill` or less replaces its score, as `Where` does.
     """
 
     is_causal: bool = False
     scale: float | None = None
+    fill: float | None = None
+    softmax: SoftmaxKind = "safe"
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset(() if self.fill is None and self.softmax == "safe" else ["attention-options"])
+
+    @property
+    def softmax_number(self) -> int:
+        """The kind of softmax as kernels take it: 0 for "safe", 1 for "plain" and 2 for "nan_to_zero"."""
+        return _KINDS.index(self.softmax)
+
+    @property
+    def fill_limit(self) -> float:
+        """The largest entry of a float mask that replaces its score, or NaN if none does."""
+        if self.fill is None:
+            return -math.inf if self.softmax == "safe" else math.nan
+        with np.errstate(over="ignore"):
+            return float(np.float32(self.fill))
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
         require_floats(q=q, k=k, v=v)
@@ -44,6 +88,12 @@ class ScaledDotProductAttention(Brick):
         if q.ndim > 2:
             require(k.shape[-3] and q.shape[-3] % k.shape[-3] == 0, "heads must be a multiple of kv_heads")
         require_finite(scale=self.scale_for(q.shape[-1]))
+        require(self.softmax in _KINDS, f"softmax is {self.softmax!r}, not one of {_KINDS}")
+        require(self.softmax == "safe" or not self.is_causal, "is_causal needs the safe softmax")
+        require(
+            self.fill is None or (isinstance(self.fill, Real) and self.fill < math.inf),
+            f"fill must be None, a finite number or -inf, not {self.fill!r}",
+        )
         if mask is not None:
             scores = (*q.shape[:-1], k.shape[-2])
             require(
@@ -64,21 +114,39 @@ class ScaledDotProductAttention(Brick):
             block = np.s_[..., first : first + _QUERIES_AT_ONCE, :]
             scores = q[block] @ k.swapaxes(-1, -2) * self.scale_for(q.shape[-1])
             if mask is not None:
-                part = np.broadcast_to(mask, (*q.shape[:-1], keys))[block]
-                scores = np.where(part, scores, -np.inf) if mask.dtype == bool else scores + part
+                by_query = mask.ndim > 1 and mask.shape[-2] > 1
+                scores = self._masked(scores, mask[block] if by_query else mask)
             if self.is_causal:
                 scores = np.where(np.tri(scores.shape[-2], keys, first, bool), scores, -np.inf)
-            largest = scores.max(-1, keepdims=True, initial=-np.inf)
-            weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
-            output[block] = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
+            output[block] = self._mixed(scores, v)
         return output
+
+    def _masked(self, scores: Array, mask: Array) -> Array:
+        if mask.dtype == bool:
+            return np.where(mask, scores, -np.inf)
+        with np.errstate(over="ignore"):
+            replaces = mask.astype(np.float32, copy=False) <= self.fill_limit
+        return np.where(replaces, mask, scores + mask) if replaces.any() else scores + mask
+
+    def _mixed(self, scores: Array, v: Array) -> Array:
+        largest = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
+        totals = weights.sum(-1, keepdims=True)
+        if self.softmax == "nan_to_zero":
+            np.copyto(weights, 0, where=np.isnan(totals))
+            totals = np.fmax(totals, 1)
+        elif self.softmax == "safe" or not scores.size:
+            totals = np.maximum(totals, 1)
+        return np.asarray(
+            (sum_of_seen(weights, v, scores) if self.softmax == "safe" else weights @ v) / totals
+        )
 
     def reduction_length(self, *inputs: Spec) -> int:
         return sum(inputs[1].shape[-2:])
 
     def term_size(self, *inputs: Array) -> Array:
         """A score's rounding grows with its size, and moves weight from one value to another."""
-        q, k, v, *_ = (np.square(x, dtype=np.float64) for x in inputs)
+        q, k, v = (np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64) for x in inputs[:3])
         score = np.sqrt(q.sum(-1, keepdims=True) * k.sum() / max(k.size, 1)) * abs(
             self.scale_for(q.shape[-1])
         )
@@ -113,10 +181,16 @@ class MultiHeadAttention(Brick):
 
     heads: int
     scale: float | None = None
+    fill: float | None = None
+    softmax: SoftmaxKind = "safe"
 
     @property
     def by_head(self) -> ScaledDotProductAttention:
-        return ScaledDotProductAttention(scale=self.scale)
+        return ScaledDotProductAttention(scale=self.scale, fill=self.fill, softmax=self.softmax)
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.by_head.features
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
         heads = self.heads

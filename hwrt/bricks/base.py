@@ -94,6 +94,11 @@ class Brick(ABC):
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def features(self) -> frozenset[str]:
+        """The features that a device must declare to get the brick, so that none ignores a parameter."""
+        return frozenset()
+
     def __call__(self, *inputs: Any, name: str | None = None) -> Any:
         """Apply the brick inside a traced function. `name` names the node in errors and reports."""
         active = recorder.get()

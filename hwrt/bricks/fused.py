@@ -24,6 +24,7 @@ ACTIVATIONS = (Relu, Gelu, Silu, Tanh, Sigmoid, Clip, Hardswish, Hardsigmoid, Le
 """What a fused product may end with, by exact type."""
 
 _VALUES_AT_ONCE = 1 << 15  # so that the many passes of an activation's reference stay in the cache
+_MOST_CONTRAST = 32
 
 
 class _Fused(Brick):
@@ -103,7 +104,7 @@ class FusedLinear(_Fused):
         return self._carried(self.product.term_size(*inputs[:2]), *inputs[2:])
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
-        residual = [widen(each, np.float32) for each in inputs[3:]]
+        residual = [widen(each, np.float64) for each in inputs[3:]]
         for given, index in self.product.portions(inputs[:3]):
             yield Portion((*given, *(each[index] for each in residual)), index)
 
@@ -113,7 +114,8 @@ class FusedConv2d(_Fused, Sliding):
     """`activation(Conv2d(x, weight, bias) + residual)`. The residual is optional, and has the output's shape.
 
     A kernel may use Winograd's transforms for 3 × 3 filters at a stride and a dilation of 1. Those share
-    rounding among nearby outputs.
+    rounding among nearby outputs, so it may not use them where a pixel is over 32 times the largest in a
+    nearby window.
     """
 
     stride: Pair = 1
@@ -131,18 +133,26 @@ class FusedConv2d(_Fused, Sliding):
 
     def term_size(self, *inputs: Array) -> Array:
         x, weight, bias, *residual = inputs
-        x, weight, product = np.square(x), np.square(weight), self.product
-        slides = product.slides(Spec.of(x), Spec.of(weight))
+        x, weight = np.square(x), np.square(weight)
+        slides = self.product.slides(Spec.of(x), Spec.of(weight))
         if all((each.taps, each.stride, each.dilation) == (3, 1, 1) for each in slides):
             margins = [*[(0, 0)] * (x.ndim - 2), *((each.before, each.after) for each in slides)]
-            x, product = _spread(np.pad(x, margins)), Conv2d(groups=self.groups)
-            weight = np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
-        return self._carried(np.sqrt(product.reference(x, weight)), bias[:, None, None], *residual)
+            squares = self._shared_squares(np.pad(np.where(np.isfinite(x), x, 0), margins), weight)
+        else:
+            squares = self.product.reference(x, weight)
+        return self._carried(np.sqrt(squares), bias[:, None, None], *residual)
+
+    def _shared_squares(self, x: Array, weight: Array) -> Array:
+        """The sum of the squared terms whose rounding may reach each output, given the squared inputs."""
+        product = Conv2d(groups=self.groups)
+        weight = np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
+        by_group = x.reshape(*x.shape[:-3], self.groups, weight.shape[1], *x.shape[-2:])
+        own = product.reference(by_group.max(-3, initial=0), weight.sum(1, keepdims=True))
+        return np.asarray(np.minimum(product.reference(_spread(x), weight), 9 * _MOST_CONTRAST**2 * own))
 
 
 def _spread(x: Array, reach: int = 3) -> Array:
-    """The largest finite value within `reach` pixels, which is as far as a tile of 4 × 4 outputs mixes."""
-    x = np.where(np.isfinite(x), x, 0)
+    """The largest value within `reach` pixels, which is as far as a tile of 4 × 4 outputs mixes."""
     for _ in range(2):
         x = x.swapaxes(-1, -2)
         near = x.copy()

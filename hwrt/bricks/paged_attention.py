@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hwrt.bricks.attention import score_effort
+from hwrt.bricks.attention import score_effort, sum_of_seen
 from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.normalization import Softmax
@@ -122,7 +122,7 @@ class PagedAttention(Brick):
                 queries = q[block].reshape(len(block), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
                 seen = np.arange(length) <= positions[block, None]
                 scores = np.where(seen, queries @ k * self.scale_for(head_dim), -np.inf)
-                mixed = Softmax().reference(scores) @ v
+                mixed = sum_of_seen(Softmax().reference(scores), v, scores)
                 output[block] = mixed.transpose(2, 1, 0, 3).reshape(len(block), -1)
         return output
 

@@ -103,6 +103,8 @@ class DriverDevice:
                 return f"it cannot hold {value.spec.dtype}"
         if node.is_ragged and "ragged" not in capabilities.features:
             return "it cannot run ragged rows"
+        if missing := node.brick.features - capabilities.features:
+            return f"it lacks the feature {min(missing)!r}"
         return None if kernels and kernel_for(node, kernels) else self._ledger.driver.supports(node)
 
     async def initialize(self, config: HardwareConfig) -> None:

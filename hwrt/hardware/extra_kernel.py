@@ -27,6 +27,8 @@ class ExtraKernel(ABC):
     If not, they are the driver's own buffers, and the data stays where it is."""
     wide_dtypes: Collection[DType | str] = ()
     """Which of float64 and uint64 it computes in. A node with another runs the brick's reference instead."""
+    features: frozenset[str] = frozenset()
+    """It gets only the bricks whose own `features` are among these."""
 
     def supports(self, node: Node) -> str | None:
         """`None` if it can run `node`, else the reason. Pure, and called from any thread."""
@@ -67,7 +69,9 @@ def _run_reference(node: Node, *arrays: Array) -> None:
 
 def kernel_for(node: Node, kernels: Iterable[ExtraKernel]) -> ExtraKernel | None:
     """The first kernel that takes the node, or the reference if those for its brick lack its dtypes."""
-    candidates = [each for each in kernels if each.brick is type(node.brick)]
+    candidates = [
+        each for each in kernels if each.brick is type(node.brick) and node.brick.features <= each.features
+    ]
     able = [each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE & node.dtypes)]
     if candidates and not able:
         return ReferenceKernel()

@@ -9,24 +9,74 @@
 #include "walks.cuh"
 #include "weighing.cuh"
 
-enum { Q, K, V, MASK, OUT, PARTIALS };        // operands; the walk has the mask's strides for the queries
-enum { CAUSAL, MASK_STRIDE, SPLITS, HEADS };  // options; the stride is the mask's along the keys
+enum { Q, K, V, MASK, OUT, PARTIALS };  // operands; the walk has the mask's strides for the queries
+enum { CAUSAL, MASK_STRIDE, SPLITS, HEADS, SOFTMAX };  // options; the stride is the mask's along the keys
+enum { SCALE, FILL_LIMIT };  // parameters; an entry of the mask up to the limit replaces its score
+enum { SAFE_SOFTMAX, PLAIN_SOFTMAX, NAN_TO_ZERO };  // as in `hwrt/bricks/attention.py`
 
 // Which line of its operand holds this row of a matrix, where `heads` matrices lie side by side.
 DEVICE i64 place_of(i64 matrix, i64 row, i64 rows, i64 heads) {
     return (matrix / heads * rows + row) * heads + matrix % heads;
 }
 
-DEVICE float masked(float score, const Tensor &mask, i64 at) {
+DEVICE float masked(float score, const Tensor &mask, i64 at, float fill_limit) {
     if (mask.dtype == ABSENT) return score;
     if (mask.dtype == BOOL) return mask.data[at] ? score : -infinity();
-    return score + load(mask, at);
+    const float entry = load(mask, at);
+    return entry <= fill_limit ? entry : score + entry;
+}
+
+DEVICE bool is_finite(float x) { return fabsf(x) < infinity(); }
+
+// What remains of the weights so far when the largest score rises from `before` to `peak`.
+DEVICE float fading(float before, float peak) { return before == peak ? 1 : expf(before - peak); }
+
+// The values as the right factor. Zero times a NaN is NaN, so the safe softmax withholds those that are not
+// finite from the product, and then adds them for the queries that see them.
+struct Values {
+    Lines<float> lines;
+    bool withholds;
+    bool &has_withheld;
+
+    __device__ Share share() const { return lines.share(); }
+    __device__ void fetch(i64 key, float (&to)[EACH]) const {
+        lines.fetch(key, to);
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            if (withholds && !is_finite(to[i])) to[i] = 0, has_withheld = true;
+    }
+};
+
+// A hidden key has the weight -0.
+DEVICE void add_withheld(const Lines<float> &values, const float (*weights)[SIDE + 1], i64 count,
+                         float (&sums)[EACH][EACH]) {
+#pragma unroll 1
+    for (int key = 0; key < count; key++)
+#pragma unroll
+        for (int j = 0; j < EACH; j++) {
+            if (own_column() + j >= values.count) continue;
+            const float value =
+                load(values.tensor, values.start + key * values.depth_stride + own_column() + j);
+#pragma unroll
+            for (int i = 0; i < EACH; i++) {
+                const float weight = weights[own_row() + i][key];
+                if (!is_finite(value) && !(__float_as_uint(weight) >> 31)) sums[i][j] += weight * value;
+            }
+        }
+}
+
+// A NaN among a query's weights is kept in their `total` alone.
+DEVICE float output_of(const Step &step, float sum, float total) {
+    if (step.options[SOFTMAX] == NAN_TO_ZERO && total != total) return sum * 0;
+    const bool has_keys = operand(step, K).size;
+    return step.options[SOFTMAX] == PLAIN_SOFTMAX && has_keys ? sum / total : weighted_mean(sum, total);
 }
 
 template <int strips>
 DEVICE void attend(const Step &step) {
     __shared__ Slices<float> slices;
     __shared__ float weights[SIDE][SIDE + 1];
+    __shared__ bool has_withheld;
     __shared__ i64 mask_rows[SIDE],
         ends[SIDE];  // for each query: where its mask starts, and where its keys end
     const Tensor q = operand(step, Q), k = operand(step, K), v = operand(step, V), mask = operand(step, MASK),
@@ -37,7 +87,8 @@ DEVICE void attend(const Step &step) {
     const i64 dim = q.last() / heads, width = v.last() / heads, rows = out.size / width / matrices,
               splits = step.options[SPLITS];
     const i64 bands = ceil_div(rows, SIDE), parts = ceil_div(width, strips * SIDE);
-    const bool causal = step.options[CAUSAL];
+    const bool causal = step.options[CAUSAL], is_safe = step.options[SOFTMAX] == SAFE_SOFTMAX;
+    const float scale = (float)step.parameters[SCALE], fill_limit = (float)step.parameters[FILL_LIMIT];
 
     for (i64 item = blockIdx.x; item < matrices * bands * parts * splits; item += gridDim.x) {
         const i64 split = item % splits, left = item / splits % parts * strips * SIDE,
@@ -47,6 +98,7 @@ DEVICE void attend(const Step &step) {
         const i64 first_row = matrix * rows + top, live = at_most(rows - top, SIDE);
         const i64 end = causal ? at_most(at_most(top % queries + live, queries), keys) : keys;
         __syncthreads();  // The last item has read these.
+        if (threadIdx.x == 0) has_withheld = false;
         if (threadIdx.x < SIDE) {
             mask_rows[threadIdx.x] = offset_of(step.walk, first_row + threadIdx.x);
             ends[threadIdx.x] = threadIdx.x >= live ? 0
@@ -70,17 +122,20 @@ DEVICE void attend(const Step &step) {
 #pragma unroll
                 for (int j = 0; j < EACH; j++) {
                     const i64 key = start + own_column() + j;
-                    scores[i][j] = key < ends[row] ? masked(scores[i][j] * (float)step.parameters[0], mask,
-                                                            mask_rows[row] + key * step.options[MASK_STRIDE])
-                                                   : -infinity();
+                    scores[i][j] = key < ends[row]
+                                       ? masked(scores[i][j] * scale, mask,
+                                                mask_rows[row] + key * step.options[MASK_STRIDE], fill_limit)
+                                       : -infinity();
                     peak = fmaxf(peak, scores[i][j]);
                 }
                 peak = warp_reduce<Max>(peak, SIDE / EACH);
-                const float kept = expf(largest[i] - shift_for(peak));
+                const float kept = fading(largest[i], peak);
                 largest[i] = peak, totals[i] *= kept;
 #pragma unroll
                 for (int j = 0; j < EACH; j++) {
-                    totals[i] += weights[row][own_column() + j] = expf(scores[i][j] - shift_for(peak));
+                    const float weight = expf(scores[i][j] - shift_for(peak));
+                    totals[i] += weight;
+                    weights[row][own_column() + j] = scores[i][j] == -infinity() ? -0.0f : fmaxf(weight, 0);
 #pragma unroll
                     for (int strip = 0; strip < strips; strip++) sums[strip][i][j] *= kept;
                 }
@@ -89,9 +144,10 @@ DEVICE void attend(const Step &step) {
 #pragma unroll
             for (int strip = 0; strip < strips; strip++) {
                 const i64 column = left + strip * SIDE;
-                add_square(slices, Weights{weights},
-                           Lines<float>{v, first_key * width + column, width - column, 1, heads * width},
-                           live, 0, count, sums[strip]);
+                const Lines<float> values{v, first_key * width + column, width - column, 1, heads * width};
+                add_square(slices, Weights{weights}, Values{values, is_safe, has_withheld}, live, 0, count,
+                           sums[strip]);
+                if (has_withheld) add_withheld(values, weights, count, sums[strip]);
             }
         }
 
@@ -106,7 +162,7 @@ DEVICE void attend(const Step &step) {
             for (int j = 0; j < strips * EACH; j++) {
                 const i64 column = left + j / EACH * SIDE + own_column() + j % EACH;
                 const float sum = sums[j / EACH][i][j % EACH];
-                if (column < width) to[column] = splits == 1 ? weighted_mean(sum, total) : sum;
+                if (column < width) to[column] = splits == 1 ? output_of(step, sum, total) : sum;
             }
             if (splits > 1 && left + own_column() == 0) to[width] = largest[i], to[width + 1] = total;
         }
@@ -126,9 +182,9 @@ KERNEL(merge_attention, 256) {
         for (int split = 0; split < splits; split++)
             largest = fmaxf(largest, partial[split * stride + width]);
         for (int split = 0; split < splits; split++, partial += stride) {
-            const float kept = expf(partial[width] - shift_for(largest));
+            const float kept = fading(partial[width], largest);
             sum += partial[i % width] * kept, total += partial[width + 1] * kept;
         }
-        out.floats()[i] = weighted_mean(sum, total);
+        out.floats()[i] = output_of(step, sum, total);
     }
 }

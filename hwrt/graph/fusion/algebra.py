@@ -14,6 +14,7 @@ from hwrt.graph.graph import Node, Value
 
 _DEPTH = 8
 _DEGREE = 3
+_LARGEST_SCALE = 2.0**16
 _ROOTS: dict[type, float] = {Sqrt: 0.5, Rsqrt: -0.5}
 _MULTIPLYING = (Multiply, Divide, Negative, Reciprocal, Power, *_ROOTS)
 
@@ -55,10 +56,11 @@ def factors(draft: Draft, node: Node, depth: int = _DEPTH) -> Factors:
 
 
 def unscaled(draft: Draft, value: Value) -> tuple[float, Value]:
-    """`value` as a number times an earlier value."""
+    """`value` as a number times an earlier value. An extreme scale stays, as it may keep sums in range."""
     if node := draft.sole_maker(value, Multiply, Divide):
         coefficient, powers = factors(draft, node)
-        if len(powers) == 1 and powers[0][1] == 1 and powers[0][0].spec == value.spec:
+        is_moderate = 1 / _LARGEST_SCALE <= abs(coefficient) <= _LARGEST_SCALE
+        if is_moderate and len(powers) == 1 and powers[0][1] == 1 and powers[0][0].spec == value.spec:
             return coefficient, powers[0][0]
     return 1, value
 

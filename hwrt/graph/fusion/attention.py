@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from hwrt.bricks import (
@@ -15,6 +16,7 @@ from hwrt.bricks import (
     Transpose,
     Where,
 )
+from hwrt.bricks.attention import SoftmaxKind
 from hwrt.graph.fusion.algebra import unscaled
 from hwrt.graph.fusion.orders import Order, axes_of, order_after, order_of
 from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, scalar
@@ -37,14 +39,20 @@ class _Scores(NamedTuple):
     mask: Operand | None = None
     fills: frozenset[float | None] = frozenset()
     """What each mask sets a hidden score to, or `None` if it is added."""
+    softmax: SoftmaxKind = "plain"
 
     def masked(self, mask: Operand, fill: float | None = None) -> "_Scores":
         return self._replace(mask=mask, fills=self.fills | {fill})
 
     @property
-    def keeps_order(self) -> bool:
-        """A fill is lowered to `_SWALLOWS`. Beside another mask, that changes a row that sees no key."""
+    def fits_one_mask(self) -> bool:
+        """Whether the entries that replace a score can be told from those that are added, by their size."""
         return len(self.fills) < 2 or all(fill is None or fill <= _SWALLOWS for fill in self.fills)
+
+    @property
+    def brick(self) -> ScaledDotProductAttention:
+        fill = max((fill for fill in self.fills if fill is not None), default=None)
+        return ScaledDotProductAttention(scale=self.scale, fill=fill, softmax=self.softmax)
 
 
 def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | None:
@@ -63,7 +71,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
             number = scalar(fill)
             if number is not None and number <= _HIDES and (found := _scores(draft, rest, masks - 1)):
                 seen = draft.folds.filled((), 0) if found.mask is None else found.mask
-                hidden = draft.folds.filled((), min(number, _SWALLOWS))
+                hidden = draft.folds.filled((), number)
                 return found.masked(Call(Where(), condition, *(seen, hidden)[::step]), number)
     return None
 
@@ -79,7 +87,9 @@ def _weighed(draft: Draft, weights: Value) -> _Scores | None:
     if not softmax or cast(Softmax, softmax.brick).axis not in (-1, weights.spec.ndim - 1):
         return None
     scores = _scores(draft, softmax.inputs[0])
-    return scores if scores and scores.keeps_order else None
+    if not (scores and scores.fits_one_mask):
+        return None
+    return scores._replace(softmax="nan_to_zero") if guard else scores
 
 
 def _sources(draft: Draft, value: Value) -> Iterator[tuple[Value, float, Order | None]]:
@@ -118,7 +128,7 @@ def _plain(draft: Draft, node: Node) -> Call | None:
         k = Call(Transpose([axes_of(view)[axis] for axis in swap]), view.inputs[0])
     else:
         k = Call(Transpose(swap), turned)
-    return Call(ScaledDotProductAttention(scale=scores.scale * q_scale * k_scale), q, k, v, scores.mask)
+    return Call(replace(scores.brick, scale=scores.scale * q_scale * k_scale), q, k, v, scores.mask)
 
 
 def _with_heads(draft: Draft, node: Node) -> Call | None:
@@ -135,7 +145,8 @@ def _with_heads(draft: Draft, node: Node) -> Call | None:
     if isinstance(core.brick, ScaledDotProductAttention):
         q, k, v, *mask = core.inputs
         scale, key_axes = core.brick.scale_for(q.spec.shape[-1]), (0, 2, 1, 3)
-        scores = None if core.brick.is_causal else _Scores(q, k, scale, mask[0] if mask else None)
+        parts = (mask[0] if mask else None, frozenset([core.brick.fill]), core.brick.softmax)
+        scores = None if core.brick.is_causal else _Scores(q, k, scale, *parts)
     else:
         scores, v, key_axes = _weighed(draft, core.inputs[0]), core.inputs[1], (0, 2, 3, 1)
     if not scores or len({each.spec.shape[:-2] for each in (scores.q, scores.k, v)}) > 1 or v.spec.ndim < 2:
@@ -157,7 +168,9 @@ def _with_heads(draft: Draft, node: Node) -> Call | None:
     whole_v = unsplit(v, keys, value_dim, (0, 2, 1, 3))
     if not (whole_q and whole_k and whole_v and whole_v[1] == 1):
         return None
-    brick = MultiHeadAttention(heads, scores.scale * whole_q[1] * whole_k[1])
+    brick = MultiHeadAttention(
+        heads, scores.scale * whole_q[1] * whole_k[1], scores.brick.fill, scores.softmax
+    )
     return Call(brick, whole_q[0], whole_k[0], whole_v[0], scores.mask)
 
 

@@ -73,12 +73,16 @@ class Draft:
                         break
 
     def _may_fuse(self, node: Node) -> bool:
-        """What the user named or asked to have checked must stay to be seen."""
+        """What the user named or asked to have checked must stay to be seen.
+
+        The rules match constants and fold weights to the precision of float32, so wider work stays too.
+        """
         brick = node.brick
         return (
             not (node.is_named or brick.writes or brick.budget or self._spares(brick))
             and brick.assertions is Brick.assertions
             and [value.spec.dtype for value in node.outputs] in ([float32], [bool_])
+            and not any(spec.dtype in ("float64", "uint64") for spec in node.input_specs)
         )
 
     def _replace(self, last: Node, call: Call) -> bool:

@@ -48,6 +48,8 @@ def attend(
         *(
             sharers,
             float(brick.scale_for(dim)),
+            brick.fill_limit,
+            brick.softmax_number,
             int(bool(brick.is_causal)),
             lines[-1],
             keys,

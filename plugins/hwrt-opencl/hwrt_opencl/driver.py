@@ -47,7 +47,7 @@ class OpenClDriver(Driver[Buffer]):
             dtypes,
             memory_size=hardware.global_mem_size,
             compute_units=hardware.max_compute_units,
-            features=frozenset({"ragged", "routes", "timed"}),
+            features=frozenset({"attention-options", "ragged", "routes", "timed"}),
             exact_weights=dtypes,
         )
         self._device = Device(config.device_id, hardware)

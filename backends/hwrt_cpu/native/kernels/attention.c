@@ -3,6 +3,9 @@
 // An item is a band of the queries that share one KV head. It goes through the keys in spans of a fixed
 // length, turns each span into panels once, and keeps a running softmax for each query. A span that a query
 // cannot see changes none of its bits, so those do not depend on the other queries.
+//
+// Zero times a NaN is NaN, so a band whose sums are not all finite is done again, carefully: with the values
+// that are not finite kept out of the product, and then added for the queries that see them.
 #include "convert.h"
 #include "exponentiate.h"
 #include "float_product.h"
@@ -12,12 +15,16 @@
 
 enum { KEY_SPAN = 256, QUERY_BAND = 192, QUERY_TILE = 2 * FLOAT_TILE_ROWS };
 
+// `hwrt/bricks/attention.py` has the same order.
+typedef enum { SAFE_SOFTMAX, PLAIN_SOFTMAX, NAN_TO_ZERO } SoftmaxKind;
+
 typedef struct {
     const float *q;
     const Tensor *k, *v, *mask;  // the mask may be NULL
     float *out;
-    float scale;
+    float scale, fill_limit;
     bool is_causal;
+    SoftmaxKind softmax;
     int64_t abreast;  // how many heads lie side by side in a row; K and V are plain floats unless it is 1
     int64_t queries, keys, dim, value_dim, padded;  // the last is value_dim in whole vectors
     int64_t rows, band, bands;                      // the queries of one KV head, and how they are cut
@@ -33,7 +40,13 @@ typedef struct {
     float *keys, *values;     // of one span, as [panel][dim][16] and [panel][key][16]
     float *converted;         // 16 rows of either
     float largest[QUERY_BAND], weights[QUERY_BAND];
+    bool is_careful;
+    int withheld_count, withheld[KEY_SPAN];  // the keys of the span whose values are not all finite
 } QueryBand;
+
+static bool reads_values_in_place(const DenseAttention *job, const QueryBand *band) {
+    return job->values_in_place && !band->is_careful;
+}
 
 // Where a row of one head starts, in an operand with `length` rows of `width` values for each head.
 static int64_t row_start(const DenseAttention *job, int64_t row, int64_t length, int64_t width) {
@@ -55,7 +68,7 @@ static void load_span(const DenseAttention *job, const QueryBand *band, int64_t 
         if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
         transpose(values_at(F32, job->k, k_start + key * k_pitch, keys * dim, band->converted), k_pitch,
                   band->keys + key * dim, LANES, keys, dim);
-        if (job->values_in_place) continue;
+        if (reads_values_in_place(job, band)) continue;
         const float *v = values_at(F32, job->v, v_start + key * v_pitch, keys * value_dim, band->converted);
         for (int64_t n = 0; n < value_dim; n += LANES)
             for (int64_t i = 0; i < keys; i++)
@@ -64,22 +77,47 @@ static void load_span(const DenseAttention *job, const QueryBand *band, int64_t 
     }
 }
 
+// Replaces the span's values that are not finite by zeros, and lists their keys.
+static void withhold_values(const DenseAttention *job, QueryBand *band, int64_t count) {
+    band->withheld_count = 0;
+    for (int key = 0; key < count; key++) {
+        bool is_finite = true;
+        for (int64_t n = 0; n < job->value_dim; n++) {
+            float *value = band->values + (n / LANES * KEY_SPAN + key) * LANES + n % LANES;
+            if (!isfinite(*value)) *value = 0, is_finite = false;
+        }
+        if (!is_finite) band->withheld[band->withheld_count++] = key;
+    }
+}
+
+// Adds what was withheld of one key's value to a query's sums.
+static void add_withheld(const DenseAttention *job, QueryBand *band, int64_t r, int64_t key, float weight) {
+    const int64_t at = row_start(job, band->first / job->rows * job->keys + key, job->keys, job->value_dim);
+    const float *v = values_at(F32, job->v, at, job->value_dim, band->converted);
+    for (int64_t n = 0; n < job->value_dim; n++)
+        if (!isfinite(v[n])) band->totals[r * job->padded + n] += weight * v[n];
+}
+
 static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, int64_t count,
                        float *restrict scores) {
     const Tensor *mask = job->mask;
     const int64_t width = mask->rank ? last_axis(mask) : 1, at = seek(&job->mask_rows, row).offset * width;
     const DType dtype = mask->dtype == BOOL ? BOOL : F32;
-    float buffer[KEY_SPAN], one;
+    const float limit = job->fill_limit;
+    float buffer[KEY_SPAN], one[LANES];
     const void *values = buffer;
     if (width == 1)
-        copy_run(bytes_of(dtype, 1), values_at(dtype, mask, at, 1, &one), 0, count, (char *)buffer);
+        copy_run(bytes_of(dtype, 1), values_at(dtype, mask, at, 1, one), 0, count, (char *)buffer);
     else
         values = values_at(dtype, mask, at + start, count, buffer);
     if (dtype == BOOL)
         for (int64_t i = 0; i < count; i++)
             scores[i] = choose(((const uint8_t *)values)[i], scores[i], -INFINITY);
     else
-        for (int64_t i = 0; i < count; i++) scores[i] += ((const float *)values)[i];
+        for (int64_t i = 0; i < count; i++) {
+            const float entry = ((const float *)values)[i];
+            scores[i] = choose(entry <= limit, entry, scores[i] + entry);
+        }
 }
 
 // Turns a query's scores into weights, and scales what it has so far to match them.
@@ -95,6 +133,19 @@ static void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, 
         band->weights[r] *= kept;
     }
     band->largest[r] = largest, band->weights[r] += sum;
+}
+
+// The same, in a band's second pass. A query whose softmax is NaN gets weights of zero.
+static void weigh_carefully(const DenseAttention *job, QueryBand *band, int64_t r, float *scores,
+                            int64_t start, int64_t seen) {
+    int visible[KEY_SPAN], count = 0;
+    for (int i = 0; i < band->withheld_count && band->withheld[i] < seen; i++)
+        if (scores[band->withheld[i]] != -INFINITY) visible[count++] = band->withheld[i];
+    weigh_scores(job, band, r, scores, seen);
+    if (isnan(band->weights[r]))
+        memset(scores, 0, 4 * (size_t)seen);
+    else
+        for (int i = 0; i < count; i++) add_withheld(job, band, r, start + visible[i], scores[visible[i]]);
 }
 
 static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row, int64_t rows,
@@ -118,7 +169,10 @@ static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row,
         const int64_t query = band->first + row + r,
                       seen = max(0, min(count, reach_of(job, query, 1) - start));
         if (job->mask) apply_mask(job, query, start, seen, scores[r]);
-        weigh_scores(job, band, row + r, scores[r], seen);
+        if (band->is_careful)
+            weigh_carefully(job, band, row + r, scores[r], start, seen);
+        else
+            weigh_scores(job, band, row + r, scores[r], seen);
         if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
     }
     FloatProduct mixing = {
@@ -133,7 +187,7 @@ static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row,
         .c_stride = job->padded,
         .accumulate = true,
     };
-    if (job->values_in_place) {
+    if (reads_values_in_place(job, band)) {
         mixing.b_step = 4 * job->abreast * job->value_dim, mixing.b_panel = sizeof(vf);
         mixing.b = job->v->data +
                    4 * row_start(job, band->first / job->rows * job->keys + start, job->keys, job->value_dim);
@@ -159,26 +213,43 @@ static void open_band(const DenseAttention *job, int64_t item, int thread, Query
     for (int64_t r = 0; r < band->rows; r++) band->largest[r] = -INFINITY, band->weights[r] = 0;
 }
 
-static void band_task(void *context, int64_t begin, int64_t end, int thread) {
-    const DenseAttention *job = context;
-    for (int64_t item = begin; item < end; item++) {
-        QueryBand band;
-        open_band(job, item, thread, &band);
-        const int64_t reach = reach_of(job, band.first, band.rows), value_dim = job->value_dim;
-        for (int64_t start = 0; start < reach; start += KEY_SPAN) {
-            load_span(job, &band, item / job->bands * job->keys + start, min(KEY_SPAN, reach - start));
-            for (int64_t row = 0; row < band.rows; row += QUERY_TILE)
-                attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
-        }
-        float *out = job->out + row_start(job, band.first, job->queries, value_dim);
-        for (int64_t r = 0; r < band.rows; r++, out += job->abreast * value_dim) {
-            const vf share =
-                vf_splat(1 / at_least(band.weights[r], 1));  // A query that saw no key gives zeros.
-            for (int64_t n = 0; n < value_dim; n += LANES)
-                vf_store_part(out + n, value_dim - n,
-                              vf_mul(vf_load(band.totals + r * job->padded + n), share));
+// What a query's sums are multiplied by, given the sum of its weights, which is 0 if it saw no key.
+static float share_of(const DenseAttention *job, float weights) {
+    if (job->softmax == NAN_TO_ZERO && isnan(weights)) return 0;
+    return 1 / (job->softmax == PLAIN_SOFTMAX && job->keys ? weights : at_least(weights, 1));
+}
+
+// Returns whether all the outputs are finite.
+static bool attend_band(const DenseAttention *job, int64_t item, int thread, bool is_careful) {
+    QueryBand band;
+    open_band(job, item, thread, &band);
+    band.is_careful = is_careful, band.withheld_count = 0;
+    const int64_t reach = reach_of(job, band.first, band.rows), value_dim = job->value_dim;
+    for (int64_t start = 0; start < reach; start += KEY_SPAN) {
+        const int64_t count = min(KEY_SPAN, reach - start);
+        load_span(job, &band, item / job->bands * job->keys + start, count);
+        if (is_careful && job->softmax == SAFE_SOFTMAX) withhold_values(job, &band, count);
+        for (int64_t row = 0; row < band.rows; row += QUERY_TILE)
+            attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
+    }
+    float *out = job->out + row_start(job, band.first, job->queries, value_dim);
+    vf zeros = vf_splat(0);
+    for (int64_t r = 0; r < band.rows; r++, out += job->abreast * value_dim) {
+        const vf share = vf_splat(share_of(job, band.weights[r]));
+        for (int64_t n = 0; n < value_dim; n += LANES) {
+            const vf mean = vf_mul(vf_load(band.totals + r * job->padded + n), share);
+            vf_store_part(out + n, value_dim - n, mean);
+            zeros = vf_fma(mean, vf_splat(0), zeros);
         }
     }
+    return vf_sum(zeros) == 0;
+}
+
+static void band_task(void *context, int64_t begin, int64_t end, int thread) {
+    const DenseAttention *job = context;
+    for (int64_t item = begin; item < end; item++)
+        if (!attend_band(job, item, thread, false) && job->softmax != PLAIN_SOFTMAX)
+            attend_band(job, item, thread, true);
 }
 
 static void attend_heads(Context *context, const Tensor *operands, const Options *options, int64_t abreast) {
@@ -193,7 +264,9 @@ static void attend_heads(Context *context, const Tensor *operands, const Options
         options->inputs > 3 ? &operands[3] : NULL,
         (float *)out->data,
         (float)options->reals[0],
+        (float)options->reals[1],
         options->integers[0],
+        (SoftmaxKind)options->integers[1],
         abreast,
         .queries = q->shape[q->rank - 2],
         .keys = k->shape[k->rank - 2],
@@ -214,14 +287,15 @@ static void attend_heads(Context *context, const Tensor *operands, const Options
                      band_task, &job);
 }
 
-// Its integer is whether it is causal, and its real the scale.
+// Its integers are whether it is causal and the kind of softmax. Its reals are the scale, and the largest
+// entry of a mask that replaces its score.
 static void dense_attention(Context *context, const Tensor *operands, const Options *options) {
     attend_heads(context, operands, options, 1);
 }
 
 // The same, and then the count of heads.
 static void multi_head_attention(Context *context, const Tensor *operands, const Options *options) {
-    const int64_t heads = options->integers[1];
+    const int64_t heads = options->integers[2];
     Tensor by_head[MAX_OPERANDS];
     memcpy(by_head, operands, (size_t)(options->inputs + 1) * sizeof(Tensor));
     for (int i = 0; i < 3; i++) {

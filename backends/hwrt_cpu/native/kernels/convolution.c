@@ -66,7 +66,7 @@ static void convolve_images(Context *context, const Tensor *operands, const Opti
     else if (is_wide(&job))
         convolve_wide(context, &job);
     else
-        convolve_strips(context, &job, 0, job.images * groups);
+        convolve_strips(context, &job, NULL);
 }
 
 static void convolve(Context *context, const Tensor *operands, const Options *options) {

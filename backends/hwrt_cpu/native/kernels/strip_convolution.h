@@ -4,6 +4,8 @@
 // filters. A thread gathers a band's patches once for all its strips, and turns the sums back into planes.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "patches.h"
 #include "projection.h"
 
@@ -28,7 +30,7 @@ typedef struct {
 // How a convolution is cut into items, and the memory of each thread.
 typedef struct {
     const Convolution *layer;
-    int64_t first_matrix;
+    const _Atomic bool *wanted;  // [matrix][row of the output], or NULL for all rows
     int64_t band, bands, strip, strips;
     int64_t spare_floats, own_floats;
     float *memory;  // for each thread: the number of the band that it holds, a spare strip, then its own
@@ -44,7 +46,7 @@ static float *own_memory(const StripItems *items, int thread) {
 
 static StripItem take_item(const StripItems *items, int64_t number, int thread) {
     const Convolution *layer = items->layer;
-    const int64_t band = number / items->strips, matrix = items->first_matrix + band / items->bands;
+    const int64_t band = number / items->strips, matrix = band / items->bands;
     const int64_t skipped = number % items->strips * items->strip;
     int64_t *held = (int64_t *)memory_of(items, thread);
     const StripItem item = {matrix,
@@ -108,6 +110,11 @@ static void gather_rows(const Convolution *layer, int64_t matrix, int64_t first,
     }
 }
 
+static bool any_of(const _Atomic bool *flags, int64_t first, int64_t end) {
+    while (first < end && !flags[first]) first++;
+    return first < end;
+}
+
 static void strips_task(void *context, int64_t begin, int64_t end, int thread) {
     const StripItems *items = context;
     const Convolution *layer = items->layer;
@@ -118,6 +125,8 @@ static void strips_task(void *context, int64_t begin, int64_t end, int thread) {
     for (int64_t number = begin; number < end; number++) {
         const StripItem item = take_item(items, number, thread);
         const int64_t first = item.band * items->band, count = min(items->band, pixels - first);
+        const int64_t at = item.matrix * pixels + first, width = layer->across.windows;
+        if (items->wanted && !any_of(items->wanted, at / width, ceil_div(at + count, width))) continue;
         if (item.is_new) gather_rows(layer, item.matrix, first, count, rows, sums);
         const FloatProduct product = {.a = rows,
                                       .a_stride = pitch_for(depth),
@@ -136,12 +145,12 @@ static void strips_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-static void convolve_strips(Context *context, const Convolution *layer, int64_t first_matrix,
-                            int64_t matrices) {
-    const int64_t depth = last_axis(&layer->filters);
+// It leaves out the bands that have no `wanted` row.
+static void convolve_strips(Context *context, const Convolution *layer, const _Atomic bool *wanted) {
+    const int64_t depth = last_axis(&layer->filters), matrices = layer->images * layer->groups;
     const int64_t pixels = layer->down.windows * layer->across.windows;
     const int64_t band = even_band(pixels, min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), MOST_PIXELS));
-    StripItems items = {layer, first_matrix, min(pixels, round_up(band, FLOAT_TILE_ROWS))};
+    StripItems items = {layer, wanted, min(pixels, round_up(band, FLOAT_TILE_ROWS))};
     cut_strips(&items, pixels, WIDEST_STRIP, matrices, pool_threads(context->pool));
     items.own_floats = items.band * pitch_for(depth) + pitch_for(items.band) * 2 * GATHERED_DEPTH;
     run_items(context, &items, matrices, strips_task);

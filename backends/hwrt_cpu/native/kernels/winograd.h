@@ -5,9 +5,10 @@
 // transformed as they are used: stored so, they would be four times as much to read from memory.
 //
 // The points are 0, ±√½, ±√2 and infinity, which round less than whole numbers do.
+//
+// The transforms spread the rounding of a pixel, or its NaN, over all the outputs of a tile. So the rows with
+// a tile in which that would show are done again directly.
 #pragma once
-
-#include <stdatomic.h>
 
 #include "strip_convolution.h"
 
@@ -19,6 +20,7 @@ enum {
     TRANSFORMED_STRIP = 2 * LANES,
     FILTER_DEPTH = 64,  // how many channels of a strip are transformed at a time
     FEWEST_CHANNELS = 16,
+    MOST_CONTRAST = 32,  // see `is_even`; `hwrt/bricks/fused.py` has the same number
 };
 
 #define NEAR_POINT 0.707106781f
@@ -57,7 +59,8 @@ typedef struct {
     int64_t across, tiles;                            // in a row of tiles, and in an image
     int64_t pitch;                                    // from one tile's channels to the next's
     int64_t pixels_apart, filters_apart, sums_apart;  // from one point to the next
-    _Atomic bool *spoiled;                            // for each matrix
+    float *peaks;           // [matrix][pixel]: the largest size among the pixel's channels
+    _Atomic bool *spoiled;  // [matrix][row of the output]
 } Winograd;
 
 // Neighbouring tiles of one row.
@@ -68,6 +71,81 @@ typedef struct {
 static TileRun run_at(const Winograd *job, int64_t tile, int64_t end) {
     return (TileRun){tile / job->across * TILE_SIDE, tile % job->across * TILE_SIDE,
                      min(end - tile, job->across - tile % job->across)};
+}
+
+enum { PEAK_VECTORS = 4, PEAK_PIXELS = PEAK_VECTORS * LANES };
+
+static void peaks_task(void *context, int64_t begin, int64_t end, int thread) {
+    const Winograd *job = context;
+    const Convolution *layer = job->items.layer;
+    const int64_t pixels = layer->down.length * layer->across.length, pieces = ceil_div(pixels, PEAK_PIXELS);
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t matrix = item / pieces, first = item % pieces * PEAK_PIXELS, left = pixels - first;
+        vf peaks[PEAK_VECTORS];
+    UNROLL for (int n = 0; n < PEAK_VECTORS; n++) peaks[n] = vf_splat(0);
+        for (int64_t c = 0; c < layer->inputs; c++) {
+            const float *x = layer->x + (matrix * layer->inputs + c) * pixels + first;
+            prefetch(x, 4 * PEAK_PIXELS);
+            UNROLL for (int n = 0; n < PEAK_VECTORS; n++) {
+                if (n * LANES >= left) continue;
+                const vf values = vf_load_part(x + n * LANES, left - n * LANES, 0);
+                peaks[n] = vf_max(vf_max(values, vf_sub(vf_splat(0), values)), peaks[n]);
+            }
+        }
+        UNROLL for (int n = 0; n < PEAK_VECTORS; n++)
+            if (n * LANES < left)
+                vf_store_part(job->peaks + matrix * pixels + first + n * LANES, left - n * LANES, peaks[n]);
+    }
+}
+
+// The largest peak in a square whose corner is that of an output's window.
+static float peak_in(const Winograd *job, int64_t matrix, int64_t row, int64_t column, int64_t side) {
+    const Slide *down = &job->items.layer->down, *across = &job->items.layer->across;
+    const int64_t top = row - down->before, left = column - across->before;
+    float peak = 0;
+    for (int64_t y = max(top, 0); y < min(top + side, down->length); y++)
+        for (int64_t x = max(left, 0); x < min(left + side, across->length); x++) {
+            const float next = job->peaks[(matrix * down->length + y) * across->length + x];
+            peak = next > peak ? next : peak;
+        }
+    return peak;
+}
+
+// Whether no pixel of a tile is more than MOST_CONTRAST times the largest in any one of its windows.
+static bool is_even(const Winograd *job, int64_t matrix, int64_t top, int64_t left) {
+    const Convolution *layer = job->items.layer;
+    const float least = peak_in(job, matrix, top, left, POINTS) / MOST_CONTRAST;
+    for (int64_t y = top; y < min(top + TILE_SIDE, layer->down.windows); y++)
+        for (int64_t x = left; x < min(left + TILE_SIDE, layer->across.windows); x++)
+            if (peak_in(job, matrix, y + 1, x + 1, 1) < least && peak_in(job, matrix, y, x, 3) < least) return false;
+    return true;
+}
+
+// The same for all the tiles of an ordinary image at once. Each window must hold a pixel for that.
+static bool is_all_even(const Winograd *job, int64_t matrix) {
+    const Slide *down = &job->items.layer->down, *across = &job->items.layer->across;
+    const int64_t pixels = down->length * across->length;
+    const float *peaks = job->peaks + matrix * pixels;
+    vf largest = vf_splat(0), smallest = vf_splat(INFINITY);
+    for (int64_t i = 0; i < pixels; i += LANES) {
+        largest = vf_max(vf_load_part(peaks + i, pixels - i, 0), largest);
+        smallest = vf_min(vf_load_part(peaks + i, pixels - i, INFINITY), smallest);
+    }
+    return max(max(down->before, down->after), max(across->before, across->after)) < 3 &&
+           vf_largest(largest) / MOST_CONTRAST <= -vf_largest(vf_sub(vf_splat(0), smallest));
+}
+
+// Marks the outputs of a row of tiles to be done again.
+static void spoil(const Winograd *job, int64_t matrix, int64_t top) {
+    const int64_t height = job->items.layer->down.windows;
+    for (int64_t y = top; y < min(top + TILE_SIDE, height); y++) job->spoiled[matrix * height + y] = true;
+}
+
+static void spoil_uneven_tiles(const Winograd *job, int64_t matrix) {
+    for (int64_t tile = is_all_even(job, matrix) ? job->tiles : 0; tile < job->tiles; tile++) {
+        const TileRun run = run_at(job, tile, tile + 1);
+        if (!is_even(job, matrix, run.top, run.left)) spoil(job, matrix, run.top);
+    }
 }
 
 // Writes [point][tile][channel]. `spare` has room for 6 rows of a run.
@@ -201,7 +279,7 @@ static void winograd_task(void *context, int64_t begin, int64_t end, int thread)
             for (int64_t tile = first; tile < last; tile += run.tiles)
                 if (!finish_run(job, &item, n, run = run_at(job, tile, last),
                                 sums + (tile - first) * items->strip + n, spare))
-                    job->spoiled[item.matrix] = true;
+                    spoil(job, item.matrix, run.top);
     }
 }
 
@@ -227,14 +305,17 @@ static void convolve_by_winograd(Context *context, const Convolution *layer) {
     job.sums_apart = pitch_for(items->band * items->strip);
     items->own_floats = ALL_POINTS * (job.pixels_apart + job.filters_apart + job.sums_apart) +
                         2 * TILE_SIDE * (items->band + 1) * TILE_SIDE * LANES;
-    if (!(job.spoiled = temporary(context, matrices * (int64_t)sizeof *job.spoiled))) return;
-    for (int64_t matrix = 0; matrix < matrices; matrix++) job.spoiled[matrix] = false;
-    run_items(context, items, matrices, winograd_task);
-
-    // The transforms spread an infinity or a NaN over its whole tile, so such an image is done again.
+    const int64_t pixels = layer->down.length * layer->across.length, height = layer->down.windows;
+    job.spoiled = temporary(context, matrices * height * (int64_t)sizeof *job.spoiled);
+    job.peaks = temporary(context, 4 * matrices * pixels);
+    if (context->fault.kind) return;
+    for (int64_t row = 0; row < matrices * height; row++) atomic_init(&job.spoiled[row], false);
+    parallel_for(context->pool, matrices * ceil_div(pixels, PEAK_PIXELS), grain_for(layer->inputs * PEAK_VECTORS),
+                 peaks_task, &job);
+    for (int64_t matrix = 0; matrix < matrices; matrix++) spoil_uneven_tiles(&job, matrix);
     const int temporaries = context->temporaries_used;
-    for (int64_t matrix = 0; matrix < matrices && !context->fault.kind; matrix++) {
-        context->temporaries_used = temporaries;
-        if (job.spoiled[matrix]) convolve_strips(context, layer, matrix, 1);
-    }
+    run_items(context, items, matrices, winograd_task);
+    context->temporaries_used = temporaries;
+    if (!context->fault.kind && any_of(job.spoiled, 0, matrices * height))
+        convolve_strips(context, layer, job.spoiled);
 }

@@ -1,26 +1,33 @@
 // One group for each query of each head. It takes LANES keys at a time, with an online softmax: each
 // work-item scores one key, and then adds to its own columns of the output. No score goes to memory.
 
+enum { SAFE_SOFTMAX, PLAIN_SOFTMAX, NAN_TO_ZERO };  // as in `hwrt/bricks/attention.py`
+
+// A NaN among the weights is kept in their total alone.
 typedef struct {
     float largest, total;
 } Running;
 
 // Take in the next `count` keys. A work-item brings its key's score, and where that key's values begin.
-// It is inlined, so that a constant `dtype` leaves no branch in the loop.
+// It is inlined, so that a constant `dtype` leaves no branch in the loop. Zero times a NaN is NaN, so with
+// `skips_hidden` a key whose score is -inf is left out. Its weight is marked by its sign.
 __attribute__((always_inline)) void absorb(Running *running, float score, long place, int count, Bytes values,
                                            int dtype, long width, global float *out, local float *shared,
-                                           local float *weights, local long *places) {
+                                           local float *weights, local long *places, bool skips_hidden) {
     float largest = fmax(running->largest, group_max(score, shared));
-    float shift = largest == -INFINITY ? 0 : largest, fading = exp(running->largest - shift);
+    float shift = largest == -INFINITY ? 0 : largest;
+    float fading = running->largest == largest ? 1 : exp(running->largest - largest);
     float weight = exp(score - shift);
-    weights[get_local_id(0)] = weight;
+    weights[get_local_id(0)] = score == -INFINITY ? -0.0f : fmax(weight, 0);
     places[get_local_id(0)] = place;
     running->total = running->total * fading + group_sum(weight, shared);
     running->largest = largest;
     for (long d = get_local_id(0); d < width; d += LANES) {
         float sum = 0;
         for (int key = 0; key < count; key++)
-            sum += weights[key] * load_float(values, dtype, places[key] + d);
+            sum += skips_hidden && signbit(weights[key])
+                       ? 0
+                       : weights[key] * load_float(values, dtype, places[key] + d);
         out[d] = out[d] * fading + sum;
     }
 }
@@ -29,9 +36,11 @@ void clear(global float *out, long width) {
     for (long d = get_local_id(0); d < width; d += LANES) out[d] = 0;
 }
 
-// A query that saw no key keeps its zeros.
-void conclude(Running running, global float *out, long width) {
-    for (long d = get_local_id(0); d < width; d += LANES) out[d] /= fmax(running.total, 1);
+// Except with the plain softmax, a query that saw no key keeps its zeros.
+void conclude(Running running, long softmax, global float *out, long width) {
+    float total = running.total == 0 && softmax != PLAIN_SOFTMAX ? 1 : running.total;
+    bool is_zeroed = softmax == NAN_TO_ZERO && isnan(total);
+    for (long d = get_local_id(0); d < width; d += LANES) out[d] = is_zeroed ? out[d] * 0 : out[d] / total;
 }
 
 // Keys are (pages, heads, dim, slots), and values (pages, heads, slots, dim), in the format CACHE.
@@ -63,16 +72,17 @@ KERNEL attend_pages(long sharers, float scale, long pages, long heads, long dim,
             score = sum * scale, place = first + slot * dim;
         }
         absorb(&running, score, place, min(length - start, (long)LANES), values, CACHE, dim, out, shared,
-               weights, places);
+               weights, places, false);
     }
-    conclude(running, out, dim);
+    conclude(running, SAFE_SOFTMAX, out, dim);
 }
 
 // q is (heads, queries, dim), k is (heads / sharers, keys, dim), and v the same with `width` for `dim`.
-// `mask` may be null. The walk leads to each query's line of it.
-KERNEL attend(long sharers, float scale, long is_causal, long queries, long keys, long dim, long width,
-              global const float *q, global const float *k, Bytes v, Walk lines, long mask_step, Bytes mask,
-              int mask_dtype, global float *out) {
+// `mask` may be null. The walk leads to each query's line of it. An entry up to `fill_limit` replaces its
+// score.
+KERNEL attend(long sharers, float scale, float fill_limit, long softmax, long is_causal, long queries,
+              long keys, long dim, long width, global const float *q, global const float *k, Bytes v,
+              Walk lines, long mask_step, Bytes mask, int mask_dtype, global float *out) {
     local float shared[LANES], weights[LANES];
     local long places[LANES];
     long query = get_group_id(0), first = query / queries / sharers * keys, line = locate(&lines, query).s0;
@@ -87,10 +97,13 @@ KERNEL attend(long sharers, float scale, long is_causal, long queries, long keys
         if (key < length) {
             float sum = 0, entry = mask ? load_float(mask, mask_dtype, line + key * mask_step) : 0;
             for (long d = 0; d < dim; d++) sum += q[d] * k[(first + key) * dim + d];
-            score = mask_dtype != BOOL ? sum * scale + entry : entry != 0 ? sum * scale : -INFINITY;
+            if (mask_dtype == BOOL)
+                score = entry != 0 ? sum * scale : -INFINITY;
+            else
+                score = mask && entry <= fill_limit ? entry : sum * scale + entry;
         }
         absorb(&running, score, (first + key) * width, min(length - start, (long)LANES), v, FLOAT32, width,
-               out, shared, weights, places);
+               out, shared, weights, places, softmax == SAFE_SOFTMAX);
     }
-    conclude(running, out, width);
+    conclude(running, keys ? softmax : SAFE_SOFTMAX, out, width);
 }
