@@ -19,6 +19,7 @@ from hwrt.hardware.plugin import Plugin
 from hwrt.runtime.cache_entry import CacheEntry
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
+from hwrt.runtime.memory_needs import MemoryNeeds
 from hwrt.runtime.program import Program
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.runtime import Runtime
@@ -93,6 +94,7 @@ __all__ = [
     "JobCancelledError",
     "JobStatus",
     "LiveTensor",
+    "MemoryNeeds",
     "MissingExtraError",
     "ModelError",
     "OutOfMemoryError",

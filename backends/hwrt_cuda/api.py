@@ -33,7 +33,11 @@ def call(name: str, *arguments: Any) -> Any:
     cause = f"{name} failed with {status.name} ({int(status)})"
     if status in _STICKY:
         raise DeviceLostError(f"{cause}. This process cannot use the GPU again: restart it")
-    raise OutOfMemoryError(cause) if status == _OUT_OF_MEMORY else DeviceError(cause)
+    if status == _OUT_OF_MEMORY:
+        raise OutOfMemoryError(
+            f"the CUDA driver needs more memory than is free. Free some in this or another process. {cause}"
+        )
+    raise DeviceError(cause)
 
 
 def count_gpus() -> int:

@@ -64,7 +64,10 @@ class Pool:
             except OutOfMemoryError:
                 free, total = call("cuMemGetInfo")
                 sizes = f"{size:,} more bytes, but {free:,} of its {total:,} are free"
-                raise OutOfMemoryError(f"cuda:{self._gpu.ordinal} needs {sizes}") from None
+                advice = "Work in smaller pieces"
+                if size <= total:
+                    advice += f", or free {max(size - free, 1):,} bytes in this or another process"
+                raise OutOfMemoryError(f"cuda:{self._gpu.ordinal} needs {sizes}. {advice}") from None
         self._live += size
         self._peak = max(self._peak, self._live)
         block = Block(address, size, self)

@@ -38,6 +38,10 @@ class Bridge:
         atexit.register(self.close)
 
     @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    @property
     def is_reachable(self) -> bool:
         return self._is_open and os.getpid() == self._pid and threading.current_thread() is not self._thread
 

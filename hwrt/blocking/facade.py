@@ -45,6 +45,15 @@ class Facade(Generic[Inner]):
         return self._bridge.call(functools.partial(function, *map(unwrapped, args), **options))
 
 
+class Closable(Facade[Inner]):
+    """The twin of an object whose `close` frees memory."""
+
+    def close(self) -> None:
+        """Return its memory now. It may be called twice, and after the runtime has closed."""
+        if self._bridge.is_open:
+            self._call(self._inner.close)  # type: ignore[attr-defined]
+
+
 def unwrapped(value: Any) -> Any:
     return value._inner if isinstance(value, Facade) else value
 

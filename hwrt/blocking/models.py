@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 
 import hwrt
-from hwrt.blocking.facade import Facade
+from hwrt.blocking.facade import Closable, Facade
 from hwrt.blocking.routes import RouteRecorder
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Generation(Facade["llm.Generation"]):
             self._passed_on.set()
 
 
-class Model(Facade["llm.Model"]):
+class Model(Closable["llm.Model"]):
     """`Runtime.load` makes one. Threads that share it share its forward passes."""
 
     def generate(self, prompt: "Prompt", **options: Any) -> Generation:

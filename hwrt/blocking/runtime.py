@@ -10,14 +10,14 @@ import anyio
 
 import hwrt
 from hwrt.blocking.bridge import Bridge
-from hwrt.blocking.facade import Facade, blocking, waiting
+from hwrt.blocking.facade import Closable, Facade, blocking, waiting
 from hwrt.blocking.models import Model
 from hwrt.blocking.routes import RouteRecorder
 
 T = TypeVar("T")
 
 
-class Program(Facade[hwrt.Program]):
+class Program(Closable[hwrt.Program]):
     warm = blocking(hwrt.Program.warm)
 
 
@@ -74,6 +74,7 @@ class Runtime(Facade[hwrt.Runtime]):
     start = waiting(hwrt.Runtime.start, Job)
     capture = waiting(hwrt.Runtime.capture, Program)
     place = blocking(hwrt.Runtime.place)
+    memory_needs = blocking(hwrt.Runtime.memory_needs)
     put = blocking(hwrt.Runtime.put)
     zeros = blocking(hwrt.Runtime.zeros)
     get = blocking(hwrt.Runtime.get)

@@ -14,6 +14,7 @@ from hwrt.hardware.limits import Limits
 from hwrt.hardware.local import Direct
 from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.measuring import Gauge
+from hwrt.hardware.quota import refused_by_system
 from hwrt.hardware.records import (
     DeviceStatus,
     HardwareCapabilities,
@@ -32,7 +33,6 @@ from hwrt.values.errors import (
     DeviceUnavailableError,
     HwrtError,
     InvalidInputError,
-    OutOfMemoryError,
     describe,
 )
 from hwrt.values.memory import DeviceMemory
@@ -160,6 +160,9 @@ class DriverDevice:
 
     async def free_memory(self, memory: DeviceMemory) -> None:
         await self._queue().insist(self._guarded(lambda: self._ledger.free(memory)))
+
+    async def trim(self) -> None:
+        await self._call(lambda: self._ledger.driver.trim())
 
     async def write(self, memory: DeviceMemory, array: Array, at: int = 0) -> None:
         await self._call(lambda: self._ledger.write(memory, array, at))
@@ -297,7 +300,7 @@ class DriverDevice:
             except HwrtError:
                 raise
             except MemoryError as error:
-                raise OutOfMemoryError(f"{self.device_id} is out of memory: {error}") from error
+                raise refused_by_system(self.device_id, str(error)) from error
             except Exception as error:
                 raise DeviceError(f"{self.device_id} failed with {describe(error)}") from error
 

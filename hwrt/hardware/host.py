@@ -64,7 +64,7 @@ def host_zeros(spec: Spec) -> Array:
     try:
         mapping = mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"the system refused to map {spec.nbytes:,} bytes") from error
+        raise MemoryError(f"{spec.nbytes:,} bytes in one piece") from error
     return np.ndarray(spec.storage_shape, spec.dtype.storage, mapping)
 
 

@@ -34,5 +34,8 @@ class LocalDevice(MeasuredDevice, Protocol):
     def direct(self, linked: DeviceMemory, rows: dict[str, int]) -> Direct | None:
         """The same for host arrays, with the checks made once."""
 
+    async def trim(self) -> None:
+        """Give the system the freed memory that the driver keeps for reuse."""
+
     def abandon(self, reason: str) -> int:
         """Give up on a call that hangs, fail all others, and go offline. Returns the bytes that are lost."""

@@ -29,10 +29,12 @@ class Quota:
     def usage(self, sensed: MemoryUsage | None) -> MemoryUsage:
         """Our own use against our limit. Less is free if others use the device, or the host."""
         used, pooled = self._allocations.used, self.driver.pooled_bytes()
-        beside_others = self._host_room() if sensed is None else sensed.free
-        bounds = (self.limit and self.limit - used, None if beside_others is None else beside_others + pooled)
+        unused = self._host_room() if sensed is None else sensed.free
+        beside_others = None if unused is None else unused + pooled
+        bounds = (self.limit and self.limit - used, beside_others)
         free = min((bound for bound in bounds if bound is not None), default=None)
-        return MemoryUsage(self.limit, used, free, pooled / max(used + pooled, 1), pooled)
+        host_free = beside_others if sensed is None else None
+        return MemoryUsage(self.limit, used, free, pooled / max(used + pooled, 1), pooled, host_free)
 
     def require(self, size: int, passing: int = 0) -> None:
         """Make room for `size` bytes, or raise. `passing` more may be taken for a moment, uncounted."""
@@ -40,9 +42,10 @@ class Quota:
         if self.limit is not None and used + size + self.driver.pooled_bytes() > self.limit:
             self.driver.trim()
             if used + size > self.limit:
+                advice = self._advice(size, used + size - self.limit)
                 raise OutOfMemoryError(
                     f"{self._device_id} needs {size:,} more bytes, "
-                    f"but {used:,} of its {self.limit:,} are in use"
+                    f"but {used:,} of its {self.limit:,} are in use. {advice}"
                 )
         self._unasked += size + passing
         if self._unasked >= self._asked_from:
@@ -55,13 +58,35 @@ class Quota:
         if room is not None and size > room:
             self.driver.trim()
             if (room := self._host_room()) is not None and size > room:
+                advice = self._advice(size, size - room)
                 raise OutOfMemoryError(
                     f"{self._device_id} needs {size:,} more bytes, but the host has {room:,} to spare, "
-                    f"with {self._allocations.used:,} in use on this device"
+                    f"with {self._allocations.used:,} in use on this device. {advice}"
                 )
+
+    def _advice(self, size: int, lacking: int) -> str:
+        """Only the steps that would be enough for an allocation of `size` bytes."""
+        used, room, steps = self._allocations.used, self._host_room(), ["Work in smaller pieces"]
+        if room is None:
+            room = (self.driver.capabilities.memory_size or 0) - used
+        if (lacking := max(lacking, size - room if self in _on_host else 0)) <= used:
+            steps.append(f"close models or free tensors that hold {lacking:,} bytes on {self._device_id}")
+        if size <= room:
+            steps.append(f"raise device.memory_limit for {self._device_id} to at least {used + size}")
+        return ", or ".join(steps)
 
     def _host_room(self) -> int | None:
         if self not in _on_host:
             return None
         available = host_available(sum(each._allocations.used for each in list(_on_host)))
         return None if available is None else max(available - _KEPT_FREE, 0)
+
+
+def refused_by_system(who: str, request: str) -> OutOfMemoryError:
+    """For a `MemoryError`. Its text is the `request`, and usually has the size."""
+    available = host_available()
+    has = "" if available is None else f", with {max(available, 0):,} bytes available on the host"
+    return OutOfMemoryError(
+        f"{who} needs more memory than the system gives it ({request or 'no size was reported'}){has}. "
+        "Work in smaller pieces"
+    )

@@ -101,6 +101,8 @@ class MemoryUsage:
     """The share of what the device holds that lies idle in its pool."""
     pooled: int = 0
     """Freed, but kept for reuse. It counts as free."""
+    host_free: int | None = None
+    """For a device in host memory, what the host has free whatever the limit. All such devices share it."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import anyio
 
-from hwrt import Array, HwrtError, QueueFullError, RuntimeStateError
+from hwrt import Array, ContextLengthError, HwrtError, QueueFullError, RuntimeStateError
 from hwrt.llm.batching import Batcher
+from hwrt.llm.closing import ModelClosedError
 from hwrt.llm.decoder import Chunk, Decoder
+from hwrt.llm.failures import without_frames
 from hwrt.llm.neighbours import Neighbours
 from hwrt.llm.pages import PAGE_SIZE, CachedSequence
 from hwrt.llm.request import Request
@@ -70,6 +72,10 @@ class Engine:
     def wants_turns(self) -> bool:
         return bool(self._active)
 
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
     def activity(self) -> Activity:
         running, pages = sum(bool(sequence.pages) for sequence in self._active.values()), self._pages
         sizes = (PAGE_SIZE * count for count in (pages.size, pages.used, pages.idle))
@@ -86,7 +92,9 @@ class Engine:
         try:
             await self._places.acquire()
             try:
+                self.decoder.require_open()
                 await prepare()
+                self.decoder.require_open()
                 if request.finish_reason is None:
                     await self._join(request)
             finally:
@@ -99,16 +107,33 @@ class Engine:
         sequence = CachedSequence(0, lineage=self._lineage(request) if request.reuse_prefix else None)
         sequence.cover(request.tokens)
         await self._pages.enter(sequence)
-        if not self._running:
-            try:
+        try:
+            self.decoder.require_open()
+            self._fit_context(request)
+            if not self._running:
                 self._rt.start_soon(self._run)
-            except HwrtError:
-                self._pages.release(sequence)
-                raise
-            self._running = True
+                self._running = True
+        except HwrtError:
+            self._pages.release(sequence)
+            raise
         self._active[request] = sequence
         self._totals["prompt_tokens"] += len(request.tokens)
         self._credit(request, sequence.length)
+
+    def _fit_context(self, request: Request) -> None:
+        """The cache may have shrunk since the request was prepared."""
+        if (room := self.decoder.context - len(request.tokens)) <= 0:
+            raise ContextLengthError(
+                f"the prompt has {len(request.tokens):,} tokens, but {self.decoder.name} has a context of "
+                f"{self.decoder.context:,} tokens, and the answer needs one of them"
+            )
+        request.max_tokens = min(request.max_tokens, room)
+
+    async def close(self) -> None:
+        """End the unfinished generations with an error, and free the model's memory."""
+        for request in self._active:
+            request.finish("error", ModelClosedError.of(self.decoder.name))
+        await self.decoder.close()
 
     def _lineage(self, request: Request) -> bytes:
         """The root of a request's page digests. Only requests with the same root share pages.
@@ -178,7 +203,7 @@ class Engine:
             await anyio.sleep(RETRY_S)
         except Exception as error:
             for request in batch:
-                request.finish("error", error)
+                request.finish("error", without_frames(error))
 
     async def _answer(self, due: Sequence[Request], logprobs: Array) -> None:
         if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_quick for request in due):
@@ -186,7 +211,7 @@ class Engine:
         else:
             choices = await self._rt.to_thread(_choose, due, logprobs)
         for request, choice in zip(due, choices, strict=True):
-            if isinstance(choice, HwrtError):
+            if isinstance(choice, Exception):
                 request.finish("error", choice)
             elif request.finish_reason is None:
                 request.add(choice)
@@ -200,11 +225,11 @@ class Engine:
             self._pages.grow(self._active[request])
 
 
-def _choose(requests: Sequence[Request], logprobs: Array) -> list[Choice | HwrtError]:
-    choices: list[Choice | HwrtError] = []
+def _choose(requests: Sequence[Request], logprobs: Array) -> list[Choice | Exception]:
+    choices: list[Choice | Exception] = []
     for request, row in zip(requests, logprobs, strict=True):
         try:
             choices.append(request.sampler.choose(row))
         except HwrtError as error:
-            choices.append(error)
+            choices.append(without_frames(error))
     return choices

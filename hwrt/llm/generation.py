@@ -9,6 +9,7 @@ import anyio
 import anyio.lowlevel
 
 from hwrt import JobCancelledError
+from hwrt.llm.failures import without_frames
 from hwrt.llm.request import FinishReason, Piece, Request
 
 
@@ -39,7 +40,7 @@ class Generation:
         self._admitting: anyio.CancelScope | None = None
         self._entered = False
         self._read = 0
-        weakref.finalize(self, _abandon, request).atexit = False
+        weakref.finalize(self, _abandon, weakref.ref(request)).atexit = False
 
     def __str__(self) -> str:
         return self.text
@@ -74,6 +75,7 @@ class Generation:
     def cancel(self) -> None:
         """Stop within one step. The pieces so far stay readable."""
         self._request.finish("cancelled")
+        self._admit = None  # It holds the prompt and the model.
         if self._admitting is not None:
             self._admitting.cancel()
 
@@ -100,7 +102,7 @@ class Generation:
                 self._read += 1
                 yield request.pieces[self._read - 1]
             if request.error is not None:
-                raise request.error
+                raise without_frames(request.error)
         finally:
             if not self._entered:  # Inside `async with`, a second loop may go on where this one stopped.
                 self.cancel()
@@ -120,13 +122,15 @@ class Generation:
             with anyio.CancelScope() as self._admitting:
                 await admit()
         except Exception as error:
-            self._request.finish("error", error)
+            self._request.finish("error", without_frames(error))
             raise
         except BaseException:
             self.cancel()
             raise
 
 
-def _abandon(request: Request) -> None:
+def _abandon(reference: "weakref.ref[Request]") -> None:
     # A finalizer may run on any thread, and nobody is waiting, so it only leaves word for the engine.
-    request.finish_reason = request.finish_reason or "cancelled"
+    # Its reference is weak, since a request's error can lead back to the generation.
+    if (request := reference()) is not None:
+        request.finish_reason = request.finish_reason or "cancelled"

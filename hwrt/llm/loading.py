@@ -1,10 +1,11 @@
 """Load a model onto a device."""
 
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from hwrt import DType, ModelError, Placement, Runtime, Spec, Tensor
+from hwrt import DType, ModelError, OutOfMemoryError, Placement, Runtime, Spec, Tensor
 from hwrt.bricks import require
 from hwrt.llm import hub
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
@@ -21,10 +22,15 @@ from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.engine import EncoderEngine
 from hwrt.llm.encoders.network import Encoder, Network
 from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
+from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.formats import open_checkpoint
+from hwrt.llm.memory_advice import does_not_fit
+from hwrt.llm.memory_budget import FEWEST_TOKENS, MemoryBudget
 from hwrt.llm.model import Model
 from hwrt.llm.stored import Checkpoint, WeightFiles
 from hwrt.llm.weights import FORMATS, Weight, allocate, main_format, match, upload
+
+logger = logging.getLogger("hwrt.llm")
 
 _Devices = str | Sequence[str] | None
 
@@ -35,10 +41,10 @@ class ContextLimitError(ModelError):
 
 class _Built(NamedTuple):
     model: Model
-    warm: Callable[[], Awaitable[None]]
+    core: Decoder | Encoder
 
 
-_Builder = Callable[[dict[str, Tensor]], Awaitable[_Built]]
+_Builder = Callable[[dict[str, Tensor], Fit], Awaitable[_Built]]
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,14 @@ class _Wishes:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A model that has been found and placed, with none of its weights read."""
+    """A model that has been found, with none of its weights read."""
 
     name: str
     kind: str
     checkpoint: WeightFiles
     weights: dict[str, Weight]
     stand_ins: dict[Weight, Spec]
-    placement: Placement
+    measure: Callable[[], Awaitable[Demand]]
     prepare: Callable[[], _Builder]
     """Reads the tokenizer, which blocks, and gives what makes the model from its weights."""
 
@@ -84,9 +90,9 @@ async def load(
     `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype, or for
     an encoder to float32.
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
-    `context` defaults to the model's own. `cache_tokens` is the size of the KV cache that concurrent
-    requests share, and defaults to one context; an encoder has none. `progress` shows bars on stderr, by
-    default if it is a terminal.
+    `cache_tokens` is the size of the KV cache that concurrent requests share, and defaults to one `context`;
+    an encoder has none. If neither is given, the context is the model's own, or less where memory is short.
+    `progress` shows bars on stderr, by default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     plan = await draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
@@ -95,7 +101,7 @@ async def load(
 
 async def load_blueprint(rt: Runtime, plan: Blueprint, show: bool) -> Model:
     async with _built(rt, plan, show) as built:
-        await built.warm()
+        await built.core.warm()
     return built.model
 
 
@@ -117,7 +123,8 @@ async def place(
     cache_tokens: int | None = None,
 ) -> Placement:
     """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
-    return (await draw_up(rt, model, weights, device, context, revision, cache_tokens)).placement
+    plan = await draw_up(rt, model, weights, device, context, revision, cache_tokens)
+    return (await _fit(rt, plan, await plan.measure(), may_shrink_others=False)).placement
 
 
 async def draw_up(
@@ -169,20 +176,30 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes)
         _specs(matched),
     )
     stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
-    placement, cache_homes = await layout.place(rt, stand_ins, wishes.device)
+    named = [setting for setting in ("cache_tokens", "context") if getattr(wishes, setting)]
+
+    async def place(sized: Layout | None) -> Placement:
+        return (await (sized or layout).place(rt, stand_ins, wishes.device))[0]
+
+    async def measure() -> Demand:
+        needs = await layout.memory_needs(rt, stand_ins, wishes.device)
+        return Demand(name, list(specs.values()), needs, layout, named, place)
 
     def prepare() -> _Builder:
         tokenizer, eos = checkpoint.read_vocabulary()
 
-        async def build(tensors: dict[str, Tensor]) -> _Built:
+        async def build(tensors: dict[str, Tensor], fit: Fit) -> _Built:
             for key, array in architecture.computed_weights().items():
                 tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
-            decoder = await Decoder.build(rt, layout, tensors, cache_homes, wishes.may_move)
-            return _Built(Model(name, decoder, tokenizer, eos, placement), decoder.warm)
+            sized = fit.layout or layout
+            homes = sized.cache_homes(fit.placement)
+            decoder = await Decoder.build(rt, sized, tensors, homes, wishes.may_move, name)
+            MemoryBudget.of(rt).add(decoder, has_default_cache=not named)
+            return _Built(Model(name, decoder, tokenizer, eos, fit.placement), decoder)
 
         return build
 
-    return Blueprint(name, "generation", checkpoint, matched, specs, placement, prepare)
+    return Blueprint(name, "generation", checkpoint, matched, specs, measure, prepare)
 
 
 async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> Blueprint:
@@ -193,19 +210,28 @@ async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wish
     matched = await rt.to_thread(match, checkpoint, wishes.weights or "float32")
     network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
     forward = network.forward({key: specs[weight] for key, weight in matched.items()})
-    placement = await rt.place(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+
+    async def place(layout: Layout | None) -> Placement:
+        return await rt.place(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+
+    async def measure() -> Demand:
+        needs = await rt.memory_needs(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+        # Working memory grows with the rows, and the largest pass has more than a placement is made for.
+        working = needs.working * network.most_rows // MAX_ROWS
+        needs = replace(needs, working=working, total={id: n + working for id, n in needs.total.items()})
+        return Demand(name, list(specs.values()), needs, None, (), place)
 
     def prepare() -> _Builder:
         tokenizer, reader = read_vocabulary(checkpoint, name, context)
 
-        async def build(tensors: dict[str, Tensor]) -> _Built:
-            encoder = await Encoder.build(rt, network, tensors, placement.devices, wishes.may_move)
+        async def build(tensors: dict[str, Tensor], fit: Fit) -> _Built:
+            encoder = await Encoder.build(rt, network, tensors, fit.placement.devices, wishes.may_move)
             engine = EncoderEngine(name, encoder, reader, checkpoint)
-            return _Built(Model(name, engine, tokenizer, frozenset(), placement), encoder.warm)
+            return _Built(Model(name, engine, tokenizer, frozenset(), fit.placement), encoder)
 
         return build
 
-    return Blueprint(name, checkpoint.kind, checkpoint, matched, specs, placement, prepare)
+    return Blueprint(name, checkpoint.kind, checkpoint, matched, specs, measure, prepare)
 
 
 def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
@@ -213,25 +239,66 @@ def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
     return {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in weights.values()}
 
 
+async def _fit(rt: Runtime, plan: Blueprint, demand: Demand, may_shrink_others: bool) -> Fit:
+    fit = await Fitter(rt, demand, may_shrink_others).fit()
+    if fit is None:
+        raise await _out_of_memory(rt, plan, demand)
+    if fit.layout is None or fit.layout is demand.layout:
+        return fit
+    note = (
+        f"{plan.name} gets a context of {fit.layout.context:,} tokens instead of {demand.tokens:,}, so that "
+        f"its KV cache fits the memory of {demand.home}. Set context to choose another size"
+    )
+    if may_shrink_others:
+        logger.warning("%s", note)
+    return fit._replace(placement=replace(fit.placement, reasons=(*fit.placement.reasons, note)))
+
+
+async def _out_of_memory(rt: Runtime, plan: Blueprint, demand: Demand) -> OutOfMemoryError:
+    return await does_not_fit(rt, demand, lambda format: _specs(match(plan.checkpoint, format)).values())
+
+
 @asynccontextmanager
 async def _built(rt: Runtime, plan: Blueprint, show: bool) -> AsyncIterator[_Built]:
-    """Weights that the packed cache lacks go into it at the end."""
+    """Size the model to the free memory, and load it. A load that fails leaves nothing allocated."""
     build = await rt.to_thread(plan.prepare)
-    homes = {weight: plan.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
+    async with MemoryBudget.of(rt).loading:
+        demand = await plan.measure()
+        fit = await _fit(rt, plan, demand, may_shrink_others=True)
+        try:
+            async with rt.scope() as scope, _loaded(rt, plan, build, fit, show) as built:
+                yield built
+                for tensor in built.core.tensors:
+                    scope.keep(tensor)
+        except OutOfMemoryError as error:
+            if Fitter(rt, demand).share([demand.home]).limit >= FEWEST_TOKENS:
+                raise  # The estimate was wrong, so only the device's own error is of use.
+            raise await _out_of_memory(rt, plan, demand) from error
+
+
+@asynccontextmanager
+async def _loaded(
+    rt: Runtime, plan: Blueprint, build: _Builder, fit: Fit, show: bool
+) -> AsyncIterator[_Built]:
+    """Weights that the packed cache lacks go into it at the end."""
+    homes = {weight: fit.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
     held = await allocate(rt, plan.weights, homes)
     tensors = {key: held[weight] for key, weight in plan.weights.items()}
-    async with rt.cached(
-        tensors,
-        sources=await rt.to_thread(plan.checkpoint.files),
-        title=f"{plan.name} ({main_format(plan.weights)})",
-    ) as entry:
-        missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
-        total = sum(weight.spec.size for weight in missing)
-        with _progress_bar(f"Loading {plan.name}", total, show and bool(missing)) as advance:
-            await upload(rt, missing, advance)
-        built = await build(tensors)
-        built.model.weights = main_format(plan.weights)
-        yield built
+    async with AsyncExitStack() as on_failure:
+        async with rt.cached(
+            tensors,
+            sources=await rt.to_thread(plan.checkpoint.files),
+            title=f"{plan.name} ({main_format(plan.weights)})",
+        ) as entry:
+            missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
+            total = sum(weight.spec.size for weight in missing)
+            with _progress_bar(f"Loading {plan.name}", total, show and bool(missing)) as advance:
+                await upload(rt, missing, advance)
+            built = await build(tensors, fit)
+            on_failure.push_async_callback(built.model.close)
+            built.model.weights = main_format(plan.weights)
+            yield built
+        on_failure.pop_all()
     built.model.packed_file = entry.path
 
 

@@ -1,6 +1,5 @@
 """A loaded model."""
 
-import contextlib
 import math
 import uuid
 from collections.abc import Mapping, Sequence, Set
@@ -12,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hwrt import Array, ContextLengthError, DoubleFreeError, InvalidInputError, ModelError, Placement
+from hwrt import Array, ContextLengthError, InvalidInputError, ModelError, Placement
 from hwrt.bricks import require
 from hwrt.llm.chat import Message
+from hwrt.llm.closing import ModelClosedError
 from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.encoders.engine import Encoded, EncoderEngine
 from hwrt.llm.encoders.network import Encoder
@@ -60,22 +60,17 @@ class Model:
         self.kind: Literal["generation", "embedding", "reranking"]
         self.width: int
         """Of an embedding. It is 1 for a reranking model, and the hidden size for one that generates."""
-        self.context: int
-        """The most tokens in one sequence."""
         self.experts = 0
         """How many each of its routers chooses among. Zero for a dense model."""
         self._runner: Engine | EncoderEngine
         held: Decoder | Encoder
         if isinstance(core, Decoder):
             held, layout, self._runner, self.kind = core, core.layout, Engine(core), "generation"
-            self.width, self.context = (
-                layout.architecture.hidden_size,
-                min(layout.context, layout.cache_tokens),
-            )
+            self.width = layout.architecture.hidden_size
             self.vocab_size, self.experts = layout.architecture.vocab_size, layout.architecture.experts
         else:
             held, self._runner, self.kind, self.width = core.encoder, core, core.kind, core.width
-            self.context, self.vocab_size = held.network.context, held.network.architecture.vocab_size
+            self.vocab_size = held.network.architecture.vocab_size
         self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in held.tensors))
         """Those that hold its layers, in their order."""
         self.device_id = self.devices[0]
@@ -86,11 +81,16 @@ class Model:
         self.program = held.program
         """Its forward pass, to attach a tracer or a profile to."""
         self.eos_tokens = frozenset(eos)
-        self._rt, self._tensors, self._tokenizer = held.rt, held.tensors, tokenizer
+        self._rt, self._tokenizer, self._is_closed = held.rt, tokenizer, False
         self._threads = TextThreads(self._rt)
 
     def __repr__(self) -> str:
         return f"<model {self.name} on {self.device_id}>"
+
+    @property
+    def context(self) -> int:
+        """The most tokens in one sequence. Unless it was named, it can shrink as other models load."""
+        return self._runner.context
 
     def generate(
         self,
@@ -211,6 +211,7 @@ class Model:
 
         With `must_fit`, a prompt that is empty or leaves no room for an answer is refused, as by `generate`.
         """
+        self._require_open()
         encode = self._encode_prompt if must_fit else self._encode
         return await self._threads.run(lambda: encode(prompt), prompt)
 
@@ -230,9 +231,9 @@ class Model:
         """
         decoder, tokens = self._decoder, await self.tokenize(text)
         require(len(tokens) >= 2, f"scoring needs at least 2 tokens, but the text has {len(tokens)}")
-        logprobs, id = list[float](), uuid.uuid4().hex
-        for first in range(0, len(tokens), self.context):
-            end = min(first + self.context, len(tokens))
+        logprobs, id, window = list[float](), uuid.uuid4().hex, self.context
+        for first in range(0, len(tokens), window):
+            end = min(first + window, len(tokens))
             sequence = await decoder.pages.reserve(end - first)
             try:
                 for start in range(first, end, MAX_SEQUENCES):
@@ -266,12 +267,16 @@ class Model:
         return row
 
     async def close(self) -> None:
-        """Free the weights and the KV cache now, rather than when the model is collected."""
-        if isinstance(self._runner, EncoderEngine):
-            self._runner.close()
-        for tensor in self._tensors:
-            with contextlib.suppress(DoubleFreeError):
-                await self._rt.free(tensor)
+        """Return the model's memory now, rather than when it is collected.
+
+        Unfinished calls end with a `ModelError`, as later ones do. Closing twice does no harm.
+        """
+        self._is_closed, self._tokenizer = True, None
+        await self._runner.close()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ModelClosedError.of(self.name)
 
     @property
     def _engine(self) -> Engine:
@@ -340,6 +345,7 @@ class Model:
         return list(map(int, ids))
 
     def _text_tokenizer(self) -> Tokenizer:
+        self._require_open()
         if self._tokenizer is None:
             raise ModelError(f"{self.name} has no tokenizer, so it takes and gives only token ids")
         return self._tokenizer

@@ -15,6 +15,7 @@ from itertools import takewhile
 import anyio
 
 from hwrt import ContextLengthError
+from hwrt.llm.failures import without_frames
 
 PAGE_SIZE = 32
 
@@ -38,6 +39,8 @@ class CachedSequence:
     shared: int = 0
     """How many of its first pages are open to others."""
     was_paused: bool = False
+    refusal: Exception | None = None
+    """Why it was taken out of the line without pages."""
     served: anyio.Event = field(default_factory=anyio.Event)
 
     def cover(self, tokens: list[int]) -> None:
@@ -91,9 +94,7 @@ class PagePool:
     async def enter(self, sequence: CachedSequence) -> None:
         """Wait in line for its pages. It starts after as many of its tokens as the cache has already."""
         if pages_for(sequence.room) > self.size:
-            raise ContextLengthError(
-                f"{sequence.room:,} tokens do not fit a KV cache of {self.size * PAGE_SIZE:,}"
-            )
+            raise self._too_long(sequence)
         self._line.append(sequence)
         self.serve()
         try:
@@ -102,6 +103,20 @@ class PagePool:
         except BaseException:
             self.release(sequence)
             raise
+        if sequence.refusal is not None:
+            raise without_frames(sequence.refusal)
+
+    def shrink(self, holder: CachedSequence, pages: int) -> None:
+        """Start again with fewer pages and no cached prefixes. The `holder` gives up all the present ones."""
+        self._vacate(holder)
+        self.size, self._free = pages, list(range(pages))
+        for sequence in [each for each in self._line if pages_for(each.room) > pages]:
+            self._refuse(sequence, self._too_long(sequence))
+        self.serve()
+
+    def refuse_waiting(self, error: Exception) -> None:
+        for sequence in list(self._line):
+            self._refuse(sequence, error)
 
     def grow(self, sequence: CachedSequence) -> bool:
         """Give a running sequence the pages for its `room`, ahead of the line, if there are enough."""
@@ -139,7 +154,7 @@ class PagePool:
         """Safe while a cancelled step still writes the pages: their next user queues behind it."""
         if sequence.pages:
             self._vacate(sequence)
-        else:
+        elif sequence.refusal is None:
             self._line.remove(sequence)
         self.serve()
 
@@ -159,6 +174,16 @@ class PagePool:
             self.grow(sequence)
             self._places -= 1
             self._line.popleft().served.set()
+
+    def _refuse(self, sequence: CachedSequence, error: Exception) -> None:
+        self._line.remove(sequence)
+        sequence.refusal = error
+        sequence.served.set()
+
+    def _too_long(self, sequence: CachedSequence) -> ContextLengthError:
+        return ContextLengthError(
+            f"{sequence.room:,} tokens do not fit a KV cache of {self.size * PAGE_SIZE:,}"
+        )
 
     def _known_pages(self, sequence: CachedSequence) -> list[int]:
         digests = takewhile(self._by_digest.__contains__, sequence.digests[: sequence.reusable])

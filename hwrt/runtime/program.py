@@ -4,7 +4,8 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import anyio
 from numpy.typing import DTypeLike
@@ -20,6 +21,7 @@ from hwrt.runtime.execution import Call, Execution
 from hwrt.runtime.inspection import Inspector
 from hwrt.runtime.job import Job
 from hwrt.runtime.marking import Subject
+from hwrt.runtime.memory_needs import MemoryNeeds, memory_needs
 from hwrt.runtime.observer import Observer
 from hwrt.runtime.options import USUAL, Devices, Options
 from hwrt.runtime.plans import Plans
@@ -31,7 +33,7 @@ from hwrt.runtime.variant import Key, Variant
 from hwrt.scheduling.placement import Wish, listed
 from hwrt.stations.station import Station
 from hwrt.values.dtypes import DType, float64
-from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError
+from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError, UseAfterFreeError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
@@ -74,6 +76,7 @@ class Program:
         self._inspector = Inspector(session, self.name)
         self._subject = Subject(work)
         self._shortcuts = Shortcuts(self._inspector, self._subject)
+        self._is_closed = False
 
     @classmethod
     def untraced(
@@ -108,16 +111,34 @@ class Program:
 
     async def warm(self, *inputs: Any, device: Devices = None, fallback: bool | None = None) -> Placement:
         """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        capturing = self._session.markings.capturing
-        capturing.append(self._subject)
+        capturing, subject = self._session.markings.capturing, self._subject
+        capturing.append(subject)
         try:
             plans, bound, placement = await self._place(inputs, Options(device, fallback))
             async with self._session.claims.claim(self._tensors_of(bound, plans.variant)[0]):
                 plan = await plans.get(bound, placement)
                 await plan.route(self._inspector.standing_sight(plan))
         finally:
-            capturing.remove(self._subject)
+            capturing.remove(subject)
         return placement
+
+    async def clear(self) -> None:
+        """Drop every trace and plan, and return their memory to the system. The next run traces again.
+
+        Runs that have started finish, and free their part as they end. The caller's tensors stay.
+        """
+        self._variants.clear()
+        self._fitting.clear()
+        self._shortcuts.clear()
+        for station in [each for each in self._session.stations.values() if each.holds_idle_memory]:
+            await station.trim()
+
+    async def close(self) -> None:
+        """Like `clear`, and let go of the function with all that it refers to. Later calls are errors."""
+        self._is_closed, self._work = True, partial(_refuse_closed, self.name)
+        self._signature, self._subject = Signature(self._work, None), Subject(self._work)
+        self._shortcuts = Shortcuts(self._inspector, self._subject)
+        await self.clear()
 
     @property
     def writes_in_place(self) -> bool:
@@ -237,6 +258,11 @@ class Program:
         homes = tuple((v.constant, id) for v, id in cut.homes.items() if isinstance(v.constant, Spec))
         return replace(placement, homes=homes)
 
+    async def _memory_needs(self, given: Sequence[Any], options: Options) -> MemoryNeeds:
+        inputs = self._bind(await share_inputs(given, self._session.tensors))
+        plans, survey = await self._prepare(inputs, options, exact=True)
+        return await memory_needs(self._session, plans.variant, survey, options.wish(self._defaults))
+
     def _tensors_of(
         self, inputs: Inputs, variant: Variant | None
     ) -> tuple[frozenset[Tensor], frozenset[Tensor]]:
@@ -281,6 +307,8 @@ class Program:
 
     def _bind(self, given: Sequence[Any]) -> Inputs:
         self._session.require_usable()
+        if self._is_closed:
+            _refuse_closed(self.name)
         inputs = self._signature.bind(given)
         for operand in inputs.operands:
             if isinstance(operand, Tensor):
@@ -314,6 +342,8 @@ class Program:
         return variant
 
     def _keep(self, variant: Variant) -> Plans:
+        if self._is_closed:  # It was closed while this was traced.
+            _refuse_closed(self.name)
         self._fitting.clear()
         return self._variants.keep(variant.key, Plans(self._session, variant, self._snapshots))
 
@@ -323,6 +353,10 @@ class Program:
 
 def _all_lack_float64(stations: Sequence[Station]) -> bool:
     return bool(stations) and not any(each.device.capabilities.computes_in(float64) for each in stations)
+
+
+def _refuse_closed(name: str, /, *inputs: object, **named: object) -> NoReturn:
+    raise UseAfterFreeError(f"{name} has been closed. Load or capture it again to use it")
 
 
 def _round_up(rows: int) -> int:

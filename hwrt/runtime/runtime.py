@@ -21,6 +21,7 @@ from hwrt.hardware.records import Placement, Survey
 from hwrt.runtime.cache_entry import CacheEntry
 from hwrt.runtime.config import Config
 from hwrt.runtime.job import Job
+from hwrt.runtime.memory_needs import MemoryNeeds
 from hwrt.runtime.operations import admit_operation
 from hwrt.runtime.options import USUAL, Devices, Options
 from hwrt.runtime.program import Program
@@ -240,6 +241,13 @@ class Runtime:
         """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet."""
         program = work if isinstance(work, Program) else Program(self._session, work, inputs)
         return await self._own(program)._foresee(inputs, Options(device, fallback))
+
+    async def memory_needs(
+        self, work: Callable[..., Any] | Program, *inputs: Any, device: Devices = None
+    ) -> MemoryNeeds:
+        """Say how much memory work would allocate, whatever is free. It takes `Spec`s as `place` does."""
+        program = work if isinstance(work, Program) else Program(self._session, work, inputs)
+        return await self._own(program)._memory_needs(inputs, Options(device))
 
     async def put(
         self, values: Any, *, device: str | None = None, dtype: DType | DTypeLike | None = None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from numpy.typing import DTypeLike
 
 from hwrt.hardware.protocols import HardwareDevice
+from hwrt.hardware.quota import refused_by_system
 from hwrt.hardware.sharing import SharingDevice
 from hwrt.hardware.worker import Worker
 from hwrt.runtime.scope import LiveTensor, Origin
@@ -20,7 +21,6 @@ from hwrt.values.errors import (
     DeviceLostError,
     DeviceUnavailableError,
     InvalidInputError,
-    OutOfMemoryError,
     TensorLostError,
     UseAfterResetError,
     WrongDeviceError,
@@ -121,9 +121,7 @@ class Tensors:
         try:
             return await self._host.call(lambda: convert(array, target))
         except MemoryError as error:
-            raise OutOfMemoryError(
-                f"the host cannot hold a contiguous copy of {Spec.of(array)}: {error}"
-            ) from None
+            raise refused_by_system(f"a contiguous copy of {Spec.of(array)}", str(error)) from None
 
     async def host_copy(self, operand: Array | Tensor) -> Array:
         """An array that no later change to the operand reaches."""

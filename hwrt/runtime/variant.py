@@ -65,7 +65,7 @@ class Variant:
         """What a device must compute in to get any node. Each float64 node asks for more by itself."""
         self.linked_on: frozenset[str] = frozenset()
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
-        self._kinds, self._working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
+        self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
         self._operation = _operation_of(self._kinds)
         self._abilities = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
         self._surveys = Lru[Hashable, Survey](64)
@@ -250,7 +250,7 @@ class Variant:
                 or (is_fixed and not isinstance(v.constant, Tensor))
             ]
             away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
-            scratch = self._working_bytes - sum(value.spec.nbytes for value in graph.outputs)
+            scratch = self.working_bytes - sum(value.spec.nbytes for value in graph.outputs)
             memory += sum(station.footprint(v.spec) for v in lacking) + scratch * (
                 SCRATCH_MARGIN if lacking else 1
             )

@@ -161,8 +161,8 @@ class _Search:
         size = sum(value.spec.nbytes for value in self.graph.constants if value not in self.holders)
         free = ", ".join(f"{share.id} has {share.free:,}" for share in self.shares if share.free is not None)
         return OutOfMemoryError(
-            f"no device that can run {node} has room for it. The graph needs {size:,} bytes of constants "
-            f"and {working_bytes(self.graph):,} to work in, and {free} free"
+            f"this work needs {size:,} bytes for constants and {working_bytes(self.graph):,} to work in, but "
+            f"{free} free. Use smaller inputs or weights. No device that can run {node} has room for it"
         )
 
     def _moving_us(self, node: Node, share: Share, homes: Mapping[Value, str]) -> float:

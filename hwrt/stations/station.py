@@ -126,6 +126,12 @@ class Station:
     def reclaimable(self) -> int:
         return sum(tenant.held_on(self) for tenant in self.tenants)
 
+    @property
+    def holds_idle_memory(self) -> bool:
+        """Whether `trim` has anything to give back."""
+        usage = self.status().memory_usage
+        return bool(self._garbage or (usage and usage.pooled))
+
     def status(self) -> DeviceStatus:
         try:
             return self.device.status()
@@ -295,7 +301,7 @@ class Station:
 
     async def _with_room(self, attempt: Callable[[], Awaitable[T]], may_repeat: bool = True) -> T:
         """If memory runs out, idle programs give theirs up, and there is one more attempt."""
-        await self._sweep()
+        await self.sweep()
         try:
             return await attempt()
         except OutOfMemoryError:
@@ -303,7 +309,7 @@ class Station:
                 tenant.vacate()
             if not (may_repeat and self._garbage):
                 raise
-        await self._sweep()
+        await self.sweep()
         return await attempt()
 
     def _note_loss(self, reason: str) -> None:
@@ -345,9 +351,17 @@ class Station:
 
     def _sweep_soon(self) -> None:
         if self._garbage and not self.is_lost:  # Once the runtime has closed, the loop may take no tasks.
-            self._owner.loop.spawn(self._sweep)
+            self._owner.loop.spawn(self.sweep)
 
-    async def _sweep(self) -> None:
+    async def trim(self) -> None:
+        """Free what has been discarded, and have the driver give up its pool of freed memory."""
+        await self.sweep()
+        if self.local and not self.is_lost:
+            with contextlib.suppress(HwrtError):  # A shutdown has freed it already.
+                await self.watchdog.wait_for(self.local.trim())
+
+    async def sweep(self) -> None:
+        """Free what has been discarded."""
         while self._garbage and not self.is_lost:
             with contextlib.suppress(HwrtError):  # A reset or a shutdown has freed it already.
                 await self.watchdog.wait_for(self.device.free_memory(self._garbage.popleft()))

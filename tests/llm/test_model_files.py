@@ -75,7 +75,7 @@ async def test_a_damaged_file_is_named_with_the_cause(rt, tmp_path, name, damage
         (None, {"context": 0}, "context must be above 0"),
         (None, {"device": "minimal"}, "minimal:0 was asked for, but cannot run"),
         (None, {"revision": "v2"}, "no revision"),
-        (None, {"cache_tokens": 10**12}, "Set a smaller context"),
+        (None, {"cache_tokens": 10**12}, r"set cache_tokens to \d+ or less"),
     ],
 )
 async def test_a_load_that_fails_names_the_cause_and_leaves_nothing(rt, tmp_path, edit, options, cause):

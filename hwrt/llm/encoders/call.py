@@ -10,6 +10,7 @@ import numpy as np
 from hwrt import Array
 from hwrt.llm.encoders.network import MAX_TEXTS
 from hwrt.llm.encoders.texts import Reader, Text, Wording
+from hwrt.llm.failures import without_frames
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ class Call:
 
     def fail(self, error: Exception) -> None:
         if not self.ended.is_set():
-            self.error = error
+            self.error = without_frames(error)
             self.ended.set()
 
 

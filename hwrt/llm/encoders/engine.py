@@ -17,6 +17,7 @@ from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.network import MAX_ROWS, Encoder
 from hwrt.llm.encoders.texts import Reader, Wording
 from hwrt.llm.engine import RETRY_S, Activity
+from hwrt.llm.failures import without_frames
 from hwrt.llm.neighbours import Neighbours
 
 MAX_TEXTS_IN_A_CALL = 1 << 20
@@ -48,7 +49,8 @@ class EncoderEngine:
         self.kind, self._prompts = checkpoint.kind, checkpoint.prompts
         self._default_prompt = checkpoint.settings.default_prompt_name
         self.width = min(checkpoint.head.width, checkpoint.settings.truncate_dim or checkpoint.head.width)
-        self.encoder, self._name, self._reader, self._rt = encoder, name, reader, encoder.rt
+        self.encoder, self._name, self._rt, self.context = encoder, name, encoder.rt, encoder.network.context
+        self._open_reader: Reader | None = reader
         self._calls: dict[Call, None] = {}
         """Oldest first."""
         self._places = anyio.Semaphore(self._rt.config.scheduler.max_jobs, fast_acquire=True)
@@ -56,7 +58,7 @@ class EncoderEngine:
         """Long calls take turns, and leave the other threads to the brief ones."""
         self._rows, self._totals = _LEAST_ROWS, Counter[str]()
         self._unfinished = 0
-        self._running = self._is_closed = self._short_went_last = False
+        self._running = self._short_went_last = False
         Neighbours(self._rt, self, encoder.tensors)
 
     @property
@@ -114,13 +116,25 @@ class EncoderEngine:
         finally:
             self._unfinished -= 1
 
-    def close(self) -> None:
-        self._is_closed = True
+    async def close(self) -> None:
+        """End the unfinished calls with an error, and free the model's memory."""
+        self._open_reader = None
         for call in self._calls:
             call.fail(self._closed())
+        await self.encoder.close()
 
     def _closed(self) -> ModelError:
         return ModelError(f"{self._name} has been closed")
+
+    @property
+    def _reader(self) -> Reader:
+        if self._open_reader is None:
+            raise self._closed()
+        return self._open_reader
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._open_reader is None
 
     async def _wait_for(self, call: Call) -> None:
         if self._is_closed:
@@ -134,7 +148,7 @@ class EncoderEngine:
         finally:
             del self._calls[call]
         if call.error is not None:
-            raise call.error
+            raise without_frames(call.error)
 
     def _open_calls(self) -> list[Call]:
         return [call for call in self._calls if not call.ended.is_set()]
@@ -175,7 +189,7 @@ class EncoderEngine:
                     spent += call.next_texts(self._reader, _BRIEF)[1]
                     call.read(self._reader, _BRIEF)
                 except Exception as error:
-                    failures[call] = error
+                    failures[call] = without_frames(error)
             return failures
 
         if unread := [call for call in self._open_calls() if not call.is_read]:

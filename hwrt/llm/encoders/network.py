@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import anyio
 import numpy as np
 
 from hwrt import Array, Program, Runtime, Spec, Tensor, TokenResult
 from hwrt.bricks import Concatenate, Symbol
 from hwrt.llm.architectures.bert import Bert, Rows
+from hwrt.llm.closing import free_all
 from hwrt.llm.encoders.stages import Head, Spans, pool
 from hwrt.llm.encoders.texts import Text
 
@@ -81,6 +83,12 @@ class Encoder:
         """Make plans that fit every pass, so that no call waits for one."""
         for rows in (*_SMALL_PLANS[1:], self.network.most_rows):
             await self.program.warm(*self.network.input_specs(rows))
+
+    async def close(self) -> None:
+        """Free all memory, after the pass that is running."""
+        with anyio.CancelScope(shield=True):
+            await free_all(self.rt, self.tensors)
+            await self.program.close()
 
     async def step(self, texts: Sequence[Text]) -> TokenResult:
         """Its output has a row for each text."""

@@ -29,7 +29,7 @@ class Buffer(NamedTuple):
 
 class Device:
     def __init__(self, id: str, hardware: cl.Device) -> None:
-        self._id, self._largest = id, hardware.max_mem_alloc_size
+        self._id, self._largest, self._size = id, hardware.max_mem_alloc_size, hardware.global_mem_size
         self._context = cl.Context([hardware])
         self.queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.compiler = Compiler(self._context)
@@ -38,7 +38,8 @@ class Device:
         """Memory of no particular contents. Most drivers find room for it only when it is first used."""
         if size > self._largest:
             raise OutOfMemoryError(
-                f"{self._id} needs {size:,} bytes in one piece, and its driver allows {self._largest:,}"
+                f"{self._id} needs {size:,} bytes in one piece, and its driver allows {self._largest:,}. "
+                "Work in smaller pieces"
             )
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(size, 1))
 
@@ -53,7 +54,10 @@ class Device:
             yield
         except cl.Error as error:
             if error.code in _FULL:
-                raise OutOfMemoryError(f"{self._id} is out of memory: {error}") from error
+                raise OutOfMemoryError(
+                    f"{self._id} needs more memory than is free of its {self._size:,} bytes. Work in smaller "
+                    f"pieces, or free memory in this or another process. Its driver says: {error}"
+                ) from error
             if error.code in _LOST:
                 raise DeviceLostError(f"its OpenCL driver failed: {error}") from error
             raise

@@ -1,0 +1,167 @@
+"""Choose a model's devices and the size of its KV cache, so that it fits the memory that there is."""
+
+import logging
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from hwrt import MemoryNeeds, OutOfMemoryError, Placement, Runtime, Spec
+from hwrt.llm.decoder import Layout, spec_on
+from hwrt.llm.memory_budget import (
+    FEWEST_TOKENS,
+    UNLIMITED,
+    USEFUL_TOKENS,
+    CacheSize,
+    MemoryBudget,
+    free_bytes,
+    token_limit,
+)
+from hwrt.llm.pages import PAGE_SIZE, pages_for
+
+logger = logging.getLogger("hwrt.llm")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The memory that a model would take with all that was asked for."""
+
+    name: str
+    weights: Collection[Spec]
+    needs: MemoryNeeds
+    layout: Layout | None
+    """An encoder has no KV cache."""
+    named: Sequence[str]
+    """The settings that fix the size of the cache, of "cache_tokens" and "context". The first decides."""
+    place: Callable[[Layout | None], Awaitable[Placement]]
+    """Places the model with the memory that is free at the moment."""
+
+    @property
+    def home(self) -> str:
+        """The device that it would have if memory were no object."""
+        return self.needs.placement.device_id
+
+    @property
+    def tokens(self) -> int:
+        return self.layout.cache_tokens if self.layout else 0
+
+    @property
+    def has_default_cache(self) -> bool:
+        return self.layout is not None and not self.named
+
+    def layout_within(self, limit: int) -> Layout | None:
+        if self.layout is None or self.named or limit >= self.tokens:
+            return self.layout
+        return replace(self.layout, context=limit, cache_tokens=limit)
+
+
+class Fit(NamedTuple):
+    placement: Placement
+    layout: Layout | None
+
+
+class Share(NamedTuple):
+    limit: int
+    """The most tokens for a default cache. Zero if the model does not fit."""
+    others_shrink: bool
+    """Whether the limit applies to the default caches of the loaded models too."""
+
+
+class Fitter:
+    """Without `may_shrink_others` it changes nothing, and only says what a load would do."""
+
+    def __init__(self, rt: Runtime, demand: Demand, may_shrink_others: bool = False) -> None:
+        self.rt, self.demand, self._may_shrink_others = rt, demand, may_shrink_others
+        self._budget = MemoryBudget.of(rt)
+
+    async def fit(self) -> Fit | None:
+        """A default cache shrinks first, then those of other models, and only then do layers spill."""
+        demand, usable = self.demand, list(self.demand.needs.total)
+        for is_tight in (False, True):
+            fewest = PAGE_SIZE if is_tight else FEWEST_TOKENS
+            share = self.share([demand.home], is_tight)
+            if len(demand.needs.placement.devices) == 1 and share.limit >= fewest:
+                if share.others_shrink:
+                    await self._shrink_others([demand.home], share.limit)
+                return Fit(demand.needs.placement, demand.layout_within(share.limit))
+            if len(usable) > 1 and (share := self.share(usable, is_tight)).limit >= fewest:
+                if share.others_shrink:
+                    await self._shrink_others(usable, share.limit)
+                with suppress(OutOfMemoryError):
+                    return await self._spread(min(share.limit, USEFUL_TOKENS), fewest)
+        return None
+
+    def share(self, devices: Sequence[str], is_tight: bool = False) -> Share:
+        """Size the default caches on some devices. If it `is_tight`, scratch memory gets no margin."""
+        spare, own = self.spare_bytes(devices, is_tight), [self.cache_size(devices[0])]
+        if not self.demand.has_default_cache:
+            spare -= own.pop().bytes_at()
+        others = list(self._budget.default_caches(devices).values())
+        if (limit := token_limit(spare, own)) >= USEFUL_TOKENS or not others:
+            return Share(limit, False)
+        return Share(token_limit(spare + sum(cache.bytes_at() for cache in others), own + others), True)
+
+    def spare_bytes(self, devices: Sequence[str], is_tight: bool = False) -> float:
+        """What some devices would have left for the model's cache."""
+        demand, first, free = self.demand, devices[0], free_bytes(self.rt, devices)
+        if not is_tight:
+            beside_cache = demand.needs.total[first] - self.cache_size(first).bytes_at()
+            return free - beside_cache - self._budget.output_bytes(devices)
+        # A size that was named is tried if there is any chance.
+        working = demand.needs.working if demand.has_default_cache else 0
+        return free + sum(demand.needs.reclaimable[id] for id in devices) - self.weight_bytes(first) - working
+
+    def weight_bytes(self, device: str) -> int:
+        return sum(spec_on(self.rt, device, spec).nbytes for spec in self.demand.weights)
+
+    def cache_size(self, device: str) -> CacheSize:
+        if (layout := self.demand.layout) is None:
+            return CacheSize(0, 0)
+        layer = sum(spec_on(self.rt, device, spec).nbytes for spec in layout.cache_specs())
+        size = layer * layout.architecture.num_hidden_layers
+        return CacheSize(layout.cache_tokens, size // pages_for(layout.cache_tokens))
+
+    async def _spread(self, limit: int, fewest: int) -> Fit:
+        """Place a model that its first choice cannot hold. A small cache leaves more layers there."""
+        demand, limit = self.demand, min(limit, max(self.demand.tokens, fewest))
+        while True:
+            try:
+                fit = await self._place(limit)
+                break
+            except OutOfMemoryError:
+                if limit <= fewest or not demand.has_default_cache:
+                    raise
+                limit = max(pages_for(limit // 4) * PAGE_SIZE, fewest)
+        devices = list(dict.fromkeys(id for _, id in fit.placement.homes)) or [fit.placement.device_id]
+        if len({id.partition(":")[0] for id in devices}) > 1:
+            is_changed = demand.home in devices and await self._shrink_others([demand.home], USEFUL_TOKENS)
+            return await self._place(limit) if is_changed else fit
+        # Among devices of one backend, a larger cache sends no layer to a slower one.
+        if demand.has_default_cache and limit < demand.tokens and set(devices) <= demand.needs.total.keys():
+            share = self.share(devices)
+            with suppress(OutOfMemoryError):
+                if share.limit > limit and not share.others_shrink:
+                    larger = await self._place(share.limit)
+                    if {larger.placement.device_id, *(id for _, id in larger.placement.homes)} <= {*devices}:
+                        return larger
+        return fit
+
+    async def _place(self, limit: int = UNLIMITED) -> Fit:
+        layout = self.demand.layout_within(limit)
+        return Fit(await self.demand.place(layout), layout)
+
+    async def _shrink_others(self, devices: Sequence[str], limit: int) -> bool:
+        """Returns whether any cache was larger."""
+        tokens = max(limit, FEWEST_TOKENS)
+        caches = self._budget.default_caches(devices) if self._may_shrink_others else {}
+        larger = {decoder: cache.tokens for decoder, cache in caches.items() if cache.tokens > tokens}
+        for decoder, before in larger.items():
+            await decoder.shrink(tokens)
+            logger.warning(
+                "%s goes from a context of %s tokens to %s, to make room for %s. Set context to keep it",
+                decoder.name,
+                f"{before:,}",
+                f"{tokens:,}",
+                self.demand.name,
+            )
+        return bool(larger)

@@ -1,0 +1,102 @@
+"""How the models of one runtime share its devices' memory.
+
+A KV cache whose size nobody named is a default cache. It takes part of the memory that its model leaves, and
+gives some of that back when a later model cannot load otherwise.
+"""
+
+import math
+import sys
+import weakref
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import anyio
+
+from hwrt import Runtime
+from hwrt.llm.decoder import Decoder
+from hwrt.llm.pages import PAGE_SIZE, pages_for
+
+USEFUL_TOKENS = 4096
+"""A default cache gets this many before it leaves memory for others, and takes them from larger ones."""
+FEWEST_TOKENS = 256
+"""Layers go to another device before a default cache falls below this, and no other model pushes it lower."""
+UNLIMITED = sys.maxsize
+
+_SHARE_WHEN_WHOLE, _SHARE_WHEN_SHRUNK, _LARGEST_SHARE = 0.75, 0.5, 0.9
+
+
+class CacheSize(NamedTuple):
+    """A default cache, as far as it is on the devices in question."""
+
+    tokens: int
+    page_bytes: int
+    fewest: int = 0
+
+    def bytes_at(self, limit: int = UNLIMITED) -> int:
+        return pages_for(min(self.tokens, max(limit, self.fewest))) * self.page_bytes
+
+
+def token_limit(spare: float, caches: Sequence[CacheSize]) -> int:
+    """The size to which default caches are cut if they have `spare` bytes between them. Zero if none fits."""
+    if sum(cache.bytes_at() for cache in caches) <= _SHARE_WHEN_WHOLE * spare:
+        return UNLIMITED
+    return max(_fitting(_SHARE_WHEN_SHRUNK * spare, caches), min(largest_limit(spare, caches), USEFUL_TOKENS))
+
+
+def largest_limit(spare: float, caches: Sequence[CacheSize]) -> int:
+    """Like `token_limit`, but it leaves only a margin for what the estimates miss."""
+    return _fitting(_LARGEST_SHARE * spare, caches)
+
+
+def _fitting(room: float, caches: Sequence[CacheSize]) -> int:
+    if sum(cache.bytes_at() for cache in caches) <= room:
+        return UNLIMITED
+    limits = range(PAGE_SIZE, max((cache.tokens for cache in caches), default=0), PAGE_SIZE)
+    return PAGE_SIZE * bisect_right(limits, room, key=lambda n: sum(cache.bytes_at(n) for cache in caches))
+
+
+class MemoryBudget:
+    """The decoders of one open runtime, and the lock that makes its loads take turns."""
+
+    def __init__(self) -> None:
+        self.loading = anyio.Lock()
+        """Held from sizing a model until it is loaded, so that two do not count on the same memory."""
+        self._decoders = weakref.WeakKeyDictionary[Decoder, bool]()
+
+    @staticmethod
+    def of(rt: Runtime) -> "MemoryBudget":
+        # A runtime has a new scheduler each time that it is opened.
+        return _budgets.setdefault(rt.scheduler, MemoryBudget())
+
+    def add(self, decoder: Decoder, has_default_cache: bool) -> None:
+        self._decoders[decoder] = has_default_cache
+
+    def default_caches(self, devices: Collection[str]) -> dict[Decoder, CacheSize]:
+        return {
+            decoder: CacheSize(decoder.layout.cache_tokens, size, FEWEST_TOKENS)
+            for decoder, is_default in list(self._decoders.items())
+            if is_default and (size := decoder.page_bytes_on(devices))
+        }
+
+    def output_bytes(self, devices: Collection[str]) -> int:
+        """What must stay free for the loaded models to run. A device runs one pass at a time."""
+        present = (each for each in list(self._decoders) if each.page_bytes_on(devices))
+        return max((decoder.layout.output_bytes for decoder in present), default=0)
+
+
+_budgets = weakref.WeakKeyDictionary[object, MemoryBudget]()
+
+
+def free_bytes(rt: Runtime, devices: Collection[str]) -> float:
+    """What some devices have free together. Those in host memory cannot have more than the host."""
+    own, on_host, host_free = 0.0, 0.0, 0
+    for device in map(rt.device, devices):
+        usage = device.status().memory_usage
+        if usage is None or usage.free is None:
+            return math.inf
+        if usage.host_free is None or "remote" in device.capabilities.features:
+            own += usage.free
+        else:
+            on_host, host_free = on_host + usage.free, max(host_free, usage.host_free)
+    return own + min(on_host, host_free)
