@@ -1,98 +1,153 @@
-"""Read tokenizer.json and the files around it, as transformers does."""
+"""Read the tokenizer in a model's folder, as transformers' AutoTokenizer does."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import decoders, models
 
 from hwrt import ModelError
+from hwrt.llm import tokenizer_classes as classes
 from hwrt.llm.chat import ChatTemplate
 from hwrt.llm.files import read_json, read_text
 from hwrt.llm.tokenizer import Tokenizer
-
-SETTINGS_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
+from hwrt.llm.tokenizer_classes import CLASSES, AsStored
+from hwrt.llm.tokenizer_config import (
+    ADDED_TOKENS,
+    SPECIAL_TOKENS_MAP,
+    TOKENIZER_CONFIG,
+    TokenizerSettings,
+    read_settings,
 )
-TOKENIZER_JSON = "tokenizer.json"
-VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model")
+from hwrt.llm.tokenizer_config import TOKENIZER_JSON as TOKENIZER_JSON
+from hwrt.llm.tokenizer_vocabularies import Vocabulary, read_tokenizer_json
+
+_TEMPLATE_FILES = ("additional_chat_templates/default.jinja", "chat_template.jinja")
+"""The first that exists replaces the template in tokenizer_config.json."""
+
+SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, "chat_template.jinja")
+VOCABULARY_FILES = tuple(dict.fromkeys(name for kind in CLASSES.values() for name in kind.old_files))
 """The files of the old layout, which are read only where there is no tokenizer.json."""
+
+_DEFAULT_CLASSES: dict[str, type[AsStored]] = {
+    **dict.fromkeys(("llama", "granitemoe"), AsStored),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), classes.Qwen2),
+    **dict.fromkeys(("bert", "distilbert"), classes.Bert),
+    "mpnet": classes.MpNet,
+    "roberta": classes.Roberta,
+    "xlm-roberta": classes.XlmRoberta,
+}
+"""By `model_type`, for files that name no class."""
+_ALWAYS_AS_STORED = ("granite", "mistral", "mixtral", "phi3")
+"""How the model types start for which transformers passes over the class that the files name."""
+_JOINED_ENDINGS = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+"""`clean_up_tokenization_spaces` removes the spaces around these from decoded text."""
+
+
+class LoadedTokenizer(NamedTuple):
+    """A tokenizer, and what an encoder needs to know besides."""
+
+    tokenizer: Tokenizer
+    library: tokenizers.Tokenizer
+    eos: int | None
+    truncates_left: bool
+    has_token_types: bool
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in (TOKENIZER_JSON, *VOCABULARY_FILES))
 
 
+def check_tokenizer(folder: Path) -> None:
+    """Refuse settings that hwrt does not implement. This reads only config.json and `SETTINGS_FILES`."""
+    choose_class(read_settings(folder))
+
+
 def read_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
     """The tokenizer, and the token that it calls EOS."""
-    return complete(read_library(folder), folder, read_settings(folder))
+    loaded = load_tokenizer(read_settings(folder))
+    return loaded.tokenizer, loaded.eos
 
 
-def read_library(folder: Path) -> tokenizers.Tokenizer:
-    path = folder / "tokenizer.json"
-    source = read_text(path)
-    try:
-        library = tokenizers.Tokenizer.from_str(source)
-    except Exception as error:  # The library raises nothing more exact.
-        raise ModelError(
-            f"{path} is not a valid tokenizer, so it may be damaged or cut short: {error}"
-        ) from None
+def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
+    builder, vocabulary = _read_vocabulary(settings)
+    config, stored_side = settings.config, (vocabulary.library.truncation or {}).get("direction")
+    library = builder.build(vocabulary)
     library.no_truncation()
     library.no_padding()
-    return library
+    _clean_up_spaces(library, settings)
+
+    named = {role: token.content for role, token in builder.named.items()}
+    template = ChatTemplate(*find_template(settings), named)
+    declared = [token.content for token in (*builder.named.values(), *builder.extra_tokens(vocabulary))]
+    control = {library.token_to_id(text) for text in (*declared, *config.chat_control_tokens)} - {None}
+    inputs = config.model_input_names
+    return LoadedTokenizer(
+        Tokenizer(library, template),
+        library,
+        library.token_to_id(named.get("eos_token", "")),
+        truncates_left=(config.truncation_side or stored_side) == "left",
+        has_token_types=builder.has_token_types if inputs is None else "token_type_ids" in inputs,
+    )
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "special_tokens_map.json", optional=True)
-    return config | read_json(folder / "tokenizer_config.json", optional=True)
-
-
-def complete(
-    library: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]
-) -> tuple[Tokenizer, int | None]:
-    """Add what only the settings have: special tokens, the chat template, and which token is EOS."""
-    if config.get("add_prefix_space") and _adds_no_space(library):
+def choose_class(settings: TokenizerSettings) -> type[AsStored]:
+    """The class that tokenizer_config.json names, or else config.json, or else that of the model's type."""
+    folder, config = settings.folder, settings.config
+    model = read_json(folder / "config.json", optional=True)
+    model_type, name = str(model.get("model_type")), config.tokenizer_class or model.get("tokenizer_class")
+    kind = CLASSES.get(str(name).removesuffix("Fast"))
+    code = config.auto_map.get("AutoTokenizer") if isinstance(config.auto_map, dict) else config.auto_map
+    if code and not kind:
         raise ModelError(
-            f"{folder}: tokenizer_config.json sets add_prefix_space, but tokenizer.json does not"
+            f"{folder / TOKENIZER_CONFIG}: auto_map names the tokenizer's own code, {code!r:.200}, which hwrt "
+            f"does not run. If {TOKENIZER_JSON} is the whole tokenizer, set tokenizer_class to TokenizersBackend"
         )
-    spelled = {key: spelling(value) for key, value in config.items() if key.endswith("_token")}
-    named = {key: text for key, text in spelled.items() if text}
+    if model_type.startswith(_ALWAYS_AS_STORED) and (not kind or (folder / TOKENIZER_JSON).exists()):
+        return AsStored
+    if name and not kind and model_type in _DEFAULT_CLASSES:
+        raise ModelError(
+            f"{folder / (TOKENIZER_CONFIG if config.tokenizer_class else 'config.json')}: tokenizer_class is "
+            f"{name!r:.80}, which hwrt does not implement. If the model has a {TOKENIZER_JSON} that is the "
+            "whole tokenizer, set tokenizer_class to TokenizersBackend"
+        )
+    default = _DEFAULT_CLASSES.get(model_type, AsStored)
+    return default if kind is AsStored and not (folder / TOKENIZER_JSON).exists() else kind or default
 
-    declared: list[str | None] = [*named.values()]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        declared += map(spelling, config[key]) if isinstance(config.get(key), list) else ()
-    _declare_special(library, declared)
-    template = ChatTemplate(*_find_template(folder, config), named)
-    return Tokenizer(library, template), library.token_to_id(named.get("eos_token", ""))
 
-
-def _find_template(folder: Path, config: Mapping[str, Any]) -> tuple[object, Path]:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path), path
-    source = config.get("chat_template")
+def find_template(settings: TokenizerSettings) -> tuple[object, Path]:
+    """The default chat template, if there is one, and where it is from."""
+    for path in (settings.folder / name for name in _TEMPLATE_FILES):
+        if path.exists():
+            return read_text(path), path
+    source: Any = settings.config.chat_template
     if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template")
-    return source, folder / "tokenizer_config.json" if source else folder
+        source = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}
+    if isinstance(source, dict):
+        source = source.get("default")
+    return source, settings.folder / TOKENIZER_CONFIG if source else settings.folder
 
 
-def _declare_special(library: tokenizers.Tokenizer, spellings: Sequence[str | None]) -> None:
-    """Make special what only tokenizer_config.json calls so."""
-    added = {token.content: token for token in library.get_added_tokens_decoder().values()}
-    for text in spellings:
-        if text and library.token_to_id(text) is not None and not (text in added and added[text].special):
-            library.add_special_tokens([added.get(text, text)])
+def _read_vocabulary(settings: TokenizerSettings) -> tuple[AsStored, Vocabulary]:
+    kind, folder = choose_class(settings), settings.folder
+    if (folder / TOKENIZER_JSON).exists():
+        vocabulary = read_tokenizer_json(folder / TOKENIZER_JSON)
+        return (kind if kind.fits(vocabulary.library) else AsStored)(settings), vocabulary
+    if not kind.old_files:
+        raise ModelError(
+            f"{folder} has no {TOKENIZER_JSON}, which hwrt needs for its tokenizer_class. "
+            "Load the tokenizer in transformers, and call save_pretrained"
+        )
+    if not (folder / kind.old_files[0]).exists():
+        raise ModelError(f"{folder} has neither {TOKENIZER_JSON} nor {kind.old_files[0]}, and needs one")
+    builder = kind(settings)
+    return builder, builder.read_old_layout()
 
 
-def _adds_no_space(tokenizer: tokenizers.Tokenizer) -> bool:
-    """Whether it works on bytes, and starts a text without the space that stands before other words."""
-    pieces = tokenizer.pre_tokenizer and tokenizer.pre_tokenizer.pre_tokenize_str("a a")
-    return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
-
-
-def spelling(token: Any) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
+def _clean_up_spaces(library: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+    config = settings.config
+    is_forced = config.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+    applies = is_forced or not isinstance(library.model, models.BPE)
+    if config.clean_up_tokenization_spaces and applies and library.decoder:
+        joins = [decoders.Replace(f" {ending}", ending.strip()) for ending in _JOINED_ENDINGS]
+        library.decoder = decoders.Sequence([library.decoder, decoders.Fuse(), *joins])

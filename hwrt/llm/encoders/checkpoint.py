@@ -14,6 +14,8 @@ from hwrt.llm.encoders import modules, stages
 from hwrt.llm.encoders.modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, read_modules
 from hwrt.llm.files import read_json, validated
 from hwrt.llm.stored import StoredTensor, WeightFiles
+from hwrt.llm.tokenizer_config import read_settings
+from hwrt.llm.tokenizer_files import choose_class, find_template
 
 _SPARE = re.compile(
     r"(pooler|cls|lm_head|classifier|pre_classifier|vocab_(transform|layer_norm|projector))\..+"
@@ -49,10 +51,9 @@ class EncoderFolder(WeightFiles):
                 f"are: {', '.join(ENCODERS)}"
             )
         self.architecture = validated(ENCODERS[model_type], config, self._config_path)
-        self.settings = modules.read_settings(modules.ModelSettings, path / MODEL_SETTINGS)
-        self.text_settings = modules.read_settings(
-            modules.TransformerSettings, *(self.transformer / name for name in TRANSFORMER_SETTINGS)
-        )
+        self.settings, self.text_settings = self._read_settings()
+        self.tokenizer_settings = read_settings(self.transformer, self.text_settings.tokenizer_overrides())
+        self._check_tokenizer()
         self.prompts = {name: text or "" for name, text in self.settings.prompts.items()}
         if (default := self.settings.default_prompt_name) not in (None, *self.prompts):
             raise ModelError(f"{path / MODEL_SETTINGS}: default_prompt_name {default!r} is not in prompts")
@@ -86,12 +87,32 @@ class EncoderFolder(WeightFiles):
         """Only the words and the layers are large enough to be worth narrowing."""
         return name != WORDS and not name.startswith(self.architecture.layers)
 
+    def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
+        """sentence-transformers reads its own files only beside a modules.json."""
+        if not self._modules:
+            return modules.ModelSettings(), modules.TransformerSettings()
+        candidates = (self.transformer / name for name in TRANSFORMER_SETTINGS)
+        return (
+            modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS),
+            modules.read_settings(modules.TransformerSettings, *candidates),
+        )
+
+    def _check_tokenizer(self) -> None:
+        choose_class(self.tokenizer_settings)
+        template, path = find_template(self.tokenizer_settings)
+        if template and not self._modules:
+            raise ModelError(
+                f"{path} has a chat_template, which sentence-transformers would put around each text. "
+                "hwrt does not implement that for an encoder. If the model takes plain texts, remove it"
+            )
+
     def _find_head(self, config: dict[str, Any]) -> tuple[Literal["embedding", "reranking"], stages.Head]:
         names, hidden = config.get("architectures") or ["Model"], self.architecture.hidden_size
         task = str(names[0] if isinstance(names, list) else names)
         if len(self._modules) > 1:
-            head = modules.read_head(self.path, self._modules[1:], hidden)
-            if self.settings.model_type != "CrossEncoder":
+            gives_scores = self.settings.model_type == "CrossEncoder"
+            head = modules.read_head(self.path, self._modules[1:], hidden, gives_scores)
+            if not gives_scores:
                 return "embedding", head
         elif task.endswith("ForSequenceClassification"):
             first, activation, second = self.architecture.classifier
@@ -117,6 +138,6 @@ class EncoderFolder(WeightFiles):
         if self.settings.activation_fn:
             return modules.activation(self.settings.activation_fn, self.path / MODEL_SETTINGS)
         section = config.get("sentence_transformers")
-        name = section.get("activation_fn") if isinstance(section, dict) else None
-        name = name or config.get("sbert_ce_default_activation_function") or "torch.nn.Sigmoid"
-        return modules.activation(name, self._config_path)
+        name = config.get("sbert_ce_default_activation_function")
+        name = section.get("activation_fn", name) if isinstance(section, dict) else name
+        return modules.activation(name or "torch.nn.Sigmoid", self._config_path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from hwrt import ModelError, bricks
 from hwrt.llm.encoders import stages
@@ -15,7 +15,8 @@ from hwrt.llm.files import read_json, read_json_list, validated
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = [
-    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 MAX_MODULES = 64
 
@@ -72,6 +73,25 @@ class _Text(_Whole):
     method_output_name: Literal["last_hidden_state", "logits"]
 
 
+class _ConfigArguments(_Whole):
+    trust_remote_code: Any = None
+    """sentence-transformers drops this key, as a model cannot vouch for its own code."""
+
+
+class _ModelArguments(_ConfigArguments):
+    """These choose how PyTorch computes the same function."""
+
+    dtype: Any = None
+    torch_dtype: Any = None
+    attn_implementation: Any = None
+    add_pooling_layer: Any = None
+
+
+def _arguments(*names: str) -> Any:
+    """A field that has had several names, of which the first that is present counts."""
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
 class TransformerSettings(_Whole):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
@@ -80,9 +100,17 @@ class TransformerSettings(_Whole):
     module_output_name: Literal["token_embeddings", "scores"] | None = None
     unpad_inputs: bool | None = None
     processing_kwargs: _Nothing = None
-    model_args: _Nothing = None
-    tokenizer_args: _Nothing = None
-    config_args: _Nothing = None
+    query_length: _Nothing = None
+    document_length: _Nothing = None
+    query_expansion: _Nothing = None
+    model_args: _ModelArguments | None = _arguments("model_args", "model_kwargs")
+    tokenizer_args: dict[str, Any] | None = _arguments("tokenizer_args", "processor_kwargs")
+    config_args: _ConfigArguments | None = _arguments("config_args", "config_kwargs")
+
+    def tokenizer_overrides(self) -> dict[str, Any]:
+        """What replaces the keys of tokenizer_config.json. The class is chosen before these are read."""
+        length = {"model_max_length": self.max_seq_length} if self.max_seq_length else {}
+        return length | {k: v for k, v in (self.tokenizer_args or {}).items() if k != "tokenizer_class"}
 
 
 class _Pooling(_Whole):
@@ -97,6 +125,13 @@ class _Pooling(_Whole):
 class _OnVectors(_Whole):
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding", "scores"] | None = None
+
+    def check_output(self, path: Path, may_score: bool) -> None:
+        """Scores are set aside, and the next module would read the vector from before this one."""
+        if self.module_output_name == "scores" and not may_score:
+            raise ModelError(
+                f"{path}: module_output_name is 'scores', which hwrt implements only for a CrossEncoder's last module"
+            )
 
 
 class _Dense(_OnVectors):
@@ -132,12 +167,14 @@ def read_modules(folder: Path) -> list[Module]:
 
 
 def read_settings(kind: type[_Settings], *candidates: Path) -> _Settings:
-    """From the first of the files that exists, or else the defaults."""
-    path = next((path for path in candidates if path.exists()), candidates[0])
-    return validated(kind, read_json(path, optional=True), path)
+    """From the first of the files that has any settings, or else the defaults."""
+    for path in candidates:
+        if content := read_json(path, optional=True):
+            return validated(kind, content, path)
+    return kind()
 
 
-def read_head(folder: Path, modules: list[Module], hidden: int) -> Head:
+def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bool) -> Head:
     """What the modules after the transformer do. Their weights are named `FOLDER/TENSOR`."""
     first, *others = [module for module in modules if module.kind != "Dropout"] or [Module("none", "")]
     if first.kind != "Pooling":
@@ -147,8 +184,10 @@ def read_head(folder: Path, modules: list[Module], hidden: int) -> Head:
     steps, width = list[Stage](), hidden * len(pooling.pooling_mode)
     for module in others:
         path = folder / module.folder / "config.json"
+        may_score = gives_scores and module is others[-1]
         if module.kind == "Dense":
             dense = validated(_Dense, read_json(path), path)
+            dense.check_output(path, may_score)
             if dense.in_features != width:
                 raise ModelError(
                     f"{path}: in_features is {dense.in_features}, but it is given {width} values"
@@ -159,7 +198,7 @@ def read_head(folder: Path, modules: list[Module], hidden: int) -> Head:
             steps.append(stages.LayerNorm(f"{module.folder}/norm", width))
         elif module.kind == "Normalize":
             if path.parent != folder:
-                read_settings(_OnVectors, path)
+                read_settings(_OnVectors, path).check_output(path, may_score)
             steps.append(stages.Normalize())
         else:
             raise ModelError(f"{folder / MODULES} has a second {module.kind}, which hwrt does not implement")

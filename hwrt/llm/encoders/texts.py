@@ -15,7 +15,7 @@ MAX_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 12
 """For each token that is needed. Of a longer text, so much is tokenised first."""
 _UNSETTLED = 128
-"""So many of a sample's last tokens may change with what follows. WordPiece's longest word has 100."""
+"""So many tokens at a sample's cut may change with the rest of the text. WordPiece's longest word has 100."""
 
 
 class Text(NamedTuple):
@@ -41,14 +41,24 @@ class Wording(NamedTuple):
     query: str | None = None
     prompt: str = ""
     truncate: bool = False
+    max_document_tokens: int | None = None
+    """Each document is cut to its first so many tokens before it is paired with the query."""
 
 
 class Reader:
     """Its work blocks, so use it off the loop. Threads may share it."""
 
     def __init__(
-        self, name: str, library: tokenizers.Tokenizer, context: int, vocab_size: int, has_types: bool
+        self,
+        name: str,
+        library: tokenizers.Tokenizer,
+        context: int,
+        vocab_size: int,
+        has_types: bool,
+        truncates_left: bool = False,
     ) -> None:
+        self._truncates_left = truncates_left
+        self._special = {id for id, token in library.get_added_tokens_decoder().items() if token.special}
         self._name, self._library, self._context, self._vocab_size = name, library, context, vocab_size
         self._sample = _SAMPLE_CHARACTERS * (context + _UNSETTLED)
         single, pair = library.encode("a"), library.encode("a", "a")
@@ -63,17 +73,15 @@ class Reader:
 
     def read(self, texts: Sequence[Any], first: int, wording: Wording) -> list[Text]:
         """`first` is the index of the first of these texts in their call."""
-        query, prompt, truncate = wording
+        query, prompt, truncate, most = wording
         noun = "text" if query is None else "document"
         labels = {at: f"{noun} {first + at}" for at, text in enumerate(texts) if isinstance(text, str)}
         before = prompt if query is None else ""
-        read = dict(
-            zip(labels, self._tokenize([texts[at] for at in labels], labels.values(), before), strict=True)
-        )
-        asked = None if query is None else self._tokenize([query], ["the query"], prompt)[0]
-        skipped = (
-            len(self._single[0]) + len(self._tokenize([prompt], ["the prompt"])[0].tokens) if prompt else 0
-        )
+        from_end = self._truncates_left
+        own = self._tokenize([texts[at] for at in labels], labels.values(), before, from_end and not most, most)
+        read = dict(zip(labels, own, strict=True))
+        asked = None if query is None else self._tokenize([query], ["the query"], prompt, from_end)[0]
+        skipped = self._prompt_length(prompt) if prompt else 0
 
         results = []
         for at, text in enumerate(texts):
@@ -95,19 +103,36 @@ class Reader:
             results.append(result)
         return results
 
-    def _tokenize(self, texts: Sequence[str], labels: Any, prompt: str = "") -> list[_Read]:
-        """Of a long text, no more than about four times what it takes to fill the context."""
-        samples = [text[: self._sample] for text in texts]
+    def _prompt_length(self, prompt: str) -> int:
+        """How many of a text's first tokens count as its prompt, as sentence-transformers counts them."""
+        [own] = self._tokenize([prompt], ["the prompt"])
+        tokens = self._framed(own, "the prompt", truncate=True).tokens.tolist()
+        return len(tokens) - (bool(tokens) and tokens[-1] in self._special)
+
+    def _tokenize(
+        self, texts: Sequence[str], labels: Any, prompt: str = "", from_end: bool = False, most: int | None = None
+    ) -> list[_Read]:
+        """Of a long text, no more than about four times what it takes to fill the context.
+
+        That is taken from its end if `from_end` is set. A text of more than `most` tokens ends after them.
+        """
+
+        def sample(text: str, size: int) -> str:
+            return text[-size:] if from_end and size < len(text) else prompt + text[:size]
+
+        samples = [sample(text, self._sample) for text in texts]
+        enough = _UNSETTLED + (most if most and self._truncates_left else self._context)
         results = []
-        for text, label, tokens in zip(texts, labels, self._encode(samples, labels, prompt), strict=True):
+        for text, label, tokens in zip(texts, labels, self._encode(samples, labels), strict=True):
             size = self._sample
-            while size < min(len(text), MAX_CHARACTERS) and len(tokens) <= self._context + _UNSETTLED:
+            while size < min(len(text), MAX_CHARACTERS) and len(tokens) <= enough:
                 size = min(4 * size, MAX_CHARACTERS)
-                [tokens] = self._encode([text[:size]], [label], prompt)
-            results.append(_Read(tokens, len(text), size >= len(text)))
+                [tokens] = self._encode([sample(text, size)], [label])
+            is_cut = most is not None and len(tokens) > most
+            results.append(_Read(tokens[:most], len(text), is_cut or size >= len(text)))
         return results
 
-    def _encode(self, texts: Sequence[str], labels: Any, prompt: str) -> list[list[int]]:
+    def _encode(self, texts: Sequence[str], labels: Any) -> list[list[int]]:
         for text, label in zip(texts, labels, strict=True):
             try:
                 text.encode()
@@ -115,7 +140,7 @@ class Reader:
                 raise InvalidInputError(f"{label} is not valid Unicode: {error}") from None
         try:
             # Unlike `encode`, the batch form releases the GIL.
-            encodings = self._library.encode_batch_fast([prompt + t for t in texts], add_special_tokens=False)
+            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # The library raises nothing more exact.
             raise ModelError(f"the tokenizer of {self._name} failed: {error}") from None
         return [encoding.ids for encoding in encodings]
@@ -124,7 +149,7 @@ class Reader:
         (before, after), frame = self._single, sum(map(len, self._single))
         if not truncate:
             self._require_fit(label, frame, text)
-        tokens = [*before, *text.tokens[: self._room(frame)], *after]
+        tokens = [*before, *self._kept(text.tokens, self._room(frame)), *after]
         return Text(np.array(tokens, np.int32), len(tokens))
 
     def _paired(self, query: _Read, document: _Read, label: str, truncate: bool) -> Text:
@@ -133,8 +158,8 @@ class Reader:
             self._require_fit("the query", frame, query)
             self._require_fit(f"{label} with the query", frame, query, document)
         asked, answered = _shares(len(query.tokens), len(document.tokens), self._room(frame))
-        first = [*before, *query.tokens[:asked], *between]
-        tokens = [*first, *document.tokens[:answered], *after]
+        first = [*before, *self._kept(query.tokens, asked), *between]
+        tokens = [*first, *self._kept(document.tokens, answered), *after]
         return Text(
             np.array(tokens, np.int32), len(tokens) if self._early is None else len(first) - self._early
         )
@@ -142,7 +167,7 @@ class Reader:
     def _given(self, text: Any, label: str, wording: Wording) -> Sequence[int]:
         """Token ids, which are run as they are."""
         is_list = isinstance(text, list | tuple | range) or (isinstance(text, np.ndarray) and text.ndim == 1)
-        tokens = list(text[: self._context]) if is_list else []
+        tokens = list(self._kept(text, self._context)) if is_list else []
         if wording.query is not None or not is_list or not all(isinstance(id, Integral) for id in tokens):
             allowed = "a string" if wording.query is not None else "a string or a list of token ids"
             raise InvalidInputError(f"{label} must be {allowed}, not this {type(text).__name__}")
@@ -153,6 +178,10 @@ class Reader:
                 f"{label}: token id {outside[0]} is out of range for a vocabulary of {self._vocab_size:,}"
             )
         return tokens
+
+    def _kept(self, tokens: Any, count: int) -> Any:
+        """What truncation leaves of the tokens."""
+        return tokens[max(len(tokens) - count, 0) :] if self._truncates_left else tokens[:count]
 
     def _room(self, frame: int) -> int:
         if frame >= self._context:
