@@ -35,6 +35,8 @@ class AsStored:
     old_files: ClassVar[tuple[str, ...]] = ()
     """The files that hold the vocabulary where there is no tokenizer.json."""
     mask_takes_space: ClassVar[bool] = False
+    takes_stored_pad: ClassVar[bool] = True
+    """Whether the padding in tokenizer.json names the `pad_token` if neither the files nor the class do."""
     has_token_types: ClassVar[bool] = False
     """Whether the model is told which text of a pair each token belongs to."""
 
@@ -57,8 +59,8 @@ class AsStored:
     def build(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         """The whole tokenizer, with its added tokens and without truncation or padding."""
         stored = vocabulary.library
-        if stored.padding and "pad_token" not in self.named and not self.default_tokens:
-            self.named["pad_token"] = Token.model_validate(stored.padding["pad_token"])
+        if stored.padding and self.takes_stored_pad and "pad_token" not in self.settings.named:
+            self.named.setdefault("pad_token", Token.model_validate(stored.padding["pad_token"]))
         library = self.assemble(vocabulary)
         self.add_tokens(library, vocabulary)
         if post_processor := self.post_processor(library):
@@ -87,9 +89,9 @@ class AsStored:
 
     def extra_tokens(self, vocabulary: Vocabulary) -> list[Token]:
         """The special tokens that have no role."""
-        if self.settings.extra is not None:
-            return self.settings.extra
-        return [*vocabulary.own_tokens, *map(Token.model_validate, self.default_extra_tokens)]
+        lists = (self.settings.extra, vocabulary.own_tokens, self.settings.fallback_extra)
+        defaults = [Token.model_validate(text) for text in self.default_extra_tokens]
+        return next((tokens for tokens in lists if tokens is not None), defaults)
 
     def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor | None:
         """What puts special tokens around a text, or None to keep the one of tokenizer.json."""
@@ -204,6 +206,7 @@ class Gpt2(AsStored):
     model = models.BPE
     default_tokens: ClassVar[Mapping[str, str]] = dict.fromkeys(("unk", "bos", "eos"), "<|endoftext|>")
     old_files = ("vocab.json", "merges.txt")
+    takes_stored_pad = False
 
     def read_old_layout(self) -> Vocabulary:
         return vocabularies.read_byte_pairs(*(self.settings.folder / name for name in self.old_files))
@@ -351,7 +354,7 @@ class Albert(XlmRoberta):
         return [*quotes, *accents, *([normalizers.Lowercase()] if self.lowercases(True) else [])]
 
     def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor | None:
-        return AsStored.post_processor(self, library)
+        return None if library.post_processor else self.template(library, "cls $A sep", "$B:1 sep:1")
 
 
 class DebertaV2(AsStored):
@@ -384,7 +387,7 @@ _FAMILIES: dict[str, type[AsStored]] = {
     "GPT2": Gpt2,
     "GPTNeoX": GptNeoX,
     "Qwen2": Qwen2,
-    "Bert ConvBert Electra LayoutLM MobileBert SqueezeBert": Bert,
+    "Bert Electra LayoutLM MobileBert SqueezeBert": Bert,
     "DistilBert": DistilBert,
     "MPNet": MpNet,
     "Roberta Bart Longformer": Roberta,

@@ -93,6 +93,8 @@ class TokenizerSettings:
     """The special tokens that have no role, if the files list any."""
     added: Mapping[int, Token]
     """The added tokens by id, from `added_tokens_decoder` or else from added_tokens.json."""
+    fallback_extra: list[Token] | None = None
+    """The older list in special_tokens_map.json, which counts only where no other does."""
 
 
 def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> TokenizerSettings:
@@ -111,13 +113,14 @@ def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> T
     path = folder / SPECIAL_TOKENS_MAP
     mapped = {key: value for key, value in read_json(path, optional=True).items() if not overrides.get(key)}
     named |= _named_tokens(mapped, path)
-    if (more := _token_list(mapped, _EXTRA, path)) is not None:
+    if isinstance(mapped.get(_EXTRA), dict):
+        extra = None
+    elif (more := _token_list(mapped, _EXTRA, path)) is not None:
         extra = [*(extra or ()), *(token.as_special() for token in more)]
     special = {token.content for token in (*map(named.get, ROLES), *(extra or ())) if token}
     ids = validated(_Ids, read_json(folder / ADDED_TOKENS, optional=True), folder / ADDED_TOKENS).root
     added = {id: Token(content=text, special=text in special) for text, id in ids.items()}
-    extra = _token_list(mapped, _ADDITIONAL, path) if extra is None else extra
-    return TokenizerSettings(folder, config, named, extra, added)
+    return TokenizerSettings(folder, config, named, extra, added, _token_list(mapped, _ADDITIONAL, path))
 
 
 _Ids = RootModel[dict[str, NonNegativeInt]]

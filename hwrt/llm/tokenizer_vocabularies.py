@@ -21,7 +21,7 @@ class Vocabulary(NamedTuple):
 
     library: tokenizers.Tokenizer
     path: Path
-    own_tokens: tuple[Token, ...] = ()
+    own_tokens: list[Token] | None = None
     """The pieces that a SentencePiece model finds whole in a text."""
 
 
@@ -65,11 +65,11 @@ def read_llama_pieces(path: Path) -> Vocabulary:
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     ]
-    own = tuple(
+    own = [
         Token(content=piece.text, normalized=False, special=piece.type == _CONTROL)
         for piece in pieces
         if piece.type in (_CONTROL, _USER_DEFINED)
-    )
+    ]
     return Vocabulary(tokenizers.Tokenizer(models.BPE(ids, merges)), path, own)
 
 
@@ -83,7 +83,7 @@ def read_fairseq_pieces(path: Path, first: list[str], last: str) -> Vocabulary:
             library.normalizer = normalizers.Precompiled(character_map)
         except Exception as error:  # The library raises nothing more exact.
             raise _damaged(path, error) from None
-    own = tuple(Token(content=piece.text, special=True) for piece in pieces if piece.type == _CONTROL)
+    own = [Token(content=piece.text, special=True) for piece in pieces if piece.type == _CONTROL]
     return Vocabulary(library, path, own)
 
 
