@@ -85,7 +85,9 @@ class AsStored:
         special = [*(token.as_special() for token in self.named.values()), *self.extra_tokens(vocabulary)]
         for token in tokens:
             token.special = token.special or token.content in named
-        library.add_tokens([*tokens, *(token.for_library() for token in special if token.content not in known)])
+        library.add_tokens(
+            [*tokens, *(token.for_library() for token in special if token.content not in known)]
+        )
 
     def extra_tokens(self, vocabulary: Vocabulary) -> list[Token]:
         """The special tokens that have no role."""
@@ -131,7 +133,12 @@ def _around(vocabulary: Vocabulary, **options: Any) -> tokenizers.Tokenizer:
     """A new tokenizer with only the model, given these options, and the post-processor of the stored one."""
     model = vocabulary.library.model
     if isinstance(model, models.BPE):
-        off = {"dropout": None, "unk_token": None, "end_of_word_suffix": None, "continuing_subword_prefix": None}
+        off = {
+            "dropout": None,
+            "unk_token": None,
+            "end_of_word_suffix": None,
+            "continuing_subword_prefix": None,
+        }
         options = off | dict.fromkeys(("fuse_unk", "byte_fallback", "ignore_merges"), False) | options
     for name, value in options.items():
         setattr(model, name, value)
@@ -167,7 +174,10 @@ class Llama(AsStored):
         return vocabularies.read_llama_pieces(self.settings.folder / self.old_files[0])
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-        library, has_prefix = _around(vocabulary, fuse_unk=True, byte_fallback=True), self.prefixes_space(True)
+        library, has_prefix = (
+            _around(vocabulary, fuse_unk=True, byte_fallback=True),
+            self.prefixes_space(True),
+        )
         # With `legacy`, the text after each special token starts with a space too.
         scheme = ("always" if self.config.legacy else "first") if has_prefix else "never"
         library.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
@@ -178,7 +188,8 @@ class Llama(AsStored):
 class CodeLlama(Llama):
     default_tokens: ClassVar[Mapping[str, str]] = {
         **Llama.default_tokens,
-        **{"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>", "fill": "<FILL_ME>"},
+        **{role: f"▁<{role[:3].upper()}>" for role in ("prefix", "middle", "suffix", "eot")},
+        "fill": "<FILL_ME>",
     }
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
@@ -267,12 +278,17 @@ class Bert(AsStored):
         added = {token.content for token in self.settings.added.values()}
         for text in map(self.spelling, ("unk", "cls", "sep")):
             if vocabulary.library.token_to_id(text) is None and text not in added:
-                raise ModelError(f"{vocabulary.path} lacks the token {text!r}, so it may be damaged or cut short")
+                raise ModelError(
+                    f"{vocabulary.path} lacks the token {text!r}, so it may be damaged or cut short"
+                )
         return vocabulary
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library = _around(
-            vocabulary, unk_token=self.spelling("unk"), continuing_subword_prefix="##", max_input_chars_per_word=100
+            vocabulary,
+            unk_token=self.spelling("unk"),
+            continuing_subword_prefix="##",
+            max_input_chars_per_word=100,
         )
         library.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=self.config.tokenize_chinese_chars,
@@ -306,7 +322,10 @@ class Herbert(AsStored):
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library = _around(vocabulary, unk_token=self.spelling("unk"), end_of_word_suffix="</w>")
         library.normalizer = normalizers.BertNormalizer(strip_accents=False, lowercase=False)
-        library.pre_tokenizer, library.decoder = pre_tokenizers.BertPreTokenizer(), decoders.BPEDecoder("</w>")
+        library.pre_tokenizer, library.decoder = (
+            pre_tokenizers.BertPreTokenizer(),
+            decoders.BPEDecoder("</w>"),
+        )
         return library
 
     def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor:
@@ -372,7 +391,9 @@ class DebertaV2(AsStored):
             steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), trim]
         punctuation = [pre_tokenizers.Punctuation()] if self.config.split_by_punct else []
         library.normalizer, library.decoder = normalizers.Sequence(steps), decoders.Metaspace(_SPACE, scheme)
-        library.pre_tokenizer = pre_tokenizers.Sequence([*punctuation, pre_tokenizers.Metaspace(_SPACE, scheme)])
+        library.pre_tokenizer = pre_tokenizers.Sequence(
+            [*punctuation, pre_tokenizers.Metaspace(_SPACE, scheme)]
+        )
         return library
 
     def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor:

@@ -50,7 +50,7 @@ class Token(BaseModel):
 
 
 class TokenizerConfig(BaseModel):
-    """The keys of tokenizer_config.json that can change a result. The defaults of None depend on the class."""
+    """The keys of tokenizer_config.json that can change a result. None leaves a default to the class."""
 
     model_config = ConfigDict(frozen=True)
 

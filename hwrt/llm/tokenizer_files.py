@@ -25,7 +25,7 @@ from hwrt.llm.tokenizer_vocabularies import Vocabulary, read_tokenizer_json
 _TEMPLATE_FILES = ("additional_chat_templates/default.jinja", "chat_template.jinja")
 """The first that exists replaces the template in tokenizer_config.json."""
 
-SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, "chat_template.jinja")
+SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, *_TEMPLATE_FILES)
 VOCABULARY_FILES = tuple(dict.fromkeys(name for kind in CLASSES.values() for name in kind.old_files))
 """The files of the old layout, which are read only where there is no tokenizer.json."""
 
@@ -40,6 +40,9 @@ _DEFAULT_CLASSES: dict[str, type[AsStored]] = {
 """By `model_type`, for files that name no class."""
 _ALWAYS_AS_STORED = ("granite", "mistral", "mixtral", "phi3")
 """How the model types start for which transformers passes over the class that the files name."""
+_AS_STORED_ADVICE = (
+    f"If the model's {TOKENIZER_JSON} is the whole tokenizer, set tokenizer_class to TokenizersBackend"
+)
 _JOINED_ENDINGS = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 """`clean_up_tokenization_spaces` removes the spaces around these from decoded text."""
 
@@ -73,17 +76,23 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
     builder, vocabulary = _read_vocabulary(settings)
     config, stored_side = settings.config, (vocabulary.library.truncation or {}).get("direction")
     library = builder.build(vocabulary)
+    if config.add_prefix_space and _adds_no_space(library):  # transformers 4 obeys the key, and 5 the file.
+        raise ModelError(
+            f"{settings.folder}: {TOKENIZER_CONFIG} sets add_prefix_space, but {TOKENIZER_JSON} does not. "
+            "Make them agree"
+        )
     library.no_truncation()
     library.no_padding()
     _clean_up_spaces(library, settings)
 
     named = {role: token.content for role, token in builder.named.items()}
     template = ChatTemplate(*find_template(settings), named)
-    declared = [token.content for token in (*builder.named.values(), *builder.extra_tokens(vocabulary))]
-    control = {library.token_to_id(text) for text in (*declared, *config.chat_control_tokens)} - {None}
+    declared = {*named.values(), *(token.content for token in builder.extra_tokens(vocabulary))}
+    declared.update(config.chat_control_tokens)
+    control = {id for id, token in library.get_added_tokens_decoder().items() if token.content in declared}
     inputs = config.model_input_names
     return LoadedTokenizer(
-        Tokenizer(library, template),
+        Tokenizer(library, template, control=control),
         library,
         library.token_to_id(named.get("eos_token", "")),
         truncates_left=(config.truncation_side or stored_side) == "left",
@@ -100,16 +109,15 @@ def choose_class(settings: TokenizerSettings) -> type[AsStored]:
     code = config.auto_map.get("AutoTokenizer") if isinstance(config.auto_map, dict) else config.auto_map
     if code and not kind:
         raise ModelError(
-            f"{folder / TOKENIZER_CONFIG}: auto_map names the tokenizer's own code, {code!r:.200}, which hwrt "
-            f"does not run. If {TOKENIZER_JSON} is the whole tokenizer, set tokenizer_class to TokenizersBackend"
+            f"{folder / TOKENIZER_CONFIG}: auto_map names the tokenizer's own code, {code!r:.200}, "
+            f"which hwrt does not run. {_AS_STORED_ADVICE}"
         )
     if model_type.startswith(_ALWAYS_AS_STORED) and (not kind or (folder / TOKENIZER_JSON).exists()):
         return AsStored
     if name and not kind and model_type in _DEFAULT_CLASSES:
         raise ModelError(
             f"{folder / (TOKENIZER_CONFIG if config.tokenizer_class else 'config.json')}: tokenizer_class is "
-            f"{name!r:.80}, which hwrt does not implement. If the model has a {TOKENIZER_JSON} that is the "
-            "whole tokenizer, set tokenizer_class to TokenizersBackend"
+            f"{name!r:.80}, which hwrt does not implement. {_AS_STORED_ADVICE}"
         )
     default = _DEFAULT_CLASSES.get(model_type, AsStored)
     return default if kind is AsStored and not (folder / TOKENIZER_JSON).exists() else kind or default
@@ -142,6 +150,12 @@ def _read_vocabulary(settings: TokenizerSettings) -> tuple[AsStored, Vocabulary]
         raise ModelError(f"{folder} has neither {TOKENIZER_JSON} nor {kind.old_files[0]}, and needs one")
     builder = kind(settings)
     return builder, builder.read_old_layout()
+
+
+def _adds_no_space(library: tokenizers.Tokenizer) -> bool:
+    """Whether it works on bytes, and starts a text without the space that stands before other words."""
+    pieces = library.pre_tokenizer and library.pre_tokenizer.pre_tokenize_str("a a")
+    return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
 
 
 def _clean_up_spaces(library: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:

@@ -47,7 +47,9 @@ def read_byte_pairs(path: Path, merges_path: Path) -> Vocabulary:
         if line.strip() and not line.startswith("#version"):
             left, _, right = line.strip(" ").partition(" ")
             if not (left in ids and right in ids and left + right in ids):
-                raise _damaged(merges_path, f"line {number} is not two tokens of {path.name} that make a third")
+                raise _damaged(
+                    merges_path, f"line {number} is not two tokens of {path.name} that make a third"
+                )
             merges.append((left, right))
     try:
         return Vocabulary(tokenizers.Tokenizer(models.BPE(ids, merges)), path)
@@ -56,7 +58,7 @@ def read_byte_pairs(path: Path, merges_path: Path) -> Vocabulary:
 
 
 def read_llama_pieces(path: Path) -> Vocabulary:
-    """Read a SentencePiece BPE model. It stores no merges: two pieces merge in the order of the result's id."""
+    """Read a SentencePiece BPE model. It stores no merges: they rank by the id of their result."""
     pieces, _ = _read_sentencepiece(path, _BPE)
     ids = {piece.text: id for id, piece in enumerate(pieces)}
     merges = [
@@ -74,7 +76,7 @@ def read_llama_pieces(path: Path) -> Vocabulary:
 
 
 def read_fairseq_pieces(path: Path, first: list[str], last: str) -> Vocabulary:
-    """Read a SentencePiece unigram model. The four tokens of `first` replace its three, and `last` is added."""
+    """Read a SentencePiece unigram model. `first` replaces its first three pieces, and `last` is added."""
     pieces, character_map = _read_sentencepiece(path, _UNIGRAM)
     scored = [*((text, 0.0) for text in first), *((p.text, p.score) for p in pieces[3:]), (last, 0.0)]
     library = tokenizers.Tokenizer(models.Unigram(scored, unk_id=3))
@@ -94,7 +96,7 @@ class _Piece(NamedTuple):
 
 
 def _read_sentencepiece(path: Path, algorithm: int) -> tuple[list[_Piece], bytes]:
-    """The pieces and the normalizer's character map. The numbers are the fields of SentencePiece's ModelProto."""
+    """The pieces and the normalizer's character map. Fields are numbered as in ModelProto."""
     require_content(path)
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ModelError(f"{path} is larger than {MAX_TEXT_BYTES:,} bytes, the limit for a vocabulary")

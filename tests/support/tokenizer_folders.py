@@ -20,7 +20,9 @@ TEXTS = [
     "a [QRY] b[qry]c <role> d<role>e Zorb zorbs zorb <image> <absent> <s>NOTUSED",
 ]
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": " two 1"}]
-TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{{ image_token }}\n{% endfor %}"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{{ image_token }}\n{% endfor %}"
+)
 
 CLASSES = {
     "pieces": ["Llama", "CodeLlama", "Gemma", "Herbert"],
@@ -71,12 +73,19 @@ def tiny_library(kind, unk_id=3):
     elif kind == "words":
         letters.remove(" ")
         pieces = numbered([*letters, *(f"##{letter}" for letter in letters), "cat", "東京"])
-        library = tokenizers.Tokenizer(models.WordPiece(pieces, unk_token="[UNK]", max_input_chars_per_word=4))
+        library = tokenizers.Tokenizer(
+            models.WordPiece(pieces, unk_token="[UNK]", max_input_chars_per_word=4)
+        )
         library.normalizer = normalizers.BertNormalizer(lowercase=False)
-        library.pre_tokenizer, library.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece(cleanup=False)
+        library.pre_tokenizer, library.decoder = (
+            pre_tokenizers.Whitespace(),
+            decoders.WordPiece(cleanup=False),
+        )
     else:
         library = tokenizers.Tokenizer(
-            models.Unigram([(p, 0.0 if p in _SPECIAL else -1.0) for p in numbered(["▁", *letters, "▁cat"])], unk_id)
+            models.Unigram(
+                [(p, 0.0 if p in _SPECIAL else -1.0) for p in numbered(["▁", *letters, "▁cat"])], unk_id
+            )
         )
         library.normalizer = normalizers.NFKC()
         library.pre_tokenizer, library.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -138,7 +147,10 @@ def write_random_folder(folder, seed):
         """Tokens in roles and in lists, spelled out or as objects."""
         roles = {"bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>", "pad_token": "<absent>"}
         named = {role: rng.choice([text, as_object(text)]) for role, text in some(roles.items())}
-        extra = [{"additional_special_tokens": some([*_ADDED, "<absent>"])}, {"extra_special_tokens": ["<role>"]}]
+        extra = [
+            {"additional_special_tokens": some([*_ADDED, "<absent>"])},
+            {"extra_special_tokens": ["<role>"]},
+        ]
         return named | rng.choice([{}, {"extra_special_tokens": {"image_token": "<image>"}}, *extra])
 
     size = library.get_vocab_size()
@@ -170,7 +182,9 @@ def write_random_folder(folder, seed):
 
     if rng.random() < 0.4 and model_type != "granitemoe" and name != "PreTrained":
         if (kind, name) in (("pieces", "Llama"), ("pieces", "CodeLlama"), ("unigram", "XLMRoberta")):
-            file, algorithm = ("tokenizer.model", "bpe") if kind == "pieces" else ("sentencepiece.bpe.model", kind)
+            file, algorithm = (
+                ("tokenizer.model", "bpe") if kind == "pieces" else ("sentencepiece.bpe.model", kind)
+            )
             (folder / "tokenizer.json").unlink()
             (folder / file).write_bytes(_sentencepiece(algorithm))
         elif kind == "words" or (kind == "bytes" and name not in ("Llama", "Bloom", None)):

@@ -88,14 +88,13 @@ class EncoderFolder(WeightFiles):
         return name != WORDS and not name.startswith(self.architecture.layers)
 
     def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
-        """sentence-transformers reads its own files only beside a modules.json."""
+        """sentence-transformers obeys its own files only beside a modules.json. Prompts can be named anyway."""
+        settings = modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS)
         if not self._modules:
-            return modules.ModelSettings(), modules.TransformerSettings()
+            kept = modules.ModelSettings(model_type=settings.model_type, prompts=settings.prompts)
+            return kept, modules.TransformerSettings()
         candidates = (self.transformer / name for name in TRANSFORMER_SETTINGS)
-        return (
-            modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS),
-            modules.read_settings(modules.TransformerSettings, *candidates),
-        )
+        return settings, modules.read_settings(modules.TransformerSettings, *candidates)
 
     def _check_tokenizer(self) -> None:
         choose_class(self.tokenizer_settings)

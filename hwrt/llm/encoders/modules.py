@@ -130,7 +130,8 @@ class _OnVectors(_Whole):
         """Scores are set aside, and the next module would read the vector from before this one."""
         if self.module_output_name == "scores" and not may_score:
             raise ModelError(
-                f"{path}: module_output_name is 'scores', which hwrt implements only for a CrossEncoder's last module"
+                f"{path}: module_output_name is 'scores', "
+                "which hwrt implements only for a CrossEncoder's last module"
             )
 
 

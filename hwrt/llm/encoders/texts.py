@@ -78,7 +78,9 @@ class Reader:
         labels = {at: f"{noun} {first + at}" for at, text in enumerate(texts) if isinstance(text, str)}
         before = prompt if query is None else ""
         from_end = self._truncates_left
-        own = self._tokenize([texts[at] for at in labels], labels.values(), before, from_end and not most, most)
+        own = self._tokenize(
+            [texts[at] for at in labels], labels.values(), before, from_end and not most, most
+        )
         read = dict(zip(labels, own, strict=True))
         asked = None if query is None else self._tokenize([query], ["the query"], prompt, from_end)[0]
         skipped = self._prompt_length(prompt) if prompt else 0
@@ -110,7 +112,12 @@ class Reader:
         return len(tokens) - (bool(tokens) and tokens[-1] in self._special)
 
     def _tokenize(
-        self, texts: Sequence[str], labels: Any, prompt: str = "", from_end: bool = False, most: int | None = None
+        self,
+        texts: Sequence[str],
+        labels: Any,
+        prompt: str = "",
+        from_end: bool = False,
+        most: int | None = None,
     ) -> list[_Read]:
         """Of a long text, no more than about four times what it takes to fill the context.
 

@@ -23,7 +23,9 @@ def read_vocabulary(checkpoint: EncoderFolder, name: str, context: int) -> tuple
     loaded = load_tokenizer(checkpoint.tokenizer_settings)
     stored: Any = loaded.library.normalizer
     steps = list(stored) if isinstance(stored, normalizers.Sequence) else [stored] if stored else []
-    if checkpoint.text_settings.do_lower_case and not any(isinstance(s, normalizers.Lowercase) for s in steps):
+    if checkpoint.text_settings.do_lower_case and not any(
+        isinstance(s, normalizers.Lowercase) for s in steps
+    ):
         loaded.library.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     try:
         reader = Reader(

@@ -26,22 +26,44 @@ _ENDINGS = (
     "<end_of_turn>",
     "<end_of_utterance>",
     "<eos>",
+    "<turn|>",
+    "<|call|>",
+    "<|calls|>",
     "<|end|>",
     "<|end_of_text|>",
     "<|endoftext|>",
     "<|eom_id|>",
     "<|eot_id|>",
     "<|eot|>",
+    "<|flush|>",
+    "<|ifm|im_end|>",
     "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
     "[EOS]",
     "[EOT]",
+    "[e~[",
+    "_<EOT>",
 )
 """Many files name one EOS where their model has several, and rely on llama.cpp to know these by sight."""
+_NOT_ENDINGS = (
+    ("<|end|>", _USER_DEFINED, ("<|return|>", "<|call|>")),
+    ("<|end|>", _USER_DEFINED, ("<|return|>", "<|calls|>")),
+    ("<|end|>", _USER_DEFINED, ("<|flush|>", "<|call|>")),
+    ("<|end|>", _USER_DEFINED, ("<|flush|>", "<|calls|>")),
+    ("</s>", _NORMAL, ("<|tool_response>",)),
+)
+"""A token that ends no answer, and the type that it has instead, in a vocabulary with all of these others."""
+_SHOWN = ("<|channel|>", "<|constrain|>", "<|message|>", "<|start|>")
+"""These divide an answer into its parts, so they appear in its text whatever their type."""
 _INFILLING = {
-    "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>",
-    "fim_suf suffix": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF>",
-    "fim_mid middle": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID>",
+    "fim_pre prefix": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> "
+    "<|code_prefix|> <|prefix|>",
+    "fim_suf suffix": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> "
+    "<|code_suffix|> <|suffix|>",
+    "fim_mid middle": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> "
+    "<|code_middle|> <|middle|>",
     "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|>",
@@ -49,6 +71,12 @@ _INFILLING = {
 """llama.cpp takes these for control tokens too, unless the file names a token for the same role."""
 _ENDS_OF_FILES = ("fim_pad", "fim_rep", "fim_sep")
 """A model for code writes these where a file is over, and would go on to invent the next."""
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{{ '<|im_start|>assistant\\n' }}"
+)
+"""What a file means whose whole template is the word "chatml"."""
 
 
 def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozenset[int]]:
@@ -85,6 +113,11 @@ def _cutting(header: Header) -> Cutting:
             f"{header.path}: tokenizer.ggml.pre is {name!r:.60}, "
             f"and hwrt implements only: {', '.join(sorted(CUTTINGS))}"
         )
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    if (scheme := header.get(key, str)) not in (None, "never"):
+        raise ModelError(
+            f"{header.path}: {key} is {scheme!r:.60}, and hwrt implements only 'never' for byte-level BPE"
+        )
     return CUTTINGS[name or "default"]
 
 
@@ -115,7 +148,12 @@ class _Vocabulary:
                 self._types[ids] = _CONTROL
             if keys in _ENDS_OF_FILES:
                 named += ids
+        self._types[[self._ids[token] for token in _SHOWN if token in self._ids]] = _USER_DEFINED
         self.endings = frozenset(by_sight + named)
+        for token, kind, others in _NOT_ENDINGS:
+            if all(each in self._ids for each in (token, *others)):
+                self._types[self._ids[token]] = kind
+                self.endings -= {self._ids[token]}
 
     def byte_level(self, cutting: Cutting) -> Tokenizer:
         model = models.BPE(self._ids, self._merges(), ignore_merges=cutting.whole_words)
@@ -177,8 +215,15 @@ class _Vocabulary:
             [*bos, "$A", *eos], special_tokens=[(role, self._roles[role]) for role in bos + eos]
         )
         named = {f"{role}_token": self._tokens[id] for role, id in self._roles.items()}
-        template = ChatTemplate(self._header.get("tokenizer.chat_template", str), self._path, named)
+        template = ChatTemplate(self._template(), self._path, named, adds_bos=bool(bos), adds_eos=bool(eos))
         return Tokenizer(library, template, unused=frozenset(self._of_type(_UNUSED)), merge=merge)
+
+    def _template(self) -> str | None:
+        """The default chat template, or else the one for tools."""
+        source = self._header.get("tokenizer.chat_template", str)
+        if source and source != "chatml":
+            return source
+        return self._header.get("tokenizer.chat_template.tool_use", str) or (source and _CHATML)
 
     def _around(self, role: str, default: bool) -> list[str]:
         """The role, if its token is added to each text."""
