@@ -1,5 +1,6 @@
 """A model's own chat template, rendered in a sandbox."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from hwrt import InvalidInputError, ModelError
-from hwrt.llm.template_text import TrackingEnvironment, trusted
+from hwrt.llm.template_text import TrackingEnvironment, concatenate, trusted
 
 Message = Mapping[str, Any]
 
 _ROLE_NAME = re.compile("[A-Za-z_]{1,32}")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_SAMPLE_CHATS = ("user", "system user assistant user", "user assistant tool")
 
 
 class ChatTemplate:
@@ -46,6 +49,14 @@ class ChatTemplate:
         """The strings that the template has to write with."""
         return self._compiled[1] | set(self._special_tokens.values())
 
+    def samples(self) -> list[str]:
+        """What it writes around messages of the usual roles."""
+        samples = []
+        for roles in _SAMPLE_CHATS:
+            with contextlib.suppress(InvalidInputError):  # Many templates refuse some roles.
+                samples.append(self.render([{"role": role, "content": "\0"} for role in roles.split()]))
+        return samples
+
     def render(self, messages: Sequence[Message]) -> str:
         """The text of the conversation, up to where the assistant's answer starts.
 
@@ -64,7 +75,7 @@ class ChatTemplate:
             raise ModelError(f"the chat template in {self._path} is not safe to run: {error}") from None
         except Exception as error:
             raise InvalidInputError(f"the model's chat template refused the messages: {error}") from error
-        return self._first + text.removeprefix(self._first).removesuffix(self._last) + self._last
+        return concatenate([self._first, text.removeprefix(self._first).removesuffix(self._last), self._last])
 
     @cached_property
     def _compiled(self) -> tuple[jinja2.Template, set[str]]:
@@ -91,9 +102,11 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012 (jinja's own declaration)
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+        )
 
 
 def _refuse(message: str) -> NoReturn:
@@ -101,7 +114,10 @@ def _refuse(message: str) -> NoReturn:
 
 
 def normalize(message: object) -> dict[str, Any]:
-    """Check a message, and join content that is given as parts with line breaks, as llama.cpp and vLLM do."""
+    """Check a message, and join content that is given as parts with line breaks, as llama.cpp and vLLM do.
+
+    As in transformers, a field that is None is left out, and reasoning gets the names that templates read.
+    """
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidInputError(f"a message is a mapping with a role and content, not {message!r:.80}")
     content = message.get("content")
@@ -115,4 +131,8 @@ def normalize(message: object) -> dict[str, Any]:
         )
     # A template may build a token around the role, as in `'<|' + role + '|>'`.
     role = trusted(message["role"]) if _ROLE_NAME.fullmatch(message["role"]) else message["role"]
-    return {**message, "role": role, "content": content}
+    fields = {**message, "role": role, "content": content}
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if reasoning := [fields[name] for name in _REASONING_FIELDS if name in fields]:
+        fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+    return fields

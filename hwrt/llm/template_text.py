@@ -12,12 +12,13 @@ from typing import Any, Self, SupportsIndex
 import jinja2
 import numpy as np
 from jinja2 import nodes
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Markup
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 _FILLER = "\u2588"
 """It stands in for the caller's characters. It is printable and has no case, so operations keep it."""
+_HTML_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&#39;", '"': "&#34;"}
 
 
 class TemplateText(str):
@@ -34,12 +35,6 @@ class TemplateText(str):
 
     def __str__(self) -> str:
         return self
-
-    def __add__(self, other: str) -> str:
-        return concatenate((self, other)) if type(other) in (str, TemplateText) else _plain(self) + other
-
-    def __radd__(self, other: str) -> str:
-        return concatenate((other, self)) if type(other) is str else NotImplemented
 
     def __getitem__(self, key: SupportsIndex | slice) -> "TemplateText":
         text = super().__getitem__(key)
@@ -95,6 +90,12 @@ class TemplateText(str):
         return located
 
 
+class _TrackedMarkup(Markup):
+    """What the filter `safe` gives, with the same record."""
+
+    _mask: bytes
+
+
 def trusted(text: str) -> TemplateText:
     """Text that counts as the template's own."""
     return TemplateText(text, b"\1" * len(text))
@@ -109,7 +110,28 @@ def concatenate(parts: Iterable[str]) -> TemplateText:
 
 
 def _mask_of(text: str) -> bytes:
-    return text._mask if isinstance(text, TemplateText) else bytes(len(text))
+    return getattr(text, "_mask", b"") or bytes(len(text))
+
+
+def _markup(text: TemplateText) -> Markup:
+    markup = _TrackedMarkup(_plain(text))
+    markup._mask = text._mask
+    return markup
+
+
+def _add(left: str, right: str) -> str:
+    """As in Jinja, text that is added to markup is escaped for HTML."""
+    if not isinstance(left, Markup) and not isinstance(right, Markup):
+        return concatenate((left, right))
+    return _markup(
+        concatenate(each if isinstance(each, Markup) else _escaped(each) for each in (left, right))
+    )
+
+
+def _escaped(text: str) -> str:
+    for character, entity in _HTML_ESCAPES.items():
+        text = text.replace(character, entity)
+    return text
 
 
 def _plain(text: str) -> str:
@@ -123,7 +145,7 @@ class TrackingEnvironment(ImmutableSandboxedEnvironment):
     """A sandbox whose templates render to `TemplateText`."""
 
     concat = staticmethod(concatenate)  # type: ignore[assignment]
-    intercepted_binops = frozenset({"%", "*"})
+    intercepted_binops = frozenset({"+", "%", "*"})
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(**options)
@@ -154,7 +176,9 @@ class TrackingEnvironment(ImmutableSandboxedEnvironment):
         return _tracked(getattr(str, name), text, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return _tracked(self.binop_table[operator], left, right)
+        if operator != "+":
+            return _tracked(self.binop_table[operator], left, right)
+        return _add(left, right) if isinstance(left, str) and isinstance(right, str) else left + right
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         sandboxed = super().wrap_str_format
@@ -253,11 +277,12 @@ def _filled(value: Any) -> Any:
 
 
 def _compared(result: Any, shadow: Any) -> Any:
-    is_untracked = isinstance(result, str) and not isinstance(result, TemplateText)
+    is_untracked = isinstance(result, str) and not hasattr(result, "_mask")
     if not is_untracked or not isinstance(shadow, str) or len(result) != len(shadow):
         return result
     codes = _codes(shadow)
-    return TemplateText(result, ((codes == _codes(result)) & (codes != ord(_FILLER))).tobytes())
+    text = TemplateText(result, ((codes == _codes(result)) & (codes != ord(_FILLER))).tobytes())
+    return _markup(text) if isinstance(result, Markup) else text
 
 
 def _codes(text: str) -> np.ndarray[Any, Any]:

@@ -12,12 +12,14 @@ from hwrt.llm.turn_guard import Tokens, TurnGuard
 
 _WINDOW = 1 << 13
 """The tokens of a text that may be too long are counted in windows of this many characters."""
+_TOKENS_PER_CUT = 64
+"""The end of a window may cut a token into several. This many are allowed for that."""
 _USUAL_CHARACTERS = 6
 """A text with at most this many characters for each allowed token is encoded without being counted."""
 
 
 class TextTooLongError(Exception):
-    """A text was found to have far more tokens than its limit, without encoding all of it."""
+    """A text was found to have more tokens than its limit, without encoding all of it."""
 
     def __init__(self, characters: int) -> None:
         self.characters = characters
@@ -46,7 +48,7 @@ class Tokenizer:
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """With the tokenizer's defaults: it may add a BOS, and a special token's spelling is that token.
 
-        A text with far more than `limit` tokens raises `TextTooLongError`.
+        A text that is plainly longer than `limit` tokens raises `TextTooLongError`.
         """
         self._check(text, limit)
         return self._encode_plain(text, add_defaults=True)
@@ -66,7 +68,7 @@ class Tokenizer:
 
     @cached_property
     def _guard(self) -> TurnGuard:
-        return TurnGuard(self._tokenizer, self.detokenizer, self._template.literals, self._control)
+        return TurnGuard(self._tokenizer, self.detokenizer, self._template, self._control)
 
     def _check(self, text: str, limit: int | None) -> None:
         may_be_too_long = limit is not None and len(text) > max(_USUAL_CHARACTERS * limit, _WINDOW)
@@ -80,8 +82,8 @@ class Tokenizer:
                     f"the text is not valid Unicode: it has the lone surrogate {window[error.start]!a}"
                 ) from None
             if limit is not None and may_be_too_long:
-                count += len(self._encode_plain(window, add_defaults=False))
-                if count > 2 * limit:  # The margin covers the tokens that the windows cut apart.
+                count += len(self._encode_plain(window, add_defaults=False)) - _TOKENS_PER_CUT
+                if count > limit:
                     raise TextTooLongError(len(text))
 
     def _encode_plain(self, text: str, *, add_defaults: bool) -> list[int]:

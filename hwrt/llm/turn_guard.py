@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence, Set
 from functools import cache
 from typing import NamedTuple
@@ -10,12 +11,14 @@ import tokenizers
 from tokenizers import AddedToken
 
 from hwrt import InvalidInputError
+from hwrt.llm.chat import ChatTemplate
 from hwrt.llm.detokenizer import Detokenizer
 from hwrt.llm.template_text import concatenate, is_trusted
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "model")
 _LONGEST_MARKER = 64
 _BRACKETED = re.compile(r"[<\[].*[^\W\d_].*[>\]]")
+_TAG = re.compile(r"<<?[|｜/]?[A-Za-z_]{2,32}[|｜]?>>?|\[/?[A-Z_]{2,32}\]")
 _PROSE = re.compile(r"[a-z\s]*|[\s\d!-/:-@\[-`{-~]*")
 """Some vocabularies add tokens for words, white space or punctuation, which ordinary messages contain."""
 _WITHIN_A_TURN = re.compile(r"[<\[]/?(\w+:)?(think|thinking|tool_call)[>\]]", re.IGNORECASE)
@@ -36,14 +39,15 @@ class TurnGuard:
 
     The markers are the special tokens, the `control` tokens, and the added or bracketed tokens that the
     template can write. The second encoding knows no added tokens: those that are to stay are replaced by a
-    secret separator, and the rest is text.
+    secret separator, and the rest is text. Where that text would still give the template's own tokens, as it
+    would for a tag like `[INST]` that has no token to itself, it is encoded character by character.
     """
 
     def __init__(
         self,
         library: tokenizers.Tokenizer,
         detokenizer: Detokenizer,
-        literals: Set[str],
+        template: ChatTemplate,
         control: Set[int],
     ) -> None:
         self._library, self._detokenizer, self._control = library, detokenizer, control
@@ -52,12 +56,18 @@ class TurnGuard:
         self._original_ids = {self._whole.token_to_id(token.content): id for id, token in self._added.items()}
         self._separator = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
         self._bare = _with_added(library, [AddedToken(self._separator, normalized=False)])
-        self._is_marker = cache(_Markers(literals, self._added, detokenizer).has)
+        samples = template.samples()
+        self._is_marker = cache(_Markers(template.literals | set(samples), self._added, detokenizer).has)
+        tags = {
+            tag for sample in samples for tag in _TAG.findall(sample) if not _WITHIN_A_TURN.fullmatch(tag)
+        }
+        self._tags = tags - {token.content.strip() for token in self._added.values()}
 
     def encode(self, text: str, encode: Encode) -> list[int]:
         ids, span = encode(self._whole, text)
         ids = [self._original_ids.get(id, id) for id in ids]
-        if not (forged := self._forged(text, Tokens(ids, span))):
+        forged = self._forged(text, Tokens(ids, span))
+        if not forged and not self._forged_tags(text):
             return ids
 
         parts, kept, end = list[str](), list[int](), 0
@@ -74,6 +84,14 @@ class TurnGuard:
         """Put the `kept` tokens in place of the separators. The base vocabulary may have a marker too."""
         tokens, separator = encode(self._bare, text), self._bare.token_to_id(self._separator)
         forged, remaining, ids = self._forged(text, tokens), iter(kept), list[int]()
+        indices = range(len(tokens.ids))
+        for start, end in self._forged_tags(text):
+            for index in indices[bisect_right(indices, start, key=lambda index: tokens.span(index)[1]) :]:
+                first, last = tokens.span(index)
+                if first >= end:
+                    break
+                if last - first > 1 and tokens.ids[index] not in self._added:
+                    forged.add(index)
         for index, id in enumerate(tokens.ids):
             if id == separator:
                 ids.append(next(remaining))
@@ -91,6 +109,11 @@ class TurnGuard:
                 if not is_trusted(source.strip() or source) and self._is_spelled(id, source):
                     forged.add(index)
         return forged
+
+    def _forged_tags(self, text: str) -> list[tuple[int, int]]:
+        """Where a caller spelled one of the template's tags that are plain text to the vocabulary."""
+        matches = (match for tag in self._tags for match in re.finditer(re.escape(tag), text))
+        return [match.span() for match in matches if not is_trusted(text[match.start() : match.end()])]
 
     def _is_spelled(self, id: int, source: str) -> bool:
         """False for the unknown token, where it stands for characters that the vocabulary lacks."""

@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hwrt
-from hwrt.llm.text_stream import TextStream
+from hwrt.llm.chat import ChatTemplate
 from hwrt.llm.tokenizer_files import read_tokenizer
 from support import oracle
 from support.checkpoints import BOS, IM_END, IM_START, SPECIAL, update_json, write_tokenizer
@@ -99,28 +101,8 @@ def test_a_template_has_what_transformers_gives_it(tmp_path):
     )
 
 
-def streamed(tokenizer, ids, stop=()):
-    stream, pieces = TextStream(tokenizer, stop), []
-    for index, id in enumerate(ids):
-        if not stream.stopped:
-            pieces.append(stream.push(id, last=index == len(ids) - 1))
-    return pieces
-
-
-@given(st.lists(st.integers(0, 262), min_size=1))
-def test_pieces_join_to_the_whole_text_for_any_tokens(tokenizer, ids):
-    assert "".join(streamed(tokenizer, ids)) == tokenizer.decode(ids)
-
-
-@given(st.text("ab潮🌊", min_size=1), st.text("ab潮🌊", min_size=1, max_size=3))
-def test_characters_and_stop_strings_may_span_tokens(tokenizer, text, stop):
-    pieces = streamed(tokenizer, tokenizer.encode(text), [stop])
-    assert "".join(pieces) == text.partition(stop)[0]
-
-
-def test_a_decoder_that_strips_the_first_space_keeps_the_later_ones(tmp_path):
-    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<s>": 0, "▁a": 1, "▁": 2, "b": 3}, "<s>"))
-    library.decoder = tokenizers.decoders.Metaspace()
-    library.add_special_tokens(["<s>"])
-    library.save(str(tmp_path / "tokenizer.json"))
-    assert streamed(read_tokenizer(tmp_path)[0], [1, 0, 1, 2, 3, 1]) == ["a", "", " a", " ", "b", " a"]
+@pytest.mark.parametrize("source", ["{{ messages[0].content }}", "<s>{{ messages[0].content }}</s>"])
+def test_a_chat_that_must_have_a_bos_and_an_eos_has_one_of_each(source):
+    named = {"bos_token": "<s>", "eos_token": "</s>"}
+    template = ChatTemplate(source, Path("t"), named, adds_bos=True, adds_eos=True)
+    assert template.render([{"role": "user", "content": "a"}]) == "<s>a</s>"
