@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from hwrt import InvalidInputError, ModelError
-from hwrt.llm.template_text import TrackingEnvironment, concatenate, trusted
+from hwrt.llm.template_text import TrackingEnvironment, trusted
 
 Message = Mapping[str, Any]
 
@@ -41,8 +41,11 @@ class ChatTemplate:
         """
         self._source, self._path = source, path
         self._special_tokens = {name: trusted(text) for name, text in special_tokens.items()}
-        self._first = self._special_tokens["bos_token"] if adds_bos else ""
-        self._last = self._special_tokens["eos_token"] if adds_eos else ""
+        self.omitted = (
+            special_tokens["bos_token"] if adds_bos else "",
+            special_tokens["eos_token"] if adds_eos else "",
+        )
+        """What `render` leaves out at the start and the end, because the tokenizer adds it to every chat."""
 
     @property
     def literals(self) -> set[str]:
@@ -75,7 +78,7 @@ class ChatTemplate:
             raise ModelError(f"the chat template in {self._path} is not safe to run: {error}") from None
         except Exception as error:
             raise InvalidInputError(f"the model's chat template refused the messages: {error}") from error
-        return concatenate([self._first, text.removeprefix(self._first).removesuffix(self._last), self._last])
+        return text.removeprefix(self.omitted[0]).removesuffix(self.omitted[1])
 
     @cached_property
     def _compiled(self) -> tuple[jinja2.Template, set[str]]:

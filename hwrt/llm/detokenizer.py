@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Sequence, Set
 from itertools import islice
+from os.path import commonprefix
 
 import tokenizers
 
@@ -12,15 +13,19 @@ _HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintabl
 _BYTES = {chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte): byte for byte in range(256)}
 _REPLACEMENT = "\ufffd"
 _ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), _REPLACEMENT)
-_LONGEST_CHARACTER = 4
-"""In bytes of UTF-8."""
+_JOINED_ENDINGS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""`clean_up_tokenization_spaces` removes the spaces from these, in this order."""
+_UNFINISHED_ENDING = " 'nvr"
+"""The characters that those have before their last."""
+_PROMPT_TOKENS = 8
+"""A continuation depends on no more of the prompt than this: one character, or one such ending."""
 
 
 class Detokenizer:
     """What a vocabulary's tokens stand for."""
 
-    def __init__(self, library: tokenizers.Tokenizer, unused: Set[int]) -> None:
-        self._library, self._unused = library, unused
+    def __init__(self, library: tokenizers.Tokenizer, unused: Set[int], cleans_spaces: bool) -> None:
+        self._library, self._unused, self.cleans_spaces = library, unused, cleans_spaces
         added = library.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
         self._size = max(library.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
@@ -35,7 +40,7 @@ class Detokenizer:
         # Unlike `decode`, the batch form releases the GIL.
         text: str = self._library.decode_batch([[token for token in tokens if self.is_text(token)]])[0]
         if not (self.has_byte_tokens and _REPLACEMENT in text):
-            return text
+            return _cleaned(text) if self.cleans_spaces else text
         # One invalid byte makes the library replace the valid characters in the same run of byte tokens.
         decoder = IncrementalDecoder(self)
         return "".join(decoder.push(token)[1] for token in tokens) + decoder.flush()
@@ -65,7 +70,7 @@ class Detokenizer:
 
 
 class IncrementalDecoder:
-    """Decodes a token in constant time. It holds back only the bytes of an incomplete character."""
+    """Decodes a token in constant time. It holds back an incomplete character, and spaces that may go."""
 
     def __init__(self, detokenizer: Detokenizer, prompt: Sequence[int] = ()) -> None:
         """The text continues that of `prompt`, which may end inside a character."""
@@ -74,16 +79,17 @@ class IncrementalDecoder:
         # SentencePiece replaces each invalid byte, and a byte-level decoder each broken character.
         errors = "surrogateescape" if detokenizer.has_byte_tokens else "replace"
         self._characters = codecs.getincrementaldecoder("utf-8")(errors)
-        self._shown = 0
-        """How many replacement characters the prompt's own text has for the bytes that are held back."""
+        self._unfinished: list[str] = []
+        """The end of the text from a space that the clean-up may yet remove."""
+        self._shown = ""
+        """What the prompt's own text ends with in place of what is held back."""
         self.replaced = 0
-        """How many of those the latest token replaced, by completing their character."""
-        for token in reversed(
-            list(islice(filter(detokenizer.is_text, reversed(prompt)), _LONGEST_CHARACTER))
-        ):
+        """How many of those characters the latest token changed."""
+        tail = list(islice(filter(detokenizer.is_text, reversed(prompt)), _PROMPT_TOKENS))
+        for token in reversed(tail):
             self.push(token)
-        held = self._characters.getstate()[0]
-        self._shown = len(held.decode(errors=errors))
+        incomplete = self._characters.getstate()[0].decode(errors=errors).translate(_ESCAPED_BYTES)
+        self._shown = _cleaned("".join(self._unfinished)) + incomplete
 
     def push(self, token: int | None) -> tuple[bytes, str]:
         """The bytes that a token adds, and the characters that they complete."""
@@ -94,14 +100,30 @@ class IncrementalDecoder:
         return data, self._decode(data, final=False)
 
     def flush(self) -> str:
-        """Replacement characters for a character that the text ends inside."""
+        """What is still held back. An incomplete character is replaced."""
         return self._decode(b"", final=True)
 
     def _decode(self, data: bytes, final: bool) -> str:
         text = self._characters.decode(data, final).translate(_ESCAPED_BYTES)
+        if self._detokenizer.cleans_spaces:
+            text = self._clean(text, final)
         if text and self._shown:
-            shown, self._shown = self._shown, 0
-            if text.startswith(_REPLACEMENT * shown):
-                return text[shown:]
-            self.replaced = shown
+            kept = len(commonprefix([text, self._shown]))  # noqa: RUF071 (these are not paths)
+            text, self.replaced, self._shown = text[kept:], len(self._shown) - kept, ""
         return text
+
+    def _clean(self, text: str, final: bool) -> str:
+        settled = len(text.rstrip(_UNFINISHED_ENDING))
+        if self._unfinished and not settled and not final:
+            self._unfinished.append(text)
+            return ""
+        end = len(text) if final or (space := text.find(" ", settled)) < 0 else space
+        ready = "".join(self._unfinished) + text[:end]
+        self._unfinished = [text[end:]] if text[end:] else []
+        return _cleaned(ready)
+
+
+def _cleaned(text: str) -> str:
+    for ending in _JOINED_ENDINGS:
+        text = text.replace(ending, ending.strip())
+    return text

@@ -25,8 +25,8 @@ class Piece:
     bytes: bytes = b""
     """What the token adds to the answer, which may be part of a character. A special token adds nothing."""
     replaces: int = 0
-    """If the prompt ends inside a character that this token completes: how many U+FFFD at the end of the
-    prompt's own text that character replaces."""
+    """How many characters at the end of the prompt's own text the answer replaces: the U+FFFD of a character
+    that this token completes, or a space that the tokenizer cleans up before it."""
 
 
 @dataclass(eq=False)
@@ -69,6 +69,7 @@ class Request:
     def finish(self, reason: FinishReason, error: Exception | None = None) -> None:
         if self.finish_reason is None:
             self.finish_reason, self.error = reason, error
+            self.text.close()
             self._notify()
 
     def _notify(self) -> None:

@@ -27,7 +27,7 @@ class TextStream:
 
     @property
     def latest_replaced(self) -> int:
-        """How many replacement characters at the end of the prompt's text the latest token replaced."""
+        """How many characters at the end of the prompt's text the latest token replaced."""
         return self._decoder.replaced if self._decoder else 0
 
     def continue_from(self, prompt: Sequence[int]) -> None:
@@ -47,6 +47,10 @@ class TextStream:
         if token is not None and (is_eos or not self._detokenizer.is_text(token)):
             spelling = self._detokenizer.token_bytes(token).decode(errors="replace")
         return self._before_stop(text, spelling, last)
+
+    def close(self) -> None:
+        """Drop the tokenizer, so that a finished answer does not keep a closed model's vocabulary."""
+        self._detokenizer = self._decoder = None
 
     def _before_stop(self, text: str, spelling: str, last: bool) -> str:
         start = self._sent + len(self._held)

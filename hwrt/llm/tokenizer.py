@@ -36,12 +36,14 @@ class Tokenizer:
         unused: Set[int] = frozenset(),
         control: Set[int] = frozenset(),
         merge: Callable[[list[int]], list[int]] | None = None,
+        cleans_spaces: bool = False,
     ) -> None:
         """`unused` tokens only pad the vocabulary. `control` tokens are not special, but only the template
         may write them. `merge` joins the tokens of single characters that `tokenizer` gives into pieces.
+        `cleans_spaces` is transformers' `clean_up_tokenization_spaces`.
         """
         self._tokenizer, self._template, self._control, self._merge = tokenizer, template, control, merge
-        self.detokenizer = Detokenizer(tokenizer, unused)
+        self.detokenizer = Detokenizer(tokenizer, unused, cleans_spaces)
         if isinstance(model := tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
             model._resize_cache(0)  # Each thread would keep 10,000 words, of up to several KB each.
 
@@ -57,7 +59,8 @@ class Tokenizer:
         """Only the template can write a special token or mark a turn. A message's spelling stays text."""
         text = self._template.render([normalize(message) for message in messages])
         self._check(text, limit)
-        return self._guard.encode(text, self._encode)
+        bos, eos = ([self._tokenizer.token_to_id(each)] if each else [] for each in self._template.omitted)
+        return [*bos, *self._guard.encode(text, self._encode), *eos]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of the tokens, without the special ones."""

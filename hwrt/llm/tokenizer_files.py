@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models
+from tokenizers import models
 
 from hwrt import ModelError
 from hwrt.llm import tokenizer_classes as classes
@@ -43,8 +43,6 @@ _ALWAYS_AS_STORED = ("granite", "mistral", "mixtral", "phi3")
 _AS_STORED_ADVICE = (
     f"If the model's {TOKENIZER_JSON} is the whole tokenizer, set tokenizer_class to TokenizersBackend"
 )
-_JOINED_ENDINGS = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
-"""`clean_up_tokenization_spaces` removes the spaces around these from decoded text."""
 
 
 class LoadedTokenizer(NamedTuple):
@@ -83,7 +81,6 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
         )
     library.no_truncation()
     library.no_padding()
-    _clean_up_spaces(library, settings)
 
     named = {role: token.content for role, token in builder.named.items()}
     template = ChatTemplate(*find_template(settings), named)
@@ -92,7 +89,7 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
     control = {id for id, token in library.get_added_tokens_decoder().items() if token.content in declared}
     inputs = config.model_input_names
     return LoadedTokenizer(
-        Tokenizer(library, template, control=control),
+        Tokenizer(library, template, control=control, cleans_spaces=_cleans_spaces(library, settings)),
         library,
         library.token_to_id(named.get("eos_token", "")),
         truncates_left=(config.truncation_side or stored_side) == "left",
@@ -158,10 +155,8 @@ def _adds_no_space(library: tokenizers.Tokenizer) -> bool:
     return bool(pieces) and "".join(piece for piece, _ in pieces) == "aĠa"
 
 
-def _clean_up_spaces(library: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+def _cleans_spaces(library: tokenizers.Tokenizer, settings: TokenizerSettings) -> bool:
     config = settings.config
     is_forced = config.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
     applies = is_forced or not isinstance(library.model, models.BPE)
-    if config.clean_up_tokenization_spaces and applies and library.decoder:
-        joins = [decoders.Replace(f" {ending}", ending.strip()) for ending in _JOINED_ENDINGS]
-        library.decoder = decoders.Sequence([library.decoder, decoders.Fuse(), *joins])
+    return config.clean_up_tokenization_spaces and applies

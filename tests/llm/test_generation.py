@@ -195,6 +195,7 @@ async def test_a_seed_repeats_a_sample(model):
         ((None, None, None), [0, 1, 0, 0]),
         ((None, 3, None), [0, 0.5, 0.25, 0.15]),
         ((None, None, 0.7), [0, 0.5, 0.25, 0]),
+        ((None, 0, 1), [0, 1, 0, 0]),
     ],
 )
 def test_samples_follow_the_distribution(options, shares):

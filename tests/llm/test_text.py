@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import hwrt
 from hwrt.llm.chat import ChatTemplate
+from hwrt.llm.tokenizer import Tokenizer
 from hwrt.llm.tokenizer_files import read_tokenizer
 from support import oracle
 from support.checkpoints import BOS, IM_END, IM_START, SPECIAL, update_json, write_tokenizer
@@ -103,6 +104,7 @@ def test_a_template_has_what_transformers_gives_it(tmp_path):
 
 @pytest.mark.parametrize("source", ["{{ messages[0].content }}", "<s>{{ messages[0].content }}</s>"])
 def test_a_chat_that_must_have_a_bos_and_an_eos_has_one_of_each(source):
+    library = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "<s>": 1, "</s>": 2}, []))
     named = {"bos_token": "<s>", "eos_token": "</s>"}
     template = ChatTemplate(source, Path("t"), named, adds_bos=True, adds_eos=True)
-    assert template.render([{"role": "user", "content": "a"}]) == "<s>a</s>"
+    assert Tokenizer(library, template).encode_chat([{"role": "user", "content": "a"}]) == [1, 0, 2]

@@ -31,8 +31,8 @@ def library_of(pieces, decoder):
     return library
 
 
-def wrapped(library):
-    return Tokenizer(library, ChatTemplate(None, Path("t"), {}))
+def wrapped(library, **options):
+    return Tokenizer(library, ChatTemplate(None, Path("t"), {}), **options)
 
 
 def spelled(text):
@@ -92,6 +92,17 @@ def test_prompt_and_continuation_read_as_the_decoded_whole(library, data):
 )
 def test_a_prompt_may_end_at_any_byte_token_and_an_invalid_byte_spoils_only_itself(data, text):
     tokenizer, ids = wrapped(FALLBACK), [FALLBACK.token_to_id(BYTES[byte]) for byte in data]
+    assert {joined(tokenizer, ids[:cut], ids[cut:]) for cut in range(len(ids))} == {text}
+    assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("raw", "text"),
+    [("a . n ,  ! t", "a. n, ! t"), ("a n't a ' t a 've ' ", "an't a't a've'"), ("a n ' t v ", "an't v ")],
+)
+def test_spaces_are_cleaned_up_wherever_the_prompt_ends(raw, text):
+    library = library_of(sorted(set(raw)), decoders.Fuse())
+    tokenizer, ids = wrapped(library, cleans_spaces=True), list(map(library.token_to_id, raw))
     assert {joined(tokenizer, ids[:cut], ids[cut:]) for cut in range(len(ids))} == {text}
     assert tokenizer.decode(ids) == text
 
