@@ -1,7 +1,8 @@
 """What each `tokenizer_class` of transformers does with a vocabulary.
 
-Most classes take only the vocabulary from tokenizer.json. They set up the steps around it themselves, from
-the keys of tokenizer_config.json, so the same tokenizer.json gives other ids under another class.
+Most classes take the vocabulary from tokenizer.json and set up the steps around it themselves, from the keys
+of tokenizer_config.json. Unlike in transformers 5, a further step in tokenizer.json is kept, since the model
+was trained with it: SmolLM2 names GPT-2's class, but splits off digits first.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,13 @@ _SPACE = "▁"
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_FURTHER_NORMALIZERS = (normalizers.NFC, normalizers.NFKC, normalizers.Nmt)
+_FURTHER_SPLITS = (
+    pre_tokenizers.Digits,
+    pre_tokenizers.Punctuation,
+    pre_tokenizers.Split,
+    pre_tokenizers.UnicodeScripts,
 )
 _BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _ROBERTA_TOKENS = {"bos": "<s>", "eos": "</s>", "cls": "<s>", "sep": "</s>"} | {
@@ -62,6 +70,8 @@ class AsStored:
         if stored.padding and self.takes_stored_pad and "pad_token" not in self.settings.named:
             self.named.setdefault("pad_token", Token.model_validate(stored.padding["pad_token"]))
         library = self.assemble(vocabulary)
+        if library is not stored:
+            self.keep_further_steps(library, stored)
         self.add_tokens(library, vocabulary)
         if post_processor := self.post_processor(library):
             library.post_processor = post_processor
@@ -71,6 +81,19 @@ class AsStored:
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         """The model, with its normalizer, pre-tokenizer and decoder."""
         return vocabulary.library
+
+    def keep_further_steps(self, library: tokenizers.Tokenizer, stored: tokenizers.Tokenizer) -> None:
+        """Put the stored steps that no key overrules back around the class's own."""
+        lowercase = () if self.config.do_lower_case is False else (normalizers.Lowercase,)
+        own = steps_of(library.normalizer)
+        further = steps_of(stored.normalizer, *_FURTHER_NORMALIZERS, *lowercase)
+        if further := [step for step in further if type(step) not in map(type, own)]:
+            library.normalizer = normalizers.Sequence([*further, *own])
+        if splits := steps_of(stored.pre_tokenizer, *_FURTHER_SPLITS):
+            steps = steps_of(stored.pre_tokenizer)
+            at = next((at for at, step in enumerate(steps) if not isinstance(step, _FURTHER_SPLITS)), 0)
+            splits[at:at] = steps_of(library.pre_tokenizer)
+            library.pre_tokenizer = pre_tokenizers.Sequence(splits)
 
     def add_tokens(self, library: tokenizers.Tokenizer, vocabulary: Vocabulary) -> None:
         """Add the listed tokens in the order of their ids, and then the special ones that no list has."""
@@ -139,7 +162,7 @@ def _around(vocabulary: Vocabulary, **options: Any) -> tokenizers.Tokenizer:
             "end_of_word_suffix": None,
             "continuing_subword_prefix": None,
         }
-        options = off | dict.fromkeys(("fuse_unk", "byte_fallback", "ignore_merges"), False) | options
+        options = off | dict.fromkeys(("fuse_unk", "byte_fallback"), False) | options
     for name, value in options.items():
         setattr(model, name, value)
     library = tokenizers.Tokenizer(model)
@@ -147,11 +170,16 @@ def _around(vocabulary: Vocabulary, **options: Any) -> tokenizers.Tokenizer:
     return library
 
 
+def steps_of(component: Any, *kinds: type) -> list[Any]:
+    """The steps of a normalizer or a pre-tokenizer, or only those of these kinds."""
+    if isinstance(component, normalizers.Sequence | pre_tokenizers.Sequence):
+        return [step for part in component for step in steps_of(part, *kinds)]
+    return [component] if component is not None and isinstance(component, kinds or object) else []
+
+
 def _character_map(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
     """SentencePiece's own normalizer, if the stored tokenizer has one."""
-    stored: Any = vocabulary.library.normalizer
-    steps = list(stored) if isinstance(stored, normalizers.Sequence) else [stored]
-    return [step for step in steps if isinstance(step, normalizers.Precompiled)][:1]
+    return steps_of(vocabulary.library.normalizer, normalizers.Precompiled)[:1]
 
 
 def _piece_decoder(strips_space: bool) -> decoders.Decoder:
@@ -224,9 +252,18 @@ class Gpt2(AsStored):
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library = _around(vocabulary)
-        library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=self.prefixes_space(False))
+        stored = vocabulary.library.pre_tokenizer
+        to_bytes = steps_of(stored, pre_tokenizers.ByteLevel)
+        if to_bytes and steps_of(stored, *_FURTHER_SPLITS):  # Those splits may replace the usual words.
+            to_bytes[0].add_prefix_space = self.prefixes_space(to_bytes[0].add_prefix_space)
+            library.pre_tokenizer = to_bytes[0]
+        else:
+            library.pre_tokenizer = self.usual_words()
         library.decoder = decoders.ByteLevel()
         return library
+
+    def usual_words(self) -> pre_tokenizers.PreTokenizer:
+        return pre_tokenizers.ByteLevel(add_prefix_space=self.prefixes_space(False))
 
 
 class GptNeoX(Gpt2):
@@ -247,11 +284,11 @@ class Qwen2(Gpt2):
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library = super().assemble(vocabulary)
         library.normalizer = normalizers.NFC()
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=self.prefixes_space(False), use_regex=False)
-        library.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes]
-        )
         return library
+
+    def usual_words(self) -> pre_tokenizers.PreTokenizer:
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=self.prefixes_space(False), use_regex=False)
+        return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
 
     def add_tokens(self, library: tokenizers.Tokenizer, vocabulary: Vocabulary) -> None:
         """Each special token is added again with the default flags, whatever the files give it."""

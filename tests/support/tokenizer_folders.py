@@ -66,10 +66,9 @@ def tiny_library(kind, unk_id=3):
         library.decoder = decoders.Metaspace()
     elif kind == "bytes":
         merges += [("Ġ", "Ġ"), ("Ċ", "Ċ"), ("Ġ", "cat")]
-        pieces = numbered([*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), "The"])
-        library = tokenizers.Tokenizer(models.BPE(pieces, merges, ignore_merges=True))
-        steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-        library.pre_tokenizer, library.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+        pieces = numbered([*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)])
+        library = tokenizers.Tokenizer(models.BPE(pieces, merges))
+        library.pre_tokenizer, library.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     elif kind == "words":
         letters.remove(" ")
         pieces = numbered([*letters, *(f"##{letter}" for letter in letters), "cat", "東京"])
@@ -87,7 +86,7 @@ def tiny_library(kind, unk_id=3):
                 [(p, 0.0 if p in _SPECIAL else -1.0) for p in numbered(["▁", *letters, "▁cat"])], unk_id
             )
         )
-        library.normalizer = normalizers.NFKC()
+        library.normalizer = normalizers.Replace("  ", " ")
         library.pre_tokenizer, library.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     return library
 

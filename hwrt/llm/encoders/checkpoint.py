@@ -88,7 +88,7 @@ class EncoderFolder(WeightFiles):
         return name != WORDS and not name.startswith(self.architecture.layers)
 
     def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
-        """sentence-transformers obeys its own files only beside a modules.json. Prompts can be named anyway."""
+        """sentence-transformers obeys its own files only beside a modules.json. A call may name a prompt."""
         settings = modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS)
         if not self._modules:
             kept = modules.ModelSettings(model_type=settings.model_type, prompts=settings.prompts)

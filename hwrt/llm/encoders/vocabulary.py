@@ -1,13 +1,12 @@
 """An encoder's tokenizer, set up as sentence-transformers would."""
 
-from typing import Any
-
 from tokenizers import normalizers
 
 from hwrt import ModelError
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.texts import Reader
 from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.tokenizer_classes import steps_of
 from hwrt.llm.tokenizer_files import load_tokenizer
 
 
@@ -21,12 +20,9 @@ def own_context(checkpoint: EncoderFolder) -> int:
 def read_vocabulary(checkpoint: EncoderFolder, name: str, context: int) -> tuple[Tokenizer, Reader]:
     architecture = checkpoint.architecture
     loaded = load_tokenizer(checkpoint.tokenizer_settings)
-    stored: Any = loaded.library.normalizer
-    steps = list(stored) if isinstance(stored, normalizers.Sequence) else [stored] if stored else []
-    if checkpoint.text_settings.do_lower_case and not any(
-        isinstance(s, normalizers.Lowercase) for s in steps
-    ):
-        loaded.library.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    stored = loaded.library.normalizer
+    if checkpoint.text_settings.do_lower_case and not steps_of(stored, normalizers.Lowercase):
+        loaded.library.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps_of(stored)])
     try:
         reader = Reader(
             name,
