@@ -121,6 +121,8 @@ class CpuExecutable(Executable[Buffer]):
     def _error(self) -> Exception:
         fault = self._call.fault
         name = self._graph.nodes[fault.step].name
+        if fault.kind == library.UNDEFINED_RESULT:
+            return InvalidInputError(f"{name}: {self._graph.nodes[fault.step].brick.undefined_result}")
         if fault.kind == library.INDEX_OUT_OF_RANGE:
             return InvalidInputError(f"{name}: index {fault.value} is out of range for size {fault.limit}")
         return MemoryError(f"{name} needs {fault.value:,} bytes to work in")

@@ -57,7 +57,7 @@ ADDRESS_FIELD = object.__basicsize__
 """Where NumPy's ABI keeps an array's address: right after the object's header. The library reads it there,
 since asking for it from Python takes longer than a small kernel."""
 
-INDEX_OUT_OF_RANGE = 1
+INDEX_OUT_OF_RANGE, UNDEFINED_RESULT = 1, 3
 
 
 class Fault(ctypes.Structure):

@@ -127,7 +127,7 @@ LOWERINGS: dict[type[bricks.Brick], Lowering] = {
     bricks.Gelu: Lowering(lambda brick, x: Options([brick.approximate == "tanh"])),
     bricks.LeakyRelu: Lowering(lambda brick, x: Options(reals=[brick.negative_slope])),
     bricks.ElementwiseChain: Lowering(lambda brick, *inputs: Options(links(brick))),
-    bricks.Cast: Lowering(),
+    bricks.Cast: Lowering(lambda brick, x: Options(reals=brick.limits if brick.dtype.is_integer else ())),
     bricks.Quantize: Lowering(),
     **dict.fromkeys((bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice), Lowering(_view)),
     bricks.Concatenate: Lowering(_along),

@@ -48,8 +48,10 @@ def _unary(node: Node, target: Target) -> list[Launch]:
         options += int(max(low, held.min)), int(min(high, held.max))
 
     kernel = "unary_floats" if in_floats else "unary_integers"
-    if in_floats and out.dtype.is_integer:
-        kernel = "floats_to_integers"
+    if isinstance(brick, bricks.Cast) and in_floats and out.dtype.is_integer:
+        kernel, parameters = "floats_to_integers", brick.limits
+    elif x.dtype == "float64":
+        kernel = "round_doubles"
     blocks = target.blocks_for(out.size, 256 * _RUN)
     return [Launch.of(node, "unary", kernel, blocks)._replace(parameters=parameters, options=options)]
 

@@ -187,7 +187,8 @@ class CudaExecutable(Executable[Buffer]):
         number, index, limit, _ = mailbox[:FAULT_WORDS].tolist()
         if number:
             node, _ = self._launches[number - 1]
-            raise InvalidInputError(f"{node.name}: index {index} is out of range for size {limit}")
+            cause = node.brick.undefined_result or f"index {index} is out of range for size {limit}"
+            raise InvalidInputError(f"{node.name}: {cause}")
         for buffer in outputs:
             if buffer in staged:
                 buffer.array = from_device_layout(self._bytes(staged[buffer], buffer).copy(), buffer.spec)

@@ -45,6 +45,8 @@ _LIMITS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
 
 
 def refusal(node: Node, target: Target) -> str | None:
+    if "float64" in node.dtypes and node.brick != bricks.Cast("float32"):
+        return "it can only round float64 to float32"
     return next(filter(None, (_refusal(part, target) for part in apart(node))), None)
 
 

@@ -32,6 +32,7 @@ DTYPES = (
     "int8",
     "uint8",
     "bool",
+    "float64",
 )
 FAULT_WORDS = 4
 
@@ -122,10 +123,10 @@ def threads_for(items: int) -> int:
     return min(1024, max(WARP, power_of_two(items)))
 
 
-def operand(spec: Spec, place: Place, axis: int = -1, dtype: str | None = None) -> tuple[object, ...]:
+def operand(spec: Spec, place: Place, axis: int = -1) -> tuple[object, ...]:
     shape = spec.shape or (1,)
     padded = _filled(shape, MAX_RANK)
-    return *place, axis, DTYPES.index(dtype or spec.dtype.name), spec.ndim, math.prod(shape[1:]), padded
+    return *place, axis, DTYPES.index(spec.dtype.name), spec.ndim, math.prod(shape[1:]), padded
 
 
 def pack(launch: Launch, mailbox: int, node: int, operands: Sequence[tuple[object, ...] | None]) -> Array:

@@ -1,4 +1,4 @@
-"""Arithmetic on each pair of elements, with NumPy's broadcasting. Integers wrap around."""
+"""Arithmetic on each pair of elements, with NumPy's broadcasting. Integers wrap around, as in NumPy."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -77,28 +77,53 @@ class Divide(Binary):
         return as_floats(a) / as_floats(b)
 
 
-class FloorDivide(Binary):
-    """`a // b`. An integer over zero gives zero."""
+class Partial(Binary):
+    """An operation that has no result for some pairs of integers. Those are an error."""
 
-    ufunc, effort, takes_bools = np.floor_divide, 400, False
+    takes_bools = False
 
-
-class Remainder(Binary):
-    """`a % b`, which has the sign of `b`. An integer over zero leaves zero."""
-
-    ufunc, effort, takes_bools = np.remainder, 400, False
-
-
-class Power(Binary):
-    """`a ** b`. An integer to a negative power is cut to a whole number, as in PyTorch."""
-
-    effort, takes_bools = 200, False
+    def is_undefined(self, a: Array, b: Array) -> Array:
+        """Which pairs of integers, of one dtype, have no result."""
+        raise NotImplementedError
 
     def reference(self, a: Array, b: Array) -> Array:
         a, b = alike(a, b)
-        if a.dtype.kind != "i":
-            return a**b
-        return np.where(b < 0, (np.abs(a) == 1) * a ** (b & 1), a ** np.maximum(b, 0))
+        if a.dtype.kind != "f" and a.size:
+            require(not self.is_undefined(a, b).any(), self.undefined_result)
+        return super().reference(a, b)
+
+
+class FloorDivide(Partial):
+    """`a // b`."""
+
+    ufunc, effort = np.floor_divide, 400
+    undefined_result = (
+        "an integer was divided by zero, or the lowest of its dtype by -1. Replace such divisors first"
+    )
+
+    def is_undefined(self, a: Array, b: Array) -> Array:
+        overflows = (a == np.iinfo(a.dtype).min) & (b == -1) if a.dtype.kind == "i" else False
+        return np.asarray((b == 0) | overflows)
+
+
+class Remainder(Partial):
+    """`a % b`, which has the sign of `b`."""
+
+    ufunc, effort = np.remainder, 400
+    undefined_result = "an integer was divided by zero. Replace such divisors first"
+
+    def is_undefined(self, a: Array, b: Array) -> Array:
+        return np.asarray(b == 0)
+
+
+class Power(Partial):
+    """`a ** b`."""
+
+    ufunc, effort = np.power, 200
+    undefined_result = "an integer was raised to a negative power. Cast the base to a float first"
+
+    def is_undefined(self, a: Array, b: Array) -> Array:
+        return np.asarray(b < 0)
 
 
 class Maximum(Binary):

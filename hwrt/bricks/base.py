@@ -85,6 +85,9 @@ class Brick(ABC):
     compares: ClassVar[bool] = False
     """Whether it only compares its inputs, so that any two integers need no common dtype."""
 
+    undefined_result: ClassVar[str] = ""
+    """The error's text for input values that have no integer result, if the brick has such values."""
+
     assertions: Sequence[Assertion] = (equiv_scalar(sampled=True),)
 
     budget: TokenBudget | None = None

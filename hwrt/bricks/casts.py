@@ -17,16 +17,26 @@ from hwrt.values.spec import Spec
 class Cast(Brick):
     """`x.astype(dtype)`.
 
-    A float becomes an integer by dropping its fraction. NumPy leaves the rest undefined: here a value
-    beyond the integer's range becomes its nearest limit, and NaN becomes zero.
+    A float becomes an integer by dropping its fraction. NaN and a value beyond the integer's range are
+    errors, but int8 and uint8 give their nearest limit for any value that int32 holds.
     """
 
     dtype: DType | DTypeLike
 
     sets_dtype = True
+    undefined_result = (
+        "a float is NaN or beyond the range of the integer dtype. Use Where or Clip before the cast"
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", DType.of(self.dtype))
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """For an integer dtype, the whole part of a float must be in [low, high). Both are exact floats."""
+        storage = DType.of(self.dtype).storage
+        held = np.iinfo(storage if storage.itemsize > 1 else np.int32)
+        return float(held.min), float(held.max + 1)
 
     def infer(self, x: Spec) -> Spec:
         require(DType.of(self.dtype).block == 1, f"{self.dtype} is a block format; use Quantize")
@@ -39,11 +49,14 @@ class Cast(Brick):
             return x.astype(target.storage).astype(x.dtype)
         if x.dtype.kind != "f" or not target.is_integer:
             return x.astype(target.storage)
-        held = np.iinfo(target.storage)
-        above, below = x >= float(held.max), x <= float(held.min)
-        whole = np.where(above | below | np.isnan(x), 0, x).astype(target.storage)
-        whole[above], whole[below] = held.max, held.min
-        return whole
+        whole, held = np.trunc(x), np.iinfo(target.storage)
+        require(not self.is_undefined(x).any(), self.undefined_result)
+        return np.asarray(np.clip(whole, held.min, held.max) if held.bits == 8 else whole, target.storage)
+
+    def is_undefined(self, x: Array) -> Array:
+        """Which floats have no value in an integer dtype."""
+        whole, (low, high) = np.trunc(x), self.limits
+        return np.asarray(~((whole >= low) & (whole < high)))
 
     def tolerance(self, *inputs: Spec, precision: DType | None = None) -> float:
         return 0.0

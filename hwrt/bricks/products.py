@@ -84,6 +84,8 @@ class Dot(Numeric):
             return Multiply()(a, b)
         if b.ndim <= 2:
             return MatMul()(a, b)
+        if b.spec.ragged:
+            return NotImplemented  # Its rows cannot leave the first axis.
         *stack, depth, columns = b.shape
         if a.spec.ragged and not math.prod((*a.shape[1:-1], *stack, columns)):
             return NotImplemented  # A reshape cannot tell how many empty rows there are.

@@ -85,8 +85,6 @@ class Mean(Sum):
 
 
 class _Extreme(Reduction):
-    """With no live rows to reduce, it gives the far end of the dtype's range."""
-
     needs_a_value = True
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
@@ -117,10 +115,7 @@ class Min(_Extreme):
 
 
 class Argmax(Reduction):
-    """The first index of the largest value, or of a NaN, along one axis or in the flattened array.
-
-    With no live rows to reduce, it is zero.
-    """
+    """The first index of the largest value, or of a NaN, along one axis or in the flattened array."""
 
     needs_a_value = True
     _find: ClassVar[str] = "argmax"

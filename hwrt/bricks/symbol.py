@@ -32,10 +32,15 @@ _BRICK_OF: dict[np.ufunc, str] = {}
 """What NumPy calls for an operator with an array on its left."""
 
 
-def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
+def _brick(name: str, **parameters: Any) -> "Brick":
     from hwrt import bricks  # The catalogue is built on this module.
 
-    result: Symbol = getattr(bricks, brick)(**parameters)(*inputs)
+    brick: Brick = getattr(bricks, name)(**parameters)
+    return brick
+
+
+def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
+    result: Symbol = _brick(brick, **parameters)(*inputs)
     return result
 
 
@@ -77,6 +82,32 @@ def _reduction(brick: str) -> Callable[..., "Symbol"]:
     return lambda self, axis=None, keepdims=False: _apply(brick, self, axis=axis, keepdims=keepdims)
 
 
+class LiveRows:
+    """What `shape` has in place of the size of a ragged axis. Each run brings its own, so it is no number."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    def __repr__(self) -> str:
+        return f"{self._spec.ragged}≤{self._spec.shape[0]}"
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, LiveRows) and other._spec.ragged == self._spec.ragged):
+            self._refuse()
+        return True
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TraceError(
+            f"a traced {self._spec} has no fixed count of rows, so its shape[0] is not a number. "
+            "Use `mean`, a size of -1 or an index from the end, or pass the count as an input"
+        )
+
+    __index__ = __int__ = __float__ = __bool__ = __array__ = __hash__ = __neg__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse
+    __mod__ = __rmod__ = __pow__ = __rpow__ = _refuse
+
+
 @dataclass(frozen=True, eq=False)
 class Symbol:
     """An array whose spec is known, and whose values come only when the program runs.
@@ -110,7 +141,9 @@ class Symbol:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.spec.shape
+        """The first size of a ragged array is a `LiveRows`, which refuses to be used as a number."""
+        sizes: tuple[Any, ...] = self.spec.shape
+        return sizes if self.spec.ragged is None else (LiveRows(self.spec), *sizes[1:])
 
     @property
     def dtype(self) -> DType:
@@ -132,7 +165,11 @@ class Symbol:
         return _apply("Transpose", self, axes=axes[0] if len(axes) == 1 else axes or None)
 
     def reshape(self, *shape: Any) -> "Symbol":
-        return _apply("Reshape", self, shape=shape[0] if len(shape) == 1 else shape)
+        sizes = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
+        if sizes and isinstance(sizes[0], LiveRows) and sizes[0] == self.shape[0]:
+            (row,) = _brick("Reshape", shape=sizes[1:]).output_specs(Spec(self.shape[1:]))
+            sizes = (-1, *row.shape)
+        return _apply("Reshape", self, shape=sizes)
 
     def astype(self, dtype: DType | DTypeLike) -> "Symbol":
         return _apply("Cast", self, dtype=dtype)

@@ -51,7 +51,7 @@ class Replay:
             if not isinstance(operand, Tensor):
                 operand = self.arrays[value] = await tensors.plain(operand, value.spec.dtype)
             elif operand.dtype is not value.spec.dtype:
-                operand = await tensors.read_as(operand, value.spec.dtype)
+                operand = await tensors.converted(operand, value.spec.dtype)
             self._values[value] = operand
         if self.inspection.sight.is_timed:
             self.node_us = np.zeros(len(graph.nodes))

@@ -10,8 +10,8 @@ from hwrt.bricks.base import Brick
 from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import name_of
 from hwrt.runtime.tensors import Tensors
-from hwrt.values.arrays import as_array, is_weak
-from hwrt.values.dtypes import Array, DType, float32, float64, uint64
+from hwrt.values.arrays import as_array, is_uint16, is_weak
+from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
@@ -28,6 +28,8 @@ class Typing(NamedTuple):
     floats: Floats = Floats.SINGLE
     weak: frozenset[int] = frozenset()
     """The positions of the inputs that are Python numbers or lists, and have been given no dtype."""
+    uint16: frozenset[int] = frozenset()
+    """The positions of the uint16 arrays, whose specs say int32."""
 
 
 class Inputs(NamedTuple):
@@ -85,7 +87,8 @@ class Signature:
                     f"inputs that share the ragged axis {axis!r} have {rows[axis]} and {spec.shape[0]} rows"
                 )
             specs.append(spec)
-        return Inputs(operands, tuple(specs), rows, _typing(specs, weak), bool(literals))
+        short = frozenset(at for at, x in enumerate(operands) if specs[at].dtype is int32 and is_uint16(x))
+        return Inputs(operands, tuple(specs), rows, Typing(*_weakness(specs, weak), short), bool(literals))
 
     def keep_precisions(self, example: Inputs) -> None:
         """From now on, convert what is given in place of the floats of `example` to their precision."""
@@ -124,7 +127,7 @@ def _converts(given: DType, declared: DType | None) -> bool:
     return declared is not None and (given.is_integer or (given.is_float and declared.is_float))
 
 
-def _typing(specs: Sequence[Spec], weak: Mapping[int, Any]) -> Typing:
+def _weakness(specs: Sequence[Spec], weak: Mapping[int, Any]) -> tuple[Floats, frozenset[int]]:
     strong = {spec.dtype for at, spec in enumerate(specs) if at not in weak}
     needs_float64, positions = float64 in strong, set(weak)
     for at, array in weak.items():
@@ -133,7 +136,7 @@ def _typing(specs: Sequence[Spec], weak: Mapping[int, Any]) -> Typing:
             needs_float64 |= max(-least, most) > _LONGEST_IN_FLOAT32
             if least < 0 and uint64 in strong:  # It cannot take that dtype, so it keeps its own.
                 positions.remove(at)
-    return Typing(Floats.DOUBLE if needs_float64 else Floats.SINGLE, frozenset(positions))
+    return Floats.DOUBLE if needs_float64 else Floats.SINGLE, frozenset(positions)
 
 
 async def share_inputs(given: Sequence[Any], tensors: Tensors) -> Sequence[Any]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
+from hwrt.bricks.casts import Cast
+from hwrt.graph.tracing import trace
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.quota import refused_by_system
 from hwrt.hardware.sharing import SharingDevice
@@ -143,6 +145,28 @@ class Tensors:
 
     async def read_as(self, tensor: Tensor, dtype: DType) -> Array:
         return await self.plain(await self.read(tensor), dtype)
+
+    async def converted(self, tensor: Tensor, dtype: DType) -> Array | Tensor:
+        """The tensor's values as `dtype`. Memory that another library shares stays on its device."""
+        self.require_present([tensor])
+        station = self._stations[tensor.device_id]
+        device, graph = station.device, trace(Cast(dtype), [tensor.spec]).graph
+        if (
+            not isinstance(device, SharingDevice)
+            or not device.dlpack_device
+            or station.supports(graph.nodes[0])
+        ):
+            return await self.read_as(tensor, dtype)
+        linked = await station.link(graph, {})
+        try:
+            launch = await station.call(
+                station.device.launch(linked, [tensor.memory], rows={}, keep=True, on_start=lambda: None)
+            )
+        finally:
+            station.discard(linked)
+        (memory,) = launch.outputs
+        assert isinstance(memory, DeviceMemory)
+        return self.adopt(memory, graph.outputs[0].spec, Origin(f"a {dtype} copy of {tensor}"))
 
     async def write(self, tensor: Tensor, array: Array, at: int = 0) -> None:
         self.mark_changed([tensor])

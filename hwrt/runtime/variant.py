@@ -282,12 +282,11 @@ def _require_own_dtype(program: str, written: Value, operand: object) -> None:
 def _require_rows_enough(node: Node, rows: dict[str, int]) -> None:
     """A slice of ragged rows, say, has the shape that it was traced with only while there are enough."""
     traced = tuple(value.spec for value in node.outputs)
-    if node.is_ragged and traced and not any(spec.ragged for spec in traced):
-        found = traced
-        with contextlib.suppress(InvalidInputError):  # What no shape fits is for the run to report.
-            found = node.brick.output_specs(*(spec.live(rows) for spec in node.input_specs))
+    if node.is_ragged and not all(spec.ragged for spec in traced):
+        found = node.brick.output_specs(*(spec.live(rows) for spec in node.input_specs))
         require(
-            found == traced, f"{node} was traced to give {traced}, but gives {found} with the rows {rows}"
+            [spec.shape for spec in found] == [spec.live(rows).shape for spec in traced],
+            f"{node} was traced to give {traced}, but gives {found} with the rows {rows}",
         )
 
 

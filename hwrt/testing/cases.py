@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
-from hwrt.bricks.arithmetic import Binary
+from hwrt.bricks.arithmetic import Binary, Partial
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.testing import transformer_cases
@@ -45,7 +45,19 @@ def _elementwise(make: Callable[[Draw], Brick], count: int, draw: Draw) -> Drawn
         bits = [draw.one([*INTEGERS, "bool"]) for _ in dtypes]
         dtypes = bits if takes(bits) else ["int32"] * count
     shapes = draw.broadcasting(count) if count > 1 else [draw.shape()]
-    return brick, list(map(draw.stressful, shapes, dtypes))
+    return brick, _defined(brick, list(map(draw.stressful, shapes, dtypes)))
+
+
+def _defined(brick: Brick, inputs: list[Array]) -> list[Array]:
+    """The inputs, with 1 in place of each value of the last for which the brick has no integer result."""
+    *_, last = inputs
+    (output,) = brick.output_specs(*map(Spec.of, inputs))
+    if isinstance(brick, Partial) and output.dtype.is_integer:
+        worst = inputs[0].astype(output.dtype.storage).min(initial=1)
+        last[brick.is_undefined(worst, last.astype(output.dtype.storage))] = 1
+    elif isinstance(brick, bricks.Cast) and output.dtype.is_integer and DType.of(last.dtype).is_float:
+        last[brick.is_undefined(last.astype(np.float32))] = 1
+    return inputs
 
 
 def _moved(draw: Draw, least: int = 0) -> Array:

@@ -4,8 +4,10 @@ from typing import Any
 
 from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor, bricks, convert
 from hwrt.bricks.assertions import Evidence
+from hwrt.graph.promotion import Floats, promote_operands
 from hwrt.testing.cases import Case
 from hwrt.testing.verdicts import expect_same
+from hwrt.values.dtypes import float64
 
 WAYS = ("arrays", "constants", "tensors", "ragged")
 """How a case's inputs reach the kernel. A device may lay constants out in its own way."""
@@ -18,6 +20,8 @@ async def check(
 
     With `guard_inputs`, to change an input that the brick does not write is wrong too.
     """
+    has = rt.device(device).capabilities
+    case = _promoted(case) if has.computes_in(float64) else case
     brick, given = case.brick, tuple(convert(each, Spec.of(each).dtype) for each in case.inputs)
     given = tuple(each.copy() for each in given) if guard_inputs else given
     specs = [Spec.of(each) for each in given]
@@ -49,11 +53,20 @@ async def check(
         after = await rt.get(inputs[at]) if isinstance(inputs[at], Tensor) else inputs[at]
         expect_same(convert(after, specs[at].dtype), given[at], f"after the run, input {at}")
     written = tuple([await rt.get(inputs[position]) for position in brick.writes])
-    has = rt.device(device).capabilities
     evidence = Evidence(
         brick, given, outputs, has.precision, written=written, exact_weights=has.exact_weights
     )
     await rt.to_thread(bricks.equiv_scalar().check, evidence)
+
+
+def _promoted(case: Case) -> Case:
+    """The case as a device with float64 gets it, where NumPy would compute it in that."""
+    specs = list(map(Spec.of, case.inputs))
+    dtypes = promote_operands(case.brick, specs, [False] * len(specs), Floats.SINGLE).dtypes
+    if float64 not in dtypes.values():
+        return case
+    inputs = [convert(x, dtypes[at]) if at in dtypes else x for at, x in enumerate(case.inputs)]
+    return Case(case.brick.in_float64(), inputs)
 
 
 def _with_spare_rows(brick: bricks.Brick, specs: list[Spec]) -> list[Spec] | None:

@@ -47,6 +47,10 @@ def is_weak(value: Any) -> bool:
     return True
 
 
+def is_uint16(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.type is np.uint16
+
+
 def dtype_of(value: Any, array: Array) -> DType:
     """The dtype in which `value`, read as `array`, is held by itself. Python floats are float32."""
     dtype = DType.of(array.dtype)

@@ -17,13 +17,15 @@ ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
-async def assert_like_numpy(rt, function, *inputs):
+async def assert_like_numpy(rt, function, *inputs, floats=None):
+    """`floats` is the dtype that is expected in place of NumPy's float64."""
     with np.errstate(all="ignore"):
         expected = function(*inputs)
     found = (await rt.run(function, *inputs, device="simd")).output
     pairs = zip(found, expected, strict=True) if isinstance(expected, list) else [(found, expected)]
     for at, (ours, theirs) in enumerate(pairs):
         theirs = np.asarray(theirs)
+        theirs = theirs.astype(floats) if floats and theirs.dtype == np.float64 else theirs
         assert hwrt.Spec.of(ours) == hwrt.Spec.of(theirs), f"result {at}"
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6, err_msg=f"result {at}")
 
@@ -31,17 +33,22 @@ async def assert_like_numpy(rt, function, *inputs):
 async def test_a_layer_is_written_with_operators(rt):
     await assert_like_numpy(rt, lambda x, w, b: x @ w + b, X, W, B)
     await assert_like_numpy(rt, lambda x: B + x @ W, X)
-    await assert_like_numpy(rt, lambda w: [X @ w, X[0] @ w, w @ B, X.tolist() @ w], W)
+    await assert_like_numpy(rt, lambda w: [X @ w, X[0] @ w, w @ B], W)
+    await assert_like_numpy(rt, lambda w: X.tolist() @ w, W, floats="float32")
 
 
 @pytest.mark.parametrize("name", ARITHMETIC + COMPARISONS)
-@pytest.mark.parametrize("dtype", ["float32", "int32", "int64", "uint8"])
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "int64", "uint8"])
 async def test_an_operator_takes_arrays_and_scalars_on_either_side(rt, name, dtype):
-    apply, x = getattr(operator, name), np.abs(WHOLE).astype(dtype)
-    others = [2, 1.5, True, np.float32(3), np.int64(2), x[1], np.abs(X[:, :1]), [1, 2, 3, 4]]
-    await assert_like_numpy(
-        rt, lambda x: [apply(x, x), *(apply(x, y) for y in others), *(apply(y, x) for y in others)], x
-    )
+    apply, x = getattr(operator, name), (np.abs(WHOLE) + 1).astype(dtype)
+
+    def beside(*others):
+        return lambda x: [apply(x, x), *(apply(x, y) for y in others), *(apply(y, x) for y in others)]
+
+    typed = np.float32(3), np.float64(3), np.int64(2), x[1], np.abs(X[:, :1])
+    await assert_like_numpy(rt, beside(*typed), x)
+    floats = "float32" if dtype in ("float32", "uint8") else None
+    await assert_like_numpy(rt, beside(2, 1.5, True, [1, 2, 3, 4]), x, floats=floats)
 
 
 @pytest.mark.parametrize("name", ["and_", "or_", "xor"])
@@ -58,7 +65,9 @@ async def test_signs_follow_numpy(rt):
 
 
 async def test_a_python_integer_is_compared_beyond_the_range_of_a_dtype(rt):
-    await assert_like_numpy(rt, lambda n: [n < 300, n == -1, n / 1000], WHOLE.astype(np.uint8))
+    await assert_like_numpy(
+        rt, lambda n: [n < 300, n == -1, n / 1000], WHOLE.astype(np.uint8), floats="float32"
+    )
 
 
 async def test_a_python_number_of_any_size_meets_floats(rt):
@@ -113,7 +122,7 @@ async def test_a_reduction_is_a_method(rt, method, x):
         reduce = getattr(x, method)
         return [reduce(), reduce(0), reduce(axis=-1, keepdims=True), reduce(keepdims=True)]
 
-    await assert_like_numpy(rt, reduce, x)
+    await assert_like_numpy(rt, reduce, x, floats="float32" if x.dtype == bool else None)
 
 
 async def test_shapes_and_dtypes_change_by_methods(rt):

@@ -25,7 +25,7 @@ def held_as(drawn, result):
     given = {hwrt.Spec.of(each).dtype for each in drawn.inputs[: 1 if drawn.brick.name == "Take" else None]}
     if drawn.brick.name in KEEP_THEIR_FLOATS and given in ({"float16"}, {"bfloat16"}):
         return given.pop()
-    return hwrt.DType.of(result.dtype)
+    return hwrt.DType.of(np.float32 if result.dtype == np.float64 else result.dtype)
 
 
 def assert_agrees(drawn):

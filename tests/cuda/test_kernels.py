@@ -11,6 +11,7 @@ from hwrt import bricks, convert
 from hwrt.testing.cases import CASES, Case, case
 from hwrt.testing.checking import WAYS, check
 from support import noise, stand_in
+from support.integer_faults import assert_undefined_integers_are_refused
 
 pytestmark = [pytest.mark.cuda, pytest.mark.asyncio(loop_scope="module")]
 
@@ -205,3 +206,7 @@ async def test_attention_ignores_what_earlier_users_left_in_a_page(rt):
 async def test_what_has_no_kernel_is_declined_with_the_reason(rt, make, reason):
     with pytest.raises(hwrt.UnsupportedError, match=reason):
         await check(rt, "cuda", make())
+
+
+async def test_values_without_an_integer_result_are_refused(rt):
+    await assert_undefined_integers_are_refused(rt, "cuda")

@@ -160,3 +160,10 @@ async def test_pytorch_shares_both_ways(rt):
             dlpack.produce(array.ctypes.data, hwrt.Spec.of(array), (dlpack.HOST, 0), array)
         )
     assert torch.equal(shared.float(), x.float() ** 2)
+
+
+async def test_a_shared_float64_tensor_keeps_its_precision_on_a_device_that_has_it(rt):
+    times = np.array([[1798563175.25, 0], [1798563170.0, 0]])
+    foreign = Foreign(await rt.put(times.view(np.int64)), lambda x: x.view(np.float64)[:, 0])
+    assert (await rt.run(lambda t: t[0] - t[1], foreign, device="cpu")).output == 5.25
+    assert (await rt.put(foreign, device="cuda")).dtype == "float32"

@@ -11,6 +11,7 @@ from hwrt import bricks
 from hwrt.testing import DeviceConformance, Target
 from support import noise, oracle
 from support.checkpoints import IDS, KINDS, write_checkpoint
+from support.integer_faults import assert_undefined_integers_are_refused
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -115,3 +116,7 @@ def test_parity_finds_it_equivalent_to_simd_on_the_135m_model():
     report = command("parity", folder, "The capital of France is", "--device=opencl", "--against=simd")
     assert report["equivalent"]
     assert report["min_cosine"] > 0.9999
+
+
+async def test_values_without_an_integer_result_are_refused(rt):
+    await assert_undefined_integers_are_refused(rt, "opencl")

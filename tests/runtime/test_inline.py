@@ -112,7 +112,8 @@ async def test_a_repeat_converts_its_inputs_as_the_first_run_did(rt, monkeypatch
     for module in ("hwrt.runtime.execution", "hwrt.runtime.shortcut", history.__name__):
         monkeypatch.setattr(f"{module}.FAST_US", 50_000)
     x = np.arange(6).astype(dtype)
-    program = await rt.capture(bricks.Multiply(), x, x, device=device)
+    example = x.astype("f4") if dtype == "f8" else x
+    program = await rt.capture(bricks.Multiply(), example, example, device=device)
     for _ in range(20):
         assert (await rt.run(program, x, x)).output.tolist() == (x * x).tolist()
     assert program._shortcuts

@@ -13,7 +13,7 @@ async def test_one_plan_serves_every_count_of_live_rows(rt):
     weight, traced = noise(20, 8), []
 
     def function(x, picks):
-        traced.append(x.shape[0])
+        traced.append(x.spec.shape[0])
         h = bricks.Softmax(axis=0)(bricks.Linear()(x, weight))  # Padding would show in a sum over the rows.
         return h, bricks.Embedding()(picks, h)
 
@@ -59,3 +59,44 @@ async def test_a_slice_that_changes_its_length_with_fewer_rows_refuses_them(rt):
         assert (await rt.run(program, noise(7, 3))).output.tolist() == noise(7, 3)[part].tolist()
         with pytest.raises(hwrt.InvalidInputError, match=r"with the rows {.rows.: 1}"):
             await rt.run(program, noise(1, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(0) / x.shape[0],
+        lambda x: x * (1 / x.shape[0]),
+        lambda x: x / np.prod(x.shape),
+        lambda x: x[x.shape[0] - 1],
+        lambda x: x[: x.shape[0]],
+        lambda x: x[list(range(x.shape[0]))],
+        lambda x: x + np.ones(x.shape, np.float32),
+        lambda x: x if x.shape == (16, 8) else -x,
+        lambda x: x if (2 * x).shape[0] > 4 else -x,
+        lambda x: x / len(x),
+        lambda x: x / x.size,
+    ],
+)
+async def test_a_ragged_axis_cannot_be_read_as_a_number(rt, function):
+    with pytest.raises(hwrt.TraceError, match="no fixed count of rows"):
+        await rt.capture(function, ROWS)
+
+
+async def test_the_shape_of_ragged_rows_can_be_unpacked_compared_and_kept_in_a_reshape(rt):
+    def split(x):
+        rows, width = x.shape
+        assert (x + x).shape == x.shape
+        return x.reshape(rows, width // 2, -1), x.mean(0), x[-1]
+
+    x = noise(3, 8)
+    for found, expected in zip(
+        (await rt.run(await rt.capture(split, ROWS), x)).output, split(x), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("method", ["max", "min", "argmax", "argmin"])
+async def test_no_live_rows_have_no_extreme(rt, method):
+    program = await rt.capture(lambda x: getattr(x, method)(0), ROWS)
+    with pytest.raises(hwrt.InvalidInputError, match="at least one value"):
+        await rt.run(program, noise(0, 8))

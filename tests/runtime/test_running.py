@@ -52,7 +52,7 @@ async def test_arrays_work_as_a_numpy_user_expects(rt):
             close((await rt.run(bricks.Multiply(), array, 2, device=device)).output, np.multiply(array, 2))
             close(await rt.get(await rt.put(array, device=device)), array)
         close((await rt.run(bricks.Add(), Producer(), 1.0, device=device)).output, frozen + 1)
-        assert (await rt.run(bricks.Silu(), np.ones(2), device=device)).output.dtype == np.float32
+        assert (await rt.run(bricks.Silu(), [1.0, 2.0], device=device)).output.dtype == np.float32
         assert (await rt.run(bricks.Add(), [2**62], [1], device=device)).output.tolist() == [2**62 + 1]
     assert (await rt.run(bricks.MatMul(), [[1, 2]], [3, 4])).output.tolist() == [11]
 
@@ -66,7 +66,7 @@ async def test_bad_input_is_named_and_the_runtime_lives_on(rt):
         ((bricks.Softmax(axis=2), x), {}, "axis 2"),
         ((bricks.Silu(), x.astype(complex)), {}, "complex128"),
         ((bricks.Silu(), None), {}, "NoneType"),
-        ((bricks.Silu(), np.array([1e300])), {}, "does not fit float32"),
+        ((bricks.Silu(), [1e300]), {}, "does not fit float32"),
         ((bricks.Silu(), np.broadcast_to(x[0, 0], (2**24, 2**24))), {}, "cannot hold a contiguous copy"),
         ((bricks.Embedding(), x, x), {}, "indices must hold integers"),
         ((bricks.Silu, x), {}, r"write Silu\(\)"),

@@ -14,7 +14,7 @@ PYTORCH = {}
 
 
 def _mixed(*arrays):
-    """hwrt has no float64, so an integer that meets a float is rounded to float32, as in PyTorch."""
+    """In a float32 kernel, an integer that meets a float is rounded to float32, as in PyTorch."""
     if any(x.dtype.kind == "f" for x in arrays):
         return _floats(*arrays)
     has_no_home = np.result_type(*arrays) == np.int16  # which is what int8 and uint8 give
@@ -32,21 +32,14 @@ def _namesakes(names, prepare):
         NUMPY[name] = lambda _, *arrays, function=function: function(*prepare(*arrays))
 
 
-_namesakes("Add Subtract Multiply FloorDivide=floor_divide Remainder Maximum Minimum MatMul Dot", _mixed)
+_namesakes(
+    "Add Subtract Multiply FloorDivide=floor_divide Remainder Power Maximum Minimum MatMul Dot", _mixed
+)
 _namesakes("Equal NotEqual=not_equal Less LessEqual=less_equal Greater GreaterEqual=greater_equal", _mixed)
 _namesakes("LogicalAnd=logical_and LogicalOr=logical_or LogicalNot=logical_not Invert", _mixed)
 _namesakes("BitwiseAnd=bitwise_and BitwiseOr=bitwise_or BitwiseXor=bitwise_xor", _mixed)
 _namesakes("Negative Abs Sign Square Round", _mixed)
 _namesakes("Divide Reciprocal Sqrt Exp Log Tanh Sin Cos", _floats)
-
-
-def _power(_, a, b):
-    """NumPy refuses an integer to a negative power, so Python's integers compute those."""
-    a, b = _mixed(a, b)
-    if a.dtype.kind == "f":
-        return np.power(a, b)
-    exact = np.frompyfunc(lambda x, n: pow(x, n, 2**64) if n >= 0 or abs(x) == 1 else 0, 2, 1)
-    return np.asarray(exact(a, b), np.uint64).astype(np.result_type(a, b))
 
 
 def _cast(brick, x):
@@ -58,7 +51,7 @@ def _cast(brick, x):
         return x.astype(target)
     held = np.iinfo(target)
     saturate = np.frompyfunc(lambda value: int(min(max(value, held.min), held.max)), 1, 1)
-    return np.asarray(saturate(np.nan_to_num(x)), target)
+    return np.asarray(saturate(x), target)
 
 
 def _clip(brick, x):
@@ -104,7 +97,6 @@ def _store_kv(_, k, v, keys, values, positions, sequences, table):
 
 
 NUMPY |= {
-    "Power": _power,
     "Cast": _cast,
     "Clip": _clip,
     "Floor": lambda _, x: np.floor(x).astype(x.dtype) if x.dtype.kind == "f" else x,

@@ -73,11 +73,11 @@ def test_blocks_may_be_few_or_none(dtype, shape):
 @pytest.mark.parametrize(
     ("given", "held"),
     [
-        (np.float64, "float32"),
+        (np.float64, "float64"),
         (">f4", "float32"),
         (ml_dtypes.bfloat16, "bfloat16"),
         (np.int16, "int32"),
-        (np.uint64, "int64"),
+        (np.uint64, "uint64"),
         (bool, "bool"),
     ],
 )

@@ -60,9 +60,8 @@ static __device__ __noinline__ float costly(int function, float a, float b) {
 
 static __device__ __noinline__ i64 costly(int function, i64 a, i64 b) {
     if (function == POWER) {
-        if (b < 0) return a != 1 && a != -1 ? 0 : b & 1 ? a : 1;
         u64 power = 1;
-        for (u64 square = a; b; b >>= 1, square *= square) power *= b & 1 ? square : 1;
+        for (u64 square = a; b > 0; b >>= 1, square *= square) power *= b & 1 ? square : 1;
         return power;
     }
     if (b == 0 || b == -1) return function == REMAINDER ? 0 : (u64)a * b;  // The lowest over -1 wraps around.
@@ -93,6 +92,13 @@ DEVICE i64 apply(int function, i64 a, i64 b) {
     }
 }
 
+DEVICE bool is_undefined(int function, int dtype, float a, float b) { return false; }
+
+DEVICE bool is_undefined(int function, int dtype, i64 a, i64 b) {
+    if (function == FLOOR_DIVIDE) return b == 0 || (b == -1 && a == lowest(dtype));
+    return function == REMAINDER ? b == 0 : function == POWER && b < 0;
+}
+
 // With three inputs, the last is Where's condition.
 template <class T, int inputs>
 DEVICE void combine(const Step &step) {
@@ -116,7 +122,11 @@ DEVICE void combine(const Step &step) {
         } else {
 #pragma unroll
             for (int n = 0; n < 4; n++)
-                if (n < count) a.at[n] = apply((int)step.options[0], a.at[n], b.at[n]);
+                if (n < count) {
+                    if (is_undefined((int)step.options[0], out.dtype, a.at[n], b.at[n]))
+                        report_undefined(step);
+                    a.at[n] = apply((int)step.options[0], a.at[n], b.at[n]);
+                }
         }
         store_run(out, i, count, a);
     }

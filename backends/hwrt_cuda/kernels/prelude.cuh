@@ -39,7 +39,8 @@ enum DType {
     U32,
     I8,
     U8,
-    BOOL
+    BOOL,
+    F64
 };
 
 // What changes between replays of a graph. It is copied in before each, and `fault` is copied out after.
@@ -133,6 +134,9 @@ DEVICE bool in_range(const Step &step, i64 index, i64 limit) {
         step.mailbox->fault.index = index, step.mailbox->fault.limit = limit;
     return false;
 }
+
+// Reports input values that have no integer result. The host knows from the node's brick what they are.
+DEVICE void report_undefined(const Step &step) { atomicCAS(&step.mailbox->fault.node, 0ull, step.node); }
 
 DEVICE float bfloat_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 

@@ -45,7 +45,16 @@ KERNEL(unary_integers, 256) {
 
 KERNEL(floats_to_integers, 256) {
     const i64 low = lowest(step.operands[1].dtype), high = highest(step.operands[1].dtype);
+    const float least = (float)step.parameters[0], beyond = (float)step.parameters[1];
     map<float>(step, [&](float x) {
+        if (!(x - least > -1 && x < beyond)) report_undefined(step);
         return x != x ? 0 : x >= (float)high ? high : x <= (float)low ? low : (i64)x;
     });
+}
+
+// The only kernel that reads float64, for a tensor that another library shares.
+KERNEL(round_doubles, 256) {
+    const Tensor x = operand(step, 0), out = operand(step, 1);
+    for (i64 i = thread_index(); i < x.size; i += thread_count())
+        out.floats()[i] = (float)((const double *)x.data)[i];
 }

@@ -28,7 +28,8 @@ def apply(brick: Brick, *operands: Operand) -> Iterator[Step]:
     if type(brick) is bricks.Where:
         inputs = [*inputs[1:], inputs[0]]
     steps = (strides(each.shape, out.shape) for each in (out, *inputs))
-    yield _map(name, walk(out.shape, *steps), out.size, out, inputs, _parameters(brick, out))
+    is_checked = bool(brick.undefined_result) and out.dtype.is_integer
+    yield _map(name, walk(out.shape, *steps), out.size, out, inputs, _parameters(brick, out), is_checked)
 
 
 def reshape(brick: Brick, x: Operand, out: Operand) -> Iterator[Step]:
@@ -75,6 +76,10 @@ def _parameters(brick: Brick, out: Operand) -> tuple[Any, Any]:
         case bricks.Clip() if out.dtype.is_integer:
             held = np.iinfo(out.dtype.storage)
             return max(brick.limits[0], held.min), min(brick.limits[1], held.max)
+        case bricks.Cast() if out.dtype.is_integer:
+            return brick.limits[0], min(brick.limits[1], 2**63 - 1)  # As a float32, that is 2**63 again.
+        case bricks.FloorDivide() if out.dtype.is_integer:
+            return np.iinfo(out.dtype.storage).min, 0
         case bricks.Clip():
             return brick.limits
         case bricks.LeakyRelu():
@@ -93,6 +98,7 @@ def _map(
     out: Operand,
     inputs: list[Operand],
     parameters: tuple[Any, Any] = (0, 0),
+    is_checked: bool = False,
 ) -> Step:
     """A third input is a condition, whose dtype has no bearing on the arithmetic."""
     integers = not any(each.dtype.is_float for each in (out, *inputs[:2]))
@@ -102,5 +108,6 @@ def _map(
         *map(int if integers else float, parameters),
         way,
         *(part for each in (out, a, b, condition) for part in typed(each)),
+        *([FAULT] if is_checked else [None, np.int32(0)]),
     )
     return Step(Source.for_numbers("elementwise", integers), "map", groups_for(count), arguments)

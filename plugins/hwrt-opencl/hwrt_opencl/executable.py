@@ -88,9 +88,10 @@ class LinkedGraph(Executable[Buffer]):
         is_set, node, index, size = found.item()
         if is_set:
             cl.enqueue_copy(self._device.queue, self._fault, np.zeros(1, _FAULT))
-            raise InvalidInputError(
-                f"{self._given[node].name}: index {index} is out of range for size {size}"
+            cause = (
+                self._given[node].brick.undefined_result or f"index {index} is out of range for size {size}"
             )
+            raise InvalidInputError(f"{self._given[node].name}: {cause}")
 
     def _launches_for(self, rows: dict[str, int]) -> list[_Launch]:
         key = tuple(rows.items())

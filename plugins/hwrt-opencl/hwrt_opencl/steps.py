@@ -19,7 +19,7 @@ DTYPES = (
 """Kernels know a dtype by its place here, and a float by its standing before int64."""
 
 FAULT = object()
-"""An argument that stands for two: where to report an index that is out of range, and the node's number."""
+"""An argument that stands for two: where to report an input value that is refused, and the node's number."""
 
 
 class Operand(NamedTuple):

@@ -1,8 +1,39 @@
 // Cast and Quantize.
+#include <stdatomic.h>
+
 #include "convert.h"
 
+typedef struct {
+    const Tensor *operands;
+    float low, high;
+    atomic_bool undefined;
+} Truncation;
+
+static void truncation_task(void *context, int64_t begin, int64_t end, int thread) {
+    Truncation *job = context;
+    const Tensor *out = &job->operands[1];
+    const float low = job->low, high = job->high;
+    int32_t outside = 0;
+    for (int64_t start = begin; start < end; start += CHUNK) {
+        Chunk buffer;
+        const int64_t count = min(CHUNK, end - start);
+        const float *x = values_at(F32, &job->operands[0], start, count, &buffer);
+        for (int64_t i = 0; i < count; i++) outside |= !((x[i] - low > -1) & (x[i] < high));
+        write_floats(out->dtype, out->data + bytes_of(out->dtype, start), x, count);
+    }
+    if (outside) job->undefined = true;
+}
+
+// reals: the range [low, high) of the whole parts that an integer output takes.
 static void cast(Context *context, const Tensor *operands, const Options *options) {
-    convert(context, &operands[0], operands[1].dtype, operands[1].data);
+    const DType dtype = operands[1].dtype;
+    if (!is_float(operands[0].dtype) || is_float(dtype) || dtype == BOOL) {
+        convert(context, &operands[0], dtype, operands[1].data);
+        return;
+    }
+    Truncation job = {operands, (float)options->reals[0], (float)options->reals[1]};
+    parallel_for(context->pool, operands[0].size, 4 * grain_for(1), truncation_task, &job);
+    if (job.undefined) context->fault = (Fault){.kind = UNDEFINED_RESULT};
 }
 
 // Rounds as GGUF does, to the bit, and returns the scale. That is NaN if the format cannot hold a value.

@@ -1,5 +1,7 @@
 // What each elementwise brick computes. `x`, or `a` and `b`, are one element of its inputs, and `first` and
 // `second` are its parameters. The kernel of the brick `Exp` is `run_Exp`.
+#include <stdatomic.h>
+
 #include "elementwise.h"
 #include "functions.h"
 
@@ -12,10 +14,29 @@ static int64_t integer_quotient(int64_t a, int64_t b) {
 }
 
 static int64_t integer_power(int64_t a, int64_t b) {
-    if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
     uint64_t result = 1;
-    for (uint64_t square = WRAP(a); b; b >>= 1, square *= square) result *= b & 1 ? square : 1;
+    for (uint64_t square = WRAP(a); b > 0; b >>= 1, square *= square) result *= b & 1 ? square : 1;
     return (int64_t)result;
+}
+
+// The options of an operation that has no result for some integers, with room for its loops to say so.
+typedef struct {
+    Options options;
+    int64_t lowest;  // of the result's dtype
+    atomic_bool *undefined;
+} Partial;
+
+static void partial(Context *context, const Tensor *operands, const Options *options,
+                    const Operation *operation) {
+    const DType dtype = operands[2].dtype;
+    atomic_bool undefined = false;
+    const Partial with = {*options,
+                          dtype == I8    ? INT8_MIN
+                          : dtype == I32 ? INT32_MIN
+                                         : INT64_MIN,
+                          &undefined};
+    elementwise(context, operands, &with.options, operation);
+    if (undefined) context->fault = (Fault){.kind = UNDEFINED_RESULT};
 }
 
 // clang-format off
@@ -47,6 +68,16 @@ static int64_t integer_power(int64_t a, int64_t b) {
 #define KERNEL(brick, ...)                                                                      \
     static void run_##brick(Context *context, const Tensor *operands, const Options *options) { \
         elementwise(context, operands, options, &(const Operation){__VA_ARGS__});               \
+    }
+
+#define PARTIAL(brick, floats, value, is_undefined)                                             \
+    LOOP_OF(brick##_integers, int64_t,                                                          \
+        const Partial *with = (const Partial *)options;                                         \
+        bool undefined = false;                                                                 \
+        EACH(int64_t, ((int64_t *)out)[i] = (int64_t)(value); undefined |= (is_undefined))      \
+        if (undefined) *with->undefined = true;)                                                \
+    static void run_##brick(Context *context, const Tensor *operands, const Options *options) { \
+        partial(context, operands, options, &(const Operation){floats, brick##_integers, .costly = true}); \
     }
 
 #define IN_FLOATS(brick, is_costly, value)                                           \
@@ -135,17 +166,14 @@ MENDED_LOOP(cosines, fabsf(x) <= WIDEST_ANGLE, wave(x, 0.5f), cosf(x))
 KERNEL(Cos, cosines, .costly = true)
 
 MENDED_LOOP(float_powers, fabsf(a) + fabsf(b) < INFINITY, finite_power(a, b), powf(a, b))
-LOOP(integer_powers, int64_t, int64_t, integer_power(a, b))
-KERNEL(Power, float_powers, integer_powers, .costly = true)
+PARTIAL(Power, float_powers, integer_power(a, b), b < 0)
 
 LOOP(floor_quotients, float, float, floor_quotient(a, b))
-LOOP(integer_quotients, int64_t, int64_t, integer_quotient(a, b))
-KERNEL(FloorDivide, floor_quotients, integer_quotients, .costly = true)
+PARTIAL(FloorDivide, floor_quotients, integer_quotient(a, b), b == 0 || (b == -1 && a == with->lowest))
 
 MENDED_LOOP(float_remainders, (fabsf(a) < WIDEST_QUOTIENT * fabsf(b)) & (fabsf(b) < INFINITY),
             near_remainder(a, b), any_remainder(a, b))
-LOOP(integer_remainders, int64_t, int64_t, b ? WRAP(a) - WRAP(integer_quotient(a, b)) * WRAP(b) : 0)
-KERNEL(Remainder, float_remainders, integer_remainders, .costly = true)
+PARTIAL(Remainder, float_remainders, WRAP(a) - WRAP(integer_quotient(a, b)) * WRAP(b), b == 0)
 
 COMPARISON(Equal,        a == b)
 COMPARISON(NotEqual,     a != b)

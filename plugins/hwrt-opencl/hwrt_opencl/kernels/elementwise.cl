@@ -8,9 +8,8 @@ long times(long a, long b) { return (ulong)a * (ulong)b; }
 long minus(long a, long b) { return (ulong)a - (ulong)b; }
 
 long power(long a, long b) {
-    if (b < 0) return a == 1 ? 1 : a == -1 ? 1 - 2 * (b & 1) : 0;
     long result = 1;
-    for (; b; b >>= 1, a = times(a, a)) result = b & 1 ? times(result, a) : result;
+    for (; b > 0; b >>= 1, a = times(a, a)) result = b & 1 ? times(result, a) : result;
     return result;
 }
 
@@ -38,7 +37,16 @@ long particular(int operation, long a, long b, long p) {
     }
 }
 
+// For FloorDivide, `p` is the lowest integer of the result's dtype.
+bool is_undefined(int operation, long a, long b, long p, long q) {
+    if (operation == FloorDivide) return b == 0 || (b == -1 && a == p);
+    return operation == Remainder ? b == 0 : operation == Power && b < 0;
+}
+
 #else
+
+// Only a Cast to an integer is checked. The whole part must be in [p, q).
+bool is_undefined(int operation, float a, float b, float p, float q) { return !(a - p > -1 && a < q); }
 
 // As NumPy does it: the quotient follows from the exact remainder.
 float divide(float a, float b, bool wants_rest) {
@@ -114,10 +122,12 @@ Number apply(int operation, Number a, Number b, Number p, Number q) {
 }
 
 KERNEL map(int operation, Number p, Number q, Walk walk, global uchar *out, int out_dtype, Bytes a,
-           int a_dtype, Bytes b, int b_dtype, Bytes condition, int condition_dtype) {
+           int a_dtype, Bytes b, int b_dtype, Bytes condition, int condition_dtype, global Fault *fault,
+           int node) {
     if (get_global_id(0) >= walk.count) return;
     long4 at = locate(&walk, get_global_id(0));
     Number x = load_number(a, a_dtype, at.s1), y = b ? load_number(b, b_dtype, at.s2) : 0;
     if (condition && load_float(condition, condition_dtype, at.s3) == 0) x = y;
+    if (fault && is_undefined(operation, x, y, p, q)) report(fault, node);
     store_number(out, out_dtype, at.s0, apply(operation, x, y, p, q));
 }

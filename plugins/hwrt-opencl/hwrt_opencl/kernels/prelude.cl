@@ -174,10 +174,16 @@ typedef struct {
     long index, size;
 } Fault;
 
+// Whether this is the run's first fault, which is the one that the host reads.
+bool report(global Fault *fault, int node) {
+    if (atomic_cmpxchg(&fault->is_set, 0, 1)) return false;
+    fault->node = node;
+    return true;
+}
+
 bool in_range(long index, long size, global Fault *fault, int node) {
     if (index >= 0 && index < size) return true;
-    if (atomic_cmpxchg(&fault->is_set, 0, 1) == 0) {
-        fault->node = node;
+    if (report(fault, node)) {
         fault->index = index;
         fault->size = size;
     }
