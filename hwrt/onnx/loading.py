@@ -46,9 +46,8 @@ async def load(
         return Model(Path(os.path.expanduser(path)))
 
     model = await rt.to_thread(read)
-    program = Program.untraced(
-        rt, model, [port.name for port in model.inputs], device=device, fallback=fallback
-    )
+    dtypes = {port.name: port.dtype for port in model.inputs}
+    program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
     program.inputs, program.outputs = model.inputs, model.outputs
     specs = [_spec(port) for port in model.inputs]
     if None not in specs:  # Its one set of shapes is known, and so is all that can go wrong with it.

@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from hwrt import InvalidInputError, ModelError
 from hwrt.bricks import Symbol, scope
 from hwrt.onnx import steps
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.limits import FOLDING_BYTES
 from hwrt.onnx.parsing import Parser
-from hwrt.onnx.ports import admit, printable
+from hwrt.onnx.ports import Port, admit, printable
 from hwrt.onnx.steps import Slot, Step
-from hwrt.onnx.values import Value, Work, cast, shared
+from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
 from hwrt.onnx.wire import read_model
 
 _MOST_LISTED = 250
@@ -60,16 +62,28 @@ class Model:
         try:
             with work.active():
                 for port, value in zip(self.outputs, steps.run(self._body, values, work), strict=True):
-                    if isinstance(value, list):
-                        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not {port}")
                     with scope(printable(port.name)):
-                        outputs[port.name] = shared(cast(value, port.dtype.storage))
+                        outputs[port.name] = shared(_as_declared(port, value))
         except InvalidInputError as error:
             shapes = ", ".join(f"{name!r} of {x.spec}" for name, x in given.items()) or "no inputs"
             raise InvalidInputError(
                 f"{self.__name__} does not run with {shapes}: {error}"
             ) from error.__cause__
         return outputs
+
+
+def _as_declared(port: Port, value: Value | list[Value]) -> Value:
+    """An output in the type that the file declares. Narrow floats have been computed in float32."""
+    if isinstance(value, list):
+        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not {port}")
+    dtype = dtype_of(value)
+    is_rounded = port.dtype.is_float and is_float(value) and dtype != np.float64
+    if not (is_rounded or np.can_cast(dtype, port.dtype.storage)):
+        raise InvalidInputError(
+            f"the output {port.name!r} is {dtype}, but the file declares {port}. "
+            "Correct its type, or add a Cast"
+        )
+    return cast(value, port.dtype.storage)
 
 
 def _grouped(lacks: Iterable[tuple[str, Step]]) -> list[str]:

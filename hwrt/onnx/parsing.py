@@ -121,9 +121,9 @@ class Parser:
             elif _is_newer(kind, scope.opset):
                 step.lacks.append(f"{kind} as of opset {scope.opset}")
             else:
-                self._bind(
-                    step, OPERATORS[kind], attributes, {"opset": scope.opset, "outputs": len(node.output)}
-                )
+                operator = OPERATORS[kind]
+                outputs = _count_named(node.output) if operator.outputs else len(node.output)
+                self._bind(step, operator, attributes, {"opset": scope.opset, "outputs": outputs})
             step.outputs = self._define(node.output, scope)
             steps.append(step)
 
@@ -195,16 +195,21 @@ class Parser:
                     inputs += [None] * (at + 1 - len(inputs))
                     inputs[at], self.constants[slot] = slot, np.array(value, np.int64)
                 elif name in facts or not operator.takes(name, value):
-                    shown = type_name(value) if name == "to" and isinstance(value, int) else f"{value!r:.60}"
+                    shown = (
+                        type_name(value)
+                        if name in operator.types and isinstance(value, int)
+                        else f"{value!r:.60}"
+                    )
                     raise Lacking(f"{step.kind} with {printable(str(name))}={shown}")
                 else:
-                    step.attributes[name] = STORAGE[value] if name in ("to", "dtype") else value
+                    step.attributes[name] = STORAGE[value] if name in operator.types else value
             except Lacking as lack:
                 step.lacks.append(str(lack))
             except (TypeError, ValueError, OverflowError):
                 raise ModelError(f"it is damaged: {step} has a bad attribute {name!r:.200}") from None
         if operator.clashes(step.attributes):
             step.lacks.append(f"{step.kind} with all of {', '.join(operator.apart)}")
+        step.attributes = operator.float_defaults | step.attributes
         step.attributes |= {name: value for name, value in facts.items() if name in operator.attributes}
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -244,6 +249,11 @@ def _opset(imports: Iterable[OperatorSetIdProto], usual: int | None = None) -> i
             "Export it again, or convert it with onnx.version_converter"
         )
     return opset
+
+
+def _count_named(outputs: Sequence[str]) -> int:
+    """How many outputs a node has, without the optional ones at the end that an empty name leaves out."""
+    return max((count for count, name in enumerate(outputs, 1) if name), default=0)
 
 
 def _is_newer(kind: str, opset: int) -> bool:

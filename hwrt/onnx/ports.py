@@ -49,11 +49,9 @@ def admit(ports: Sequence[Port], given: Mapping[str, Symbol]) -> list[Symbol]:
 
 
 def _converted(port: Port, x: Symbol) -> Symbol:
-    # Narrowing an index could bring it back into range, and the operators take either width.
-    if x.dtype == port.dtype or (port.dtype == "int32" and x.dtype == "int64"):
+    """Widen an input. The program has narrowed those that are too wide, after checking their values."""
+    if x.dtype == port.dtype:
         return x
-    if port.dtype == "int32" and x.dtype == "uint32":  # Its differences must be signed.
-        return x.astype("int64")
     if port.dtype.is_float == x.dtype.is_float and (
         x.dtype.is_float or np.can_cast(x.dtype.storage, port.dtype.storage)
     ):

@@ -11,11 +11,13 @@ from hwrt.onnx.external import ExternalData
 from hwrt.onnx.limits import MAX_AXES
 
 _NAMES = {
+    TensorProto.DOUBLE: "float64",
     TensorProto.FLOAT: "float32",
     TensorProto.FLOAT16: "float16",
     TensorProto.BFLOAT16: "bfloat16",
     TensorProto.INT64: "int64",
     TensorProto.INT32: "int32",
+    TensorProto.UINT64: "uint64",
     TensorProto.UINT32: "uint32",
     TensorProto.INT8: "int8",
     TensorProto.UINT8: "uint8",
@@ -24,7 +26,6 @@ _NAMES = {
 DTYPES: dict[int, DType] = {code: DType.of(name) for code, name in _NAMES.items()}
 """What a model may take and give."""
 STORAGE: dict[int, np.dtype[Any]] = {code: dtype.storage for code, dtype in DTYPES.items()}
-STORAGE[TensorProto.DOUBLE] = np.dtype(np.float64)
 
 
 class Lacking(Exception):

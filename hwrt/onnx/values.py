@@ -63,17 +63,17 @@ _work = ContextVar[Work]("work")
 
 
 def apply(brick: Brick, *operands: Value | float) -> Value:
-    """The brick's one output. A Python number beside integers takes their dtype."""
+    """The brick's one output. A Python number takes the precision or integer dtype of its neighbour."""
     work = _work.get()
     work.step()
     inputs: list[Any] = [x if isinstance(x, np.ndarray | Symbol) else _number(x, operands) for x in operands]
     if not any(isinstance(x, Symbol) for x in inputs):
-        spec, effort = _outlook(brick, *map(Spec.of, inputs))
+        spec, effort, doubled = _outlook(brick, *map(Spec.of, inputs))
         if effort <= work.folding_bytes and spec.size <= max(
             MAX_FOLDED_VALUES, 2 * sum(x.size for x in inputs)
         ):
             work.folding_bytes -= effort
-            return _fold(brick, inputs, spec.dtype)
+            return _fold(brick, inputs, spec.dtype, doubled)
         if not work.is_traced:
             raise TooLargeToFold
     result: Symbol = brick(*map(shared, inputs))
@@ -81,40 +81,53 @@ def apply(brick: Brick, *operands: Value | float) -> Value:
 
 
 def _number(number: float, beside: Sequence[Any]) -> Array:
-    if isinstance(number, float):
-        return np.array(number, np.float32)
     other = next((x for x in reversed(beside) if isinstance(x, np.ndarray | Symbol)), np.array(0))
-    return np.array(number, np.float32 if is_float(other) else dtype_of(other))
+    return np.array(
+        number, precision_of(other) if isinstance(number, float) or is_float(other) else dtype_of(other)
+    )
 
 
 @lru_cache(1024)
-def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int]:
-    """The result, and the bytes that the host would spend on it, or as much time."""
-    [spec] = brick.output_specs(*inputs)
+def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int, Sequence[int]]:
+    """The result, the bytes (or as much time) that the host would spend, and which inputs become float64."""
+    doubled = _doubled(brick, inputs)
+    [spec] = brick.output_specs(
+        *(Spec(x.shape, "float64") if at in doubled else x for at, x in enumerate(inputs))
+    )
     effort = spec.nbytes + brick.cost(*inputs).operations // 16
     if isinstance(
         brick, bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d
     ):  # They loop over taps in Python.
         effort += brick.reduction_length(*inputs) * max(spec.shape[0], 1) * (4096 + 4 * spec.size)
-    return spec, int(effort + (0 if isinstance(brick, _MOVES) else sum(x.size for x in inputs)))
+    return spec, int(effort + (0 if isinstance(brick, _MOVES) else sum(x.size for x in inputs))), doubled
 
 
-def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType) -> Array:
-    """Doubles stay doubles on the host, since exporters compute sizes in them."""
+def _doubled(brick: Brick, inputs: Sequence[Spec]) -> Sequence[int]:
+    """As in a trace, float64 spreads to the other operands, and long integers become float64 as floats."""
+    positions = brick.promoted_inputs(*inputs)
+    dtypes = [inputs[at].dtype for at in positions]
+    if "float64" in dtypes:
+        return positions
+    if not any(dtype.is_integer and dtype.storage.itemsize > 2 for dtype in dtypes):
+        return ()
+    return positions if any(x.is_float for x in (*dtypes, brick.output_specs(*inputs)[0].dtype)) else ()
+
+
+def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType, doubled: Sequence[int]) -> Array:
     if isinstance(brick, _MOVES):
         return brick.evaluate(*inputs)[0]
-    [result] = brick.evaluate(*(x.astype(np.float32) if x.itemsize == 2 else x for x in inputs))
-    is_double = (
-        dtype.is_float and not isinstance(brick, bricks.Cast) and any(x.dtype == np.float64 for x in inputs)
+    dtypes = (
+        np.float64 if at in doubled else np.float32 if x.itemsize == 2 else x.dtype
+        for at, x in enumerate(inputs)
     )
-    return result.astype(np.float64 if is_double else dtype.storage, copy=False)
+    [result] = brick.evaluate(*(x.astype(each, copy=False) for x, each in zip(inputs, dtypes, strict=True)))
+    return result.astype(dtype.storage, copy=False)
 
 
 def shared(x: Value) -> Value:
     """One array for all small constants that are equal, so that a new trace copies none to the device."""
     if isinstance(x, Symbol) or x.size > SMALL:
         return x
-    x = x.astype(np.float32) if x.dtype == np.float64 else x
     return _interned(x.tobytes(), x.dtype, x.shape)
 
 
@@ -129,7 +142,9 @@ def remembered(function: Callable[..., Any], *arguments: Any, **options: Any) ->
     if (last := memo.get(function)) and all(map(_same, last[0], arguments)):
         return last[1]
     result = function(*arguments, **options)
-    if isinstance(result, np.ndarray) and result.size > SMALL and not any(map(_is_traced, arguments)):
+    parts = result.values() if isinstance(result, dict) else [result]
+    is_large = all(isinstance(x, np.ndarray) for x in parts) and sum(x.size for x in parts) > SMALL
+    if is_large and not any(map(_is_traced, arguments)):
         memo[function] = arguments, result
     return result
 
@@ -168,6 +183,11 @@ def is_float(x: Value) -> bool:
     return DType.of(x.dtype).is_float
 
 
+def precision_of(x: Value) -> np.dtype[Any]:
+    """The floats in which arithmetic on `x` is done."""
+    return np.dtype(np.float64 if dtype_of(x) == np.float64 else np.float32)
+
+
 def ints(x: Array, most: int = 2 * MAX_AXES) -> Ints:
     """A constant that lists sizes or axes."""
     if x.dtype.kind not in "iu" or x.size > most:
@@ -190,15 +210,31 @@ def axes_of(axes: Sequence[int], ndim: int) -> Ints:
 def cast(x: Value, dtype: np.dtype[Any]) -> Value:
     if dtype_of(x) == dtype:
         return x
-    if dtype == np.float64 and isinstance(x, np.ndarray) and x.size <= MAX_FOLDED_VALUES:
-        reserve(x.size)
-        return x.astype(dtype)
-    return x if dtype == np.float64 and x.dtype == "float32" else apply(bricks.Cast(dtype), x)
+    return _saturated(x, dtype) if is_float(x) and dtype.kind in "iu" else apply(bricks.Cast(dtype), x)
+
+
+def _saturated(x: Value, dtype: np.dtype[Any]) -> Value:
+    """Floats as integers, with the nearest limit for one that is out of range, and zero for NaN.
+
+    ONNX leaves those undefined. They cannot be errors, since models such as T5 cast log(0) and then drop it.
+    """
+    held, floats = np.iinfo(dtype), precision_of(x).type
+    beyond = float(held.max + 1)
+    inside = apply(bricks.Clip(float(held.min), float(np.nextafter(floats(beyond), floats(0)))), x)
+    whole = apply(bricks.Cast(dtype), where(equal(inside, inside), inside, 0.0))
+    return where(apply(bricks.GreaterEqual(), x, beyond), held.max, whole)
 
 
 def typed_as(result: Value, x: Value) -> Value:
-    """Bricks give floats or wider integers where ONNX keeps an integer's own type."""
-    return result if is_float(x) else cast(result, dtype_of(x))
+    """Bricks give floats or wider types where ONNX keeps that of `x`. Narrow floats stay in float32."""
+    if not is_float(x):
+        return cast(result, dtype_of(x))
+    return result if precision_of(result) == precision_of(x) else cast(result, precision_of(x))
+
+
+def widened(x: Value, dtype: np.dtype[Any] | None) -> Value:
+    """`x` for a step that an attribute wants in `dtype`. A step is never less precise than its input."""
+    return cast(x, dtype) if dtype is not None and dtype == np.float64 else x
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:

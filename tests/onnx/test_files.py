@@ -112,7 +112,7 @@ async def test_an_opset_that_is_too_old_or_too_new_is_named(rt, tmp_path):
 
 
 async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
-    text = """g (float[n] x, int64[1] shape, double[1] d, bool c) => (float[n] y) {
+    text = """g (float[n] x, int64[1] shape, int16[1] d, bool c) => (float[n] y) {
         a = Det(x)  b = Det(a)  e = com.microsoft.FastGelu(b)  f = Reshape(e, shape)
         h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = MaxPool<kernel_shape = [2]>(i)
         m = If(c) <then_branch = p () => (float r) { r = Acosh(k) },
@@ -130,7 +130,7 @@ async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
         "Reshape whose `shape` depends on the inputs' values, at 'f'",
         "com.microsoft.FastGelu, at 'e'",
         "tensors of type int16, at 'small'",
-        "the type double, of the input 'd'",
+        "the type int16, of the input 'd'",
     ]
 
 

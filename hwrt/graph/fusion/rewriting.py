@@ -135,9 +135,9 @@ class Draft:
             elif isinstance(operand, Value):
                 inputs.append(operand)
             else:
-                inputs.append(
-                    self._arrays.setdefault(array_identity(operand), Value(Spec.of(operand), operand))
-                )
+                # Fused work is float32. An array of float64 in it is rounded on its way to the device.
+                spec = Spec(operand.shape) if operand.dtype == np.float64 else Spec.of(operand)
+                inputs.append(self._arrays.setdefault(array_identity(operand), Value(spec, operand)))
         outputs = outputs_of(call.brick, tuple(value.spec for value in inputs))
         yield Node(name, call.brick, tuple(inputs), tuple(map(Value, outputs)))
 

@@ -1,37 +1,42 @@
-"""`Attention` and `RotaryEmbedding`. They are traced in pieces, as older opsets write them."""
+"""`Attention` and `RotaryEmbedding`."""
 
 import math
-from functools import reduce
 from typing import Literal
 
 import numpy as np
 
 from hwrt import bricks
 from hwrt.bricks import require
-from hwrt.onnx.operators.elementwise import is_nan
 from hwrt.onnx.operators.layout import diagonals
 from hwrt.onnx.operators.products import turned
-from hwrt.onnx.operators.registry import Flag, operator
+from hwrt.onnx.operators.reductions import largest
+from hwrt.onnx.operators.registry import Flag, Type, operator
 from hwrt.onnx.values import (
     Indices,
     Value,
     add,
     along,
     apply,
+    cast,
     concatenate,
     counting,
     divide,
+    dtype_of,
+    equal,
     is_float,
     less,
     matmul,
     multiply,
     padded,
+    precision_of,
     reshape,
     sliced,
     subtract,
     take,
     transpose,
+    typed_as,
     where,
+    widened,
 )
 
 
@@ -53,8 +58,11 @@ def attention(
     qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = 1,
+    softmax_precision: Type | None = None,
+    outputs: int,
 ) -> tuple[Value, ...]:
+    """A key that is masked has no effect, even if it is NaN, as the unused part of a cache may be."""
+    require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
     is_flat = q.ndim == 3
     if is_flat:
         q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
@@ -62,7 +70,7 @@ def attention(
     if past_key is not None and past_value is not None:
         k, v, seen = concatenate([past_key, k], 2), concatenate([past_value, v], 2), past_key.shape[2]
     require(heads % k.shape[1] == 0, f"{heads} heads do not divide among {k.shape[1]} of keys")
-    keys, groups = k.shape[2], heads // k.shape[1]
+    keys, scale = k.shape[2], width**-0.5 if scale is None else scale
 
     allowed = []
     if lengths is not None:
@@ -74,27 +82,52 @@ def attention(
             allowed.append(apply(bricks.LessEqual(), ahead, 0 if is_causal else right_window_size))
         if left_window_size >= 0:
             allowed.append(apply(bricks.GreaterEqual(), ahead, -left_window_size))
-    biases = [where(each, 0.0, -math.inf) for each in allowed]
-    if mask is not None:
-        bias = mask if is_float(mask) else where(mask, 0.0, -math.inf)
-        biases.append(padded(bias, bias.ndim - 1, 0, max(keys - bias.shape[-1], 0), -math.inf))
+    bias = None if mask is None else _as_bias(mask, q, keys)
+    for each in allowed:
+        bias = where(each, 0.0 if bias is None else bias, -math.inf)
 
-    def for_each_head(x: Value) -> Value:
-        return x if groups == 1 else take(x, np.repeat(counting(x.shape[1]), groups), 1)
+    wide_q, shown = widened(q, softmax_precision), []
+    if softcap > 0 or outputs == 4:
+        stages = _stages(wide_q, k, bias, scale, softcap)
+        shown = [typed_as(stages[qk_matmul_output_mode], q)]
+    if softcap > 0:
+        result = matmul(stages[-1], _without_unseen(v, bias, heads))
+    else:
+        masks = [] if bias is None else [bias]
+        result = apply(bricks.ScaledDotProductAttention(scale=scale), wide_q, k, v, *masks)
+    return typed_as(_merged(result) if is_flat else result, q), k, v, *shown
 
-    scores = multiply(matmul(q, turned(for_each_head(k))), width**-0.5 if scale is None else scale)
+
+def _as_bias(mask: Value, q: Value, keys: int) -> Value:
+    """A mask of bools or numbers as floats to add. It hides the keys beyond its own."""
+    if dtype_of(mask) == np.bool_:
+        mask = where(mask, 0.0, -math.inf)
+    bias = mask if is_float(mask) else cast(mask, precision_of(q))
+    return padded(bias, bias.ndim - 1, 0, max(keys - bias.shape[-1], 0), -math.inf)
+
+
+def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float) -> tuple[Value, ...]:
+    """The scores as they are, capped, masked, and as weights, which are zeros for a query with no key."""
+    scores = multiply(matmul(q, turned(_for_each_head(k, q.shape[1]))), scale)
     capped = multiply(apply(bricks.Tanh(), divide(scores, softcap)), softcap) if softcap > 0 else scores
-    biased = add(capped, reduce(add, biases)) if biases else capped
-    weights = apply(bricks.Softmax(), biased)
-    if biases:  # A query that may see no key gives zeros.
-        weights = where(is_nan(weights), 0.0, weights)
-    result = matmul(weights, for_each_head(v))
-    return (
-        _merged(result) if is_flat else result,
-        k,
-        v,
-        (scores, capped, biased, weights)[qk_matmul_output_mode],
-    )
+    if bias is None:
+        return scores, capped, capped, apply(bricks.Softmax(), capped)
+    masked = where(equal(bias, -math.inf), -math.inf, add(capped, bias))
+    sees_none = equal(largest(bias, (bias.ndim - 1,), True), -math.inf)
+    return scores, capped, masked, where(sees_none, 0.0, apply(bricks.Softmax(), masked))
+
+
+def _without_unseen(v: Value, bias: Value | None, heads: int) -> Value:
+    """The values for each head, with zeros for the keys that no query sees."""
+    v = _for_each_head(v, heads)
+    if bias is None:
+        return v
+    bias = reshape(bias, (*[1] * (4 - bias.ndim), *bias.shape))
+    return where(equal(turned(largest(bias, (2,), True)), -math.inf), 0.0, v)
+
+
+def _for_each_head(x: Value, heads: int) -> Value:
+    return x if heads == x.shape[1] else take(x, np.repeat(counting(x.shape[1]), heads // x.shape[1]), 1)
 
 
 def _heads(x: Value, count: int) -> Value:

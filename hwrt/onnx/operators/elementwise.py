@@ -22,6 +22,7 @@ from hwrt.onnx.values import (
     is_float,
     less,
     multiply,
+    precision_of,
     remembered,
     subtract,
     typed_as,
@@ -117,9 +118,20 @@ def _rounds_away(a: Value, b: Value, rest: Value) -> Value:
 
 @operator("Pow")
 def power(x: Value, exponent: Value) -> Value:
-    if not is_float(x) and isinstance(exponent, np.ndarray) and ((exponent >= 0) & (exponent % 1 == 0)).all():
-        exponent = cast(exponent, np.dtype(np.int64))  # Float32 would round a result beyond 2²⁴.
-    return typed_as(apply(bricks.Power(), x, exponent), x)
+    """The result has the type of `x`, whatever that of the exponent is."""
+    if is_float(x):
+        exponent = exponent if is_float(exponent) else cast(exponent, precision_of(x))
+        return typed_as(apply(bricks.Power(), x, exponent), x)
+    is_whole = isinstance(exponent, np.ndarray) and ((exponent >= 0) & (exponent % 1 == 0)).all()
+    if is_float(exponent) and not is_whole:
+        return typed_as(apply(bricks.Power(), x, exponent), x)
+    exponent = cast(exponent, np.dtype(np.int64))  # A float would round a large result.
+    if is_whole:
+        return typed_as(apply(bricks.Power(), x, exponent), x)
+    is_negative = less(exponent, 0)  # Then the result is cut to zero, unless `x` is 1 or -1.
+    result = apply(bricks.Power(), x, where(is_negative, apply(bricks.BitwiseAnd(), exponent, 1), exponent))
+    vanishes = apply(bricks.LogicalAnd(), is_negative, apply(bricks.NotEqual(), apply(bricks.Abs(), x), 1))
+    return typed_as(where(vanishes, 0, result), x)
 
 
 @operator("Tan")
@@ -129,14 +141,15 @@ def tan(x: Value) -> Value:
 
 @operator("Atan")
 def atan(x: Value) -> Value:
-    """The angle is brought within an eighth of a turn and halved twice, where five terms of the series do."""
+    """The angle is brought within an eighth of a turn and halved twice, where a short series is enough."""
     size = apply(bricks.Abs(), x)
     t = apply(bricks.Minimum(), size, divide(1.0, size))
     for _ in range(2):
         t = divide(t, add(apply(bricks.Sqrt(), add(multiply(t, t), 1.0)), 1.0))
     square = multiply(t, t)
-    series = multiply(square, 4 / 9)
-    for term in (-4 / 7, 4 / 5, -4 / 3):
+    last, *terms = (4 * (-1) ** n / (2 * n + 1) for n in range(11 if dtype_of(x) == np.float64 else 4, 0, -1))
+    series = multiply(square, last)
+    for term in terms:
         series = multiply(add(series, term), square)
     angle = multiply(add(series, 4.0), t)
     return multiply(where(less(1.0, size), subtract(math.pi / 2, angle), angle), apply(bricks.Sign(), x))
@@ -232,7 +245,7 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @operator("Selu")
-def selu(x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
+def selu(x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
     return multiply(elu(x, alpha=alpha), gamma)
 
 
@@ -243,7 +256,7 @@ def celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    if math.isclose(alpha, 1 / 6, rel_tol=1e-7) and beta == 0.5:
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-7) and beta == 0.5 and dtype_of(x) != np.float64:
         return apply(bricks.Hardsigmoid(), x)
     return apply(bricks.Clip(0.0, 1.0), add(multiply(x, alpha), beta))
 

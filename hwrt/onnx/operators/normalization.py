@@ -4,10 +4,12 @@ import math
 from functools import reduce
 from typing import Literal
 
+import numpy as np
+
 from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.reductions import l1, l2, mean
-from hwrt.onnx.operators.registry import Flag, operator
+from hwrt.onnx.operators.registry import Flag, Type, operator
 from hwrt.onnx.values import (
     Value,
     add,
@@ -15,6 +17,7 @@ from hwrt.onnx.values import (
     apply,
     as_matrix,
     axis_of,
+    cast,
     divide,
     equal,
     multiply,
@@ -22,8 +25,12 @@ from hwrt.onnx.values import (
     reshape,
     sliced,
     subtract,
+    typed_as,
     where,
+    widened,
 )
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def _softmax(name: str, brick: type[bricks.Softmax]) -> None:
@@ -51,9 +58,14 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: Flag = 0,
+    opset: int,
     outputs: int,
 ) -> tuple[Value, ...]:
-    """In training it uses the batch's own statistics, which is also how some models standardise weights."""
+    """In training it uses the batch's own statistics, which is also how some models standardise weights.
+
+    Before opset 14 it trains if it has more than one output.
+    """
+    require(training_mode or outputs == 1 or opset < 14, "it gives running statistics only in training")
     images = reshape(x, (x.size, 1)) if x.ndim == 1 else x
     running = []
     if training_mode or outputs > 1:
@@ -61,8 +73,11 @@ def batch_norm(
         centre = mean(images, axes, False)
         variance = mean(apply(bricks.Square(), subtract(images, along(centre, 1, images.ndim))), axes, False)
         pairs = zip(before, (centre, variance), strict=True)
-        running = [add(multiply(old, momentum), multiply(new, 1 - momentum)) for old, new in pairs]
-    return reshape(apply(bricks.BatchNorm(epsilon), images, centre, variance, scale, bias), x.shape), *running
+        running = [
+            typed_as(add(multiply(old, momentum), multiply(new, 1 - momentum)), old) for old, new in pairs
+        ]
+    result = apply(bricks.BatchNorm(epsilon), images, centre, variance, scale, bias)
+    return reshape(typed_as(result, x), x.shape), *running
 
 
 @operator("LayerNormalization", outputs=3)
@@ -73,9 +88,10 @@ def layer_norm(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
+    stash_type: Type = _FLOAT32,
     outputs: int,
 ) -> tuple[Value, ...]:
+    given, x = x, widened(x, stash_type)
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     row, affine = x.shape[axes[0] :], [scale] if bias is None else [scale, bias]
     if all(each.shape == row for each in affine):
@@ -84,19 +100,23 @@ def layer_norm(
         result = multiply(apply(bricks.LayerNorm(epsilon, row), x), scale)
         result = result if bias is None else add(result, bias)
     if outputs == 1:
-        return (result,)
+        return (typed_as(result, given),)
     centre = mean(x, axes, True)
     variance = mean(apply(bricks.Square(), subtract(x, centre)), axes, True)
-    return result, centre, apply(bricks.Rsqrt(), add(variance, epsilon))
+    factor = apply(bricks.Rsqrt(), add(variance, epsilon))
+    return typed_as(result, given), cast(centre, stash_type), cast(factor, stash_type)
 
 
 @operator("RMSNormalization")
-def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Type = _FLOAT32
+) -> Value:
+    x = widened(x, stash_type)
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     if scale.shape == x.shape[axes[0] :] == x.shape[-1:]:
-        return apply(bricks.RmsNorm(epsilon), x, scale)
+        return typed_as(apply(bricks.RmsNorm(epsilon), x, scale), scale)
     factor = apply(bricks.Rsqrt(), add(mean(apply(bricks.Square(), x), axes, True), epsilon))
-    return multiply(multiply(x, factor), scale)
+    return typed_as(multiply(multiply(x, factor), scale), scale)
 
 
 @operator("InstanceNormalization")
@@ -112,13 +132,13 @@ def group_norm(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
+    stash_type: Type = _FLOAT32,
     opset: int,
 ) -> Value:
     """Before opset 21 the scale and the bias are by group."""
     require(num_groups > 0 and x.shape[1] % num_groups == 0, f"the channels are not {num_groups} groups")
     groups = reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
-    groups = apply(bricks.LayerNorm(epsilon), groups)
+    groups = typed_as(apply(bricks.LayerNorm(epsilon), widened(groups, stash_type)), x)
     if opset < 21 and scale.size == num_groups:
         return reshape(_by_channel(groups, scale, bias), x.shape)
     return _by_channel(reshape(groups, x.shape), scale, bias)

@@ -48,7 +48,7 @@ def lstm(
     input_forget: Literal[0] = 0,
     layout: Flag = 0,
 ) -> tuple[Value, ...]:
-    width = r.shape[2]
+    width = _width(r, hidden_size)
 
     def cell(way: int, given: Value, states: Sequence[Value]) -> Sequence[Value]:
         def gate(sums: Value, at: int, c: Value) -> Value:
@@ -78,7 +78,7 @@ def gru(
     layout: Flag = 0,
     linear_before_reset: Flag = 0,
 ) -> tuple[Value, ...]:
-    width = r.shape[2]
+    width = _width(r, hidden_size)
 
     def cell(way: int, given: Value, states: Sequence[Value]) -> Sequence[Value]:
         [h], (gates, new) = states, pieces(given, 1, [2 * width, width])
@@ -89,6 +89,13 @@ def gru(
         return [add(new, multiply(keep, subtract(h, new)))]
 
     return _unroll(cell, x, w, bias, lengths, [first_h], width, direction, layout)
+
+
+def _width(r: Value, hidden_size: int) -> int:
+    require(
+        hidden_size in (0, r.shape[2]), f"hidden_size is {hidden_size}, but the weights have {r.shape[2]}"
+    )
+    return r.shape[2]
 
 
 def _rows(x: Value, way: int, start: int, count: int) -> Value:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from hwrt import bricks
-from hwrt.onnx.operators.elementwise import div
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Ints,
@@ -62,9 +61,21 @@ def total(x: Value, axes: Ints, keep: bool) -> Value:
 
 @_reduction("ReduceMean")
 def mean(x: Value, axes: Ints, keep: bool) -> Value:
-    if axes and x.size and not is_float(x):  # Float32 would round integers beyond 2²⁴.
-        return div(total(x, axes, keep), np.array(math.prod(x.shape[axis] for axis in axes), np.int64))
+    if axes and x.size and not is_float(x):
+        return _integer_mean(x, axes, keep)
     return apply(bricks.Mean(axes, keep), x) if axes else x
+
+
+def _integer_mean(x: Value, axes: Ints, keep: bool) -> Value:
+    """The exact mean, cut towards zero. Each value is divided first, since their sum may overflow."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    x = x if dtype_of(x) == np.uint64 else cast(x, np.dtype(np.int64))
+    wholes, rests = (
+        total(apply(brick, x, count), axes, keep) for brick in (bricks.FloorDivide(), bricks.Remainder())
+    )
+    floor = add(wholes, apply(bricks.FloorDivide(), rests, count))
+    rounds_up = apply(bricks.LogicalAnd(), less(floor, 0), apply(bricks.Remainder(), rests, count))
+    return where(rounds_up, add(floor, 1), floor)
 
 
 @_reduction("ReduceMax")
@@ -113,17 +124,18 @@ def l2(x: Value, axes: Ints, keep: bool) -> Value:
 
 
 def _as_floats(x: Value) -> Value:
-    """The squares of integers may overflow where their root does not."""
-    return x if is_float(x) else cast(x, np.dtype(np.float32))
+    """Sums and squares of integers may overflow where their root or their logarithm does not."""
+    return x if is_float(x) else cast(x, np.dtype(np.float64))
 
 
 @_reduction("ReduceLogSum")
 def log_sum(x: Value, axes: Ints, keep: bool) -> Value:
-    return apply(bricks.Log(), total(x, axes, keep))
+    return apply(bricks.Log(), total(_as_floats(x), axes, keep))
 
 
 @_reduction("ReduceLogSumExp")
 def log_sum_exp(x: Value, axes: Ints, keep: bool) -> Value:
+    x = _as_floats(x)
     peak = largest(x, axes, True)
     peak = where(less(apply(bricks.Abs(), peak), math.inf), peak, 0.0)
     return reshape(

@@ -30,6 +30,13 @@ class Operator:
         positional = [each for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self.inputs = [each.name for each in positional]
         self.attributes = {each.name: each for each in parameters if each.kind == each.KEYWORD_ONLY}
+        self.types = {name for name, each in self.attributes.items() if Type in _choices(each)}
+        self.float_defaults: dict[str, Any] = {
+            name: float(np.float32(each.default))
+            for name, each in self.attributes.items()
+            if isinstance(each.default, float)
+        }
+        """ONNX's attributes are float32, which shows in a float64 model."""
         self.known = {at: each.name for at, each in enumerate(positional) if _is_marked(each, "known")}
         self.like = {at for at, each in enumerate(positional) if _is_marked(each, "like")}
         self.indices = [at for at, each in enumerate(positional) if _is_marked(each, "indices")]

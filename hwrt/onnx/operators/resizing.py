@@ -8,6 +8,7 @@ import numpy as np
 
 from hwrt import Array
 from hwrt.bricks import require
+from hwrt.onnx.operators.reductions import total
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Ints,
@@ -20,11 +21,11 @@ from hwrt.onnx.values import (
     counting,
     ints,
     is_float,
-    matmul,
     multiply,
+    padded,
+    precision_of,
     reserve,
     reshape,
-    resized,
     take,
 )
 
@@ -39,7 +40,7 @@ Coordinates = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _MOST_TAKEN = 4
-"""With more taps than this, one matrix product is cheaper than taking each."""
+"""With more taps than this, they are all taken at once."""
 
 
 @operator("Resize")
@@ -79,7 +80,7 @@ def resize(
         weights = np.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coeff_a)
         if exclude_outside:
             weights *= (taps >= 0) & (taps < length)
-        x = _blend(x, axis, taps.clip(0, length - 1), (weights / weights.sum(0)).astype(np.float32))
+        x = _blend(x, axis, taps.clip(0, length - 1), (weights / weights.sum(0)).astype(precision_of(x)))
     return x
 
 
@@ -139,11 +140,8 @@ def _blend(x: Value, axis: int, taps: Array, weights: Array) -> Value:
         return reduce(
             add, (multiply(take(x, tap, axis), along(weight, axis, x.ndim)) for tap, weight in terms)
         )
-    length, size = x.shape[axis], taps.shape[1]
-    reserve(length * size)
-    matrix = np.zeros((size, length), np.float32)
-    np.add.at(matrix, (np.arange(size), taps), weights)
-    if axis == x.ndim - 1:
-        return matmul(x, matrix.T)
-    stack = reshape(x, (math.prod(x.shape[:axis]), length, math.prod(x.shape[axis + 1 :])))
-    return reshape(matmul(matrix, stack), resized(x.shape, axis, size))
+    # Zero times a NaN is NaN, so a tap with no weight reads a zero that is put after the last entry.
+    taken = take(padded(x, axis, 0, 1), np.where(weights == 0, x.shape[axis], taps), axis)
+    return total(
+        multiply(taken, reshape(weights, (*weights.shape, *[1] * (x.ndim - axis - 1)))), (axis,), False
+    )

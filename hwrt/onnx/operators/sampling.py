@@ -22,14 +22,18 @@ from hwrt.onnx.values import (
     equal,
     ints,
     is_float,
+    less,
     matmul,
     multiply,
+    padded,
+    precision_of,
     reserve,
     reshape,
     sliced,
     subtract,
     take,
     transpose,
+    typed_as,
     where,
 )
 
@@ -53,16 +57,25 @@ def grid_sample(
     for at, size in enumerate(sizes):  # The grid names the last axis first.
         place = sliced(grid, grid.ndim - 1, len(sizes) - 1 - at)
         place = add(multiply(place, (size - align_corners) / 2), (size - 1) / 2)
-        axes.append([_inside(*tap, size, padding_mode, align_corners) for tap in _taps(place, mode)])
+        axes.append(
+            [
+                (_inside(index, size, padding_mode, align_corners), weight)
+                for index, weight in _taps(place, mode)
+            ]
+        )
     pixels = reshape(transpose(x, (0, *range(2, x.ndim), 1)), (batch * math.prod(sizes), channels))
+    outside = pixels.shape[0]  # Zero times a NaN is NaN, so a tap outside the image reads a pixel of zeros.
+    pixels = padded(pixels, 0, 0, 1) if padding_mode == "zeros" else pixels
     terms = []
     for taps in itertools.product(*axes):
         rows = along(counting(batch), 0, x.ndim - 1)
         for (index, _), size in zip(taps, sizes, strict=True):
             rows = add(multiply(rows, size), index)
+        for index, _ in taps if padding_mode == "zeros" else ():
+            rows = where(less(index, 0), outside, rows)
         weight = reduce(multiply, (weight for _, weight in taps))
         terms.append(multiply(take(pixels, rows, 0), reshape(weight, (*weight.shape, 1))))
-    return transpose(reduce(add, terms), (0, x.ndim - 1, *range(1, x.ndim - 1)))
+    return transpose(typed_as(reduce(add, terms), x), (0, x.ndim - 1, *range(1, x.ndim - 1)))
 
 
 def _taps(place: Value, mode: str) -> list[tuple[Value, Value]]:
@@ -83,13 +96,14 @@ def _taps(place: Value, mode: str) -> list[tuple[Value, Value]]:
     return [(add(index, step), weight) for step, weight in enumerate(weights, -1)]
 
 
-def _inside(index: Value, weight: Value, size: int, padding: Padding, is_aligned: int) -> tuple[Value, Value]:
+def _inside(index: Value, size: int, padding: Padding, is_aligned: int) -> Value:
+    """The entry that an index reads, or -1 for the zeros around the image."""
     if padding == "reflection":
         period = max(2 * (size - is_aligned), 1)
         index = apply(bricks.Remainder(), index, period)
-        return apply(bricks.Minimum(), index, subtract(period - 1 + is_aligned, index)), weight
+        return apply(bricks.Minimum(), index, subtract(period - 1 + is_aligned, index))
     nearest = apply(bricks.Minimum(), apply(bricks.Maximum(), index, 0), size - 1)
-    return nearest, weight if padding == "border" else where(equal(index, nearest), weight, 0.0)
+    return nearest if padding == "border" else where(equal(index, nearest), index, -1)
 
 
 @operator("AffineGrid")
@@ -100,5 +114,5 @@ def affine_grid(theta: Value, size: Known, *, align_corners: Flag = 0) -> Value:
         2 * counting(n) / max(n - 1, 1) - 1 if align_corners else (2 * counting(n) + 1) / n - 1 for n in sizes
     ]
     places = np.meshgrid(*lines, indexing="ij")[::-1]
-    points = np.stack([*places, np.ones(sizes)], -1).astype(np.float32)
+    points = np.stack([*places, np.ones(sizes)], -1).astype(precision_of(theta))
     return reshape(matmul(points.reshape(-1, len(sizes) + 1), turned(theta)), (batch, *sizes, len(sizes)))

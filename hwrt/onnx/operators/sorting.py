@@ -18,7 +18,6 @@ from hwrt.onnx.values import (
     apply,
     axis_of,
     broadcast_to,
-    cast,
     concatenate,
     counting,
     equal,
@@ -26,7 +25,6 @@ from hwrt.onnx.values import (
     is_float,
     less,
     sliced,
-    subtract,
     take,
     where,
 )
@@ -38,8 +36,8 @@ def top_k(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag
     axis, [count] = axis_of(axis, x.ndim), ints(k)
     length = x.shape[axis]
     require(0 <= count <= length, f"it cannot pick {count} of {length} values")
-    keys = where(is_nan(x), math.inf, x) if is_float(x) else cast(x, np.dtype(np.int64))
-    keys = keys if largest else subtract(-0.0 if is_float(x) else -1, keys)
+    keys = where(is_nan(x), math.inf, x) if is_float(x) else x
+    keys = keys if largest else apply(bricks.Negative() if is_float(x) else bricks.Invert(), keys)
     places = along(counting(length), axis, x.ndim)
     if not count or not x.size:
         found = sliced(broadcast_to(places, x.shape), axis, slice(count))

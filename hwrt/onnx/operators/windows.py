@@ -1,5 +1,6 @@
 """Convolutions and pools over any number of axes, from the bricks for two."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -19,11 +20,14 @@ from hwrt.onnx.values import (
     along,
     apply,
     cast,
+    concatenate,
     counting,
+    full,
     ints,
     is_float,
     multiply,
     padded,
+    precision_of,
     remembered,
     reserve,
     reshape,
@@ -142,16 +146,14 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """A plain convolution gives each phase of the stride as a channel, and those are then interleaved."""
+    """Plain convolutions give each phase of the stride as a channel, and those are then interleaved."""
     require(kernel_shape in ((), weight.shape[2:]), f"the weight is not of the kernel's shape {kernel_shape}")
     axes = _axes(x, weight.shape[2:], strides, dilations, pads if auto_pad == "NOTSET" else (), "NOTSET")
     count, steps = len(axes), [axis.stride for axis in axes]
-    phases = remembered(_phases, weight, group, tuple(axis._replace(length=0) for axis in axes))
-    plain = [Axis(a.length, n, 1, 1, n - 1, n - 1) for a, n in zip(axes, phases.shape[2:], strict=True)]
-    result = _convolve(x, phases, None, plain, group)
-    outer, sizes = (x.shape[0], weight.shape[1] * group), result.shape[2:]
+    result = _by_phase(x, weight, axes, group)
+    outer, sizes = result.shape[:2], result.shape[2 + count :]
     order = (0, 1, *(at for axis in range(2, 2 + count) for at in (axis + count, axis)))
-    result = transpose(reshape(result, (*outer, *steps, *sizes)), order)
+    result = transpose(result, order)
     result = reshape(result, (*outer, *map(int.__mul__, sizes, steps)))
     for at, (axis, extra) in enumerate(zip(axes, output_padding or (0,) * count, strict=True)):
         whole = axis.stride * (axis.length - 1) + axis.span + extra
@@ -163,18 +165,66 @@ def conv_transpose(
     return result if bias is None else add(result, along(bias, 1, x.ndim))
 
 
-def _phases(weight: Value, groups: int, axes: tuple[Axis, ...]) -> Value:
-    """The weight as (outputs × phases, inputs / groups, each phase's taps in reverse…)."""
+class Phases(NamedTuple):
+    """Neighbouring phases of a transposed convolution's stride that read the same inputs.
+
+    Each such run has a convolution of its own. Filling in a missing tap with zero would spread a NaN.
+    """
+
+    phases: range
+    lags: range
+    """How far behind its output each input lies, from the furthest."""
+
+
+def _runs_of_phases(axis: Axis) -> list[Phases]:
+    places = counting(-(-axis.span // axis.stride) * axis.stride).reshape(-1, axis.stride).T
+    is_tap = (places % axis.dilation == 0) & (places < axis.span)
+    changes = np.flatnonzero((is_tap[1:] != is_tap[:-1]).any(1)) + 1
+    runs, step = [], axis.dilation // math.gcd(axis.dilation, axis.stride)
+    for first, end in itertools.pairwise([0, *changes.tolist(), axis.stride]):
+        lags = np.flatnonzero(is_tap[first]).tolist()
+        runs.append(Phases(range(first, end), range(lags[-1], lags[0] - 1, -step) if lags else range(0)))
+    return runs
+
+
+def _by_phase(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value:
+    """A transposed convolution as (batch, outputs, each axis' phases…, each axis' places…)."""
+    filters = remembered(_phase_filters, weight, groups, tuple(axis._replace(length=0) for axis in axes))
+    runs, reaches = list(map(_runs_of_phases, axes)), [(axis.span - 1) // axis.stride for axis in axes]
+    sizes = [axis.length + reach for axis, reach in zip(axes, reaches, strict=True)]
+
+    def joined(*chosen: Phases) -> Value:
+        if len(chosen) < len(axes):
+            return concatenate([joined(*chosen, run) for run in runs[len(chosen)]], 2 + len(chosen))
+        shape = (x.shape[0], weight.shape[1] * groups, *(len(run.phases) for run in chosen), *sizes)
+        if chosen not in filters:
+            return full(shape, 0, x)
+        plain = [
+            Axis(axis.length, len(lags), 1, -lags.step, lags[0], reach - lags[-1])
+            for axis, reach, (_, lags) in zip(axes, reaches, chosen, strict=True)
+        ]
+        return reshape(_convolve(x, filters[chosen], None, plain, groups), shape)
+
+    return joined()
+
+
+def _phase_filters(weight: Value, groups: int, axes: tuple[Axis, ...]) -> dict[tuple[Phases, ...], Value]:
+    """For each choice of runs that have taps, the weight as (outputs × phases, inputs / groups, taps…)."""
     inputs, outputs, *taps = weight.shape
     require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not divide into {groups} groups")
     weight = transpose(reshape(weight, (groups, inputs // groups, outputs, math.prod(taps))), (0, 2, 1, 3))
-    weight = reshape(weight, (groups * outputs, inputs // groups, *taps))
-    for at, axis in reversed(list(enumerate(axes, 2))):
-        places = counting(-(-axis.span // axis.stride) * axis.stride).reshape(-1, axis.stride)[::-1].T
-        is_tap = (places % axis.dilation == 0) & (places < axis.span)
-        weight = take(padded(weight, at, 0, 1), np.where(is_tap, places // axis.dilation, axis.taps), at)
-    weight = transpose(weight, (0, *range(2, weight.ndim, 2), 1, *range(3, weight.ndim, 2)))
-    return reshape(weight, (math.prod(weight.shape[: 1 + len(axes)]), *weight.shape[1 + len(axes) :]))
+    weight, filters = reshape(weight, (groups * outputs, inputs // groups, *taps)), {}
+    for chosen in itertools.product(*([run for run in _runs_of_phases(axis) if run.lags] for axis in axes)):
+        part = weight
+        for at, (axis, run) in reversed(list(enumerate(zip(axes, chosen, strict=True), 2))):
+            part = take(
+                part, np.add.outer(run.phases, np.multiply(run.lags, axis.stride)) // axis.dilation, at
+            )
+        part = transpose(part, (0, *range(2, part.ndim, 2), 1, *range(3, part.ndim, 2)))
+        filters[chosen] = reshape(
+            part, (math.prod(part.shape[: 1 + len(axes)]), *part.shape[1 + len(axes) :])
+        )
+    return filters
 
 
 @operator("Col2Im")
@@ -249,7 +299,7 @@ def average_pool(
             bricks.Conv2d((axis.stride, 1), 0, (axis.dilation, 1)),
             np.ones((1, 1, axis.taps, 1), "f4"),
         )
-        shares = (1 / np.maximum(counted.sum(0), 1)).astype(np.float32)
+        shares = (1 / np.maximum(counted.sum(0), 1)).astype(precision_of(x))
         x = multiply(_slide(brick, x, at, axis, ceil, 0.0, ones), along(shares, at, x.ndim))
     return x
 
