@@ -12,13 +12,15 @@ from safetensors import SafetensorError, safe_open
 
 from hwrt import Array, ModelError, Plugin, Spec
 from hwrt.llm.architectures import architecture_of
+from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.files import read_json, require_content, validated
 from hwrt.llm.generation_config import GenerationConfig
-from hwrt.llm.stacks import with_stacks
-from hwrt.llm.stored import Checkpoint, StoredTensor
+from hwrt.llm.stacks import stack_names, with_stacks
+from hwrt.llm.stored import Checkpoint, StoredTensor, unused_tensor
 from hwrt.llm.tokenizer import Tokenizer
 from hwrt.llm.tokenizer_files import has_tokenizer, read_tokenizer
 
+CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -33,31 +35,47 @@ _OTHER_FORMATS = {
     "*pytorch_model*.bin": "hwrt reads no pickles: load it in transformers, and call save_pretrained",
     "*.onnx": ONNX_ADVICE,
 }
+_COMPUTED = "rotary_emb.inv_freq"
+"""Ends the name of a tensor that old checkpoints store, and that transformers computes anew."""
 _DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class Folder(Checkpoint):
-    described_by = "config.json"
+    described_by = CONFIG
 
     def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
         self.path = path
-        self.architecture = architecture_of(read_json(path / "config.json"), path / "config.json", plugins)
+        self.architecture = architecture_of(read_json(path / CONFIG), path / CONFIG, plugins)
         # Before generation_config.json existed, its settings were kept in config.json.
-        source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else "config.json")
+        source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else CONFIG)
         ours = {"vocab_size": self.architecture.vocab_size, "repetition_window": None}
         self.generation = validated(GenerationConfig, read_json(source) | ours, source)
 
     def files(self) -> list[Path]:
-        return [self.path / name for name in ("config.json", *shard_names(self.path))]
+        return [self.path / name for name in (CONFIG, *shard_names(self.path))]
 
     def list_tensors(self) -> dict[str, StoredTensor]:
         tensors = list_safetensors(self.path)
-        return with_stacks({n: t for n, t in tensors.items() if not n.endswith("rotary_emb.inv_freq")})
+        return with_stacks({n: t for n, t in tensors.items() if not n.endswith(_COMPUTED)})
+
+    def check_index(self) -> None:
+        """Refuse a sharded model whose index shows a tensor too many or too few, without opening a shard."""
+        if not (is_index(name := weights_name(self.path)) and (self.path / name).exists()):
+            return
+        listed = (each for each in _weight_map(self.path / name) if not each.endswith(_COMPUTED))
+        stored = {ours: theirs for theirs in listed for ours in stack_names(theirs)}
+        if self.architecture.tie_word_embeddings and stored.keys() & {EMBEDDING, HEAD}:
+            stored |= {EMBEDDING: EMBEDDING, HEAD: HEAD}
+        for weight, _ in self.weight_shapes():
+            if stored.pop(weight, None) is None:
+                raise self.missing_tensor(weight)
+        if stored:
+            raise unused_tensor(self.path, next(iter(stored.values())), self.described_by)
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
         tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
         eos: set[int] = set()
-        for path in (self.path / "config.json", self.path / GENERATION_CONFIG):
+        for path in (self.path / CONFIG, self.path / GENERATION_CONFIG):
             value = read_json(path, optional=True).get("eos_token_id")
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(id, int) for id in ids):
@@ -112,14 +130,18 @@ def no_weights(where: str, files: Iterable[str]) -> ModelError:
 
 def shard_names(folder: Path) -> list[str]:
     """The safetensors files that transformers would read, relative to `folder`."""
-    candidates = weight_candidates(folder)
-    name = next((name for name in candidates if (folder / name).exists()), candidates[0])
+    name = weights_name(folder)
     return shards_in(folder / name) if is_index(name) else [name]
+
+
+def weights_name(folder: Path) -> str:
+    candidates = weight_candidates(folder)
+    return next((name for name in candidates if (folder / name).exists()), candidates[0])
 
 
 def weight_candidates(folder: Path) -> list[str]:
     """The first of these files that exists holds the weights, or is the index of their shards."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     if (named := read_json(path, optional=True).get("transformers_weights")) is None:
         return [SINGLE_FILE, INDEX]
     if not (isinstance(named, str) and named.removesuffix(".index.json").endswith(".safetensors")):
@@ -132,10 +154,14 @@ def is_index(name: str) -> bool:
 
 
 def shards_in(index: Path) -> list[str]:
+    return sorted({_within_folder(name, str(index)) for name in _weight_map(index).values()})
+
+
+def _weight_map(index: Path) -> dict[str, Any]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} has no weight_map")
-    return sorted({_within_folder(name, str(index)) for name in weight_map.values()})
+    return weight_map
 
 
 def _within_folder(name: object, subject: str) -> str:

@@ -1,49 +1,47 @@
 """Bring a model's files under `cache_dir`, so that a copy of that folder is all that a server needs."""
 
 import os
-import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from hwrt import Config, ModelError, Plugin
 from hwrt.llm import hub
-from hwrt.llm.formats import open_checkpoint
-
-_SMALL_SUFFIXES = (".json", ".jinja")
+from hwrt.llm.checkpoint import INDEX, SINGLE_FILE
+from hwrt.llm.formats import check_small_files, open_checkpoint
+from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.cached_copy import CachedCopy
+from hwrt.llm.weights import expected_tensors
 
 
 def fetch(model: str, config: Config, progress: bool, plugins: Iterable[Plugin] = ()) -> Path:
     """Where `load` will find the model. One that is named by its path stays there. It blocks."""
     named = config.models.get(model.lower())
     source, revision = (named.source, named.revision) if named else (model, None)
-    path, ours = hub.locate(source, revision, config, progress), config.cache_dir / "hub"
+    path, ours = hub.locate(source, revision, config, progress, plugins), config.cache_dir / "hub"
+    # A fault is better found now than by the server.
     checkpoint = open_checkpoint(path, plugins)
-    checkpoint.list_tensors()  # A damaged file is better found now than by the server.
+    check_small_files(checkpoint)
+    expected_tensors(checkpoint)
     if os.path.exists(os.path.expanduser(source)) or path.is_relative_to(ours):
         return path
+
     # It is in the user's Hugging Face cache, which an image does not have.
-    snapshot = next(folder for folder in (path, *path.parents) if folder.parent.name == "snapshots")
-    theirs = snapshot.parents[2]
-    small = [file for file in snapshot.iterdir() if file.suffix in _SMALL_SUFFIXES]
-    references = [file for file in (snapshot.parents[1] / "refs").rglob("*") if file.is_file()]
-    references = [file for file in references if file.read_text().strip() == snapshot.name]
-    absences = [
-        file for file in (snapshot.parents[1] / ".no_exist" / snapshot.name).glob("*") if file.is_file()
-    ]
+    theirs = Snapshot.containing(path)
+    if path.is_dir():
+        copy = CachedCopy(theirs, ours)
+        files, absent = list(copy.files), copy.absent
+    else:
+        files = [file.relative_to(theirs.folder).as_posix() for file in checkpoint.files()]
+        has_none = theirs.exists_on_hub(SINGLE_FILE) is False and not theirs.exists_on_hub(INDEX)
+        absent = {SINGLE_FILE, INDEX} if has_none else set()
+    target = replace(theirs, cache=ours)
     try:
-        # The weights come last, so that a folder which has them is whole.
-        for file in dict.fromkeys([*references, *absences, *small, *checkpoint.files()]):
-            _copy(file, ours / file.relative_to(theirs))
+        for file in absent:
+            target.mark_absent(file)
+        for file in files:
+            target.take(file, theirs)
+        target.add_reference(revision or "main")
     except OSError as error:
-        raise ModelError(f"cannot copy {source} from {theirs} to {ours}: {error.strerror}") from None
-    return ours / path.relative_to(theirs)
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-    try:
-        shutil.copyfile(source, partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        raise ModelError(f"cannot copy {source} from {theirs.cache} to {ours}: {error.strerror}") from None
+    return target.folder / path.relative_to(theirs.folder)

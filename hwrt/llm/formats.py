@@ -7,6 +7,7 @@ from pathlib import Path
 from hwrt import Plugin
 from hwrt.llm.checkpoint import ADAPTER_CONFIG, Folder, adapter_error
 from hwrt.llm.encoders.checkpoint import EncoderFolder, is_encoder, transformer_folder
+from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
 from hwrt.llm.gguf.checkpoint import GgufFile
 from hwrt.llm.stored import Checkpoint
 
@@ -19,6 +20,14 @@ def open_checkpoint(path: Path, plugins: Iterable[Plugin] = ()) -> Checkpoint | 
         return Folder(path, plugins)
     refuse_adapter(transformer_folder(path))
     return EncoderFolder(path)
+
+
+def check_small_files(checkpoint: Checkpoint | EncoderFolder) -> None:
+    """Refuse a model for any fault that shows without its weights, beyond those that opening it finds."""
+    if isinstance(checkpoint, EncoderFolder):
+        read_vocabulary(checkpoint, str(checkpoint.path), own_context(checkpoint))
+    else:
+        checkpoint.read_vocabulary()
 
 
 def refuse_adapter(folder: Path) -> None:

@@ -54,21 +54,29 @@ def with_stacks(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
             raise ModelError(f"{tensor.path}: {tensor.name} and {first.name} are the same weight")
 
     for name, tensor in stored.items():
-        layer, part = found.groups() if (found := _IN_FEED_FORWARD.fullmatch(name)) else ("", "")
-        if part in _ROUTERS:
-            add(f"{layer}.{ROUTER}.weight", tensor)
-        elif part in _DOWN:
-            add(f"{layer}.{EXPERTS}.down_proj.weight", tensor)
-        elif part in _FUSED:
-            for index, half in enumerate(("gate_proj", "up_proj")):
-                add(f"{layer}.{EXPERTS}.{half}.weight", _half(tensor, index))
-        elif one := _ONE_EXPERT.fullmatch(part):
-            apart[f"{layer}.{EXPERTS}.{one[2]}.weight"][int(one[1])] = tensor
+        names, found = stack_names(name), _IN_FEED_FORWARD.fullmatch(name)
+        if found and (one := _ONE_EXPERT.fullmatch(found[2])):
+            apart[names[0]][int(one[1])] = tensor
         else:
-            add(name, tensor)
+            for index, ours in enumerate(names):
+                add(ours, _half(tensor, index) if names[1:] else tensor)
     for name, experts in apart.items():
         add(name, _stack(name, experts))
     return tensors
+
+
+def stack_names(name: str) -> list[str]:
+    """What the architectures call the weights that a stored tensor holds, or is one expert of."""
+    layer, part = found.groups() if (found := _IN_FEED_FORWARD.fullmatch(name)) else ("", "")
+    if part in _ROUTERS:
+        return [f"{layer}.{ROUTER}.weight"]
+    if part in _DOWN:
+        return [f"{layer}.{EXPERTS}.down_proj.weight"]
+    if part in _FUSED:
+        return [f"{layer}.{EXPERTS}.{half}.weight" for half in ("gate_proj", "up_proj")]
+    if one := _ONE_EXPERT.fullmatch(part):
+        return [f"{layer}.{EXPERTS}.{one[2]}.weight"]
+    return [name]
 
 
 def _half(fused: StoredTensor, index: int) -> _Half:

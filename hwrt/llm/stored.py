@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hwrt import Array, Spec
+from hwrt import Array, ModelError, Spec
 from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER, Architecture
 from hwrt.llm.generation_config import GenerationConfig
 from hwrt.llm.tokenizer import Tokenizer
@@ -47,6 +47,10 @@ class StoredTensor(ABC):
         )
 
 
+def unused_tensor(path: Path, name: str, described_by: str) -> ModelError:
+    return ModelError(f"{path} has {name}, which its {described_by} does not account for")
+
+
 class WeightFiles(ABC):
     """A model's files, with none of the weights read. All of it blocks, so use it off the loop."""
 
@@ -65,6 +69,11 @@ class WeightFiles(ABC):
     def spelling(self, name: str) -> str:
         """What these files would call a tensor that the architecture names."""
         return name
+
+    def missing_tensor(self, name: str) -> ModelError:
+        return ModelError(
+            f"{self.path} lacks the tensor {self.spelling(name)}, which its {self.described_by} calls for"
+        )
 
     @abstractmethod
     def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:

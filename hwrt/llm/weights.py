@@ -9,7 +9,7 @@ import anyio
 
 import hwrt
 from hwrt import Array, InvalidInputError, ModelError, Runtime, Spec, Tensor
-from hwrt.llm.stored import StoredTensor, WeightFiles
+from hwrt.llm.stored import StoredTensor, WeightFiles, unused_tensor
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -38,29 +38,34 @@ class Weight:
             raise ModelError(f"{self.stored.path}: {self.stored.name}: {error}") from None
 
 
-def match(checkpoint: WeightFiles, format: str | None) -> dict[str, Weight]:
-    """Each weight that the architecture names. A tied head is the same `Weight` as the embedding."""
+def expected_tensors(checkpoint: WeightFiles) -> dict[str, StoredTensor]:
+    """Each tensor that the architecture names. One that is missing, misshapen or left over is an error."""
     stored, path, config = checkpoint.tie(checkpoint.list_tensors()), checkpoint.path, checkpoint.described_by
-
-    def is_float32(name: str, shape: tuple[int, ...]) -> bool:
-        return len(shape) == 1 or checkpoint.is_delicate(name)
-
-    weights = {}
+    tensors = {}
     for name, shape in checkpoint.weight_shapes():
         tensor = stored.pop(name, None)
         if tensor is None:
-            raise ModelError(
-                f"{path} lacks the tensor {checkpoint.spelling(name)}, which its {config} calls for"
-            )
+            raise checkpoint.missing_tensor(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"{tensor.path}: {tensor.name} has the shape {tensor.shape}, but {config} calls for {shape}"
             )
-        weights[name] = Weight(
-            tensor, _held_as(tensor.spec, "float32" if is_float32(name, shape) else format)
-        )
+        tensors[name] = tensor
     if unused := [tensor.name for tensor in stored.values()]:
-        raise ModelError(f"{path} has {unused[0]}, which its {config} does not account for")
+        raise unused_tensor(path, unused[0], config)
+    return tensors
+
+
+def match(checkpoint: WeightFiles, format: str | None) -> dict[str, Weight]:
+    """Each weight that the architecture names. A tied head is the same `Weight` as the embedding."""
+
+    def is_float32(name: str, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 1 or checkpoint.is_delicate(name)
+
+    weights = {
+        name: Weight(tensor, _held_as(tensor.spec, "float32" if is_float32(name, tensor.shape) else format))
+        for name, tensor in expected_tensors(checkpoint).items()
+    }
     kept = [n for n, w in weights.items() if w.spec.dtype != format and not is_float32(n, w.spec.shape)]
     if format and kept:
         logger.warning(
@@ -72,7 +77,7 @@ def match(checkpoint: WeightFiles, format: str | None) -> dict[str, Weight]:
     if not format and (widened := Counter(filter(None, (w.stored.foreign_type for w in weights.values())))):
         logger.warning(
             "%s has %d tensors in %s. hwrt has no kernels for those, and holds them in a wider type",
-            path,
+            checkpoint.path,
             widened.total(),
             ", ".join(widened),
         )

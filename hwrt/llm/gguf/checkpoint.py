@@ -1,5 +1,6 @@
 """A model in one GGUF file, or in several parts."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from hwrt.llm.gguf.settings import (
 )
 from hwrt.llm.gguf.tensors import FileTensor, Halved, our_name, tensors_of, their_name, with_factors
 from hwrt.llm.gguf.vocabulary import read_vocabulary
-from hwrt.llm.stored import Checkpoint, StoredTensor
+from hwrt.llm.stored import Checkpoint, StoredTensor, unused_tensor
 from hwrt.llm.tokenizer import Tokenizer
 
 
@@ -82,3 +83,16 @@ class GgufFile(Checkpoint):
                 for letter, (start, stop) in zip("qkv", pairwise(bounds), strict=True):
                     tensors[name.replace("qkv", letter)] = fused.part(range(start, stop))
         return tensors
+
+
+def check_headers(headers: Iterable[Header]) -> None:
+    """Refuse a model for what the headers of its parts show, without reading any tensor's values."""
+    first = next(others := iter(headers))
+    family = family_of(first)
+    tensors = {tensor.name: tensor for header in (first, *others) for tensor in tensors_of(header)}
+    architecture = read_architecture(first, family, tensors)
+    read_generation(first, architecture.vocab_size)
+    read_vocabulary(first, architecture.vocab_size)
+    for name in tensors:
+        if not (our_name(name) or name.endswith((ROPE_DIVISORS, ".attn_qkv.weight", "scale"))):
+            raise unused_tensor(first.path, name, GgufFile.described_by)

@@ -74,15 +74,19 @@ def read_header(path: Path) -> Header:
     require_content(path)
     try:
         with path.open("rb") as file:
-            return _Reader(path, file).header()
+            return parse_header(path, file, os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
+def parse_header(path: Path, file: BinaryIO, size: int) -> Header:
+    """Read from the start of a file of `size` bytes, no further than its header. Errors name `path`."""
+    return _Reader(path, file, size).header()
+
+
 class _Reader:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
-        self._size = os.fstat(file.fileno()).st_size
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
+        self._path, self._file, self._size = path, file, size
         self._end = min(self._size, MAX_HEADER_BYTES)
         self._at = 0
         self._strings_left = MAX_STRINGS

@@ -1,0 +1,162 @@
+"""Find a model's folder or GGUF file: on disk, in a cache, or on the Hugging Face hub."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hwrt import Config, ModelError, Plugin
+from hwrt.llm.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, weight_candidates
+from hwrt.llm.formats import refuse_adapter
+from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
+from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.cached_copy import CachedCopy
+from hwrt.llm.hub.download import Downloader, ask, is_served
+
+logger = logging.getLogger("hwrt.llm")
+
+_WORD = r"\w[\w.-]*"
+_HUB_NAME = re.compile(rf"({_WORD}/{_WORD}|{_WORD}$)(?::({_WORD})|/((?:{_WORD}/)*\w[^/\\]*\.(?i:gguf)))?")
+
+
+class _Name(NamedTuple):
+    """`owner/model`, and for a GGUF file `owner/model:TAG` or `owner/model/FILE.gguf`."""
+
+    repository: str
+    tag: str | None
+    file: str | None
+
+    @property
+    def is_bare(self) -> bool:
+        return not (self.tag or self.file)
+
+
+def locate(
+    source: str, revision: str | None, config: Config, progress: bool, plugins: Iterable[Plugin] = ()
+) -> Path:
+    """A copy that is on disk stays at its commit, so a model never changes unasked."""
+    path = Path(os.path.expanduser(source))
+    if source.lower().endswith(".onnx") and not os.path.isdir(path):
+        raise ModelError(f"{source} is an ONNX file, which has no tokenizer. {ONNX_ADVICE}")
+    if source and (os.path.isdir(path) or os.path.isfile(path)):
+        if revision is not None:
+            raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
+        if path.is_dir() and models_among(files := _files_in(path, "*")) and not _has_safetensors(path):
+            refuse_adapter(path)
+            return path / choose(source, files)
+        return path
+
+    found = _HUB_NAME.fullmatch(source)
+    if is_gguf(source) and not (found and found[3] and not os.path.isdir(os.path.dirname(source))):
+        raise ModelError(f"there is no file {source}. One on the hub is named as 'owner/model/file.gguf'")
+    if not found:
+        raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
+    return _from_hub(source, _Name(*found.groups()), revision, config, progress, list(plugins))
+
+
+def _from_hub(
+    source: str, name: _Name, revision: str | None, config: Config, progress: bool, plugins: list[Plugin]
+) -> Path:
+    from huggingface_hub import constants
+
+    # The second cache is the one that other Hugging Face libraries fill. It is only read.
+    ours, theirs = config.cache_dir / "hub", Path(constants.HF_HUB_CACHE)
+    ban = "`offline`" if config.offline else "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None
+    downloader = Downloader(name.repository, revision, ours, theirs, progress, plugins)
+    partial: list[CachedCopy] = []
+    for cache in (ours, theirs):
+        snapshot = Snapshot.at(cache, name.repository, revision)
+        if snapshot and name.is_bare:
+            copy = CachedCopy(snapshot, ours)
+            if copy.folder and (ban or _is_confirmed(copy, ours)):
+                return copy.folder
+            if copy.folder or copy.missing:
+                partial.append(copy)
+        with suppress(OSError):
+            if file := _cached_gguf(name, revision, cache):
+                return file
+
+    absent = _describe_absence(source, config, partial)
+    if ban:
+        where = "" if partial else f" or in {ours}"
+        raise ModelError(f"{absent}{where}, and {ban} forbids a download")
+    try:
+        ours.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ModelError(
+            f"cannot download {source}, as {ours} cannot be made: {error.strerror}. Set cache_dir."
+        ) from None
+    try:
+        # A copy that has weights is completed at its own commit, which spares their download.
+        started = (copy.snapshot for copy in partial if any(copy.snapshot.folder.rglob("*.safetensors")))
+        commit = next((snapshot.commit for snapshot in started if is_served(snapshot)), None)
+        folder = downloader.folder(commit) if name.is_bare else None
+        return folder or downloader.gguf(name.tag, name.file)
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise ModelError(f"{absent}, and downloading it failed: {type(error).__name__}: {cause}") from error
+
+
+def _is_confirmed(copy: CachedCopy, ours: Path) -> bool:
+    """Ask the hub about the files that a copy was assumed not to need. False if the commit has one of them.
+
+    The answers are noted, so that the hub is asked once. If it gives none, the copy is used as if offline.
+    """
+    snapshot = copy.snapshot
+    if not copy.assumed_absent or (copy.is_vouched_for and not os.access(snapshot.folder, os.W_OK)):
+        return True
+    try:
+        if not is_served(snapshot):
+            return True
+        for file in sorted(copy.assumed_absent):
+            if ask(snapshot.repository, file, snapshot.commit):
+                copy.missing = file
+                return False
+        for file in copy.absent | copy.assumed_absent:
+            replace(snapshot, cache=ours).mark_absent(file)
+    except Exception as error:
+        logger.info("using the cached copy of %s as it is: %r", snapshot.repository, error)
+    return True
+
+
+def _describe_absence(source: str, config: Config, partial: list[CachedCopy]) -> str:
+    if partial:
+        copy = max(partial, key=lambda each: len(each.files))
+        return f"the copy of {source} in {copy.snapshot.cache} lacks {copy.missing}"
+    if not config.models or any(each.source == source for each in config.models.values()):
+        return f"{source} is not on disk"
+    return f"{source} is not a model of the config ({', '.join(config.models)}), is not on disk"
+
+
+def _files_in(folder: Path, pattern: str) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.glob(pattern) if os.path.isfile(file)]
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return any((folder / name).exists() for name in weight_candidates(folder))
+
+
+def _cached_gguf(name: _Name, revision: str | None, cache: Path) -> Path | None:
+    """Each download moves a branch to its newest commit, so the copy may lie under an earlier one."""
+    snapshots = list(filter(None, [Snapshot.at(cache, name.repository, revision)]))
+    if revision is None:
+        folders = Snapshot(cache, name.repository, "main").folder.parent.glob("*")
+        newest_first = sorted(folders, key=os.path.getmtime, reverse=True)
+        others = (Snapshot(cache, name.repository, folder.name) for folder in newest_first)
+        snapshots += [each for each in others if not each.references()]  # Not another branch's or a tag's.
+    for snapshot in snapshots:
+        # A bare name means the safetensors files, unless the hub is known to have none.
+        if name.is_bare and (
+            snapshot.exists_on_hub(SINGLE_FILE) is not False or snapshot.exists_on_hub(INDEX)
+        ):
+            continue
+        models = [name.file] if name.file else models_among(_files_in(snapshot.folder, "**/*"), name.tag)
+        if len(models) == 1 and all(map(snapshot.holds, part_names(models[0]))):
+            return snapshot.folder / models[0]
+    return None

@@ -1,0 +1,227 @@
+"""Download a model file by file from one commit, and refuse it before its weights if it cannot run."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hwrt import ModelError, Plugin
+from hwrt.llm.checkpoint import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, Folder, adapter_error, no_weights
+from hwrt.llm.encoders.modules import MODULES
+from hwrt.llm.formats import check_small_files, open_checkpoint
+from hwrt.llm.gguf.checkpoint import check_headers
+from hwrt.llm.gguf.header import parse_header
+from hwrt.llm.gguf.parts import choose, models_among, part_names
+from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.model_files import Source, collect
+
+_FIRST_RANGE = 64 << 10
+_LARGEST_RANGE = 4 << 20
+
+
+def ask(repository: str, file: str, revision: str | None) -> Any:
+    """The hub's metadata of a file, or None if the revision has no such file."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(repository, file, revision=revision))
+    except (RepositoryNotFoundError, RevisionNotFoundError):
+        raise
+    except HfHubHTTPError as error:  # A mirror's 404 may lack the hub's error code.
+        if error.response.status_code == 404:
+            return None
+        raise
+
+
+def is_served(snapshot: Snapshot) -> bool:
+    """Whether the hub still has a cached commit. If not, a mirror would call each of its files absent."""
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    held = next((file for file in (CONFIG, MODULES, SINGLE_FILE) if snapshot.holds(file)), CONFIG)
+    try:
+        return ask(snapshot.repository, held, snapshot.commit) is not None
+    except RevisionNotFoundError:
+        return False
+
+
+class Downloader:
+    """Downloads from one repository into `cache`, and takes the files that `other_cache` has from there."""
+
+    def __init__(
+        self,
+        repository: str,
+        revision: str | None,
+        cache: Path,
+        other_cache: Path,
+        progress: bool,
+        plugins: Iterable[Plugin],
+    ) -> None:
+        self.repository, self.revision, self.progress, self.plugins = repository, revision, progress, plugins
+        self._cache, self._other_cache = cache, other_cache
+
+    def folder(self, commit: str | None = None) -> Path | None:
+        """The safetensors model of `commit`, or else of the revision. None if there is none."""
+        if commit is None:
+            answers = (ask(self.repository, file, self.revision) for file in (CONFIG, MODULES))
+            if (metadata := next(filter(None, answers), None)) is None:
+                return None
+            commit = metadata.commit_hash
+        return collect(_Commit(self, self._snapshot(commit)))
+
+    def gguf(self, tag: str | None, file: str | None) -> Path:
+        """The GGUF model that a tag or a file's name means, or with neither, the repository's only one."""
+        if file is None:
+            snapshot, file = self._choose(tag)
+        else:
+            snapshot = self._snapshot(self._metadata(part_names(file)[0], self.revision).commit_hash)
+        parts = part_names(file)
+        sizes = [self._metadata(part, snapshot.commit).size or 0 for part in parts]
+        if sum(sizes) > _FIRST_RANGE and all(sizes):
+            check_headers(
+                parse_header(Path(self.repository, part), _open_remote(snapshot, part, size), size)
+                for part, size in zip(parts, sizes, strict=True)
+            )
+        for part in parts:
+            self.fetch(snapshot, part, self.progress)
+        snapshot.add_reference(self.revision or "main")
+        return snapshot.folder / file
+
+    def fetch(self, snapshot: Snapshot, file: str, progress: bool) -> None:
+        from huggingface_hub import hf_hub_download
+
+        if snapshot.holds(file):
+            return
+        if (other := self.other(snapshot)).holds(file):
+            snapshot.take(file, other)
+        else:
+            hf_hub_download(
+                self.repository,
+                file,
+                revision=snapshot.commit,
+                cache_dir=self._cache,
+                tqdm_class=_bar(progress),
+            )
+        if not snapshot.holds(file):
+            raise ModelError(
+                f"the hub answered with another commit than {snapshot.commit} for {self.repository}/{file}"
+            )
+
+    def other(self, snapshot: Snapshot) -> Snapshot:
+        return Snapshot(self._other_cache, self.repository, snapshot.commit)
+
+    def _choose(self, tag: str | None) -> tuple[Snapshot, str]:
+        from huggingface_hub import model_info
+
+        info = model_info(self.repository, revision=self.revision)
+        snapshot, files = self._snapshot(info.sha), [each.rfilename for each in info.siblings or ()]
+        if tag is None:
+            if ADAPTER_CONFIG in files:
+                raise adapter_error(self.repository)
+            if not models_among(files):
+                raise no_weights(self.repository, files)
+        file = choose(self.repository, files, tag)
+        if tag is None:  # These marks let the bare name find the file offline.
+            snapshot.mark_absent(SINGLE_FILE)
+            snapshot.mark_absent(INDEX)
+        return snapshot, file
+
+    def _metadata(self, file: str, revision: str | None) -> Any:
+        if (metadata := ask(self.repository, file, revision)) is None:
+            raise FileNotFoundError(f"{self.repository} has no {file}")
+        return metadata
+
+    def _snapshot(self, commit: str | None) -> Snapshot:
+        if not (commit and commit.isalnum()):
+            raise ValueError("the answer names no commit, so it is not from a hub. Check HF_ENDPOINT")
+        return Snapshot(self._cache, self.repository, commit)
+
+
+class _Commit(Source):
+    """A commit on the hub. Each answer is noted in the cache, so that the copy is known to be complete."""
+
+    def __init__(self, downloader: Downloader, snapshot: Snapshot) -> None:
+        self.snapshot, self._downloader, self._other = snapshot, downloader, downloader.other(snapshot)
+        self._found: set[str] = set()
+        self._is_at_weights = False
+
+    def exists(self, file: str, expected: bool = False) -> bool:
+        snapshot = self.snapshot
+        if file in self._found or snapshot.holds(file) or self._other.holds(file):
+            return True
+        if not snapshot.is_marked_absent(file) and ask(snapshot.repository, file, snapshot.commit):
+            self._found.add(file)
+            if file.endswith(ADAPTER_CONFIG):  # With it in the cache, an offline load is refused too.
+                self.fetch(file)
+            return True
+        snapshot.mark_absent(file)
+        return False
+
+    def fetch(self, file: str) -> None:
+        self._downloader.fetch(self.snapshot, file, self._downloader.progress and self._is_at_weights)
+
+    def check_settings(self) -> None:
+        open_checkpoint(self.snapshot.folder, self._downloader.plugins)
+
+    def check_small_files(self) -> None:
+        checkpoint = open_checkpoint(self.snapshot.folder, self._downloader.plugins)
+        if isinstance(checkpoint, Folder):
+            checkpoint.check_index()
+        check_small_files(checkpoint)
+        # A model that was refused leaves no reference, so the next attempt sees a corrected commit.
+        self.snapshot.add_reference(self._downloader.revision or "main")
+        self._is_at_weights = True
+
+
+class _RemoteFile(io.RawIOBase):
+    """Reads a file on the hub from its start, in ranges that grow."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._at = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+        count = min(len(buffer), max(_FIRST_RANGE, self._at), self._size - self._at)
+        if not count:
+            return 0
+        headers = build_hf_headers() | {
+            "Range": f"bytes={self._at}-{self._at + count - 1}",
+            "Accept-Encoding": "identity",
+        }
+        data = bytearray()
+        with http_stream_backoff(
+            "GET", self._url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        ) as response:
+            hf_raise_for_status(response)
+            start = 0 if response.status_code == 206 else self._at  # A server may ignore the range.
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= start + count:
+                    break
+        wanted = data[start : start + count]
+        buffer[: len(wanted)] = wanted
+        self._at += len(wanted)
+        return len(wanted)
+
+
+def _open_remote(snapshot: Snapshot, file: str, size: int) -> io.BufferedReader:
+    from huggingface_hub import hf_hub_url
+
+    url = hf_hub_url(snapshot.repository, file, revision=snapshot.commit)
+    return io.BufferedReader(_RemoteFile(url, size), _LARGEST_RANGE)
+
+
+def _bar(shown: bool) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
+            options["disable"] = not shown
+            super().__init__(*args, **options)
+
+    return Bar

@@ -1,0 +1,164 @@
+"""Work out which of a repository's files make up its model, from the small files alone.
+
+The same steps examine a cached copy and download a new one, so that the two agree on what is complete.
+"""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from hwrt import ModelError
+from hwrt.llm.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    SINGLE_FILE,
+    adapter_error,
+    is_index,
+    shards_in,
+    weight_candidates,
+)
+from hwrt.llm.encoders import modules
+from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
+from hwrt.llm.files import read_json
+from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+class Source(ABC):
+    """A commit of a repository, whose files appear in `snapshot.folder` as they are asked for."""
+
+    snapshot: Snapshot
+
+    @abstractmethod
+    def exists(self, file: str, expected: bool = False) -> bool:
+        """Whether the commit has the file.
+
+        A source that cannot tell takes the file to exist if it is `expected`, and otherwise to be absent.
+        """
+
+    @abstractmethod
+    def fetch(self, file: str) -> None:
+        """Put a file that exists into the folder."""
+
+    @abstractmethod
+    def check_settings(self) -> None:
+        """Called once the model's settings are in the folder, before its vocabulary is fetched."""
+
+    @abstractmethod
+    def check_small_files(self) -> None:
+        """Called once all but the weights are in the folder."""
+
+    def records_absences(self, prefix: str) -> bool:
+        """Whether a library that read the tokenizer would have left a mark for each file that is absent."""
+        return False
+
+    def optional(self, file: str, expected: bool = False) -> bool:
+        if found := self.exists(file, expected):
+            self.fetch(file)
+        return found
+
+    def required(self, file: str) -> None:
+        if not self.optional(file, expected=True):
+            raise ModelError(f"{self.snapshot.repository} has no {file}, which its model needs")
+
+
+def collect(source: Source) -> Path | None:
+    """Fetch the model's files, with the weights last, and return their folder.
+
+    It is None if the repository has no safetensors model, and so may have one in GGUF.
+    """
+    folder = source.snapshot.folder
+    if source.exists(ADAPTER_CONFIG):
+        raise adapter_error(source.snapshot.repository)
+    source.optional(CONFIG, expected=not source.snapshot.holds(modules.MODULES))
+    config = read_json(folder / CONFIG, optional=True)
+    if is_encoder(folder) or "model_type" not in config:
+        # Without modules.json an embedder would pool in the wrong way. Few rerankers have one.
+        source.optional(
+            modules.MODULES, expected="ForSequenceClassification" not in str(config.get("architectures"))
+        )
+    encodes = is_encoder(folder)
+    transformer = transformer_folder(folder) if encodes else folder
+    prefix = "" if transformer == folder else f"{transformer.relative_to(folder).as_posix()}/"
+    if prefix:
+        if source.exists(prefix + ADAPTER_CONFIG):
+            raise adapter_error(f"{source.snapshot.repository}/{prefix[:-1]}")
+        source.required(prefix + CONFIG)
+    if (weights := _find_weights(source, prefix)) is None:
+        return None
+
+    source.required(prefix + CONFIG)
+    if is_index(weights):
+        source.fetch(prefix + weights)
+    shards = [
+        prefix + name for name in (shards_in(transformer / weights) if is_index(weights) else [weights])
+    ]
+    if encodes:
+        shards = [*_collect_modules(source, prefix), *shards]
+    else:
+        source.optional(GENERATION_CONFIG, expected=True)
+    _collect_tokenizer_settings(source, prefix, chats=not encodes)
+    source.check_settings()
+    _collect_vocabulary(source, prefix)
+    source.check_small_files()
+    for shard in shards:
+        if not source.exists(shard, expected=True):
+            raise ModelError(f"{source.snapshot.repository} has no {shard}, which its model needs")
+    for shard in shards:
+        source.fetch(shard)
+    return folder
+
+
+def _find_weights(source: Source, prefix: str) -> str | None:
+    """The name of the transformer's safetensors file, or of the index of its shards."""
+    candidates = weight_candidates(source.snapshot.folder / prefix)
+    for expected in (False, True):
+        for name in candidates:
+            if source.exists(prefix + name, expected):
+                return name
+    if candidates[0] != SINGLE_FILE:
+        raise ModelError(
+            f"{source.snapshot.repository} has no {candidates[0]}, which its transformers_weights names"
+        )
+    return None
+
+
+def _collect_modules(source: Source, prefix: str) -> list[str]:
+    """Fetch sentence-transformers' settings, and return the names of its modules' weight files."""
+    listed = modules.read_modules(source.snapshot.folder)
+    source.optional(modules.MODEL_SETTINGS, expected=bool(listed) and source.records_absences(prefix))
+    names = [prefix + name for name in modules.TRANSFORMER_SETTINGS]
+    if not any(source.optional(name) for name in names):
+        source.optional(names[0], expected=bool(listed))
+    for module in listed[1:]:
+        name = Path(module.folder, CONFIG).as_posix()
+        if module.kind in ("Pooling", "Dense"):
+            source.required(name)
+        else:
+            source.optional(name)
+    return [Path(module.folder, SINGLE_FILE).as_posix() for module in listed if module.has_weights]
+
+
+def _collect_tokenizer_settings(source: Source, prefix: str, chats: bool) -> None:
+    source.optional(prefix + _TOKENIZER_CONFIG, expected=True)
+    settings = read_json(source.snapshot.folder / prefix / _TOKENIZER_CONFIG, optional=True)
+    # Many repositories lack these files, so each is expected only where no other file does its job.
+    lists_tokens = "added_tokens_decoder" in settings
+    needed = {
+        "special_tokens_map.json": not lists_tokens,
+        "added_tokens.json": not lists_tokens and not source.snapshot.holds(prefix + TOKENIZER_JSON),
+        "chat_template.jinja": chats and not settings.get("chat_template"),
+    }
+    for name in SETTINGS_FILES:
+        source.optional(prefix + name, expected=needed.get(name, False) and source.records_absences(prefix))
+
+
+def _collect_vocabulary(source: Source, prefix: str) -> None:
+    has_old_layout = any(source.snapshot.holds(prefix + name) for name in VOCABULARY_FILES)
+    if not source.optional(prefix + TOKENIZER_JSON, expected=not has_old_layout):
+        for name in VOCABULARY_FILES:
+            source.optional(
+                prefix + name, name == "merges.txt" and source.snapshot.holds(prefix + "vocab.json")
+            )
