@@ -20,6 +20,7 @@ from hwrt.llm.encoders.engine import Encoded, EncoderEngine
 from hwrt.llm.encoders.network import Encoder
 from hwrt.llm.engine import Activity, Engine
 from hwrt.llm.generation import Generation
+from hwrt.llm.generation_config import log_softmax
 from hwrt.llm.request import Request
 from hwrt.llm.sampling import Bias, Sampler, require_numbers
 from hwrt.llm.text_stream import TextStream
@@ -130,7 +131,9 @@ class Model:
             cache_salt is None or (isinstance(cache_salt, str) and 0 < len(cache_salt) <= MAX_SALT_LENGTH),
             f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH:,} characters, not {cache_salt!r:.80}",
         )
-        stops = _stop_strings(stop)
+        stops, settings = _stop_strings(stop), engine.decoder.layout.generation
+        if self._tokenizer is not None and not ignore_eos:
+            stops += settings.stop_strings
         text = TextStream(self._text_tokenizer() if stops else self._tokenizer, stops)
         bias = Bias(presence_penalty, frequency_penalty, logit_bias, self.vocab_size)
         sampler = Sampler(temperature, top_k, top_p, seed, top_logprobs, bias)
@@ -143,6 +146,7 @@ class Model:
                 text.continue_from(request.tokens)
             room = self.context - len(request.tokens)
             request.max_tokens = room if max_tokens is None else min(int(max_tokens), room)
+            sampler.processor = settings.processor(request.tokens, request.max_tokens, eos)
             if not request.max_tokens:
                 request.finish("length")
 
@@ -238,7 +242,7 @@ class Model:
             try:
                 for start in range(first, end, MAX_SEQUENCES):
                     rows = tokens[start : min(start + MAX_SEQUENCES, end)]
-                    table = await decoder.step([Chunk(sequence, rows, len(rows), id)])
+                    table = await self._logprobs(await decoder.step([Chunk(sequence, rows, len(rows), id)]))
                     following = tokens[start + 1 : start + 1 + len(rows)]
                     chosen = table[np.arange(len(following)), following]
                     require_numbers(chosen)
@@ -263,7 +267,7 @@ class Model:
                 table = await decoder.step([Chunk(sequence, tokens[start:end], 1, id)])
         finally:
             decoder.pages.release(sequence)
-        row: Array = table[0]
+        row: Array = (await self._logprobs(table))[0]
         return row
 
     async def close(self) -> None:
@@ -287,6 +291,12 @@ class Model:
     @property
     def _decoder(self) -> Decoder:
         return self._engine.decoder
+
+    async def _logprobs(self, table: Array) -> Array:
+        """The log-probabilities of a step's rows, which are logits if the generation config needs those."""
+        if self._decoder.layout.generation.needs_logits:
+            return await self._rt.to_thread(log_softmax, table)
+        return table
 
     def _encoder(self, kind: Literal["embedding", "reranking"] | None) -> EncoderEngine:
         if not isinstance(self._runner, EncoderEngine) or kind not in (None, self.kind):

@@ -9,6 +9,7 @@ import numpy as np
 
 from hwrt import Array, ComputeError
 from hwrt.bricks import require
+from hwrt.llm.generation_config import LogitsProcessor, log_softmax
 
 MAX_TOP_LOGPROBS = 100
 _MOST_BIAS = 100
@@ -108,19 +109,27 @@ class Sampler:
             temperature = 1 if top_k or top_p not in (None, 1) else 0
         self._temperature, self._top_k, self._top_p = float(temperature), top_k or 0, top_p or 1.0
         self._top_logprobs, self._bias = top_logprobs, bias or None
+        self.processor: LogitsProcessor | None = None
+        """Applies the model's generation config, before the bias. It is set once the prompt is known."""
         self._random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
 
     @property
     def is_quick(self) -> bool:
         """Whether a choice is one look along the row."""
-        return not (self._temperature or self._top_logprobs or self._bias)
+        return not (self._temperature or self._top_logprobs or self._bias or self.processor)
 
-    def choose(self, logprobs: Array) -> Choice:
+    def choose(self, row: Array) -> Choice:
+        """`row` holds log-probabilities, or logits if the processor needs them."""
+        processor = self.processor
+        logprobs = log_softmax(row) if processor and processor.needs_logits else row
         require_numbers(logprobs[:1])  # One bad logit spoils the sum, and so the whole row.
-        scores = self._bias.add_to(logprobs) if self._bias else logprobs
+        scores = processor.apply(row) if processor else row
+        scores = self._bias.add_to(scores) if self._bias else scores
         token = self._draw(scores) if self._temperature else int(scores.argmax())
         if self._bias:
             self._bias.note(token)
+        if processor:
+            processor.note(token)
         likeliest: tuple[tuple[int, float], ...] = ()
         if count := self._top_logprobs:
             tokens = _at_least_the_best(logprobs, count)
