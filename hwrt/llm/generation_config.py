@@ -14,7 +14,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    NonNegativeInt,
     ValidationInfo,
     model_validator,
 )
@@ -54,7 +53,7 @@ class GenerationConfig(BaseModel):
     repetition_penalty: float = Field(1, gt=0, allow_inf_nan=False)
     repetition_window: int | None = None
     """How many of the latest tokens the penalty counts, if not all. Only GGUF files set it."""
-    no_repeat_ngram_size: NonNegativeInt = 0
+    no_repeat_ngram_size: int = 0
     bad_words_ids: tuple[_Phrase, ...] = ()
     min_length: int = 0
     min_new_tokens: int | None = None

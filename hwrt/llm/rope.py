@@ -50,7 +50,7 @@ class RopeSettings(BaseModel):
         if kind == "llama3":
             # Here the top level wins over the table, unlike for rope_theta.
             name = "original_max_position_embeddings"
-            settings[name] = config.get(name, settings.get(name, context))
+            settings[name] = config.get(name) or settings.get(name, context)
         return {key: value for key, value in settings.items() if value is not None}
 
     @model_validator(mode="after")

@@ -21,27 +21,26 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 ONLY_IN_ANY_CONFIG: Mapping[str, tuple[Any, ...]] = {
     "configuration_files": (),
-    "is_encoder_decoder": (False,),
     "per_layer_config": ({},),
     "quantization_config": (),
 }
 """Settings that transformers obeys whatever the model type, each with the values that are implemented."""
 
-_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification")
-
 
 def custom_code_fault(config: Mapping[str, Any]) -> str | None:
-    """The reason to refuse a model whose `auto_map` gives it a class of its own.
+    """The reason to refuse a model that was saved from a class of its own, which `auto_map` names.
 
-    A copy of transformers' class under the same name is common, and transformers itself passes over it.
+    Many models that transformers' own class saved have an `auto_map` too, and transformers passes over it.
     """
-    auto_map = config.get("auto_map")
+    auto_map, saved_from = config.get("auto_map"), config.get("architectures")
+    if not (isinstance(auto_map, dict) and isinstance(saved_from, list)):
+        return None
     family = re.sub(r"[-_]", "", str(config.get("model_type")))
-    for key in _AUTO_CLASSES if isinstance(auto_map, dict) else ():
-        name = config["auto_map"].get(key)
-        if name and not re.fullmatch(rf"{re.escape(family)}(model|for\w+)", str(name).split(".")[-1].lower()):
+    for code in auto_map.values():
+        name = str(code).rpartition(".")[2]
+        if name in saved_from and not re.fullmatch(rf"{re.escape(family)}(model|for\w+)", name.lower()):
             return (
-                f"auto_map names the model's own code, {name!r}, which hwrt does not run. "
+                f"auto_map names the model's own code, {code!r}, which hwrt does not run. "
                 f"If that computes the same as transformers' {config.get('model_type')}, remove auto_map"
             )
     return None

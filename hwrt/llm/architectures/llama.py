@@ -28,6 +28,7 @@ class Llama(Architecture):
         "mlp_bias": (False,),
         "rope_interleaved": (False,),
         "is_causal": (True,),
+        "is_encoder_decoder": (False,),
         "sliding_window": (),
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from hwrt import Array
 from hwrt.bricks import Embedding, Symbol, Transpose
@@ -16,11 +16,9 @@ _BUCKETS, _REACH = 32, 128
 
 
 class MpNet(Roberta):
-    # transformers has these two values built in, whatever the config says.
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **Roberta.only,
+        **{key: values for key, values in Roberta.only.items() if key != "is_causal"},  # It has no such mode.
         "relative_attention_num_buckets": (_BUCKETS,),
-        "pad_token_id": (1,),
     }
     prefix: ClassVar[str] = "mpnet."
     parts: ClassVar[Parts] = Parts(
@@ -32,6 +30,12 @@ class MpNet(Roberta):
     )
 
     vocab_size: PositiveInt = 30527
+
+    @field_validator("pad_token_id", mode="plain")
+    @classmethod
+    def _fixed_padding(cls, stated: object) -> int:
+        """transformers has this value built in, whatever the config says."""
+        return 1
 
     @property
     def types(self) -> int:

@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from hwrt import ModelError
+from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.gguf.header import Header, damaged, read_header
 from hwrt.llm.gguf.parts import part_names
 from hwrt.llm.gguf.settings import (
@@ -85,7 +86,7 @@ class GgufFile(Checkpoint):
         return tensors
 
 
-def check_headers(headers: Iterable[Header]) -> None:
+def check_headers(headers: Iterable[Header]) -> Architecture:
     """Refuse a model for what the headers of its parts show, without reading any tensor's values."""
     first = next(others := iter(headers))
     family = family_of(first)
@@ -96,3 +97,4 @@ def check_headers(headers: Iterable[Header]) -> None:
     for name in tensors:
         if not (our_name(name) or name.endswith((ROPE_DIVISORS, ".attn_qkv.weight", "scale"))):
             raise unused_tensor(first.path, name, GgufFile.described_by)
+    return architecture

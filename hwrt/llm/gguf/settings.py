@@ -63,20 +63,12 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "attention.sliding_window": (0,),
     "attn_logit_softcapping": (0,),
     "classifier_free_guidance": (False,),
-    "embedding_scale": (0, 1),
     "expert_count": (0,),
-    "expert_gating_func": (0, 1),  # Unset, or softmax.
     "expert_group_count": (0, 1),
-    "expert_shared_count": (0,),
     "expert_shared_feed_forward_length": (0,),
-    "expert_weights_scale": (0, 1),
     "final_logit_softcapping": (0,),
-    "hidden_activation": ("silu", "swish", "swiglu"),
-    "logit_scale": (0, 1),
     "nextn_predict_layers": (0,),
     "pooling_type": (0,),
-    "residual_scale": (0, 1),
-    "rope.scaling.alpha": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.type": ("none", "linear"),
 }
@@ -89,8 +81,7 @@ FAMILIES = {
         True,
         _EXPERTS | _SCALES,
         optional=("embedding_scale", "attention.scale", "residual_scale"),
-        # In Granite's files rope.scaling.finetuned turns rope off.
-        only={"expert_weights_norm": (True,), "rope.scaling.finetuned": (True,)},
+        only={"rope.scaling.finetuned": (True,)},  # In Granite's files, false turns rope off.
     ),
     "qwen3": Family("qwen3", False),
     "qwen3moe": Family(
@@ -98,7 +89,6 @@ FAMILIES = {
         False,
         _EXPERTS | {"expert_feed_forward_length": "moe_intermediate_size"},
         {"norm_topk_prob": True},
-        only={"expert_weights_norm": (True,)},
     ),
 }
 
@@ -178,6 +168,9 @@ def read_generation(header: Header, vocab_size: int) -> GenerationConfig:
     if type(window) is int:  # A negative window is the whole context, and 0 turns the penalty off.
         config["repetition_window"] = window if window > 0 else None
         config["repetition_penalty"] = config["repetition_penalty"] if window else None
+    samplers = header.get("general.sampling.sequence", str)
+    if samplers and "penalties" not in samplers.split(";"):
+        config["repetition_penalty"] = None
     try:
         return validated(GenerationConfig, config | {"vocab_size": vocab_size}, header.path)
     except ModelError as error:

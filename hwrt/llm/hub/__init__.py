@@ -13,9 +13,9 @@ from hwrt import Config, ModelError, Plugin
 from hwrt.llm.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, weight_candidates
 from hwrt.llm.formats import refuse_adapter
 from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
-from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.cached_copy import CachedCopy
-from hwrt.llm.hub.download import Downloader, ask, is_served
+from hwrt.llm.hub.download import Check, Downloader, ask, is_served
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -36,9 +36,17 @@ class _Name(NamedTuple):
 
 
 def locate(
-    source: str, revision: str | None, config: Config, progress: bool, plugins: Iterable[Plugin] = ()
+    source: str,
+    revision: str | None,
+    config: Config,
+    progress: bool,
+    plugins: Iterable[Plugin] = (),
+    check: Check = lambda architecture: None,
 ) -> Path:
-    """A copy that is on disk stays at its commit, so a model never changes unasked."""
+    """A copy that is on disk stays at its commit, so a model never changes unasked.
+
+    `check` is called before any weights are downloaded, so that the caller can refuse the model too.
+    """
     path = Path(os.path.expanduser(source))
     if source.lower().endswith(".onnx") and not os.path.isdir(path):
         raise ModelError(f"{source} is an ONNX file, which has no tokenizer. {ONNX_ADVICE}")
@@ -55,20 +63,18 @@ def locate(
         raise ModelError(f"there is no file {source}. One on the hub is named as 'owner/model/file.gguf'")
     if not found:
         raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
-    return _from_hub(source, _Name(*found.groups()), revision, config, progress, list(plugins))
+    name, ours = _Name(*found.groups()), config.cache_dir / "hub"
+    downloader = Downloader(name.repository, revision, ours, progress, list(plugins), check)
+    return _from_hub(source, name, config, downloader)
 
 
-def _from_hub(
-    source: str, name: _Name, revision: str | None, config: Config, progress: bool, plugins: list[Plugin]
-) -> Path:
-    from huggingface_hub import constants
+def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) -> Path:
+    from huggingface_hub.constants import HF_HUB_OFFLINE
 
-    # The second cache is the one that other Hugging Face libraries fill. It is only read.
-    ours, theirs = config.cache_dir / "hub", Path(constants.HF_HUB_CACHE)
-    ban = "`offline`" if config.offline else "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None
-    downloader = Downloader(name.repository, revision, ours, theirs, progress, plugins)
+    ours, revision = downloader.cache, downloader.revision
+    ban = "`offline`" if config.offline else "HF_HUB_OFFLINE" if HF_HUB_OFFLINE else None
     partial: list[CachedCopy] = []
-    for cache in (ours, theirs):
+    for cache in (ours, shared_cache()):
         snapshot = Snapshot.at(cache, name.repository, revision)
         if snapshot and name.is_bare:
             copy = CachedCopy(snapshot, ours)

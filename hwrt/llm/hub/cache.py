@@ -11,6 +11,13 @@ from functools import cached_property
 from pathlib import Path
 
 
+def shared_cache() -> Path:
+    """The cache that other Hugging Face libraries fill. hwrt only reads it."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository in one cache. File names are relative to the repository's root."""

@@ -1,19 +1,24 @@
 """Download a model file by file from one commit, and refuse it before its weights if it cannot run."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from hwrt import ModelError, Plugin
+from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.bert import Bert
 from hwrt.llm.checkpoint import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, Folder, adapter_error, no_weights
 from hwrt.llm.encoders.modules import MODULES
 from hwrt.llm.formats import check_small_files, open_checkpoint
 from hwrt.llm.gguf.checkpoint import check_headers
 from hwrt.llm.gguf.header import parse_header
 from hwrt.llm.gguf.parts import choose, models_among, part_names
-from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.model_files import Source, collect
+
+Check: TypeAlias = Callable[[Architecture | Bert], None]
 
 _FIRST_RANGE = 64 << 10
 _LARGEST_RANGE = 4 << 20
@@ -45,20 +50,16 @@ def is_served(snapshot: Snapshot) -> bool:
         return False
 
 
+@dataclass(frozen=True)
 class Downloader:
-    """Downloads from one repository into `cache`, and takes the files that `other_cache` has from there."""
+    """Downloads from one repository into `cache`. A file that the shared cache has is taken from there."""
 
-    def __init__(
-        self,
-        repository: str,
-        revision: str | None,
-        cache: Path,
-        other_cache: Path,
-        progress: bool,
-        plugins: Iterable[Plugin],
-    ) -> None:
-        self.repository, self.revision, self.progress, self.plugins = repository, revision, progress, plugins
-        self._cache, self._other_cache = cache, other_cache
+    repository: str
+    revision: str | None
+    cache: Path
+    progress: bool
+    plugins: Sequence[Plugin]
+    check: Check
 
     def folder(self, commit: str | None = None) -> Path | None:
         """The safetensors model of `commit`, or else of the revision. None if there is none."""
@@ -78,10 +79,11 @@ class Downloader:
         parts = part_names(file)
         sizes = [self._metadata(part, snapshot.commit).size or 0 for part in parts]
         if sum(sizes) > _FIRST_RANGE and all(sizes):
-            check_headers(
+            headers = (
                 parse_header(Path(self.repository, part), _open_remote(snapshot, part, size), size)
                 for part, size in zip(parts, sizes, strict=True)
             )
+            self.check(check_headers(headers))
         for part in parts:
             self.fetch(snapshot, part, self.progress)
         snapshot.add_reference(self.revision or "main")
@@ -92,23 +94,20 @@ class Downloader:
 
         if snapshot.holds(file):
             return
-        if (other := self.other(snapshot)).holds(file):
+        if (other := replace(snapshot, cache=shared_cache())).holds(file):
             snapshot.take(file, other)
         else:
             hf_hub_download(
                 self.repository,
                 file,
                 revision=snapshot.commit,
-                cache_dir=self._cache,
+                cache_dir=self.cache,
                 tqdm_class=_bar(progress),
             )
         if not snapshot.holds(file):
             raise ModelError(
                 f"the hub answered with another commit than {snapshot.commit} for {self.repository}/{file}"
             )
-
-    def other(self, snapshot: Snapshot) -> Snapshot:
-        return Snapshot(self._other_cache, self.repository, snapshot.commit)
 
     def _choose(self, tag: str | None) -> tuple[Snapshot, str]:
         from huggingface_hub import model_info
@@ -134,14 +133,15 @@ class Downloader:
     def _snapshot(self, commit: str | None) -> Snapshot:
         if not (commit and commit.isalnum()):
             raise ValueError("the answer names no commit, so it is not from a hub. Check HF_ENDPOINT")
-        return Snapshot(self._cache, self.repository, commit)
+        return Snapshot(self.cache, self.repository, commit)
 
 
 class _Commit(Source):
     """A commit on the hub. Each answer is noted in the cache, so that the copy is known to be complete."""
 
     def __init__(self, downloader: Downloader, snapshot: Snapshot) -> None:
-        self.snapshot, self._downloader, self._other = snapshot, downloader, downloader.other(snapshot)
+        self.snapshot, self._downloader = snapshot, downloader
+        self._other = replace(snapshot, cache=shared_cache())
         self._found: set[str] = set()
         self._is_at_weights = False
 
@@ -161,7 +161,7 @@ class _Commit(Source):
         self._downloader.fetch(self.snapshot, file, self._downloader.progress and self._is_at_weights)
 
     def check_settings(self) -> None:
-        open_checkpoint(self.snapshot.folder, self._downloader.plugins)
+        self._downloader.check(open_checkpoint(self.snapshot.folder, self._downloader.plugins).architecture)
 
     def check_small_files(self) -> None:
         checkpoint = open_checkpoint(self.snapshot.folder, self._downloader.plugins)
