@@ -1,85 +1,34 @@
 """Models by their hub names, through the real client and a small hub on the loopback interface."""
 
-import hashlib
 import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 import hwrt
 from hwrt.llm.fetching import fetch
 from hwrt.llm.hub import locate
 from support import oracle
-from support.checkpoints import IDS
+from support.checkpoints import IDS, KINDS, TEMPLATE, update_json, write_checkpoint
 from support.encoders import write_encoder
 from support.gguf_files import write_gguf
+from support.hub import contents, serving
 
 QUANTS = ("m-Q4_0.gguf", "m-Q4_0_4_4.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-m-f16.gguf", "m-IQ4_0.gguf")
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        files, commit, status, headers = self.server.files, self.server.commit, 200, {}
-        if "/tree/" in self.path:
-            listing = [
-                {"type": "file", "path": name, "size": len(files[name]), "oid": commit} for name in files
-            ]
-            body = json.dumps(listing).encode()
-        elif self.path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "owner/m", "sha": commit, "siblings": siblings}).encode()
-        elif (body := files.get(re.sub(r".*/resolve/\w+/", "", self.path))) is None:
-            body, status, headers = (
-                b"",
-                404,
-                {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound"},
-            )
-        self.send_response(status)
-        headers |= {
-            "X-Repo-Commit": commit,
-            "ETag": hashlib.sha1(body).hexdigest(),
-            "Content-Length": len(body),
-        }
-        for key, value in headers.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.commit, address = {}, "a" * 40, f"http://127.0.0.1:{server.server_port}"
-        server.is_mirror = False
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "theirs" / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("HWRT_CACHE_DIR", str(tmp_path / "ours"))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
-def contents(folder):
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-
-
-def find(name, **settings):
-    return locate(name, None, hwrt.Config.load().model_copy(update=settings), False)
+def find(name, revision=None, **settings):
+    return locate(name, revision, hwrt.Config.load().model_copy(update=settings), False)
 
 
 @pytest.mark.parametrize("name", ["owner/m", "owner/m:f32", "owner/m/F32/m-F32-00002-of-00003.gguf"])
@@ -205,3 +154,230 @@ def test_a_mistyped_name_is_answered_with_those_of_the_config(hub):
         locate("embd", None, config, False)
     with pytest.raises(hwrt.ModelError, match="owner/m is not on disk"):
         locate("owner/m", None, config, False)
+
+
+def decoder_files(folder, **settings):
+    write_checkpoint(folder, **settings)
+    update_json(folder / "generation_config.json", eos_token_id=[1, 3])
+    return contents(folder)
+
+
+def encoder_files(folder, kind="embedding", **settings):
+    return contents(write_encoder(folder, kind, **settings))
+
+
+def edited(files, name, **changes):
+    return files | {name: json.dumps(json.loads(files.get(name, "{}")) | changes).encode()}
+
+
+def weights_sent(hub):
+    return [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+def cache_as_a_library_would(hub, *, but=(), asks=("added_tokens.json", "special_tokens_map.json")):
+    """Fill the shared cache file by file, and ask in vain for the files in `asks`."""
+    for name in (*hub.files, *asks):
+        if name not in but:
+            with suppress(EntryNotFoundError):
+                hf_hub_download("owner/m", name)
+    hub.sent.clear()
+    hub.requests.clear()
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "tied", "granitemoe", "qwen3_moe"])
+def test_a_model_is_downloaded_file_by_file_and_then_needs_no_request(hub, tmp_path, kind, is_mirror):
+    files = decoder_files(tmp_path / "source", **KINDS[kind] | {"shards": 1 if kind == "plain" else 2})
+    hub.files, hub.is_mirror = files | {"pytorch_model.bin": b"unwanted"}, is_mirror
+    with pytest.raises(hwrt.ModelError, match="`offline` forbids"):
+        find("owner/m", "v1", offline=True)
+    folder = find("owner/m", "v1")
+    assert folder.is_relative_to(tmp_path / "ours") and contents(folder) == files
+    assert not [path for path in hub.requests if path.startswith("/api/")]
+    hub.requests.clear()
+    assert find("owner/m", "v1") == find("owner/m", "v1", offline=True) == folder
+    assert not hub.requests
+
+
+def test_all_files_come_from_one_commit_though_the_branch_moves(hub, tmp_path):
+    hub.files = files = decoder_files(tmp_path / "source", shards=2)
+    hub.after_download = lambda name: name == "config.json" and hub.push(dict.fromkeys(files, b"newer"))
+    assert contents(find("owner/m")) == files
+
+
+def test_the_file_that_transformers_weights_names_is_the_one_downloaded(hub, tmp_path):
+    files = decoder_files(tmp_path / "source", transformers_weights="sub/other.safetensors")
+    hub.files = files
+    with pytest.raises(hwrt.ModelError, match=r"has no sub/other\.safetensors"):
+        find("owner/m")
+    hub.push(files | {"sub/other.safetensors": files["model.safetensors"]})
+    find("owner/m")
+    assert weights_sent(hub) == ["sub/other.safetensors"]
+
+
+INDEX = "model.safetensors.index.json"
+
+
+def with_bias_in_index(files):
+    weight_map = json.loads(files[INDEX])["weight_map"]
+    return edited(files, INDEX, weight_map=weight_map | {"lm_head.bias": "model-0.safetensors"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "cause"),
+    [
+        ("decoder", lambda files: edited(files, "config.json", model_type="gpt2"), "model_type is 'gpt2'"),
+        ("decoder", lambda files: edited(files, "config.json", mlp_bias=True), "mlp_bias"),
+        ("decoder", lambda files: edited(files, "config.json", num_hidden_layers=3), "lacks the tensor"),
+        ("decoder", with_bias_in_index, r"has lm_head\.bias"),
+        (
+            "decoder",
+            lambda files: edited(files, "generation_config.json", guidance_scale=2),
+            "guidance_scale",
+        ),
+        ("decoder", lambda files: files | {"tokenizer.json": b"{}"}, r"tokenizer\.json"),
+        ("decoder", lambda files: files | {"model-1.safetensors": None}, r"has no model-1\.safetensors"),
+        ("decoder", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
+        ("decoder", lambda files: {"adapter_config.json": b"{}", "m.gguf": b"?"}, "PEFT adapter"),
+        ("embedding", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
+        ("embedding", lambda files: edited(files, "config.json", is_decoder=True), "is_decoder"),
+        ("embedding", lambda files: edited(files, "1_Pooling/config.json", pooling_mode="x"), "pooling_mode"),
+        ("embedding", lambda files: files | {"2_Dense/model.safetensors": None}, "has no 2_Dense/model"),
+        ("reranking", lambda files: edited(files, "config.json", id2label={"0": "a", "1": "b"}), "2 labels"),
+    ],
+)
+def test_what_the_small_files_show_is_refused_before_any_weights(hub, tmp_path, kind, change, cause):
+    folder = tmp_path / "source"
+    files = decoder_files(folder, shards=2) if kind == "decoder" else encoder_files(folder, kind, dense=8)
+    hub.files = {name: data for name, data in change(files).items() if data}
+    with pytest.raises(hwrt.ModelError, match=cause):
+        fetch("owner/m", hwrt.Config.load(), False)
+    assert not weights_sent(hub)
+    hub.push(files)  # A refusal does not hold the name to the faulty commit.
+    assert contents(find("owner/m")) == files
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metadata": {"general.architecture": "gemma"}}, "general.architecture is 'gemma'"),
+        ({"metadata": {"general.type": "adapter"}}, "so it is an adapter"),
+        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+        ({"metadata": {"tokenizer.ggml.pre": "chameleon"}}, "chameleon"),
+        ({"change": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(64, "f"))}, "attn_q.bias"),
+    ],
+)
+def test_a_gguf_file_is_refused_on_its_header(hub, tmp_path, options, cause):
+    hub.files = {"m.gguf": write_gguf(tmp_path, **options).read_bytes()}
+    with pytest.raises(hwrt.ModelError, match=cause):
+        find("owner/m/m.gguf")
+    assert hub.sent["m.gguf"] < len(hub.files["m.gguf"]) / 4
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_long_gguf_header_is_read_whether_or_not_the_server_knows_ranges(hub, tmp_path, serves_ranges):
+    path = write_gguf(tmp_path, metadata={"general.description": "long " * 60_000})
+    hub.files, hub.serves_ranges = {"m.gguf": path.read_bytes()}, serves_ranges
+    assert find("owner/m/m.gguf").read_bytes() == path.read_bytes()
+
+
+def test_the_gguf_file_of_another_revision_is_not_taken_for_the_default_one(hub):
+    hub.files = {"m.gguf": b"old"}
+    find("owner/m/m.gguf", "v1")
+    hub.push({"m.gguf": b"new"})
+    assert find("owner/m/m.gguf").read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("kind", ["decoder", "embedding", "reranking"])
+def test_a_complete_shared_copy_is_used_where_it_lies(hub, tmp_path, kind, is_mirror):
+    folder, hub.is_mirror = tmp_path / "source", is_mirror
+    hub.files = decoder_files(folder, shards=2) if kind == "decoder" else encoder_files(folder, kind)
+    cache_as_a_library_would(hub, asks=("special_tokens_map.json", "config_sentence_transformers.json"))
+    before, path = contents(tmp_path / "theirs"), find("owner/m", offline=True)
+    assert path.is_relative_to(tmp_path / "theirs") and not hub.requests
+
+    hub.is_down = True
+    assert find("owner/m") == path
+    hub.is_down = False
+    assert find("owner/m") == path and not hub.sent
+    hub.requests.clear()
+    assert find("owner/m") == path and not hub.requests  # The hub's answers were noted.
+    assert contents(tmp_path / "theirs") == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "missing"),
+    [
+        ("decoder", "generation_config.json"),
+        ("decoder", "tokenizer.json"),
+        ("decoder", "tokenizer_config.json"),
+        ("decoder", "chat_template.jinja"),
+        ("decoder", "model-1.safetensors"),
+        ("embedding", "modules.json"),
+        ("embedding", "sentence_bert_config.json"),
+        ("embedding", "config_sentence_transformers.json"),
+        ("embedding", "1_Pooling/config.json"),
+    ],
+)
+def test_a_partial_copy_is_refused_offline_and_else_completed_at_its_commit(hub, tmp_path, kind, missing):
+    if kind == "decoder":
+        files = edited(
+            decoder_files(tmp_path / "source", shards=2), "tokenizer_config.json", chat_template=None
+        )
+        hub.files = files = files | {"chat_template.jinja": TEMPLATE.encode()}
+    else:
+        hub.files = files = edited(encoder_files(tmp_path / "source"), "config_sentence_transformers.json")
+    cache_as_a_library_would(hub, but=[missing])
+    hub.push(dict.fromkeys(files, b"newer"))
+    with pytest.raises(hwrt.ModelError, match=f"lacks {missing}, and `offline` forbids"):
+        find("owner/m", offline=True)
+    path = find("owner/m")
+    assert list(hub.sent) == [missing]
+    shutil.rmtree(tmp_path / "theirs")
+    assert find("owner/m", offline=True) == path and contents(path) == files
+
+    (path / missing).unlink()
+    with pytest.raises(hwrt.ModelError, match=f"lacks {missing}"):
+        find("owner/m", offline=True)
+
+
+def test_the_listing_of_a_snapshot_download_tells_what_is_missing_and_what_is_absent(hub, tmp_path):
+    hub.files = contents(write_checkpoint(tmp_path / "source")) | {"added_tokens.json": b"{}"}
+    hub.lists_trees = True
+    snapshot_download("owner/m", ignore_patterns=["added*"])
+    with pytest.raises(hwrt.ModelError, match=r"lacks added_tokens\.json"):
+        find("owner/m", offline=True)
+    assert str(snapshot_download("owner/m")) == str(find("owner/m", offline=True))
+
+    config = hwrt.Config.load().model_copy(update={"offline": True})
+    path = fetch("owner/m", config, False)
+    shutil.rmtree(tmp_path / "theirs")
+    assert find("owner/m", offline=True) == path and contents(path) == hub.files
+
+
+def test_an_adapter_that_a_cached_copy_lacks_is_found_on_the_hub_and_remembered(hub, tmp_path):
+    hub.files = decoder_files(tmp_path / "source") | {"adapter_config.json": b"{}"}
+    cache_as_a_library_would(hub, but=["adapter_config.json"])
+    for offline in (False, True):
+        with pytest.raises(hwrt.ModelError, match="PEFT adapter"):
+            find("owner/m", offline=offline)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_partial_copy_of_a_commit_that_is_gone_is_replaced(hub, tmp_path, is_mirror):
+    hub.files, hub.is_mirror = decoder_files(tmp_path / "source"), is_mirror
+    cache_as_a_library_would(hub, but=["generation_config.json"])
+    hub.commit = "b" * 40
+    assert contents(find("owner/m")) == hub.files
+
+
+def test_a_prepared_cache_that_records_no_absences_opens_offline(hub, tmp_path):
+    """The last release's `hwrt prepare` left only the files and the reference."""
+    root = tmp_path / "ours" / "hub" / "models--owner--m"
+    folder = write_checkpoint(root / "snapshots" / hub.commit)
+    (root / "refs").mkdir()
+    (root / "refs" / "main").write_text(hub.commit)
+    assert find("owner/m", offline=True) == folder
+    hub.files = edited(contents(folder), "generation_config.json", eos_token_id=3)
+    assert contents(find("owner/m")) == hub.files

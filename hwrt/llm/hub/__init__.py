@@ -76,7 +76,8 @@ def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) 
     partial: list[CachedCopy] = []
     for cache in (ours, shared_cache()):
         snapshot = Snapshot.at(cache, name.repository, revision)
-        if snapshot and name.is_bare:
+        # Small files alone are not worth staying at their commit for.
+        if snapshot and name.is_bare and (ban or any(snapshot.folder.rglob("*.safetensors"))):
             copy = CachedCopy(snapshot, ours)
             if copy.folder and (ban or _is_confirmed(copy, ours)):
                 return copy.folder
@@ -97,9 +98,8 @@ def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) 
             f"cannot download {source}, as {ours} cannot be made: {error.strerror}. Set cache_dir."
         ) from None
     try:
-        # A copy that has weights is completed at its own commit, which spares their download.
-        started = (copy.snapshot for copy in partial if any(copy.snapshot.folder.rglob("*.safetensors")))
-        commit = next((snapshot.commit for snapshot in started if is_served(snapshot)), None)
+        # A partial copy is completed at its own commit, which spares the download of its weights.
+        commit = next((copy.snapshot.commit for copy in partial if is_served(copy.snapshot)), None)
         folder = downloader.folder(commit) if name.is_bare else None
         return folder or downloader.gguf(name.tag, name.file)
     except ModelError:

@@ -102,10 +102,10 @@ def collect(source: Source) -> Path | None:
     _collect_tokenizer_settings(source, prefix, chats=not encodes)
     source.check_settings()
     _collect_vocabulary(source, prefix)
-    source.check_small_files()
     for shard in shards:
         if not source.exists(shard, expected=True):
             raise ModelError(f"{source.snapshot.repository} has no {shard}, which its model needs")
+    source.check_small_files()
     for shard in shards:
         source.fetch(shard)
     return folder
