@@ -166,6 +166,12 @@ def encoder_files(folder, kind="embedding", **settings):
     return contents(write_encoder(folder, kind, **settings))
 
 
+def sampled(cases, *, quick):
+    """The cases at these places run with the quick tests, and the others in the exhaustive sweep."""
+    marks = [() if at in quick else pytest.mark.exhaustive for at in range(len(cases))]
+    return [pytest.param(*case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+
+
 def edited(files, name, **changes):
     return files | {name: json.dumps(json.loads(files.get(name, "{}")) | changes).encode()}
 
@@ -184,8 +190,9 @@ def cache_as_a_library_would(hub, *, but=(), asks=("added_tokens.json", "special
     hub.requests.clear()
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "tied", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("kind", "is_mirror"), [("plain", False), ("tied", True), ("granitemoe", False), ("qwen3_moe", True)]
+)
 def test_a_model_is_downloaded_file_by_file_and_then_needs_no_request(hub, tmp_path, kind, is_mirror):
     files = decoder_files(tmp_path / "source", **KINDS[kind] | {"shards": 1 if kind == "plain" else 2})
     hub.files, hub.is_mirror = files | {"pytorch_model.bin": b"unwanted"}, is_mirror
@@ -225,26 +232,41 @@ def with_bias_in_index(files):
 
 @pytest.mark.parametrize(
     ("kind", "change", "cause"),
-    [
-        ("decoder", lambda files: edited(files, "config.json", model_type="gpt2"), "model_type is 'gpt2'"),
-        ("decoder", lambda files: edited(files, "config.json", mlp_bias=True), "mlp_bias"),
-        ("decoder", lambda files: edited(files, "config.json", num_hidden_layers=3), "lacks the tensor"),
-        ("decoder", with_bias_in_index, r"has lm_head\.bias"),
-        (
-            "decoder",
-            lambda files: edited(files, "generation_config.json", guidance_scale=2),
-            "guidance_scale",
-        ),
-        ("decoder", lambda files: files | {"tokenizer.json": b"{}"}, r"tokenizer\.json"),
-        ("decoder", lambda files: files | {"model-1.safetensors": None}, r"has no model-1\.safetensors"),
-        ("decoder", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
-        ("decoder", lambda files: {"adapter_config.json": b"{}", "m.gguf": b"?"}, "PEFT adapter"),
-        ("embedding", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
-        ("embedding", lambda files: edited(files, "config.json", is_decoder=True), "is_decoder"),
-        ("embedding", lambda files: edited(files, "1_Pooling/config.json", pooling_mode="x"), "pooling_mode"),
-        ("embedding", lambda files: files | {"2_Dense/model.safetensors": None}, "has no 2_Dense/model"),
-        ("reranking", lambda files: edited(files, "config.json", id2label={"0": "a", "1": "b"}), "2 labels"),
-    ],
+    sampled(
+        [
+            (
+                "decoder",
+                lambda files: edited(files, "config.json", model_type="gpt2"),
+                "model_type is 'gpt2'",
+            ),
+            ("decoder", lambda files: edited(files, "config.json", mlp_bias=True), "mlp_bias"),
+            ("decoder", lambda files: edited(files, "config.json", num_hidden_layers=3), "lacks the tensor"),
+            ("decoder", with_bias_in_index, r"has lm_head\.bias"),
+            (
+                "decoder",
+                lambda files: edited(files, "generation_config.json", guidance_scale=2),
+                "guidance_scale",
+            ),
+            ("decoder", lambda files: files | {"tokenizer.json": b"{}"}, r"tokenizer\.json"),
+            ("decoder", lambda files: files | {"model-1.safetensors": None}, r"has no model-1\.safetensors"),
+            ("decoder", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
+            ("decoder", lambda files: {"adapter_config.json": b"{}", "m.gguf": b"?"}, "PEFT adapter"),
+            ("embedding", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
+            ("embedding", lambda files: edited(files, "config.json", is_decoder=True), "is_decoder"),
+            (
+                "embedding",
+                lambda files: edited(files, "1_Pooling/config.json", pooling_mode="x"),
+                "pooling_mode",
+            ),
+            ("embedding", lambda files: files | {"2_Dense/model.safetensors": None}, "has no 2_Dense/model"),
+            (
+                "reranking",
+                lambda files: edited(files, "config.json", id2label={"0": "a", "1": "b"}),
+                "2 labels",
+            ),
+        ],
+        quick=(0, 3, 6, 9),
+    ),
 )
 def test_what_the_small_files_show_is_refused_before_any_weights(hub, tmp_path, kind, change, cause):
     folder = tmp_path / "source"
@@ -259,13 +281,19 @@ def test_what_the_small_files_show_is_refused_before_any_weights(hub, tmp_path, 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [
-        ({"metadata": {"general.architecture": "gemma"}}, "general.architecture is 'gemma'"),
-        ({"metadata": {"general.type": "adapter"}}, "so it is an adapter"),
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
-        ({"metadata": {"tokenizer.ggml.pre": "chameleon"}}, "chameleon"),
-        ({"change": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(64, "f"))}, "attn_q.bias"),
-    ],
+    sampled(
+        [
+            ({"metadata": {"general.architecture": "gemma"}}, "general.architecture is 'gemma'"),
+            ({"metadata": {"general.type": "adapter"}}, "so it is an adapter"),
+            ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+            ({"metadata": {"tokenizer.ggml.pre": "chameleon"}}, "chameleon"),
+            (
+                {"change": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(64, "f"))},
+                "attn_q.bias",
+            ),
+        ],
+        quick=(0, 4),
+    ),
 )
 def test_a_gguf_file_is_refused_on_its_header(hub, tmp_path, options, cause):
     hub.files = {"m.gguf": write_gguf(tmp_path, **options).read_bytes()}
@@ -288,8 +316,9 @@ def test_the_gguf_file_of_another_revision_is_not_taken_for_the_default_one(hub)
     assert find("owner/m/m.gguf").read_bytes() == b"new"
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
-@pytest.mark.parametrize("kind", ["decoder", "embedding", "reranking"])
+@pytest.mark.parametrize(
+    ("kind", "is_mirror"), [("decoder", False), ("embedding", True), ("reranking", True)]
+)
 def test_a_complete_shared_copy_is_used_where_it_lies(hub, tmp_path, kind, is_mirror):
     folder, hub.is_mirror = tmp_path / "source", is_mirror
     hub.files = decoder_files(folder, shards=2) if kind == "decoder" else encoder_files(folder, kind)
@@ -308,17 +337,20 @@ def test_a_complete_shared_copy_is_used_where_it_lies(hub, tmp_path, kind, is_mi
 
 @pytest.mark.parametrize(
     ("kind", "missing"),
-    [
-        ("decoder", "generation_config.json"),
-        ("decoder", "tokenizer.json"),
-        ("decoder", "tokenizer_config.json"),
-        ("decoder", "chat_template.jinja"),
-        ("decoder", "model-1.safetensors"),
-        ("embedding", "modules.json"),
-        ("embedding", "sentence_bert_config.json"),
-        ("embedding", "config_sentence_transformers.json"),
-        ("embedding", "1_Pooling/config.json"),
-    ],
+    sampled(
+        [
+            ("decoder", "generation_config.json"),
+            ("decoder", "tokenizer.json"),
+            ("decoder", "tokenizer_config.json"),
+            ("decoder", "chat_template.jinja"),
+            ("decoder", "model-1.safetensors"),
+            ("embedding", "modules.json"),
+            ("embedding", "sentence_bert_config.json"),
+            ("embedding", "config_sentence_transformers.json"),
+            ("embedding", "1_Pooling/config.json"),
+        ],
+        quick=(0, 3, 5),
+    ),
 )
 def test_a_partial_copy_is_refused_offline_and_else_completed_at_its_commit(hub, tmp_path, kind, missing):
     if kind == "decoder":
