@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hwrt import Config, ModelError, Plugin
@@ -11,6 +12,7 @@ from hwrt.llm.checkpoint import INDEX, SINGLE_FILE
 from hwrt.llm.formats import check_small_files, open_checkpoint
 from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.cached_copy import CachedCopy
+from hwrt.llm.loading import require_context
 from hwrt.llm.weights import expected_tensors
 
 
@@ -18,9 +20,11 @@ def fetch(model: str, config: Config, progress: bool, plugins: Iterable[Plugin] 
     """Where `load` will find the model. One that is named by its path stays there. It blocks."""
     named = config.models.get(model.lower())
     source, revision = (named.source, named.revision) if named else (model, None)
-    path, ours = hub.locate(source, revision, config, progress, plugins), config.cache_dir / "hub"
+    check = partial(require_context, model, named.context if named else None)
+    path, ours = hub.locate(source, revision, config, progress, plugins, check), config.cache_dir / "hub"
     # A fault is better found now than by the server.
     checkpoint = open_checkpoint(path, plugins)
+    check(checkpoint.architecture)
     check_small_files(checkpoint)
     expected_tensors(checkpoint)
     if os.path.exists(os.path.expanduser(source)) or path.is_relative_to(ours):

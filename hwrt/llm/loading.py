@@ -6,6 +6,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from rich.table import Column
 from hwrt import DType, ModelError, OutOfMemoryError, Placement, Runtime, Spec, Tensor
 from hwrt.bricks import require
 from hwrt.llm import hub
-from hwrt.llm.architectures.base import EMBEDDING, HEAD
+from hwrt.llm.architectures.base import EMBEDDING, HEAD, Architecture
+from hwrt.llm.architectures.bert import Bert
 from hwrt.llm.decoder import MAX_ROWS, Decoder, Layout
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.engine import EncoderEngine
@@ -154,7 +156,8 @@ async def draw_up(
     if device:
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
-    path = await rt.to_thread(hub.locate, source, revision, rt.config, show, rt.plugins.values())
+    check = partial(require_context, name, context)
+    path = await rt.to_thread(hub.locate, source, revision, rt.config, show, rt.plugins.values(), check)
     checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
     wishes = _Wishes(name, weights, device, context, cache_tokens, not (device or rt.config.device.required))
     if isinstance(checkpoint, EncoderFolder):
@@ -162,11 +165,21 @@ async def draw_up(
     return await _draw_up_decoder(rt, checkpoint, wishes)
 
 
+def require_context(name: str, context: int | None, architecture: Architecture | Bert) -> None:
+    """Refuse a context that the model has no positions for. None stands for the model's own."""
+    if context is None:
+        return
+    if isinstance(architecture, Bert):
+        if not 0 < context <= (most := architecture.most_tokens):
+            raise ContextLimitError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
+    elif context > (trained := architecture.max_position_embeddings):
+        raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
+
+
 async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes) -> Blueprint:
     architecture, name = checkpoint.architecture, wishes.name
-    trained = architecture.max_position_embeddings
-    if (context := wishes.context or trained) > trained:
-        raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
+    context = wishes.context or architecture.max_position_embeddings
+    require_context(name, context, architecture)
     matched = await rt.to_thread(match, checkpoint, wishes.weights)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
@@ -203,10 +216,8 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes)
 
 
 async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> Blueprint:
-    name, most = wishes.name, checkpoint.architecture.most_tokens
-    context = int(wishes.context or await rt.to_thread(own_context, checkpoint))
-    if not 0 < context <= most:
-        raise ContextLimitError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
+    name, context = wishes.name, int(wishes.context or await rt.to_thread(own_context, checkpoint))
+    require_context(name, context, checkpoint.architecture)
     matched = await rt.to_thread(match, checkpoint, wishes.weights or "float32")
     network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
     forward = network.forward({key: specs[weight] for key, weight in matched.items()})

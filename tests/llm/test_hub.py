@@ -19,6 +19,7 @@ from support.gguf_files import write_gguf
 from support.hub import contents, serving
 
 QUANTS = ("m-Q4_0.gguf", "m-Q4_0_4_4.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-m-f16.gguf", "m-IQ4_0.gguf")
+TOKENIZER_EXTRAS = ("added_tokens.json", "special_tokens_map.json")
 
 
 @pytest.fixture
@@ -180,7 +181,7 @@ def weights_sent(hub):
     return [name for name in hub.sent if name.endswith(".safetensors")]
 
 
-def cache_as_a_library_would(hub, *, but=(), asks=("added_tokens.json", "special_tokens_map.json")):
+def cache_as_a_library_would(hub, *, but=(), asks=TOKENIZER_EXTRAS):
     """Fill the shared cache file by file, and ask in vain for the files in `asks`."""
     for name in (*hub.files, *asks):
         if name not in but:
@@ -210,6 +211,16 @@ def test_all_files_come_from_one_commit_though_the_branch_moves(hub, tmp_path):
     hub.files = files = decoder_files(tmp_path / "source", shards=2)
     hub.after_download = lambda name: name == "config.json" and hub.push(dict.fromkeys(files, b"newer"))
     assert contents(find("owner/m")) == files
+
+
+async def test_a_context_that_is_too_long_is_refused_before_the_weights(hub, rt, tmp_path):
+    hub.files = decoder_files(tmp_path / "source")
+    with pytest.raises(hwrt.ModelError, match="context is 5,000"):
+        await hwrt.llm.load(rt, "owner/m", context=5000)
+    config = hwrt.Config(cache_dir=tmp_path, models={"chat": {"source": "owner/m", "context": 5000}})
+    with pytest.raises(hwrt.ModelError, match="context is 5,000"):
+        fetch("chat", config, False)
+    assert not weights_sent(hub)
 
 
 def test_the_file_that_transformers_weights_names_is_the_one_downloaded(hub, tmp_path):
@@ -322,7 +333,7 @@ def test_the_gguf_file_of_another_revision_is_not_taken_for_the_default_one(hub)
 def test_a_complete_shared_copy_is_used_where_it_lies(hub, tmp_path, kind, is_mirror):
     folder, hub.is_mirror = tmp_path / "source", is_mirror
     hub.files = decoder_files(folder, shards=2) if kind == "decoder" else encoder_files(folder, kind)
-    cache_as_a_library_would(hub, asks=("special_tokens_map.json", "config_sentence_transformers.json"))
+    cache_as_a_library_would(hub, asks=(*TOKENIZER_EXTRAS, "config_sentence_transformers.json"))
     before, path = contents(tmp_path / "theirs"), find("owner/m", offline=True)
     assert path.is_relative_to(tmp_path / "theirs") and not hub.requests
 

@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 
@@ -167,48 +164,6 @@ async def test_a_load_shows_its_progress(rt, folder, capsys):
     assert capsys.readouterr() == ("", "")
     await hwrt.llm.load(rt, folder, progress=True)
     assert "100%" in capsys.readouterr().err
-
-
-class Hub:
-    """Stands in for the two calls that download, and fills the cache as they do."""
-
-    def __init__(self, source):
-        self.source, self.fetched = source, []
-
-    def snapshot_download(self, name, revision, cache_dir, allow_patterns, tqdm_class):
-        repository = cache_dir / f"models--{name.replace('/', '--')}"
-        self.snapshot = repository / "snapshots" / ("a" * 40)
-        self.snapshot.mkdir(parents=True, exist_ok=True)
-        (repository / "refs").mkdir(exist_ok=True)
-        (repository / "refs" / (revision or "main")).write_text("a" * 40)
-        for file in allow_patterns:
-            if (self.source / file).exists():
-                shutil.copy(self.source / file, self.snapshot)
-        return str(self.snapshot)
-
-    def hf_hub_download(self, name, file, revision, cache_dir, tqdm_class):
-        self.fetched.append(file)
-        shutil.copy(self.source / file, self.snapshot)
-
-
-def test_a_download_lands_in_cache_dir_and_is_then_used_offline(tmp_path, monkeypatch):
-    hub = Hub(write_checkpoint(tmp_path / "source", shards=2))
-    for name in ("snapshot_download", "hf_hub_download"):
-        monkeypatch.setattr(f"huggingface_hub.{name}", getattr(hub, name))
-    online, offline = (hwrt.Config(cache_dir=tmp_path / "cache", offline=flag) for flag in (False, True))
-    with pytest.raises(hwrt.ModelError, match="`offline` forbids"):
-        locate("owner/tiny", "v1", offline, False)
-    folder = locate("owner/tiny", "v1", online, False)
-    assert folder.is_relative_to(tmp_path / "cache")
-    assert locate("owner/tiny", "v1", offline, False) == locate("owner/tiny", "v1", online, False) == folder
-    assert hub.fetched == ["model-0.safetensors", "model-1.safetensors"]
-
-    (folder / "model-1.safetensors").unlink()  # as if the download had been interrupted
-    assert json.loads((locate("owner/tiny", "v1", online, False) / "config.json").read_text())
-    assert (folder / "model-1.safetensors").exists()
-    (hub.source / "model-1.safetensors").unlink()
-    with pytest.raises(hwrt.ModelError, match="downloading it failed"):
-        locate("owner/other", None, online, False)
 
 
 @pytest.mark.parametrize("name", ["./missing", "/no/such/folder", "", "a/b/c"])

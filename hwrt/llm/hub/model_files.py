@@ -21,9 +21,8 @@ from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
 from hwrt.llm.files import read_json
 from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from hwrt.llm.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
-
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 class Source(ABC):
@@ -130,8 +129,8 @@ def _collect_modules(source: Source, prefix: str) -> list[str]:
     listed = modules.read_modules(source.snapshot.folder)
     source.optional(modules.MODEL_SETTINGS, expected=bool(listed) and source.records_absences(prefix))
     names = [prefix + name for name in modules.TRANSFORMER_SETTINGS]
-    if not any(source.optional(name) for name in names):
-        source.optional(names[0], expected=bool(listed))
+    if listed and not any(source.optional(name) for name in names):
+        source.optional(names[0], expected=True)
     for module in listed[1:]:
         name = Path(module.folder, CONFIG).as_posix()
         if module.kind in ("Pooling", "Dense"):
@@ -142,13 +141,13 @@ def _collect_modules(source: Source, prefix: str) -> list[str]:
 
 
 def _collect_tokenizer_settings(source: Source, prefix: str, chats: bool) -> None:
-    source.optional(prefix + _TOKENIZER_CONFIG, expected=True)
-    settings = read_json(source.snapshot.folder / prefix / _TOKENIZER_CONFIG, optional=True)
+    source.optional(prefix + TOKENIZER_CONFIG, expected=True)
+    settings = read_json(source.snapshot.folder / prefix / TOKENIZER_CONFIG, optional=True)
     # Many repositories lack these files, so each is expected only where no other file does its job.
     lists_tokens = "added_tokens_decoder" in settings
     needed = {
-        "special_tokens_map.json": not lists_tokens,
-        "added_tokens.json": not lists_tokens and not source.snapshot.holds(prefix + TOKENIZER_JSON),
+        SPECIAL_TOKENS_MAP: not lists_tokens,
+        ADDED_TOKENS: not lists_tokens,
         "chat_template.jinja": chats and not settings.get("chat_template"),
     }
     for name in SETTINGS_FILES:
