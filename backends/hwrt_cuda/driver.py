@@ -45,7 +45,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
             gpu = Gpu(int(config.device_id.partition(":")[2]), config.cache_dir, cleanup)
             self._machine = Machine(gpu, Pool(gpu, cleanup), Staging(gpu))
             self._target = Target(gpu.multiprocessors, working_tile_formats(self._machine))
-            self._sensors = Sensors(gpu.bus_id, cleanup)
+            self._sensors = Sensors(gpu.bus_id, self._machine.pool.held_bytes, cleanup)
             self.dlpack_device, self.dlpack_stream = (dlpack.CUDA, gpu.ordinal), int(gpu.stream)
             tensor_cores = (f"tensor-cores-{dtype}" for dtype in self._target.tile_formats)
             self.capabilities = HardwareCapabilities(
@@ -75,7 +75,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
             self._cleanup.close()
 
     def status(self) -> DeviceStatus:
-        return self._sensors.latest
+        return self._sensors.status()
 
     def supports(self, node: Node) -> str | None:
         return lowering.refusal(node, self._target)

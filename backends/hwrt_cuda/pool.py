@@ -52,6 +52,10 @@ class Pool:
             call("cuMemPoolSetAttribute", self._handle, threshold, cuda.cuuint64_t(2**64 - 1))
         cleanup.callback(self._close)
 
+    def held_bytes(self) -> int:
+        """All that it has from the driver. Any thread may ask."""
+        return self._live + self.spare
+
     def allocate(self, size: int) -> Block:
         self.collect()
         size = aligned(max(size, 1))

@@ -2,7 +2,9 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from hwrt.hardware import DeviceStatus, MemoryUsage
@@ -13,13 +15,14 @@ INTERVAL_S = 1.0
 
 
 class Sensors:
-    """A reading can take milliseconds, too long for the loop. So a thread keeps `latest` fresh."""
+    """A reading can take milliseconds, too long for the loop. So a thread takes one every second."""
 
-    def __init__(self, bus_id: str, cleanup: ExitStack) -> None:
+    def __init__(self, bus_id: str, held_bytes: Callable[[], int], cleanup: ExitStack) -> None:
         import pynvml
 
-        self.latest = DeviceStatus(online=True)
-        self._nvml = pynvml
+        self._latest = DeviceStatus(online=True), 0
+        """The last reading, and how much memory this device held when it was taken."""
+        self._nvml, self._held_bytes = pynvml, held_bytes
         try:
             pynvml.nvmlInit()
             cleanup.callback(pynvml.nvmlShutdown)
@@ -34,19 +37,29 @@ class Sensors:
         cleanup.callback(thread.join)
         cleanup.callback(closing.set)
 
+    def status(self) -> DeviceStatus:
+        """The last reading, corrected for what this device has allocated and freed since."""
+        status, held = self._latest
+        if (usage := status.memory_usage) is None or usage.free is None:
+            return status
+        taken = min(self._held_bytes() - held, usage.free)
+        return replace(status, memory_usage=replace(usage, used=usage.used + taken, free=usage.free - taken))
+
     def _watch(self, closing: threading.Event) -> None:
         while not closing.wait(INTERVAL_S):
             self._read()
 
     def _read(self) -> None:
+        held = self._held_bytes()
         memory, milliwatts, rates = map(self._ask, ("MemoryInfo", "PowerUsage", "UtilizationRates"))
-        self.latest = DeviceStatus(
+        status = DeviceStatus(
             online=True,
             memory_usage=None if memory is None else MemoryUsage(memory.total, memory.used, memory.free),
             temperature=self._ask("Temperature", self._nvml.NVML_TEMPERATURE_GPU),
             power_consumption=None if milliwatts is None else milliwatts / 1000,
             utilization=None if rates is None else rates.gpu / 100,
         )
+        self._latest = status, held
 
     def _ask(self, what: str, *arguments: int) -> Any:
         try:

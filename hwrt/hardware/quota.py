@@ -6,7 +6,7 @@ from typing import Any
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver
 from hwrt.hardware.host import host_available
-from hwrt.hardware.records import HardwareConfig, MemoryUsage
+from hwrt.hardware.records import HardwareConfig, HardwareType, MemoryUsage
 from hwrt.values.errors import OutOfMemoryError
 from hwrt.values.memory import MemoryType
 
@@ -23,7 +23,8 @@ class Quota:
         self.limit = config.memory_limit or (size and size // config.processes)
         self.driver, self._device_id, self._allocations = driver, config.device_id, allocations
         self._unasked, self._asked_from = 0, _ASKED_FROM
-        if driver.memory_type is MemoryType.HOST:
+        # A processor behind OpenCL has buffers of its own, but they are in the host's memory all the same.
+        if driver.memory_type is MemoryType.HOST or driver.hardware_type == HardwareType.CPU:
             _on_host.add(self)
 
     def usage(self, sensed: MemoryUsage | None) -> MemoryUsage:

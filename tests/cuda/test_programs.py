@@ -40,6 +40,16 @@ async def test_each_gpu_is_a_device_with_its_own_sensors(driver):
             assert result.device_id == "cuda:1"
 
 
+async def test_free_memory_follows_allocations_between_two_readings(driver, monkeypatch):
+    monkeypatch.setattr("hwrt_cuda.sensors.INTERVAL_S", 3600)
+    async with hwrt.Runtime() as rt:
+        before = rt.device("cuda").status().memory_usage.free
+        tensor = await rt.zeros([1 << 20], "uint8", device="cuda")
+        assert rt.device("cuda").status().memory_usage.free == before - (1 << 20)
+        await rt.free(tensor)
+        assert rt.device("cuda").status().memory_usage.free == before
+
+
 @pytest.mark.parametrize(
     ("kind", "weights", "limit"),
     [

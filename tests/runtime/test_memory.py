@@ -83,6 +83,43 @@ async def test_more_than_the_host_has_left_is_an_error_before_it_is_touched(rt, 
         await rt.zeros([100 << 20], "uint8")
 
 
+async def test_a_processor_behind_opencl_is_held_to_the_hosts_memory(opencl, monkeypatch):
+    async with hwrt.Runtime(hwrt.Config(backends={"opencl": {"type": "cpu"}})) as rt:
+        monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
+        with pytest.raises(hwrt.OutOfMemoryError, match="the host has 75,497,472 to spare"):
+            await rt.zeros([100 << 20], "uint8", device="opencl")
+
+
+async def test_an_allocation_that_fails_is_advised_only_what_would_be_enough(monkeypatch):
+    async def advice(rt, size):
+        with pytest.raises(hwrt.OutOfMemoryError, match=f"^cpu:0 needs {size:,} more bytes, but") as caught:
+            await rt.zeros([size], "uint8", device="cpu")
+        return str(caught.value)
+
+    monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": 1000}})) as rt:
+        held = await rt.zeros([600], "uint8", device="cpu")
+        assert (await advice(rt, 1 << 30)).endswith(". Work in smaller pieces")
+        assert "free tensors" not in await advice(rt, 1001)
+        message = await advice(rt, 900)
+        assert "free tensors that hold 500 bytes" in message
+        await rt.free(held)
+        await rt.zeros([900], "uint8", device="cpu")
+    limit = int(message.rpartition("raise device.memory_limit for cpu:0 to at least ")[2])
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": limit}})) as rt:
+        held = [await rt.zeros([size], "uint8", device="cpu") for size in (600, 900)]
+        assert used(rt, "cpu") == limit
+
+
+async def test_memory_needs_are_told_whatever_is_free():
+    weight = hwrt.Spec((1000, 1000))
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": 1000}, "prefer": "cpu"})) as rt:
+        needs = await rt.memory_needs(lambda x: x @ weight, hwrt.Spec((2, 1000)))
+        assert (needs.placement.devices, needs.working) == (("cpu:0",), 8000)
+        assert weight.nbytes + 8000 <= needs.total["cpu:0"] <= weight.nbytes + 16_000
+        assert list((await rt.memory_needs(lambda x: x @ weight, X[None], device="simd")).total) == ["simd:0"]
+
+
 async def test_idle_shapes_give_up_their_scratch_memory():
     async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": "3 MB"}})) as rt:
         program = await rt.capture(lambda x: bricks.Silu()(x + x) * x, X, device="cpu")
