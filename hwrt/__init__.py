@@ -55,6 +55,7 @@ from hwrt.values.errors import (
     UnsupportedError,
     UseAfterFreeError,
     UseAfterResetError,
+    UserCodeTimeoutError,
     WrongDeviceError,
 )
 from hwrt.values.memory import Tensor
@@ -115,6 +116,7 @@ __all__ = [
     "UnsupportedError",
     "UseAfterFreeError",
     "UseAfterResetError",
+    "UserCodeTimeoutError",
     "WrongDeviceError",
     "__version__",
     "bricks",

@@ -57,7 +57,9 @@ class SimdDriver(Driver[Buffer]):
             dtypes=BUILT_IN | WIDE,
             memory_size=host_memory(),
             compute_units=host_cores(),
-            features=frozenset({"float64", "attention-options", "ragged", "reference", "routes", "vector"}),
+            features=frozenset(
+                {"float64", "attention-options", "ragged", "reentrant", "reference", "routes", "vector"}
+            ),
             exact_weights=BUILT_IN,
         )
 

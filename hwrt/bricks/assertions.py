@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import iscoroutinefunction
 from numbers import Real
 from typing import TYPE_CHECKING
@@ -13,11 +13,15 @@ from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.comparison import Mismatch, compare, first_index
 from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array, DType, float32, float64
-from hwrt.values.errors import AssertionFailedError, BudgetExceededError, describe, require
+from hwrt.values.errors import AssertionFailedError, BrickError, BudgetExceededError, describe, require
 from hwrt.values.spec import Spec
 
 if TYPE_CHECKING:
     from hwrt.bricks.base import Brick
+
+
+def read_only(array: Array) -> Array:
+    return np.broadcast_to(array, array.shape)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class Evidence:
     """The inputs that the brick changes in place, after the run. `inputs` has them from before it."""
     exact_weights: frozenset[DType] = frozenset()
     """Formats for which the device declares that it rounds no activation."""
+
+    def read_only(self) -> "Evidence":
+        """The same run, in views that a check cannot write through."""
+        inputs, outputs, written = (
+            tuple(map(read_only, arrays)) for arrays in (self.inputs, self.outputs, self.written)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, written=written)
 
     @property
     def arithmetic(self) -> DType:
@@ -63,7 +74,13 @@ class Assertion:
 
     def check(self, evidence: Evidence) -> None:
         """Raise a `BrickError` that says where the run first breaks this assertion."""
-        if mismatch := self.find(evidence):
+        try:
+            mismatch = self.find(evidence)
+        except (BrickError, MemoryError):
+            raise
+        except Exception as error:
+            raise AssertionFailedError(self.name, "a verdict", describe(error)) from error
+        if mismatch:
             raise AssertionFailedError(self.name, mismatch.expected, mismatch.found, mismatch.index)
 
 
@@ -147,12 +164,11 @@ def custom(name: str, predicate: Callable[..., object]) -> Assertion:
 
     def find(run: Evidence) -> Mismatch | None:
         try:
-            holds = np.asarray(
-                predicate(*(np.broadcast_to(each, each.shape) for each in run.results)), dtype=bool
-            )
+            holds = np.asarray(predicate(*map(read_only, run.results)), dtype=bool)
         except Exception as error:
             return Mismatch("true", describe(error))
         index = first_index(np.asarray(~holds))
         return None if index is None else Mismatch("true", "false", index or None)
 
+    find.__wrapped__ = predicate  # type: ignore[attr-defined]  # It marks the check as a user's own code.
     return Assertion(name, find)

@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +17,6 @@ from hwrt.bricks.symbol import recorder
 from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import (
     BrokenReferenceError,
-    HwrtError,
     InvalidInputError,
     TraceError,
     describe,
@@ -212,10 +213,12 @@ class Brick(ABC):
             outputs = self.reference(*inputs)
             if outputs is None:
                 return ()
-            return tuple(map(np.asarray, outputs)) if isinstance(outputs, tuple) else (np.asarray(outputs),)
-        except (HwrtError, MemoryError):
+            return tuple(map(_as_numbers, outputs)) if isinstance(outputs, tuple) else (_as_numbers(outputs),)
+        except (InvalidInputError, BrokenReferenceError, MemoryError):
             raise
-        except Exception as error:
+        except BaseException as error:  # Nothing that it raises may pass for a device's failure.
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise
             raise BrokenReferenceError(f"{self.name}.reference raised {describe(error)}") from error
 
 
@@ -224,6 +227,15 @@ class Numeric(Brick):
 
     def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs))
+
+
+def _as_numbers(output: object) -> Array:
+    """A later conversion would turn text and `None` into numbers, and drop imaginary parts."""
+    array = np.asarray(output)
+    kind = array.dtype.kind
+    if kind in "SUTcMm" or (kind == "O" and not all(isinstance(x, Real | np.bool_) for x in array.flat)):
+        raise BrokenReferenceError(f"its reference gave values of the type {array.dtype}, not real numbers")
+    return array
 
 
 def known_bricks(kind: type[Brick] = Brick) -> Iterator[type[Brick]]:

@@ -35,6 +35,7 @@ from hwrt.hardware.records import (
     Survey,
 )
 from hwrt.hardware.sharing import SharingDevice, SharingDriver
+from hwrt.hardware.timeouts import time_limit
 from hwrt.hardware.worker import Worker
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
@@ -91,4 +92,5 @@ __all__ = [
     "host_memory",
     "host_zeros",
     "processor_name",
+    "time_limit",
 ]

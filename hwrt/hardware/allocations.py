@@ -1,5 +1,6 @@
 """The table that turns each misuse of a memory handle into a typed error."""
 
+import threading
 import uuid
 from typing import Generic, NamedTuple, TypeVar
 
@@ -32,12 +33,15 @@ class Allocations(Generic[T]):
         self._table = uuid.uuid4().int
         self._live: dict[DeviceMemory, T] = {}
         self._issued = self._issued_before_reset = 0
+        self._counting = threading.Lock()
+        """A detached run adds its outputs from a thread of its own."""
 
     def add(self, value: T, size: int, memory_type: MemoryType) -> DeviceMemory:
-        self._issued += 1
-        memory = DeviceMemory(_Address(self._table, self._issued), size, memory_type, self._device_id)
-        self._live[memory] = value
-        self.used += size
+        with self._counting:
+            self._issued += 1
+            memory = DeviceMemory(_Address(self._table, self._issued), size, memory_type, self._device_id)
+            self._live[memory] = value
+            self.used += size
         return memory
 
     def get(self, memory: DeviceMemory) -> T:
@@ -48,7 +52,8 @@ class Allocations(Generic[T]):
     def remove(self, memory: DeviceMemory) -> T:
         if memory not in self._live:
             raise self._misuse(memory, DoubleFreeError, "were freed twice")
-        self.used -= memory.size
+        with self._counting:
+            self.used -= memory.size
         self.removals += 1
         return self._live.pop(memory)
 

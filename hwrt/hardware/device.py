@@ -25,7 +25,7 @@ from hwrt.hardware.records import (
     RouteMarks,
 )
 from hwrt.hardware.sharing import SharingDriver
-from hwrt.hardware.worker import Worker
+from hwrt.hardware.worker import CallWatcher, Worker
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import (
     DeviceError,
@@ -59,7 +59,8 @@ class DriverDevice:
         self._kernels: Sequence[ExtraKernel] = ()
         self._open = False
         self._lost: str | None = None
-        self._abandoned: int | None = None
+        self._hang: str | None = None
+        self._held_bytes = 0
 
     def __repr__(self) -> str:
         return f"<device {self.device_id}>"
@@ -69,12 +70,12 @@ class DriverDevice:
         return self._ledger.capabilities
 
     def is_available(self) -> bool:
-        return self._open and self._lost is None
+        return self._open and self._lost is None and self._hang is None
 
     def status(self) -> DeviceStatus:
         if not self.is_available():
-            usage = MemoryUsage(None, self._abandoned or 0, None)
-            return DeviceStatus(online=False, error=self._lost, memory_usage=usage)
+            usage = MemoryUsage(None, self._held_bytes, None)
+            return DeviceStatus(online=False, error=self._lost or self._hang, memory_usage=usage)
         try:
             sensed = self._ledger.driver.status()
         except Exception as error:
@@ -141,8 +142,6 @@ class DriverDevice:
                 self._lost = f"it did not open again after a reset: {describe(error)}"
                 raise DeviceLostError(f"{self.device_id} is lost: {self._lost}") from error
 
-        if self._abandoned is not None:
-            raise DeviceLostError(f"{self.device_id} cannot be reset: {self._lost}")
         await self._queue().insist(start_afresh)
 
     async def metrics(self) -> HardwareMetrics:
@@ -183,12 +182,17 @@ class DriverDevice:
         on_start: Callable[[], None],
         timed: bool = False,
         routes: RouteMarks | None = None,
+        watcher: CallWatcher | None = None,
     ) -> Launch:
+        """With a `watcher`, which needs the feature "reentrant", a slow run is detached from the queue."""
+
         def launch() -> Launch:
             on_start()
             return self._ledger.launch(linked, inputs, rows, keep, timed, routes)
 
-        return await self._call(launch, undo=lambda launch: self._discard(*launch.outputs))
+        return await self._queue().call(
+            self._guarded(launch), undo=lambda launch: self._discard(*launch.outputs), watcher=watcher
+        )
 
     def launch_inline(
         self,
@@ -234,11 +238,18 @@ class DriverDevice:
             _measured[key] = replace(limits, hop_us=sorted(hops)[1])
         return _measured[key]
 
-    def abandon(self, reason: str) -> int:
-        if self._abandoned is None:
-            self._lost, self._abandoned = reason, self._ledger.abandon()
-            self._worker.abandon(DeviceLostError(f"{self.device_id} is lost: {reason}"), self._ledger.close)
-        return self._abandoned
+    def suspend(self, reason: str) -> int:
+        self._hang, self._held_bytes = reason, self._ledger.held_bytes()
+        return self._held_bytes
+
+    async def resume(self) -> None:
+        await self._worker.insist(lambda: None)
+        self._hang, self._held_bytes = None, 0
+
+    def abandon(self, reason: str) -> None:
+        self._lost = reason
+        self._ledger.abandon()
+        self._worker.abandon(DeviceLostError(f"{self.device_id} is lost: {reason}"), self._ledger.close)
 
     @property
     def dlpack_device(self) -> tuple[int, int] | None:
@@ -276,8 +287,8 @@ class DriverDevice:
     def _queue(self) -> Worker:
         if not self._open:
             raise DeviceUnavailableError(f"{self.device_id} is not open")
-        if self._abandoned is not None:
-            raise DeviceLostError(f"{self.device_id} is lost: {self._lost}")
+        if self._hang is not None:
+            raise DeviceUnavailableError(f"{self.device_id} takes no work: {self._hang}")
         return self._worker
 
     async def _call(self, function: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:

@@ -17,6 +17,7 @@ from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.plugin import Plugin, PluginSettingError, load_plugin, require_backend
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice
 from hwrt.hardware.records import HardwareConfig
+from hwrt.hardware.timeouts import time_limit
 from hwrt.hardware.worker import Worker
 from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, describe
 from hwrt.values.settings import Names, Section, SettingError
@@ -186,7 +187,7 @@ class Discovery:
     def _isolated(self, subject: str, backend: str) -> Iterator[None]:
         """Turn a failure or a hang of the block into a report. Missing hardware is no cause for a warning."""
         reason, level = None, logging.WARNING
-        with anyio.move_on_after(self.settings.timeout) as scope:
+        with time_limit(self.settings.timeout) as scope:
             try:
                 yield
             except DeviceUnavailableError as error:

@@ -54,7 +54,7 @@ class Ledger:
         self._opened = time.perf_counter()
         self._done = self._failed = self._bytes_moved = 0
         self._busy_s = 0.0
-        self._running: tuple[_Linked, Sequence[Array | DeviceMemory]] | None = None
+        self._running: _Linked | None = None
         self._stranded: list[_Stored | _Linked] = []
         self._is_closed = True
         self.reopen()
@@ -78,22 +78,15 @@ class Ledger:
         if type(driver).link is Driver.link:
             self.capabilities = replace(self.capabilities, features=self.capabilities.features | {"timed"})
 
-    def abandon(self) -> int:
-        """Called from another thread while this one hangs. Returns the bytes that cannot be given back.
+    def held_bytes(self) -> int:
+        """All that is allocated, and what the current run has taken besides. From any thread."""
+        running = self._running
+        return self._allocations.used + (self._run_bytes(running, None) if running else 0)
 
-        Those are what the hung run uses, and all that only the driver can free. The rest is let go.
-        """
-        held: set[DeviceMemory] = set()
-        passing = 0
-        if self._running is not None:
-            linked, inputs = self._running
-            held = {*linked.constants, *(each for each in inputs if isinstance(each, DeviceMemory))}
-            passing = linked.executable.held_bytes + self._run_bytes(linked, None)
-        is_collected = type(self.driver).free is Driver.free
-        lost = sum(memory.size for memory in held) if is_collected else self._allocations.used
+    def abandon(self) -> None:
+        """Called from another thread while this one hangs. What needs no call of the driver is let go."""
         entries = self._allocations.clear()
-        self._stranded = [] if is_collected else entries
-        return lost + passing
+        self._stranded = [] if type(self.driver).free is Driver.free else entries
 
     def metrics(self) -> HardwareMetrics:
         elapsed, runs = time.perf_counter() - self._opened, self._done + self._failed
@@ -197,9 +190,9 @@ class Ledger:
     ) -> Launch:
         start = time.perf_counter()
         try:
-            self._running = self._linked(memory), inputs
-            self._aim(self._running[0], routes)
-            outputs, node_us = self._run(*self._running, rows, keep, timed)
+            self._running = linked = self._linked(memory)
+            self._aim(linked, routes)
+            outputs, node_us = self._run(linked, inputs, rows, keep, timed)
         except BaseException:
             self._failed += 1
             raise

@@ -37,5 +37,11 @@ class LocalDevice(MeasuredDevice, Protocol):
     async def trim(self) -> None:
         """Give the system the freed memory that the driver keeps for reuse."""
 
-    def abandon(self, reason: str) -> int:
-        """Give up on a call that hangs, fail all others, and go offline. Returns the bytes that are lost."""
+    def suspend(self, reason: str) -> int:
+        """Go offline because a call hangs, and keep all memory. Returns the bytes that are held."""
+
+    async def resume(self) -> None:
+        """Wait for that call to return, and go online again."""
+
+    def abandon(self, reason: str) -> None:
+        """Give up on that call for good, and fail all others."""

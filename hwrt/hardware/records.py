@@ -44,7 +44,8 @@ class HardwareCapabilities:
     features: frozenset[str] = frozenset()
     """Free-form. The core reads "ragged" (it runs ragged rows), "compiled" (it replays a program with
     no Python per node), "vector" (it has vector units), "timed" (it can time each node of a run),
-    "reference" (it runs the bricks' references), "remote" (it is across a network) and "float64" (beside
+    "reference" (it runs the bricks' references), "reentrant" (its driver takes other calls while a slow
+    reference is still running on another thread), "remote" (it is across a network) and "float64" (beside
     the arithmetic of its `precision` it has float64's, for nodes with that dtype).
     Parity reads "fuses" (it merges nodes, so a graph that is cut up rounds differently)."""
     exact_weights: frozenset[DType] = frozenset()

@@ -15,8 +15,8 @@ from hwrt.bricks.experts import TopKRouter
 from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
 from hwrt.observe.flips import Contest, with_ties_settled
+from hwrt.runtime.confirmation import disagreement
 from hwrt.runtime.observer import Observer, Step
-from hwrt.runtime.shadow import disagreement
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import BrickError, InvalidInputError, require

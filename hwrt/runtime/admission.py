@@ -13,12 +13,12 @@ from hwrt.values.errors import QueueFullError
 class Admission:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings, self._slots = settings, anyio.Semaphore(settings.max_jobs, fast_acquire=True)
+        self.unfinished: dict[object, str] = {}
+        """The name of each job that has room, under a ticket of its own."""
 
-    @property
-    def unfinished(self) -> int:
-        return self._settings.max_jobs - self._slots.value
-
-    async def admit(self, place: Callable[[], Awaitable[tuple[Placement, Run]]]) -> tuple[Placement, Run]:
+    async def admit(
+        self, place: Callable[[], Awaitable[tuple[Placement, Run]]], name: str
+    ) -> tuple[Placement, Run]:
         """Wait for room, and hold it until the work that `place` gives has run."""
         if self._slots.value:
             self._slots.acquire_nowait()
@@ -28,16 +28,21 @@ class Admission:
             )
         else:
             await self._slots.acquire()
+        self.unfinished[place] = name
         try:
             placement, run = await place()
         except BaseException:
-            self._slots.release()
+            self._leave(place)
             raise
 
         async def run_and_leave(on_start: Callable[[], None]) -> TokenResult:
             try:
                 return await run(on_start)
             finally:
-                self._slots.release()
+                self._leave(place)
 
         return placement, run_and_leave
+
+    def _leave(self, ticket: object) -> None:
+        del self.unfinished[ticket]
+        self._slots.release()

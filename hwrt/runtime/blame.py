@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwrt.bricks.assertions import read_only
 from hwrt.graph.graph import Graph, Value
 from hwrt.runtime.session import Session
 from hwrt.runtime.signature import Inputs
 from hwrt.stations.probing import probe
+from hwrt.stations.sources import source_of
 from hwrt.stations.station import Station
 from hwrt.values.arrays import as_plain, widen
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import HwrtError, locate
+from hwrt.values.errors import HwrtError, UserCodeTimeoutError, locate
 from hwrt.values.memory import Tensor
 
 
@@ -35,7 +37,11 @@ async def assign_blame(session: Session, station: Station, graph: Graph, inputs:
         arrays = {v: await read(x) if isinstance(x, Tensor) else np.asarray(x) for v, x in operands.items()}
     except Exception:
         return Blame(is_devices=True)
-    return await session.host.call(lambda: _try_references(graph, arrays))
+    source = source_of(*(node.brick for node in graph.nodes))
+    try:
+        return await session.user_code.call(lambda: _try_references(graph, arrays), source)
+    except UserCodeTimeoutError:  # A reference hangs.
+        return Blame()
 
 
 def _try_references(graph: Graph, arrays: dict[Value, Array]) -> Blame:
@@ -43,6 +49,7 @@ def _try_references(graph: Graph, arrays: dict[Value, Array]) -> Blame:
         try:
             with np.errstate(all="ignore"):
                 given = [widen(as_plain(arrays[value]), np.float32) for value in node.inputs]
+                given = [x if at in node.brick.writes else read_only(x) for at, x in enumerate(given)]
                 arrays |= zip(node.outputs, node.brick.evaluate(*given), strict=False)
         except HwrtError as error:
             locate(error, node.name)

@@ -25,6 +25,7 @@ from hwrt.scheduling.placement import Wish
 from hwrt.stations.health import is_fault
 from hwrt.stations.lane import Urgency
 from hwrt.stations.station import Station
+from hwrt.stations.user_code import Slot
 from hwrt.values.errors import (
     AssertionFailedError,
     BrokenReferenceError,
@@ -76,6 +77,7 @@ class Execution:
         deadline = math.inf if options.deadline is None else called_at + options.deadline
         self._urgency = Urgency(options.priority, deadline, next(_arrivals))
         self._booked: list[Station] = []
+        self._slot: Slot | None = None
         self._is_recorded, self._second_thoughts = True, 0
         self._suspects: list[tuple[Station, HwrtError]] = []
         """Failures that count only if the same call succeeds elsewhere."""
@@ -87,20 +89,28 @@ class Execution:
 
     async def run(self, on_start: Callable[[], None]) -> TokenResult:
         try:
-            async with self._claim:
-                if self._marked:
-                    await self._marked.claim.wait()
-                result = await self._run_somewhere(on_start)
+            await self._claim.wait()
+            if self._marked:
+                await self._marked.claim.wait()
+            result = await self._run_somewhere(on_start)
         except Exception as error:
             self._session.scheduler.record_failure(self.placement)
             self._trace(None, error)
             raise
         finally:
             self._release()
-            if self._marked:
-                self._marked.claim.release()
+            if self._slot and (self._claim.writes or self._marked):
+                # A slow reference is out of its device's queue, so only the claims order what it writes.
+                self._slot.when_over(self._release_claims)
+            else:
+                self._release_claims()
         self._trace(result, None)
         return result
+
+    def _release_claims(self) -> None:
+        self._claim.release()
+        if self._marked:
+            self._marked.claim.release()
 
     def _place(self, is_new: bool) -> None:
         session, survey, priority = self._session, self._survey, self._urgency.priority
@@ -252,6 +262,8 @@ class Execution:
             if self._marked:
                 self._marked.note_failure()
             raise
+        finally:
+            self._slot = replay.slot
         now, run_us = session.loop.now(), sum(replay.run_us.values())
         for device_id in replay.run_us:
             session.stations[device_id].note_success(self._survey.kind)
@@ -275,7 +287,7 @@ class Execution:
         if history is not None and (len(plan.placed) == 1 or not inspection.sight.subjects):
             self._learn(history, where, replay, run_us, 1e6 * (now - started_at) - run_us)
             session.calibration.save_now_and_then(now)
-        inspection.conclude(result, allowance, replay.node_us, options.budget is not None)
+        await inspection.conclude(result, allowance, replay.node_us, options.budget is not None)
         if replay.ran_inline:
             if history is not None and options == Options(options.device) and not self._wish.failed:
                 self._shortcuts.offer(options.device, replay, route[0], arrange, result, history)

@@ -5,18 +5,22 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from hwrt.bricks.assertions import Assertion, Evidence
+from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.experts import TopKRouter
-from hwrt.graph.graph import Node
+from hwrt.graph.graph import Node, Value
 from hwrt.runtime.budgets import Allowance
+from hwrt.runtime.confirmation import disagreement
 from hwrt.runtime.observer import Observer, Step, Timing
 from hwrt.runtime.plan import Linked, Plan
 from hwrt.runtime.result import TokenResult
 from hwrt.runtime.route import Sight
 from hwrt.runtime.session import Session
-from hwrt.runtime.shadow import Sample, disagreement
+from hwrt.runtime.shadow import Sample
+from hwrt.stations.sources import source_of
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import AssertionFailedError, BrickError, BudgetExceededError, OutOfMemoryError, locate
 
@@ -121,34 +125,46 @@ class Inspection:
         if self.sampled:
             self.inspector.credit_us -= max(1e6 * (now() - start) - self.plan.samples.paid_us, 0)
 
+    def needs_private(self, value: Value) -> bool:
+        """Whether a kernel is judged by this input, so that the run must not see its caller change it."""
+        return any(value in node.inputs for node in (*self.sampled, *self.shadowed))
+
     async def see(self, node: Node, evidence: Evidence) -> None:
         session, station = self.plan.session, self.plan.stations[node]
         due = [each for each in self.inspector.due(node, node in self.sampled) if not each.needs_time]
         onlookers = [pair for pair in self.positions if pair[0].sees != "times" and node is node.origin]
+        shown = evidence.read_only()
+        is_judged = node in self.sampled and any(each in Brick.assertions for each in due)
+        if is_judged:  # Nobody asked for the default assertion, so it fails a run only for a faulty kernel.
+            due = [each for each in due if each not in Brick.assertions]
 
         def look() -> AssertionFailedError | None:
             for observer, position in onlookers:
-                observer.on_step(Step(node, position, station.id, evidence))
+                observer.on_step(Step(node, position, station.id, shown))
             for assertion in due:
                 if not assertion.sampled:
-                    assertion.check(evidence)
-                elif failure := disagreement(assertion, evidence):
+                    assertion.check(shown)
+                elif failure := disagreement(assertion, shown):
                     return failure
             return None
 
         try:
-            failure = await session.host.call(look) if due or onlookers else None
-            if node in self.shadowed:
+            failure = None
+            if due or onlookers:
+                code = [*(observer for observer, _ in onlookers), *(each.find for each in due)]
+                source = source_of(*code, node.brick) if due else source_of(*code)
+                failure = await session.user_code.call(look, source)
+            if node in self.shadowed and not station.references_in([node]):
                 self._samples.append(await self._sample(node, evidence))
+            if is_judged or (node in self.sampled and failure and failure.assertion == "equiv_scalar"):
+                failure = await session.shadows.convict(await self._sample(node, evidence)) or failure
             if failure is not None:
-                if node in self.sampled and failure.assertion == "equiv_scalar":
-                    session.shadows.convict(await self._sample(node, evidence), failure)
                 raise failure
         except BrickError as error:
             locate(error, f"{node.name} on {station.id}")
             raise
 
-    def conclude(
+    async def conclude(
         self, result: TokenResult, allowance: Allowance, node_us: Array | None, is_given: bool
     ) -> None:
         """`is_given` says that the caller gave the run's budget, which then replaces those of its bricks."""
@@ -171,13 +187,13 @@ class Inspection:
                     self.sampled or self.shadowed
                 ):  # A sample cuts a run up.
                     observer.on_timing(timing)
-            self._judge_nodes(timing, result if is_alone or is_given else None)
+            await self._judge_nodes(timing, result if is_alone or is_given else None)
         # A first run fills caches and a run that is looked at is cut up. No derived budget allows for that.
         is_fair = is_given or len(plan.budgets.declared) == len(plan.graph.nodes)
         if not result.budget_met and (is_fair or (plan.runs > 1 and not self.sight.subjects)):
             inspector.note_miss(inspector.name, result.device_id, result.budget, result.us_per_token)
 
-    def _judge_nodes(self, timing: Timing, whole: TokenResult | None) -> None:
+    async def _judge_nodes(self, timing: Timing, whole: TokenResult | None) -> None:
         """Each by its own budget, or all by that of the `whole` run."""
         tokens, inspector = max(timing.tokens, 1), self.inspector
         late = (timing.measured > timing.budget).nonzero()[0].tolist()
@@ -188,9 +204,9 @@ class Inspection:
             try:
                 for assertion in inspector.due(node):
                     if assertion.needs_time:
-                        assertion.check(
-                            Evidence(node.brick, (), (), us_per_token=us_per_token, budget=budget)
-                        )
+                        run = Evidence(node.brick, (), (), us_per_token=us_per_token, budget=budget)
+                        check = partial(assertion.check, run)
+                        await inspector.session.user_code.call(check, source_of(assertion.find))
             except BrickError as error:
                 self.plan.stations[node].budget_misses += 1
                 locate(error, f"{node.name} on {timing.devices[at]}")
@@ -199,10 +215,10 @@ class Inspection:
                 inspector.note_miss(node.name, timing.devices[at], budget, us_per_token)
 
     async def _sample(self, node: Node, evidence: Evidence) -> Sample:
-        """Arrays that the caller lent, or is about to get, are copied."""
+        """Outputs that the caller is about to get are copied. Its inputs were, before the run."""
         graph, copy = self.plan.graph, self.plan.session.tensors.host_copy
         arrays = [
-            await copy(array) if value in graph.inputs or value in graph.outputs else array
+            await copy(array) if value in graph.outputs else array
             for value, array in zip(
                 node.inputs + node.outputs, evidence.inputs + evidence.outputs, strict=True
             )

@@ -23,7 +23,8 @@ class Job(OperationHandle):
 
     def __init__(self, session: Session, name: str, device_id: str, run: Run) -> None:
         super().__init__(next(_ids), device_id, name, time.time())
-        self._loop = session.loop
+        self._loop, self._backlog = session.loop, session.backlog
+        self._why_cancelled = ""
         self._result: TokenResult | None = None
         self._ended = anyio.Event()
         self._scope = session.spawn(lambda: self._drive(run))
@@ -40,7 +41,10 @@ class Job(OperationHandle):
         await self._ended.wait()
         if self._result is not None:
             return self._result
-        raise self.error or JobCancelledError(f"job {self.id} ({self.operation_name}) was cancelled")
+        self._backlog.forget_failure(self.id)
+        raise self.error or JobCancelledError(
+            f"job {self.id} ({self.operation_name}) was cancelled{self._why_cancelled}"
+        )
 
     async def _drive(self, run: Run) -> None:
         try:
@@ -50,8 +54,10 @@ class Job(OperationHandle):
         except Exception as error:
             if self._end(JobStatus.FAILED):
                 self.error = error
+                self._backlog.note_failure(self, error)
         finally:
-            self._end(JobStatus.CANCELLED)
+            if self._end(JobStatus.CANCELLED):
+                self._why_cancelled = ", because the runtime closed before it ended"
 
     def _on_start(self) -> None:
         if self.status is JobStatus.CANCELLED:

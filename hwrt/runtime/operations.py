@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import anyio
 import numpy as np
 
 from hwrt.bricks.budget import TokenBudget
 from hwrt.hardware.protocols import HardwareOperation
 from hwrt.hardware.records import Forecast, Placement, Survey
+from hwrt.hardware.timeouts import time_limit
 from hwrt.runtime.options import Options
 from hwrt.runtime.result import Run, TokenResult
 from hwrt.runtime.session import Session
+from hwrt.stations.health import is_fault
+from hwrt.stations.station import Station
 from hwrt.values.dtypes import DType, float32, float64, precision_of
-from hwrt.values.errors import DeviceError
+from hwrt.values.errors import DeviceError, UserCodeTimeoutError
 from hwrt.values.memory import Tensor
 
 
@@ -34,10 +38,10 @@ async def admit_operation(
         start = session.loop.now()
         try:
             on_start()
-            output = await station.watchdog.wait_for(operation.execute(station.device, inputs), lambda: start)
+            output = await _execute(operation, station, inputs, session.config.health.hang_timeout)
         except Exception as error:
             scheduler.record_failure(placement)
-            if isinstance(error, DeviceError):
+            if isinstance(error, DeviceError) and is_fault(error) and await station.fails_probe():
                 station.note_failure(error, operation.name)
             raise
         finally:
@@ -49,6 +53,20 @@ async def admit_operation(
         return TokenResult(output, tokens, run_us, 0.0, budget, station.id, (station.id,), placement, in_time)
 
     return placement, run
+
+
+async def _execute(
+    operation: HardwareOperation, station: Station, inputs: Sequence[Any], timeout: float
+) -> Any:
+    """If it does not end, the watchdog finds out whether its device is the cause."""
+    try:
+        with time_limit(timeout):
+            return await operation.execute(station.device, inputs)
+    except anyio.get_cancelled_exc_class():
+        station.watchdog.adopt_orphan()
+        raise
+    station.watchdog.adopt_orphan()
+    raise UserCodeTimeoutError(f"{operation.name} did not return within {timeout:g} s (health.hang_timeout)")
 
 
 def _survey(session: Session, operation: HardwareOperation, inputs: Sequence[Any]) -> Survey:

@@ -75,7 +75,7 @@ class Plan:
                 )
             return cls(session, variant.graph, chosen.placed, placement.device_id, snapshots)
 
-        plan = await session.host.call(cut)
+        plan = await session.user_code.call(cut, variant.source)
         uses = [(id, value) for id, node in plan.placed for value in node.inputs]
         for device_id, value in (*uses, *((plan.home, value) for value in variant.graph.outputs)):
             await plan._place(value, device_id)

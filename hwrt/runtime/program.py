@@ -31,6 +31,7 @@ from hwrt.runtime.shortcut import Shortcuts
 from hwrt.runtime.signature import Inputs, Signature, share_inputs
 from hwrt.runtime.variant import Key, Variant
 from hwrt.scheduling.placement import Wish, listed
+from hwrt.stations.sources import source_of
 from hwrt.stations.station import Station
 from hwrt.values.dtypes import DType, float64
 from hwrt.values.errors import BrickError, InvalidInputError, UnsupportedError, UseAfterFreeError
@@ -201,7 +202,8 @@ class Program:
     async def _admit(self, given: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         """Check the inputs, place the work and take its place in line. The `Run` must then be awaited."""
         called_at = self._session.loop.now()
-        return await self._session.admission.admit(lambda: self._line_up(given, options, called_at))
+        admission = self._session.admission
+        return await admission.admit(lambda: self._line_up(given, options, called_at), self.name)
 
     async def _line_up(
         self, given: Sequence[Any], options: Options, called_at: float
@@ -250,8 +252,9 @@ class Program:
         plans, inputs, placement = await self._place(given, options)
         if len(placement.devices) == 1:
             return placement
-        cut = await self._session.host.call(
-            lambda: plans.variant.cut(placement.devices, inputs, placement.favours_first)
+        cut = await self._session.user_code.call(
+            lambda: plans.variant.cut(placement.devices, inputs, placement.favours_first),
+            plans.variant.source,
         )
         if cut.refused:
             raise UnsupportedError(f"no device can run these nodes of {self.name}:{listed(cut.refused)}")
@@ -297,7 +300,9 @@ class Program:
         if plans is None:
             async with self._tracing:
                 plans = self._find(inputs, exact) or self._keep(
-                    await session.host.call(lambda: self._trace(inputs, exact, wish))
+                    await session.user_code.call(
+                        lambda: self._trace(inputs, exact, wish), source_of(self._work)
+                    )
                 )
         if not session.calibration.is_complete:
             await session.calibration.prepare(session.contenders(wish))

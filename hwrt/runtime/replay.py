@@ -15,6 +15,7 @@ from hwrt.runtime.plan import Linked, Plan
 from hwrt.runtime.scope import Origin
 from hwrt.runtime.signature import Inputs
 from hwrt.stations.lane import Urgency
+from hwrt.stations.user_code import Slot
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.memory import DeviceMemory, Tensor
@@ -38,6 +39,8 @@ class Replay:
     node_us: Array | None = None
     """For each traced node, if the run was timed."""
     ran_inline: bool = False
+    slot: Slot | None = None
+    """Of the last launch that called a user's references."""
     arrays: dict[Value, Array] = field(default_factory=dict)
     """The inputs that came from the host."""
     _values: dict[Value, Array | Tensor] = field(default_factory=dict)
@@ -53,6 +56,8 @@ class Replay:
             elif operand.dtype is not value.spec.dtype:
                 operand = await tensors.converted(operand, value.spec.dtype)
             self._values[value] = operand
+        if self.inspection.sampled or self.inspection.shadowed:
+            await self._copy_borrowed_inputs()
         if self.inspection.sight.is_timed:
             self.node_us = np.zeros(len(graph.nodes))
 
@@ -63,8 +68,18 @@ class Replay:
         # Popped, so that a value that is returned twice is copied the second time.
         return [await self._output(value, made_on.pop(value, None)) for value in graph.outputs]
 
+    async def _copy_borrowed_inputs(self) -> None:
+        """A caller may change an array, or a tensor that it shares with another library, at any time."""
+        session = self.plan.session
+        for value, operand in self._values.items():
+            is_borrowed = not isinstance(operand, Tensor) or (
+                operand not in self.writes and operand._sharer is not None
+            )
+            if is_borrowed and self.inspection.needs_private(value):
+                self._values[value] = await session.tensors.host_copy(operand)
+
     async def _run_leg(self, linked: Linked, keep: Origin | None) -> None:
-        station, graph, opens, closes, spent, origins = linked.leg
+        station, graph, opens, closes, spent, origins, _ = linked.leg
         tensors, subjects = self.plan.session.tensors, self.inspection.sight.subjects
         if len(self.plan.placed) == 1:  # Its one route serves every sight.
             closes = [node for node in self.plan.stations if node in subjects]
@@ -111,16 +126,12 @@ class Replay:
         if self.marked:
             marks, on_start = self.marked.launching(station.id, graph, rows, on_start)
             options |= {"routes": marks} if marks else {}
-        return await station.launch(
-            linked.memory,
-            arguments,
-            self.urgency,
-            on_start,
-            not graph.written,
-            rows=rows,
-            keep=keep,
-            **options,
-        )
+        options |= {"rows": rows, "keep": keep}
+        call = linked.memory, arguments, self.urgency, on_start, not graph.written
+        if linked.leg.references is None:
+            return await station.launch(*call, **options)
+        with self.plan.session.user_code.slot(linked.leg.references, self.urgency.rank) as self.slot:
+            return await station.launch(*call, self.slot, **options)
 
     async def _evidence(self, node: Node, with_inputs: bool) -> Evidence:
         inputs = self._before.pop(node, None)

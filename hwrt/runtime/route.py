@@ -9,6 +9,7 @@ import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
+from hwrt.stations.sources import Source
 from hwrt.stations.station import Station
 from hwrt.values.dtypes import Array
 
@@ -41,6 +42,8 @@ class Leg(NamedTuple):
     """What no later leg, subject or caller needs."""
     origins: Array
     """For each node, the position of the traced node that it belongs to."""
+    references: Source | None
+    """The users' own references that it calls, if its device can go on beside a slow one."""
 
 
 def spans_of(placed: Sequence[tuple[str, Node]]) -> dict[Node, range]:
@@ -77,7 +80,13 @@ def legs_of(
     positions = {node: position for position, node in enumerate(graph.nodes)}
     legs = [
         Leg(
-            stations[id], part, [], [], [], np.array([positions[node.origin] for node in part.nodes], np.intp)
+            stations[id],
+            part,
+            [],
+            [],
+            [],
+            np.array([positions[node.origin] for node in part.nodes], np.intp),
+            stations[id].references_in(part.nodes) if stations[id].is_reentrant else None,
         )
         for id, part in segments
     ]

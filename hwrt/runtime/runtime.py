@@ -76,15 +76,19 @@ class Runtime:
         return self
 
     async def __aexit__(self, failure: object, *details: object) -> None:
-        """Cancel unfinished work, wait for the kernels that have started, and release everything.
+        """Let unfinished jobs end, and release everything. Work that has to be cancelled is logged.
 
-        Unless the block failed or was cancelled, the work first gets `config.drain_timeout` to finish.
+        `config.drain_timeout` limits the wait. A block that failed or was cancelled waits only for the
+        kernels that have started.
         """
         session = self._opened
         is_ours = session is not None and session.pid == os.getpid()
         try:
-            if is_ours and failure is None and self.config.drain_timeout:
-                await self.drain(self.config.drain_timeout)
+            if session is not None and is_ours and failure is None:
+                if self.config.drain_timeout is None:
+                    await session.backlog.finish()
+                elif self.config.drain_timeout:
+                    await self.drain(self.config.drain_timeout)
         finally:
             self._opened = None
             self._brick_programs.clear()
@@ -100,8 +104,8 @@ class Runtime:
             raise InvalidInputError(f"timeout must be a number of seconds, not {timeout!r}")
         session = self._session
         with anyio.move_on_after(timeout):
-            await session.drain()
-        return not session.is_busy
+            await session.backlog.drain()
+        return not session.backlog.is_busy
 
     @property
     def devices(self) -> list[HardwareDevice]:
@@ -336,11 +340,11 @@ class Runtime:
     async def to_thread(self, function: Callable[..., T], *args: Any) -> T:
         """Call a blocking function on one of the runtime's threads, which the application does not share."""
         session = self._session
-        session.errands += 1
+        session.backlog.blocking_calls += 1
         try:
             return await session.guests.call(lambda: function(*args))
         finally:
-            session.errands -= 1
+            session.backlog.blocking_calls -= 1
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> None:
         """Run `function` in a task of the runtime's own, which is cancelled when the runtime closes."""
@@ -350,10 +354,10 @@ class Runtime:
             try:
                 await function()
             finally:
-                session.errands -= 1
+                del session.backlog.tasks[errand]
 
         session.spawn(errand)
-        session.errands += 1
+        session.backlog.tasks[errand] = getattr(function, "__qualname__", type(function).__name__)
 
     @property
     def _session(self) -> Session:
@@ -380,7 +384,8 @@ class Runtime:
             work = self._program_of(work)
         elif not isinstance(work, Program):
             if isinstance(work, HardwareOperation):
-                return await session.admission.admit(partial(admit_operation, session, work, inputs, options))
+                place = partial(admit_operation, session, work, inputs, options)
+                return await session.admission.admit(place, work.name)
             work = Program(session, work, inputs)
         return await self._own(work)._admit(inputs, options)
 

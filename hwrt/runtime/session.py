@@ -15,6 +15,7 @@ from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareBackend
 from hwrt.hardware.worker import Worker
 from hwrt.runtime.admission import Admission
+from hwrt.runtime.backlog import Backlog
 from hwrt.runtime.claims import Claims
 from hwrt.runtime.config import Config
 from hwrt.runtime.marking import Markings
@@ -24,6 +25,7 @@ from hwrt.scheduling.placement import Wish
 from hwrt.scheduling.scheduler import Scheduler
 from hwrt.stations.calibration import Calibration
 from hwrt.stations.station import Station
+from hwrt.stations.user_code import UserCode
 from hwrt.telemetry.recorder import Reading, Recorder
 from hwrt.values.errors import RuntimeStateError, describe
 from hwrt.values.settings import SettingError
@@ -38,7 +40,6 @@ FORKED = (
 _HOST_THREADS = 8
 _HOST_GRACE_S = 2.0
 _EXPORT_GRACE_S = 5.0
-_DRAIN_POLL_S = 0.005
 
 
 class Session:
@@ -49,6 +50,7 @@ class Session:
         self.host = Worker("host", threads=_HOST_THREADS, depth=_HOST_THREADS)
         self.guests = Worker("guest", threads=_HOST_THREADS, depth=_HOST_THREADS)
         """For callers' own blocking work, which must not hold up tracing and checking."""
+        self.user_code = UserCode(config.health.hang_timeout, self.host, self.loop)
         self.admission = Admission(config.scheduler)
         self.discovery = Discovery(config.plugins)
         self.stations: dict[str, Station] = {}
@@ -57,7 +59,7 @@ class Session:
         )
         self.tensors = Tensors(self.stations, self.host)
         self.claims, self.markings = Claims(), Markings()
-        self.shadows = Shadows(config.checks, config.cache_dir, self.host, self)
+        self.shadows = Shadows(config.checks, config.cache_dir, self.user_code, self)
         self.telemetry = Recorder(config.telemetry, self._readings)
         self.version = 0
         """Rises when what a device can run, or how fast, changes."""
@@ -66,14 +68,8 @@ class Session:
         """When work that runs on the loop last let other tasks run."""
         self.pid, self._thread = os.getpid(), threading.get_ident()
         self._tasks: dict[anyio.CancelScope, anyio.Event] = {}
-        self.errands = 0
-        """Callers' own tasks and blocking calls that have not ended."""
-        self._closed = False
+        self.backlog = Backlog(self.admission, self.scheduler.placed.total)
         self._calibrate({})
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.errands or self.admission.unfinished)
 
     async def open(self, backends: Sequence[HardwareBackend]) -> None:
         config, discovery = self.config, self.discovery
@@ -99,7 +95,7 @@ class Session:
     def require_usable(self) -> None:
         if os.getpid() != self.pid:
             raise RuntimeStateError(FORKED)
-        if self._closed:
+        if self.backlog.is_closed:
             raise RuntimeStateError("the runtime is closed")
         if threading.get_ident() != self._thread:
             raise RuntimeStateError("a runtime can be used only on the event loop that opened it")
@@ -145,16 +141,9 @@ class Session:
         self.loop.spawn(task)
         return scope
 
-    async def drain(self) -> None:
-        """A generation is a chain of calls, so one quiet moment does not show that it is over."""
-        quiet = 0
-        while quiet < 3 and not self._closed:
-            await anyio.sleep(_DRAIN_POLL_S)
-            quiet = 0 if self.is_busy else quiet + 1
-
     async def close(self) -> None:
         """Cancel the background tasks and shut the devices down. This goes on if the caller is cancelled."""
-        self._closed = True
+        self.backlog.close()
         closed = anyio.Event()
 
         async def wind_down() -> None:
@@ -173,6 +162,7 @@ class Session:
                         await Worker.once("telemetry", self.telemetry.close)
                 for station in self.stations.values():
                     await station.close()
+                await self.user_code.close(_HOST_GRACE_S)
                 await self._close_backends()
                 with anyio.move_on_after(_HOST_GRACE_S):  # A download is not worth waiting for.
                     await self.host.join()

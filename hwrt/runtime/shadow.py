@@ -2,121 +2,109 @@
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from hwrt.bricks.assertions import Assertion, Evidence, equiv_scalar
+from hwrt.bricks.assertions import Evidence
 from hwrt.graph.graph import Node
-from hwrt.hardware.worker import Worker
 from hwrt.runtime import reproducer
 from hwrt.runtime.check_settings import CheckSettings
+from hwrt.runtime.confirmation import kernel_fault, well_behaved
 from hwrt.stations.health import Quarantine
 from hwrt.stations.probing import run_alone
+from hwrt.stations.sources import source_of
 from hwrt.stations.station import Owner, Station
-from hwrt.values.arrays import convert, widen
+from hwrt.stations.user_code import UserCode
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import AssertionFailedError, BrokenReferenceError, HwrtError
+from hwrt.values.errors import AssertionFailedError, HwrtError
 
 logger = logging.getLogger("hwrt")
 
 _MOST_PENDING = 2
-_NEAR_OVERFLOW = 1e30
 
 
 class Sample(NamedTuple):
-    """One node of one run, in arrays that nothing else refers to."""
+    """One node of one run, in arrays that no caller can change."""
 
     station: Station
     node: Node
     evidence: Evidence
 
 
-def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | None:
-    """The failure of a check that the runtime makes unasked, if the kernel is to blame for it.
-
-    It is not if the inputs are ill-conditioned, so that the reference fails too when it computes in float32.
-    Nor for an element that is NaN or near to overflow, where the order of the operations decides it.
-    """
-    try:
-        assertion.check(run)
-    except BrokenReferenceError:
-        return None
-    except AssertionFailedError as failure:
-        if run.brick.writes or not assertion.needs_inputs:
-            return failure
-        try:
-            with np.errstate(all="ignore"):
-                plain = run.brick.evaluate(*(widen(each, np.float32) for each in run.inputs))
-                outputs = tuple(convert(a, b.dtype) for a, b in zip(plain, run.outputs, strict=True))
-            assertion.check(replace(run, outputs=outputs))
-        except HwrtError:
-            return None
-        try:
-            assertion.check(replace(run, outputs=tuple(map(_forgiven, run.outputs, outputs))))
-        except AssertionFailedError as remaining:
-            return remaining
-    return None
-
-
-def _forgiven(found: Array, plain: Array) -> Array:
-    """The output, with the reference's own value wherever that is NaN or near to overflow."""
-    if found.dtype.names:
-        return found
-    with np.errstate(all="ignore"):
-        return np.where(np.abs(plain.astype(np.float64)) < _NEAR_OVERFLOW, found, plain)
-
-
 class Shadows:
-    def __init__(self, settings: CheckSettings, cache_dir: Path, host: Worker, owner: Owner) -> None:
-        self._rate, self._folder, self._host, self._owner = (
-            settings.shadow_rate,
-            cache_dir / "reproducers",
-            host,
-            owner,
-        )
-        self._random, self._pending = random.Random(0), 0
+    def __init__(self, settings: CheckSettings, cache_dir: Path, user_code: UserCode, owner: Owner) -> None:
+        self._rate, self._folder = settings.shadow_rate, cache_dir / "reproducers"
+        self._user_code, self._owner = user_code, owner
+        self._random = random.Random(0)
+        self._pending = Counter[str]()
+        """By the name of a user's brick, whose reference may hang. All of hwrt's own count under ""."""
 
     def is_due(self, runs: int) -> bool:
         """Whether to sample this run, which stands for `runs`. None is while the checks are behind."""
-        return self._random.random() < self._rate * runs and self._pending < _MOST_PENDING
+        return self._random.random() < self._rate * runs and self._pending[""] < _MOST_PENDING
 
     def check_later(self, samples: Sequence[Sample]) -> None:
-        self._pending += 1
-        self._owner.spawn(lambda: self._check(samples))
+        groups: dict[str, list[Sample]] = {}
+        for sample in samples:
+            source = source_of(sample.node.brick)
+            groups.setdefault(source.name if source else "", []).append(sample)
+        for name, group in groups.items():
+            if not name or self._pending[name] < _MOST_PENDING:
+                self._pending[name] += 1
+                self._owner.spawn(partial(self._check, name, group))
 
-    def convict(self, sample: Sample, failure: AssertionFailedError) -> None:
-        """Quarantine the kernel now, and save a reproducer in the background."""
-        station, node, _ = sample
+    async def convict(self, sample: Sample) -> AssertionFailedError | None:
+        """Quarantine the kernel if the sample shows that it is wrong, and return what shows that.
+
+        Kernels may overflow where their reference does not. So if the inputs have extreme values, the kernel
+        must also be wrong with ordinary ones in their place. A reproducer is saved in the background.
+        """
+        station, node, evidence = sample
+        if station.references_in([node]) or not (failure := await self._judge(evidence)):
+            return None
+        tamed = await self._user_code.call(partial(well_behaved, evidence), None)
+        if tamed is not None:
+            again = await self._run_alone(station, evidence, tamed)
+            if again is None or not await self._judge(again):
+                return None
+            sample = Sample(station, node, again)
         found = Quarantine(node.brick.name, tuple(spec.dtype.name for spec in node.input_specs), str(failure))
         if station.quarantine(node, found):
             self._owner.spawn(lambda: self._report(sample, found))
+        return failure
 
-    async def _check(self, samples: Sequence[Sample]) -> None:
+    async def _check(self, name: str, samples: Sequence[Sample]) -> None:
         try:
             for sample in samples:
-                if failure := await self._judge(sample.evidence):
-                    self.convict(sample, failure)
+                await self.convict(sample)
         finally:
-            self._pending -= 1
+            self._pending[name] -= 1
 
     async def _judge(self, evidence: Evidence) -> AssertionFailedError | None:
-        # A brick that states its own tolerance is held to that one.
-        own = (each for each in evidence.brick.assertions if each.name == "equiv_scalar")
-        return await self._host.call(partial(disagreement, next(own, equiv_scalar()), evidence))
+        own = (each.find for each in evidence.brick.assertions if each.name == "equiv_scalar")
+        source = source_of(evidence.brick, *own)
+        try:
+            return await self._user_code.call(partial(kernel_fault, evidence.read_only()), source)
+        except HwrtError:  # A reference that hangs says nothing about the kernel.
+            return None
+
+    async def _run_alone(self, station: Station, like: Evidence, inputs: Sequence[Array]) -> Evidence | None:
+        try:
+            return await station.watchdog.wait_for(run_alone(station.device, like.brick, inputs))
+        except HwrtError:
+            return None
 
     async def _report(self, sample: Sample, found: Quarantine) -> None:
         station, node, evidence = sample
         logger.error("%s is quarantined on %s: %s", node, station.id, found.reason)
         try:
             evidence = await self._shrink(station, evidence)
-            path = await self._host.call(
-                lambda: reproducer.save(self._folder, station.id, evidence, found.reason)
-            )
+            save = partial(reproducer.save, self._folder, station.id, evidence, found.reason)
+            path = await self._user_code.call(save, None)
         except HwrtError as error:
             logger.warning("no reproducer of %s is saved: %s", found.brick, error)
         else:
@@ -127,10 +115,7 @@ class Shadows:
         """Halve the inputs for as long as the kernel still gets them wrong."""
         while True:
             for inputs in reproducer.halvings(evidence.brick, evidence.inputs):
-                try:
-                    run = await station.watchdog.wait_for(run_alone(station.device, evidence.brick, inputs))
-                except HwrtError:
-                    continue
+                run = await self._run_alone(station, evidence, inputs)
                 if run is not None and await self._judge(run):
                     evidence = run
                     break

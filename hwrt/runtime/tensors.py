@@ -175,6 +175,10 @@ class Tensors:
     async def free(self, tensor: Tensor) -> None:
         self.mark_changed([tensor])  # so that a replica's next refresh meets the error
         self._records[tensor].finalizer.detach()
+        station = self._stations[tensor.device_id]
+        if station.watchdog.is_hung:  # It is freed if the device comes back.
+            station.discard(tensor.memory)
+            return
         with contextlib.suppress(TensorLostError):
             await self._ask(tensor, lambda device: device.free_memory(tensor.memory))
 
@@ -215,5 +219,7 @@ class Tensors:
         station = self._stations[tensor.device_id]
         try:
             return await station.call(call(station.device))
-        except DeviceLostError as error:
+        except (DeviceLostError, DeviceUnavailableError) as error:
+            if not (isinstance(error, DeviceLostError) or station.watchdog.is_hung):
+                raise
             raise station.blame(TensorLostError(f"{tensor} was lost with its device: {error}")) from error

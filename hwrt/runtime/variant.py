@@ -18,6 +18,7 @@ from hwrt.runtime.signature import Inputs, Typing
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.cuts import SCRATCH_MARGIN, Cut, Share, cut, working_bytes
 from hwrt.scheduling.placement import Wish
+from hwrt.stations.sources import source_of
 from hwrt.stations.station import Station
 from hwrt.values.dtypes import float32, float64
 from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
@@ -66,6 +67,8 @@ class Variant:
         self.linked_on: frozenset[str] = frozenset()
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
+        self.source = source_of(*(node.brick for node in self._kinds.examples))
+        """The users' own bricks among its nodes."""
         self._operation = _operation_of(self._kinds)
         self._abilities = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
         self._surveys = Lru[Hashable, Survey](64)
@@ -114,12 +117,12 @@ class Variant:
         key = self._key(inputs, wish)
         if survey := self._surveys.use(key):
             return survey
-        ability = self._ability_key(inputs, wish)
+        ability, call = self._ability_key(inputs, wish), self._session.user_code.call
         if ability not in self._abilities:
-            self._abilities.keep(ability, await self._session.host.call(partial(self._ask, inputs, wish)))
+            self._abilities.keep(ability, await call(partial(self._ask, inputs, wish), self.source))
         work = partial(self._survey, inputs, *self._abilities[ability])
-        is_quick = len(self._kinds.counts) <= _FEW_KINDS
-        survey = self._surveys.keep(key, work() if is_quick else await self._session.host.call(work))
+        is_quick = len(self._kinds.counts) <= _FEW_KINDS and self.source is None
+        survey = self._surveys.keep(key, work() if is_quick else await call(work, self.source))
         has_joined = len(survey.refusals) < len(self._session.stations)
         return await self.survey(inputs, wish) if has_joined else survey
 

@@ -20,7 +20,7 @@ class HealthSettings(Section):
     probe_interval: PositiveFloat = 5.0
     """Seconds between probes."""
     hang_timeout: PositiveFloat = 300.0
-    """Seconds that one call may take on a device before both are given up."""
+    """Seconds that one call may take on a device, or in code of a user's own, before it fails."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Quarantine:
 class DeviceHealth:
     device_id: str
     state: Literal["healthy", "out", "lost", "hung"]
-    """A device that is out is being probed. One that is lost or hung is not."""
+    """A device that is out is being probed, and one that is hung comes back if its call returns."""
     reason: str | None
     jobs: int
     """Queued or running."""
@@ -46,16 +46,18 @@ class DeviceHealth:
     budget_misses: int
     quarantined: tuple[Quarantine, ...]
     abandoned_bytes: int
-    """What a hung job holds for good."""
+    """What a hung device holds, and cannot free until its call returns."""
 
 
 def is_fault(error: BaseException) -> bool:
     """Whether an error from a device speaks against it, rather than against what it was asked."""
     blameless = (
         errors.BrokenReferenceError,
+        errors.DeviceHungError,  # The watchdog has counted it.
         errors.DeviceUnavailableError,
         errors.OutOfMemoryError,
         errors.TensorLostError,
         errors.UnsupportedError,
+        errors.UserCodeTimeoutError,
     )
     return isinstance(error, errors.DeviceError | errors.ComputeError) and not isinstance(error, blameless)

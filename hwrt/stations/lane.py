@@ -19,6 +19,10 @@ class Urgency(NamedTuple):
     expected_us: float = 0.0
     """How long it is likely to keep the device."""
 
+    @property
+    def rank(self) -> tuple[float, float, int]:
+        return -self.priority, self.deadline, self.arrival
+
 
 @dataclass(eq=False, slots=True)
 class Turn:
@@ -41,6 +45,7 @@ class Turn:
 
 @dataclass(eq=False)
 class Lane:
+    window: int = WINDOW
     _waiting: list[Turn] = field(default_factory=list)
     _admitted: set[Turn] = field(default_factory=set)
     _booked: dict[float, tuple[int, float]] = field(default_factory=dict)
@@ -88,7 +93,7 @@ class Lane:
             if not first.left:
                 stepping_back = [turn for turn in self._admitted if turn.overtaken]
                 if (
-                    len(self._admitted) - len(stepping_back) >= WINDOW
+                    len(self._admitted) - len(stepping_back) >= self.window
                     or min([first, *stepping_back]) is not first
                 ):
                     return

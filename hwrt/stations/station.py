@@ -5,7 +5,8 @@ import logging
 import math
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import anyio
@@ -19,6 +20,8 @@ from hwrt.hardware.records import DeviceStatus, Launch
 from hwrt.stations.health import DeviceHealth, HealthSettings, Quarantine, is_fault
 from hwrt.stations.lane import Lane, Turn, Urgency
 from hwrt.stations.probing import probe
+from hwrt.stations.sources import Source, source_of
+from hwrt.stations.user_code import Slot
 from hwrt.stations.watchdog import Watchdog
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import (
@@ -70,7 +73,7 @@ class Station:
         self.limits = Limits.declared(device.capabilities)
         self.quarantined: dict[Hashable, Quarantine] = {}
         self.budget_misses = 0
-        self.watchdog = Watchdog(device, settings.hang_timeout, owner.loop, self._give_up)
+        self.watchdog = Watchdog(device, settings.hang_timeout, owner.loop, self._note_hang)
         self._settings, self._owner = settings, owner
         self._garbage: deque[DeviceMemory] = deque()
         self._latest: Turn | None = None
@@ -85,11 +88,13 @@ class Station:
         self._counted = weakref.WeakSet[HwrtError]()
         self._is_mourned = False
         self._abandoned: int | None = None
+        """The bytes that it holds, from when it hangs until it is back."""
+        self._recovery = anyio.CancelScope()
 
     @property
     def is_lost(self) -> bool:
-        """Whether its memory is gone."""
-        return self._lost is not None or not self.device.is_available()
+        """Whether its memory is gone, or out of reach while it hangs."""
+        return self._lost is not None or self.watchdog.is_hung or not self.device.is_available()
 
     @property
     def is_online(self) -> bool:
@@ -104,7 +109,21 @@ class Station:
     def times_nodes(self) -> bool:
         return "timed" in self.device.capabilities.features
 
+    @property
+    def is_reentrant(self) -> bool:
+        """Whether a slow run may go on beside its other calls."""
+        return self.local is not None and "reentrant" in self.device.capabilities.features
+
+    def references_in(self, nodes: Iterable[Node]) -> Source | None:
+        """The users' own references that it would call for these nodes, as it has no kernels for them."""
+        if "reference" not in self.device.capabilities.features:
+            return None
+        kernels = getattr(self.device, "extra_operations", ())
+        return source_of(*(node.brick for node in nodes if type(node.brick).__name__ not in kernels))
+
     def absence(self) -> str | None:
+        if self.watchdog.is_hung:
+            return self.watchdog.reason
         if self.is_lost:
             return self._lost or self.status().error or "it is offline"
         return self._out
@@ -179,24 +198,41 @@ class Station:
         urgency: Urgency,
         on_start: Callable[[], None],
         is_pure: bool,
+        slot: Slot | None = None,
         **options: Any,
     ) -> Launch:
-        """Wait for the turn, then for the run. The caller decides whether a failure counts."""
-        turn = Turn((-urgency.priority, urgency.deadline, urgency.arrival), urgency.expected_us)
+        """Wait for the turn, then for the run. The caller decides whether a failure counts.
+
+        A run of a user's reference has a `slot`. If it is slow, the device goes on with other work.
+        """
+        turn = Turn(urgency.rank, urgency.expected_us)
 
         def start() -> None:
-            if turn.overtaken and turn.started_at == math.inf:
+            if (turn.overtaken or (slot and slot.turn.overtaken)) and turn.started_at == math.inf:
                 raise _OvertakenError
             on_start()
             turn.started_at, self._latest = self._owner.loop.now(), turn
+            if slot:
+                slot.turn.started_at = turn.started_at
             self.watchdog.note_progress()
 
+        def step_aside(scope: anyio.CancelScope) -> None:
+            self.watchdog.forget(scope)
+            self.lane.leave(turn)
+
         def attempt() -> Awaitable[Launch]:
+            scope = anyio.CancelScope()
+            if slot:
+                options["watcher"], slot.leave_device = slot, partial(step_aside, scope)
             launching = self.device.launch(linked, inputs, on_start=start, **options)
-            return self.watchdog.wait_for(launching, lambda: turn.started_at)
+            return self.watchdog.wait_for(launching, lambda: turn.started_at, scope)
 
         try:
             while True:
+                if slot:  # While it waits for its slot, it holds no place on the device.
+                    self.lane.leave(turn)
+                    turn = Turn(turn.rank, turn.expected_us)
+                    await slot.enter()
                 await self.lane.enter(turn)
                 if not self.is_online:
                     raise DeviceUnavailableError(f"{self.id} takes no work: {self.absence()}")
@@ -275,10 +311,15 @@ class Station:
             self._strikes += 1
             self._setbacks.keep(kind, (self._setbacks.get(kind, (0,))[0] + 1, self._owner.loop.now()))
         if (count := self._strikes + self._slips) >= self._settings.failures and self.is_online:
-            self._out = f"it failed {count} times in a row, lastly with: {error}"
-            logger.warning("%s is taken out: %s", self.id, self._out)
-            self._owner.note_change()
-            self._owner.spawn(self._probe_until_well)
+            self._take_out(f"it failed {count} times in a row, lastly with: {error}")
+
+    async def fails_probe(self) -> bool:
+        """Test the device, to tell whether an error came from it or from the code that used it."""
+        try:
+            await self.watchdog.wait_for(probe(self.device))
+        except Exception as error:
+            return is_fault(error) or not isinstance(error, HwrtError)
+        return False
 
     def quarantine(self, node: Node, found: Quarantine) -> bool:
         """Returns whether that is news. If it is not, only a reproducer is added."""
@@ -292,12 +333,16 @@ class Station:
 
     async def close(self) -> None:
         try:
-            if self._abandoned is None or self.local:
+            if not self.watchdog.is_hung:
                 await self.watchdog.wait_for(self.device.shutdown())
         except Exception as error:
             logger.warning("%s did not shut down cleanly: %s", self.id, describe(error))
         finally:
             self.watchdog.stop()
+            self._recovery.cancel()
+        if self.watchdog.is_hung and self.local:
+            self.local.abandon(self.watchdog.reason)
+            await self.device.shutdown()
 
     async def _with_room(self, attempt: Callable[[], Awaitable[T]], may_repeat: bool = True) -> T:
         """If memory runs out, idle programs give theirs up, and there is one more attempt."""
@@ -312,6 +357,12 @@ class Station:
         await self.sweep()
         return await attempt()
 
+    def _take_out(self, reason: str) -> None:
+        self._out = reason
+        logger.warning("%s is taken out: %s", self.id, reason)
+        self._owner.note_change()
+        self._owner.spawn(self._probe_until_well)
+
     def _note_loss(self, reason: str) -> None:
         """A device that reports its own loss may come back through its `reset`. Another stays lost."""
         if not self.is_lost:
@@ -321,19 +372,39 @@ class Station:
             logger.error("%s is lost: %s", self.id, reason)
             self._owner.note_change()
 
-    def _give_up(self, reason: str) -> None:
-        if self._abandoned is None:
-            usage = self.status().memory_usage
-            self._abandoned = self.local.abandon(reason) if self.local else usage.used if usage else 0
-            self._lost, self._faults = reason, self._faults + 1
-            logger.error(
-                "%s hangs: %s. Its worker and %s bytes are abandoned", self.id, reason, f"{self._abandoned:,}"
-            )
-            self._owner.note_change()
+    def _note_hang(self) -> None:
+        reason, usage = self.watchdog.reason, self.status().memory_usage
+        self._abandoned = self.local.suspend(reason) if self.local else usage.used if usage else 0
+        self._faults += 1
+        logger.error("%s hangs, and holds %s bytes: %s", self.id, f"{self._abandoned:,}", reason)
+        self._owner.note_change()
+        self._recovery = anyio.CancelScope()
+        self._owner.loop.spawn(self._recover, self._recovery)
+
+    async def _recover(self, scope: anyio.CancelScope) -> None:
+        """Wait for the call that hangs, and then for a probe. Neither has a time limit."""
+        failure = None
+        with scope:
+            try:
+                await (self.local.resume() if self.local else self.device.synchronize())
+                await probe(self.device)
+            except Exception as error:
+                failure = error
+        if scope.cancel_called:
+            return
+        self.watchdog.is_hung, self._abandoned = False, None
+        self._owner.note_change()
+        self._sweep_soon()
+        if isinstance(failure, DeviceLostError):
+            self._note_loss(str(failure))
+        elif failure is None or isinstance(failure, OutOfMemoryError):
+            logger.warning("%s is back: its slow call has returned", self.id)
+        elif self._out is None:
+            self._take_out(f"its slow call has returned, but it fails a probe: {describe(failure)}")
 
     async def _probe_until_well(self) -> None:
         good = 0
-        while good < self._settings.probes and not self.is_lost:
+        while good < self._settings.probes and (self.watchdog.is_hung or not self.is_lost):
             await anyio.sleep(self._settings.probe_interval)
             try:
                 await self.watchdog.wait_for(probe(self.device))

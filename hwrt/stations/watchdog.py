@@ -2,14 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
 import anyio
 
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.protocols import HardwareDevice
-from hwrt.values.errors import DeviceHungError, DeviceLostError
+from hwrt.hardware.timeouts import Ticker
+from hwrt.values.errors import DeviceHungError, DeviceUnavailableError
 
 T = TypeVar("T")
 
@@ -19,18 +20,23 @@ StartedAt = Callable[[], float]
 
 class Watchdog:
     """A device hangs if a job has run for `timeout` seconds, or if for that long it has had calls and none
-    has started or ended. So time in the queue does not count."""
+    has started or ended. So time in the queue does not count, and nor does a pause of the process."""
 
     def __init__(
-        self, device: HardwareDevice, timeout: float, loop: Loop, give_up: Callable[[str], None]
+        self, device: HardwareDevice, timeout: float, loop: Loop, on_hang: Callable[[], None]
     ) -> None:
-        self._device, self._timeout, self._loop, self._give_up = device, timeout, loop, give_up
+        self._device, self._timeout, self._loop, self._on_hang = device, timeout, loop, on_hang
         self._calls: dict[anyio.CancelScope, StartedAt] = {}
         self._culprit: anyio.CancelScope | None = None
         self._sleeping: anyio.CancelScope | None = None
         self._last_sign = 0.0
-        self._reason = f"it made no progress for {timeout:g} s (health.hang_timeout)"
         self._is_stopped = False
+        self.reason = (
+            f"a call has not returned for {timeout:g} s (health.hang_timeout). "
+            "The device and its tensors come back if it does"
+        )
+        self.is_hung = False
+        """Calls are refused until the owner clears it."""
         self.orphans = 0
         """Calls whose callers have left, and that the device may still be busy with."""
 
@@ -42,13 +48,23 @@ class Watchdog:
         """From any thread."""
         self._last_sign = self._loop.now()
 
-    async def wait_for(self, call: Awaitable[T], started_at: StartedAt = lambda: math.inf) -> T:
+    async def wait_for(
+        self,
+        call: Awaitable[T],
+        started_at: StartedAt = lambda: math.inf,
+        scope: anyio.CancelScope | None = None,
+    ) -> T:
+        """Await `call`, or raise if the device hangs. A caller that passes a new `scope` can `forget` it."""
+        if self.is_hung:
+            if isinstance(call, Coroutine):
+                call.close()
+            raise self._refusal()
         if self.is_idle:
             self.note_progress()
         if self._sleeping is None and not self._is_stopped:
             self._sleeping = anyio.CancelScope()
             self._loop.spawn(self._watch, self._sleeping)
-        scope = anyio.CancelScope()
+        scope = scope or anyio.CancelScope()
         self._calls[scope] = started_at
         try:
             with scope:
@@ -60,24 +76,32 @@ class Watchdog:
             if not scope.cancel_called:
                 raise
         except anyio.get_cancelled_exc_class():
-            self._adopt_orphan()
+            self.adopt_orphan()
             raise
         finally:
-            del self._calls[scope]
+            self._calls.pop(scope, None)
         if scope is self._culprit:
-            raise DeviceHungError(f"{self._device.device_id} hangs, and has been given up: {self._reason}")
-        raise DeviceLostError(f"{self._device.device_id} is lost: {self._reason}")
+            raise DeviceHungError(f"{self._device.device_id} hangs: {self.reason}")
+        raise self._refusal()
+
+    def forget(self, scope: anyio.CancelScope) -> None:
+        """Stop watching a call that no longer holds the device."""
+        self._calls.pop(scope, None)
+        self.note_progress()
 
     def stop(self) -> None:
         self._is_stopped = True
         if self._sleeping is not None:
             self._sleeping.cancel()
 
-    def _adopt_orphan(self) -> None:
+    def adopt_orphan(self) -> None:
         """Callers may time out sooner than the watchdog does, so it waits for their work in their place."""
         self.orphans += 1
         if self.orphans == 1:
             self._loop.spawn(self._outwait_orphans)
+
+    def _refusal(self) -> DeviceUnavailableError:
+        return DeviceUnavailableError(f"{self._device.device_id} takes no work: {self.reason}")
 
     async def _outwait_orphans(self) -> None:
         while count := self.orphans:
@@ -85,25 +109,21 @@ class Watchdog:
                 await self.wait_for(self._device.synchronize())
             self.orphans -= count
 
-    def _seconds_left(self) -> float:
-        oldest = min((started_at() for started_at in self._calls.values()), default=math.inf)
-        return min(self._last_sign, oldest) + self._timeout - self._loop.now()
-
     async def _watch(self, sleeping: anyio.CancelScope) -> None:
+        ticker = Ticker(self._timeout, self._loop)
         with sleeping:
-            while self._calls or self._seconds_left() > 0:
-                await anyio.sleep(max(self._seconds_left(), 0))
-                await anyio.sleep(
-                    self._timeout / 100
-                )  # If it was the loop that stalled, answers are waiting.
-                if self._calls and self._seconds_left() <= 0:
-                    self._fail_all()
+            while not self.is_hung:
+                cutoff = await ticker.tick()
+                if not self._calls:
                     break
+                if min(self._last_sign, *(started_at() for started_at in self._calls.values())) <= cutoff:
+                    self._fail_all()
         self._sleeping = None
 
     def _fail_all(self) -> None:
         first = min(self._calls, key=lambda scope: self._calls[scope]())
         self._culprit = first if self._calls[first]() < math.inf else None
-        self._give_up(self._reason)
+        self.is_hung = True
+        self._on_hang()
         for scope in self._calls:
             scope.cancel()

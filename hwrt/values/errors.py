@@ -46,6 +46,10 @@ class BrokenReferenceError(ComputeError):
     """A brick's own `reference` failed, which is no fault of the device."""
 
 
+class UserCodeTimeoutError(ComputeError, TimeoutError):
+    """A user's own brick, assertion or function did not return within `health.hang_timeout`."""
+
+
 class AssertionFailedError(BrickError):
     """A brick's output broke one of its assertions."""
 
@@ -82,7 +86,7 @@ class DeviceLostError(DeviceError):
 
 
 class DeviceHungError(DeviceLostError):
-    """The job did not end in the configured time, and its device was given up."""
+    """The job did not end in the configured time. Its device takes no work until it does."""
 
 
 class TensorLostError(DeviceLostError):

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import threading
 
 import anyio
@@ -24,10 +26,12 @@ async def outcome_of(generation, outcomes):
 
 
 @on_each_loop
-@pytest.mark.parametrize(("drain_timeout", "outcome"), [(30, 60), (0, hwrt.RuntimeStateError)])
+@pytest.mark.parametrize(("drain_timeout", "outcome"), [(None, 60), (30, 60), (0, hwrt.RuntimeStateError)])
 def test_closing_drains_or_cancels_generations_that_run_wait_or_tokenise(
-    loop, folder, drain_timeout, outcome
+    loop, folder, drain_timeout, outcome, monkeypatch
 ):
+    monkeypatch.setattr("hwrt.runtime.backlog.GRACE_S", 30)
+
     async def main():
         outcomes, before = [], set(threading.enumerate())
         async with anyio.create_task_group() as tasks:
@@ -54,6 +58,64 @@ async def test_draining_finishes_the_jobs_in_the_queue():
         assert not await rt.drain(0.02)
         threading.Timer(0.05, gate.opened.set).start()
     assert [job.status for job in jobs] == ["completed"] * 2
+
+
+@on_each_loop
+def test_by_default_every_job_finishes_however_long_that_takes(loop, monkeypatch, caplog):
+    monkeypatch.setattr("hwrt.runtime.backlog.GRACE_S", 0)
+
+    async def main():
+        gate, x = Gate(), noise(3)
+        async with hwrt.Runtime() as rt:
+            jobs = [await rt.start(brick, x, device="simd") for brick in (gate, *[bricks.Negative()] * 9)]
+            threading.Timer(0.05, gate.opened.set).start()
+        assert [job.status for job in jobs] == ["completed"] * 10
+        assert ((await jobs[-1]).output == -x).all()
+
+    anyio.run(main, **loop)
+    assert not caplog.messages
+
+
+@on_each_loop
+def test_closing_ends_beside_tasks_that_never_do_and_names_them(loop, monkeypatch, caplog):
+    monkeypatch.setattr("hwrt.runtime.backlog.GRACE_S", 0.05)
+
+    async def main():
+        async def computes():
+            while True:
+                await rt.run(bricks.Silu(), noise(3))
+
+        async with hwrt.Runtime() as rt:
+            rt.start_soon(anyio.sleep_forever)
+            rt.start_soon(computes)
+
+    anyio.run(main, **loop)
+    assert re.search(r"cancels .*2 unfinished background tasks \(sleep_forever, .*computes\)", caplog.text)
+
+
+@pytest.mark.parametrize("ending", ["error", "cancellation"])
+async def test_jobs_that_closing_cancels_are_logged_and_say_why(ending, caplog):
+    gate = Gate()
+    with contextlib.suppress(KeyError), anyio.CancelScope() as scope:
+        async with hwrt.Runtime() as rt:
+            jobs = [await rt.start(brick, noise(3), device="simd") for brick in (gate, bricks.Silu())]
+            threading.Timer(0.1, gate.opened.set).start()
+            if ending == "error":
+                raise KeyError
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert "cancels 2 unfinished jobs (Gate, Silu)" in caplog.text
+    with pytest.raises(hwrt.JobCancelledError, match="the runtime closed"):
+        await jobs[1]
+
+
+async def test_a_failed_job_is_logged_unless_it_is_awaited(caplog):
+    async with hwrt.Runtime() as rt:
+        awaited, unseen = [await rt.start(bricks.Embedding(), [9], noise(2, 2)) for _ in range(2)]
+        with pytest.raises(hwrt.InvalidInputError):
+            await awaited
+    [message] = caplog.messages
+    assert message.startswith(f"job {unseen.id} (Embedding) failed, and was not awaited")
 
 
 async def test_what_outlasts_the_drain_is_cancelled():

@@ -127,7 +127,7 @@ async def test_tracing_is_off_the_loop_and_others_may_allocate_meanwhile(rt):
 
 async def test_closing_cancels_jobs_waits_for_kernels_and_leaves_no_thread():
     before = set(threading.enumerate())
-    async with hwrt.Runtime() as rt:
+    async with hwrt.Runtime(hwrt.Config(drain_timeout=0)) as rt:
         gate, running = await hold(rt)
         queued = await rt.start(bricks.Silu(), noise(3), device="simd")
         opener = threading.Timer(0.1, gate.opened.set)

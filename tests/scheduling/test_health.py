@@ -7,6 +7,7 @@ import threading
 import anyio
 import numpy as np
 import pytest
+import trio
 
 import hwrt
 from hwrt import bricks
@@ -186,10 +187,10 @@ async def test_a_hung_thread_is_abandoned_and_reported_and_the_runtime_closes(ca
             await hung
         assert ((await queued).output == -X).all()
         health = rt.health()["simd:0"]
-        assert (health.state, health.abandoned_bytes) == ("hung", 2 * X.nbytes)  # its input and its output
+        assert (health.state, health.abandoned_bytes) == ("hung", 2 * X.nbytes + idle.spec.nbytes)
         with pytest.raises(hwrt.TensorLostError):
             await rt.get(idle)
-    assert "8,000 bytes are abandoned" in caplog.text
+    assert "holds 28,000 bytes" in caplog.text
     gate.opened.set()
     await eventually(lambda: "hwrt simd:0" not in [each.name for each in threading.enumerate()])
 
@@ -264,8 +265,41 @@ async def test_a_runtime_closes_over_a_hung_job_that_nobody_waits_for():
     async with hwrt.Runtime(hwrt.Config(health={"hang_timeout": 0.2})) as rt:
         job = await rt.start(gate, X, device="simd")
         await eventually(gate.entered.is_set)
-    assert job.status == "cancelled"
+    assert isinstance(job.error, hwrt.DeviceHungError)
     gate.opened.set()
+
+
+async def test_a_device_whose_slow_call_returns_comes_back_with_its_tensors():
+    async with hwrt.Runtime(hwrt.Config(health={"hang_timeout": 0.2})) as rt:
+        kept = await rt.put(X, device="simd")
+        program = await rt.capture(lambda x: x + kept, X, device="simd")
+        for _ in range(2):
+            gate, freed = Gate(), await rt.put(X, device="simd")
+            with pytest.raises(hwrt.DeviceHungError):
+                await rt.run(gate, X, device="simd", keep=True)
+            assert rt.health()["simd:0"].state == "hung"
+            await rt.free(freed)
+            gate.opened.set()
+            await eventually(lambda: rt.health()["simd:0"].state == "healthy")
+            assert ((await rt.run(program, X)).output == 2 * X).all()
+        await eventually(lambda: used(rt, "simd") == X.nbytes)
+
+
+@on_virtual_clock
+async def test_a_pause_of_the_process_is_no_hang():
+    async with simulated(device := SimulatedDevice("a:0"), health={"hang_timeout": 10}) as rt:
+        launch = device.launch
+
+        async def paused_meanwhile(*arguments, **options):
+            for _ in range(3):
+                await anyio.sleep(1)
+                trio.lowlevel.current_clock().jump(3600)
+            await anyio.sleep(1)
+            return await launch(*arguments, **options)
+
+        device.launch = paused_meanwhile
+        assert ((await rt.run(bricks.Negative(), X)).output == -X).all()
+        assert (rt.health()["a:0"].state, rt.health()["a:0"].faults) == ("healthy", 0)
 
 
 @on_virtual_clock

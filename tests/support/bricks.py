@@ -45,6 +45,8 @@ class Increment(hwrt.Brick):
 class Gate(hwrt.Brick):
     """Holds its device until the test opens it, and only then reads its input."""
 
+    __module__ = "hwrt.stand_in"  # It stands for a slow kernel. A user's own reference would step aside.
+
     entered: threading.Event = field(default_factory=threading.Event)
     opened: threading.Event = field(default_factory=threading.Event)
 

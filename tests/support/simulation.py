@@ -67,7 +67,7 @@ def on_virtual_clock(test):
     return run
 
 
-async def _call_here(function):
+async def _call_here(function, source=None):
     await anyio.lowlevel.checkpoint()
     return function()
 
@@ -76,10 +76,12 @@ async def _call_here(function):
 async def simulated(*devices, backends=(), **settings):
     """A runtime with these devices alone. While it is open, the clock jumps over all waiting."""
     settings["checks"] = {"assertions": "off", "shadow_rate": 0} | settings.get("checks", {})
+    settings["drain_timeout"] = 0  # The clock stands still while the runtime closes.
     config = hwrt.Config(plugins={"disable": without("cpu", "cuda", "minimal", "simd")}, **settings)
     clock = trio.lowlevel.current_clock()
     async with hwrt.Runtime(config, backends=[*map(SimulatedBackend, devices), *backends]) as rt:
-        rt._session.host.call = _call_here  # The clock would jump while a thread works.
+        # The clock would jump while a thread works.
+        rt._session.host.call = rt._session.user_code.call = _call_here
         clock.autojump_threshold = 0
         try:
             yield rt

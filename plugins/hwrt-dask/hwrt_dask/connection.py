@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import anyio
@@ -10,7 +10,7 @@ from distributed import Security
 from distributed.comm import Comm, connect
 
 import hwrt
-from hwrt.hardware import DeviceStatus
+from hwrt.hardware import DeviceStatus, time_limit
 from hwrt_dask import wire
 from hwrt_dask.options import DaskOptions
 
@@ -44,6 +44,15 @@ def result_of(reply: wire.Reply, speaker: str) -> Any:
     return reply.result
 
 
+@contextlib.contextmanager
+def _fail_after(seconds: float) -> Iterator[None]:
+    """A worker has not been silent for the time that this process was paused."""
+    with time_limit(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise TimeoutError
+
+
 class Connection:
     """Two lines to one device: one for its work, and one for what must be answered while that runs."""
 
@@ -59,7 +68,7 @@ class Connection:
     async def open(self, security: Security, *what: Any) -> Any:
         key = uuid.uuid4().hex
         try:
-            with anyio.fail_after(self._options.silence_timeout):
+            with _fail_after(self._options.silence_timeout):
                 for _ in range(2):
                     self._lines.append(
                         await Line.open(self._address, security, self._options.connect_timeout)
@@ -102,7 +111,7 @@ class Connection:
 
     async def _ask(self, line: Line, patience: float | None, request: str, *arguments: Any) -> Any:
         try:
-            with anyio.fail_after(patience):
+            with contextlib.nullcontext() if patience is None else _fail_after(patience):
                 reply = await line.ask(request, *arguments)
         except OSError as error:
             if not self.is_broken:
