@@ -1,9 +1,11 @@
 """`hwrt serve`."""
 
 import logging
+import os
 from collections import Counter
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import anyio
 from typer import Option
@@ -23,7 +25,8 @@ def serve(
     host: Annotated[str | None, Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=0, max=65535, help="Default: 8000. With 0, any free one.")] = None,
     name: Annotated[
-        list[str] | None, Option(help="What clients call a model, once for each. Default: MODEL.")
+        list[str] | None,
+        Option(help="What clients call a model, once for each. Default: MODEL, or the end of its path."),
     ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", help="Require this key. Default: $HWRT_SERVE__API_KEY, or none.")
@@ -58,8 +61,8 @@ def serve(
             loaded = {}
             for alias, source in sources.items():
                 with blaming(alias):
-                    loaded[alias] = await load(
-                        rt, source, device, weights=weights, context=context, cache_tokens=cache_tokens
+                    loaded[alias] = await _load(
+                        rt, source, device, context, weights=weights, cache_tokens=cache_tokens
                     )
                     await _try_out(loaded[alias])
 
@@ -77,7 +80,7 @@ def serve(
 
 
 def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:
-    names = names or models
+    names = names or [_public_name(model, models) for model in models]
     require(
         len(names) == len(models),
         f"give one --name for each model, in the same order: {len(models)}, not {len(names)}",
@@ -86,6 +89,32 @@ def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:
     (commonest, count), *_ = Counter(map(str.casefold, names)).most_common(1)
     require(count == 1, f"two models are called {commonest}. Tell them apart with --name")
     return dict(zip(names, models, strict=True))
+
+
+def _public_name(model: str, models: list[str]) -> str:
+    """Clients see a model's name, so of an absolute path it has only enough to tell the models apart."""
+    if not os.path.isabs(model):
+        return model
+    parts, others = Path(model).parts, [Path(each.casefold()).parts for each in models if each != model]
+    for count in range(1, len(parts)):
+        if all(other[-count:] != tuple(map(str.casefold, parts[-count:])) for other in others):
+            return "/".join(parts[-count:])
+    return model
+
+
+async def _load(
+    rt: hwrt.Runtime, source: str, device: str | None, context: int | None, **options: Any
+) -> "Model":
+    """A model that cannot have so long a context is loaded as if the flag had not been given."""
+    from hwrt.llm.loading import ContextLimitError
+
+    try:
+        return await load(rt, source, device, context=context, **options)
+    except ContextLimitError as error:
+        if context is None:
+            raise
+        note(f"--context is left out for one model: {error}")
+    return await load(rt, source, device, **options)
 
 
 async def _try_out(model: "Model") -> None:

@@ -1,17 +1,21 @@
 """What clients send. A field is implemented, or known not to change the answer, or refused by name."""
 
 import codecs
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic_core import PydanticCustomError, from_json, to_json
 
 from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from hwrt.serve.nesting import require_simple
 from hwrt.serve.refusals import Refusal
 
 MAX_BIASES = 4096
 MAX_CHOICES = 128
+MAX_LOGPROBS = 1_000_000
+"""In one unstreamed answer: choices x tokens x (1 + alternatives)."""
 MAX_MESSAGES = 10_000
 MAX_TEXTS = 2048
 MAX_TOP_LOGPROBS = 20
@@ -53,6 +57,7 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        require_simple(body)
         try:
             given = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
@@ -74,6 +79,7 @@ class Body(Fields):
 
     IGNORED = frozenset(
         {
+            "cache_salt",
             "metadata",
             "parallel_tool_calls",
             "prediction",
@@ -101,6 +107,23 @@ class StreamOptions(Fields):
     IGNORED = frozenset({"continuous_usage_stats", "include_obfuscation"})
 
     include_usage: bool = False
+
+
+class PromptCacheOptions(Fields):
+    IGNORED = frozenset({"ttl"})
+
+    mode: Literal["implicit", "explicit"] = "implicit"
+    """With "explicit", only marked prefixes may be cached. hwrt then caches none."""
+
+
+def _digest(identifier: Any) -> str | None:
+    """Of a fixed length, however long the identifier is. An empty one counts as left out."""
+    if not isinstance(identifier, str | int):
+        raise ValueError("expected a string")
+    return None if identifier == "" else hashlib.sha256(to_json(identifier)).hexdigest()
+
+
+Identifier = Annotated[str | None, BeforeValidator(_digest)]
 
 
 class GenerationBody(Body):
@@ -132,10 +155,29 @@ class GenerationBody(Body):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    user: Identifier = None
+    safety_identifier: Identifier = None
+    prompt_cache_key: Identifier = None
+    cache_salt: Identifier = None
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    reuse_prefix: bool = True
+
+    @property
+    def logprobs_per_token(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def token_limit(self) -> int | None:
+        """The longest answer that it asks for, if it says."""
+        raise NotImplementedError
 
     def options(self, choice: int) -> dict[str, Any]:
         """For `Model.generate`, for one of the `n` choices."""
+        caller = (self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt)
         return {
+            "cache_salt": ",".join(part or "" for part in caller) if any(caller) else None,
+            "reuse_prefix": self.reuse_prefix and self.prompt_cache_options.mode == "implicit",
+            "top_logprobs": max(self.logprobs_per_token - 1, 0),
             "temperature": self.temperature if self.top_p else 0,
             "top_p": self.top_p or None,
             "top_k": max(self.top_k, 0),
@@ -157,7 +199,7 @@ def _joined(content: Any) -> Any:
             raise _unsupported("type", f"parts of the type {kind!r:.80}")
         if kind != "text" or not isinstance(part.get("text"), str):
             raise ValueError('a part is {"type": "text", "text": ...}')
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content)
 
 
 class Message(Fields):
@@ -186,8 +228,15 @@ class ChatBody(GenerationBody):
         return self
 
     def options(self, choice: int) -> dict[str, Any]:
-        most = self.max_completion_tokens or self.max_tokens
-        return super().options(choice) | {"max_tokens": most, "top_logprobs": self.top_logprobs}
+        return super().options(choice) | {"continues": False}
+
+    @property
+    def logprobs_per_token(self) -> int:
+        return 1 + self.top_logprobs if self.logprobs else 0
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
 
 def _prompts(given: Any) -> Any:
@@ -218,8 +267,13 @@ class CompletionBody(GenerationBody):
             raise _unsupported("echo", "this together with logprobs")
         return self
 
-    def options(self, choice: int) -> dict[str, Any]:
-        return super().options(choice) | {"max_tokens": self.max_tokens, "top_logprobs": self.logprobs or 0}
+    @property
+    def logprobs_per_token(self) -> int:
+        return 0 if self.logprobs is None else 1 + self.logprobs
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
 
 
 class EncodingBody(Body):

@@ -11,13 +11,15 @@ from fastapi import APIRouter, Request, Response
 from hwrt import InvalidInputError, ModelError
 from hwrt.llm import Generation
 from hwrt.llm.model import Prompt
-from hwrt.serve.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody
+from hwrt.serve.bodies import MAX_CHOICES, MAX_LOGPROBS, ChatBody, CompletionBody, GenerationBody
 from hwrt.serve.choices import ChatChoice, Choice, TextChoice
-from hwrt.serve.exchange import Emit, Events, Json
 from hwrt.serve.refusals import Refusal, logger, refusal_for
+from hwrt.serve.responses import Emit, Events, json_response
 from hwrt.serve.service import Served, Service, service_of
 
 router = APIRouter()
+
+_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 8, 80
 
 
 @router.post("/v1/chat/completions")
@@ -27,8 +29,9 @@ async def chat(request: Request) -> Response:
     messages = await reply.service.rt.to_thread(lambda: [each.for_template() for each in body.messages])
     tokens = await reply.tokenize(messages, "messages")
     spelling = reply.served.spelling if body.logprobs else None
-    generations = await reply.generations(tokens)
-    return await reply.give([ChatChoice(index, each, spelling) for index, each in enumerate(generations)])
+    return await reply.give(
+        [ChatChoice(index, each, spelling) for index, each in enumerate(await reply.generations(tokens))]
+    )
 
 
 @router.post("/v1/completions")
@@ -40,8 +43,9 @@ async def complete(request: Request) -> Response:
     for prompt in body.prompt:
         tokens = await reply.tokenize(prompt, "prompt")
         text = prompt if isinstance(prompt, str) else await model.detokenize(tokens)
-        for generation in await reply.generations(tokens):
-            choices.append(TextChoice(len(choices), generation, spelling, text, body.echo))
+        generations = enumerate(await reply.generations(tokens), len(choices))
+        choices += [TextChoice(index, each, spelling, text, body.echo) for index, each in generations]
+        reply.echoed += body.echo * body.n * len(text)
     return await reply.give(choices)
 
 
@@ -56,6 +60,9 @@ class _Reply:
         if count > most:
             raise Refusal(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
         request.scope["hwrt.place"].move_to(self.served.share, count)
+        self._count = count
+        self.echoed = 0
+        """How many characters of prompts the answer repeats."""
 
     async def tokenize(self, prompt: Prompt, param: str) -> list[int]:
         try:
@@ -69,25 +76,45 @@ class _Reply:
 
     async def generations(self, tokens: list[int]) -> list[Generation]:
         """One for each of a prompt's choices. None runs yet."""
-        made = []
+        made, most = [], self._max_tokens(self.served.model.context - len(tokens))
         for choice in range(self._body.n):
-            made.append(self.served.model.generate(tokens, **self._body.options(choice)))
+            made.append(self.served.model.generate(tokens, max_tokens=most, **self._body.options(choice)))
             await anyio.sleep(0)  # Checking many biases for many choices would stall the streams.
         return made
+
+    def _max_tokens(self, room: int) -> int | None:
+        """An unstreamed answer is held whole, so the number of its logprobs is bounded."""
+        asked, per_token = self._body.token_limit, self._count * self._body.logprobs_per_token
+        if self._body.stream or not per_token:
+            return asked
+        most = MAX_LOGPROBS // per_token
+        if asked is not None and min(asked, room) > most:
+            message = (
+                f"max_tokens: an unstreamed answer may have {MAX_LOGPROBS:,} logprobs, and this one would "
+                f"have {per_token:,} for each token. Stream it, lower n or top_logprobs, or ask for up to "
+                f"{most:,} tokens"
+            )
+            raise Refusal(400, "invalid_value", message, "max_tokens")
+        return most if asked is None else asked
 
     async def give(self, choices: Sequence[Choice]) -> Response:
         if self._body.stream:
             return Events(partial(self._stream, choices))
         head = self._head(choices[0], choices[0].OBJECT)
         await self._generate(choices, None)
-        return Json(head | {"choices": [each.whole() for each in choices], "usage": self._usage(choices)})
+        usage, token_size = (
+            self._usage(choices),
+            _BYTES_A_TOKEN + _BYTES_A_LOGPROB * self._body.logprobs_per_token,
+        )
+        content = head | {"choices": (each.whole() for each in choices), "usage": usage}
+        return json_response(self.service.rt, content, self.echoed + token_size * usage["completion_tokens"])
 
     async def _stream(self, choices: Sequence[Choice], emit: Emit) -> None:
         wants_usage = self._body.stream_options.include_usage
         head = self._head(choices[0], choices[0].CHUNK_OBJECT) | ({"usage": None} if wants_usage else {})
 
-        async def pass_on(choice: Choice, is_last: bool) -> None:
-            for chunk in choice.chunks(is_last):
+        async def pass_on(choice: Choice) -> None:
+            for chunk in choice.chunks():
                 await emit(head | {"choices": [chunk]})
 
         await self._generate(choices, pass_on)
@@ -95,7 +122,7 @@ class _Reply:
             await emit(head | {"choices": [], "usage": self._usage(choices)})
 
     async def _generate(
-        self, choices: Sequence[Choice], pass_on: Callable[[Choice, bool], Awaitable[None]] | None
+        self, choices: Sequence[Choice], pass_on: Callable[[Choice], Awaitable[None]] | None
     ) -> None:
         async def follow(choice: Choice) -> None:
             async with choice.generation as generation:
@@ -103,10 +130,11 @@ class _Reply:
                 async for piece in generation:
                     timer()
                     choice.add(piece)
-                    if pass_on and piece.text:
-                        await pass_on(choice, False)
+                    if pass_on and choice.has_chunk:
+                        await pass_on(choice)
+            choice.finish()
             if pass_on:
-                await pass_on(choice, True)
+                await pass_on(choice)
 
         async with anyio.create_task_group() as tasks:
             for choice in choices:
@@ -118,7 +146,7 @@ class _Reply:
 
     def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
-        usages, n = [choice.generation.usage for choice in choices], self._body.n
+        usages, n = [choice.usage for choice in choices], self._body.n
         prompts = [usages[first : first + n] for first in range(0, len(usages), n)]
         read = sum(each[0].prompt_tokens for each in prompts)
         cached = sum(min(usage.cached_tokens for usage in each) for each in prompts)

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from hwrt import Array, ContextLengthError, InvalidInputError
 from hwrt.serve.bodies import EmbeddingBody, EncodingBody, RerankBody
-from hwrt.serve.exchange import listing
 from hwrt.serve.refusals import Refusal, refusal_for
+from hwrt.serve.responses import json_response
 from hwrt.serve.service import Served, service_of
 
 router = APIRouter()
@@ -35,7 +35,8 @@ async def embeddings(request: Request) -> Response:
         return {"object": "embedding", "index": index, "embedding": values}
 
     head = {"object": "list", "model": served.name, "usage": usage}
-    return listing(service.rt, head, "data", item, [_BYTES_A_NUMBER * vectors.shape[1]] * len(vectors))
+    content = head | {"data": map(item, range(len(vectors)))}
+    return json_response(service.rt, content, _BYTES_A_NUMBER * (vectors.size + 4 * len(vectors)))
 
 
 @router.post("/v1/rerank")
@@ -47,8 +48,7 @@ async def rerank(request: Request) -> Response:
     scores, usage = await _encode(request, served, body, "documents", query=body.query)
     best = np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
 
-    def item(rank: int) -> dict[str, Any]:
-        index = best[rank]
+    def item(index: int) -> dict[str, Any]:
         document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
         return {"index": index, "relevance_score": float(scores[index]), **document}
 
@@ -58,8 +58,8 @@ async def rerank(request: Request) -> Response:
         "model": served.name,
         "usage": usage,
     }
-    sizes = [4 * _BYTES_A_NUMBER + body.return_documents * len(body.documents[index]) for index in best]
-    return listing(service.rt, head, "results", item, sizes)
+    size = sum(4 * _BYTES_A_NUMBER + body.return_documents * len(body.documents[index]) for index in best)
+    return json_response(service.rt, head | {"results": map(item, best)}, size)
 
 
 async def _encode(

@@ -36,10 +36,14 @@ class Gate:
             else:
                 await self._app(scope, receive, exchange.send)
         except Exception as error:
-            await exchange.refuse(refusal_for(error))
+            refusal = refusal_for(error)
+            if served := scope.get("hwrt.served"):
+                refusal.args = (served.under_its_name(str(refusal)),)
+            await exchange.refuse(refusal)
         seconds = time.perf_counter() - began
         known_path = path if path in self._paths else "other"
-        self._service.metrics.note_request(known_path, scope.get("hwrt.model"), exchange.status, seconds)
+        model = scope["hwrt.served"].name if "hwrt.served" in scope else None
+        self._service.metrics.note_request(known_path, model, exchange.status, seconds)
         logger.info("%s %.200r %s %.3f s %s", scope["method"], path, exchange.status, seconds, exchange.id)
 
     def _require_key(self, authorization: str) -> None:

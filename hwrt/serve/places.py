@@ -1,5 +1,6 @@
 """The bounds on how much a server has taken on."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Places:
     def __init__(self, names: Iterable[str], limit_of_each: int) -> None:
         self.shares = {name: Share(name, limit_of_each) for name in names}
         self.limit, self.taken = limit_of_each * len(self.shares), 0
+        self.most_connections = math.inf
+        """How many connections may hold places. The server's others are left for probes and refusals."""
         self._held = set[Place]()
 
     @contextmanager
@@ -38,6 +41,8 @@ class Places:
         may_pass = len(self.shares) > 1 and body_size is not None and body_size <= _SMALL_BODY
         if self.taken >= self.limit and not may_pass:
             raise _full("the server", self.limit)
+        if len(self._held) >= self.most_connections:
+            raise _full("the server", len(self._held))
         place = Place(self)
         self.taken += place.width
         self._held.add(place)
@@ -49,6 +54,7 @@ class Places:
             if place.share:
                 place.share.taken -= place.width
             self._held.remove(place)
+            place.is_held = False
         if place.scope.cancelled_caught:
             raise Refusal(503, "shutting_down", "the server shut down before the answer was complete")
 
@@ -62,6 +68,7 @@ class Place:
     def __init__(self, places: Places) -> None:
         self._places, self.width, self.scope = places, 1, anyio.CancelScope()
         self.share: Share | None = None
+        self.is_held = True
 
     def move_to(self, share: Share, width: int) -> None:
         if share.taken + width > share.limit:

@@ -8,7 +8,7 @@ import hwrt
 logger = logging.getLogger("hwrt.serve")
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class Refusal(hwrt.HwrtError):
@@ -37,7 +37,7 @@ def refusal_for(error: BaseException, param: str | None = None) -> Refusal:
         case hwrt.InvalidInputError():
             return Refusal(400, "invalid_value", str(error), param)
         case hwrt.QueueFullError():
-            return Refusal(429, "queue_full", str(error))
+            return Refusal(429, "queue_full", "the server is full. Try again soon")
         case hwrt.DeviceError() | hwrt.RuntimeStateError():
             logger.error("a request failed: %s", error)
             return Refusal(503, "unavailable", "the model's device is not available. See the server's log")

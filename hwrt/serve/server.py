@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import ipaddress
+import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,12 +13,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from hwrt import Config, ConfigError
+from hwrt.serve.connections import Acceptor, connection_limit, through_connections
 from hwrt.serve.refusals import logger
 from hwrt.serve.service import Service
 
 _KEEP_ALIVE_S = 75
 """Longer than clients and load balancers keep an idle connection, so that they are the ones to close it."""
-_LAST_WORDS_S, _POLL_S = 1.0, 0.1
+_LAST_WORDS_S = 1.0
 
 
 class Listener:
@@ -46,52 +48,54 @@ class Listener:
         """At SIGTERM or SIGINT it stops listening, and returns once its requests have finished."""
         server = _Server(
             uvicorn.Config(
-                app,
+                through_connections(app),
+                interface="asgi3",
+                http="h11",
                 ws="none",
                 lifespan="off",
                 log_config=None,
                 access_log=False,
+                server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_S,
             )
         )
+        # uvicorn warns of each malformed request, with which any client could flood the log.
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+        service: Service = app.state.service
+        limit = connection_limit(service.places.limit)
+        service.places.most_connections = limit * 7 // 8
+        acceptor = Acceptor(server, limit, self._settings.client_timeout)
         with self._explained():
             self._socket.listen(server.config.backlog)
         gc.freeze()  # A full collection stalls every stream, and what is here by now stays anyway.
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             on_ready()
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._wind_down, server, app.state.service, signals, tasks.cancel_scope)
-                await server.serve([self._socket])
+                tasks.start_soon(self._accept_until_signal, acceptor, service, signals, tasks.cancel_scope)
+                await server.serve(sockets=[])
                 tasks.cancel_scope.cancel()
 
-    async def _wind_down(
-        self,
-        server: uvicorn.Server,
-        service: Service,
-        signals: AsyncIterator[int],
-        serving: anyio.CancelScope,
+    async def _accept_until_signal(
+        self, acceptor: Acceptor, service: Service, signals: AsyncIterator[int], serving: anyio.CancelScope
     ) -> None:
-        await anext(signals)
-        server.should_exit = True
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(acceptor.accept_from, self._socket)
+            await anext(signals)
+            tasks.cancel_scope.cancel()
+        self._socket.close()
+        acceptor.server.should_exit = True
+        await self._wind_down(service, signals)
+        serving.cancel()
+
+    async def _wind_down(self, service: Service, signals: AsyncIterator[int]) -> None:
         if service.places.taken:
             logger.warning(
                 "finishing the open requests (%d). A second signal ends them now", service.places.taken
             )
-
-        async def outlast_the_requests() -> None:
-            """A client that never reads the end of its answer would keep its connection open for good."""
-            while service.places.taken:
-                await anyio.sleep(_POLL_S)
-            patience.deadline = min(patience.deadline, anyio.current_time() + self._settings.client_timeout)
-
-        with anyio.move_on_after(self._settings.shutdown_timeout) as patience:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(outlast_the_requests)
-                await anext(signals)
-                patience.cancel()
+        with anyio.move_on_after(self._settings.shutdown_timeout):
+            await anext(signals)
         service.places.clear()
         await anyio.sleep(_LAST_WORDS_S)
-        serving.cancel()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """What the endpoints of one server share."""
 
+import re
 import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -32,6 +33,10 @@ class Served:
         self.routes: RouteTally | None = None
         self.spelling = lru_cache(maxsize=1 << 16)(self._spelling)
 
+    def under_its_name(self, text: str) -> str:
+        """An error's text, with the served name in place of the path that the model was loaded from."""
+        return re.sub(rf"(?<![\w/.-]){re.escape(self.model.name)}(?![\w/-])", lambda _: self.name, text)
+
     def _spelling(self, token: int) -> bytes:
         """The end of an answer has a log-probability, but is no part of its text."""
         return b"" if token in self.model.eos_tokens else self.model.token_bytes(token)
@@ -51,6 +56,9 @@ class Service:
     def find(self, name: str) -> Served:
         if served := self.models.get(name.casefold()):
             return served
+        for served in self.models.values():  # `hwrt serve PATH` lists only the end of the path.
+            if name == served.model.name and name.rstrip("/").endswith(f"/{served.name}"):
+                return served
         names = _names(self.models.values())
         raise Refusal(404, "model_not_found", f"there is no model {name!r:.200} here, only {names}", "model")
 
@@ -61,7 +69,7 @@ class Service:
         if name is None and len(able) != 1:
             raise Refusal(404, "model_not_found", f"the request names no model. {others}", "model")
         served = able[0] if name is None else self.find(name)
-        request.scope["hwrt.model"] = served.name
+        request.scope["hwrt.served"] = served
         if (its_own := served.model.kind) != kind:
             message = f"{served.name!r} is for {its_own}, at {ENDPOINTS[its_own]}. {others}"
             raise Refusal(400 if able else 404, "wrong_kind_of_model", message, "model")

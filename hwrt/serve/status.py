@@ -9,10 +9,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 import hwrt
 from hwrt.observe.readings import read_devices
-from hwrt.serve.exchange import Json
+from hwrt.serve.responses import Json
 from hwrt.serve.service import Served, Service, service_of
 
 router = APIRouter()
+
+_WITHHELD_REASON = "see the server's log"
+"""A device's own reason may quote any error, with paths and addresses."""
 
 
 @router.get("/v1/models")
@@ -67,7 +70,9 @@ def _status(service: Service) -> dict[str, Any]:
         "version": hwrt.__version__,
         "uptime": time.time() - service.started,
         "requests": {"unfinished": service.places.taken, "limit": service.places.limit},
-        "devices": [asdict(each) for each in read_devices(service.rt)],
+        "devices": [
+            asdict(each) | {"reason": each.reason and _WITHHELD_REASON} for each in read_devices(service.rt)
+        ],
         "models": [
             {
                 "name": each.name,

@@ -49,11 +49,24 @@ def test_run_answers_through_the_chat_template_unless_raw(hwrt):
     )
 
 
-def test_score_reads_a_windows_file_like_a_clean_one(hwrt, tmp_path):
+def test_top_k_or_top_p_alone_samples(hwrt):
+    def tokens(*flags):
+        return as_json(hwrt("run", "tiny", "Hi", "--max-tokens", "12", "--seed", "1", "--json", *flags))[
+            "tokens"
+        ]
+
+    greedy = tokens()
+    assert greedy != tokens("--top-k", "5") == tokens("--top-k", "5", "--temperature", "1")
+    assert greedy != tokens("--top-p", "0.9")
+
+
+def test_score_reads_any_line_ends_and_a_bom_like_a_clean_file(hwrt, tmp_path):
     (tmp_path / "clean.txt").write_bytes("é one\n\n two \n".encode())
     (tmp_path / "windows.txt").write_bytes("\ufeffé one\r\n\r\n two \r\n".encode())
     clean = as_json(hwrt("score", "tiny", "clean.txt", "--json"))
     assert clean == as_json(hwrt("score", "tiny", "windows.txt", "--json"))
+    (tmp_path / "mac.txt").write_bytes("é one\r\r two \r".encode())
+    assert clean == as_json(hwrt("score", "tiny", "mac.txt", "--json"))
     assert len(clean["tokens"]) == len(clean["logprobs"]) + 1 == 15
     assert f"{clean['perplexity']:.4f}" in hwrt("score", "tiny", "clean.txt")[1]
 

@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 
-from hwrt.serve import exchange
+from hwrt.serve import responses
 from support import eventually, servers
 from support.checkpoints import write_checkpoint
 from support.encoders import CONTEXT, WIDTH
@@ -154,14 +154,14 @@ async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):
 
 async def test_a_long_answer_is_written_off_the_loop_and_is_the_same(folders, monkeypatch):
     async with servers.embedded(folders) as server:
-        threads, to_json = set(), exchange.to_json
+        threads, to_json = set(), responses.to_json
 
         def noting(value, **options):
-            if "index" in value:
+            if value == "relevance_score" or (isinstance(value, dict) and "embedding" in value):
                 threads.add(threading.current_thread())
             return to_json(value, **options)
 
-        monkeypatch.setattr(exchange, "to_json", noting)
+        monkeypatch.setattr(responses, "to_json", noting)
         texts = [f"cat {number}" for number in range(1000)]
         reply = await server.client.embeddings.create(model="embedder", input=texts, encoding_format="float")
         assert np.array_equal(vectors(reply), await server.model.embed(texts))

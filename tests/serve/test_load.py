@@ -13,6 +13,7 @@ import pytest
 from fastapi import FastAPI
 
 import hwrt
+from hwrt.serve import completions
 from support import eventually, servers
 from support.checkpoints import IDS, update_json, write_checkpoint
 
@@ -121,6 +122,23 @@ async def test_a_client_that_stalls_holds_up_nobody_and_loses_its_place(long):
             await eventually(lambda: is_idle(server))
         async with posted(server, SHORT, length=10_000) as unfinished:
             assert b" 408 " in await unfinished.readline()
+
+
+async def test_the_logprobs_of_an_unstreamed_answer_are_bounded(tiny, monkeypatch):
+    async with servers.embedded([tiny]) as server:
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "ignore_eos": True}
+
+        async def post(**changes):
+            return await server.http.post("/v1/chat/completions", json=chat | changes)
+
+        error = (await post(n=128, top_logprobs=20, max_tokens=512)).json()["error"]
+        assert (error["param"], "up to 372 tokens" in error["message"]) == ("max_tokens", True)
+        monkeypatch.setattr(completions, "MAX_LOGPROBS", 40)
+        chat |= {"n": 2, "top_logprobs": 3}
+        asked = ({"max_tokens": 5}, {"max_tokens": 6}, {"max_tokens": 6, "stream": True})
+        assert [(await post(**changes)).status_code for changes in asked] == [200, 400, 200]
+        unlimited = (await post()).json()["choices"]
+        assert [(len(c["logprobs"]["content"]), c["finish_reason"]) for c in unlimited] == 2 * [(5, "length")]
 
 
 async def test_a_fault_is_an_error_in_a_stream_too_and_health_follows_the_device(tiny, caplog):

@@ -86,10 +86,13 @@ def test_the_clients_own_accumulator_rebuilds_the_whole(server, chat):
 
 def test_parts_and_the_developer_role_mean_what_text_and_the_system_role_do(chat):
     def parts(text):
-        return [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+        return [{"type": "text", "text": line} for line in text.split("\n")]
 
-    plain = chat(messages=[{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}])
-    other = [{"role": "developer", "content": parts("Be brief")}, {"role": "user", "content": parts("Hello")}]
+    plain = chat(messages=[{"role": "system", "content": "Be\nbrief"}, {"role": "user", "content": "Hello"}])
+    other = [
+        {"role": "developer", "content": parts("Be\nbrief")},
+        {"role": "user", "content": parts("Hello")},
+    ]
     assert chat(messages=other).choices == plain.choices
 
 
@@ -102,6 +105,50 @@ def test_a_reply_can_go_back_as_it_came_and_the_history_is_cached(chat):
     cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, second)]
     assert cached[0] == 0
     assert cached[1] >= first.usage.prompt_tokens // 32 * 32
+
+
+def cached_tokens(send, text, **fields):
+    return send(**text, max_tokens=1, extra_body=fields).usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key", "cache_salt"])
+def test_callers_share_a_cached_prefix_only_if_all_their_identifiers_agree(chat, complete, field):
+    for send, text in (
+        (chat, user(f"{field} is my secret. " * 4)),
+        (complete, {"prompt": f"{field}. " * 20}),
+    ):
+        other = "cache_salt" if field == "user" else "user"
+        callers = [{field: "a"}, {field: "b"}, {}, {other: "a"}, {field: "a", other: "b" * 5000}, {field: 7}]
+        assert [cached_tokens(send, text, **caller) for caller in callers] == [0] * len(callers)
+        assert cached_tokens(send, text, **{field: "a"}) > 0
+
+
+@pytest.mark.parametrize("opt_out", [{"reuse_prefix": False}, {"prompt_cache_options": {"mode": "explicit"}}])
+def test_a_request_that_opts_out_neither_fills_nor_reads_the_prefix_cache(chat, opt_out):
+    text, implicit = user(f"{opt_out} " * 4), {"prompt_cache_options": {"mode": "implicit", "ttl": "30m"}}
+    found = [cached_tokens(chat, text, **fields) > 0 for fields in (opt_out, {}, opt_out, implicit)]
+    assert found == [False, False, False, True]
+
+
+def test_a_long_answer_with_logprobs_is_what_its_stream_gives(server, chat, complete):
+    options = {"max_tokens": 70, "n": 2, "temperature": 1, "seed": 1, "extra_body": {"ignore_eos": True}}
+    whole = chat(**options, logprobs=True, top_logprobs=5).choices[1].logprobs.content
+    chunks = (chunk.choices[0] for chunk in chat(**options, logprobs=True, top_logprobs=5, stream=True))
+    assert [e for c in chunks if c.index == 1 and c.logprobs for e in c.logprobs.content] == whole
+    table = complete(**options, logprobs=5).choices[1].logprobs
+    assert [len(column) for column in table.model_dump().values()] == [70] * 4
+
+
+def test_a_stream_does_not_gather_all_of_its_tokens_that_have_no_text(chat):
+    options = {"logit_bias": {str(EOS): 100}, "extra_body": {"ignore_eos": True}, "max_tokens": 70}
+    tables = (chunk.choices[0].logprobs for chunk in chat(**options, logprobs=True, stream=True))
+    assert [len(table.content) for table in tables if table] == [64, 6]
+
+
+def test_an_error_has_the_served_name_and_not_the_models_path(complete, tiny):
+    with pytest.raises(openai.BadRequestError, match=f"{MODEL} has a context") as caught:
+        complete(prompt="x" * 2000)
+    assert str(tiny.parent) not in str(caught.value)
 
 
 def test_a_stop_string_across_tokens_is_never_sent(chat, tokenizer):
@@ -211,6 +258,7 @@ def user(content):
         ({"max_tokens": 0}, "max_tokens", "invalid_value"),
         ({"stop": [1]}, "stop[0]", "invalid_value"),
         ({"n": 129}, "n", "invalid_value"),
+        ({"user": {"id": 1}}, "user", "invalid_value"),
         ({"logit_bias": dict.fromkeys(map(str, range(4097)), 1)}, "logit_bias", "invalid_value"),
         ({"top_logprobs": 2}, None, "invalid_value"),
         ({"logit_bias": {"260": 1}}, None, "invalid_value"),

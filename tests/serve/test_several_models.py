@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support import eventually, servers
 from support.checkpoints import IDS, write_checkpoint
+from support.encoders import CONTEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -71,3 +72,15 @@ def test_the_command_serves_each_model_of_its_config_with_its_own_options(tiny, 
         assert server.http.post("/v1/completions", json=SHORT).status_code == 404
         chat, second = server.http.get("/status").json()["models"]
         assert (chat["weights"], chat["devices"], second["devices"]) == ("q8_0", ["cpu:0"], ["simd:0"])
+
+
+@pytest.mark.slow
+def test_a_context_applies_where_it_can_and_a_name_is_only_the_end_of_a_path(tiny, embedder, tmp_path):
+    twin = write_checkpoint(tmp_path / "tiny", max_position_embeddings=128)
+    with servers.command(tiny, twin, embedder, "--context", 512) as server:
+        listed = [(model.id, model.max_model_len) for model in server.client.models.list()]
+        names = [f"{folder.parent.name}/tiny" for folder in (tiny, twin)]
+        assert listed == [(names[0], 512), (names[1], 128), ("embedder", CONTEXT)]
+        assert server.client.completions.create(model=str(twin), **SHORT).model == names[1]
+        assert str(tmp_path) not in server.http.get("/status").text + server.http.get("/metrics").text
+    assert server.log.count("--context is left out") == 2

@@ -48,7 +48,7 @@ def clients(url, http_kind, openai_kind):
 
 
 @contextmanager
-def command(*arguments, **environment):
+def command(*arguments, preexec_fn=None, **environment):
     """It must end cleanly at SIGTERM, and log no traceback."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HWRT_")}
     with (
@@ -58,6 +58,7 @@ def command(*arguments, **environment):
             env=inherited | ENVIRONMENT | environment,
             stdout=subprocess.PIPE,
             stderr=log,
+            preexec_fn=preexec_fn,
         ) as process,
     ):
         server = SimpleNamespace(process=process)
