@@ -102,7 +102,7 @@ async def random_weights(
 ) -> tuple[dict[str, hwrt.Tensor], dict[str, Any]]:
     """The same values as hwrt's tensors and as PyTorch's."""
     torch.manual_seed(0)
-    rng, ours, theirs = np.random.default_rng(0), {}, {}
+    rng, ours, theirs = np.random.default_rng(0), dict[str, hwrt.Tensor](), dict[str, Any]()
     rows: dict[tuple[int, str], tuple[hwrt.Array, Any]] = {}
     for name, size in shape.weight_shapes():
         width, dtype = size[-1], dtype_of(name, weights)
@@ -240,7 +240,7 @@ def fitted(shape: Llama, workloads: Sequence[Workload]) -> Llama:
     torch.cuda.empty_cache()
     cache_tokens = max(work.context * work.streams for work in workloads)
     while shape.num_hidden_layers > 1:
-        values = sum(np.prod(size) for _, size in shape.weight_shapes())
+        values = sum(int(np.prod(size)) for _, size in shape.weight_shapes())
         values += 2 * cache_tokens * shape.num_hidden_layers * shape.kv_heads * shape.head_size
         if 2 * 2.4 * values <= torch.cuda.mem_get_info()[0]:
             break

@@ -31,7 +31,7 @@ LINKS: tuple[type[Brick], ...] = tuple(
 """What a step may be, by exact type. None jumps, as rounding does, so a small error stays small."""
 MAX_INPUTS, MAX_STEPS = 7, 12
 
-_POLES = {arithmetic.Divide: 1, arithmetic.Power: 0, functions.Reciprocal: 0}
+_POLES: dict[type[Brick], int] = {arithmetic.Divide: 1, arithmetic.Power: 0, functions.Reciprocal: 0}
 """The operand whose zero may be a pole."""
 
 

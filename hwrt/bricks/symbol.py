@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -142,8 +142,8 @@ class Symbol:
     @property
     def shape(self) -> tuple[int, ...]:
         """The first size of a ragged array is a `LiveRows`, which refuses to be used as a number."""
-        sizes: tuple[Any, ...] = self.spec.shape
-        return sizes if self.spec.ragged is None else (LiveRows(self.spec), *sizes[1:])
+        sizes = self.spec.shape
+        return sizes if self.spec.ragged is None else (cast(int, LiveRows(self.spec)), *sizes[1:])
 
     @property
     def dtype(self) -> DType:

@@ -225,7 +225,7 @@ class Worker:
             for call, watcher in running.items():
                 call.watched_s += _WATCH_EVERY_S
                 is_due = call.watched_s >= watcher.detach_after_s and call in self.calls
-                if is_due and self._detachable.pop(call, None):
+                if is_due and self._detachable.pop(call, None) is not None:
                     call.is_detached = True
                     self._start_thread(next(iter(self._threads)))
                     self._vacate(call)

@@ -56,7 +56,7 @@ class Detokenizer:
         decode = self._library.decode
         alone: str = decode([token])
         if _REPLACEMENT in alone:
-            spelling = self._library.id_to_token(token)
+            spelling = self._library.id_to_token(token) or ""
             if byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", spelling):
                 return bytes.fromhex(byte[1])
             if all(character in _BYTES for character in spelling):

@@ -50,7 +50,7 @@ class GenerationConfig(BaseModel):
     """The model's, against which token ids are checked."""
     stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _OneOrMany] = ()
     sequence_bias: tuple[tuple[_Phrase, Annotated[float, Field(lt=np.inf)]], ...] = ()
-    repetition_penalty: float = Field(1, gt=0, allow_inf_nan=False)
+    repetition_penalty: float = Field(default=1, gt=0, allow_inf_nan=False)
     repetition_window: int | None = None
     """How many of the latest tokens the penalty counts, if not all. Only GGUF files set it."""
     no_repeat_ngram_size: int = 0

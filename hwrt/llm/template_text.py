@@ -12,9 +12,10 @@ from typing import Any, Self, SupportsIndex
 import jinja2
 import numpy as np
 from jinja2 import nodes
-from jinja2.runtime import Context, Markup
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
+from markupsafe import Markup
 
 _FILLER = "\u2588"
 """It stands in for the caller's characters. It is printable and has no case, so operations keep it."""
@@ -144,7 +145,7 @@ _EMPTY = trusted("")
 class TrackingEnvironment(ImmutableSandboxedEnvironment):
     """A sandbox whose templates render to `TemplateText`."""
 
-    concat = staticmethod(concatenate)  # type: ignore[assignment]
+    concat = staticmethod(concatenate)
     intercepted_binops = frozenset({"+", "%", "*"})
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
@@ -164,8 +165,9 @@ class TrackingEnvironment(ImmutableSandboxedEnvironment):
         tree = rewriter.visit(self.parse(source)).set_environment(self)
         return self.from_string(tree, globals), rewriter.literals
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        call, text = super().call, getattr(function, "__self__", None)
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = super().call
+        text: Any = getattr(function, "__self__", None)
         if type(text) not in (str, TemplateText) or not self.is_safe_callable(function):
             return call(context, function, *args, **kwargs)
         # Jinja adds these for functions that take the context.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property
+from typing import cast
 
 import tokenizers
 
@@ -59,7 +60,8 @@ class Tokenizer:
         """Only the template can write a special token or mark a turn. A message's spelling stays text."""
         text = self._template.render([normalize(message) for message in messages])
         self._check(text, limit)
-        bos, eos = ([self._tokenizer.token_to_id(each)] if each else [] for each in self._template.omitted)
+        omitted = (self._tokenizer.token_to_id(each) if each else None for each in self._template.omitted)
+        bos, eos = ([] if id is None else [id] for id in omitted)
         return [*bos, *self._guard.encode(text, self._encode), *eos]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -97,10 +99,11 @@ class Tokenizer:
     def _encode(self, library: tokenizers.Tokenizer, text: str) -> Tokens:
         """Encode with a tokenizer that shares this one's vocabulary, and keep the place of each token."""
         encoding = library.encode_batch([text], add_special_tokens=False)[0]
+        place = cast(Callable[[int], tuple[int, int]], encoding.token_to_chars)  # Every token has one.
         if self._merge is None:
-            return Tokens(encoding.ids, encoding.token_to_chars)
+            return Tokens(encoding.ids, place)
         characters, starts = encoding.ids, [0]
         for id in (ids := self._merge(characters)):
-            starts.append(starts[-1] + (1 if id == characters[starts[-1]] else len(library.id_to_token(id))))
-        place = encoding.token_to_chars
+            length = 1 if id == characters[starts[-1]] else len(library.id_to_token(id) or "")
+            starts.append(starts[-1] + length)
         return Tokens(ids, lambda index: (place(starts[index])[0], place(starts[index + 1] - 1)[1]))

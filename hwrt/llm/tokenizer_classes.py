@@ -6,7 +6,7 @@ was trained with it: SmolLM2 names GPT-2's class, but splits off digits first.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
@@ -173,7 +173,7 @@ def _around(vocabulary: Vocabulary, **options: Any) -> tokenizers.Tokenizer:
 def steps_of(component: Any, *kinds: type) -> list[Any]:
     """The steps of a normalizer or a pre-tokenizer, or only those of these kinds."""
     if isinstance(component, normalizers.Sequence | pre_tokenizers.Sequence):
-        return [step for part in component for step in steps_of(part, *kinds)]
+        return [step for part in cast(Any, component) for step in steps_of(part, *kinds)]
     return [component] if component is not None and isinstance(component, kinds or object) else []
 
 
@@ -390,7 +390,7 @@ class XlmRoberta(AsStored):
     def first_normalizers(self) -> list[normalizers.Normalizer]:
         return []
 
-    def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor:
+    def post_processor(self, library: tokenizers.Tokenizer) -> processors.PostProcessor | None:
         return self.template(library, "bos $A eos", "eos $B eos")
 
 

@@ -123,7 +123,7 @@ class TurnGuard:
         return normalizer.normalize_str(spelling).strip(" ▁") in normalizer.normalize_str(source)
 
     def _by_character(self, id: int) -> list[int]:
-        model, spelling = self._library.model, self._library.id_to_token(id)
+        model, spelling = self._library.model, self._library.id_to_token(id) or ""
         if len(spelling) > 1:
             return [token.id for character in spelling for token in model.tokenize(character)]
         ids = [model.token_to_id(f"<0x{byte:02X}>") for byte in spelling.encode()]

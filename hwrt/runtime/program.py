@@ -92,7 +92,7 @@ class Program:
     ) -> Self:
         """As `rt.capture` with inputs of these `names`, where no shapes are known until the first call.
 
-        Python numbers and lists are converted to an input's entry in `dtypes`. So is float64, to a float.
+        Python numbers, lists and wider arrays of its kind are converted to an input's entry in `dtypes`.
         """
         program = cls(rt._session, function, [dict.fromkeys(names)], Options(device, fallback))
         declared = dtypes or {}

@@ -348,16 +348,16 @@ class Runtime:
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> None:
         """Run `function` in a task of the runtime's own, which is cancelled when the runtime closes."""
-        session = self._session
+        session, ticket = self._session, object()
 
         async def errand() -> None:
             try:
                 await function()
             finally:
-                del session.backlog.tasks[errand]
+                del session.backlog.tasks[ticket]
 
         session.spawn(errand)
-        session.backlog.tasks[errand] = getattr(function, "__qualname__", type(function).__name__)
+        session.backlog.tasks[ticket] = getattr(function, "__qualname__", type(function).__name__)
 
     @property
     def _session(self) -> Session:

@@ -54,7 +54,7 @@ class Signature:
     def __init__(self, work: Callable[..., Any], example: Sequence[Any] | None) -> None:
         self._work = work
         self.dtypes: dict[int, DType] = {}
-        """By position, the dtypes that float64 arrays, Python numbers and lists are converted to."""
+        """By position, the dtypes that wider arrays, Python numbers and lists are converted to."""
         self.keywords: tuple[str, ...] | None = None
         """The names under which the function gets its inputs, if it was captured with a mapping."""
         self._axes: tuple[str | None, ...] | None = None
@@ -77,7 +77,7 @@ class Signature:
         weak = dict(literals)
         for at, (operand, axis) in enumerate(zip(operands, axes, strict=True)):
             spec = spec_of(operand)
-            if (spec.dtype is float64 or at in literals) and _converts(spec.dtype, self.dtypes.get(at)):
+            if at in self.dtypes and _converts(spec.dtype, self.dtypes[at], at in literals):
                 spec = Spec(spec.shape, self.dtypes[at], spec.ragged)
                 weak.pop(at, None)
             if spec.ragged != axis:
@@ -123,8 +123,12 @@ class Signature:
         return [named[name] for name in names]
 
 
-def _converts(given: DType, declared: DType | None) -> bool:
-    return declared is not None and (given.is_integer or (given.is_float and declared.is_float))
+def _converts(given: DType, declared: DType, is_literal: bool) -> bool:
+    """Whether an input is converted before the run, which refuses a value that `declared` cannot hold."""
+    if is_literal:
+        return given.is_integer or (given.is_float and declared.is_float)
+    is_alike = (given.is_integer and declared.is_integer) or (given.is_float and declared.is_float)
+    return is_alike and given.block == 1 and not np.can_cast(given.storage, declared.storage)
 
 
 def _weakness(specs: Sequence[Spec], weak: Mapping[int, Any]) -> tuple[Floats, frozenset[int]]:

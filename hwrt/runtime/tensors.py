@@ -18,7 +18,7 @@ from hwrt.runtime.scope import LiveTensor, Origin
 from hwrt.stations.station import Station
 from hwrt.values import dlpack
 from hwrt.values.arrays import as_array, convert, is_plain
-from hwrt.values.dtypes import Array, DType
+from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import (
     DeviceLostError,
     DeviceUnavailableError,
@@ -147,12 +147,13 @@ class Tensors:
         return await self.plain(await self.read(tensor), dtype)
 
     async def converted(self, tensor: Tensor, dtype: DType) -> Array | Tensor:
-        """The tensor's values as `dtype`. Memory that another library shares stays on its device."""
+        """The tensor's values as `dtype`. Only shared float64 is rounded on its own device."""
         self.require_present([tensor])
         station = self._stations[tensor.device_id]
         device, graph = station.device, trace(Cast(dtype), [tensor.spec]).graph
         if (
-            not isinstance(device, SharingDevice)
+            (tensor.dtype, dtype) != (float64, float32)
+            or not isinstance(device, SharingDevice)
             or not device.dlpack_device
             or station.supports(graph.nodes[0])
         ):

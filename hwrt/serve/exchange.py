@@ -75,10 +75,10 @@ class Exchange:
         for start in range(0, len(body), _SLICE_BYTES):
             end = start + _SLICE_BYTES
             self._has_ended = is_last and end >= len(body)  # The client may hang up once it has this.
-            await self._send_in_time(message | {"body": body[start:end], "more_body": True})
+            await self._send_in_time({**message, "body": body[start:end], "more_body": True})
         if is_last:
             self._has_ended = True
-            await self._send_in_time(message | {"body": b""})
+            await self._send_in_time({**message, "body": b""})
 
     async def _send_in_time(self, message: Message) -> None:
         began = anyio.current_time()

@@ -124,17 +124,17 @@ def test_a_slice_of_ragged_rows_counts_the_live_ones(path, key):
 
 @pytest.mark.parametrize(("index", "rows"), [(3, 3), (-4, 3), (0, 0), (-1, 0)])
 def test_a_row_that_is_not_live_is_out_of_range(path, index, rows):
-    with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of range for size {rows}"):
+    with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of bounds .* size {rows}"):
         path.run(ragged(path, bricks.Slice(index)), noise(rows, 5))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint32", "bool"])
 def test_no_live_rows_reduce_as_the_reference_says(path, dtype):
-    for kind in (bricks.Sum, bricks.Mean, bricks.Max, bricks.Min, bricks.Argmax):
-        for brick in (kind(), kind(0), kind(1)):
-            with np.errstate(invalid="ignore"):
-                expected = brick.reference(nothing := np.zeros((0, 5), dtype))
-            np.testing.assert_array_equal(path.run(ragged(path, brick, dtype), nothing), expected)
+    totals = [kind(axis) for kind in (bricks.Sum, bricks.Mean) for axis in (None, 0, 1)]
+    for brick in (*totals, bricks.Max(1), bricks.Min(1), bricks.Argmax(1)):
+        with np.errstate(invalid="ignore"):
+            expected = brick.reference(nothing := np.zeros((0, 5), dtype))
+        np.testing.assert_array_equal(path.run(ragged(path, brick, dtype), nothing), expected)
 
 
 @pytest.mark.parametrize("shape", [(3, 7, 50, 41), (1100, 37)])

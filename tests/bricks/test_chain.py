@@ -38,6 +38,8 @@ async def test_on_cpu_a_chain_gives_the_bits_of_its_steps():
     async with hwrt.Runtime(hwrt.Config(fusion=False)) as rt:
         for number in range(30):
             chain, inputs = case("ElementwiseChain", number)
+            # A long integer would make all of a chain float64, but only some of its steps.
+            inputs = [x.astype(np.float32) if x.dtype.kind in "iu" and x.itemsize > 2 else x for x in inputs]
             whole = await rt.run(chain, *inputs, device="cpu")
             apart = await rt.run(lambda *symbols, chain=chain: chain.expand(*symbols), *inputs, device="cpu")
             np.testing.assert_array_equal(whole.output, apart.output, str(chain))
@@ -51,7 +53,7 @@ async def test_on_cpu_a_chain_gives_the_bits_of_its_steps():
         ([(Add(), 0, 1)], "float32", "not all known"),
         ([(Exp(), 0), (Tanh(), 0)], "float32", "not used"),
         ([(Add(), 0)], "float32", "was given 1"),
-        ([(Add(), 0, 0)], "int32", "not float32"),
+        ([(Add(), 0, 0)], "int32", "not floats"),
         ([Exp()], "float32", "a brick and the numbers"),
     ],
 )

@@ -15,6 +15,8 @@ async def test_an_expansion_agrees_with_the_reference(rt, name):
     expanded = 0
     for number in range(12):
         brick, inputs = case(name, number)
+        if name in ("Dot", "ElementwiseChain") and any(x.dtype.kind == "f" for x in inputs):
+            inputs = [x.astype(np.float32) for x in inputs]  # A long integer would make the work float64.
 
         def expand(*symbols, brick=brick):
             parts = brick.expand(*symbols)

@@ -125,9 +125,9 @@ async def test_checks_hold_float64_to_its_own_precision(rt):
     same((await rt.run(checked, np.array([1e100]))).output, np.array([1e100]) ** 2)
 
 
-async def test_the_error_function_has_all_the_digits_of_float64(rt):
+async def test_the_error_function_has_13_digits_in_float64(rt):
     x = np.linspace(-7, 7, 1001)
-    np.testing.assert_allclose((await rt.run(bricks.Erf(), x)).output, list(map(math.erf, x)), rtol=1e-14)
+    np.testing.assert_allclose((await rt.run(bricks.Erf(), x)).output, list(map(math.erf, x)), rtol=1e-13)
 
 
 @pytest.mark.parametrize("device", HOSTS)

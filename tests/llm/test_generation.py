@@ -148,8 +148,8 @@ async def test_a_small_cache_shortens_the_context(rt, folder):
     assert len((await model.score(IDS)).logprobs) == len(IDS) - 1
 
 
-async def test_closing_ends_the_answers_under_way_with_an_error(folder):
-    async with hwrt.Runtime() as rt:
+async def test_closing_without_a_wait_ends_the_answers_under_way_with_an_error(folder):
+    async with hwrt.Runtime(hwrt.Config(drain_timeout=0)) as rt:
         model = await hwrt.llm.load(rt, folder)
         running = await model.generate(IDS, ignore_eos=True).__aenter__()
         waiting = asyncio.ensure_future(model.generate(IDS, ignore_eos=True))

@@ -1,4 +1,4 @@
-"""Precision, range and optional parts of ONNX files. NumPy and the specification's formulas are the oracles."""
+"""Precision, range and optional parts of ONNX files. The oracles are NumPy and the specification."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,8 @@ async def test_doubles_keep_their_digits_in_inputs_constants_casts_and_outputs(r
     text = """g (double[n] t, int64[n] i) => (double[n] since, int64[n] back, float[n] log) {
         since = Sub(t, start)
         d = Cast<to = 11>(i)  back = Cast<to = 7>(d)
-        tiny = Constant<value = double {1e-100}>()  m = Max(since, tiny)  l = Log(m)  log = Cast<to = 1>(l) }"""
+        tiny = Constant<value = double {1e-100}>()
+        m = Max(since, tiny)  l = Log(m)  log = Cast<to = 1>(l) }"""
     model, start, ids = parse(text, start=np.array(1798562757.0)), 1798562757.0, np.array([2**53 - 1, -7])
     for times in (start + np.array([5.25, 0]), [start + 5.25, start]):
         since, back, log = await run(model, times, ids, device=device)
@@ -86,7 +87,9 @@ async def test_an_input_is_narrowed_only_if_its_values_fit(run, declared, fits, 
         await run(model, beyond)
 
 
-@pytest.mark.parametrize(("held", "declared"), [("int64", "int32"), ("float64", "float32"), ("float32", "int64")])
+@pytest.mark.parametrize(
+    ("held", "declared"), [("int64", "int32"), ("float64", "float32"), ("float32", "int64")]
+)
 async def test_an_output_that_is_declared_narrower_than_it_is_is_refused(run, held, declared):
     x = np.ones(1, held)
     with pytest.raises(hwrt.InvalidInputError, match=f"'y' is {held}, but the file declares y: {declared}"):
@@ -125,8 +128,14 @@ async def test_a_norm_is_computed_in_the_stash_type_that_it_asks_for(run):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (one_node("GRU", [normal(1, 1, 2)], [normal(1, 6, 2), normal(1, 6, 2)], hidden_size=3), "hidden_size is 3"),
-        (one_node("Attention", [normal(1, 1, 2)], [*normal(2, 1, 1, 2), None, normal(1, 1, 1, 2)], 23), "past_value"),
+        (
+            one_node("GRU", [normal(1, 1, 2)], [normal(1, 6, 2), normal(1, 6, 2)], hidden_size=3),
+            "hidden_size is 3",
+        ),
+        (
+            one_node("Attention", [normal(1, 1, 2)], [*normal(2, 1, 1, 2), None, normal(1, 1, 1, 2)], 23),
+            "past_value",
+        ),
     ],
     ids=["GRU", "Attention"],
 )

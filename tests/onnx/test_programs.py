@@ -187,8 +187,11 @@ async def test_inputs_of_another_width_are_taken_and_no_index_wraps_around(rt, p
     narrow = parse("g (int32[n] i) => (float[n] y) { y = Gather(w, i) }", w=normal(4))
     narrow = await hwrt.onnx.load(rt, save(tmp_path, narrow))
     assert (await rt.run(narrow, [2])).output["y"] == normal(4)[2]
-    with pytest.raises(hwrt.InvalidInputError, match="out of range"):
+    with pytest.raises(hwrt.InvalidInputError, match="4294967298 does not fit int32"):
         await rt.run(narrow, [2**32 + 2])
+    with pytest.raises(hwrt.InvalidInputError, match="4294967298 does not fit int32"):
+        await rt.run(narrow, await rt.put([2**32 + 2]))
+    assert (await rt.run(narrow, await rt.put([2]))).output["y"] == normal(4)[2]
 
 
 @pytest.mark.parametrize("device", ["cpu", "simd"])

@@ -10,13 +10,13 @@ from support.onnx_files import one_node, save
 FLOATS, INTEGERS = ["float64", "float32", "float16"], ["int64", "int32", "uint64", "uint32", "int8", "uint8"]
 
 UNARY = """
-    Abs Acos Asin Atan BitwiseNot Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN
-    LeakyRelu Log LogSoftmax LpNormalization Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin Softmax Softplus
-    Softsign Sqrt Tan Tanh ThresholdedRelu Trilu
+    Abs Acos Asin Atan BitwiseNot Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf
+    IsNaN LeakyRelu Log LogSoftmax LpNormalization Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin
+    Softmax Softplus Softsign Sqrt Tan Tanh ThresholdedRelu Trilu
 """
 BINARY = """
-    Add BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul PRelu Sub
-    Sum
+    Add BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mul
+    PRelu Sub Sum
 """
 GIVE_BOOLS = {"IsInf", "IsNaN", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
@@ -25,10 +25,36 @@ def edges(dtype):
     """A matrix of values that need all of the type's digits or all of its range."""
     if np.dtype(dtype).kind == "f":
         held = np.finfo(dtype)
-        values = [0.1, -1 / 3, 1 + held.eps, 1, -2.5, 7.3, 0, 1000.1, held.tiny * 1e3, np.inf, -np.inf, np.nan]
+        values = [
+            0.1,
+            -1 / 3,
+            1 + held.eps,
+            1,
+            -2.5,
+            7.3,
+            0,
+            1000.1,
+            held.tiny * 1e3,
+            np.inf,
+            -np.inf,
+            np.nan,
+        ]
     else:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        values = [high, high - 1, high // 2 + 2, high // 2 + 1, low + 1, low // 3 + 5, 1, 2, 3, 7, 100, low or 9]
+        values = [
+            high,
+            high - 1,
+            high // 2 + 2,
+            high // 2 + 1,
+            low + 1,
+            low // 3 + 5,
+            1,
+            2,
+            3,
+            7,
+            100,
+            low or 9,
+        ]
     return np.array(values, dtype).reshape(3, 4)
 
 
@@ -52,7 +78,12 @@ def nodes_in(dtype):
         given = np.abs(rows) * 30 if is_float and to in INTEGERS else x
         yield "Cast", [given], [], {"to": helper.np_dtype_to_tensor_dtype(np.dtype(to)), "outputs": [to]}
     for fmod in (1,) if is_float else (0, 1):
-        yield "Mod", [x if dtype[-2:] != "64" or is_float or not fmod else x >> 12, x[::-1]], [], {"fmod": fmod}
+        yield (
+            "Mod",
+            [x if dtype[-2:] != "64" or is_float or not fmod else x >> 12, x[::-1]],
+            [],
+            {"fmod": fmod},
+        )
     for exponent in ("int64", "int32", "float32", "float64"):
         powers = np.array([2, 3, -1, 0], exponent)
         yield "Pow", [np.array([[101], [1], [3]]).astype(dtype) * one, powers], [], {}

@@ -20,7 +20,7 @@ TESTS = {
     name: test
     for module in ("test_jobs.py", "test_ragged.py", "test_running.py")
     for name, test in runpy.run_path(str(Path(__file__).with_name(module))).items()
-    if name.startswith("test_")
+    if name.startswith("test_") and inspect.signature(test).parameters.keys() <= {"rt"}
 }
 
 

@@ -84,7 +84,7 @@ async def test_more_than_the_host_has_left_is_an_error_before_it_is_touched(rt, 
 
 
 async def test_a_processor_behind_opencl_is_held_to_the_hosts_memory(opencl, monkeypatch):
-    async with hwrt.Runtime(hwrt.Config(backends={"opencl": {"type": "cpu"}})) as rt:
+    async with hwrt.Runtime(hwrt.Config(backends={"opencl": {"kind": "cpu"}})) as rt:
         monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
         with pytest.raises(hwrt.OutOfMemoryError, match="the host has 75,497,472 to spare"):
             await rt.zeros([100 << 20], "uint8", device="opencl")

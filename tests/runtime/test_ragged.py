@@ -95,8 +95,8 @@ async def test_the_shape_of_ragged_rows_can_be_unpacked_compared_and_kept_in_a_r
         np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
 
 
-@pytest.mark.parametrize("method", ["max", "min", "argmax", "argmin"])
-async def test_no_live_rows_have_no_extreme(rt, method):
-    program = await rt.capture(lambda x: getattr(x, method)(0), ROWS)
-    with pytest.raises(hwrt.InvalidInputError, match="at least one value"):
-        await rt.run(program, noise(0, 8))
+async def test_no_live_rows_have_no_extreme(rt):
+    for kind in (bricks.Max, bricks.Min, bricks.Argmax, bricks.Argmin):
+        program = await rt.capture(kind(0), ROWS)
+        with pytest.raises(hwrt.InvalidInputError, match="at least one value"):
+            await rt.run(program, noise(0, 8))

@@ -67,7 +67,11 @@ async def test_bad_input_is_named_and_the_runtime_lives_on(rt):
         ((bricks.Silu(), x.astype(complex)), {}, "complex128"),
         ((bricks.Silu(), None), {}, "NoneType"),
         ((bricks.Silu(), [1e300]), {}, "does not fit float32"),
-        ((bricks.Silu(), np.broadcast_to(x[0, 0], (2**24, 2**24))), {}, "cannot hold a contiguous copy"),
+        (
+            (bricks.Silu(), np.broadcast_to(x[0, 0], (2**24, 2**24))),
+            {},
+            "a contiguous copy of .* needs more memory",
+        ),
         ((bricks.Embedding(), x, x), {}, "indices must hold integers"),
         ((bricks.Silu, x), {}, r"write Silu\(\)"),
         (("silu", x), {}, "must be a brick"),

@@ -1,4 +1,4 @@
-"""Clients that never finish their request or never read their answer, and more of them than there is room for."""
+"""Clients that never finish a request or never read an answer, and more of them than there is room for."""
 
 import asyncio
 import contextlib
@@ -86,7 +86,7 @@ async def test_a_connection_stays_open_between_requests_but_trickled_headers_do_
         client.send(GET)
         assert b" 200 " in await read(client, b"..")
         client.send(PARTIAL)
-        with pytest.raises(ConnectionError):  # noqa: PT012
+        with pytest.raises(ConnectionError):
             while client.send(b"a"):
                 await anyio.sleep(BRIEF / 10)
 
