@@ -165,6 +165,9 @@ class Tracer:
             if literal[at]:
                 array = convert(value.constant, float64 if dtype.is_float else dtype)
                 values[at] = Value(Spec(array.shape, dtype), array)
+            elif dtype is float64 and isinstance(value.constant, np.ndarray) and value.spec.dtype.block == 1:
+                widened = Value(replace(value.spec, dtype=dtype), value.constant)
+                values[at] = self._values.setdefault((value, dtype), widened)
             elif value.spec.dtype.is_float or dtype is not float32:  # Kernels read integers as float32.
                 values[at] = self._cast(value, dtype, f"{name}/input{at}")
         return tuple(values), promoted.is_weak

@@ -171,3 +171,23 @@ async def test_every_brick_has_the_precision_of_float64(rt, names, numbers):
                 size = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if theirs.dtype.kind == "f" else 0
                 assert (ours.dtype == np.float64) == (theirs.dtype.kind == "f"), brick
                 np.testing.assert_allclose(ours, theirs, 1e-12, 1e-12 * size, err_msg=repr(brick))
+
+
+@pytest.mark.parametrize(("root", "steps"), [(2**0.5, 1), (1.4142135, 6)])
+@pytest.mark.parametrize("device", HOSTS)
+async def test_float64_is_fused_only_where_that_keeps_its_digits(rt, device, root, steps):
+    weight, bias, x = noise(32, 8), noise(8), np.random.default_rng(0).standard_normal((4, 32))
+
+    def layer(x, erf=bricks.Erf()):  # noqa: B008
+        h = x @ weight + bias
+        return 0.5 * h * (1 + erf(h / root))
+
+    expected = layer(x, np.vectorize(math.erf))
+    np.testing.assert_allclose((await rt.run(layer, x, device=device)).output, expected, 1e-13, 1e-13)
+    assert len((await hwrt.observe.profile(rt, layer, x, device=device)).steps) == steps
+
+
+async def test_a_float64_convolution_keeps_the_digits_of_the_constants_after_it(rt):
+    weight, shift, x = noise(1, 1, 1, 1), np.array([[[0.1]]]), np.full((1, 1, 2, 2), 1 / 3)
+    found = await rt.run(lambda x: (bricks.Conv2d()(x, weight) + shift) * shift, x)
+    np.testing.assert_allclose(found.output, (x * weight + shift) * shift, 1e-15)

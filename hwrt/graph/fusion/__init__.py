@@ -22,11 +22,11 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     if len(graph.nodes) == 1 and not graph.constants:
         return graph
     draft = Draft(graph, folds, spares)
-    draft.sweep(activations.RULES)
+    draft.sweep(activations.RULES, takes_float64=True)
     draft.sweep(norms.RULES)
     draft.sweep(attention.WITH_HEADS)
     draft.sweep(attention.PLAIN)
-    draft.sweep(products.RULES)
+    draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.BARE_CONVOLUTIONS)
     draft.sweep(chains.RULES, backwards=True)
     return draft.graph()

@@ -53,7 +53,8 @@ def _activation(draft: Draft, x: Value, gate: Value, power: float, coefficient: 
     if not function or len(terms) != 2 or (function.brick, power) not in _GATES:
         return None
     activation, outer, argument = _GATES[function.brick, power]
-    fits = all(is_about(term * coefficient**power, wanted) for term, wanted in zip(terms, outer, strict=True))
+    pairs = zip(terms, outer, strict=True)
+    fits = all(is_about(term * coefficient**power, wanted, x) for term, wanted in pairs)
     return activation if fits and polynomial(draft, function.inputs[0]).matches(x, *argument) else None
 
 

@@ -72,7 +72,7 @@ class Polynomial(NamedTuple):
 
     def matches(self, variable: Value, *coefficients: float) -> bool:
         pairs = zip_longest(self.coefficients, coefficients, fillvalue=math.nan)
-        return self.variable is variable and all(is_about(*pair) for pair in pairs)
+        return self.variable is variable and all(is_about(*pair, variable) for pair in pairs)
 
 
 def polynomial(draft: Draft, value: Value, depth: int = _DEPTH) -> Polynomial:
@@ -114,6 +114,6 @@ def _times(a: Sequence[float], b: Sequence[float]) -> list[float]:
     return terms
 
 
-def is_about(found: float, wanted: float) -> bool:
-    """As near as constants are after a few roundings to float32. A shortened one is another function."""
-    return math.isclose(found, wanted, rel_tol=1e-6)
+def is_about(found: float, wanted: float, x: Value) -> bool:
+    """As near as a few roundings to the precision of `x`. A shortened constant is another function."""
+    return math.isclose(found, wanted, rel_tol=2e-15 if x.spec.dtype == "float64" else 1e-6)

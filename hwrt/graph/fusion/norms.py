@@ -49,7 +49,7 @@ def _averaged(draft: Draft, value: Value, coefficient: float) -> tuple[Value, Ax
     x = node.inputs[0]
     count = node.brick.reduction_length(x.spec) if type(node.brick) is Sum else 1
     is_fixed = x.spec.ragged is None or 0 not in axes
-    return (x, axes) if is_fixed and is_about(coefficient * count, 1) else None
+    return (x, axes) if is_fixed and is_about(coefficient * count, 1, x) else None
 
 
 def _uncentred(draft: Draft, value: Value, axes: Axes) -> Value | None:

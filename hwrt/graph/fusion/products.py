@@ -24,7 +24,7 @@ from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.graph.fusion.orders import axes_of
 from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, host_array
 from hwrt.graph.graph import Node, Value
-from hwrt.values.dtypes import Array, float32
+from hwrt.values.dtypes import Array, float32, float64
 from hwrt.values.spec import Spec
 
 
@@ -69,10 +69,10 @@ class _Product:
         return np.resize(array.astype(np.float64), self.channels)
 
     def folded(self, factors: Array | None, shifts: Array | float) -> Call | None:
-        """`sums * factors + shifts`, by new weights and a new bias."""
+        """`sums * factors + shifts`, by new weights and a new bias, which are float32."""
         folds, weight = self.draft.folds, self.weight
         old_bias = np.zeros(self.channels) if self.bias is None else host_array(self.bias)
-        if old_bias is None or old_bias.dtype.kind != "f":
+        if old_bias is None or old_bias.dtype.kind != "f" or self.output.dtype is float64:
             return None
         if factors is not None:
             old = host_array(weight)
@@ -97,12 +97,12 @@ def _of(draft: Draft, node: Node) -> _Product:
 def _linear(draft: Draft, node: Node) -> Call | None:
     """A device keeps a Linear's constant weight packed. Against narrower weights it would round `x`."""
     x, matrix = node.inputs
-    if matrix.spec.ndim != 2 or not x.spec.dtype == matrix.spec.dtype == float32:
+    if matrix.spec.ndim != 2 or x.spec.dtype not in (float32, float64) or matrix.spec.dtype != x.spec.dtype:
         return None
     if (array := host_array(matrix)) is not None:
         return Call(Linear(), x, array.T)
     view = draft.sole_maker(matrix, Transpose)
-    is_turned = view and axes_of(view) == [1, 0] and view.inputs[0].spec.dtype == float32
+    is_turned = view and axes_of(view) == [1, 0] and view.inputs[0].spec.dtype == x.spec.dtype
     return Call(Linear(), x, view.inputs[0]) if view and is_turned else None
 
 

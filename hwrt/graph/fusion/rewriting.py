@@ -9,7 +9,7 @@ from hwrt.bricks.base import Brick
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.tracing import array_identity, outputs_of
-from hwrt.values.dtypes import Array, bool_, float32
+from hwrt.values.dtypes import WIDE, Array, bool_, float32, float64
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 
@@ -42,7 +42,11 @@ class Draft:
             self._writes_before.append(writes := writes + bool(node.brick.writes))
             if self._may_fuse(node):
                 self._open[node.outputs[0]] = slot
-        self._arrays = {array_identity(x): v for v in graph.constants if (x := host_array(v)) is not None}
+        self._arrays = {
+            (array_identity(array), value.spec.dtype): value
+            for value in graph.constants
+            if (array := host_array(value)) is not None
+        }
 
     def graph(self) -> Graph:
         nodes = tuple(node for slot in self._slots for node in slot)
@@ -64,30 +68,29 @@ class Draft:
     def position(self, node: Node) -> int:
         return self._open[node.outputs[0]]
 
-    def sweep(self, rules: Rules, backwards: bool = False) -> None:
+    def sweep(self, rules: Rules, backwards: bool = False, takes_float64: bool = False) -> None:
+        """Only rules that hold their constants to the precision of the work may take float64."""
         for value in sorted(self._open, key=self._open.__getitem__, reverse=backwards):
-            if value in self._open:
+            if value in self._open and (takes_float64 or value.spec.dtype is not float64):
                 node = self._slots[self._open[value]][-1]
                 for rule in rules.get(type(node.brick), ()):
                     if (call := rule(self, node)) and self._replace(node, call):
                         break
 
     def _may_fuse(self, node: Node) -> bool:
-        """What the user named or asked to have checked must stay to be seen.
-
-        The rules match constants and fold weights to the precision of float32, so wider work stays too.
-        """
-        brick = node.brick
+        """What the user named or asked to have checked must stay to be seen."""
+        brick, outputs = node.brick, [value.spec.dtype for value in node.outputs]
+        is_single = outputs in ([float32], [bool_]) and WIDE.isdisjoint(node.dtypes)
+        is_double = outputs == [float64] and node.dtypes == {float64}
         return (
             not (node.is_named or brick.writes or brick.budget or self._spares(brick))
             and brick.assertions is Brick.assertions
-            and [value.spec.dtype for value in node.outputs] in ([float32], [bool_])
-            and not any(spec.dtype in ("float64", "uint64") for spec in node.input_specs)
+            and (is_single or is_double)
         )
 
     def _replace(self, last: Node, call: Call) -> bool:
         try:
-            *helpers, fused = self._nodes(call, last.name)
+            *helpers, fused = self._nodes(call, last.name, last.outputs[0].spec.dtype is float64)
         except InvalidInputError:
             return False
         given = {value for node in (*helpers, fused) for value in node.inputs}
@@ -125,19 +128,21 @@ class Draft:
             return None
         return [found[slot] for slot in sorted(found)]
 
-    def _nodes(self, call: Call, name: str) -> Iterator[Node]:
+    def _nodes(self, call: Call, name: str, is_double: bool) -> Iterator[Node]:
         inputs = []
         for position, operand in enumerate(call.inputs):
             if isinstance(operand, Call):
-                *earlier, helper = self._nodes(operand, f"{name}/input{position}")
+                *earlier, helper = self._nodes(operand, f"{name}/input{position}", is_double)
                 yield from (*earlier, helper)
                 inputs.append(helper.outputs[0])
             elif isinstance(operand, Value):
                 inputs.append(operand)
             else:
-                # Fused work is float32. An array of float64 in it is rounded on its way to the device.
-                spec = Spec(operand.shape) if operand.dtype == np.float64 else Spec.of(operand)
-                inputs.append(self._arrays.setdefault(array_identity(operand), Value(spec, operand)))
+                spec = Spec.of(operand)
+                if is_double or spec.dtype is float64:  # It is converted on its way to the device.
+                    spec = Spec(spec.shape, float64 if is_double else float32)
+                key = array_identity(operand), spec.dtype
+                inputs.append(self._arrays.setdefault(key, Value(spec, operand)))
         outputs = outputs_of(call.brick, tuple(value.spec for value in inputs))
         yield Node(name, call.brick, tuple(inputs), tuple(map(Value, outputs)))
 
