@@ -94,7 +94,7 @@ $(BIN)/python:
 	@touch $@ .venv/product
 
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript sentencepiece
+	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript sentencepiece httpx
 	@touch $@
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.

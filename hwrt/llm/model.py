@@ -63,6 +63,8 @@ class Model:
         """Of an embedding. It is 1 for a reranking model, and the hidden size for one that generates."""
         self.experts = 0
         """How many each of its routers chooses among. Zero for a dense model."""
+        self.gives_probabilities = False
+        """Whether a reranking model's scores have been through a sigmoid. Otherwise they are logits."""
         self._runner: Engine | EncoderEngine
         held: Decoder | Encoder
         if isinstance(core, Decoder):
@@ -72,6 +74,7 @@ class Model:
         else:
             held, self._runner, self.kind, self.width = core.encoder, core, core.kind, core.width
             self.vocab_size = held.network.architecture.vocab_size
+            self.gives_probabilities = held.network.head.gives_probabilities
         self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in held.tensors))
         """Those that hold its layers, in their order."""
         self.device_id = self.devices[0]
@@ -190,13 +193,15 @@ class Model:
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        max_document_tokens: int | None = None,
     ) -> Encoded:
         """What `embed` gives, or with a `query` what `rerank` does, and how many tokens each text took.
 
         Without a query either kind of encoder will do, and a text may be token ids, which run as they are.
+        With one, each document is first cut to its first `max_document_tokens` tokens.
         """
         encoder = self._encoder(None if query is None else "reranking")
-        return await encoder.encode(texts, query, truncate, dimensions, prompt_name)
+        return await encoder.encode(texts, query, truncate, dimensions, prompt_name, max_document_tokens)
 
     def activity(self) -> Activity:
         """How many generations or calls run and wait, how full the KV cache is, and the totals so far."""

@@ -289,19 +289,14 @@ class EncodingBody(Body):
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     """As vLLM's clients ask for it. With -1 they mean the model's length."""
-    max_tokens_per_doc: int | None = Field(None, ge=1)
-    """As Cohere's do."""
 
     def truncates_at(self, context: int) -> bool:
-        """Whether long texts are cut at the model's length, which is the only cut that there is."""
-        cuts = self.model_dump(include={"truncate_prompt_tokens", "max_tokens_per_doc"}, exclude_none=True)
-        for param, tokens in cuts.items():
-            if 0 <= tokens < context:
-                message = (
-                    f"{param}: hwrt does not implement a cut before the model's length, {context:,} tokens"
-                )
-                raise Refusal(400, "unsupported_parameter", message, param)
-        return self.truncate or bool(cuts)
+        """Whether long texts are cut at the model's length."""
+        param, tokens = "truncate_prompt_tokens", self.truncate_prompt_tokens
+        if tokens is not None and 0 <= tokens < context:
+            message = f"{param}: hwrt does not implement a cut before the model's length, {context:,} tokens"
+            raise Refusal(400, "unsupported_parameter", message, param)
+        return self.truncate or tokens is not None
 
 
 def _texts(given: Any) -> Any:
@@ -339,3 +334,13 @@ class RerankBody(EncodingBody):
     documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(max_length=MAX_TEXTS, fail_fast=True)
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+
+    def truncates_at(self, context: int) -> bool:
+        return super().truncates_at(context) or self.max_tokens_per_doc is not None
+
+
+class CohereRerankBody(RerankBody):
+    """In version 2 of Cohere's protocol, a long document is cut and not refused."""
+
+    truncate: bool = True

@@ -7,7 +7,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from hwrt import Array, ContextLengthError, InvalidInputError
-from hwrt.serve.bodies import EmbeddingBody, EncodingBody, RerankBody
+from hwrt.serve.bodies import CohereRerankBody, EmbeddingBody, EncodingBody, RerankBody
 from hwrt.serve.refusals import Refusal, refusal_for
 from hwrt.serve.responses import json_response
 from hwrt.serve.service import Served, service_of
@@ -40,13 +40,25 @@ async def embeddings(request: Request) -> Response:
 
 
 @router.post("/v1/rerank")
-@router.post("/v2/rerank")
 async def rerank(request: Request) -> Response:
+    return await _rerank(request, RerankBody, as_probabilities=False)
+
+
+@router.post("/v2/rerank")
+async def rerank_as_cohere(request: Request) -> Response:
+    return await _rerank(request, CohereRerankBody, as_probabilities=True)
+
+
+async def _rerank(request: Request, kind: type[RerankBody], as_probabilities: bool) -> Response:
     service = service_of(request)
-    body = await service.parse(RerankBody, await request.body())
+    body = await service.parse(kind, await request.body())
     served = service.choose(request, body.model, "reranking")
-    scores, usage = await _encode(request, served, body, "documents", query=body.query)
+    scores, usage = await _encode(
+        request, served, body, "documents", query=body.query, max_document_tokens=body.max_tokens_per_doc
+    )
     best = np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
+    if as_probabilities and not served.model.gives_probabilities:
+        scores = np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
 
     def item(index: int) -> dict[str, Any]:
         document = {"document": {"text": body.documents[index]}} if body.return_documents else {}

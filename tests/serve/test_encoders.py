@@ -12,7 +12,7 @@ import pytest
 from hwrt.serve import responses
 from support import eventually, servers
 from support.checkpoints import write_checkpoint
-from support.encoders import CONTEXT, WIDTH
+from support.encoders import CONTEXT, WIDTH, write_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -77,9 +77,7 @@ async def test_reranking_sorts_the_models_own_scores(folders):
         assert reply["results"] == [each | {"document": {"text": TEXTS[each["index"]]}} for each in bare]
         assert (reply["model"], reply["usage"]["total_tokens"]) == ("ranker", TOKENS + 7 * len(TEXTS))
         documents = [{"text": text, "id": 7} for text in TEXTS]
-        assert (await rerank("/v2/rerank", documents=documents, top_n=2, return_documents=False))[
-            "results"
-        ] == bare[:2]
+        assert (await rerank(documents=documents, top_n=2, return_documents=False))["results"] == bare[:2]
         assert len((await rerank(top_n=100, stream=False))["results"]) == len(TEXTS)
         assert (await rerank(documents=[]))["results"] == []
 
@@ -87,6 +85,26 @@ async def test_reranking_sorts_the_models_own_scores(folders):
             assert (await rerank(documents=[TOO_LONG], **asking))["usage"]["total_tokens"] == CONTEXT
         cut = await server.http.post("/v1/embeddings", json={"input": TOO_LONG, "truncate": True})
         assert cut.json()["data"][0]["embedding"] == (await server.model.embed(LARGE_BATCH[:1]))[0].tolist()
+
+
+async def test_version_2_of_rerank_gives_probabilities_and_cuts_long_documents(ranker, tmp_path):
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    async with servers.embedded([ranker, write_encoder(tmp_path / "raw", "reranking", **identity)]) as server:
+
+        async def scores(model, documents, path="/v2/rerank", **body):
+            body |= {"model": model, "query": QUERY, "documents": documents}
+            results = (await server.http.post(path, json=body)).json()["results"]
+            return {each["index"]: each["relevance_score"] for each in results}
+
+        documents = [*TEXTS, TOO_LONG]
+        expected = await server.models["ranker"].rerank(QUERY, documents, truncate=True)
+        for model in ("ranker", "raw"):
+            assert await scores(model, documents) == pytest.approx(dict(enumerate(expected)), abs=1e-6)
+        for path in ("/v1/rerank", "/v2/rerank"):
+            cut = await scores("raw", ["the cat sat on the mat", "paris"], path, max_tokens_per_doc=2)
+            assert cut == await scores("raw", ["the cat", "paris"], path)
+        strict = {"model": "raw", "query": QUERY, "documents": documents, "truncate": False}
+        assert (await server.http.post("/v2/rerank", json=strict)).status_code == 400
 
 
 async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):

@@ -70,20 +70,29 @@ class EncoderEngine:
         return Activity(running, self._unfinished - running, 0, 0, 0, 0, **self._totals)
 
     async def encode(
-        self, texts: Any, query: Any, truncate: bool, dimensions: Any, prompt_name: Any
+        self,
+        texts: Any,
+        query: Any,
+        truncate: bool,
+        dimensions: Any,
+        prompt_name: Any,
+        max_document_tokens: Any = None,
     ) -> Encoded:
         if self._is_closed:
             raise self._closed()
         require(
             isinstance(truncate, bool | np.bool_), f"truncate must be True or False, not {truncate!r:.80}"
         )
-        is_count = isinstance(dimensions, Integral) and not isinstance(dimensions, bool)
         require(
             query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
         )
         require(
-            dimensions is None or (is_count and 1 <= dimensions <= self.width),
+            dimensions is None or (_is_count(dimensions) and dimensions <= self.width),
             f"dimensions must be from 1 to {self.width}, not {dimensions!r:.80}",
+        )
+        require(
+            max_document_tokens is None or (_is_count(max_document_tokens) and query is not None),
+            f"max_document_tokens must be 1 or more, and needs a query. It is {max_document_tokens!r:.80}",
         )
         name = self._default_prompt if prompt_name is None else prompt_name
         require(
@@ -93,7 +102,8 @@ class EncoderEngine:
         )
         given = _listed(texts, "texts" if query is None else "documents")
         width, head = int(dimensions or self.width), self.encoder.network.head
-        wording = Wording(query, "" if name is None else self._prompts[name], bool(truncate))
+        prompt = "" if name is None else self._prompts[name]
+        wording = Wording(query, prompt, bool(truncate), max_document_tokens)
         # The model's own `truncate_dim` only cuts, as in sentence-transformers.
         rescales = dimensions is not None and head.normalizes and width < head.width
         call = Call(given, wording, np.empty((len(given), width), np.float32), rescales)
@@ -221,6 +231,10 @@ class EncoderEngine:
                 at = call.done + own.index(False)
                 call.fail(ComputeError(f"text {at} gives NaN or infinity: {self._name} has damaged weights"))
             first += count
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
 def _listed(texts: Any, what: str) -> list[Any]:

@@ -102,5 +102,9 @@ class Head:
     def normalizes(self) -> bool:
         return self.stages[-1:] == (Normalize(),)
 
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.stages[-1:] == (Activation(bricks.Sigmoid()),)
+
     def weight_shapes(self) -> Shapes:
         return {name: shape for stage in self.stages for name, shape in stage.weight_shapes().items()}
