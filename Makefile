@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=worksteal
+# Each worker has a core, so threads of the BLAS would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
 FORMATTED := $(NATIVE) $(wildcard benchmarks/*.c backends/hwrt_cuda/kernels/* plugins/*/*/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h tests/support/emulated/*.c)

@@ -1,11 +1,15 @@
+import gc
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hwrt
+from hwrt.hardware import discovery
+from hwrt_cpu import isa, library
 from support import stand_in, without, write_plugin
 
 settings.register_profile(
@@ -44,8 +48,6 @@ def pytest_configure(config):
         config.pluginmanager.register(FailurePrinter(config))
     stand_in.forced = config.getoption("--stand-in")
     if path := config.getoption("--cpu-library"):
-        from hwrt_cpu import library
-
         assert not library.load.cache_info().currsize, "the usual library is loaded already"
         library.find = lambda: path
         if processor := config.getoption("--emulate"):
@@ -59,6 +61,29 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.get_closest_marker("exhaustive"):
         item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Many tests collect garbage, and need not walk the thousands of test items each time.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _runtimes_open_quickly():
+    """The search for plugins and the check of a vector path are half of opening, so they are remembered."""
+    entry_points, probe, probed = discovery.entry_points, isa.probe, {}
+    usual_path, found = list(sys.path), cache(entry_points)
+
+    def search(group):
+        return (found if sys.path == usual_path else entry_points)(group=group)
+
+    def probe_once(machine):
+        key = library.load(), machine.kernels
+        return probed.get(key) or probed.setdefault(key, probe(machine))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(discovery, "entry_points", search)
+        patch.setattr(isa, "probe", probe_once)
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

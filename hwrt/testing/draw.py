@@ -126,7 +126,9 @@ class Draw:
         else:
             held = np.iinfo(target.storage)
             low, high = (held.min, held.max) if kind == "wide" else (-9, 9)
-            values, edges = self.random.integers(low, high, shape), np.array([0, 1, -1, held.min, held.max])
+            widest = np.uint64 if high > np.iinfo(np.int64).max else np.int64
+            values = self.random.integers(low, high, shape, widest)
+            edges = np.array([0, 1, -1, held.min, min(held.max, 2**63 - 1)])
         if kind == "edges":
             values = np.where(self.random.random(shape) < 0.2, self.random.choice(edges, shape), values)
         return self._laid_out(values, dtype)

@@ -98,6 +98,10 @@ def test_a_prepared_image_starts_read_only_and_offline_with_no_home(folder, cach
     (repository / "refs").mkdir(parents=True)
     (repository / "refs" / "main").write_text(commit)
     (repository / "snapshots" / commit).mkdir(parents=True)
+    absent = repository / ".no_exist" / commit  # where the library notes what the hub has not got
+    absent.mkdir(parents=True)
+    for name in ("generation_config.json", "special_tokens_map.json", "added_tokens.json"):
+        (absent / name).touch()
     for file in folder.iterdir():
         (repository / "snapshots" / commit / file.name).symlink_to(file)
     subprocess.run(

@@ -166,7 +166,8 @@ async def test_every_brick_has_the_precision_of_float64(rt, names, numbers):
             found = [*(output if type(output) is tuple else [output] * (output is not None))]
             found += [await rt.get(given[at]) for at in brick.writes]
             with np.errstate(all="ignore"):
-                expected = [*brick_oracles.expected(brick, inputs), *(inputs[at] for at in brick.writes)]
+                expected = [*brick_oracles.expected(brick.in_float64(), inputs)]
+            expected += [inputs[at] for at in brick.writes]
             for ours, theirs in zip(found, expected, strict=True):
                 size = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if theirs.dtype.kind == "f" else 0
                 assert (ours.dtype == np.float64) == (theirs.dtype.kind == "f"), brick

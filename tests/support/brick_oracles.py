@@ -13,6 +13,11 @@ PYTORCH = {}
 """These take `torch` first, and tensors in place of arrays."""
 
 
+def _sum(x, *args, **options):
+    """Unsigned integers of under 64 bits sum to int64, which every device holds."""
+    return np.sum(x.astype(np.int64) if x.dtype.kind == "u" and x.itemsize < 8 else x, *args, **options)
+
+
 def _mixed(*arrays):
     """In a float32 kernel, an integer that meets a float is rounded to float32, as in PyTorch."""
     if any(x.dtype.kind == "f" for x in arrays):
@@ -109,7 +114,7 @@ NUMPY |= {
     "Slice": lambda brick, x: x[brick.key],
     "Concatenate": lambda brick, *arrays: np.concatenate(_mixed(*arrays), brick.axis),
     "Take": lambda brick, x, indices: np.take(x, indices, brick.axis),
-    "Sum": _reduction(np.sum),
+    "Sum": _reduction(_sum),
     "Mean": _reduction(np.mean, _floats),
     "Max": _reduction(np.max),
     "Min": _reduction(np.min),
@@ -210,7 +215,7 @@ def _chain(brick, *inputs):
     values = list(_floats(*inputs))
     for step, *operands in brick.steps:
         (result,) = expected(step, [values[at] for at in operands])
-        values.append(result.astype(np.float32).astype(np.float64))
+        values.append(result.astype(brick._precision.storage).astype(np.float64))
     return values[-1]
 
 
