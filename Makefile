@@ -19,11 +19,11 @@ demo: .venv/product
 	$(BIN)/hwrt run $(MODEL) "Why is the sky blue? Answer briefly." --device cpu --max-tokens 128
 
 test: .venv/dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not cuda"
 
-# Larger models, clean installs, the C kernels under ASan and UBSan, and the NEON ones under qemu.
+# Larger models, clean installs, CUDA, the C kernels under ASan and UBSan, and the NEON ones under qemu.
 test-slow: oracles
-	$(PYTEST) -m "slow and not exhaustive"
+	$(PYTEST) -m "(slow or cuda) and not exhaustive"
 
 # Every test, with the sweeps of which the others run a sample.
 test-all: oracles

@@ -1,6 +1,9 @@
 import gc
+import hashlib
+import math
 import os
 import sys
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -58,9 +61,20 @@ def pytest_configure(config):
             library.load = lambda: guest
 
 
-def pytest_itemcollected(item):
-    if item.get_closest_marker("exhaustive"):
-        item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    samples = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.slow)
+        elif sample := item.get_closest_marker("sample"):
+            rest = "exhaustive" if item.get_closest_marker("slow") else "slow"
+            samples[item.parent, item.originalname, sample.args[0], rest].append(item)
+    for (_, _, one_in, rest), group in samples.items():
+        # Every nth would pick the same value of a parameter each time.
+        group.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        for item in group[math.ceil(len(group) / one_in) :]:
+            item.add_marker(rest)
 
 
 def pytest_collection_finish():

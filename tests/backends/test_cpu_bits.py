@@ -59,11 +59,13 @@ def assert_rows_stand_alone(device, brick, inputs, row_inputs):
         assert alone.tobytes() == whole[part].tobytes(), (brick, part)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("brick", "shapes"), SHARED, ids=lambda each: getattr(each, "name", ""))
 def test_threads_change_no_bit(thread_counts, brick, shapes):
     assert_threads_agree(thread_counts, brick, [noise(*shape, seed=at) for at, shape in enumerate(shapes)])
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     "name",
     [
@@ -78,6 +80,7 @@ def test_threads_change_no_bit_of_a_drawn_case(thread_counts, name):
             assert_threads_agree(thread_counts, *drawn)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", ROW_INPUTS)
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(thread_counts, name):
     def has_rows(drawn):

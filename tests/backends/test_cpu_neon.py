@@ -44,6 +44,6 @@ def test_the_neon_kernels_agree_with_the_references(built):
         for name in ("kernels", "cpu_bits", "cpu_experts", "cpu_functions", "cpu_shapes")
     ]
     tests += ["llm/test_tiny_models.py"]
-    chosen = ["-m", "not slow", "-k", "neon or (what_transformers_gives and cpu)"]
+    chosen = ["-m", "not exhaustive", "-k", "(neon and not drawn) or (what_transformers_gives and cpu)"]
     command = ["pytest", "-x", "-q", f"--cpu-library={built}", "--emulate=neoverse-n1", *chosen, *tests]
     subprocess.run([sys.executable, "-m", *command], check=True, cwd=ROOT / "tests")

@@ -67,6 +67,7 @@ def test_a_layer_of_a_network_agrees_with_the_reference(path, seeds):
         path.portal.call(check, path.rt, "cpu", network_layer(seed), WAYS[seed % len(WAYS)])
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "q8_0", "q4_0"])
 def test_any_kernel_reads_a_packed_weight(path, dtype):
     weight = hwrt.convert(noise(37, 288), dtype)

@@ -37,21 +37,30 @@ def check_cases(device, name, numbers):
             pytest.fail(f"case {number}, as {way}: {drawn}: {error}")
 
 
+@pytest.fixture
+def numbers(path_or_simd):
+    """The quick, the slow and the exhaustive cases. The paths share their logic, so each starts on others."""
+    turn = ["scalar", "avx2", "simd", "neon", "avx512", "avx512bw"].index(path_or_simd)
+    first = [*range(turn % 3, len(SIZES), 3)]
+    quick = first[turn // 3 :: 2][:3]
+    return quick, [n for n in first if n not in quick], [n for n in range(104) if n not in first]
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_a_kernel_agrees_with_its_reference(device, name):
-    check_cases(device, name, range(12))
+def test_a_kernel_agrees_with_its_reference(device, name, numbers):
+    check_cases(device, name, numbers[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_a_kernel_agrees_with_its_reference_at_every_size(device, name):
-    check_cases(device, name, range(12, len(SIZES)))
+def test_a_kernel_agrees_with_its_reference_at_more_sizes(device, name, numbers):
+    check_cases(device, name, numbers[1])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
-def test_a_kernel_agrees_with_its_reference_in_other_combinations(device, name):
-    check_cases(device, name, range(len(SIZES), 104))
+def test_a_kernel_agrees_with_its_reference_at_every_size(device, name, numbers):
+    check_cases(device, name, numbers[2])
 
 
 def test_every_float16_is_read_and_rounded_as_numpy_does(device):

@@ -65,6 +65,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sample(4)
 @each_product
 @each_format
 @pytest.mark.parametrize(("rows", "size"), [(1, 0.05), (5, 0.002), (5, 1)])
@@ -103,6 +104,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.sample(4)
 @each_product
 @pytest.mark.parametrize("dtype", ["q8_0", "bfloat16"])
 @pytest.mark.parametrize("kind", ACTIVATIONS)

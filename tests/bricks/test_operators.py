@@ -37,6 +37,7 @@ async def test_a_layer_is_written_with_operators(rt):
     await assert_like_numpy(rt, lambda w: X.tolist() @ w, W, floats="float32")
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", ARITHMETIC + COMPARISONS)
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "int64", "uint8"])
 async def test_an_operator_takes_arrays_and_scalars_on_either_side(rt, name, dtype):

@@ -60,7 +60,11 @@ def test_every_brick_has_an_oracle_and_cases():
 
 @pytest.mark.parametrize(
     "numbers",
-    [pytest.param(range(8), id="few"), pytest.param(range(8, 150), id="many", marks=pytest.mark.slow)],
+    [
+        pytest.param(range(3), id="few"),
+        pytest.param(range(3, 24), id="more", marks=pytest.mark.slow),
+        pytest.param(range(24, 150), id="many", marks=pytest.mark.exhaustive),
+    ],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_a_reference_agrees_with_its_oracle(name, numbers):

@@ -77,6 +77,7 @@ def test_bench_gives_three_rates(hwrt, options):
     assert all(figures[f"{name}_tokens_per_s"] > 0 for name in ("prefill", "decode", "generate"))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -112,6 +113,7 @@ def test_bad_input_exits_with_status_2_and_a_message(hwrt, arguments, cause):
     assert cause in err
 
 
+@pytest.mark.slow
 def test_a_missing_extra_prints_the_line_that_installs_it():
     script = "import sys; sys.modules['tokenizers'] = None; from hwrt.cli import main; main()"
     done = subprocess.run(
@@ -122,6 +124,7 @@ def test_a_missing_extra_prints_the_line_that_installs_it():
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_with_no_home_and_nowhere_to_write_a_model_runs_with_one_warning(tmp_path):
     (tmp_path / "file").touch()
     variables = {

@@ -35,6 +35,7 @@ def in_float16(node, kernel, inputs, outputs):
     outputs[0].values[np.abs(outputs[0].values) > 65504] = np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plant", [past(1000, scaled(1.001)), in_float16], ids=["past some size", "on overflow"]
 )
@@ -50,6 +51,7 @@ def test_verify_finds_a_kernel_that_is_wrong_only_sometimes(hwrt, install, plant
     assert "Multiply on faulty:0: case" in out
 
 
+@pytest.mark.slow
 def test_verify_has_rows_as_wide_as_a_real_models(hwrt, install):
     def narrow(node, kernel, inputs, outputs):
         kernel()
@@ -120,6 +122,7 @@ def test_profile_names_a_planted_slow_kernel(hwrt, install, tmp_path):
     assert report["bottleneck"]["gap"] > 1 > report["bottleneck"]["limit_fraction"]
 
 
+@pytest.mark.slow
 def test_top_shows_the_devices_and_the_bricks_of_a_running_model(hwrt, tmp_path):
     assert hwrt("top", "tiny", "--screenshot", "top.svg", "--seconds", "1")[0] == 0
     shown = "".join(ElementTree.parse(tmp_path / "top.svg").getroot().itertext())

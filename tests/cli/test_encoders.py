@@ -32,6 +32,7 @@ def test_a_command_that_generates_says_what_an_encoder_is_for(hwrt):
         assert "this command" not in cause or "Loading" not in error
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("model", "prompt"), [("embedder", ["the cat sat"]), ("ranker", [])])
 def test_an_encoder_is_explained_compared_and_profiled(hwrt, model, prompt):
     assert f"{model} would run on cpu:0" in hwrt("explain", model)[1]

@@ -9,6 +9,7 @@ from support.checkpoints import GRANITE
 from support.gguf_files import write_gguf
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     ("command", "key"),
     [

@@ -98,6 +98,7 @@ def test_made_up_values_suit_the_names_of_their_inputs():
     assert (pixels.dtype, pixels.std(), flag.shape) == (np.float32, pytest.approx(1, abs=0.1), ())
 
 
+@pytest.mark.slow
 def test_bad_arrays_shapes_and_options_are_named(hwrt):
     np.savez("misnamed.npz", ids=IDS, attention_mask=MASK)
     np.savez("flat.npz", input_ids=IDS[0], attention_mask=MASK)

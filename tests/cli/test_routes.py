@@ -19,6 +19,7 @@ def _files(tmp_path):
     (tmp_path / "text").write_text("Rivers run to the sea, and the sea is never full.")
 
 
+@pytest.mark.slow
 def test_it_shows_the_load_and_the_policies_and_a_recording_gives_the_same(hwrt, tmp_path):
     status, out, _ = hwrt("routes", "moe", "text", "--save", "saved")
     assert status == 0

@@ -44,6 +44,7 @@ def test_every_check_has_a_backend_that_is_broken_for_it():
     assert set(CHECKS) <= {fault.check for fault in broken.FAULTS}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "fault",
     [

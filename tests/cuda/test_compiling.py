@@ -24,9 +24,7 @@ def test_cuda_has_a_kernel_for_every_brick_that_cpu_has():
     assert set(CudaDriver.operations) >= set(CpuDriver.operations)
 
 
-@pytest.mark.parametrize(
-    "architecture", [*(pytest.param(older, marks=pytest.mark.slow) for older in (75, 80)), 90]
-)
+@pytest.mark.parametrize("architecture", [75, pytest.param(80, marks=pytest.mark.exhaustive), 90])
 def test_nvrtc_compiles_every_kernel(architecture):
     with ThreadPoolExecutor() as threads:
         images = threads.map(

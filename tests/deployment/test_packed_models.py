@@ -24,6 +24,7 @@ async def assert_the_same_from_the_cache(path, weights, monkeypatch):
     assert entry == same_entry
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("kind", "weights"), [("granitemoe", "q8_0"), ("odd widths", None), ("qwen3_moe", "q4_0")]
 )

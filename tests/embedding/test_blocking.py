@@ -189,6 +189,7 @@ async def test_one_that_is_dropped_or_fails_to_open_leaves_no_thread(folder):
     await eventually(lambda: set(threading.enumerate()) <= before)
 
 
+@pytest.mark.slow
 def test_a_script_may_forget_to_close_and_a_forked_child_is_told_what_to_do():
     done = run_script("""
         import os, sys, warnings, hwrt

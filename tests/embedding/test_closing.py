@@ -25,6 +25,7 @@ async def outcome_of(generation, outcomes):
         outcomes.append(type(error))
 
 
+@pytest.mark.sample(3)
 @on_each_loop
 @pytest.mark.parametrize(("drain_timeout", "outcome"), [(None, 60), (30, 60), (0, hwrt.RuntimeStateError)])
 def test_closing_drains_or_cancels_generations_that_run_wait_or_tokenise(

@@ -53,6 +53,7 @@ def serving(folder, *command, **options):
     assert "Traceback" not in log, log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loop", [pytest.param(name, marks=() if name == "uvloop" else pytest.mark.slow) for name in SERVERS]
 )

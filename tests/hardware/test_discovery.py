@@ -39,6 +39,7 @@ async def test_an_entry_point_is_all_that_a_backend_needs(install):
         assert hwrt.DeviceReport("extra:0", "extra", True) in rt.inventory()
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("code", "cause"),
     [

@@ -165,6 +165,7 @@ async def test_cached_prefixes_go_before_a_request_is_paused_and_the_oldest_go_f
     assert [(await ask(model, prompt, 1)).usage.cached_tokens for prompt in (recent, old)] == [96, 32]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reuse_prefix", [True, False])
 async def test_paused_requests_give_the_same_answers_beside_scoring(rt, folder, reuse_prefix):
     model = await hwrt.llm.load(rt, folder, device="cpu", cache_tokens=192)

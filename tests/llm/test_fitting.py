@@ -73,6 +73,7 @@ async def test_a_model_that_must_spill_keeps_its_cache_small_so_that_more_layers
         assert (model.devices, model.context) == (("cpu:0", "simd:0"), USEFUL_TOKENS)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("together", [False, True])
 async def test_default_models_fit_side_by_side_in_any_order_and_all_run(long, heavy, together):
     async with limited(30 * MB) as rt:
@@ -140,6 +141,7 @@ async def test_a_named_size_is_strict_and_the_advised_one_loads(long, named):
         await model.score(IDS)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("context", [None, 128])
 async def test_weights_that_do_not_fit_get_advice_that_works_and_none_about_the_context(heavy, context):
     async with limited(10 * MB) as rt:

@@ -33,6 +33,7 @@ async def test_an_answer_can_be_iterated_awaited_or_entered(model):
     assert (await model.generate(whole.prompt_tokens, max_tokens=12)).tokens == whole.tokens
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("backend", ["trio", "asyncio"])
 def test_concurrent_answers_equal_those_given_alone(folder, backend):
     async def main():
@@ -70,6 +71,7 @@ async def test_an_answer_ends_with_the_context(rt, folder):
     assert (await model.generate(IDS, max_tokens=0)).tokens == []
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
@@ -182,6 +184,7 @@ async def test_a_seed_repeats_a_sample(model):
     assert first == again != other
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("options", "shares"),
     [

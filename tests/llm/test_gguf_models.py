@@ -21,6 +21,7 @@ BLOCK_TYPES = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("kind", [kind for kind in peer.MODELS if kind != "nvfp4"])
 async def test_each_architecture_gives_what_llama_cpp_and_transformers_give(rt, tmp_path, kind):
     model = await hwrt.llm.load(rt, write_gguf(tmp_path, **peer.MODELS[kind]), device="cpu")

@@ -21,12 +21,15 @@ async def check(rt, name, expected, device, weights, limit):
         assert answer.tokens == expected["answer"]
 
 
-@pytest.mark.parametrize(("device", "weights", "limit"), LIMITS)
+@pytest.mark.parametrize(
+    ("device", "weights", "limit"),
+    [*(pytest.param(*row, marks=pytest.mark.slow) for row in LIMITS[:2]), LIMITS[2]],
+)
 async def test_the_135m_model_agrees_with_transformers(rt, device, weights, limit):
     await check(rt, oracle.SMALL, oracle.recorded()[oracle.SMALL], device, weights, limit)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 async def test_the_360m_model_agrees_with_transformers(rt):
     expected = oracle.ask_about(oracle.LARGER)
     for setup in LIMITS:
@@ -49,6 +52,7 @@ async def test_granite_agrees_with_transformers_and_takes_the_same_routes(rt):
     assert moved <= 0.01
 
 
+@pytest.mark.sample(4)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*KINDS, oracle.SMALL, oracle.GRANITE])
 def test_the_recorded_figures_are_what_transformers_gives(name):

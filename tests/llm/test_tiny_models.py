@@ -11,6 +11,7 @@ from support.checkpoints import IDS, KINDS, write_checkpoint
 SETUPS = [("simd", None, 1e-4), ("cpu", "float32", 1e-4), ("cpu", None, 2e-3), ("cpu", "q8_0", 0.09)]
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     ("kind", "device", "weights", "limit"),
     [(kind, *setup) for kind in KINDS for setup in SETUPS],
@@ -27,6 +28,7 @@ async def test_it_gives_what_transformers_gives(rt, tmp_path, kind, device, weig
         assert answer.tokens == expected["answer"]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("weights", ["float32", "float16", "bfloat16", "q8_0"])
 async def test_on_cpu_the_bits_are_the_same_for_any_chunks_threads_and_company(folder, monkeypatch, weights):
     prompt, seen = (IDS * 7)[:600], set()

@@ -76,6 +76,7 @@ async def compared(folder, plant, devices, weights):
         return BrickTracer.compare(*[await trace_model(rt, model, IDS[:36], 1) for model in models], DRIFT)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("weights", ["float32", "q8_0"])
 @pytest.mark.parametrize(("step", "plant"), FAULTS, ids=lambda each: getattr(each, "__name__", each))
 async def test_parity_names_exactly_the_step(folder, step, plant, weights):
@@ -85,6 +86,7 @@ async def test_parity_names_exactly_the_step(folder, step, plant, weights):
     assert {diff.name for diff in comparison.diffs if diff.verdict == "wrong"} == {step}
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "q8_0"])
 async def test_two_sound_devices_match(folder, weights):
     comparison = await compared(folder, sound, ("cpu", "simd"), weights)

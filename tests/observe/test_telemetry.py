@@ -73,6 +73,7 @@ async def test_spans_nest_under_the_callers_and_say_what_ran_where_and_why(spans
     assert (failed.status.is_ok, failed.attributes["error.type"]) == (False, "InvalidInputError")
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("run_us", "pause_s", "rate", "expected"),
     [(200, 0.001, 1e9, 1000), (20, 0.001, 1e9, 10), (20, 0, 1e9, 0), (1000, 0.009, 5, 50)],

@@ -35,6 +35,7 @@ def images(rows, height=32, width=32):
     return {"pixel_values": normal(rows, 3, height, width)}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "exporter", "opset", "attention"),
     [(name, *way) for way, names in EXPORTS.items() for name in names.split()],

@@ -103,6 +103,7 @@ def _compare(found, expected):
     )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("mode", ["run", "folded"])
 async def test_each_node_case_passes_or_is_refused_by_name(rt, cases, tmp_path, mode):
     passed, wrong = set(), []

@@ -89,6 +89,7 @@ async def test_all_shapes_share_one_copy_of_the_weights(rt, tmp_path, kind):
     assert held[0] and held[0] == held[1] == held[2]
 
 
+@pytest.mark.slow
 async def test_it_holds_no_more_for_the_hundredth_shape_than_for_the_fiftieth(rt, program):
     held = []
     for tokens in (range(1, 50), range(50, 100)):
@@ -283,6 +284,7 @@ async def test_a_loop_that_stops_by_a_value_it_carries_is_refused_at_load(rt, tm
         await hwrt.onnx.load(rt, save(tmp_path, parse(LOOP.format(count='""', again="Less(s, zero)"))))
 
 
+@pytest.mark.slow
 async def test_a_loop_without_end_is_stopped(rt, tmp_path):
     text = """g (float[1] x) => (float[1] y) {
         y = Loop("", "", x) <body = each (int64 at, bool on, float[1] a) => (bool on, float[1] a) {}> }"""

@@ -30,7 +30,13 @@ def images():
     return ({"pixel_values": normal(batch, 3, 224, 224)} for batch in (1, 3))
 
 
-@pytest.mark.parametrize("name", make_onnx["NAMES"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("minilm", "resnet-new")))
+        for name in make_onnx["NAMES"]
+    ],
+)
 async def test_it_agrees_with_onnx_runtime_to_a_thousandth_of_the_largest_output(rt, name):
     onnxruntime = pytest.importorskip("onnxruntime", reason="needs ONNX Runtime: run `make oracles`")
     oracle.import_transformers()

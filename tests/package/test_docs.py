@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * ("import torch" in code))
+        pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * (".load(" in code))
         for page in PAGES
         for index, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
     ]

@@ -44,6 +44,7 @@ def on_workers(cluster, function):
         return list(client.run(function).values())
 
 
+@pytest.mark.slow
 async def test_the_workers_devices_appear_and_tensors_and_programs_stay_there(rt, cluster):
     names = [device.capabilities.name.split(": ")[0] for device in remote(rt)]
     addresses = sorted(nanny.worker_address for nanny in cluster.workers.values())
@@ -61,6 +62,7 @@ async def test_the_workers_devices_appear_and_tensors_and_programs_stay_there(rt
     assert (await rt.device("dask:1").metrics()).bytes_moved - before < weights.nbytes / 10
 
 
+@pytest.mark.slow
 def test_the_test_cluster_listens_on_loopback_only(cluster):
     workers = [psutil.Process(nanny.pid) for nanny in cluster.workers.values()]
     sockets = [each for process in workers for each in process.net_connections()]

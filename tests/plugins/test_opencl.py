@@ -110,7 +110,7 @@ async def test_the_135m_model_runs_wholly_on_the_device_and_agrees_with_transfor
     assert [each.device_id for each in rt.devices if (await each.metrics()).operations_done] == ["opencl:0"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_parity_finds_it_equivalent_to_simd_on_the_135m_model():
     folder = str(oracle.folder_of(oracle.SMALL))
     report = command("parity", folder, "The capital of France is", "--device=opencl", "--against=simd")

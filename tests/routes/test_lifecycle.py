@@ -275,6 +275,7 @@ async def test_the_windows_end_if_the_runtime_closes_while_the_block_is_left():
     assert list(recorder.last.doubts.values()) == [Reason.UNREADABLE]
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("seed", range(3))
 async def test_no_mark_is_lost_or_counted_twice_whatever_several_tasks_do(rt, device, seed):
     """A run's label says which window took it. One that is cancelled, or meets a switch, may be in none."""

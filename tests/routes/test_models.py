@@ -16,6 +16,7 @@ async def model(rt, tmp_path):
     return await hwrt.llm.load(rt, write_checkpoint(tmp_path, **GRANITE), device="cpu")
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "moe" in kind])
 async def test_the_counts_are_those_of_transformers(rt, tmp_path, device, kind):
     folder = write_checkpoint(tmp_path, **KINDS[kind])

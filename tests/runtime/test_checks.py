@@ -95,6 +95,7 @@ async def test_always_holds_every_node_of_a_program_to_its_reference():
                 await rt.run(sandwich(bricks.Silu()), X, device="faulty")
 
 
+@pytest.mark.slow
 async def test_a_model_gives_the_same_bits_however_it_is_checked(tmp_path):
     from support.checkpoints import IDS, write_checkpoint
 

@@ -24,6 +24,7 @@ TESTS = {
 }
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", TESTS)
 @pytest.mark.parametrize(
     ("backend", "options"), [("trio", {}), ("asyncio", {"use_uvloop": True})], ids=["trio", "uvloop"]
@@ -55,6 +56,7 @@ async def test_another_threads_loop_is_refused(rt):
         await asyncio.to_thread(asyncio.run, rt.run(bricks.Silu(), noise(3)))
 
 
+@pytest.mark.slow
 def test_a_fork_works_before_opening_and_is_explained_after():
     script = """
         import asyncio, os, hwrt

@@ -90,6 +90,7 @@ async def test_a_new_shape_does_not_count_the_weights_again():
         assert (await rt.run(program, noise(2, 256))).devices == ("cpu:0",)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("wish", ["config", "call"])
 async def test_a_model_too_large_for_the_preferred_device_puts_the_layers_that_fit_there(tmp_path, wish):
     folder = write_checkpoint(tmp_path, num_hidden_layers=12, hidden_size=128, intermediate_size=512)

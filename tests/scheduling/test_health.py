@@ -128,6 +128,7 @@ async def test_a_lost_device_is_never_probed_and_its_tensors_are_typed_errors():
         assert [each.device_id for each in rt.live_tensors()] == ["good:0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["dies", "hangs"])
 @on_virtual_clock
 async def test_each_of_1000_jobs_ends_right_or_with_a_typed_error(fate):

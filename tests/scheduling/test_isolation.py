@@ -146,6 +146,7 @@ def hanging_work(place, wait):
     }[place]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("place", ["reference", "predicate", "timing", "function", "infer"])
 async def test_code_that_hangs_fails_its_own_calls_and_takes_a_bounded_number_of_threads(place, release):
     threads, errors = set(), []

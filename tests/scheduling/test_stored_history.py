@@ -75,6 +75,7 @@ async def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog
     assert "cannot be written" in message
 
 
+@pytest.mark.slow
 def test_several_processes_share_the_file(tmp_path):
     code = f"""if True:
         import pathlib, sys

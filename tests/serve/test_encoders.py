@@ -191,6 +191,7 @@ async def test_a_long_answer_is_written_off_the_loop_and_is_the_same(folders, mo
         assert threading.current_thread() not in threads
 
 
+@pytest.mark.slow
 async def test_a_short_call_passes_a_large_batch_and_a_hang_up_ends_that(embedder):
     async with servers.embedded([embedder], max_requests=2) as server:
         model, encoder = server.model, server.model._runner.encoder

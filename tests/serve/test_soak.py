@@ -116,6 +116,7 @@ async def test_nothing_outlives_its_request(tiny):
             leak.clear()
 
 
+@pytest.mark.exhaustive
 async def test_the_servers_resident_memory_is_flat(tiny):
     with servers.command(tiny, "--device", "cpu") as server:
         before, after = await soak(server.url, WARM_UP), await soak(server.url, REQUESTS)

@@ -18,6 +18,7 @@ REAL_TEXTS = [
 ]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("name", "device"),
     [
