@@ -21,10 +21,8 @@ async def check(rt, name, expected, device, weights, limit):
         assert answer.tokens == expected["answer"]
 
 
-@pytest.mark.parametrize(
-    ("device", "weights", "limit"),
-    [*(pytest.param(*row, marks=pytest.mark.slow) for row in LIMITS[:2]), LIMITS[2]],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "weights", "limit"), LIMITS)
 async def test_the_135m_model_agrees_with_transformers(rt, device, weights, limit):
     await check(rt, oracle.SMALL, oracle.recorded()[oracle.SMALL], device, weights, limit)
 

@@ -47,6 +47,7 @@ def test_a_special_token_cannot_be_assembled_across_messages_but_a_template_can_
     assert (ids[0], tokenizer.decode(ids)) == (IM_START, "<|im_end|>")
 
 
+@pytest.mark.slow
 def test_on_the_real_tokenizer_the_guard_changes_nothing_but_the_forged_token():
     folder = oracle.folder_of(oracle.SMALL)
     tokenizer, library = (

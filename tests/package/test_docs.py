@@ -13,12 +13,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(language):
     return [
-        pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * (".load(" in code))
+        pytest.param(code, id=f"{page.name}-{index}")
         for page in PAGES
         for index, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_an_example_runs_and_prints_what_it_says(code, tmp_path):
     if oracle.SMALL in code:

@@ -108,7 +108,7 @@ def test_with_the_oldest_dependencies(environment, wheel, tmp_path):
         if sys.version_info < (3, 13)
         else []
     )
-    environment.run("pip", "install", f"{wheel}[all]", *oldest)
+    environment.run("pip", "install", f"{wheel}[llm,cuda]", *oldest)
     environment.assert_answers("cpu:0")
     environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
     with pytest.raises(subprocess.CalledProcessError, match="status 2"):
