@@ -33,7 +33,7 @@ def images():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("minilm", "resnet-new")))
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("minilm", "resnet50-new")))
         for name in make_onnx["NAMES"]
     ],
 )
