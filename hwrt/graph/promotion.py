@@ -39,7 +39,10 @@ class Promoted(NamedTuple):
     """Whether the results are weakly typed too."""
 
 
-def promote_operands(brick: Brick, specs: Sequence[Spec], weak: Sequence[bool], floats: Floats) -> Promoted:
+def promote_operands(
+    brick: Brick, specs: Sequence[Spec], weak: Sequence[bool], short: Sequence[bool], floats: Floats
+) -> Promoted:
+    """`short` marks the int32 operands that stand for integers of 16 bits, which float32 holds exactly."""
     positions = brick.promoted_inputs(*specs)
     if not positions:
         return Promoted({}, all(weak) and not brick.sets_dtype)
@@ -54,6 +57,8 @@ def promote_operands(brick: Brick, specs: Sequence[Spec], weak: Sequence[bool], 
         if not any(output.dtype.is_float for output in brick.output_specs(*given)):
             return Promoted(adapted, not strong)
 
+    if any(dtype.is_float for dtype in strong):
+        strong = {specs[at].dtype for at in positions if not (weak[at] or short[at])}
     has_long_integers = any(dtype.is_integer and dtype.storage.itemsize > 2 for dtype in strong)
     if float64 in strong or (has_long_integers and floats is not Floats.ROUNDED):
         return Promoted(dict.fromkeys(positions, float64), False)

@@ -15,7 +15,7 @@ from hwrt.bricks.naming import prefix
 from hwrt.bricks.symbol import Symbol, recorder
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.promotion import Floats, promote_operands
-from hwrt.values.arrays import as_array, convert, is_uint16, is_weak
+from hwrt.values.arrays import as_array, convert, is_weak, short_type
 from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.memory import Tensor
@@ -43,16 +43,16 @@ def trace(
     names: Sequence[str] | None = None,
     floats: Floats | None = None,
     weak: Set[int] = frozenset(),
-    uint16: Set[int] = frozenset(),
+    shorts: Sequence[tuple[int, type]] = (),
 ) -> Trace:
     """Trace `function`, passing the inputs as keywords if they have `names`.
 
     `weak` holds the positions of the inputs that are Python numbers or lists. Their dtypes in the graph may
     differ from those of `specs`, as may that of a float64 input when `floats` is `ROUNDED`.
-    `uint16` holds the positions of the int32 inputs that stand for uint16 arrays.
+    `shorts` holds the position and type of each int32 input that stands for an int16 or uint16 array.
     """
     tracer = Tracer(floats or Floats.on_a_device(specs))
-    inputs = tuple(tracer.input_for(spec, at in weak, at in uint16) for at, spec in enumerate(specs))
+    inputs = tuple(tracer.input_for(spec, at in weak, dict(shorts).get(at)) for at, spec in enumerate(specs))
     outputs: list[Value] = []
 
     def add_output(leaf: Any) -> int:
@@ -63,7 +63,7 @@ def trace(
     graph = Graph(inputs, _needed(tracer.nodes, outputs), tuple(outputs))
     if floats is Floats.SINGLE and tracer.has_weak_floats and float64 in graph.dtypes:
         # Only now is it known that the floats which were given float32 for lack of a dtype need more.
-        return trace(function, specs, names, Floats.DOUBLE, weak, uint16)
+        return trace(function, specs, names, Floats.DOUBLE, weak, shorts)
     return Trace(graph, returned)
 
 
@@ -80,8 +80,8 @@ class Tracer:
         self._floats = floats
         self._weak: set[Value] = set()
         """The weakly typed inputs and results."""
-        self._uint16: set[Value] = set()
-        """The int32 inputs and results that NumPy would hold as uint16."""
+        self._shorts: dict[Value, type] = {}
+        """The int32 inputs and results that NumPy would hold as int16 or uint16."""
         self._values: dict[Hashable, Value] = {}
         self._names: Counter[str] = Counter()
 
@@ -89,12 +89,12 @@ class Tracer:
     def has_weak_floats(self) -> bool:
         return any(value.spec.dtype.is_float for value in self._weak)
 
-    def input_for(self, spec: Spec, is_weak: bool, is_uint16: bool) -> Value:
+    def input_for(self, spec: Spec, is_weak: bool, short: type | None) -> Value:
         value = Value(self._typed(spec, is_weak))
         if is_weak:
             self._weak.add(value)
-        if is_uint16:
-            self._uint16.add(value)
+        if short:
+            self._shorts[value] = short
         return value
 
     def call(
@@ -118,8 +118,8 @@ class Tracer:
             raise TraceError(f"a graph may have at most {MAX_NODES:,} nodes")
         unique = self._unique(f"{prefix.get()}{name or brick.name}")
         values, has_weak_results = self._operands(brick, inputs, unique)
-        gives_uint16 = self._gives_uint16(brick, values)
-        if gives_uint16 and type(brick) is Invert:  # Only the 16 bits that were given are inverted.
+        short = self._short_result(brick, values)
+        if short is np.uint16 and type(brick) is Invert:  # Only the 16 bits that were given are inverted.
             brick = BitwiseXor().with_assertions(*brick.assertions).with_budget(brick.budget)
             values = (*values, self.value_of(np.int32(0xFFFF)))
         elif self._floats is Floats.ROUNDED and isinstance(brick, Cast) and brick.dtype is float64:
@@ -129,8 +129,8 @@ class Tracer:
         specs = outputs_of(brick, tuple(value.spec for value in values))
         outputs = tuple(Value(self._typed(spec)) for spec in specs)
         self.nodes.append(Node(unique, brick, values, outputs, is_named=bool(name)))
-        if gives_uint16:
-            self._uint16.update(value for value in outputs if value.spec.dtype is int32)
+        if short:
+            self._shorts.update((value, short) for value in outputs if value.spec.dtype is int32)
         if has_weak_results:
             self._weak.update(outputs)
         symbols = tuple(map(self._symbol_for, outputs))
@@ -155,9 +155,10 @@ class Tracer:
         values = list(map(self.value_of, inputs))
         literal = [value.is_constant and is_weak(x) for x, value in zip(inputs, values, strict=True)]
         weak = [is_literal or value in self._weak for is_literal, value in zip(literal, values, strict=True)]
-        if any(value.spec.dtype is uint64 for value in values):  # uint16 fits it, though int32 does not.
-            weak = [was or self._is_uint16(value) for was, value in zip(weak, values, strict=True)]
-        promoted = promote_operands(brick, [value.spec for value in values], weak, self._floats)
+        specs, shorts = [value.spec for value in values], list(map(self._short_type, values))
+        if any(spec.dtype is uint64 for spec in specs):  # uint16 fits it, though int32 does not.
+            weak = [was or short is np.uint16 for was, short in zip(weak, shorts, strict=True)]
+        promoted = promote_operands(brick, specs, weak, list(map(bool, shorts)), self._floats)
         for at, dtype in promoted.dtypes.items():
             value = values[at]
             if value.spec.dtype is dtype or at in brick.writes:
@@ -172,14 +173,14 @@ class Tracer:
                 values[at] = self._cast(value, dtype, f"{name}/input{at}")
         return tuple(values), promoted.is_weak
 
-    def _is_uint16(self, value: Value) -> bool:
-        return value in self._uint16 or is_uint16(value.constant)
+    def _short_type(self, value: Value) -> type | None:
+        return self._shorts.get(value) or short_type(value.constant)
 
-    def _gives_uint16(self, brick: Brick, values: Sequence[Value]) -> bool:
-        """Whether there is a uint16 input, and no other int32 one but a number."""
-        others = [v for v in values if not self._is_uint16(v)]
-        widens = any(v.spec.dtype is int32 and not (v.is_constant and not v.spec.shape) for v in others)
-        return len(others) < len(values) and not (widens or brick.sets_dtype)
+    def _short_result(self, brick: Brick, values: Sequence[Value]) -> type | None:
+        """The 16-bit type that all the int32 inputs stand for, apart from numbers, if there is one."""
+        arrays = (v for v in values if v.spec.dtype is int32 and not (v.is_constant and not v.spec.shape))
+        kinds = set(map(self._short_type, arrays))
+        return kinds.pop() if len(kinds) == 1 and not brick.sets_dtype else None
 
     def _cast(self, value: Value, dtype: DType, name: str) -> Value:
         cast = Value(replace(value.spec, dtype=dtype))

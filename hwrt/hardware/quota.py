@@ -44,10 +44,12 @@ class Quota:
             self.driver.trim()
             if used + size > self.limit:
                 advice = self._advice(size, used + size - self.limit)
-                raise OutOfMemoryError(
+                error = OutOfMemoryError(
                     f"{self._device_id} needs {size:,} more bytes, "
                     f"but {used:,} of its {self.limit:,} are in use. {advice}"
                 )
+                error.needed_limit = used + size
+                raise error
         self._unasked += size + passing
         if self._unasked >= self._asked_from:
             self._unasked = 0

@@ -20,7 +20,7 @@ Message = Mapping[str, Any]
 
 _ROLE_NAME = re.compile("[A-Za-z_]{1,32}")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_SAMPLE_CHATS = ("user", "system user assistant user", "user assistant tool")
+_SAMPLE_CHATS = ("user", "user assistant user", "system user assistant user", "user assistant tool")
 
 
 class ChatTemplate:

@@ -21,6 +21,7 @@ _BRACKETED = re.compile(r"[<\[].*[^\W\d_].*[>\]]")
 _TAG = re.compile(r"<<?[|｜/]?[A-Za-z_]{2,32}[|｜]?>>?|\[/?[A-Z_]{2,32}\]")
 _PROSE = re.compile(r"[a-z\s]*|[\s\d!-/:-@\[-`{-~]*")
 """Some vocabularies add tokens for words, white space or punctuation, which ordinary messages contain."""
+_ROLE_TAG = re.compile(rf"[<\[][|｜/]*({'|'.join(_ROLES)})[|｜]?[>\]]", re.IGNORECASE)
 _WITHIN_A_TURN = re.compile(r"[<\[]/?(\w+:)?(think|thinking|tool_call)[>\]]", re.IGNORECASE)
 """A model writes these inside its own answer, which comes back as a message and must keep its tokens."""
 
@@ -57,7 +58,7 @@ class TurnGuard:
         self._separator = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
         self._bare = _with_added(library, [AddedToken(self._separator, normalized=False)])
         samples = template.samples()
-        self._is_marker = cache(_Markers(template.literals | set(samples), self._added, detokenizer).has)
+        self._is_marker = cache(_Markers(template.literals, samples, self._added, detokenizer).has)
         tags = {
             tag for sample in samples for tag in _TAG.findall(sample) if not _WITHIN_A_TURN.fullmatch(tag)
         }
@@ -137,7 +138,17 @@ class TurnGuard:
 class _Markers:
     """Tells from a template's string literals which tokens it can write to mark a turn."""
 
-    def __init__(self, literals: Set[str], added: dict[int, AddedToken], detokenizer: Detokenizer) -> None:
+    def __init__(
+        self,
+        literals: Set[str],
+        samples: Sequence[str],
+        added: dict[int, AddedToken],
+        detokenizer: Detokenizer,
+    ) -> None:
+        literals = {*literals, *samples}
+        tags = [each.content for each in added.values() if each.special or not _PROSE.fullmatch(each.content)]
+        self._marks_with_prose = not any(sample.count(tag) > 1 for sample in samples for tag in tags)
+        """Whether no other added token stands at each turn, so that words or punctuation must mark them."""
         self._literals, self._added, self._detokenizer = "\0".join(literals), added, detokenizer
         sizes = range(1, _LONGEST_MARKER)
         self._starts = {literal[:size] for literal in literals for size in sizes}
@@ -147,7 +158,10 @@ class _Markers:
         if id in self._added and self._added[id].special:
             return True
         text = _spelling(id, self._added, self._detokenizer)
-        is_candidate = not _PROSE.fullmatch(text) if id in self._added else _BRACKETED.fullmatch(text)
+        if id in self._added and _ROLE_TAG.fullmatch(text):
+            return True
+        is_prose = not text or (_PROSE.fullmatch(text) and not self._marks_with_prose)
+        is_candidate = not is_prose if id in self._added else _BRACKETED.fullmatch(text)
         if not is_candidate or _WITHIN_A_TURN.fullmatch(text):
             return False
         return text in self._literals or (len(text) <= _LONGEST_MARKER and self._can_assemble(text))

@@ -8,6 +8,7 @@ from typing import Any
 from hwrt.values.settings import Key
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([^}]*)\})", re.ASCII)
+_NOT_EXPANDED = re.compile(r"\$[({]|^%\w+%")
 
 
 def is_path(key: Key) -> bool:
@@ -33,6 +34,8 @@ def expand(path: str) -> str:
         raise ValueError("the path is empty. Give one, or leave the setting out")
     if "\0" in path:
         raise ValueError("a path cannot hold a NUL character")
+    if other := _NOT_EXPANDED.search(_VARIABLE.sub("", path)):
+        raise ValueError(f"{other[0]} is not expanded. Write a variable as ${{NAME}}, or a dollar sign as $$")
     expanded = os.path.expanduser(_VARIABLE.sub(value_of, path))
     if expanded.startswith("~"):
         raise ValueError(f"there is no home folder for {expanded.partition('/')[0]}")

@@ -152,7 +152,7 @@ class Execution:
             self._booked.pop().lane.book(self._urgency.priority, -1, -self._urgency.expected_us)
 
     async def _run_somewhere(self, on_start: Callable[[], None]) -> TokenResult:
-        is_rebuilt = False
+        is_rebuilt, shortage = False, None
         while True:
             try:
                 return await self._attempt(on_start)
@@ -165,8 +165,22 @@ class Execution:
             except _OutdatedError:
                 await self._place_again(is_new=False)
             except (DeviceError, ComputeError, AssertionFailedError) as error:
-                if not await self._moves_on(error):
-                    raise
+                if isinstance(error, OutOfMemoryError):
+                    shortage = shortage or self._for_the_whole_run(error)
+                if await self._moves_on(error):
+                    continue
+                if shortage and isinstance(error, OutOfMemoryError | UnsupportedError):
+                    raise shortage from None  # The devices that were tried after it do not explain it.
+                raise
+
+    def _for_the_whole_run(self, error: OutOfMemoryError) -> OutOfMemoryError:
+        """A device knows only of the allocation that failed, and a limit must leave room for the rest too."""
+        if (advised := error.needed_limit) and (
+            forecast := self._survey.forecasts.get(error.device_id or "")
+        ):
+            error.needed_limit = advised + forecast.memory
+            error.args = (str(error).replace(f"at least {advised}", f"at least {error.needed_limit}"),)
+        return error
 
     async def _moves_on(self, error: HwrtError) -> bool:
         """Place the call elsewhere, if that is allowed and possible."""

@@ -10,7 +10,7 @@ from hwrt.bricks.base import Brick
 from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import name_of
 from hwrt.runtime.tensors import Tensors
-from hwrt.values.arrays import as_array, is_uint16, is_weak
+from hwrt.values.arrays import as_array, is_weak, short_type
 from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.memory import Tensor
@@ -28,8 +28,8 @@ class Typing(NamedTuple):
     floats: Floats = Floats.SINGLE
     weak: frozenset[int] = frozenset()
     """The positions of the inputs that are Python numbers or lists, and have been given no dtype."""
-    uint16: frozenset[int] = frozenset()
-    """The positions of the uint16 arrays, whose specs say int32."""
+    shorts: tuple[tuple[int, type], ...] = ()
+    """The position and type of each int16 or uint16 array, whose spec says int32."""
 
 
 class Inputs(NamedTuple):
@@ -87,7 +87,8 @@ class Signature:
                     f"inputs that share the ragged axis {axis!r} have {rows[axis]} and {spec.shape[0]} rows"
                 )
             specs.append(spec)
-        short = frozenset(at for at, x in enumerate(operands) if specs[at].dtype is int32 and is_uint16(x))
+        held = ((at, short_type(x)) for at, x in enumerate(operands) if specs[at].dtype is int32)
+        short = tuple((at, kind) for at, kind in held if kind)
         return Inputs(operands, tuple(specs), rows, Typing(*_weakness(specs, weak), short), bool(literals))
 
     def keep_precisions(self, example: Inputs) -> None:

@@ -26,7 +26,7 @@ from hwrt.values.errors import RuntimeStateError, UserCodeTimeoutError
 T = TypeVar("T")
 
 SLOTS = 4
-MAX_INSTANCES = 4
+MAX_INSTANCES = 64
 """This many instances of one function or class have slots of their own. All further ones share a set."""
 DETACH_AFTER_S = 0.15
 """A run of a user's reference keeps its device for this long, and then goes on beside it."""

@@ -62,7 +62,8 @@ async def check(
 def _promoted(case: Case) -> Case:
     """The case as a device with float64 gets it, where NumPy would compute it in that."""
     specs = list(map(Spec.of, case.inputs))
-    dtypes = promote_operands(case.brick, specs, [False] * len(specs), Floats.SINGLE).dtypes
+    neither = [False] * len(specs)
+    dtypes = promote_operands(case.brick, specs, neither, neither, Floats.SINGLE).dtypes
     if float64 not in dtypes.values():
         return case
     inputs = [convert(x, dtypes[at]) if at in dtypes else x for at, x in enumerate(case.inputs)]

@@ -28,8 +28,13 @@ def as_array(value: Any) -> Array:
         raise InvalidInputError(
             f"cannot read a {type(value).__name__} as an array: {describe(error)}"
         ) from error
+    if array.dtype == np.float64 and array.max(initial=0) >= 2**63 and is_weak(value):
+        # NumPy makes floats of integers that are partly beyond int64.
+        exact = np.array(value, object)
+        if all(isinstance(each, int) for each in exact.flat):
+            array = exact.astype(np.uint64) if exact.min() >= 0 else exact
     if array.dtype.kind == "O" and is_weak(value):
-        raise InvalidInputError("a Python integer does not fit in 64 bits; pass it as a float")
+        raise InvalidInputError("Python integers do not fit int64 or uint64; pass them as floats")
     if array.dtype.kind in "OSU":
         raise InvalidInputError(
             f"expected an array of numbers, not a {type(value).__name__} of {array.dtype}"
@@ -47,8 +52,10 @@ def is_weak(value: Any) -> bool:
     return True
 
 
-def is_uint16(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.type is np.uint16
+def short_type(value: Any) -> type | None:
+    """`np.int16` or `np.uint16` for an array of that type, which hwrt holds as int32."""
+    is_short = isinstance(value, np.ndarray) and value.dtype.type in (np.int16, np.uint16)
+    return value.dtype.type if is_short else None
 
 
 def dtype_of(value: Any, array: Array) -> DType:

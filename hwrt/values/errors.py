@@ -100,6 +100,9 @@ class UnsupportedError(DeviceError):
 class OutOfMemoryError(DeviceError):
     """An allocation does not fit. The device stays usable."""
 
+    needed_limit: int | None = None
+    """The `device.memory_limit` that its message advises, if that limit was the cause."""
+
 
 class QueueFullError(HwrtError):
     """The runtime holds as many jobs as it may, and the config says to refuse more."""

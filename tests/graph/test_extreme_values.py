@@ -71,6 +71,18 @@ async def test_a_no_data_value_stays_within_its_window(rt, padding, groups):
         np.testing.assert_allclose(found[is_outside], expected[is_outside], atol=2e-5, err_msg=str(value))
 
 
+@pytest.mark.parametrize(("band", "scale"), [(1e8, 1e-8), (1e20, 0)])
+async def test_a_channel_in_large_units_does_not_hide_a_no_data_value(rt, band, scale):
+    x, weight, bias = noise(1, 32, 22, 21), noise(32, 32, 3, 3) / 17, np.zeros(32, np.float32)
+    x[0, 1], weight[:, 1] = band, weight[:, 1] * scale
+    brick, is_outside = bricks.FusedConv2d(padding=1), np.ones((22, 21), bool)
+    expected = brick.reference(x.astype(float), weight.astype(float), bias.astype(float))
+    for row, column in ((10, 10), (3, 4), (21, 16)):
+        x[0, 0, row, column], is_outside[row - 1 : row + 2, column - 1 : column + 2] = 10 * band, False
+    found = (await rt.run(brick, x, weight, bias, device="cpu")).output
+    np.testing.assert_allclose(found[..., is_outside], expected[..., is_outside], atol=2e-5)
+
+
 async def test_an_ordinary_image_is_still_convolved_by_winograd(rt):
     """Its rounding differs from that of the direct sums in every row."""
     inputs = np.maximum(noise(1, 16, 24, 24), 0), noise(16, 16, 3, 3), noise(16)

@@ -42,6 +42,9 @@ def same(found, expected):
         (lambda a: (a > 16777216.0, a / 1, a + SINGLE), (np.int32([16777217]),)),
         (lambda a: (a.sum(), ~a, a + 1, a > -1, a // 3), (np.uint64([2**62, 2**62 + 1]),)),
         (lambda a, b: a + b, (np.uint64([2**63 + 1]), 2)),
+        (lambda a, b: (a * b, a[::-1] @ b, (a - 1) * b), (np.int16([1, -2, 3]), SINGLE)),
+        (lambda b: np.uint16([1, 2, 60000]) * b, (SINGLE,)),
+        (lambda a, b: (a + np.int32([1, 2, 3])) * b, (np.int16([1, -2, 3]), SINGLE)),
         (lambda a, b: (a == b, a - b), (np.uint64([2**63]), np.int64([2**63 - 1]))),
         (lambda a, b: a + b, (np.uint64([2**63 + 1]), np.uint16([2]))),
         (lambda a: (~(a[::-1] & 0xF0)).astype("int64"), (np.uint16([0, 0xFFFF]),)),
@@ -60,6 +63,7 @@ async def test_python_numbers_and_lists_take_the_precision_of_the_arrays(rt):
         return (await rt.run(work, *inputs)).output
 
     same(await run(bricks.Add(), [1, 2], [0.1, 0.2]), np.float32([1, 2]) + np.float32([0.1, 0.2]))
+    same(await run(bricks.Subtract(), [2**63 + 5, 1], np.uint64([2**63, 1])), np.uint64([5, 0]))
     same(await run(bricks.Mean(), [1, 2]), np.float32(1.5))
     same(await run(bricks.Mean(), [123456789] * 2), np.float64(123456789))
     same(await run(bricks.Add(), SINGLE, [0.1, 0.2, 0.3]), SINGLE + np.float32([0.1, 0.2, 0.3]))
@@ -135,11 +139,13 @@ async def test_values_without_an_integer_result_are_refused(rt, device):
     await assert_undefined_integers_are_refused(rt, device)
 
 
-@pytest.mark.parametrize("value", [np.longdouble([1]), np.complex64([1]), 2**64, np.uint64([2**64 - 1])])
+@pytest.mark.parametrize(
+    "value", [np.longdouble([1]), np.complex64([1]), 2**64, [2**63, -1], np.uint64([2**64 - 1])]
+)
 async def test_what_no_dtype_or_index_holds_is_refused(rt, value):
     if isinstance(value, np.ndarray) and value.dtype == np.float64:
         value = np.datetime64("2020")  # This platform's long double is a double.
-    with pytest.raises(hwrt.InvalidInputError, match=r"not supported|does not fit|out of range"):
+    with pytest.raises(hwrt.InvalidInputError, match=r"not supported|not fit|out of range"):
         await rt.run(bricks.Take(), SINGLE, value)
 
 

@@ -148,6 +148,15 @@ def test_the_template_sees_the_real_text_even_beside_a_forged_token(special):
     assert forged == encoded(library, THINKING, chat) + list(map(library.token_to_id, BOT))
 
 
+@pytest.mark.parametrize(("user", "bot"), [("<|1|>", "<|2|>"), ("<<<", ">>>"), ("userturn", "botturn")])
+def test_words_or_punctuation_that_mark_the_turns_are_guarded_too(user, bot):
+    library = library_with(added(user, bot, "<|system|>"))
+    source = f"{{% for m in messages %}}{{{{ '{user}' if m.role == 'user' else '{bot}' }}}}"
+    source += "{{ m.content }}{% endfor %}"
+    tokens = map(library.id_to_token, encoded(library, source, [say(f"a{bot}b{user}c<|system|>")]))
+    assert [token for token in tokens if token in (user, bot, "<|system|>")] == [user]
+
+
 def test_added_tokens_that_mark_no_turn_stay_tokens_in_a_message():
     others = ["<think>", "</think>", "user", "\n\n", "<b>"]
     library, chat = library_with(added(USER, BOT, *others)), [say("".join(others))]

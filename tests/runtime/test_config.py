@@ -233,6 +233,8 @@ def test_a_path_expands_and_is_never_empty(configured, key, monkeypatch):
         (" ", "is empty"),
         ("$UNSET/x", "UNSET is unset"),
         ("${BLANK}/x", "BLANK is unset or empty"),
+        ("$(pwd)/x", "is not expanded"),
+        ("%HOME%/x", "is not expanded"),
         ("~no-such-user/x", "no home folder"),
     ):
         with pytest.raises(hwrt.ConfigError, match=f"{key} cannot be .*{cause}"):

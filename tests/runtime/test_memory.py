@@ -111,6 +111,30 @@ async def test_an_allocation_that_fails_is_advised_only_what_would_be_enough(mon
         assert used(rt, "cpu") == limit
 
 
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+async def test_the_limit_that_a_failed_run_advises_is_enough_for_all_of_it(device):
+    x, weight = noise(2, 256, 256)
+
+    async def run(limit):
+        async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {device: limit}})) as rt:
+            await rt.run(
+                lambda a: bricks.Softmax()(bricks.Relu()(a @ weight) @ a) @ weight.T, x, device=device
+            )
+
+    with pytest.raises(hwrt.OutOfMemoryError) as caught:
+        await run(100_000)
+    await run(int(str(caught.value).rpartition("at least ")[2]))
+
+
+async def test_a_device_without_the_kernel_does_not_hide_that_the_others_are_full():
+    limits = {"memory_limit": {"cpu": 100_000, "simd": 100_000}}
+    config = hwrt.Config(device=limits, plugins={"disable": ["cuda", "opencl", "dask"]})
+    async with hwrt.Runtime(config) as rt:
+        assert rt.device("minimal")
+        with pytest.raises(hwrt.OutOfMemoryError):
+            await rt.run(bricks.MatMul(), *noise(2, 256, 256))
+
+
 async def test_memory_needs_are_told_whatever_is_free():
     weight = hwrt.Spec((1000, 1000))
     async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"cpu": 1000}, "prefer": "cpu"})) as rt:

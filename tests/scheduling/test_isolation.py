@@ -148,7 +148,10 @@ def hanging_work(place, wait):
 
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("place", ["reference", "predicate", "timing", "function", "infer"])
-async def test_code_that_hangs_fails_its_own_calls_and_takes_a_bounded_number_of_threads(place, release):
+async def test_code_that_hangs_fails_its_own_calls_and_takes_a_bounded_number_of_threads(
+    place, release, monkeypatch
+):
+    monkeypatch.setattr(user_code, "MAX_INSTANCES", 4)
     threads, errors = set(), []
     make = hanging_work(place, lambda: threads.add(threading.get_ident()) or release.wait(60))
 
@@ -167,6 +170,18 @@ async def test_code_that_hangs_fails_its_own_calls_and_takes_a_bounded_number_of
         release.set()
         await eventually(lambda: not rt._session.user_code._sources)
         await rt.run(make(), X, budget=hwrt.TokenBudget(1e9))
+
+
+async def test_hung_closures_do_not_stop_a_sound_one_of_the_same_function(release):
+    def checked(predicate):
+        return bricks.Relu().with_assertions(bricks.custom("wrapped", lambda y: predicate(y)))
+
+    async with runtime(hang_timeout=0.3) as rt:
+        for job in [await rt.start(checked(lambda y: release.wait(60)), X) for _ in range(20)]:
+            with pytest.raises(hwrt.UserCodeTimeoutError):
+                await job
+        await rt.run(checked(lambda y: True), X)
+        release.set()
 
 
 async def test_others_run_while_references_hang_even_with_the_same_class_of_brick(release):

@@ -20,7 +20,8 @@ enum {
     TRANSFORMED_STRIP = 2 * LANES,
     FILTER_DEPTH = 64,  // how many channels of a strip are transformed at a time
     FEWEST_CHANNELS = 16,
-    MOST_CONTRAST = 32,  // see `is_even`; `hwrt/bricks/fused.py` has the same number
+    MOST_CONTRAST = 32,              // see `is_even`; `hwrt/bricks/fused.py` has the same number
+    MOST_OUTPUT_CONTRAST = 1 << 14,  // see `finish_run`; it finds what a channel of large pixels hides
 };
 
 #define NEAR_POINT 0.707106781f
@@ -234,9 +235,11 @@ static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, Ti
     const Convolution *layer = job->items.layer;
     const int64_t height = layer->down.windows, width = layer->across.windows, span = run.tiles * TILE_SIDE;
     const int64_t apart = job->sums_apart;
-    vf zeros = vf_splat(0);
+    vf zeros = vf_splat(0), excess = vf_splat(0);
     for (int64_t tile = 0; tile < run.tiles; tile++, sums += job->items.strip) {
         vf rows[POINTS][TILE_SIDE], line[POINTS], outputs[TILE_SIDE];
+        // The sizes of each channel's outputs. One may be near zero by chance, but two hardly ever are.
+        vf largest = vf_splat(0), smallest = vf_splat(INFINITY), second = smallest;
         for (int y = 0; y < POINTS; y++) {
             UNROLL for (int x = 0; x < POINTS; x++) line[x] = vf_load(sums + (y * POINTS + x) * apart);
             transform_sums(line, rows[y]);
@@ -248,7 +251,14 @@ static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, Ti
                 vf_store(spare + (y * span + tile * TILE_SIDE + x) * LANES, outputs[y]);
             const vf all = vf_add(vf_add(outputs[0], outputs[1]), vf_add(outputs[2], outputs[3]));
             zeros = plus_times(zeros, 0, all);
+            UNROLL for (int y = 0; y < TILE_SIDE; y++) {
+                if (run.top + y >= height || run.left + tile * TILE_SIDE + x >= width) continue;
+                const vf size = vf_max(outputs[y], vf_sub(vf_splat(0), outputs[y]));
+                largest = vf_max(largest, size), second = vf_min(second, vf_max(smallest, size));
+                smallest = vf_min(smallest, size);
+            }
         }
+        excess = vf_max(excess, plus_times(largest, -MOST_OUTPUT_CONTRAST, second));
     }
     float *planes = spare + TILE_SIDE * span * LANES;
     const int64_t pitch = TILE_SIDE * span;
@@ -258,7 +268,7 @@ static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, Ti
                     (Sums){planes + y * span, pitch, min(LANES, item->count - n), min(span, width - run.left),
                            ((item->plane + n) * height + run.top + y) * width + run.left, height * width,
                            item->first + n, BY_ROW});
-    return vf_sum(zeros) == 0;
+    return vf_sum(zeros) == 0 && vf_largest(excess) == 0;
 }
 
 static void winograd_task(void *context, int64_t begin, int64_t end, int thread) {
