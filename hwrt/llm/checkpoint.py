@@ -172,10 +172,11 @@ def _within_folder(name: object, subject: str) -> str:
     raise ModelError(f"{subject} names {name!r}, which is not a file in the model's own folder")
 
 
-def adapter_error(where: object) -> ModelError:
+def adapter_error(where: object, file: str = ADAPTER_CONFIG) -> ModelError:
     return ModelError(
-        f"{where} has {ADAPTER_CONFIG}, a PEFT adapter, which hwrt does not apply. Merge it into its base "
-        "model with PEFT's merge_and_unload(), save that and its tokenizer to a new folder, and load it"
+        f"{where} has {file}, a PEFT adapter, which hwrt does not apply. Merge it into its base "
+        "model with PEFT's merge_and_unload(), save that and its tokenizer to a new folder, and load it. "
+        "If the weights include it already, keep them in a folder without it"
     )
 
 

@@ -32,5 +32,6 @@ def check_small_files(checkpoint: Checkpoint | EncoderFolder) -> None:
 
 def refuse_adapter(folder: Path) -> None:
     """transformers would apply it, so the weights beside it are not the model that is meant."""
-    if os.path.lexists(folder / ADAPTER_CONFIG):
-        raise adapter_error(folder)
+    for name in (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"):
+        if os.path.lexists(folder / name):
+            raise adapter_error(folder, name)

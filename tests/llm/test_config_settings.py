@@ -158,12 +158,14 @@ def test_an_encoders_setting_that_is_not_implemented_is_refused_by_name(tmp_path
         open_checkpoint(tmp_path)
 
 
-async def test_an_adapter_beside_a_folders_only_gguf_file_is_refused(rt, tmp_path):
-    write_gguf(tmp_path)
-    shutil.rmtree(tmp_path / "source")
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(hwrt.ModelError, match="PEFT adapter"):
-        await hwrt.llm.load(rt, tmp_path)
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+async def test_an_adapter_beside_the_weights_is_refused_however_they_are_named(rt, tmp_path, name):
+    file, folder = write_gguf(tmp_path / "gguf"), tmp_path / "folder"
+    shutil.move(file.parent / "source", folder)
+    for path in (file, file.parent, folder):
+        (path.parent if path == file else path).joinpath(name).write_text("{}")
+        with pytest.raises(hwrt.ModelError, match=f"has {name}, a PEFT adapter"):
+            await hwrt.llm.load(rt, path)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ def locate(
         if path.is_dir() and models_among(files := _files_in(path, "*")) and not _has_safetensors(path):
             refuse_adapter(path)
             return path / choose(source, files)
+        if not path.is_dir():
+            refuse_adapter(path.parent)
         return path
 
     found = _HUB_NAME.fullmatch(source)
