@@ -58,6 +58,7 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/brick_families.py
 	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/dispatch.py
+	$(BIN)/python benchmarks/call_path.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/gguf_start.py

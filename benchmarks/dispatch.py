@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What it costs to have the runtime choose, wait and record. It exits with status 1 if a target is missed.
+"""What it costs to have the runtime choose and record. It exits with status 1 if a target is missed.
 
 Each comparison takes its sides in turns, many times, and reports the median of the turns' ratios.
 Times are the caller's: from before `await rt.run(...)` to after it.
@@ -95,19 +95,6 @@ async def placement() -> bool:
     return met
 
 
-async def tiny_brick() -> bool:
-    x = noise(100)
-    async with runtime() as rt:
-        calls: dict[str, Call] = {
-            "hwrt": lambda: rt.run(bricks.Add(), x, x),
-            "peer": lambda: asyncio.to_thread(np.add, x, x),
-        }
-        for _ in range(WARM_UPS):
-            await calls["hwrt"]()
-        times = await in_turns(calls, 15, 0.1)
-    return report("awaiting Add of 100", times["hwrt"], "to_thread", times["peer"], 0.5)
-
-
 class Collector(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -165,7 +152,6 @@ def main() -> None:
     with collector() as endpoint:
         parts: dict[str, Callable[[], Coroutine[Any, Any, bool]]] = {
             "placement": placement,
-            "tiny": tiny_brick,
             "recording": partial(recording, endpoint),
         }
         met = [asyncio.run(parts[name]()) for name in sys.argv[1:] or parts]

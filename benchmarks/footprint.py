@@ -43,7 +43,7 @@ async def exercise(name: str, device: str, weights: str) -> dict[str, float]:
         prompt = list(range(100, 100 + PROMPT))
         await model.generate(prompt, max_tokens=ANSWER, ignore_eos=True)
         await model.score(prompt)
-        tensors = model._decoder.tensors
+        tensors = model.decoder.tensors
         cache = sum(tensor.memory.size for tensor in tensors if tensor.spec.ndim == 4)
         return {
             "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,

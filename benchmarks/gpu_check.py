@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
 def pytest(markers: str, keywords: str = "", workers: int = 14) -> list[str]:
     """The command for the GPU's tests. A test that takes 40 s prints where it is."""
-    folders = ["tests/cuda", "tests/routes", "tests/llm/test_gguf_models.py"]
+    folders = ["tests/cuda", "tests/routes", "tests/llm/gguf/test_models.py"]
     options = ["-q", "-rfE", "--tb=short", "--maxfail=20", "--failures-at-once", "-ofaulthandler_timeout=40"]
     parallel = [f"--numprocesses={min(workers, os.cpu_count() or 1)}", "--dist=worksteal"]
     # The first stage compiles for this GPU, and the tests of other architectures need no GPU.

@@ -18,10 +18,10 @@ ROOT = Path(__file__).parents[1]
 WHEELS, SITE = ROOT / ".wheels", ROOT / "build/site"
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 PACKAGES = """
-    annotated-doc annotated-types anyio execnet gguf hypothesis idna iniconfig markdown-it-py mdurl ml_dtypes
-    packaging pathspec platformdirs pluggy pydantic pydantic_core pygments pytest pytest-asyncio pytest-xdist
-    pyyaml rich scikit_build_core shellingham sortedcontainers typer typing-inspection typing_extensions
-    xxhash
+    annotated-doc annotated-types anyio execnet filelock gguf hypothesis idna iniconfig markdown-it-py mdurl
+    ml_dtypes packaging pathspec platformdirs pluggy pydantic pydantic_core pygments pytest pytest-asyncio
+    pytest-xdist pyyaml rich scikit_build_core shellingham sortedcontainers typer typing-inspection
+    typing_extensions xxhash
 """.split()  # noqa: SIM905
 PLATFORMS = ("manylinux2014", "manylinux_2_17", "manylinux_2_27", "manylinux_2_28")
 

@@ -22,9 +22,9 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 import hwrt
-from hwrt.llm.checkpoint import Folder
+from hwrt.llm.architectures.rope import RopeSettings
+from hwrt.llm.checkpoints.checkpoint import Folder
 from hwrt.llm.hub import locate
-from hwrt.llm.rope import RopeSettings
 
 # Each model_type's name in GGUF, and that of the way in which its tokenizer cuts words.
 FAMILIES = {

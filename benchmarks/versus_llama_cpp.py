@@ -91,7 +91,7 @@ def provide(name: str, folder: Path) -> Path:
 
 def bytes_per_token(model: Model, work: Workload) -> float:
     """What a step of one stream must read: the weights that it uses, and the cache at its mean length."""
-    layout, specs = model._decoder.layout, [tensor.spec for tensor in model._decoder.tensors]
+    layout, specs = model.decoder.layout, [tensor.spec for tensor in model.decoder.tensors]
     shape = layout.architecture
     used = {
         3: getattr(shape, "num_experts_per_tok", 0) / max(shape.experts, 1),
@@ -158,7 +158,7 @@ async def report(row: Row, model: Model, path: Path, args: argparse.Namespace, m
         )
 
     ratio, ours, other, _ = rounds[(len(rounds) - 1) // 2]
-    has_vnni = "avx512" in model._decoder.rt.device(model.device_id).capabilities.features
+    has_vnni = "avx512" in model.decoder.rt.device(model.device_id).capabilities.features
     floor, share = (has_vnni and row.vnni_floor) or row.floor, ""
     if is_streaming:
         limit = max(probe for *_, probe in rounds)  # A probe can only fall short of what memory gives.

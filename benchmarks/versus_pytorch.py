@@ -24,8 +24,8 @@ from gpu_peer import Peer
 import hwrt
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.architectures.llama import Llama
-from hwrt.llm.decoder import MAX_ROWS, Chunk, Decoder, Layout
-from hwrt.llm.pages import PAGE_SIZE, CachedSequence, pages_for
+from hwrt.llm.engine.decoder import MAX_ROWS, Chunk, Decoder, DecoderLayout
+from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, pages_for
 from hwrt.observe import Profile
 
 LEAST_CORRELATION = 0.99
@@ -208,7 +208,7 @@ async def compare(
     tensors |= {name: await rt.put(array, device=device) for name, array in shape.computed_weights().items()}
     context = max(work.context for work in workloads)
     cache_tokens = max(work.context * work.streams for work in workloads)
-    layout = Layout(shape, context, cache_tokens, hwrt.DType.of("float16"))
+    layout = DecoderLayout(shape, context, cache_tokens, hwrt.DType.of("float16"))
     _, homes = await layout.place(rt, tensors, device)
     decoder = await Decoder.build(rt, layout, tensors, homes, fallback=False)
     await decoder.warm()

@@ -5,8 +5,12 @@ from types import ModuleType
 
 from hwrt import bricks, graph, hardware
 from hwrt.bricks import Brick, TokenBudget
+from hwrt.compiler.forecasts import MemoryNeeds
+from hwrt.config.model import Config
+from hwrt.devices.health import DeviceHealth, Quarantine
 from hwrt.hardware import (
     AsyncHardwareOperation,
+    Feature,
     HardwareBackend,
     HardwareDevice,
     HardwareOperation,
@@ -15,16 +19,17 @@ from hwrt.hardware import (
     Placement,
 )
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.hardware.limiter import Limiter
 from hwrt.hardware.plugin import Plugin
-from hwrt.runtime.cache_entry import CacheEntry
-from hwrt.runtime.config import Config
+from hwrt.memory.cache_entry import CacheEntry
+from hwrt.memory.lock import TensorLock
+from hwrt.memory.scope import LiveTensor, Scope
+from hwrt.runs.attachments import Attachment
+from hwrt.runs.hooks import Run, RunHook, RunListener
+from hwrt.runs.result import TokenResult
 from hwrt.runtime.job import Job
-from hwrt.runtime.memory_needs import MemoryNeeds
 from hwrt.runtime.program import Program
-from hwrt.runtime.result import TokenResult
 from hwrt.runtime.runtime import Runtime
-from hwrt.runtime.scope import LiveTensor, Scope
-from hwrt.stations.health import DeviceHealth, Quarantine
 from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import (
@@ -66,6 +71,7 @@ __all__ = [
     "Array",
     "AssertionFailedError",
     "AsyncHardwareOperation",
+    "Attachment",
     "Brick",
     "BrickError",
     "BrokenReferenceError",
@@ -83,6 +89,7 @@ __all__ = [
     "DeviceReport",
     "DeviceUnavailableError",
     "DoubleFreeError",
+    "Feature",
     "FileFormatError",
     "HandleError",
     "HardwareBackend",
@@ -94,6 +101,7 @@ __all__ = [
     "Job",
     "JobCancelledError",
     "JobStatus",
+    "Limiter",
     "LiveTensor",
     "MemoryNeeds",
     "MissingExtraError",
@@ -104,11 +112,15 @@ __all__ = [
     "Program",
     "Quarantine",
     "QueueFullError",
+    "Run",
+    "RunHook",
+    "RunListener",
     "Runtime",
     "RuntimeStateError",
     "Scope",
     "Spec",
     "Tensor",
+    "TensorLock",
     "TensorLostError",
     "TokenBudget",
     "TokenResult",

@@ -3,17 +3,16 @@
 import json
 import math
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import TypeAlias
 
 import numpy as np
 
-from hwrt.hardware import Image
-from hwrt.values.dtypes import Array
-from hwrt.values.spec import Spec
+from hwrt import Array, Spec
+from hwrt.hardware import DTYPE_CODES, Image
 from hwrt_cpu import library
-from hwrt_cpu.library import DTYPES, LANES
+from hwrt_cpu.library import LANES
 
 _BYTES_WORTH_A_THREAD = 8 << 20
 
@@ -38,7 +37,10 @@ class Stored:
             self.packed = True
 
     def expose(self) -> Image:
-        """Every other field goes in the note, so that a new one is kept too."""
+        """Return the tensor's bytes as they are laid out.
+
+        Every other field goes in the note, so that a new one is kept too.
+        """
         state = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "array"}
         return Image(_bytes(self.array), json.dumps(state | {"is_lazy": False}))
 
@@ -68,7 +70,7 @@ class Stored:
     def _repack(self, rows: Array, pack: bool) -> None:
         row_axis = 2 if rows.ndim == 3 else 1
         spare = np.empty((LANES, *rows.shape[row_axis:]), rows.dtype)
-        dtype, columns = DTYPES.index(self.spec.dtype.name), math.prod(self.spec.shape[row_axis:])
+        dtype, columns = DTYPE_CODES.index(self.spec.dtype.name), math.prod(self.spec.shape[row_axis:])
         for matrix in rows if rows.ndim == 3 else [rows]:
             library.load().hwrt_repack(
                 matrix.ctypes.data, dtype, len(matrix) // LANES, columns, pack, spare.ctypes.data
@@ -79,8 +81,22 @@ Buffer: TypeAlias = Stored | Array
 """What only passes through a run stays a bare array, which costs no time to wrap."""
 
 
+def batches_to_pack(buffers: Iterable[Stored], threads: int) -> Iterator[list[Stored]]:
+    """Group the buffers that are not packed yet, so that each group takes a few milliseconds."""
+    batch, size = [], 0
+    for buffer in buffers:
+        if not buffer.packed:
+            batch.append(buffer)
+            size += buffer.array.nbytes
+        if size >= threads * _BYTES_WORTH_A_THREAD:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def pack_all(buffers: Collection[Stored], threads: int) -> None:
-    """A model's weights take one core a good part of a second, and the library releases the GIL."""
+    """Pack on several threads. One core needs most of a second for a model, and packing frees the GIL."""
     waiting = iter(list(buffers))
 
     def work() -> None:
@@ -99,5 +115,5 @@ def pack_all(buffers: Collection[Stored], threads: int) -> None:
 
 
 def _bytes(array: Array) -> Array:
-    """NumPy copies records field by field, and bytes at the speed of memory."""
+    """View an array as bytes. NumPy copies records field by field, and bytes at the speed of memory."""
     return array.reshape(-1).view(np.uint8)

@@ -6,10 +6,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
+from hwrt import Array, DType, Spec
 from hwrt.graph import Graph, Node, Value
 from hwrt.hardware import (
+    DTYPE_CODES,
+    WIDE_DTYPES,
+    AnyCase,
     Driver,
     Executable,
+    Feature,
     HardwareCapabilities,
     HardwareConfig,
     Image,
@@ -19,9 +24,6 @@ from hwrt.hardware import (
     host_memory,
     processor_name,
 )
-from hwrt.values.dtypes import WIDE, Array, DType, bfloat16, float16
-from hwrt.values.settings import AnyCase
-from hwrt.values.spec import Spec
 from hwrt_cpu import isa, library, lowering
 from hwrt_cpu.buffers import Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
@@ -30,6 +32,13 @@ from hwrt_cpu.wide import WideExecutable, is_wide
 
 POOL_BYTES = 256 << 20
 """The most freed memory that is kept for reuse. A small machine keeps a sixteenth of the process's share."""
+
+_FEATURES = frozenset[str](
+    {
+        *(Feature.COMPILED, Feature.CONCURRENT_LINK, Feature.FLOAT64, Feature.PAUSABLE),
+        *(Feature.RAGGED, Feature.ROUTES, Feature.TIMED, Feature.ZERO_COPY),
+    }
+)
 
 
 class CpuOptions(Section):
@@ -42,8 +51,10 @@ class CpuOptions(Section):
 
 
 class CpuDriver(Driver[Any], MappingDriver[Stored]):
+    """Runs whole programs in compiled C kernels, on a pool of threads and without the GIL."""
+
     options = CpuOptions
-    operations = tuple(brick.__name__ for brick in lowering.LOWERINGS)
+    operations = lowering.LOWERINGS.operations
 
     @classmethod
     def count(cls, options: CpuOptions) -> int:
@@ -64,14 +75,12 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._machine = Machine(context, kernels, self._memory, threads)
         self.capabilities = HardwareCapabilities(
             f"{processor_name()} ({path})",
-            dtypes=frozenset(map(DType.of, library.DTYPES)) | WIDE,
-            exact_weights=frozenset({float16, bfloat16}),
+            dtypes=frozenset(map(DType.of, DTYPE_CODES)) | WIDE_DTYPES,
+            exact_weights=frozenset(map(DType.of, ("float16", "bfloat16"))),
             memory_size=size,
             compute_units=threads,
-            features=frozenset(
-                {"attention-options", "ragged", "compiled", "routes", "timed", "float64", path}
-                | (set() if path == "scalar" else {"vector"})
-            ),
+            features=_FEATURES | {path} | (set() if path == "scalar" else {Feature.VECTOR}),
+            parameters=lowering.LOWERINGS.parameters,
         )
 
     def close(self) -> None:
@@ -97,8 +106,10 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         buffer.read_into(array)
         return array
 
-    # A run takes and gives arrays as they are. This returns its argument sooner than Python code could.
+    # A run takes and returns arrays as they are, and the garbage collector frees them. Built-in functions
+    # do that nothing sooner than methods could, which counts for tiny bricks.
     borrow = take = staticmethod(np.asarray)  # type: ignore[assignment]
+    free = staticmethod(id)  # type: ignore[assignment]
 
     def view(self, buffer: Stored) -> Array | None:
         return None if buffer.packed else buffer.array
@@ -121,7 +132,7 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._memory.trim()
 
     def runs_inline(self, graph: Graph) -> bool:
-        """A user's reference, which stands in for a plugin's kernel, may block at any time."""
+        """Return a user's reference, which stands in for a plugin's kernel, may block at any time."""
         return all(type(node.brick) in lowering.LOWERINGS for node in filter(is_wide, graph.nodes))
 
     def link(self, graph: Graph, constants: Mapping[Value, Stored]) -> Executable[Any]:

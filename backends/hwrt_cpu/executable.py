@@ -1,21 +1,19 @@
-"""A graph as the array of steps that the library replays."""
+"""A graph as the array of steps that the library runs in one call."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
+from hwrt import Array, InvalidInputError, Spec
 from hwrt.bricks import TopKRouter
 from hwrt.graph import Graph, Node, Value, plan_memory
-from hwrt.hardware import Executable, RouteCell
-from hwrt.values.dtypes import Array, uint8
-from hwrt.values.errors import InvalidInputError
-from hwrt.values.spec import Spec
+from hwrt.hardware import DTYPE_CODES, MAX_RANK, Executable, RouteCell
 from hwrt_cpu import library
-from hwrt_cpu.buffers import Buffer, Stored, pack_all
-from hwrt_cpu.library import DTYPES, MAX_RANK
+from hwrt_cpu.buffers import Buffer, Stored, batches_to_pack, pack_all
 from hwrt_cpu.lowering import LOWERINGS, weights_of
 from hwrt_cpu.memory import MemoryPool, advise
 
@@ -34,15 +32,42 @@ class Machine:
     """Counts changes of layout: linking one program may pack a tensor that another has as a constant."""
 
 
+class _Frame:
+    """The state of one run: its scratch memory, the arrays in its slots, and the step that it is at."""
+
+    def __init__(self, machine: Machine, steps: Array, slots: int, axes: int, scratch_bytes: int) -> None:
+        self.arena = Stored(machine.memory.zeros(Spec([scratch_bytes], "uint8")))
+        self.slots = memoryview(bytearray(16 * slots)).cast("q")
+        """For each slot the id of its array, then whether that is packed."""
+        self.rows = (ctypes.c_int64 * axes)()
+        self.packings, self.is_paused = -1, False
+        self.call = library.RunArguments(
+            context=machine.context,
+            kernels=machine.kernels,
+            steps=steps.ctypes.data,
+            count=len(steps),
+            slots=np.asarray(self.slots).ctypes.data,
+            address_field=library.ADDRESS_FIELD,
+            rows=ctypes.addressof(self.rows),
+        )
+        self.resume = partial(library.load().hwrt_run, ctypes.byref(self.call))
+
+
 class CpuExecutable(Executable[Buffer]):
-    """Its slots are the inputs, the outputs, the constants, and last the arena of intermediate values."""
+    """A graph as an array of steps. Making one touches no tensor, so the compile thread can do it.
+
+    Steps find their operands in slots: the inputs, the outputs, the constants, and last the scratch memory.
+    """
+
+    _frame: _Frame
 
     def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Stored]) -> None:
         self._machine, self._graph = machine, graph
         plan = plan_memory(graph)
         self.held_bytes = plan.size
-        arena = Stored(machine.memory.zeros(Spec([plan.size], uint8)))
-        self._held = [*(constants[value] for value in graph.constants), arena]
+        self._constants = [constants[value] for value in graph.constants]
+        self._weights = list(dict.fromkeys(constants[v] for node in graph.nodes for v in weights_of(node)))
+        self._written = [constants[value] for value in graph.written.intersection(constants)]
         self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
         self._makers = [machine.memory.maker(value.spec) for value in graph.outputs]
 
@@ -52,35 +77,77 @@ class CpuExecutable(Executable[Buffer]):
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
             self._describe(step, node, places)
-        weights = (constants[each] for node in graph.nodes for each in weights_of(node))
-        if plain := {each for each in weights if not each.packed}:
-            machine.packings += 1
-            pack_all(plain, machine.threads)
-        for value in graph.written.intersection(constants):
-            advise(constants[value].array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
-
-        self._slots = memoryview(bytearray(16 * (len(own_slots) + 1))).cast("q")
-        """For each slot its array's id, then whether it is packed."""
-        self._rows = (ctypes.c_int64 * len(self._axes))()
-        self._packings = -1
-        self._call = library.Run(
-            machine.context,
-            machine.kernels,
-            self._steps.ctypes.data,
-            len(self._steps),
-            np.asarray(self._slots).ctypes.data,
-            library.ADDRESS_FIELD,
-            ctypes.addressof(self._rows),
+        self._new_frame = partial(
+            _Frame, machine, self._steps, len(own_slots) + 1, len(self._axes), plan.size
         )
-        self._replay = partial(library.load().hwrt_run, ctypes.byref(self._call))
+
+    def load(self) -> Iterator[None]:
+        """Pack the weights in place, a few at a time."""
+        machine = self._machine
+        for batch in batches_to_pack(self._weights, machine.threads):
+            machine.packings += 1
+            pack_all(batch, machine.threads)
+            yield
+        for buffer in self._written:
+            advise(buffer.array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
+        self._frame = self._new_frame()
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
-        """Tiny bricks run on the event loop's thread, where each line here costs as much as their kernel."""
-        slots, at, makers = self._slots, 0, self._makers
-        if self._packings != self._machine.packings:
-            self._place_held()
+        frame = self._new_frame() if self._frame.is_paused else self._frame
+        outputs = self._begin(frame, inputs, rows)
+        if frame.resume():
+            raise self._error(frame)
+        return list(map(Stored, outputs)) if keep else outputs
+
+    def run_steps(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, interrupt: ctypes.c_int
+    ) -> Generator[int, None, Sequence[Buffer]]:
+        frame = self._new_frame() if self._frame.is_paused else self._frame
+        outputs, call = self._begin(frame, inputs, rows), frame.call
+        call.interrupt = ctypes.addressof(interrupt)
+        try:
+            while not frame.resume():
+                if call.next == call.count:
+                    return list(map(Stored, outputs)) if keep else outputs
+                frame.is_paused = True
+                yield call.next
+                if frame.packings != self._machine.packings:  # Another program's link has packed a tensor.
+                    self._place_constants(frame)
+                    frame.slots[1 : 2 * len(inputs) : 2] = array("q", map(_is_packed, inputs))
+            raise self._error(frame)
+        finally:
+            call.interrupt, frame.is_paused = None, False
+
+    def run_timed(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
+    ) -> tuple[Sequence[Buffer], Array]:
+        frame = self._new_frame() if self._frame.is_paused else self._frame
+        outputs, ends = self._begin(frame, inputs, rows), np.empty(len(self._steps) + 1, np.int64)
+        frame.call.ends = ends.ctypes.data
+        try:
+            if frame.resume():
+                raise self._error(frame)
+        finally:
+            frame.call.ends = None
+        return list(map(Stored, outputs)) if keep else outputs, (ends[1:] - ends[:-1]) / 1000
+
+    def aim(self, cells: Mapping[str, RouteCell]) -> None:
+        for step, node in zip(self._steps, self._graph.nodes, strict=True):
+            if type(node.brick) is TopKRouter:
+                cell = cells.get(node.name)
+                step["integers"][0] = cell.buffer.array[cell.offset :].ctypes.data if cell else 0
+
+    def _begin(self, frame: _Frame, inputs: Sequence[Buffer], rows: dict[str, int]) -> list[Array]:
+        """Fill the frame's slots for a run, and return its new output arrays.
+
+        Tiny bricks run on the event loop's thread, where each line here costs as much as their kernel.
+        """
+        slots, at, makers = frame.slots, 0, self._makers
+        frame.call.next = 0
+        if frame.packings != self._machine.packings:
+            self._place_constants(frame)
         if self._axes:
-            self._rows[:] = [rows[axis] for axis in self._axes]
+            frame.rows[:] = [rows[axis] for axis in self._axes]
             makers = [self._machine.memory.maker(value.spec.live(rows)) for value in self._graph.outputs]
         for buffer in inputs:
             if type(buffer) is Stored:
@@ -90,36 +157,18 @@ class CpuExecutable(Executable[Buffer]):
             at += 2
         outputs = []
         for make in makers:
-            outputs.append(array := make())
-            slots[at] = id(array)
+            outputs.append(output := make())
+            slots[at] = id(output)
             at += 2
-        if self._replay():
-            raise self._error()
-        return list(map(Stored, outputs)) if keep else outputs
+        return outputs
 
-    def run_timed(
-        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
-    ) -> tuple[Sequence[Buffer], Array]:
-        ends = np.empty(len(self._steps) + 1, np.int64)
-        self._call.ends = ends.ctypes.data
-        try:
-            return self.run(inputs, rows, keep), (ends[1:] - ends[:-1]) / 1000
-        finally:
-            self._call.ends = None
+    def _place_constants(self, frame: _Frame) -> None:
+        fields = [x for buffer in (*self._constants, frame.arena) for x in (id(buffer.array), buffer.packed)]
+        frame.slots[-len(fields) :] = array("q", fields)
+        frame.packings = self._machine.packings
 
-    def aim(self, cells: Mapping[str, RouteCell]) -> None:
-        for step, node in zip(self._steps, self._graph.nodes, strict=True):
-            if type(node.brick) is TopKRouter:
-                cell = cells.get(node.name)
-                step["integers"][0] = cell.buffer.array[cell.offset :].ctypes.data if cell else 0
-
-    def _place_held(self) -> None:
-        fields = [each for buffer in self._held for each in (id(buffer.array), buffer.packed)]
-        np.asarray(self._slots)[-len(fields) :] = fields
-        self._packings = self._machine.packings
-
-    def _error(self) -> Exception:
-        fault = self._call.fault
+    def _error(self, frame: _Frame) -> Exception:
+        fault = frame.call.fault
         name = self._graph.nodes[fault.step].name
         if fault.kind == library.UNDEFINED_RESULT:
             return InvalidInputError(f"{name}: {self._graph.nodes[fault.step].brick.undefined_result}")
@@ -129,7 +178,7 @@ class CpuExecutable(Executable[Buffer]):
 
     def _describe(self, step: np.void, node: Node, places: Mapping[Value, tuple[int, int]]) -> None:
         operands, kind = (*node.inputs, *node.outputs), type(node.brick)
-        integers, reals = LOWERINGS[kind].options(node.brick, *node.input_specs)
+        integers, reals = LOWERINGS[kind].lower.options(node.brick, *node.input_specs)
         step["kernel"] = library.load().hwrt_find_kernel(kind.__name__.encode())
         step["count"], step["inputs"] = len(operands), len(node.inputs)
         step["integers"][: len(integers)], step["reals"][: len(reals)] = integers, reals
@@ -138,4 +187,8 @@ class CpuExecutable(Executable[Buffer]):
     def _operand(self, spec: Spec, slot: int, offset: int) -> tuple[object, ...]:
         axis = -1 if spec.ragged is None else self._axes.index(spec.ragged)
         shape = spec.shape + (0,) * (MAX_RANK - spec.ndim)
-        return slot, DTYPES.index(spec.dtype.name), spec.ndim, axis, offset, shape
+        return slot, DTYPE_CODES.index(spec.dtype.name), spec.ndim, axis, offset, shape
+
+
+def _is_packed(buffer: Buffer) -> bool:
+    return type(buffer) is Stored and buffer.packed

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hwrt import bricks
-from hwrt.graph.tracing import trace
-from hwrt.values.arrays import convert
-from hwrt.values.dtypes import BLOCK_FORMATS, Array
-from hwrt.values.spec import Spec
+from hwrt import Array, Spec, bricks, convert
+from hwrt.graph import trace
+from hwrt.hardware import BLOCK_FORMATS
 from hwrt_cpu import library
 from hwrt_cpu.executable import CpuExecutable, Machine
 
@@ -20,7 +18,7 @@ PATHS = ("scalar", "neon", "avx2", "avx512bw", "avx512")
 
 
 def choose(context: int, cap: str | None) -> tuple[str, int]:
-    """The path's name and its table of kernels."""
+    """Return the path's name and its table of kernels."""
     allowed = PATHS if cap is None else PATHS[: PATHS.index(cap) + 1]
     scalar = library.load().hwrt_kernels(b"scalar")
     for name in reversed(allowed[1:]):
@@ -35,7 +33,7 @@ def choose(context: int, cap: str | None) -> tuple[str, int]:
 
 
 def probe(machine: Machine) -> list[Array]:
-    """The results of a tiny program that uses every vector primitive."""
+    """Return the results of a tiny program that uses every vector primitive."""
     x, weight = (
         np.sin(np.arange(7 * 64.0) ** 2).reshape(7, 64),
         np.cos(np.arange(40 * 64.0) ** 2).reshape(40, 64),
@@ -63,4 +61,4 @@ def probe(machine: Machine) -> list[Array]:
         )
 
     graph = trace(program, list(map(Spec.of, arrays))).graph
-    return list(map(np.asarray, CpuExecutable(machine, graph, {}).run(arrays, {}, False)))
+    return list(map(np.asarray, CpuExecutable(machine, graph, {}).loaded().run(arrays, {}, False)))

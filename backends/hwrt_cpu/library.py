@@ -8,29 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hwrt.values.digests import digest_of_files
-from hwrt.values.errors import DeviceUnavailableError
+from hwrt import DeviceUnavailableError
+from hwrt.hardware import MAX_RANK, digest_of_files
 
-MAX_RANK = MAX_OPERANDS = 8
+MAX_OPERANDS = 8
 MAX_INTEGERS, MAX_REALS = 24, 2
 LANES = 16
-DTYPES = (
-    "float32",
-    "float16",
-    "bfloat16",
-    "q8_0",
-    "q4_0",
-    "q5_0",
-    "q4_k",
-    "q5_k",
-    "q6_k",
-    "int64",
-    "int32",
-    "uint32",
-    "int8",
-    "uint8",
-    "bool",
-)
 
 OPERAND = np.dtype(
     [
@@ -61,15 +44,21 @@ INDEX_OUT_OF_RANGE, UNDEFINED_RESULT = 1, 3
 
 
 class Fault(ctypes.Structure):
+    """Why a run stopped early."""
+
     _fields_ = [(name, c_int64) for name in ("kind", "step", "value", "limit")]
 
 
-class Run(ctypes.Structure):
+class RunArguments(ctypes.Structure):
+    """The `Run` of `native/program.h`."""
+
     _fields_ = [
         ("context", c_void_p),
         ("kernels", c_void_p),
         ("steps", c_void_p),
         ("count", c_int64),
+        ("next", c_int64),
+        ("interrupt", c_void_p),
         ("slots", c_void_p),
         ("address_field", c_int64),
         ("rows", c_void_p),
@@ -101,7 +90,7 @@ def find() -> Path:
 
 @functools.cache
 def build() -> str:
-    """Changes with any change to the kernels or to this package, and so with each new layout of weights.
+    """Return a digest that changes with the kernels or this package, and so with each new layout of weights.
 
     It is taken once, since an upgrade may replace the files under a running process.
     """
@@ -110,7 +99,7 @@ def build() -> str:
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """The library. ctypes releases the GIL for each call into it."""
+    """Return the library. ctypes releases the GIL for each call into it."""
     if sys.maxsize < 2**32 or sys.implementation.name != "cpython":
         raise DeviceUnavailableError("it needs a 64-bit CPython")
     array = np.empty(1)

@@ -11,9 +11,8 @@ from functools import partial
 
 import numpy as np
 
+from hwrt import Array, Spec
 from hwrt.hardware import host_zeros
-from hwrt.values.dtypes import Array, uint8
-from hwrt.values.spec import Spec
 
 SMALLEST_MAPPED = 1 << 16
 """From this size on, a tensor has a mapping of its own."""
@@ -40,13 +39,16 @@ class MemoryPool:
         return sum(map(len, self._idle.copy()))
 
     def maker(self, spec: Spec) -> Callable[[], Array]:
-        """The quickest way to make arrays of `spec` that the caller fills."""
+        """Return the quickest way to make arrays of `spec` that the caller fills."""
         if spec.nbytes < SMALLEST_OUTPUT:
             return partial(np.empty, spec.storage_shape, spec.dtype.storage)
         return partial(self._empty, spec)
 
     def zeros(self, spec: Spec) -> Array:
-        """New memory is committed as it is written, and comes back to the pool only after `keep`."""
+        """Return an array of zeros.
+
+        New memory is committed as it is written, and comes back to the pool only after `keep`.
+        """
         if spec.nbytes < SMALLEST_MAPPED:
             return host_zeros(spec)
         if mapping := self._reuse(spec.nbytes):
@@ -67,7 +69,7 @@ class MemoryPool:
         self._idle.clear()
 
     def close(self) -> None:
-        """What is still lent stays valid, and goes back to the system."""
+        """Empty the pool. What is still lent stays valid, and goes back to the system."""
         self._limit = 0
         self.trim()
 
@@ -103,7 +105,7 @@ def _advise(mapping: mmap.mmap, advice: str) -> None:
 
 
 def _map(size: int) -> mmap.mmap:
-    mapping = host_zeros(Spec([size], uint8)).base
+    mapping = host_zeros(Spec([size], "uint8")).base
     assert isinstance(mapping, mmap.mmap)
     _advise(mapping, "MADV_HUGEPAGE")
     return mapping

@@ -1,23 +1,29 @@
 """Graphs with float64 or uint64 values. Those nodes run in NumPy, and the rest in the compiled kernels."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
+from hwrt import Array
 from hwrt.graph import Graph, Node, Value
-from hwrt.hardware import Driver, Kernel, RouteCell
-from hwrt.hardware.extra_kernel import ReferenceKernel
-from hwrt.hardware.splicing import Spliced
-from hwrt.values.dtypes import WIDE, Array
-from hwrt.values.route_record import mark
+from hwrt.hardware import (
+    WIDE_DTYPES,
+    Driver,
+    Kernel,
+    ReferenceKernel,
+    RouteCell,
+    SplicedExecutable,
+    mark_routes,
+)
 from hwrt_cpu.buffers import Buffer, Stored
 
 
 def is_wide(node: Node) -> bool:
-    return not WIDE.isdisjoint(node.dtypes)
+    return not WIDE_DTYPES.isdisjoint(node.dtypes)
 
 
 class _MarkingKernel(ReferenceKernel):
-    """It also marks the record of a router that is armed."""
+    """A reference kernel that also marks the record of a router that is armed."""
 
     def __init__(self) -> None:
         self.cells: Mapping[str, RouteCell] = {}
@@ -29,12 +35,12 @@ class _MarkingKernel(ReferenceKernel):
             reference(*arrays)
             if cell := self.cells.get(node.name):
                 logits, experts, gates = arrays
-                mark(cell.buffer.array[cell.offset :], logits.shape[1], experts, gates)
+                mark_routes(cell.buffer.array[cell.offset :], logits.shape[1], experts, gates)
 
         return kernel
 
 
-class WideExecutable(Spliced):
+class WideExecutable(SplicedExecutable):
     """Takes and returns the driver's own buffers, as `CpuExecutable` does."""
 
     def __init__(self, driver: Driver[Any], graph: Graph, constants: Mapping[Value, Stored]) -> None:
@@ -46,8 +52,13 @@ class WideExecutable(Spliced):
         super().aim(cells)
 
     def _run(
-        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, node_us: list[float] | None
-    ) -> list[Buffer]:
+        self,
+        inputs: Sequence[Buffer],
+        rows: dict[str, int],
+        keep: bool,
+        interrupt: ctypes.c_int,
+        node_us: list[float] | None,
+    ) -> Generator[int, None, Sequence[Buffer]]:
         given = [each if isinstance(each, Stored) else self.borrow(each) for each in inputs]
-        outputs = super()._run(given, rows, keep, node_us)
+        outputs = yield from super()._run(given, rows, keep, interrupt, node_us)
         return outputs if keep else list(map(self.take, outputs))

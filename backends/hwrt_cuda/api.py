@@ -10,7 +10,7 @@ import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from hwrt.values.errors import DeviceError, DeviceLostError, DeviceUnavailableError, OutOfMemoryError
+from hwrt import DeviceError, DeviceLostError, DeviceUnavailableError, OutOfMemoryError
 
 _PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-ml-py")
 _LEAST_DRIVER = 13_000

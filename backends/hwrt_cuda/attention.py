@@ -2,11 +2,11 @@
 
 import math
 
-from hwrt import bricks
+from hwrt import Spec, bricks
 from hwrt.graph import Node
-from hwrt.values.spec import Spec
-from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target
-from hwrt_cuda.walks import Walk, broadcast_strides, merged
+from hwrt.hardware import broadcast_strides
+from hwrt_cuda.steps import SQUARE_SIDE, WARP, KernelLaunch, Lowerings, Target
+from hwrt_cuda.walks import Walk, merged
 
 _MAX_HEAD_DIM, _QUERIES_A_WARP, _MAX_SPLITS = 256, 4, 64
 
@@ -21,25 +21,28 @@ def cache_refusal(node: Node) -> str | None:
     return None
 
 
-def _rope_angles(node: Node, target: Target) -> list[Launch]:
-    return [Launch.of(node, "rotary", "rope_angles", target.blocks_for(node.outputs[0].spec.size))]
+def _rope_angles(node: Node, target: Target) -> list[KernelLaunch]:
+    return [KernelLaunch.of(node, "rotary", "rope_angles", target.blocks_for(node.outputs[0].spec.size))]
 
 
-def _rope(node: Node, target: Target) -> list[Launch]:
-    launch = Launch.of(node, "rotary", "rope", target.blocks_for(node.input_specs[0].size // 2))
+def _rope(node: Node, target: Target) -> list[KernelLaunch]:
+    launch = KernelLaunch.of(node, "rotary", "rope", target.blocks_for(node.input_specs[0].size // 2))
     return [launch._replace(options=[vars(node.brick)["pairs"] == "neighbours"])]
 
 
-def _store_kv(node: Node, target: Target) -> list[Launch]:
+def _store_kv(node: Node, target: Target) -> list[KernelLaunch]:
     k, v, *cache = node.inputs
     return [
-        Launch("paged_attention", "check_slots", target.blocks_for(k.spec.shape[0]), 256, cache),
-        Launch("paged_attention", "store_kv", target.blocks_for(k.spec.size), 256, [*cache, k, v]),
+        KernelLaunch("paged_attention", "check_slots", target.blocks_for(k.spec.shape[0]), 256, cache),
+        KernelLaunch("paged_attention", "store_kv", target.blocks_for(k.spec.size), 256, [*cache, k, v]),
     ]
 
 
-def _paged_attention(node: Node, target: Target) -> list[Launch]:
-    """The context is split as finely as it takes to give every multiprocessor its warps."""
+def _paged_attention(node: Node, target: Target) -> list[KernelLaunch]:
+    """Launch attention over the KV cache.
+
+    The context is split as finely as it takes to give every multiprocessor its warps.
+    """
     assert isinstance(node.brick, bricks.PagedAttention)
     (q, *cache), (out,) = node.inputs, node.outputs
     _, kv_heads, head_dim, page_size = cache[0].spec.shape
@@ -47,7 +50,7 @@ def _paged_attention(node: Node, target: Target) -> list[Launch]:
     warps = max(1, rows * kv_heads * math.ceil(heads // kv_heads / _QUERIES_A_WARP))
     chunks = math.ceil(cache[-1].spec.shape[1] * page_size / WARP)
     splits = max(1, min(16 * target.multiprocessors // warps, chunks, _MAX_SPLITS))
-    launch = Launch(
+    launch = KernelLaunch(
         "paged_attention",
         f"attend_{cache[0].spec.dtype}",
         math.ceil(warps * splits / 4),
@@ -60,8 +63,11 @@ def _paged_attention(node: Node, target: Target) -> list[Launch]:
     return _with_merge(launch, "merge_splits", splits, head_dim, target)
 
 
-def _attention(node: Node, target: Target) -> list[Launch]:
-    """The keys are split as finely as it takes to give every multiprocessor its blocks."""
+def _attention(node: Node, target: Target) -> list[KernelLaunch]:
+    """Launch attention over plain arrays.
+
+    The keys are split as finely as it takes to give every multiprocessor its blocks.
+    """
     brick, (q, k, v, *masks), (out,) = node.brick, node.input_specs, node.outputs
     heads = 1
     if isinstance(brick, bricks.MultiHeadAttention):
@@ -77,7 +83,7 @@ def _attention(node: Node, target: Target) -> list[Launch]:
     blocks = max(1, matrices * bands * math.ceil(width / columns))
     splits = max(1, min(2 * target.multiprocessors // blocks, k.shape[-2] // SQUARE_SIDE, _MAX_SPLITS))
     *query_strides, key_stride = broadcast_strides(masks[0].shape if masks else (), q.ndim)
-    launch = Launch(
+    launch = KernelLaunch(
         "attention",
         kernel,
         target.blocks_for(blocks * splits, 1),
@@ -91,8 +97,13 @@ def _attention(node: Node, target: Target) -> list[Launch]:
     return _with_merge(launch, "merge_attention", splits, width, target)
 
 
-def _with_merge(launch: Launch, merge: str, splits: int, width: int, target: Target) -> list[Launch]:
-    """A split launch leaves a partial for each head of `width` values, and a second one merges those."""
+def _with_merge(
+    launch: KernelLaunch, merge: str, splits: int, width: int, target: Target
+) -> list[KernelLaunch]:
+    """Add the launch that merges a split launch's partial results.
+
+    A split launch leaves a partial for each head of `width` values, and a second one merges those.
+    """
     partials = Spec((launch.makes[0].spec.size // width, splits, width + 2))
     return [launch] if splits == 1 else launch.merged_by(merge, partials, target)
 

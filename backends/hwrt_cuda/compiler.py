@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hwrt.values.cache import warn_unwritable
-from hwrt.values.errors import DeviceError
+from hwrt import DeviceError
+from hwrt.hardware import warn_unwritable
 
 KERNELS = Path(__file__).with_name("kernels")
 MAX_CACHED_FILES = 256
@@ -21,7 +21,10 @@ _DIGEST_BYTES = 32
 
 
 def cubin(family: str, architecture: int, cache_dir: Path | None) -> bytes:
-    """`architecture` is 90 for sm_90. An entry that is damaged is compiled again."""
+    """Return a family's compiled kernels.
+
+    `architecture` is 90 for sm_90. An entry that is damaged is compiled again.
+    """
     if cache_dir is None:
         return compile_family(family, architecture)
     path = cache_dir / "cuda" / f"{family}-sm_{architecture}-{_key(family, architecture)}.cubin"

@@ -4,20 +4,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from hwrt import Array, DeviceLostError, DType, Spec, UseAfterFreeError
 from hwrt.graph import Graph, Node, Value
 from hwrt.hardware import (
     DeviceStatus,
     Driver,
+    Feature,
     HardwareCapabilities,
     HardwareConfig,
     HardwareType,
     MemoryType,
     SharingDriver,
+    dlpack,
 )
-from hwrt.values import dlpack
-from hwrt.values.dtypes import Array, DType
-from hwrt.values.errors import DeviceLostError, UseAfterFreeError
-from hwrt.values.spec import Spec
 from hwrt_cuda import api, lowering, sharing
 from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
 from hwrt_cuda.gpu import Gpu
@@ -27,9 +26,16 @@ from hwrt_cuda.staging import Staging
 from hwrt_cuda.steps import DTYPES, Target
 from hwrt_cuda.tile_check import working_tile_formats
 
+_FEATURES = frozenset[str](
+    {Feature.COMPILED, Feature.CONCURRENT_LINK, Feature.FUSES, Feature.RAGGED, Feature.ROUTES, Feature.TIMED}
+)
+
 
 class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
-    """Every call returns with the GPU done, so whatever it leaves is ready for any other stream."""
+    """Drives one NVIDIA GPU.
+
+    Every call returns with the GPU done, so any other stream can use its results.
+    """
 
     hardware_type = HardwareType.GPU
     memory_type = MemoryType.LOCAL
@@ -55,18 +61,8 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
                 compute_units=gpu.multiprocessors,
                 bandwidth=gpu.bandwidth or None,
                 throughput=gpu.throughput or None,
-                features=frozenset(
-                    {
-                        "attention-options",
-                        "ragged",
-                        "compiled",
-                        "timed",
-                        "fuses",
-                        "routes",
-                        f"sm_{gpu.architecture}",
-                        *tensor_cores,
-                    }
-                ),
+                features=_FEATURES | {f"sm_{gpu.architecture}", *tensor_cores},
+                parameters=lowering.LOWERINGS.parameters,
             )
             self._cleanup = cleanup.pop_all()
 

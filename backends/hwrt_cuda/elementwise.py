@@ -4,7 +4,7 @@ import numpy as np
 
 from hwrt import bricks
 from hwrt.graph import Node
-from hwrt_cuda.steps import Launch, Lowerings, Target
+from hwrt_cuda.steps import KernelLaunch, Lowerings, Target
 from hwrt_cuda.walks import Walk, broadcasting
 
 
@@ -26,7 +26,7 @@ _RUN = 4
 
 
 def _of_floats(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
-    """The function and the parameters that `of_float` takes."""
+    """Return the function and the parameters that `of_float` takes."""
     function = _UNARY.index(type(brick))
     match brick:
         case bricks.Clip():
@@ -38,7 +38,7 @@ def _of_floats(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
     return function, (0, 0)
 
 
-def _unary(node: Node, target: Target) -> list[Launch]:
+def _unary(node: Node, target: Target) -> list[KernelLaunch]:
     brick, x, out = node.brick, node.input_specs[0], node.outputs[0].spec
     in_floats = x.dtype.is_float or out.dtype.is_float
     function, parameters = _of_floats(brick)
@@ -53,11 +53,11 @@ def _unary(node: Node, target: Target) -> list[Launch]:
     elif x.dtype == "float64":
         kernel = "round_doubles"
     blocks = target.blocks_for(out.size, 256 * _RUN)
-    return [Launch.of(node, "unary", kernel, blocks)._replace(parameters=parameters, options=options)]
+    return [KernelLaunch.of(node, "unary", kernel, blocks)._replace(parameters=parameters, options=options)]
 
 
-def _broadcast(node: Node, target: Target) -> list[Launch]:
-    """A function of two elements, or `Where`, whose kernel takes the condition after them."""
+def _broadcast(node: Node, target: Target) -> list[KernelLaunch]:
+    """Return a function of two elements, or `Where`, whose kernel takes the condition after them."""
     (*condition, a, b), (out,) = node.inputs, node.outputs
     inputs = [a, b, *condition]
     axes = broadcasting(out.spec.shape, *(value.spec.shape for value in inputs))
@@ -67,10 +67,10 @@ def _broadcast(node: Node, target: Target) -> list[Launch]:
         (f"where_{kind}", []) if condition else (f"binary_{kind}", [_BINARY.index(type(node.brick))])
     )
     blocks = target.blocks_for(out.spec.size, 256 * walk.run)
-    return [Launch("binary", kernel, blocks, 256, [*inputs, out], [out], options=options, walk=walk)]
+    return [KernelLaunch("binary", kernel, blocks, 256, [*inputs, out], [out], options=options, walk=walk)]
 
 
-def _chain(node: Node, target: Target) -> list[Launch]:
+def _chain(node: Node, target: Target) -> list[KernelLaunch]:
     assert isinstance(node.brick, bricks.ElementwiseChain)
     (out,), options = node.outputs, [len(node.inputs), len(node.brick.steps)]
     for brick, *operands in node.brick.steps:
@@ -82,11 +82,15 @@ def _chain(node: Node, target: Target) -> list[Launch]:
         options += int.from_bytes([function, len(operands), *operands], "little"), bits
     walk = Walk(broadcasting(out.spec.shape, *(spec.shape for spec in node.input_specs)))
     blocks = target.blocks_for(out.spec.size)
-    return [Launch("chain", "chain", blocks, 256, [out, *node.inputs], [out], options=options, walk=walk)]
+    return [
+        KernelLaunch("chain", "chain", blocks, 256, [out, *node.inputs], [out], options=options, walk=walk)
+    ]
 
 
-def _quantize(node: Node, target: Target) -> list[Launch]:
-    return [Launch.of(node, "quantize", "quantize", target.blocks_for(node.input_specs[0].size, 256 * _RUN))]
+def _quantize(node: Node, target: Target) -> list[KernelLaunch]:
+    return [
+        KernelLaunch.of(node, "quantize", "quantize", target.blocks_for(node.input_specs[0].size, 256 * _RUN))
+    ]
 
 
 LOWERINGS: Lowerings = {

@@ -7,7 +7,7 @@ FUSED_PRODUCTS = frozenset({bricks.FusedConv2d, bricks.FusedLinear})
 
 
 def apart(node: Node) -> list[Node]:
-    """The nodes that have kernels. Any other node is its own only part."""
+    """Return the nodes that have kernels. Any other node is its own only part."""
     brick = node.brick
     if type(brick) not in FUSED_PRODUCTS:
         return [node]

@@ -12,28 +12,26 @@ Each routing kernel finds its record through a word of the mailbox too, which is
 So a record comes and goes in the stream's order, under a graph that stays as it is.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hwrt import Array, InvalidInputError, Spec
 from hwrt.graph import Graph, Node, Value, plan_memory
 from hwrt.hardware import Executable, RouteCell
-from hwrt.values.dtypes import Array
-from hwrt.values.errors import InvalidInputError
-from hwrt.values.spec import Spec
 from hwrt_cuda import steps
 from hwrt_cuda.api import call
 from hwrt_cuda.fusion import launches_of
 from hwrt_cuda.gpu import Gpu
 from hwrt_cuda.pool import Block, Pool, aligned
 from hwrt_cuda.staging import HALF, Staging, from_device_layout, to_device_layout
-from hwrt_cuda.steps import FAULT_WORDS, WARP, Launch, Place, Target
+from hwrt_cuda.steps import FAULT_WORDS, WARP, KernelLaunch, Place, Target
 
 _LINE = 256  # Values start on a line of the GPU's cache.
-_STOP_CLOCK = Launch("clock", "stop_clock", 1, WARP, ())
+_STOP_CLOCK = KernelLaunch("clock", "stop_clock", 1, WARP, ())
 
 
 @dataclass(eq=False)
@@ -51,6 +49,8 @@ class Buffer:
 
 
 class Machine(NamedTuple):
+    """What all programs of one GPU run on."""
+
     gpu: Gpu
     pool: Pool
     staging: Staging
@@ -64,7 +64,10 @@ class Machine(NamedTuple):
 
 
 class CudaExecutable(Executable[Buffer]):
-    """The mailbox's words are the addresses of inputs and outputs, row counts, and records' addresses."""
+    """A graph as a CUDA graph. Making one only compiles, and `load` makes all calls to the CUDA driver.
+
+    The mailbox's words are the addresses of inputs and outputs, row counts, and records' addresses.
+    """
 
     def __init__(
         self, machine: Machine, target: Target, graph: Graph, constants: Mapping[Value, Buffer]
@@ -72,10 +75,18 @@ class CudaExecutable(Executable[Buffer]):
         self._machine, self._graph = machine, graph
         self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
         self._launches = launches_of(graph, target)
-        memory = plan_memory(
+        self._memory = plan_memory(
             Graph(graph.inputs, tuple(_as_node(*pair) for pair in self._launches), graph.outputs), _LINE
         )
-        self.held_bytes = memory.size
+        self.held_bytes, self._constants = self._memory.size, constants
+        self._images = machine.gpu.compile(launch.family for _, launch in self._launches)
+        self._replay = self._timed_replay = None
+
+    def load(self) -> Iterator[None]:
+        machine, graph, memory, constants = self._machine, self._graph, self._memory, self._constants
+        machine.gpu.load(self._images)
+        self._images = {}
+        yield
         self._scratch = machine.pool.allocate(memory.size) if memory.size else None
         scratch = self._scratch.address if self._scratch else 0
 
@@ -88,7 +99,7 @@ class CudaExecutable(Executable[Buffer]):
         self._records = [0] * len(self._routers)
         cells = {node: Place(slot=slot) for slot, node in enumerate(self._routers, len(ends) + len(axes))}
 
-        self._steps: list[tuple[Launch, Array]] = []
+        self._steps: list[tuple[KernelLaunch, Array]] = []
         for number, (node, launch) in enumerate(self._launches, 1):
             operands = [
                 None if v is None else steps.operand(v.spec, places[v], axes.get(v.spec.ragged or "", -1))
@@ -97,12 +108,12 @@ class CudaExecutable(Executable[Buffer]):
             if launch.marks:
                 operands.append(steps.operand(Spec((0,), "uint32"), cells[node]))
             self._steps.append((launch, steps.pack(launch, machine.mailbox, number, operands)))
+            yield
         self._replay = self._record(self._steps)
-        self._timed_replay = None
 
-    def _record(self, packed: Sequence[tuple[Launch, Array]]) -> Any:
+    def _record(self, packed: Sequence[tuple[KernelLaunch, Array]]) -> Any:
         gpu = self._machine.gpu
-        gpu.load(launch.family for launch, _ in packed)
+        gpu.load(gpu.compile(launch.family for launch, _ in packed))
         ready = [(gpu.function(launch.family, launch.kernel), launch, step) for launch, step in packed]
 
         def enqueue(stream: object) -> None:
@@ -198,7 +209,7 @@ class CudaExecutable(Executable[Buffer]):
         return self._machine.staging.host[offset : offset + buffer.spec.nbytes]
 
 
-def _as_node(node: Node, launch: Launch) -> Node:
-    """A launch as the memory planner sees it."""
+def _as_node(node: Node, launch: KernelLaunch) -> Node:
+    """Return a launch as the memory planner sees it."""
     inputs = tuple(value for value in launch.operands if value is not None and value not in launch.makes)
     return Node(node.name, node.brick, inputs, tuple(launch.makes))

@@ -9,18 +9,18 @@ from hwrt_cuda.epilogues import apart
 from hwrt_cuda.experts import EXPERT_PRODUCTS, Groups
 from hwrt_cuda.lowering import LOWERINGS
 from hwrt_cuda.projections import Projection, fast_family, lower_projection
-from hwrt_cuda.steps import Launch, Target
+from hwrt_cuda.steps import KernelLaunch, Target
 
 
-def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
-    """Each launch, with the node that gets its time, and the blame if it meets a bad index."""
+def launches_of(graph: Graph, target: Target) -> list[tuple[Node, KernelLaunch]]:
+    """Return each launch, with the node that gets its time, and the blame if it meets a bad index."""
     launches, checked, groups = [], set[Hashable](), Groups()
     owners = {part: node for node in graph.nodes for part in apart(node)}
     for unit in _fuse(Graph(graph.inputs, tuple(owners), graph.outputs), target):
         if isinstance(unit, Projection):
             launches += [(owners[unit.node], launch) for launch in lower_projection(unit, target, groups)]
             continue
-        for launch in LOWERINGS[type(unit.brick)](unit, target):
+        for launch in LOWERINGS[type(unit.brick)].lower(unit, target):
             if launch.kernel == "check_slots":  # A model's layers all store at the same slots.
                 slots = (unit.input_specs[2], *launch.operands[2:])
                 if slots in checked:
@@ -31,7 +31,10 @@ def launches_of(graph: Graph, target: Target) -> list[tuple[Node, Launch]]:
 
 
 def _fuse(graph: Graph, target: Target) -> Iterator[Node | Projection]:
-    """A projection takes in the norm before it and the sum after, if nothing else needs what is between."""
+    """Group nodes into launches.
+
+    A projection takes in the norm before it and the sum after, if nothing else needs what is between.
+    """
     uses = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs])
 
     def absorbs_norm(norm: Node, node: Node) -> bool:

@@ -1,12 +1,12 @@
 """One GPU: its context, its stream and its kernels. Use it only on the thread that opened it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hwrt.values.errors import DeviceUnavailableError
+from hwrt import DeviceUnavailableError
 from hwrt_cuda import compiler
 from hwrt_cuda.api import bindings, call
 
@@ -14,7 +14,10 @@ LEAST_ARCHITECTURE = 75
 
 
 class Gpu:
-    """It uses the primary context, which is the one that PyTorch and CuPy use. `cleanup` closes it."""
+    """An open GPU.
+
+    It uses the primary context, which is the one that PyTorch and CuPy use. `cleanup` closes it.
+    """
 
     def __init__(self, ordinal: int, cache_dir: Path | None, cleanup: ExitStack) -> None:
         cuda = bindings()
@@ -79,17 +82,19 @@ class Gpu:
             call("cuEventSynchronize", self._event)
         return not status
 
-    def load(self, families: Iterable[str]) -> None:
-        """Load these families of kernels. Those that are not cached are compiled side by side."""
-        missing = sorted(set(families) - self._modules.keys())
+    def compile(self, families: Iterable[str]) -> dict[str, bytes]:
+        """Return the cubins of those families that are not loaded yet. Any thread may call this."""
+        missing = sorted(family for family in set(families) if family not in self._modules)
         with ThreadPoolExecutor(thread_name_prefix="hwrt nvrtc") as threads:
-            images = list(
-                threads.map(
-                    lambda family: compiler.cubin(family, self.architecture, self._cache_dir), missing
-                )
+            images = threads.map(
+                lambda name: compiler.cubin(name, self.architecture, self._cache_dir), missing
             )
-        for family, image in zip(missing, images, strict=True):
-            self._modules[family] = call("cuModuleLoadData", image)
+            return dict(zip(missing, images, strict=True))
+
+    def load(self, images: Mapping[str, bytes]) -> None:
+        """Load what `compile` returned."""
+        for family in sorted(images.keys() - self._modules.keys()):
+            self._modules[family] = call("cuModuleLoadData", images[family])
 
     def _unload(self) -> None:
         for module in self._modules.values():
@@ -99,7 +104,10 @@ class Gpu:
         return call("cuModuleGetFunction", self._modules[family], name.encode())
 
     def record(self, enqueue: Callable[[Any], None]) -> Any:
-        """The launches of `enqueue(stream)`, as an executable graph. It must not allocate, free or wait."""
+        """Return the launches of `enqueue(stream)`, as an executable graph.
+
+        It must not allocate, free or wait.
+        """
         call(
             "cuStreamBeginCapture",
             self._capture_stream,

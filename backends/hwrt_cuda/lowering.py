@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hwrt import bricks
 from hwrt.graph import Node
+from hwrt.hardware import Lowering, LoweringTable, rank_refusal
 from hwrt_cuda import (
     attention,
     elementwise,
@@ -17,31 +18,29 @@ from hwrt_cuda import (
 )
 from hwrt_cuda.epilogues import FUSED_PRODUCTS, apart
 from hwrt_cuda.projections import PROJECTIONS, fast_family
-from hwrt_cuda.steps import MAX_RANK, Lowerings, Target
+from hwrt_cuda.steps import Lower, Target
 
-# By exact type: a subclass may have another reference. `fusion.py` lowers the fast projections
-# and the experts' products.
-LOWERINGS: Lowerings = {
-    **attention.LOWERINGS,
-    **elementwise.LOWERINGS,
-    **experts.LOWERINGS,
-    **layout.LOWERINGS,
-    **normalization.LOWERINGS,
-    **projections.LOWERINGS,
-    **ragged.LOWERINGS,
-    **reductions.LOWERINGS,
-    **windows.LOWERINGS,
-}
-OPERATIONS = tuple(sorted(brick.__name__ for brick in LOWERINGS.keys() | PROJECTIONS | FUSED_PRODUCTS))
-
-_LIMITS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
+_REFUSALS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
     bricks.Linear: projections.bias_refusal,
     bricks.PagedAttention: attention.cache_refusal,
     bricks.Slice: layout.slice_refusal,
     bricks.StoreKv: attention.cache_refusal,
-    **dict.fromkeys([bricks.TopKRouter, *experts.EXPERT_PRODUCTS], experts.refusal),
+    bricks.TopKRouter: experts.refusal,
     **dict.fromkeys(windows.LOWERINGS, windows.refusal),
 }
+_PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
+    bricks.MultiHeadAttention: ("heads", "scale", "fill", "softmax"),
+    bricks.ScaledDotProductAttention: ("is_causal", "scale", "fill", "softmax"),
+}
+_FAMILIES = attention, elementwise, experts, layout, normalization, projections, ragged, reductions, windows
+
+# `fusion.py` lowers the fast projections and the experts' products, which are not in this table.
+LOWERINGS = LoweringTable[Lower](
+    (kind, Lowering(lower, _PARAMETERS.get(kind), _REFUSALS.get(kind)))
+    for family in _FAMILIES
+    for kind, lower in family.LOWERINGS.items()
+)
+OPERATIONS = tuple(sorted(brick.__name__ for brick in LOWERINGS.keys() | PROJECTIONS | FUSED_PRODUCTS))
 
 
 def refusal(node: Node, target: Target) -> str | None:
@@ -52,12 +51,10 @@ def refusal(node: Node, target: Target) -> str | None:
 
 def _refusal(node: Node, target: Target) -> str | None:
     kind = type(node.brick)
-    if kind not in LOWERINGS and kind not in experts.EXPERT_PRODUCTS and not fast_family(node, target):
-        return (
-            "its fused kernel does not take these operands"
-            if kind in PROJECTIONS
-            else "it has no kernel for this brick"
-        )
-    if any(value.spec.ndim > MAX_RANK for value in (*node.inputs, *node.outputs)):
-        return f"it takes at most {MAX_RANK} axes"
-    return _LIMITS[kind](node) if kind in _LIMITS else None
+    if kind in experts.EXPERT_PRODUCTS:
+        return experts.refusal(node)
+    if kind in PROJECTIONS and kind not in LOWERINGS:
+        if not fast_family(node, target):
+            return "its fused kernel does not take these operands"
+        return rank_refusal(node)
+    return LOWERINGS.refusal(node)

@@ -4,7 +4,7 @@ from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from hwrt.values.errors import OutOfMemoryError
+from hwrt import OutOfMemoryError
 from hwrt_cuda.api import bindings, call
 from hwrt_cuda.gpu import Gpu
 
@@ -33,6 +33,8 @@ class Block:
 
 
 class Pool:
+    """Allocates a GPU's memory, and keeps some of what is freed for reuse."""
+
     def __init__(self, gpu: Gpu, cleanup: ExitStack) -> None:
         cuda = bindings()
         self.dropped: deque[tuple[int, int, bool]] = deque()
@@ -53,7 +55,7 @@ class Pool:
         cleanup.callback(self._close)
 
     def held_bytes(self) -> int:
-        """All that it has from the driver. Any thread may ask."""
+        """Return all that it has from the driver. Any thread may ask."""
         return self._live + self.spare
 
     def allocate(self, size: int) -> Block:

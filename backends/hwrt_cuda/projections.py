@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwrt import bricks
+from hwrt import DType, Spec, bricks
 from hwrt.graph import Node, Value
-from hwrt.values.dtypes import DType
-from hwrt.values.spec import Spec
 from hwrt_cuda.experts import BAND_ROWS, EXPERT_PRODUCTS, Groups
-from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target, threads_for
+from hwrt_cuda.steps import SQUARE_SIDE, WARP, KernelLaunch, Lowerings, Target, threads_for
 from hwrt_cuda.walks import Walk, broadcasting
 
 PROJECTIONS: set[type[bricks.Brick]] = {
@@ -60,7 +58,7 @@ class _Operands(NamedTuple):
 
 
 def fast_family(node: Node, target: Target) -> str | None:
-    """The family of fused kernels that can take this node, if one can."""
+    """Return the family of fused kernels that can take this node, if one can."""
     if type(node.brick) not in PROJECTIONS or bias_refusal(node):
         return None
     x, weights, experts, _ = _Operands.of(node)
@@ -88,8 +86,8 @@ def fast_family(node: Node, target: Target) -> str | None:
     return "wide_tiles" if wide_blocks >= 2 * target.multiprocessors else "narrow_tiles"
 
 
-def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[Launch]:
-    """A projection that has a fast family, or any product of experts."""
+def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[KernelLaunch]:
+    """Return the launches of a projection that has a fast family, or of any product of experts."""
     node, norm, residual = fused
     x, weights, experts, gates = _Operands.of(node)
     family, dtype = fast_family(node, target), weights[0].spec.dtype
@@ -115,10 +113,12 @@ def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[
             (out,) = outputs
             outputs = (Value(Spec((*experts.spec.shape, out.spec.shape[1]), ragged=out.spec.ragged)),)
             blocks = target.blocks_for(out.spec.size)
-            after.append(Launch("experts", "mix_routes", blocks, 256, [*outputs, gates, addend, out], [out]))
+            after.append(
+                KernelLaunch("experts", "mix_routes", blocks, 256, [*outputs, gates, addend, out], [out])
+            )
             gates = addend = None
 
-    def product(weights: Sequence[Value], outputs: Sequence[Value]) -> Launch:
+    def product(weights: Sequence[Value], outputs: Sequence[Value]) -> KernelLaunch:
         def strips(columns: int) -> int:
             return sum(math.ceil(output.spec.shape[-1] / columns) for output in outputs)
 
@@ -136,7 +136,7 @@ def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[
             source, kernel, threads, blocks = "experts", "expert_squares", 256, bands * strips(SQUARE_SIDE)
         operands = [x, scales, norm_weight, addend, *_three(weights), *_three(outputs), experts, gates, table]
         options = gated, rows, routes_a_row
-        return Launch(source, kernel, max(blocks, 1), threads, operands, outputs, [eps], options)
+        return KernelLaunch(source, kernel, max(blocks, 1), threads, operands, outputs, [eps], options)
 
     parts = [(weights, outputs)] if gated else _by_format(weights, outputs)
     return [*before, *(product(*part) for part in parts), *after]
@@ -145,7 +145,7 @@ def lower_projection(fused: Projection, target: Target, groups: Groups) -> list[
 def _by_format(
     weights: Sequence[Value], outputs: Sequence[Value]
 ) -> Iterable[tuple[list[Value], list[Value]]]:
-    """The weights of each format, and their outputs."""
+    """Return the weights of each format, and their outputs."""
     parts: dict[DType, tuple[list[Value], list[Value]]] = {}
     for weight, output in zip(weights, outputs, strict=True):
         its_weights, its_outputs = parts.setdefault(weight.spec.dtype, ([], []))
@@ -154,23 +154,25 @@ def _by_format(
     return parts.values()
 
 
-def _rounding(x: Value, norm_weight: Value | None, eps: float, formats: Sequence[DType]) -> Launch:
-    """It makes the activations that go with these formats of weights, and their scales and sums."""
+def _rounding(x: Value, norm_weight: Value | None, eps: float, formats: Sequence[DType]) -> KernelLaunch:
+    """Launch the kernel that rounds the activations for these formats of weights, with their scales
+    and sums.
+    """
     rows, in_blocks = x.spec.size // x.spec.shape[-1], formats[0].block > 1
     rounded = Value(Spec(x.spec.shape, "int8" if in_blocks else formats[0], x.spec.ragged))
     with_sums = any(dtype.name in _WITH_MINIMA for dtype in formats)
     scales = Value(Spec((1 + with_sums, x.spec.size // 32 if in_blocks else rows)))
     operands = [x, scales, norm_weight, None, None, None, None, rounded]
     threads = threads_for(x.spec.shape[-1] // 4)
-    return Launch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps])
+    return KernelLaunch("rounding", "round_rows", rows, threads, operands, (rounded, scales), [eps])
 
 
 def _three(values: Sequence[Value]) -> list[Value | None]:
     return [*values, *[None] * (3 - len(values))]
 
 
-def _product(node: Node, target: Target) -> list[Launch]:
-    """`MatMul`, or a `Linear` that no fused kernel takes."""
+def _product(node: Node, target: Target) -> list[KernelLaunch]:
+    """Launch a `MatMul`, or a `Linear` that no fused kernel takes."""
     a, b = node.input_specs
     transposed, out = type(node.brick) is bricks.Linear, node.outputs[0].spec
     columns = max(1, b.shape[0] if transposed else b.shape[-1] if b.ndim > 1 else 1)
@@ -185,7 +187,7 @@ def _product(node: Node, target: Target) -> list[Launch]:
     splits = max(1, min(to_fill, a.shape[-1] // least_depth)) if out.dtype.is_float else 1
 
     stacks = a.shape[:-2], b.shape[:-2]
-    launch = Launch.of(
+    launch = KernelLaunch.of(
         node, family, f"{family}_{kernel}", target.blocks_for(items * splits, a_block)
     )._replace(options=[transposed, splits], walk=Walk(broadcasting(np.broadcast_shapes(*stacks), *stacks)))
     return [launch] if splits == 1 else launch.merged_by("matmul_merge", Spec((splits, out.size)), target)

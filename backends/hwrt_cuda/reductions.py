@@ -2,12 +2,11 @@
 
 import math
 
-from hwrt import bricks
-from hwrt.bricks.reductions import Reduction
+from hwrt import Spec, bricks
 from hwrt.graph import Node, Value
-from hwrt.values.spec import Spec
-from hwrt_cuda.steps import WARP, Launch, Lowerings, Target, power_of_two
-from hwrt_cuda.walks import Walk, merged, strides_of
+from hwrt.hardware import Reduction, contiguous_strides
+from hwrt_cuda.steps import WARP, KernelLaunch, Lowerings, Target, power_of_two
+from hwrt_cuda.walks import Walk, merged
 
 # In the order of the enum in `kernels/reductions.cu`.
 _KINDS: list[type[bricks.Brick]] = [
@@ -23,10 +22,10 @@ _LEAST_SHARE = 16  # A thread with fewer values than this is not worth a second 
 _MOST_SHARE = 1024  # A longer chain of float32 sums could leave the tolerance.
 
 
-def _reduce(node: Node, target: Target) -> list[Launch]:
+def _reduce(node: Node, target: Target) -> list[KernelLaunch]:
     assert isinstance(node.brick, Reduction)
     (x,), (out,) = node.inputs, node.outputs
-    shape, strides, axes = x.spec.shape, strides_of(x.spec.shape), node.brick.axes(x.spec.ndim)
+    shape, strides, axes = x.spec.shape, contiguous_strides(x.spec.shape), node.brick.axes(x.spec.ndim)
     kept, reduced = (
         merged([shape[axis] for axis in part], [strides[axis] for axis in part])
         for part in ([axis for axis in range(len(shape)) if axis not in axes], axes)
@@ -44,8 +43,8 @@ def _reduce(node: Node, target: Target) -> list[Launch]:
     splits = max(1, min(to_fill, share // _LEAST_SHARE), math.ceil(share / _MOST_SHARE))
     partials = [Value(Spec((outputs, splits, 2), "int64"))] if splits > 1 else []
 
-    def launch(lanes: int, spacing: int, splits: int, merges: int) -> Launch:
-        return Launch(
+    def launch(lanes: int, spacing: int, splits: int, merges: int) -> KernelLaunch:
+        return KernelLaunch(
             "reductions",
             f"{family}_{'floats' if in_floats else 'integers'}",
             target.blocks_for(math.ceil(outputs * lanes / _THREADS) * splits, 1),

@@ -15,7 +15,10 @@ INTERVAL_S = 1.0
 
 
 class Sensors:
-    """A reading can take milliseconds, too long for the loop. So a thread takes one every second."""
+    """Reads a GPU's sensors.
+
+    A reading can take milliseconds, too long for the loop. So a thread takes one every second.
+    """
 
     def __init__(self, bus_id: str, held_bytes: Callable[[], int], cleanup: ExitStack) -> None:
         import pynvml
@@ -38,7 +41,7 @@ class Sensors:
         cleanup.callback(closing.set)
 
     def status(self) -> DeviceStatus:
-        """The last reading, corrected for what this device has allocated and freed since."""
+        """Return the last reading, corrected for what this device has allocated and freed since."""
         status, held = self._latest
         if (usage := status.memory_usage) is None or usage.free is None:
             return status

@@ -2,19 +2,18 @@
 
 from typing import Any
 
-from hwrt.values import dlpack
-from hwrt.values.dtypes import WIDE
-from hwrt.values.errors import InvalidInputError, describe, require
-from hwrt.values.spec import Spec
+from hwrt import InvalidInputError, Spec
+from hwrt.bricks import require
+from hwrt.hardware import MAX_RANK, WIDE_DTYPES, describe, dlpack
 from hwrt_cuda import steps
 from hwrt_cuda.executable import Buffer, Machine
 from hwrt_cuda.pool import ALIGNMENT, Block
-from hwrt_cuda.steps import MAX_RANK, Launch, Place, Target
+from hwrt_cuda.steps import KernelLaunch, Place, Target
 from hwrt_cuda.walks import Walk, merged
 
 
 def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
-    """The capsule's own memory, if kernels can take it as it is. Else a copy, made on the GPU."""
+    """Return the capsule's own memory, if kernels can take it as it is. Else a copy, made on the GPU."""
     try:
         layout = dlpack.Foreign(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
@@ -24,15 +23,15 @@ def adopt(machine: Machine, target: Target, capsule: Any, copy: bool) -> Buffer:
         gpu.wait()  # The producer has put its own work ahead of this stream's.
         return Buffer(spec, Block(address, spec.nbytes, layout))
 
-    moved = "int64" if spec.dtype in WIDE else layout.dtype.name  # Only its bits are copied.
+    moved = "int64" if spec.dtype in WIDE_DTYPES else layout.dtype.name  # Only its bits are copied.
     require(moved in steps.DTYPES, f"{layout.dtype} is not supported on the GPU; convert it there")
     require(spec.ndim <= MAX_RANK, f"a tensor that is not contiguous may have at most {MAX_RANK} axes")
     buffer = Buffer(spec, machine.pool.allocate(spec.nbytes))
     walk = Walk(merged(spec.shape, layout.strides))
-    launch = Launch("indexing", "gather", target.blocks_for(spec.size), 256, (), walk=walk)
+    launch = KernelLaunch("indexing", "gather", target.blocks_for(spec.size), 256, (), walk=walk)
     ends = [steps.operand(Spec(spec.shape, moved), Place(at)) for at in (address, buffer.address)]
     step = steps.pack(launch, machine.mailbox, 0, ends)
-    gpu.load([launch.family])
+    gpu.load(gpu.compile([launch.family]))
     steps.enqueue(gpu.stream, gpu.function(launch.family, launch.kernel), launch, step)
     gpu.wait()
     return buffer

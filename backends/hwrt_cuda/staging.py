@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hwrt.values.dtypes import Array, DType
-from hwrt.values.spec import Spec
+from hwrt import Array, DType, Spec
 from hwrt_cuda.api import call
 from hwrt_cuda.gpu import Gpu
 
@@ -70,7 +69,7 @@ class Staging:
 
 
 def to_device_layout(array: Array) -> list[Array]:
-    """The bytes of each plane of a tensor."""
+    """Return the bytes of each plane of a tensor."""
     records = _as_bytes(np.ascontiguousarray(array))
     return [records[:, plane].ravel() for plane in _planes(DType.of(array.dtype))]
 
@@ -90,11 +89,11 @@ def _planes(dtype: DType) -> tuple[slice, ...]:
 
 
 def _as_bytes(array: Array) -> Array:
-    """A contiguous array with a row of bytes for each element."""
+    """Return a contiguous array with a row of bytes for each element."""
     return array.reshape(-1).view(np.uint8).reshape(-1, array.itemsize)
 
 
 def _pieces(count: int) -> Iterator[tuple[int, int, int]]:
-    """Where each piece starts, the half that it goes through, and its size."""
+    """Yield where each piece starts, the half that it goes through, and its size."""
     for start in range(0, count, HALF):
         yield start, start % (2 * HALF), min(HALF, count - start)

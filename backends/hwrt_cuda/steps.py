@@ -6,34 +6,18 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from hwrt import Array, Spec
 from hwrt.bricks import Brick
 from hwrt.graph import Node, Value
-from hwrt.values.dtypes import Array
-from hwrt.values.spec import Spec
+from hwrt.hardware import DTYPE_CODES, MAX_RANK
 from hwrt_cuda.api import call
 from hwrt_cuda.walks import Walk
 
-MAX_RANK, MAX_OPERANDS, WARP = 8, 13, 32
+MAX_OPERANDS, WARP = 13, 32
 SQUARE_SIDE = 64
 """Of the outputs that a block makes in `kernels/squares.cuh`."""
-DTYPES = (
-    "float32",
-    "float16",
-    "bfloat16",
-    "q8_0",
-    "q4_0",
-    "q5_0",
-    "q4_k",
-    "q5_k",
-    "q6_k",
-    "int64",
-    "int32",
-    "uint32",
-    "int8",
-    "uint8",
-    "bool",
-    "float64",
-)
+DTYPES = (*DTYPE_CODES, "float64")
+"""It holds float64 only to round it to float32."""
 FAULT_WORDS = 4
 
 _MAX_PARAMETERS, _MAX_OPTIONS, _MAX_WALKED = 2, 26, 7
@@ -65,7 +49,9 @@ _STEP = np.dtype(
 _ABSENT = (0, -1, -1, -1, 0, 0, (0,) * MAX_RANK)
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
+    """One launch of a kernel, with its grid and its operands."""
+
     family: str
     kernel: str
     blocks: int
@@ -80,11 +66,11 @@ class Launch(NamedTuple):
     """Whether its node's route record follows its operands."""
 
     @staticmethod
-    def of(node: Node, family: str, kernel: str, blocks: int, threads: int = 256) -> "Launch":
-        """A kernel that takes the node's inputs and then its outputs."""
-        return Launch(family, kernel, blocks, threads, node.inputs + node.outputs, node.outputs)
+    def of(node: Node, family: str, kernel: str, blocks: int, threads: int = 256) -> "KernelLaunch":
+        """Return a kernel that takes the node's inputs and then its outputs."""
+        return KernelLaunch(family, kernel, blocks, threads, node.inputs + node.outputs, node.outputs)
 
-    def merged_by(self, kernel: str, partials: Spec, target: "Target") -> list["Launch"]:
+    def merged_by(self, kernel: str, partials: Spec, target: "Target") -> list["KernelLaunch"]:
         """This launch with `partials` as a last operand, and then one that merges those into its output."""
         (out,), between = self.makes, Value(partials)
         first = self._replace(operands=[*self.operands, between], makes=[out, between])
@@ -107,11 +93,14 @@ class Target(NamedTuple):
     """The dtypes whose products go to tensor cores."""
 
     def blocks_for(self, items: int, per_block: int = 256) -> int:
-        """For a kernel that strides over its items: one each, up to a few waves of the whole GPU."""
+        """Return the blocks for a kernel that strides over its items: a thread for each, up to a few waves of
+        the GPU.
+        """
         return max(1, min(math.ceil(items / per_block), 32 * self.multiprocessors))
 
 
-Lowerings: TypeAlias = dict[type[Brick], Callable[[Node, Target], list[Launch]]]
+Lower: TypeAlias = Callable[[Node, Target], list[KernelLaunch]]
+Lowerings: TypeAlias = dict[type[Brick], Lower]
 
 
 def power_of_two(least: int) -> int:
@@ -119,7 +108,7 @@ def power_of_two(least: int) -> int:
 
 
 def threads_for(items: int) -> int:
-    """The width of a block that takes one row."""
+    """Return the width of a block that takes one row."""
     return min(1024, max(WARP, power_of_two(items)))
 
 
@@ -129,14 +118,16 @@ def operand(spec: Spec, place: Place, axis: int = -1) -> tuple[object, ...]:
     return *place, axis, DTYPES.index(spec.dtype.name), spec.ndim, math.prod(shape[1:]), padded
 
 
-def pack(launch: Launch, mailbox: int, node: int, operands: Sequence[tuple[object, ...] | None]) -> Array:
+def pack(
+    launch: KernelLaunch, mailbox: int, node: int, operands: Sequence[tuple[object, ...] | None]
+) -> Array:
     padded = [each or _ABSENT for each in (*operands, *[None] * (MAX_OPERANDS - len(operands)))]
     parameters, options = _filled(launch.parameters, _MAX_PARAMETERS), _filled(launch.options, _MAX_OPTIONS)
     return np.array([(mailbox, node, 0, parameters, options, padded, _packed_walk(launch.walk))], _STEP)
 
 
 def stamping(step: Array, address: int) -> Array:
-    """The same step, for a kernel that notes at `address` when it starts."""
+    """Return the same step, for a kernel that notes at `address` when it starts."""
     step = step.copy()
     step["stamp"] = address
     return step
@@ -153,8 +144,8 @@ def _filled(numbers: Sequence[float], count: int) -> tuple[float, ...]:
     return *numbers, *[0] * (count - len(numbers))
 
 
-def enqueue(stream: object, function: object, launch: Launch, step: Array) -> None:
-    """The driver copies the step before this returns."""
+def enqueue(stream: object, function: object, launch: KernelLaunch, step: Array) -> None:
+    """Launch a kernel on a stream. The driver copies the step before this returns."""
     arguments = np.array([step.ctypes.data], np.uint64)
     call(
         "cuLaunchKernel",

@@ -4,11 +4,8 @@ import logging
 
 import numpy as np
 
-from hwrt import bricks
-from hwrt.graph.tracing import trace
-from hwrt.values.arrays import convert
-from hwrt.values.dtypes import Array
-from hwrt.values.spec import Spec
+from hwrt import Array, Spec, bricks, convert
+from hwrt.graph import trace
 from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
 from hwrt_cuda.projections import UNPACKED
 from hwrt_cuda.steps import Target
@@ -21,7 +18,7 @@ _ROWS, _OUTPUTS, _DEPTH = 67, 136, 288
 
 def working_tile_formats(machine: Machine) -> frozenset[str]:
     gpu, working = machine.gpu, set()
-    gpu.load(["matmul", "rounding", "narrow_tiles", "wide_tiles"])
+    gpu.load(gpu.compile(["matmul", "rounding", "narrow_tiles", "wide_tiles"]))
     x = convert(np.sin(np.arange(_ROWS * _DEPTH) ** 1.5).reshape(_ROWS, _DEPTH), "float32")
     values = np.cos(np.arange(_OUTPUTS * _DEPTH) ** 1.5).reshape(_OUTPUTS, _DEPTH)
     for dtype in ("float16", "q8_0", "q4_0", *(["bfloat16"] if gpu.architecture >= 80 else [])):
@@ -48,7 +45,7 @@ def working_tile_formats(machine: Machine) -> frozenset[str]:
 def _linear(machine: Machine, target: Target, *arrays: Array) -> Array:
     inputs = [Buffer(Spec.of(array), array=array) for array in arrays]
     graph = trace(bricks.Linear(), [buffer.spec for buffer in inputs]).graph
-    executable = CudaExecutable(machine, target, graph, {})
+    executable = CudaExecutable(machine, target, graph, {}).loaded()
     try:
         return machine.values_of(executable.run(inputs, {}, keep=False)[0])
     finally:

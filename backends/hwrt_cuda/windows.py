@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from hwrt import bricks
-from hwrt.bricks.windows import Slide
 from hwrt.graph import Node
-from hwrt_cuda.steps import SQUARE_SIDE, WARP, Launch, Lowerings, Target
+from hwrt.hardware import Slide
+from hwrt_cuda.steps import SQUARE_SIDE, WARP, KernelLaunch, Lowerings, Target
 
 _MAX_EXTENT = 2**30  # Kernels count a side's pixels and a filter's taps in 32 bits.
 _LEAST_FILTERS = 4  # With fewer in a group, a square's patches would hardly be reused.
@@ -24,16 +24,16 @@ def _slides(node: Node) -> Sequence[Slide]:
     return node.brick.slides(*node.input_specs[:2])
 
 
-def _launch(node: Node, kernel: str, blocks: int, *options: int) -> list[Launch]:
+def _launch(node: Node, kernel: str, blocks: int, *options: int) -> list[KernelLaunch]:
     x, *affine = node.inputs
     slides = [
         n for each in _slides(node) for n in (each.taps, each.stride, each.dilation, each.before, each.after)
     ]
     operands = [x, *node.outputs, *affine]
-    return [Launch("windows", kernel, blocks, 256, operands, node.outputs, options=[*slides, *options])]
+    return [KernelLaunch("windows", kernel, blocks, 256, operands, node.outputs, options=[*slides, *options])]
 
 
-def _convolve(node: Node, target: Target) -> list[Launch]:
+def _convolve(node: Node, target: Target) -> list[KernelLaunch]:
     size, groups = node.outputs[0].spec.size, vars(node.brick)["groups"]
     outputs, channels, *_ = node.input_specs[1].shape
     if outputs // groups < _LEAST_FILTERS or (channels == 1 and groups > 1):
@@ -42,7 +42,7 @@ def _convolve(node: Node, target: Target) -> list[Launch]:
     return _launch(node, "convolve_squares", target.blocks_for(squares, 1), groups)
 
 
-def _pool(node: Node, target: Target) -> list[Launch]:
+def _pool(node: Node, target: Target) -> list[KernelLaunch]:
     by_warps = node.brick.reduction_length(*node.input_specs) >= WARP
     blocks = target.blocks_for(node.outputs[0].spec.size * (WARP if by_warps else 1))
     if isinstance(node.brick, bricks.AvgPool2d):

@@ -1,7 +1,7 @@
 """The `simd` backend: NumPy, running each brick's own reference in float32."""
 
+from hwrt import __version__
 from hwrt.hardware import DriverBackend, hookimpl
-from hwrt.values.version import VERSION
 from hwrt_simd.driver import SimdDriver
 
 HWRT_API_VERSION = 1
@@ -9,4 +9,4 @@ HWRT_API_VERSION = 1
 
 @hookimpl
 def hwrt_backends() -> list[DriverBackend]:
-    return [DriverBackend("simd", VERSION, SimdDriver)]
+    return [DriverBackend("simd", __version__, SimdDriver)]

@@ -5,10 +5,14 @@ from functools import partial
 
 import numpy as np
 
+from hwrt import Array, BrokenReferenceError, Spec
 from hwrt.bricks import StoreKv
 from hwrt.graph import Graph, Node
 from hwrt.hardware import (
+    BUILT_IN_DTYPES,
+    WIDE_DTYPES,
     Driver,
+    Feature,
     HardwareCapabilities,
     HardwareConfig,
     Kernel,
@@ -16,31 +20,38 @@ from hwrt.hardware import (
     host_cores,
     host_memory,
     host_zeros,
+    mark_routes,
+    pack,
+    widen,
 )
-from hwrt.values.arrays import pack, widen
-from hwrt.values.dtypes import BUILT_IN, WIDE, Array, float32
-from hwrt.values.errors import BrokenReferenceError
-from hwrt.values.route_record import mark
-from hwrt.values.spec import Spec
+
+_FEATURES = frozenset[str](
+    {
+        *(Feature.CONCURRENT_LINK, Feature.FLOAT64, Feature.RAGGED, Feature.REENTRANT, Feature.REFERENCE),
+        *(Feature.ROUTES, Feature.VECTOR, Feature.ZERO_COPY),
+    }
+)
 
 
 @dataclass(eq=False)
 class Buffer:
+    """A tensor's values, as the references take them."""
+
     spec: Spec
-    _values: Array | None = None
+    filled: Array | None = None
     """Made on first use: a kernel's result replaces it, so an output never needs its zeros."""
     blocks: Array | None = None
     """A block format's own bytes, which rounding the values again would not always give back."""
 
     @property
     def values(self) -> Array:
-        if self._values is None:
-            dtype = float32 if self.spec.dtype.is_narrow_float else self.spec.dtype
-            self._values = host_zeros(Spec(self.spec.shape, dtype))
-        return self._values
+        if self.filled is None:
+            dtype = "float32" if self.spec.dtype.is_narrow_float else self.spec.dtype
+            self.filled = host_zeros(Spec(self.spec.shape, dtype))
+        return self.filled
 
     def stored(self, copy: bool) -> Array:
-        """The values in the spec's own dtype."""
+        """Return the values in the spec's own dtype."""
         with np.errstate(all="ignore"):
             return (self.values if self.blocks is None else self.blocks).astype(
                 self.spec.dtype.storage, copy=copy
@@ -48,19 +59,19 @@ class Buffer:
 
 
 class SimdDriver(Driver[Buffer]):
+    """Runs any brick by calling its NumPy reference."""
+
     operations = ("*",)
 
     def __init__(self, config: HardwareConfig) -> None:
         super().__init__(config)
         self.capabilities = HardwareCapabilities(
             f"NumPy {np.__version__}",
-            dtypes=BUILT_IN | WIDE,
+            dtypes=BUILT_IN_DTYPES | WIDE_DTYPES,
             memory_size=host_memory(),
             compute_units=host_cores(),
-            features=frozenset(
-                {"float64", "attention-options", "ragged", "reentrant", "reference", "routes", "vector"}
-            ),
-            exact_weights=BUILT_IN,
+            features=_FEATURES,
+            exact_weights=BUILT_IN_DTYPES,
         )
 
     def supports(self, node: Node) -> str | None:
@@ -120,11 +131,14 @@ def _run_reference(node: Node, *buffers: Buffer, record: RouteCell | None = None
             _fill(buffer, result)
     if record is not None:
         routes, gates = (buffer.values for buffer in outputs)
-        mark(record.buffer.values[record.offset :], inputs[0].spec.shape[1], routes, gates)
+        mark_routes(record.buffer.values[record.offset :], inputs[0].spec.shape[1], routes, gates)
 
 
 def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:
-    """What is written in place is rounded to its tensor's dtype, so that a read shows what kernels see."""
+    """Call a node's reference.
+
+    What is written in place is rounded to its tensor's dtype, so that a read shows what kernels see.
+    """
     specs = node.input_specs
     narrow = [at for at in node.brick.writes if arrays[at].dtype != specs[at].dtype.storage]
     if narrow and type(node.brick) is StoreKv:  # Rounding the new rows spares a pass over the cache.
@@ -137,9 +151,11 @@ def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:
 
 
 def _fill(buffer: Buffer, result: Array) -> None:
-    """Always a copy: a reference may return an input, one array twice, or an array that it keeps."""
+    """Store a copy of a result, since a reference may return an input, one array twice, or an array that it
+    keeps.
+    """
     dtype = buffer.spec.dtype
     if dtype.block > 1:
         buffer.blocks = pack(result.astype(np.float32), dtype)
     stored = result.astype(dtype.storage, order="C") if buffer.blocks is None else buffer.blocks
-    buffer._values = widen(stored, np.float32)
+    buffer.filled = widen(stored, np.float32)

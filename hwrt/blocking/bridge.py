@@ -14,11 +14,13 @@ from anyio.from_thread import BlockingPortal
 
 import hwrt
 from hwrt.hardware.loop import Loop
-from hwrt.runtime.scope import caller, foreign_caller
+from hwrt.memory.scope import caller, foreign_caller
 from hwrt.runtime.session import FORKED
 
 
 class Bridge:
+    """Runs a runtime's event loop on a thread, and passes other threads' calls to it."""
+
     def __init__(self, runtime: hwrt.Runtime) -> None:
         self._pid, self._is_open = os.getpid(), True
         self._submitting = threading.Lock()
@@ -83,7 +85,7 @@ class Bridge:
             del future  # Else an error, its traceback and the future form a cycle.
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        """Neither waits nor fails, so a finalizer may use it."""
+        """Call a function on the loop. This neither waits nor fails, so a finalizer may use it."""
         self._loop.call_soon(function)
 
     def close(self, *exception: Any) -> None:
@@ -94,7 +96,7 @@ class Bridge:
                 self._stack.__exit__(*(exception or (None, None, None)))
 
     def close_soon(self) -> None:
-        """For a finalizer, which may run on the loop's own thread."""
+        """Start closing without waiting, for a finalizer, which may run on the loop's own thread."""
         if self._is_open:
             threading.Thread(target=self.close, name="hwrt closing").start()
 

@@ -1,4 +1,4 @@
-"""What the blocking twins of the async classes share."""
+"""The base of the blocking wrappers around the async classes."""
 
 import functools
 import inspect
@@ -37,7 +37,7 @@ class Facade(Generic[Inner]):
         return value
 
     def _read(self, function: Callable[[], T]) -> T:
-        """What has been computed stays readable after the runtime has closed."""
+        """Read a value on the loop. What has been computed stays readable after the runtime has closed."""
         value: T = self._bridge.call(function) if self._bridge.is_reachable else function()
         return value
 
@@ -46,7 +46,7 @@ class Facade(Generic[Inner]):
 
 
 class Closable(Facade[Inner]):
-    """The twin of an object whose `close` frees memory."""
+    """The wrapper of an object whose `close` frees memory."""
 
     def close(self) -> None:
         """Return its memory now. It may be called twice, and after the runtime has closed."""
@@ -61,7 +61,9 @@ def unwrapped(value: Any) -> Any:
 def waiting(
     method: Callable[Concatenate[Any, P], Awaitable[Any]], twin: Callable[[Any, Facade[Any]], T]
 ) -> Callable[Concatenate[Facade[Any], P], T]:
-    """The blocking form of a method whose result needs a `twin`, with the same signature and docstring."""
+    """Return the blocking form of a method whose result needs a `twin`, with the same signature and
+    docstring.
+    """
 
     @functools.wraps(method)
     def wait(self: Facade[Any], /, *args: P.args, **options: P.kwargs) -> T:
@@ -71,5 +73,5 @@ def waiting(
 
 
 def blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Facade[Any], P], T]:
-    """The blocking form of a method, spelled out so that editors and type checkers see it."""
+    """Return the blocking form of a method, spelled out so that editors and type checkers see it."""
     return waiting(method, lambda result, _: result)

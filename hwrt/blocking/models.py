@@ -1,4 +1,4 @@
-"""The blocking twins of a model and its answers."""
+"""The blocking wrappers of a model and its answers."""
 
 import queue
 from collections.abc import Iterator, Sequence
@@ -77,7 +77,10 @@ class Generation(Facade["llm.Generation"]):
         self._bridge.call_soon(self._inner.cancel)
 
     async def _pass_on(self) -> None:
-        """One task reads the whole answer, so that a piece costs its reader no trip to the loop."""
+        """Queue the answer's pieces for the reading thread.
+
+        One task reads the whole answer, so that a piece costs its reader no trip to the loop.
+        """
         self._passed_on = anyio.Event()
         try:
             async for piece in self._inner:
@@ -87,7 +90,10 @@ class Generation(Facade["llm.Generation"]):
 
 
 class Model(Closable["llm.Model"]):
-    """`Runtime.load` makes one. Threads that share it share its forward passes."""
+    """A loaded model, with blocking methods.
+
+    `Runtime.load` makes one. Threads that share it share its forward passes.
+    """
 
     def generate(self, prompt: "Prompt", **options: Any) -> Generation:
         """Answer messages, or continue text or token ids, with the options of `hwrt.llm.Model.generate`."""
@@ -102,7 +108,7 @@ class Model(Closable["llm.Model"]):
         dimensions: int | None = None,
         prompt_name: str | None = None,
     ) -> hwrt.Array:
-        """A vector for each text. See `hwrt.llm.Model.embed`."""
+        """Return a vector for each text. See `hwrt.llm.Model.embed`."""
         vectors: hwrt.Array = self._call(
             self._inner.embed, texts, truncate=truncate, dimensions=dimensions, prompt_name=prompt_name
         )
@@ -111,7 +117,7 @@ class Model(Closable["llm.Model"]):
     def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
     ) -> hwrt.Array:
-        """A score for each document, in their order. See `hwrt.llm.Model.rerank`."""
+        """Return a score for each document, in their order. See `hwrt.llm.Model.rerank`."""
         scores: hwrt.Array = self._call(
             self._inner.rerank, query, documents, truncate=truncate, prompt_name=prompt_name
         )

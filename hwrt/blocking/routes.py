@@ -1,4 +1,4 @@
-"""The blocking twin of a recorder of routes."""
+"""The blocking wrapper of a route recorder."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class RouteRecorder(Facade["routes.RouteRecorder"]):
-    """Armed inside `with`. Afterwards, `last` is the window that was open when the block ended."""
+    """Records routes inside `with`. Afterwards, `last` is the window that was open when the block ended."""
 
     def __enter__(self) -> Self:
         self._call(self._inner.__aenter__)
@@ -29,12 +29,12 @@ class RouteRecorder(Facade["routes.RouteRecorder"]):
         return window
 
     def snapshot(self) -> "routes.RouteWindow":
-        """The open window so far, which stays open."""
+        """Return the open window so far, which stays open."""
         window: routes.RouteWindow = self._call(self._inner.snapshot)
         return window
 
     def windows(self, every: float = 1.0) -> Iterator["routes.RouteWindow"]:
-        """A window each `every` seconds. If another thread ends the block, `last` is the final one."""
+        """Yield a window each `every` seconds. If another thread ends the block, `last` is the final one."""
         stream = self._inner.windows(every)
         while (window := self._bridge.call(lambda: anext(stream, None))) is not None:
             yield window

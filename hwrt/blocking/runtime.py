@@ -1,4 +1,4 @@
-"""The blocking twins of the runtime, its programs, jobs and scopes."""
+"""The blocking wrappers of the runtime, its programs, jobs and scopes."""
 
 import contextlib
 import os
@@ -18,10 +18,14 @@ T = TypeVar("T")
 
 
 class Program(Closable[hwrt.Program]):
+    """An `hwrt.Program`, with blocking methods."""
+
     warm = blocking(hwrt.Program.warm)
 
 
 class Job(Facade[hwrt.Job]):
+    """An `hwrt.Job`. Call `result` instead of awaiting it."""
+
     def result(self, timeout: float | None = None) -> hwrt.TokenResult:
         """Wait for the job. After `timeout` seconds that is a `TimeoutError`, and the job runs on."""
 
@@ -37,13 +41,13 @@ class Scope(Facade[hwrt.Scope]):
     """Frees the tensors that this thread made inside its `with`, but for those it `keep`s."""
 
     def __enter__(self) -> Self:
-        self._inner._enter()
+        self._inner.enter()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._inner._leave()
+        self._inner.leave()
         with contextlib.suppress(hwrt.RuntimeStateError):  # Closing has freed them already.
-            self._bridge.call(self._inner._free_all)
+            self._bridge.call(self._inner.free_all)
 
 
 class Runtime(Facade[hwrt.Runtime]):
@@ -88,7 +92,7 @@ class Runtime(Facade[hwrt.Runtime]):
         return [Facade(device, self) for device in self._call(lambda: self._inner.devices)]
 
     def device(self, name: str) -> Any:
-        """The device with this id, or a backend's first."""
+        """Return the device with this id, or a backend's first."""
         return Facade(self._call(self._inner.device, name), self)
 
     def scope(self) -> Scope:

@@ -83,7 +83,7 @@ class Partial(Binary):
     takes_bools = False
 
     def is_undefined(self, a: Array, b: Array) -> Array:
-        """Which pairs of integers, of one dtype, have no result."""
+        """Return which pairs of integers, of one dtype, have no result."""
         raise NotImplementedError
 
     def reference(self, a: Array, b: Array) -> Array:

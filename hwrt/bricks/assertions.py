@@ -40,7 +40,7 @@ class Evidence:
     """Formats for which the device declares that it rounds no activation."""
 
     def read_only(self) -> "Evidence":
-        """The same run, in views that a check cannot write through."""
+        """Return the same run, in views that a check cannot write through."""
         inputs, outputs, written = (
             tuple(map(read_only, arrays)) for arrays in (self.inputs, self.outputs, self.written)
         )
@@ -85,7 +85,7 @@ class Assertion:
 
 
 def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> Assertion:
-    """The output agrees with the float64 reference, by default within the brick's own tolerance.
+    """Assert that the output agrees with the float64 reference, by default within the brick's own tolerance.
 
     That one is for rounding, so errors that are systematic fail it even where each is small enough.
     A `tolerance` that is given here applies to each element, and no more is asked.
@@ -138,7 +138,7 @@ def no_inf() -> Assertion:
 
 
 def bounds(min: float, max: float) -> Assertion:
-    """Every value lies in [min, max]. NaN does not."""
+    """Assert that every value lies in [min, max]. NaN does not."""
     require(
         isinstance(min, Real) and isinstance(max, Real) and min <= max,
         f"bounds({min!r}, {max!r}) holds no value",
@@ -147,7 +147,7 @@ def bounds(min: float, max: float) -> Assertion:
 
 
 def budget_met() -> Assertion:
-    """The run stays within its budget."""
+    """Assert that the run stays within its budget."""
 
     def find(run: Evidence) -> None:
         if not run.budget.is_met(run.us_per_token):
@@ -157,7 +157,10 @@ def budget_met() -> Assertion:
 
 
 def custom(name: str, predicate: Callable[..., object]) -> Assertion:
-    """`predicate(*outputs)` is true, or is an array that is true everywhere. It gets read-only arrays."""
+    """Assert that `predicate(*outputs)` is true, or is an array that is true everywhere.
+
+    It gets read-only arrays.
+    """
     require(
         callable(predicate) and not iscoroutinefunction(predicate), f"{predicate!r} is not a plain function"
     )

@@ -22,12 +22,12 @@ _QUERIES_AT_ONCE = 128  # bounds the size of the reference's scores
 
 
 def score_effort(dim: int, value_dim: int) -> int:
-    """The operations that one query spends on one key: two products, and a step of softmax."""
+    """Return the operations that one query spends on one key: two products, and a step of softmax."""
     return 2 * dim + 2 * value_dim + 48
 
 
 def sum_of_seen(weights: Array, v: Array, scores: Array) -> Array:
-    """`weights @ v`, leaving out the keys whose score is -inf, since zero times their NaN would be NaN."""
+    """Return `weights @ v` without the keys whose score is -inf, since zero times their NaN would be NaN."""
     sums: Array = weights @ v
     if np.isfinite(sums).all():
         return sums
@@ -61,10 +61,6 @@ class ScaledDotProductAttention(Brick):
     scale: float | None = None
     fill: float | None = None
     softmax: SoftmaxKind = "safe"
-
-    @property
-    def features(self) -> frozenset[str]:
-        return frozenset(() if self.fill is None and self.softmax == "safe" else ["attention-options"])
 
     @property
     def softmax_number(self) -> int:
@@ -145,7 +141,10 @@ class ScaledDotProductAttention(Brick):
         return sum(inputs[1].shape[-2:])
 
     def term_size(self, *inputs: Array) -> Array:
-        """A score's rounding grows with its size, and moves weight from one value to another."""
+        """Estimate the size of the summed terms.
+
+        A score's rounding grows with its size, and moves weight from one value to another.
+        """
         q, k, v = (np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64) for x in inputs[:3])
         score = np.sqrt(q.sum(-1, keepdims=True) * k.sum() / max(k.size, 1)) * abs(
             self.scale_for(q.shape[-1])
@@ -155,7 +154,7 @@ class ScaledDotProductAttention(Brick):
         return np.asarray(np.maximum(score, 1) * np.sqrt(v.sum() / max(v.size, 1)))
 
     def _offsets(self, mask: Array, queries: int, keys: int) -> Array:
-        """The size of what the mask adds to the keys that count. Float32 loses a score beside -1e9."""
+        """Return the size of what the mask adds to the keys that count. Float32 loses a score beside -1e9."""
         if self.is_causal:
             mask = np.where(np.tri(queries, keys, 0, bool), mask, -np.inf)
         largest = np.atleast_1d(mask).max(-1, keepdims=True, initial=-np.inf).astype(np.float64)
@@ -187,10 +186,6 @@ class MultiHeadAttention(Brick):
     @property
     def by_head(self) -> ScaledDotProductAttention:
         return ScaledDotProductAttention(scale=self.scale, fill=self.fill, softmax=self.softmax)
-
-    @property
-    def features(self) -> frozenset[str]:
-        return self.by_head.features
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Spec | None = None) -> Spec:
         heads = self.heads

@@ -89,6 +89,12 @@ class Brick(ABC):
     undefined_result: ClassVar[str] = ""
     """The error's text for input values that have no integer result, if the brick has such values."""
 
+    original_parameters: ClassVar[tuple[str, ...] | None] = None
+    """Set this when a published brick of your own gains a parameter: list the ones that it had before.
+
+    A backend that does not declare the new one then gets the brick only with that parameter at its default.
+    """
+
     assertions: Sequence[Assertion] = (equiv_scalar(sampled=True),)
 
     budget: TokenBudget | None = None
@@ -97,11 +103,6 @@ class Brick(ABC):
     @property
     def name(self) -> str:
         return type(self).__name__
-
-    @property
-    def features(self) -> frozenset[str]:
-        """The features that a device must declare to get the brick, so that none ignores a parameter."""
-        return frozenset()
 
     def __call__(self, *inputs: Any, name: str | None = None) -> Any:
         """Apply the brick inside a traced function. `name` names the node in errors and reports."""
@@ -114,57 +115,64 @@ class Brick(ABC):
         return active.record(self, inputs, name)
 
     def with_assertions(self, *assertions: Assertion) -> Self:
-        """The same brick, with these assertions in place of its own. It keeps its kernels."""
+        """Return the same brick, with these assertions in place of its own. It keeps its kernels."""
         require(
             all(isinstance(each, Assertion) for each in assertions), f"{assertions} are not all assertions"
         )
-        return self._with("assertions", assertions)
+        return self.with_attribute("assertions", assertions)
 
     def with_budget(self, budget: TokenBudget | None) -> Self:
-        """The same brick, with this budget in place of the derived one."""
+        """Return the same brick, with this budget in place of the derived one."""
         require(budget is None or isinstance(budget, TokenBudget), f"{budget!r} is not a TokenBudget")
-        return self._with("budget", budget)
+        return self.with_attribute("budget", budget)
 
-    def _with(self, attribute: str, value: object) -> Self:
+    def with_attribute(self, attribute: str, value: object) -> Self:
+        """Return a copy with one attribute replaced, which need not be a field of the dataclass."""
         changed = copy.copy(self)
         object.__setattr__(changed, attribute, value)
         return changed
 
     def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
-        """The positions of the inputs that are brought to one precision: by default, the floats."""
+        """Return the positions of the inputs that are brought to one precision: by default, the floats."""
         return [] if self.sets_dtype else [at for at, spec in enumerate(inputs) if spec.dtype.is_float]
 
     def in_float64(self) -> Self:
-        """The brick as it is applied to float64 inputs, for one whose reference rounds to float32."""
+        """Return the brick as it is applied to float64 inputs, for one whose reference rounds to float32."""
         return self
 
     def cost(self, *inputs: Spec) -> Cost:
-        """The work in one run: by default, the bytes of the inputs and outputs."""
+        """Return the work in one run: by default, the bytes of the inputs and outputs."""
         return Cost(bytes=sum(spec.nbytes for spec in (*inputs, *self.output_specs(*inputs))))
 
     def cost_given(self, specs: Sequence[Spec], values: Sequence[Array | None]) -> Cost:
-        """The same, for a brick whose work depends on its inputs. `values` has those that the host holds."""
+        """Like `cost`, for a brick whose work depends on its inputs.
+
+        `values` has those that the host holds.
+        """
         return self.cost(*specs)
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
-        """The relative error allowed to a kernel whose arithmetic has `precision`."""
+        """Return the relative error allowed to a kernel whose arithmetic has `precision`."""
         rounding = max((spec.dtype.epsilon for spec in self.output_specs(*inputs)), default=0.0)
         return precision.epsilon * (32 + self.reduction_length(*inputs) / 2) + rounding
 
     def reduction_length(self, *inputs: Spec) -> int:
-        """How many terms are summed into one output element."""
+        """Return how many terms are summed into one output element."""
         return 1
 
     def term_size(self, *inputs: Array) -> Array | tuple[Array, ...] | None:
-        """The size of those terms, for a brick whose outputs may cancel. A tuple has one for each output."""
+        """Return the size of the summed terms, for a brick whose outputs may cancel.
+
+        A tuple has one for each output.
+        """
         return None
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
-        """The check of a run, in parts, for a brick whose inputs would be too large in float64."""
+        """Split the check of a run into parts, for a brick whose inputs would be too large in float64."""
         yield Portion(inputs)
 
     def effects(self, *inputs: Array) -> tuple[Array, ...]:
-        """What the brick has written in place, given its inputs after a run."""
+        """Return what the brick has written in place, given its inputs after a run."""
         return tuple(inputs[position] for position in self.writes)
 
     def verify(self) -> BrickVerification:
@@ -183,7 +191,7 @@ class Brick(ABC):
         return self.verify().is_valid
 
     def output_specs(self, *inputs: Spec) -> tuple[Spec, ...]:
-        """What `infer` gives, always as a tuple, and failing only with an `InvalidInputError`."""
+        """Return what `infer` gives, always as a tuple, and failing only with an `InvalidInputError`."""
         try:
             outputs = self.infer(*inputs)
         except Exception as error:
@@ -199,7 +207,7 @@ class Brick(ABC):
         return outputs
 
     def _misfit(self, inputs: Sequence[Spec]) -> str | None:
-        """What is wrong with the count of inputs, if anything."""
+        """Return what is wrong with the count of inputs, if anything."""
         signature = inspect.signature(self.infer)
         try:
             signature.bind(*inputs)
@@ -208,7 +216,9 @@ class Brick(ABC):
         return None
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
-        """What `reference` gives, always as a tuple of arrays, and failing only with an `HwrtError`."""
+        """Return what `reference` gives, always as a tuple of arrays, and failing only with an
+        `HwrtError`.
+        """
         try:
             outputs = self.reference(*inputs)
             if outputs is None:
@@ -230,7 +240,10 @@ class Numeric(Brick):
 
 
 def _as_numbers(output: object) -> Array:
-    """A later conversion would turn text and `None` into numbers, and drop imaginary parts."""
+    """Refuse a reference's output unless it is real numbers.
+
+    A later conversion would turn text and `None` into numbers, and drop imaginary parts.
+    """
     array = np.asarray(output)
     kind = array.dtype.kind
     if kind in "SUTcMm" or (kind == "O" and not all(isinstance(x, Real | np.bool_) for x in array.flat)):
@@ -239,7 +252,7 @@ def _as_numbers(output: object) -> Array:
 
 
 def known_bricks(kind: type[Brick] = Brick) -> Iterator[type[Brick]]:
-    """Every class of brick that has been imported."""
+    """Yield every class of brick that has been imported."""
     for child in kind.__subclasses__():
         yield child
         yield from known_bricks(child)

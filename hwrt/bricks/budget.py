@@ -44,7 +44,7 @@ class TokenBudget:
         return actual_us_per_token <= self.us_per_token
 
     def gap_factor(self, actual_us_per_token: float) -> float:
-        """How many times its budget a token took. Above 1 is a miss."""
+        """Return how many times its budget a token took. Above 1 is a miss."""
         return actual_us_per_token / self.us_per_token if self.us_per_token else math.inf
 
 

@@ -33,7 +33,10 @@ class Cast(Brick):
 
     @property
     def limits(self) -> tuple[float, float]:
-        """For an integer dtype, the whole part of a float must be in [low, high). Both are exact floats."""
+        """Return the range that can be cast.
+
+        For an integer dtype, the whole part of a float must be in [low, high). Both are exact floats.
+        """
         storage = DType.of(self.dtype).storage
         held = np.iinfo(storage if storage.itemsize > 1 else np.int32)
         return float(held.min), float(held.max + 1)
@@ -54,7 +57,7 @@ class Cast(Brick):
         return np.asarray(np.clip(whole, held.min, held.max) if held.bits == 8 else whole, target.storage)
 
     def is_undefined(self, x: Array) -> Array:
-        """Which floats have no value in an integer dtype."""
+        """Return which floats have no value in an integer dtype."""
         whole, (low, high) = np.trunc(x), self.limits
         return np.asarray(~((whole >= low) & (whole < high)))
 

@@ -37,7 +37,9 @@ _POLES: dict[type[Brick], int] = {arithmetic.Divide: 1, arithmetic.Power: 0, fun
 
 @dataclass(frozen=True)
 class ElementwiseChain(Numeric):
-    """Each step is a brick and the numbers of its operands: the inputs come first, then the steps' results.
+    """Several element-wise bricks in one pass over memory.
+
+    Each step is a brick and the numbers of its operands: the inputs come first, then the steps' results.
 
     `ElementwiseChain([(Multiply(), 0, 1), (Tanh(), 2)])` is `tanh(a * b)`. Each step gives floats.
     """
@@ -76,7 +78,7 @@ class ElementwiseChain(Numeric):
         return self._through([as_floats(x) for x in inputs], self._rounded)
 
     def in_float64(self) -> Self:
-        return self._with("_precision", float64)
+        return self.with_attribute("_precision", float64)
 
     def expand(self, *inputs: Symbol) -> Any:
         return self._through(inputs, lambda brick, *operands: brick(*operands))
@@ -85,7 +87,7 @@ class ElementwiseChain(Numeric):
         return self._error(inputs) / self._step_tolerance
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
-        """The elements whose result is not decided by rounding, as it is at a pole or near overflow."""
+        """Yield the elements whose result is not decided by rounding, as it is at a pole or near overflow."""
         wide = [as_floats(widen(x, np.float64)) for x in inputs]
         decided = np.isfinite(self._error(wide))
         yield (
@@ -111,7 +113,7 @@ class ElementwiseChain(Numeric):
         return result
 
     def _error(self, inputs: Sequence[Array]) -> Array:
-        """How far off the result may be if each step is within its own tolerance."""
+        """Return how far off the result may be if each step is within its own tolerance."""
         allowed, held = self._step_tolerance, np.finfo(self._precision.storage)
 
         def step(brick: Brick, *operands: tuple[Array, Any]) -> tuple[Array, Any]:
@@ -132,7 +134,7 @@ class ElementwiseChain(Numeric):
     def _inherited(
         self, brick: Brick, result: Array, values: Sequence[Array], errors: Sequence[Array | None]
     ) -> Array:
-        """The most that the result moves as each operand goes to either end of its range."""
+        """Return the most that the result moves as each operand goes to either end of its range."""
         if type(brick) in (functions.Sin, functions.Cos):  # The ends may be whole turns apart.
             return np.zeros(()) if errors[0] is None else errors[0]
         ends = [

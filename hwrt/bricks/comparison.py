@@ -19,12 +19,14 @@ _TYPICAL = 0.35
 
 @dataclass(frozen=True)
 class Mismatch:
+    """The first element at which an output differs from its reference."""
+
     expected: str
     found: str
     index: tuple[int, ...] | None = None
 
     def within(self, shape: tuple[int, ...], part: Any) -> Self:
-        """The mismatch in `array[part]`, with its index in the whole array of `shape`."""
+        """Return the mismatch in `array[part]`, with its index in the whole array of `shape`."""
         if self.index is None or part is ...:
             return self
         grids = np.broadcast_arrays(*np.indices(shape, sparse=True))
@@ -32,14 +34,14 @@ class Mismatch:
 
 
 def first_index(mask: Array) -> tuple[int, ...] | None:
-    """Where `mask` is first true, or `None`."""
+    """Return where `mask` is first true, or `None`."""
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else None
 
 
 def compare(
     found: Array, expected: Array, tolerance: float, scale: Array | None = None, *, as_rounding: bool = False
 ) -> Mismatch | None:
-    """The first element further than `tolerance * (|expected| + scale)` from the reference, if any.
+    """Return the first element further than `tolerance * (|expected| + scale)` from the reference, if any.
 
     `scale` is the size of the terms that were summed into each element, which is what rounding is
     relative to when they cancel. It defaults to the root mean square of the output. Integers must

@@ -33,7 +33,7 @@ def _scaled_tail(u: float) -> float:
 
 
 def _evaluate(function: Callable[[float], float], u: Array) -> Array:
-    """A smooth function on [0, 1], to the precision of `u`."""
+    """Evaluate a smooth function on [0, 1], to the precision of `u`."""
     highest, *rest = _coefficients(function, 22 if u.dtype == np.float64 else 10)
     centred, total = 2 * u - 1, np.full_like(u, highest)
     for coefficient in rest:

@@ -62,7 +62,7 @@ class TopKRouter(Brick):
 
 
 def _groups(experts: Array, count: int) -> Iterator[tuple[int, Array, Array]]:
-    """Each expert that was chosen, with the rows that chose it and the slots in which they did."""
+    """Yield each expert that was chosen, with the rows that chose it and the slots in which they did."""
     require_in_range(experts[experts.astype(np.int64) != NO_EXPERT], count)
     for expert in np.unique(experts).tolist():
         if expert != NO_EXPERT:
@@ -71,7 +71,10 @@ def _groups(experts: Array, count: int) -> Iterator[tuple[int, Array, Array]]:
 
 
 def _by_slot(function: Callable[..., Array], x: Array, experts: Array, *stacks: Array) -> Array:
-    """`function(rows, *weights)` for each route, as (rows, k, outputs). `x` may have a row for each."""
+    """Apply `function(rows, *weights)` for each route, and return (rows, k, outputs).
+
+    `x` may have a row for each.
+    """
     output = np.zeros((*experts.shape, stacks[-1].shape[1]), x.dtype)
     for expert, rows, slots in _groups(experts, len(stacks[0])):
         given = x[rows] if x.ndim == 2 else x[rows, slots]
@@ -94,7 +97,7 @@ class _Experts(Brick):
     """The inputs from this one on are stacks of weights."""
 
     def _one_expert(self, x: Spec, experts: Spec, *rest: Spec) -> tuple[Spec, ...]:
-        """The dense brick's inputs, for all routes and one expert's weights."""
+        """Return the dense brick's inputs, for all routes and one expert's weights."""
         stacks = rest[self._first_stack - 2 :]
         require_integers(experts=experts)
         require(experts.ndim == 2, f"experts must be (rows, k), but is {experts}")
@@ -117,7 +120,7 @@ class _Experts(Brick):
         return self._dense.tolerance(*self._one_expert(*inputs), precision=precision) + mixing
 
     def cost(self, *inputs: Spec) -> Cost:
-        """It counts as many experts as routes at random would choose."""
+        """Count as many experts as routes at random would choose."""
         stacks, (rows, k) = inputs[self._first_stack :], inputs[1].shape
         chosen = 1 - (1 - min(k / max(stacks[0].shape[0], 1), 1)) ** rows
         unread = (1 - chosen) * sum(stack.nbytes for stack in stacks)
@@ -125,7 +128,7 @@ class _Experts(Brick):
         return Cost(operations, super().cost(*inputs).bytes - int(unread))
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
-        """One, without the experts that no row chose."""
+        """Check the run in one portion, without the experts that no row chose."""
         x, experts, *rest = inputs
         gates, stacks = rest[: self._first_stack - 2], rest[self._first_stack - 2 :]
         chosen = [expert for expert, _, _ in _groups(experts, len(stacks[0]))]
@@ -197,7 +200,10 @@ def _require_rank(x: Spec, rank: int, axes: str) -> None:
 
 
 def _mixed_size(dense: Any, inputs: Sequence[Array]) -> Array:
-    """Different experts err independently. An expert in several slots of a row errs in step."""
+    """Estimate the size of the mixed terms.
+
+    Different experts err independently. An expert in several slots of a row errs in step.
+    """
     x, experts, gates, *stacks = inputs
     repeats = (experts[:, :, None] == experts[:, None, :]).sum(-1)
     sizes = _by_slot(dense.term_size, x, experts, *stacks)

@@ -65,7 +65,7 @@ class _Fused(Brick):
         return Cost(operations, super().cost(*inputs).bytes)
 
     def _finish(self, sums: Array, residual: Array | None) -> Array:
-        """It may change `sums`."""
+        """Add the residual and apply the activation. This may change `sums`."""
         sums = sums if residual is None else sums + residual
         if self.activation is None:
             return sums
@@ -76,7 +76,7 @@ class _Fused(Brick):
         return flat.reshape(sums.shape)
 
     def _carried(self, size: Array, *added: Array) -> Array:
-        """The size of the terms, as the activation passes their rounding on and adds its own."""
+        """Return the size of the terms, as the activation passes their rounding on and adds its own."""
         size = sum(map(np.abs, added), size)
         if self.activation is None:
             return size
@@ -143,7 +143,9 @@ class FusedConv2d(_Fused, Sliding):
         return self._carried(np.sqrt(squares), bias[:, None, None], *residual)
 
     def _shared_squares(self, x: Array, weight: Array) -> Array:
-        """The sum of the squared terms whose rounding may reach each output, given the squared inputs."""
+        """Return the sum of the squared terms whose rounding may reach each output, given the
+        squared inputs.
+        """
         product = Conv2d(groups=self.groups)
         weight = np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
         by_group = x.reshape(*x.shape[:-3], self.groups, weight.shape[1], *x.shape[-2:])
@@ -152,7 +154,7 @@ class FusedConv2d(_Fused, Sliding):
 
 
 def _spread(x: Array, reach: int = 3) -> Array:
-    """The largest value within `reach` pixels, which is as far as a tile of 4 × 4 outputs mixes."""
+    """Return the largest value within `reach` pixels, which is as far as a tile of 4 × 4 outputs mixes."""
     for _ in range(2):
         x = x.swapaxes(-1, -2)
         near = x.copy()

@@ -30,7 +30,10 @@ class TransformerLayer:
     """Feed forward through experts. The router's weight comes before the last three, which are stacks."""
 
     def __call__(self, x: Any, *inputs: Any) -> Any:
-        """After `x` come nine weights, `RopeAngles`' two outputs, and the last five inputs of `StoreKv`."""
+        """Apply the layer.
+
+        After `x` come nine weights, `RopeAngles`' two outputs, and the last five inputs of `StoreKv`.
+        """
         attn_norm, query, key, value, *rest = inputs
         step, norm, rope = self.name, RmsNorm(self.eps), Rope(self.pairs)
 

@@ -18,11 +18,13 @@ from hwrt.values.spec import Spec
 
 
 class Movement(Brick):
+    """The base of the bricks that only move values."""
+
     def tolerance(self, *inputs: Spec, precision: DType | None = None) -> float:
         return 0.0
 
     def cost(self, *inputs: Spec) -> Cost:
-        """No more values are read from an input than the output has."""
+        """Count no more values read from an input than the output has."""
         output = self.infer(*inputs)
         read = sum(x.nbytes * min(output.size, x.size) // max(x.size, 1) for x in inputs)
         return Cost(bytes=read + output.nbytes)
@@ -35,7 +37,9 @@ class View(Movement):
         return Spec(self._view(_stand_in(x.shape)).shape, moved(x.dtype))
 
     def strides(self, x: Spec) -> tuple[int, tuple[int, ...]]:
-        """Where in `x` the output starts, and the step along each of the output's axes, in elements."""
+        """Return where in `x` the output starts, and the step along each of the output's axes, in
+        elements.
+        """
         whole = _stand_in(x.shape)
         view = self._view(whole)
         return view.__array_interface__["data"][0] - whole.__array_interface__["data"][0], view.strides
@@ -49,7 +53,7 @@ class View(Movement):
 
 
 def _stand_in(shape: tuple[int, ...]) -> Array:
-    """An array with the strides of contiguous bytes, and no memory behind it. It must not be read."""
+    """Return an array with the strides of contiguous bytes, and no memory behind it. It must not be read."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
 
@@ -149,7 +153,7 @@ class Concatenate(Movement, Numeric):
         return np.concatenate(alike(*arrays), self.axis)
 
     def expand(self, *arrays: Symbol) -> Any:
-        """In groups, for a device whose kernels take few operands."""
+        """Concatenate in groups, for a device whose kernels take few operands."""
         if len(arrays) <= 4:
             return NotImplemented
         size, join = math.ceil(len(arrays) / 4), Concatenate(self.axis)

@@ -123,7 +123,10 @@ class LayerNorm(Brick):
         return math.prod(self.row_shape(*inputs))
 
     def term_size(self, *inputs: Array) -> Array:
-        """The mean's rounding counts for more as the row's spread is smaller."""
+        """Estimate the size of the summed terms.
+
+        The mean's rounding counts for more as the row's spread is smaller.
+        """
         x, *affine = inputs
         centred, deviation = self._moments(x, *affine)
         size: Array = (np.abs(x - centred) / deviation + 1) * (np.abs(affine[0]) if affine else 1)

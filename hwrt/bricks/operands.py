@@ -20,7 +20,7 @@ def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def promote(*inputs: Spec) -> DType:
-    """The dtype of a sum or a product: float64 or else float32 if any input is a float, or NumPy's."""
+    """Return the dtype of a sum or a product: float64 or else float32 if any input is a float, or NumPy's."""
     if any(spec.dtype is float64 for spec in inputs):
         return float64
     if any(spec.dtype.is_float for spec in inputs):
@@ -29,12 +29,12 @@ def promote(*inputs: Spec) -> DType:
 
 
 def moved(dtype: DType) -> DType:
-    """The dtype of values that are only moved: their own, unless they come out of blocks."""
+    """Return the dtype of values that are only moved: their own, unless they come out of blocks."""
     return dtype if dtype.block == 1 else float32
 
 
 def axis_of(axis: Any, ndim: int) -> int:
-    """An axis, counted from the first."""
+    """Return an axis, counted from the first."""
     require(
         isinstance(axis, Integral) and -ndim <= int(axis) < ndim,
         f"axis {axis!r} is not one of the {ndim} axes of the input",
@@ -43,7 +43,7 @@ def axis_of(axis: Any, ndim: int) -> int:
 
 
 def as_sizes(name: str, value: Any) -> tuple[int, ...]:
-    """One integer or several, as a tuple."""
+    """Return one integer or several, as a tuple."""
     try:
         return tuple(map(operator.index, value if np.iterable(value) else [value]))
     except TypeError:
@@ -73,7 +73,7 @@ def require_in_range(indices: Array, size: int, from_the_end: bool = False) -> N
 
 
 def as_floats(x: Array) -> Array:
-    """An integer that is used as a float is first rounded to float32.
+    """Convert an array to floats. An integer that is used as a float is first rounded to float32.
 
     Where that could lose digits, the tracer has cast it to float64 already.
     """
@@ -81,7 +81,7 @@ def as_floats(x: Array) -> Array:
 
 
 def alike(*arrays: Array) -> list[Array]:
-    """The arrays as floats if any is, else in the one integer dtype that `promote` gives."""
+    """Return the arrays as floats if any is, else in the one integer dtype that `promote` gives."""
     if any(x.dtype.kind == "f" for x in arrays):
         return list(map(as_floats, arrays))
     common = DType.of(np.result_type(*{x.dtype for x in arrays})).storage

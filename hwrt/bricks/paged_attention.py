@@ -73,7 +73,7 @@ class StoreKv(Brick):
         values[pages, :, slots, :] = v.reshape(-1, kv_heads, head_dim)
 
     def effects(self, *inputs: Array) -> tuple[Array, ...]:
-        """The rows' keys and values as the cache has them, whichever pages they are in."""
+        """Return the rows' keys and values as the cache has them, whichever pages they are in."""
         k, _, keys, values, positions, sequences, page_table = inputs
         entries, slots = np.divmod(positions.astype(np.int64), keys.shape[3])
         pages, shape = page_table[sequences, entries], Spec.of(k).shape
@@ -134,7 +134,7 @@ class PagedAttention(Brick):
         return inputs[1].shape[2] + self._context(*inputs)
 
     def cost(self, *inputs: Spec) -> Cost:
-        """An upper bound: the positions are data, so every sequence counts as full."""
+        """Return an upper bound. The positions are data, so every sequence counts as full."""
         q, keys, *_, page_table = inputs
         rows, context = q.shape[0], self._context(*inputs)
         return self._cost_of(q, keys, rows * context, min(rows, page_table.shape[0]) * context)
@@ -149,13 +149,15 @@ class PagedAttention(Brick):
         return self._cost_of(q, keys, sum(seen), sum(lengths.values()))
 
     def _cost_of(self, q: Spec, keys: Spec, seen: int, slots: int) -> Cost:
-        """The rows see `seen` positions in all, which lie in `slots` different slots of the cache."""
+        """Return the cost of rows that see `seen` positions in all, which lie in `slots` different slots of
+        the cache.
+        """
         _, kv_heads, head_dim, _ = keys.shape
         read = 2 * slots * kv_heads * head_dim * keys.dtype.storage.itemsize
         return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, head_dim), 2 * q.nbytes + read)
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
-        """One, without the pages that no row can reach."""
+        """Check the run in one portion, without the pages that no row can reach."""
         q, keys, values, positions, sequences, table = inputs
         reach = int(positions.max(initial=0)) // keys.shape[3] + 1
         pages, renumbered = np.unique(np.clip(table[:, :reach], 0, len(keys) - 1), return_inverse=True)

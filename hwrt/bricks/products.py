@@ -23,7 +23,7 @@ _PORTION_VALUES = 1 << 20
 
 
 def _term_size(a: Array, b: Array) -> Array:
-    """How large `a @ b` would be if the signs of its terms were random."""
+    """Return how large `a @ b` would be if the signs of its terms were random."""
     a, b = np.square(as_floats(a)), np.square(as_floats(b))
     rows, columns = a.sum(-1, keepdims=True), b.sum(-2 if b.ndim > 1 else 0, keepdims=True)
     size: Array = np.sqrt(rows @ columns / max(a.shape[-1], 1))
@@ -31,7 +31,9 @@ def _term_size(a: Array, b: Array) -> Array:
 
 
 def _projected_size(x: Array, weight: Array) -> Array:
-    """The same for `x @ weight.T`, or more where an outlier coarsens the rounding of its whole block."""
+    """Like `_term_size` for `x @ weight.T`, but larger where an outlier coarsens the rounding of its whole
+    block.
+    """
     starts = np.arange(0, x.shape[-1], q8_0.block)
     peaks = np.maximum.reduceat(np.square(x), starts, -1)
     energies = np.add.reduceat(np.square(weight), starts, -1)
@@ -199,7 +201,10 @@ class GatedLinear(_Projection):
         return Multiply()(Silu()(Linear()(x, gate)), Linear()(x, up))
 
     def term_size(self, *inputs: Array) -> Array:
-        """Each factor's rounding is multiplied by the other factor, which rounding may have moved too."""
+        """Estimate the size of the summed terms.
+
+        Each factor's rounding is multiplied by the other factor, which rounding may have moved too.
+        """
         x, gate, up = inputs
         gate_size, up_size, gates = _projected_size(x, gate), _projected_size(x, up), x @ gate.T
         slope = np.clip((gates + gate_size / 16 + 1) / 2, 0.1, 1.1)  # about the steepest of silu nearby
@@ -225,7 +230,10 @@ class GatedFeedForward(_Projection):
         return Linear()(GatedLinear()(x, gate, up), down)
 
     def term_size(self, *inputs: Array) -> Array:
-        """The hidden values' errors add as if independent, or in step if that is beyond chance."""
+        """Estimate the size of the summed terms.
+
+        The hidden values' errors add as if independent, or in step if that is beyond chance.
+        """
         *first, down = inputs
         sizes = GatedLinear().term_size(*first)
         independent, in_step = np.square(sizes) @ np.square(down).T, np.square(sizes @ down.T)

@@ -73,7 +73,7 @@ class RaggedAttention(Brick):
         return sizes
 
     def cost(self, *inputs: Spec) -> Cost:
-        """An upper bound: the lengths are data, so all rows count as one sequence."""
+        """Return an upper bound. The lengths are data, so all rows count as one sequence."""
         return self._cost_of(inputs, inputs[0].shape[0] ** 2)
 
     def cost_given(self, specs: Sequence[Spec], values: Sequence[Array | None]) -> Cost:

@@ -17,7 +17,10 @@ from hwrt.values.spec import Spec
 
 @dataclass(frozen=True)
 class Reduction(Numeric):
-    """`axis` is one axis, several, or `None` for all. With `keepdims` they stay, with a size of 1."""
+    """The base of the bricks that reduce axes.
+
+    `axis` is one axis, several, or `None` for all. With `keepdims` they stay, with a size of 1.
+    """
 
     axis: int | Sequence[int] | None = None
     keepdims: bool = False
@@ -29,7 +32,7 @@ class Reduction(Numeric):
             object.__setattr__(self, "axis", as_sizes("axis", self.axis))
 
     def axes(self, ndim: int) -> tuple[int, ...]:
-        """The reduced axes, counted from the first and in order."""
+        """Return the reduced axes, counted from the first and in order."""
         if self.axis is None:
             return tuple(range(ndim))
         axes = sorted(axis_of(axis, ndim) for axis in as_sizes("axis", self.axis))
@@ -64,7 +67,10 @@ class Sum(Reduction):
         return np.asarray(x.sum(self.axes(x.ndim), wide, keepdims=bool(self.keepdims)))
 
     def tolerance(self, *inputs: Spec, precision: DType = float32) -> float:
-        """A kernel must sum in blocks or in pairs. One chain over millions of terms would stall."""
+        """Allow for a sum in blocks or in pairs.
+
+        A kernel must sum in blocks or in pairs. One chain over millions of terms would stall.
+        """
         return precision.epsilon * (32 + min(self.reduction_length(*inputs) / 2, 1024))
 
     def term_size(self, *inputs: Array) -> Array:
@@ -131,6 +137,6 @@ class Argmax(Reduction):
 
 
 class Argmin(Argmax):
-    """The same for the smallest value."""
+    """The first index of the smallest value, or of a NaN, along one axis or in the flattened array."""
 
     _find = "argmin"

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Recorder(Protocol):
+    """The tracer that is active, as a brick sees it."""
+
     def record(self, brick: "Brick", inputs: Sequence[Any], name: str | None) -> Any:
         """Add a node to the graph that is being traced, and return its symbol or symbols."""
 
@@ -45,16 +47,22 @@ def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
 
 
 def _beside(symbol: "Symbol", other: Any) -> Any:
-    """Beside floats a Python integer is a float, so it may be too large for int64."""
+    """Convert a number that is combined with a symbol.
+
+    Beside floats a Python integer is a float, so it may be too large for int64.
+    """
     return float(other) if type(other) is int and symbol.dtype.is_float else other
 
 
 def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
-    """The method, and the one for a symbol on the right."""
+    """Return the method, and the one for a symbol on the right."""
     _BRICK_OF[ufunc] = brick
 
     def typed(other: Any, symbol: "Symbol") -> Any:
-        """As in NumPy, a plain Python integer takes the dtype of the integers that it is combined with."""
+        """Give a number its dtype.
+
+        As in NumPy, a plain Python integer takes the dtype of the integers that it is combined with.
+        """
         adapts = type(other) is int and symbol.dtype.is_integer and ufunc is not np.divide
         return convert(other, symbol.dtype) if adapts else _beside(symbol, other)
 
@@ -187,7 +195,7 @@ class Symbol:
         return _apply("Invert", self)
 
     def __getitem__(self, key: Any) -> "Symbol":
-        """A slice, or with one array of indices, those entries of its axis."""
+        """Take a slice, or with one array of indices, those entries of its axis."""
         parts = key if isinstance(key, tuple) else (key,)
         arrays = [
             at for at, part in enumerate(parts) if isinstance(part, Symbol | Tensor | np.ndarray | list)

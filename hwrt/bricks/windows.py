@@ -42,7 +42,7 @@ class Slide(NamedTuple):
         return count - adds_one
 
     def inside(self, tap: int) -> tuple[slice, slice]:
-        """The windows whose `tap` is inside the image, and the pixels that it then reads."""
+        """Return the windows whose `tap` is inside the image, and the pixels that it then reads."""
         shift = tap * self.dilation - self.before
         first = max(0, -(shift // self.stride))
         count = max(0, min(self.windows, (self.length - 1 - shift) // self.stride + 1) - first)
@@ -50,7 +50,7 @@ class Slide(NamedTuple):
         return slice(first, first + count), slice(start, start + count * self.stride, self.stride)
 
     def counts(self, with_padding: bool) -> Array:
-        """How many taps of each window are in the image, or else in the padded image."""
+        """Return how many taps of each window are in the image, or else in the padded image."""
         low, high = (-self.before, self.length + self.after) if with_padding else (0, self.length)
         at = (
             np.arange(self.windows)[:, None] * self.stride
@@ -82,13 +82,15 @@ def _require_images(x: Spec) -> None:
 
 
 def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Any, Any]]:
-    """Each tap of the window, with the outputs that it adds to and the pixels that it reads."""
+    """Yield each tap of the window, with the outputs that it adds to and the pixels that it reads."""
     for tap in product(*(range(each.taps) for each in slides)):
         outputs, pixels = zip(*map(Slide.inside, slides, tap), strict=True)
         yield tap, outputs, pixels
 
 
 class Sliding(Brick):
+    """The base of the bricks that slide a window over an image."""
+
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             if isinstance(value, list):  # which could not be hashed

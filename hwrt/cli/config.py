@@ -46,7 +46,10 @@ def _as_json(tables: Tables) -> dict[str, Any]:
 
 
 async def _tables(settings: hwrt.Config) -> tuple[Tables, Tables]:
-    """Each backend and each plugin checks its own. No device is opened."""
+    """Validate the tables of backends and plugins.
+
+    Each backend and each plugin checks its own. No device is opened.
+    """
     discovery = Discovery(settings.plugins)
     await discovery.load_plugins(())
     try:

@@ -17,6 +17,7 @@ from hwrt.cli.onnx_inputs import InputFile, Shapes, load_with_inputs
 from hwrt.cli.options import ConfigFile, Device, Json, Weights, is_onnx, refuse_options
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import UNCHECKED, load, several, with_runtime
+from hwrt.hardware import Feature
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -79,7 +80,10 @@ def parity(
             first[1].save(save)
         others = sorted(
             rt.devices,
-            key=lambda each: (each.device_id == first[0], "reference" not in each.capabilities.features),
+            key=lambda each: (
+                each.device_id == first[0],
+                Feature.REFERENCE not in each.capabilities.features,
+            ),
         )
         return first, stored or await trace_on(against or others[0].device_id)
 
@@ -204,7 +208,7 @@ def profile(
 
 
 def _show_steps(steps: Sequence["BrickTime"], most: int | None) -> None:
-    """Of too many, the slowest, still in their order."""
+    """Print the steps. If there are too many, print the slowest, still in their order."""
     from hwrt.observe.profiling import HEADINGS
 
     slowest = {id(step) for step in sorted(steps, key=lambda step: -step.measured_us)[:most]}
@@ -243,5 +247,5 @@ def _exactly(model: "Model", count: int) -> list[int]:
 
 
 def fixed_tokens(model: "Model", count: int) -> list[int]:
-    """The same on every machine, and for a model without a tokenizer."""
+    """Return token ids that are the same on every machine, and need no tokenizer."""
     return [(7919 * at + 257) % model.vocab_size for at in range(min(count, model.context))]

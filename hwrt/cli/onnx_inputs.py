@@ -113,7 +113,7 @@ def _made_up(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, hwrt.Ar
 
 
 def _assignments(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """Shapes without a name go to the inputs in their order."""
+    """Assign the given shapes to inputs. Shapes without a name go to the inputs in their order."""
     inputs = [port.name for port in ports]
     known = {*inputs, *(axis for port in ports for axis in port.shape or () if isinstance(axis, str))}
     unnamed, assigned = iter(inputs), dict[str, tuple[int, ...]]()
@@ -135,7 +135,7 @@ def _assignments(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, tup
 
 
 def _shapes(ports: Sequence["Port"], assigned: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """An input's shape also settles the other inputs that share its axes."""
+    """Work out every input's shape. An input's shape also settles the other inputs that share its axes."""
     shapes = {port.name: assigned[port.name] for port in ports if port.name in assigned}
     axes = {}
     for name in assigned.keys() - shapes.keys():
@@ -168,7 +168,7 @@ def _shapes(ports: Sequence["Port"], assigned: Mapping[str, tuple[int, ...]]) ->
 
 
 def _values(port: "Port", shape: tuple[int, ...]) -> hwrt.Array:
-    """The same on every run. Only its name says what an input means."""
+    """Make up an input's values, the same on every run. Only its name says what the input means."""
     name, dtype = port.name.lower(), port.dtype.storage
     chance = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
     if "mask" in name:

@@ -42,7 +42,7 @@ def is_onnx(model: str) -> bool:
 
 
 def refuse_options(subject: str, **options: object) -> None:
-    """Of those that do not apply to this kind of work, any that was given is an error."""
+    """Raise if any of these options was given, since they do not apply to this kind of work."""
     given = [
         name if name.isupper() else f"--{name.replace('_', '-')}"
         for name, value in options.items()
@@ -52,7 +52,7 @@ def refuse_options(subject: str, **options: object) -> None:
 
 
 def sizes_in(text: str) -> tuple[int, ...] | None:
-    """Of a shape such as 512x64 or (512, 64), if it is one."""
+    """Parse a shape such as 512x64 or (512, 64), if the text is one."""
     match = re.fullmatch(
         r"[(\[]?(\d{1,12}([x×,]\d{1,12})*,?)?[)\]]?", re.sub(r"\s*([x×,])\s*", r"\1", text.strip().lower())
     )
@@ -60,7 +60,7 @@ def sizes_in(text: str) -> tuple[int, ...] | None:
 
 
 def brick_named(name: str) -> type[hwrt.Brick]:
-    """One of the catalogue, or else any that has been imported, as a plugin's are."""
+    """Find a brick in the catalogue, or else among those that have been imported, as a plugin's are."""
     others = (kind for kind in known_bricks() if not kind.__module__.startswith("hwrt."))
     kinds = {kind.__name__.lower(): kind for kind in others} | {
         key.lower(): kind

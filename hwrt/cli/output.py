@@ -19,7 +19,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def inert(text: str) -> str:
-    """The text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    """Return the text with its control characters spelled out, so that a terminal shows them and
+    obeys none.
+    """
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
 
 
@@ -33,7 +35,7 @@ def note(text: str) -> None:
 
 
 def show_json(value: Any) -> None:
-    """NaN and infinity, which JSON lacks, become null."""
+    """Print a value as JSON. NaN and infinity, which JSON lacks, become null."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
 
 
@@ -44,7 +46,10 @@ def plain(text: str, style: str = "") -> Text:
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], figures: int = 0, styles: Iterable[str] = ()
 ) -> Table:
-    """The last `figures` columns are aligned to the right. `styles` has a colour for each row."""
+    """Build a table.
+
+    The last `figures` columns are aligned to the right. `styles` has a colour for each row.
+    """
     result = Table(box=None, pad_edge=False)
     for at, heading in enumerate(headings):
         result.add_column(
@@ -70,7 +75,7 @@ def show_view(view: RenderableType) -> None:
 
 
 def shaded(counts: Iterable[int], most: int) -> str:
-    """A line of a heat map. Only a count of zero is blank."""
+    """Return a line of a heat map. Only a count of zero is blank."""
     return "".join(SHADES[-(-count * (len(SHADES) - 1) // max(most, 1))] for count in counts)
 
 
@@ -91,5 +96,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 class TerminalFormatter(logging.Formatter):
+    """Formats log records so that a terminal obeys none of their characters."""
+
     def format(self, record: logging.LogRecord) -> str:
         return inert(f"{record.levelname.lower()}: {super().format(record)}")

@@ -57,7 +57,7 @@ def prepare(
 
 async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, pack: bool) -> list[_Prepared]:
     from hwrt import llm
-    from hwrt.llm.fetching import fetch
+    from hwrt.llm.checkpoints.fetching import fetch
 
     async with hwrt.Runtime(config) as rt:
         reports = [each for each in rt.inventory() if each.backend == "cpu"]

@@ -59,6 +59,8 @@ class ModelStatus(BaseModel):
 
 
 class ServerStatus(BaseModel):
+    """The answer of `/status`."""
+
     uptime: float
     requests: RequestStatus
     devices: list[DeviceReading]
@@ -66,7 +68,10 @@ class ServerStatus(BaseModel):
 
 
 class Remote:
-    """It talks to that one address: no proxy and no redirect gets the key."""
+    """A client of one server's status.
+
+    It talks to that one address: no proxy and no redirect gets the key.
+    """
 
     def __init__(self, url: str, key: SecretStr | None) -> None:
         try:
@@ -81,7 +86,7 @@ class Remote:
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self._path}"
 
     def read(self) -> tuple[ServerStatus, bytes]:
-        """The status, and the JSON that it came as. This blocks."""
+        """Return the status, and the JSON that it came as. This blocks."""
         try:
             with closing(self._kind(self._host, self._port, timeout=_TIMEOUT_S)) as connection:
                 connection.request("GET", f"{self._path}/status", headers=self._headers)

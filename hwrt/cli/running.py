@@ -9,12 +9,12 @@ import anyio
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.scheduling.scheduler import wish_for
+from hwrt.hardware import Feature
 from hwrt.values.errors import locate
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
-    from hwrt.llm.loading import Blueprint
+    from hwrt.llm.loading import LoadPlan
 
 T = TypeVar("T")
 
@@ -39,8 +39,8 @@ async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) 
     return await llm.load(rt, name, progress=True, device=several(device), **options)
 
 
-async def draw_up_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Blueprint":
-    """For a command that needs text. An encoder is refused before its weights are read."""
+async def draw_up_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "LoadPlan":
+    """Plan the load of a model that generates text. An encoder is refused before its weights are read."""
     from hwrt.llm.loading import draw_up
 
     plan = await draw_up(rt, name, device=several(device), show=True, **options)
@@ -69,13 +69,20 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def measure_only_to_choose(rt: hwrt.Runtime, device: str | None) -> None:
-    """Measuring takes most of a second, which one answer does not repay unless it decides between devices."""
-    session = rt._session
-    offered = (each.device.capabilities.features for each in session.contenders(wish_for(several(device))))
-    features = [each for each in offered if "ragged" in each]  # No other can run a model.
+    """Skip measuring the devices if the result could not change the choice.
+
+    Measuring takes most of a second, which one answer does not repay unless it decides between devices.
+    """
+    names = {name.lower() for name in several(device) or rt.config.device.prefer}
+    named = [
+        x for x in rt.devices if x.is_available() and names & {x.device_id, x.device_id.partition(":")[0]}
+    ]
+    offered = (each.capabilities.features for each in named or rt.devices)
+    features = [each for each in offered if Feature.RAGGED in each]  # No other can run a model.
     # The references are no match for vector kernels, but may be for scalar ones.
-    if len(features) == 1 or ["vector" in each for each in features if "reference" not in each] == [True]:
-        session.calibration.waive()
+    compiled = [Feature.VECTOR in each for each in features if Feature.REFERENCE not in each]
+    if len(features) == 1 or compiled == [True]:
+        rt.skip_measuring()
 
 
 def several(device: str | None) -> list[str] | None:

@@ -92,7 +92,10 @@ def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:
 
 
 def _public_name(model: str, models: list[str]) -> str:
-    """Clients see a model's name, so of an absolute path it has only enough to tell the models apart."""
+    """Choose the name that a model is served under.
+
+    Clients see a model's name, so of an absolute path it has only enough to tell the models apart.
+    """
     if not os.path.isabs(model):
         return model
     parts, others = Path(model).parts, [Path(each.casefold()).parts for each in models if each != model]
@@ -105,7 +108,10 @@ def _public_name(model: str, models: list[str]) -> str:
 async def _load(
     rt: hwrt.Runtime, source: str, device: str | None, context: int | None, **options: Any
 ) -> "Model":
-    """A model that cannot have so long a context is loaded as if the flag had not been given."""
+    """Load one model.
+
+    A model that cannot have so long a context is loaded as if the flag had not been given.
+    """
     from hwrt.llm.loading import ContextLimitError
 
     try:
@@ -118,7 +124,10 @@ async def _load(
 
 
 async def _try_out(model: "Model") -> None:
-    """The first pass is slow, and a model that cannot run fails here."""
+    """Run a model once before it is served.
+
+    The first pass is slow, and a model that cannot run fails here.
+    """
     await (model.next_logprobs([0]) if model.kind == "generation" else model.encode([[0]]))
 
 

@@ -33,6 +33,8 @@ _HEADLESS_SIZE, _HEADLESS_S = (104, 30), 5.0
 
 
 class Top(App[None]):
+    """The base of the full-screen views."""
+
     BINDINGS: ClassVar[list[BindingType]] = [("q,ctrl+c", "quit", "Quit")]
     ENABLE_COMMAND_PALETTE = False
     CSS = "Static { padding: 0 1; }"
@@ -100,7 +102,7 @@ class Top(App[None]):
 
 
 class ServerTop(Top):
-    """It outlasts a restart of the server."""
+    """The view of a server. It outlasts a restart of the server."""
 
     def __init__(
         self, remote: Remote, first: ServerStatus, seconds: float | None, screenshot: Path | None
@@ -130,6 +132,8 @@ class ServerTop(Top):
 
 
 class ModelTop(Top):
+    """The view of a model's bricks against their budgets."""
+
     BINDINGS: ClassVar[list[BindingType]] = [("l", "layers", "Each layer, or their sums")]
 
     def __init__(

@@ -29,7 +29,7 @@ def device_table(devices: Sequence[DeviceReading]) -> Table:
 
 
 def server_view(url: str, now: ServerStatus, before: ServerStatus) -> Group:
-    """Rates are over the time since `before`."""
+    """Render a server's status. Rates are over the time since `before`."""
     earlier, seconds = {model.name: model for model in before.models}, now.uptime - before.uptime
     requests = now.requests
     parts: list[RenderableType] = [

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 import hwrt
+from hwrt.checks import reproducer
 from hwrt.cli.options import ConfigFile, Json, brick_named
 from hwrt.cli.output import progress_bar, show, show_json, show_table
 from hwrt.cli.running import UNCHECKED, with_runtime
-from hwrt.runtime import reproducer
+from hwrt.testing import capabilities
 from hwrt.values.errors import describe
 from hwrt.values.settings import suggest
 
 if TYPE_CHECKING:
     from hwrt.testing.contract import Check
-    from hwrt.testing.verdicts import Verdict
+    from hwrt.testing.results import CheckResult
     from hwrt.testing.verifying import Outcome
 
 _SHOWN_FAILURES = 2
@@ -41,7 +42,7 @@ def verify(
     json: Json = False,
 ) -> None:
     """Hold every device to the contract, and every kernel to its reference. Exits with 1 if one fails."""
-    from hwrt.testing import Target, claims, running
+    from hwrt.testing import Target, running
     from hwrt.testing.contract import CONTRACT
 
     for module in modules or ():
@@ -57,8 +58,8 @@ def verify(
         ids = _ids(rt, device)
         if brick or check:
             return ids, list(map(brick_named, brick or ()))
-        others = (kind for id in ids for kind in claims.other_bricks(rt, rt.device(id)))
-        return ids, [*claims.catalogue(), *others]
+        others = (kind for id in ids for kind in capabilities.other_bricks(rt, rt.device(id)))
+        return ids, [*capabilities.catalogue(), *others]
 
     checks = _checks_named(check) if check else [] if brick else CONTRACT
     ids, kinds = with_runtime(survey, config)
@@ -66,7 +67,7 @@ def verify(
     targets = [Target(id, hwrt.Config.load(config), None, cases, seed, timeout) for id in ids]
     with progress_bar("Verifying", len(ids) * (len(checks) + len(kinds))) as advance:
         verdicts = [each for target in targets for each in running.check_contract(target, checks, advance)]
-        for kind in (kind for kind in kinds if kind not in claims.catalogue()):
+        for kind in (kind for kind in kinds if kind not in capabilities.catalogue()):
             verdicts += running.check_brick(kind, cases, seed)
         columns = [running.check_kernels(target, kinds, advance) for target in targets if kinds]
     _report(verdicts, columns, json)
@@ -105,7 +106,7 @@ async def _replay(rt: hwrt.Runtime, path: Path, names: list[str] | None) -> list
     return [[outcome] for outcome in outcomes]
 
 
-def _report(verdicts: list["Verdict"], columns: list[list["Outcome"]], json: bool) -> None:
+def _report(verdicts: list["CheckResult"], columns: list[list["Outcome"]], json: bool) -> None:
     outcomes = [outcome for column in columns for outcome in column]
     counts = Counter[str](each.outcome for each in verdicts)
     for each in outcomes:
@@ -127,7 +128,7 @@ def _report(verdicts: list["Verdict"], columns: list[list["Outcome"]], json: boo
         raise Exit(1)
 
 
-def _show_checks(verdicts: list["Verdict"]) -> None:
+def _show_checks(verdicts: list["CheckResult"]) -> None:
     counts = Counter((each.check.partition(".")[0], each.subject, each.outcome) for each in verdicts)
     parts, subjects = (list(dict.fromkeys(key[at] for key in counts)) for at in (0, 1))
 
@@ -143,7 +144,10 @@ def _show_checks(verdicts: list["Verdict"]) -> None:
 
 
 def _show_kernels(columns: list[list["Outcome"]]) -> None:
-    """A small backend's few bricks are not to be lost among those that no device has."""
+    """Print the results for each brick.
+
+    A small backend's few bricks are not to be lost among those that no device has.
+    """
     rows = [row for row in zip(*columns, strict=True) if any(each.passed or each.failures for each in row)]
     cells = [
         (row[0].brick, *(_cell(each.passed, len(each.failures), each.declined, "no kernel") for each in row))

@@ -2,5 +2,14 @@
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import MemoryPlan, plan_memory
+from hwrt.graph.tracing import name_of, trace
 
-__all__ = ["Graph", "MemoryPlan", "Node", "Value", "plan_memory"]
+__all__ = [
+    "Graph",
+    "MemoryPlan",
+    "Node",
+    "Value",
+    "name_of",
+    "plan_memory",
+    "trace",
+]

@@ -10,7 +10,7 @@ from hwrt.values.errors import TraceError
 
 
 def expansions(node: Node) -> Iterator[tuple[Node, ...]]:
-    """The ways to run a node in parts, best first.
+    """Return the ways to run a node in parts, best first.
 
     One that fusion made can always go back to its pieces. Its brick's own expansion comes before them where
     it has fewer steps, or spares a second copy of the weights.
@@ -26,7 +26,7 @@ def pieces_of(node: Node) -> tuple[Node, ...]:
 
 
 def expand(node: Node) -> tuple[Node, ...] | None:
-    """The nodes of `node.brick.expand`, wired to the node's own inputs and outputs, if it has any.
+    """Return the nodes of `node.brick.expand`, wired to the node's own inputs and outputs, if it has any.
 
     The last one takes the node's name, and the others are named under it.
     """

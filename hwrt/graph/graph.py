@@ -90,7 +90,7 @@ class Graph:
         return frozenset(value for node in self.nodes for value in node.written)
 
     def expiring(self) -> list[list[Value]]:
-        """For each node, the intermediate values that nothing needs once it has run."""
+        """List, for each node, the intermediate values that nothing needs once it has run."""
         last_use: dict[Value, int] = {}
         for index, node in enumerate(self.nodes):
             last_use |= {value: index for value in node.inputs if value in last_use}

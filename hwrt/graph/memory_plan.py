@@ -7,6 +7,8 @@ from hwrt.graph.graph import Graph, Value
 
 
 class MemoryPlan(NamedTuple):
+    """The offset of each intermediate value in one block of scratch memory, and that block's size."""
+
     offsets: dict[Value, int]
     size: int
 

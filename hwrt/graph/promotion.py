@@ -24,7 +24,9 @@ class Floats(StrEnum):
 
     @classmethod
     def on_a_device(cls, specs: Iterable[Spec]) -> "Floats":
-        """The mode for work that is already typed, and must bring in no float64 that it does not have."""
+        """Return the mode for work that is already typed, and must bring in no float64 that it does
+        not have.
+        """
         return cls.DOUBLE if any(spec.dtype is float64 for spec in specs) else cls.ROUNDED
 
     @property
@@ -33,6 +35,8 @@ class Floats(StrEnum):
 
 
 class Promoted(NamedTuple):
+    """The conversions that a brick's operands need."""
+
     dtypes: dict[int, DType]
     """The dtype that an operand is to have, by position. The others stay as they are."""
     is_weak: bool
@@ -42,7 +46,10 @@ class Promoted(NamedTuple):
 def promote_operands(
     brick: Brick, specs: Sequence[Spec], weak: Sequence[bool], short: Sequence[bool], floats: Floats
 ) -> Promoted:
-    """`short` marks the int32 operands that stand for integers of 16 bits, which float32 holds exactly."""
+    """Choose the dtype of each operand.
+
+    `short` marks the int32 operands that stand for integers of 16 bits, which float32 holds exactly.
+    """
     positions = brick.promoted_inputs(*specs)
     if not positions:
         return Promoted({}, all(weak) and not brick.sets_dtype)

@@ -14,7 +14,7 @@ Supports = Callable[[Node], str | None]
 MAX_EXPANSION_DEPTH = 32
 
 
-class Segment(NamedTuple):
+class Subgraph(NamedTuple):
     """Neighbouring nodes that run on one device, as a graph of their own."""
 
     device_id: str
@@ -65,7 +65,7 @@ def split(
     placed: Sequence[tuple[str, Node]],
     cuts: Set[Node] = frozenset(),
     kept: Set[Value] = frozenset(),
-) -> tuple[Segment, ...]:
+) -> tuple[Subgraph, ...]:
     """Cut the placed nodes into segments, each with the values that cross its border.
 
     A segment also ends before each node in `cuts`, and has among its outputs what it makes of `kept`.
@@ -81,6 +81,6 @@ def split(
         used = dict.fromkeys(value for node in nodes for value in node.inputs)
         inputs = tuple(value for value in used if value not in made and not value.is_constant)
         outputs = tuple(value for value in made if value in needed_later)
-        segments.append(Segment(device_id, Graph(inputs, tuple(nodes), outputs)))
+        segments.append(Subgraph(device_id, Graph(inputs, tuple(nodes), outputs)))
         needed_later.update(inputs)
     return tuple(reversed(segments))

@@ -33,7 +33,7 @@ class Trace(NamedTuple):
     returned: Any
 
     def arrange(self, outputs: Sequence[Any]) -> Any:
-        """The graph's outputs as the array, tuple, list or dict that the function returned."""
+        """Return the graph's outputs as the array, tuple, list or dict that the function returned."""
         return _map_leaves(self.returned, outputs.__getitem__)
 
 
@@ -68,7 +68,7 @@ def trace(
 
 
 def array_identity(array: Array) -> Hashable:
-    """Equal for two views of the same elements, for as long as both are alive."""
+    """Return a key that is equal for two views of the same elements, for as long as both are alive."""
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
@@ -123,7 +123,7 @@ class Tracer:
             brick = BitwiseXor().with_assertions(*brick.assertions).with_budget(brick.budget)
             values = (*values, self.value_of(np.int32(0xFFFF)))
         elif self._floats is Floats.ROUNDED and isinstance(brick, Cast) and brick.dtype is float64:
-            brick = brick._with("dtype", float32)
+            brick = brick.with_attribute("dtype", float32)
         elif any(value.spec.dtype is float64 for value in values):
             brick = brick.in_float64()
         specs = outputs_of(brick, tuple(value.spec for value in values))
@@ -137,7 +137,7 @@ class Tracer:
         return symbols[0] if len(symbols) == 1 else symbols or None
 
     def value_of(self, operand: Any) -> Value:
-        """The value behind a symbol, or a constant for anything else."""
+        """Return the value behind a symbol, or a constant for anything else."""
         if isinstance(operand, Symbol):
             if operand not in self._values:
                 raise TraceError(f"a traced {operand.spec} was kept from another trace, and used in this one")
@@ -151,7 +151,9 @@ class Tracer:
         return self._values.setdefault(array_identity(array), Value(spec, array))
 
     def _operands(self, brick: Brick, inputs: Sequence[Any], name: str) -> tuple[tuple[Value, ...], bool]:
-        """The inputs' values in the dtypes that the brick is to get, and whether its results are weak."""
+        """Return the inputs' values in the dtypes that the brick is to get, and whether its results
+        are weak.
+        """
         values = list(map(self.value_of, inputs))
         literal = [value.is_constant and is_weak(x) for x, value in zip(inputs, values, strict=True)]
         weak = [is_literal or value in self._weak for is_literal, value in zip(literal, values, strict=True)]
@@ -177,7 +179,7 @@ class Tracer:
         return self._shorts.get(value) or short_type(value.constant)
 
     def _short_result(self, brick: Brick, values: Sequence[Value]) -> type | None:
-        """The 16-bit type that all the int32 inputs stand for, apart from numbers, if there is one."""
+        """Return the 16-bit type that all the int32 inputs stand for, apart from numbers, if there is one."""
         arrays = (v for v in values if v.spec.dtype is int32 and not (v.is_constant and not v.spec.shape))
         kinds = set(map(self._short_type, arrays))
         return kinds.pop() if len(kinds) == 1 and not brick.sets_dtype else None
@@ -188,7 +190,9 @@ class Tracer:
         return cast
 
     def _typed(self, spec: Spec, is_weak: bool = False) -> Spec:
-        """The spec, with this trace's default precision if it has none of its own or may not keep it."""
+        """Return the spec, with this trace's default precision if it has none of its own or may not
+        keep it.
+        """
         if (is_weak and spec.dtype.is_float) or (spec.dtype is float64 and self._floats is Floats.ROUNDED):
             return replace(spec, dtype=self._floats.default)
         return spec
@@ -208,7 +212,10 @@ def name_of(work: Callable[..., Any]) -> str:
 
 
 def outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
-    """A model asks the same in each layer, and again for each device that has to expand its nodes."""
+    """Return a brick's output specs, from a cache.
+
+    A model asks the same in each layer, and again for each device that has to expand its nodes.
+    """
     parameters = vars(brick)
     if isinstance(brick, Hashable) and _PLAIN.issuperset(map(type, parameters.values())):
         return _remembered(brick, repr(parameters), inputs)
@@ -217,12 +224,12 @@ def outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
 
 @lru_cache(1024)
 def _remembered(brick: Brick, parameters: str, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
-    """`parameters` tells apart bricks that are equal only as 1 and 1.0 are."""
+    """Cache `_infer`. `parameters` tells apart bricks that are equal only as 1 and 1.0 are."""
     return _infer(brick, inputs)
 
 
 def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:
-    """The brick's output specs, each marked with the ragged axis that its rows follow.
+    """Return the brick's output specs, each marked with the ragged axis that its rows follow.
 
     Bricks know nothing of ragged rows. So each axis is given more rows, to see what moves. It takes two
     tries, since one count may happen to broadcast with a fixed size.
@@ -255,7 +262,7 @@ def _infer(brick: Brick, inputs: Sequence[Spec]) -> list[Spec]:
 
 
 def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
-    """The nodes that an output, a write in place or an assertion depends on."""
+    """Return the nodes that an output, a write in place or an assertion depends on."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         is_checked = not all(assertion.sampled for assertion in node.brick.assertions)

@@ -1,13 +1,27 @@
 """The hardware layer: all that a backend imports, beside `hwrt.bricks` and `hwrt.graph`."""
 
+from hwrt.bricks.layout import View
+from hwrt.bricks.reductions import Reduction
+from hwrt.bricks.windows import Slide
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
-from hwrt.hardware.extra_kernel import ExtraKernel
+from hwrt.hardware.extra_kernel import ExtraKernel, ReferenceKernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
 from hwrt.hardware.limits import Limits, MeasuredDevice
+from hwrt.hardware.lowering import (
+    DTYPE_CODES,
+    MAX_RANK,
+    Axis,
+    Lowering,
+    LoweringTable,
+    broadcast_strides,
+    contiguous_strides,
+    merged_axes,
+    rank_refusal,
+)
 from hwrt.hardware.mapping import Image, MappingDevice, MappingDriver
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import (
@@ -17,9 +31,13 @@ from hwrt.hardware.protocols import (
     HardwareOperation,
     HardwareScheduler,
 )
-from hwrt.hardware.records import (
+from hwrt.hardware.sharing import SharingDevice, SharingDriver
+from hwrt.hardware.splicing import SplicedExecutable
+from hwrt.hardware.timeouts import time_limit
+from hwrt.hardware.types import (
     DeviceStatus,
     Estimate,
+    Feature,
     Forecast,
     HardwareCapabilities,
     HardwareConfig,
@@ -34,18 +52,29 @@ from hwrt.hardware.records import (
     SchedulerStatistics,
     Survey,
 )
-from hwrt.hardware.sharing import SharingDevice, SharingDriver
-from hwrt.hardware.timeouts import time_limit
 from hwrt.hardware.worker import Worker
+from hwrt.values import dlpack
+from hwrt.values.arrays import pack, widen
+from hwrt.values.cache import warn_unwritable
+from hwrt.values.digests import digest_of_files
+from hwrt.values.dtypes import BLOCK_FORMATS, BUILT_IN_DTYPES, WIDE_DTYPES
+from hwrt.values.errors import describe
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.requirements import OperationRequirements, PerformanceRequirements
-from hwrt.values.route_record import RouteCell
-from hwrt.values.settings import Names, Section
+from hwrt.values.route_record import RouteCell, mark_routes
+from hwrt.values.settings import AnyCase, Names, Section
 
 __all__ = [
     "API_VERSION",
+    "BLOCK_FORMATS",
+    "BUILT_IN_DTYPES",
+    "DTYPE_CODES",
+    "MAX_RANK",
+    "WIDE_DTYPES",
     "Allocations",
+    "AnyCase",
     "AsyncHardwareOperation",
+    "Axis",
     "ChangingBackend",
     "DeviceMemory",
     "DeviceStatus",
@@ -54,6 +83,7 @@ __all__ = [
     "Estimate",
     "Executable",
     "ExtraKernel",
+    "Feature",
     "Forecast",
     "HardwareBackend",
     "HardwareCapabilities",
@@ -68,6 +98,8 @@ __all__ = [
     "Kernel",
     "Launch",
     "Limits",
+    "Lowering",
+    "LoweringTable",
     "MappingDevice",
     "MappingDriver",
     "MeasuredDevice",
@@ -79,18 +111,34 @@ __all__ = [
     "PerformanceRequirements",
     "Placement",
     "PlacementPolicy",
+    "Reduction",
+    "ReferenceKernel",
     "RouteCell",
     "RouteMarks",
     "SchedulerStatistics",
     "Section",
     "SharingDevice",
     "SharingDriver",
+    "Slide",
+    "SplicedExecutable",
     "Survey",
+    "View",
     "Worker",
+    "broadcast_strides",
+    "contiguous_strides",
+    "describe",
+    "digest_of_files",
+    "dlpack",
     "hookimpl",
     "host_cores",
     "host_memory",
     "host_zeros",
+    "mark_routes",
+    "merged_axes",
+    "pack",
     "processor_name",
+    "rank_refusal",
     "time_limit",
+    "warn_unwritable",
+    "widen",
 ]

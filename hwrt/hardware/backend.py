@@ -6,7 +6,7 @@ from typing import Any
 from hwrt.hardware.device import DriverDevice
 from hwrt.hardware.driver import Driver
 from hwrt.hardware.protocols import HardwareDevice
-from hwrt.hardware.records import HardwareConfig, HardwareType
+from hwrt.hardware.types import HardwareConfig, HardwareType
 from hwrt.hardware.worker import Worker
 from hwrt.values.settings import Section
 

@@ -22,7 +22,7 @@ class MemoryLimit(NamedTuple):
 
 
 def cpu_quotas() -> Iterator[float]:
-    """The cores allowed by each cgroup that limits this process."""
+    """Yield the cores allowed by each cgroup that limits this process."""
     for folder in _folders("cpu"):
         v2 = read(folder / "cpu.max").split()
         quota, period = v2 or (read(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period"))
@@ -31,7 +31,7 @@ def cpu_quotas() -> Iterator[float]:
 
 
 def memory_limits() -> Iterator[MemoryLimit]:
-    """The memory of each cgroup that limits this process."""
+    """Yield the memory of each cgroup that limits this process."""
     for folder in _folders("memory"):
         if limits := _numbers(folder, "memory.max", "memory.high"):
             usage, stat = _numbers(folder, "memory.current"), fields(folder / "memory.stat")
@@ -48,12 +48,12 @@ def memory_limits() -> Iterator[MemoryLimit]:
 
 
 def fields(path: Path) -> dict[str, int]:
-    """The numbers of a file with a name and a number on each line, such as /proc/meminfo."""
+    """Return the numbers of a file with a name and a number on each line, such as /proc/meminfo."""
     return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", read(path), re.MULTILINE)}
 
 
 def read(path: Path, size: int = -1) -> str:
-    """The text of one of the kernel's files, which is empty if this system has no such file."""
+    """Return the text of one of the kernel's files, which is empty if this system has no such file."""
     try:
         with path.open("rb") as file:
             return os.fsdecode(file.read(size))
@@ -62,7 +62,9 @@ def read(path: Path, size: int = -1) -> str:
 
 
 def _folders(controller: str) -> list[Path]:
-    """The folder of this process's cgroup for a controller, and those of its ancestors that are mounted."""
+    """Return the folder of this process's cgroup for a controller, and those of its ancestors that are
+    mounted.
+    """
     entries = [line.split(":", 2) for line in read(_ROOT / "proc/self/cgroup").split("\n") if line]
     groups = {name: PurePosixPath(path) for _, names, path in entries for name in names.split(",")}
     is_v1 = controller in groups  # A controller that no v1 hierarchy has belongs to v2, which has no name.
@@ -81,7 +83,7 @@ def _folders(controller: str) -> list[Path]:
 
 
 def _mounts(v1_controller: str | None) -> Iterator[tuple[str, Path]]:
-    """The cgroup at the root of each mount of a hierarchy, and its mount point."""
+    """Yield the cgroup at the root of each mount of a hierarchy, and its mount point."""
     for line in read(_ROOT / "proc/self/mountinfo").split("\n"):
         mount, is_cgroup, rest = line.partition(" - cgroup " if v1_controller else " - cgroup2 ")
         if is_cgroup and (v1_controller is None or v1_controller in rest.split(" ")[-1].split(",")):

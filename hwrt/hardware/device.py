@@ -1,22 +1,29 @@
-"""The one async device, built on any driver."""
+"""The async device that the core builds on any driver."""
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.hardware.driver import Driver
+from hwrt.hardware.allocations import Allocations
+from hwrt.hardware.driver import Driver, KernelCache, implements_lower
+from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
 from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
-from hwrt.hardware.ledger import Ledger
 from hwrt.hardware.limits import Limits
-from hwrt.hardware.local import Direct
+from hwrt.hardware.linked import InlineRun, LinkedGraph
+from hwrt.hardware.linker import Linker
+from hwrt.hardware.loop import Loop
+from hwrt.hardware.lowering import parameter_refusal
 from hwrt.hardware.mapping import Image, MappingDriver
-from hwrt.hardware.measuring import Gauge
-from hwrt.hardware.quota import refused_by_system
-from hwrt.hardware.records import (
+from hwrt.hardware.measuring import LimitsBenchmark
+from hwrt.hardware.sharing import SharingDriver
+from hwrt.hardware.state import DeviceState, cause_of, typed_error
+from hwrt.hardware.types import (
     DeviceStatus,
+    Feature,
     HardwareCapabilities,
     HardwareConfig,
     HardwareMetrics,
@@ -24,13 +31,13 @@ from hwrt.hardware.records import (
     MemoryUsage,
     RouteMarks,
 )
-from hwrt.hardware.sharing import SharingDriver
-from hwrt.hardware.worker import CallWatcher, Worker
+from hwrt.hardware.worker import Call, Worker
 from hwrt.values.dtypes import Array, uint8
 from hwrt.values.errors import (
     DeviceError,
     DeviceLostError,
     DeviceUnavailableError,
+    HandleError,
     HwrtError,
     InvalidInputError,
     describe,
@@ -40,137 +47,192 @@ from hwrt.values.spec import Spec
 
 T = TypeVar("T")
 
+_COPIED_PER_US = 2000
+"""Bytes. It is a rough rate, which only decides whether a copy is short enough to preempt a run."""
+
 _measured: dict[Hashable, Limits] = {}
 
 
-class DriverDevice:
-    """A `HardwareDevice` that makes its driver's calls on one thread, in the order of one queue.
+class LaunchArguments(NamedTuple):
+    """The arguments of one launch, as `HardwareDevice.launch` describes them."""
 
-    That order is what makes cancelling safe: a free waits behind whatever still uses the memory.
+    linked: DeviceMemory
+    inputs: Sequence[Array | DeviceMemory]
+    rows: dict[str, int]
+    keep: bool
+    timed: bool = False
+    routes: RouteMarks | None = None
+
+
+class DriverDevice:
+    """A `HardwareDevice` that makes its driver's calls on one thread, one at a time.
+
+    The calls of the protocol take effect in the order in which they were made. That makes cancelling safe:
+    a free waits behind whatever still uses the memory. The runtime's jobs come through `submit` instead,
+    run by priority, and may be paused between nodes. A call goes ahead of a paused run only if it touches
+    nothing that the run uses, and if there is memory for both.
     """
 
-    _worker: Worker
-    _ledger: Ledger
+    capabilities: HardwareCapabilities
+    worker: Worker
+    _compiler: Worker
+    _memory: DriverMemory
 
     def __init__(self, driver_type: type[Driver[Any]], device_id: str) -> None:
-        self.device_id = device_id
-        self.hardware_type = driver_type.hardware_type
+        self.device_id, self.hardware_type = device_id, driver_type.hardware_type
+        self.state, self.is_open = DeviceState(), False
         self._driver_type = driver_type
-        self._kernels: Sequence[ExtraKernel] = ()
-        self._open = False
-        self._lost: str | None = None
-        self._hang: str | None = None
-        self._held_bytes = 0
+        self._allocations, self._counters = Allocations[Resource](device_id), Counters()
+        self._opened_at = time.perf_counter()
+        self._linkers: set[Linker] = set()
+        self._started: dict[Call, tuple[LinkedGraph, LaunchArguments]] = {}
+        """The launches that have started and not ended."""
 
     def __repr__(self) -> str:
         return f"<device {self.device_id}>"
 
-    @property
-    def capabilities(self) -> HardwareCapabilities:
-        return self._ledger.capabilities
-
     def is_available(self) -> bool:
-        return self._open and self._lost is None and self._hang is None
+        return self.is_open and self.state.lost is None and self.state.hung is None
 
     def status(self) -> DeviceStatus:
         if not self.is_available():
-            usage = MemoryUsage(None, self._held_bytes, None)
-            return DeviceStatus(online=False, error=self._lost or self._hang, memory_usage=usage)
+            usage = MemoryUsage(None, self.state.abandoned_bytes, None)
+            return DeviceStatus(online=False, error=self.state.lost or self.state.hung, memory_usage=usage)
         try:
-            sensed = self._ledger.driver.status()
+            sensed = self._memory.driver.status()
         except Exception as error:
             sensed = DeviceStatus(online=True, error=f"its sensors cannot be read: {describe(error)}")
         return replace(
             sensed,
-            busy=bool(self._worker.calls),
-            memory_usage=self._ledger.quota.usage(sensed.memory_usage),
-            utilization=self._ledger.metrics().utilization
-            if sensed.utilization is None
-            else sensed.utilization,
+            busy=bool(self.worker.calls),
+            memory_usage=self._memory.quota.usage(sensed.memory_usage),
+            utilization=self._metrics().utilization if sensed.utilization is None else sensed.utilization,
         )
 
     @property
     def extra_operations(self) -> frozenset[str]:
         """The names of the bricks that other plugins have given it kernels for."""
-        return frozenset(each.brick.__name__ for each in self._kernels)
+        return frozenset(each.brick.__name__ for each in self._memory.config.kernels)
+
+    @property
+    def reuses_kernels(self) -> bool:
+        """Whether linking nodes that are linked already compiles nothing."""
+        return implements_lower(self._memory.driver)
 
     def supports(self, node: Node) -> str | None:
-        return self._refusal(node, self._kernels)
+        return self._refusal(node, self._memory.config.kernels)
 
-    def _refusal(self, node: Node, kernels: Sequence[ExtraKernel] = ()) -> str | None:
-        capabilities = self.capabilities
-        for value in (*node.inputs, *node.outputs):
-            if value.spec.dtype not in capabilities.dtypes:
-                return f"it cannot hold {value.spec.dtype}"
-        if node.is_ragged and "ragged" not in capabilities.features:
-            return "it cannot run ragged rows"
-        if missing := node.brick.features - capabilities.features:
-            return f"it lacks the feature {min(missing)!r}"
-        return None if kernels and kernel_for(node, kernels) else self._ledger.driver.supports(node)
+    def footprint(self, spec: Spec) -> int:
+        """Return the bytes that a tensor of `spec` takes."""
+        return self._memory.driver.footprint(spec)
+
+    def held_bytes(self) -> int:
+        """Return the bytes that are allocated, plus those that started runs have taken."""
+        return self._allocations.used + self._bytes_of_started_runs()
 
     async def initialize(self, config: HardwareConfig) -> None:
-        if self._open:
+        if self.is_open:
             return
-        self._kernels = config.kernels
-        self._worker = Worker(self.device_id, depth=config.queue_depth)
+        self.worker = Worker(self.device_id, depth=config.queue_depth)
+        self._compiler = Worker(f"{self.device_id} compiler")
         try:
-            opening = self._guarded(lambda: Ledger(self._driver_type, config))
-            self._ledger = await self._worker.call(opening, undo=Ledger.close)
+            await self.worker.call(
+                partial(self._guarded, partial(self._open, config)), undo=DriverMemory.close
+            )
         except BaseException:
-            self._worker.stop()
+            self.worker.stop()
             raise
-        self._open, self.hardware_type = True, self._ledger.driver.hardware_type
+        self.is_open, self.hardware_type = True, self._memory.driver.hardware_type
 
     async def shutdown(self) -> None:
-        if self._open:
-            self._open = False
-            self._worker.stop(last=self._ledger.close)
+        if self.is_open:
+            self.is_open = False
+            self._compiler.stop()
+            self.worker.stop(last=self._close)
             try:
-                await self._worker.join()
+                await self.worker.join()
+                if self.state.hung is None:
+                    await self._compiler.join()
             except Exception as error:
-                if self._lost is None:  # A lost one may fail to free what is gone anyway.
+                if self.state.lost is None:  # A lost device may fail to free what is gone anyway.
                     raise DeviceError(f"{self.device_id} failed to close with {describe(error)}") from error
 
-    async def reset(self) -> None:
-        def start_afresh() -> None:
-            with contextlib.suppress(Exception):  # A device that needs a reset may fail to close.
-                self._ledger.close()
-            self._lost = None
-            try:
-                self._ledger.reopen()
-            except Exception as error:
-                self._lost = f"it did not open again after a reset: {describe(error)}"
-                raise DeviceLostError(f"{self.device_id} is lost: {self._lost}") from error
+    def abandon(self, reason: str) -> None:
+        """Give up for good on a call that hangs, and fail all other calls."""
+        self.state.lost = reason
+        self.worker.abandon(DeviceLostError(f"{self.device_id} is lost: {reason}"), self._close)
 
-        await self._queue().insist(start_afresh)
+    async def wait_until_responsive(self) -> None:
+        """Wait for a call that hangs to return. Unlike other calls, this is not refused meanwhile."""
+        await self._compiler.insist(lambda: None)
+        await self.worker.insist(lambda: None)
+
+    async def reset(self) -> None:
+        def reopen() -> None:
+            with contextlib.suppress(Exception):  # A device that needs a reset may fail to close.
+                self._close()
+            self.state.lost = None
+            try:
+                self._open(self._memory.config)
+            except Exception as error:
+                self.state.lost = f"it did not open again after a reset: {describe(error)}"
+                raise DeviceLostError(f"{self.device_id} is lost: {self.state.lost}") from error
+
+        await self.submit(Call(reopen, may_preempt=_never), cancellable=False)
 
     async def metrics(self) -> HardwareMetrics:
-        return self._ledger.metrics()
+        return self._metrics()
 
     async def synchronize(self) -> None:
         await self._call(lambda: None)
 
     async def allocate_memory(self, size: int) -> DeviceMemory:
         spec = Spec((size,), uint8)
-        return await self._call(lambda: self._ledger.allocate_raw(spec), undo=self._discard)
+        return await self._call(
+            lambda: self._memory.allocate_bytes(spec), partial(self._fits, size), self._free
+        )
 
     async def allocate_tensor(self, spec: Spec) -> DeviceMemory:
-        return await self._call(lambda: self._ledger.allocate(spec), undo=self._discard)
+        return await self._call(
+            lambda: self._memory.allocate(spec), lambda: self._fits(self.footprint(spec)), self._free
+        )
 
     async def free_memory(self, memory: DeviceMemory) -> None:
-        await self._queue().insist(self._guarded(lambda: self._ledger.free(memory)))
+        free = partial(self._guarded, lambda: self._memory.free(memory))
+        await self.submit(Call(free, may_preempt=partial(self._is_unused, memory)), cancellable=False)
 
     async def trim(self) -> None:
-        await self._call(lambda: self._ledger.driver.trim())
+        """Give the system the freed memory that the driver keeps for reuse."""
+        await self._call(lambda: self._memory.driver.trim())
 
     async def write(self, memory: DeviceMemory, array: Array, at: int = 0) -> None:
-        await self._call(lambda: self._ledger.write(memory, array, at))
+        is_safe, us = partial(self._is_unused, memory), array.nbytes / _COPIED_PER_US
+        await self._call(lambda: self._memory.write(memory, array, at), is_safe, expected_us=us)
 
     async def read(self, memory: DeviceMemory) -> Array:
-        return await self._call(lambda: self._ledger.read(memory))
+        is_safe, us = partial(self._is_unused, memory), getattr(memory, "size", 0) / _COPIED_PER_US
+        return await self._call(lambda: self._memory.read(memory), is_safe, expected_us=us)
 
     async def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
-        return await self._call(lambda: self._ledger.link(graph, constants), undo=self._discard)
+        linker = Linker(graph, constants)
+
+        def advance() -> DeviceMemory | None:
+            self._linkers.add(linker)
+            if (handle := linker.advance(self._memory, self._kernels)) is not None:
+                self._linkers.remove(linker)
+            return handle
+
+        def fits() -> bool:
+            return self._fits(linker.held_bytes)
+
+        try:
+            while (handle := await self._call(advance, fits, self._free, linker.next_step_us)) is None:
+                if linker.needs_compile:
+                    await self._compile(linker)
+        except BaseException:
+            Loop().spawn(self._close_linker, linker)
+            raise
+        return handle
 
     async def launch(
         self,
@@ -182,48 +244,56 @@ class DriverDevice:
         on_start: Callable[[], None],
         timed: bool = False,
         routes: RouteMarks | None = None,
-        watcher: CallWatcher | None = None,
     ) -> Launch:
-        """With a `watcher`, which needs the feature "reentrant", a slow run is detached from the queue."""
-
-        def launch() -> Launch:
+        def start() -> bool:
             on_start()
-            return self._ledger.launch(linked, inputs, rows, keep, timed, routes)
+            return True
 
-        return await self._queue().call(
-            self._guarded(launch), undo=lambda launch: self._discard(*launch.outputs), watcher=watcher
-        )
+        call = Call(needs_room=True)
+        self.prepare_launch(call, LaunchArguments(linked, inputs, rows, keep, timed, routes), start)
+        call.may_preempt = _never
+        launch: Launch = await self.submit(call)
+        return launch
 
-    def launch_inline(
-        self,
-        linked: DeviceMemory,
-        inputs: Sequence[Array | DeviceMemory],
-        rows: dict[str, int],
-        keep: bool,
-        on_start: Callable[[], None],
-    ) -> Launch | None:
-        if not self._may_run_inline(linked):
+    def prepare_launch(self, call: Call, arguments: LaunchArguments, start: Callable[[], bool]) -> None:
+        """Make `call` a launch. `start` is called on the device's thread, and can decline to run it.
+
+        The call's result is a `Launch`, or `None` if it was declined.
+        """
+        call.steps = self._launch(call, arguments, start)
+        call.may_preempt = partial(self._may_launch_now, arguments)
+        call.undo = self._free_outputs
+
+    def submit(self, call: Call, cancellable: bool = True) -> Awaitable[Any]:
+        """Queue a call on the device's thread, and return an awaitable of its result."""
+        if not self.is_open:
+            raise DeviceUnavailableError(f"{self.device_id} is not open")
+        if self.state.hung is not None:
+            raise DeviceUnavailableError(f"{self.device_id} takes no work: {self.state.hung}")
+        return self.worker.run(call, cancellable)
+
+    def inline(self, arguments: LaunchArguments) -> InlineRun | None:
+        """Return a way to run on the loop's thread, unless the driver forbids that or the device is busy."""
+        if (
+            not self.is_available()
+            or self.worker.calls
+            or not (linked := self._linked(arguments.linked)).runs_inline
+        ):
             return None
-        on_start()
-        if not (keep or any(isinstance(each, DeviceMemory) for each in inputs)):
-            # The way that a repeat would take, so that the time says what that takes.
-            direct = self.direct(linked, rows)
-            if done := direct and self._guarded(lambda: direct(inputs))():  # type: ignore[arg-type]
-                return Launch(tuple(done[0]), done[1])
-        return self._guarded(lambda: self._ledger.launch(linked, inputs, rows, keep))()
+        return linked.inline(arguments.inputs, arguments.rows, arguments.keep, self.worker.calls)
 
-    def direct(self, linked: DeviceMemory, rows: dict[str, int]) -> Direct | None:
-        if not self._may_run_inline(linked) or self._driver_type.free is not Driver.free:
-            return None
-        run, calls = self._ledger.direct(linked, rows), self._worker.calls
-        return lambda arrays: None if calls else run(arrays)
-
-    def footprint(self, spec: Spec) -> int:
-        return self._ledger.driver.footprint(spec)
+    def translate(self, error: Exception) -> HwrtError:
+        """Return a driver's failure as one of hwrt's errors. After a loss, all further work is refused."""
+        if isinstance(error, DeviceLostError) and self.state.lost is None:
+            self.state.lost = str(error)
+            if self.is_open:
+                with contextlib.suppress(Exception):  # It may fail to free what is gone anyway.
+                    self._close()
+        return typed_error(self.device_id, error)
 
     async def measure(self, on_progress: Callable[[], None], again: bool = False) -> Limits:
-        ledger = self._ledger
-        key = (self._driver_type, self.device_id, repr(self.capabilities), ledger.quota.limit)
+        memory = self._memory
+        key = (self._driver_type, self.device_id, repr(self.capabilities), memory.quota.limit)
         if again or key not in _measured:
             hops = []
             for _ in range(5):
@@ -231,88 +301,192 @@ class DriverDevice:
                 await self.synchronize()
                 hops.append(1e6 * (time.perf_counter() - start))
             limits = await self._call(
-                lambda: Gauge(
-                    ledger.driver, self._refusal, ledger.quota.usage(None).free, on_progress
+                lambda: LimitsBenchmark(
+                    memory.driver, self._refusal, memory.quota.usage(None).free, on_progress
                 ).measure()
             )
             _measured[key] = replace(limits, hop_us=sorted(hops)[1])
         return _measured[key]
 
-    def suspend(self, reason: str) -> int:
-        self._hang, self._held_bytes = reason, self._ledger.held_bytes()
-        return self._held_bytes
-
-    async def resume(self) -> None:
-        await self._worker.insist(lambda: None)
-        self._hang, self._held_bytes = None, 0
-
-    def abandon(self, reason: str) -> None:
-        self._lost = reason
-        self._ledger.abandon()
-        self._worker.abandon(DeviceLostError(f"{self.device_id} is lost: {reason}"), self._ledger.close)
-
     @property
     def dlpack_device(self) -> tuple[int, int] | None:
-        return self._ledger.sharing.dlpack_device if issubclass(self._driver_type, SharingDriver) else None
+        return self._memory.sharing.dlpack_device if issubclass(self._driver_type, SharingDriver) else None
 
     async def import_dlpack(self, producer: Any, copy: bool) -> tuple[DeviceMemory, Spec]:
         try:  # On the caller's thread, since that is where the producer knows its current stream.
-            capsule = producer.__dlpack__(stream=self._ledger.sharing.dlpack_stream)
+            capsule = producer.__dlpack__(stream=self._memory.sharing.dlpack_stream)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidInputError(f"cannot share a {type(producer).__name__}: {describe(error)}") from error
         return await self._call(
-            lambda: self._ledger.import_capsule(capsule, copy), undo=lambda pair: self._discard(pair[0])
+            lambda: self._memory.import_capsule(capsule, copy), undo=lambda pair: self._free(pair[0])
         )
 
     def export_dlpack(self, memory: DeviceMemory) -> Any:
-        return self._ledger.export_capsule(memory)
+        return self._memory.sharing.export_capsule(self._memory.stored(memory).buffer)
 
     async def image_layout(self) -> str | None:
         if not issubclass(self._driver_type, MappingDriver):
             return None
-        return await self._call(lambda: self._ledger.mapping.image_layout())
+        return await self._call(lambda: self._memory.mapping.image_layout(), None)
 
     async def expose(self, memory: DeviceMemory) -> Image:
-        return await self._call(lambda: self._ledger.expose(memory))
+        is_safe = partial(self._is_unused, memory)
+        return await self._call(
+            lambda: self._memory.mapping.expose(self._memory.stored(memory).buffer), is_safe
+        )
 
     async def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
-        await self._call(lambda: self._ledger.adopt(images))
+        await self._call(lambda: self._memory.adopt(images))
 
-    def _may_run_inline(self, linked: DeviceMemory) -> bool:
-        return self.is_available() and not self._worker.calls and self._ledger.runs_inline(linked)
+    def _open(self, config: HardwareConfig) -> DriverMemory:
+        driver = self._driver_type(config)
+        self._memory = DriverMemory(driver, config, self._allocations, self._counters)
+        self._kernels = KernelCache()
+        given = {Feature.TIMED.value, Feature.PAUSABLE.value} if implements_lower(driver) else set()
+        self.capabilities = replace(driver.capabilities, features=driver.capabilities.features | given)
+        return self._memory
 
-    def _discard(self, *results: Array | DeviceMemory) -> None:
-        self._ledger.free(*(result for result in results if isinstance(result, DeviceMemory)))
+    def _close(self) -> None:
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._memory.close)
+            while self._linkers:
+                steps.callback(self._linkers.pop().close)
 
-    def _queue(self) -> Worker:
-        if not self._open:
-            raise DeviceUnavailableError(f"{self.device_id} is not open")
-        if self._hang is not None:
-            raise DeviceUnavailableError(f"{self.device_id} takes no work: {self._hang}")
-        return self._worker
+    def _refusal(self, node: Node, kernels: Sequence[ExtraKernel] = ()) -> str | None:
+        capabilities = self.capabilities
+        for value in (*node.inputs, *node.outputs):
+            if value.spec.dtype not in capabilities.dtypes:
+                return f"it cannot hold {value.spec.dtype}"
+        if node.is_ragged and Feature.RAGGED not in capabilities.features:
+            return "it cannot run ragged rows"
+        if kernels and kernel_for(node, kernels):
+            return None
+        return self._memory.driver.supports(node) or parameter_refusal(node.brick, capabilities)
 
-    async def _call(self, function: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-        return await self._queue().call(self._guarded(function), undo=undo)
+    def _metrics(self) -> HardwareMetrics:
+        counters, elapsed = self._counters, time.perf_counter() - self._opened_at
+        runs = counters.done + counters.failed
+        return HardwareMetrics(
+            operations_done=counters.done,
+            operations_failed=counters.failed,
+            operations_per_s=counters.done / elapsed,
+            latency_us=1e6 * counters.busy_s / runs if runs else 0.0,
+            bytes_moved=counters.bytes_moved,
+            utilization=counters.busy_s / elapsed,
+        )
 
-    def _guarded(self, function: Callable[[], T]) -> Callable[[], T]:
-        """Give a driver's failures hwrt's types, and refuse all work once it has reported a loss."""
+    async def _call(
+        self,
+        function: Callable[[], T],
+        may_preempt: Callable[[], bool] | None = lambda: False,
+        undo: Callable[[T], object] | None = None,
+        expected_us: float = 0.0,
+    ) -> T:
+        guarded = partial(self._guarded, function)
+        call = Call(guarded, undo=undo, needs_room=True, may_preempt=may_preempt, expected_us=expected_us)
+        result: T = await self.submit(call)
+        return result
 
-        def guarded() -> T:
-            if self._lost is not None:
-                raise DeviceLostError(f"{self.device_id} is lost: {self._lost}")
-            try:
-                return function()
-            except DeviceLostError as error:
-                self._lost = str(error)
-                if self._open:
-                    with contextlib.suppress(Exception):  # It may fail to free what is gone anyway.
-                        self._ledger.close()
-                raise
-            except HwrtError:
-                raise
-            except MemoryError as error:
-                raise refused_by_system(self.device_id, str(error)) from error
-            except Exception as error:
-                raise DeviceError(f"{self.device_id} failed with {describe(error)}") from error
+    def _guarded(self, function: Callable[[], T]) -> T:
+        if self.state.lost is not None:
+            raise DeviceLostError(f"{self.device_id} is lost: {self.state.lost}")
+        try:
+            return function()
+        except Exception as error:
+            raise self.translate(error) from cause_of(error)
 
-        return guarded
+    async def _compile(self, linker: Linker) -> None:
+        try:
+            await self._compiler.call(linker.compile)
+        except Exception as error:  # A loss closes the driver, which is done on the device's thread.
+            raise await self._call(partial(self.translate, error), None) from cause_of(error)
+
+    async def _close_linker(self, linker: Linker) -> None:
+        def close() -> None:
+            if linker in self._linkers:
+                self._linkers.remove(linker)
+                linker.close()
+
+        with contextlib.suppress(Exception):  # A shutdown or a loss has closed it already.
+            if linker.needs_compile:
+                await self._compiler.insist(lambda: None)
+            await self.worker.insist(close)
+
+    def _launch(self, call: Call, arguments: LaunchArguments, start: Callable[[], bool]) -> Iterator[bool]:
+        if call.is_cancelled:
+            return
+        if self.state.lost is not None:
+            raise DeviceLostError(f"{self.device_id} is lost: {self.state.lost}")
+        if not start():
+            return
+        try:
+            linked = self._linked(arguments.linked)
+            self._started[call] = linked, arguments
+            with contextlib.closing(linked.run(call, *arguments[1:])) as steps:
+                for _ in steps:
+                    yield True
+                    if self.state.lost is not None:
+                        raise DeviceLostError(f"{self.device_id} is lost: {self.state.lost}")
+        except Exception as error:
+            self._counters.failed += 1
+            raise self.translate(error) from cause_of(error)
+        finally:
+            self._started.pop(call, None)
+
+    def _linked(self, handle: DeviceMemory) -> LinkedGraph:
+        linked = self._allocations.get(handle)
+        if not isinstance(linked, LinkedGraph):
+            raise HandleError("this handle is a tensor, not a linked graph")
+        if linked.checked_at != self._allocations.removals:
+            linked.check_constants()
+        return linked
+
+    def _free(self, handle: DeviceMemory | None) -> None:
+        if handle is not None:
+            self._memory.free(handle)
+
+    def _free_outputs(self, launch: Launch) -> None:
+        for output in launch.outputs:
+            if isinstance(output, DeviceMemory):
+                self._memory.free(output)
+
+    def _bytes_of_started_runs(self) -> int:
+        total, seen = 0, set[LinkedGraph]()
+        for linked, arguments in list(self._started.values()):
+            total += linked.sizes(arguments.rows).allocated + (linked in seen) * linked.executable.held_bytes
+            seen.add(linked)
+        return total
+
+    def _fits(self, size: int) -> bool:
+        """Whether `size` more bytes can be allocated while the paused runs hold theirs."""
+        return self._memory.quota.has_room(size + self._bytes_of_started_runs())
+
+    def _is_unused(self, handle: DeviceMemory) -> bool:
+        """Whether no paused run uses this tensor or linked graph."""
+        return not any(
+            handle == run.linked
+            or handle in linked.constants
+            or any(isinstance(each, DeviceMemory) and each == handle for each in run.inputs)
+            or (run.routes is not None and handle == run.routes.memory)
+            for linked, run in list(self._started.values())
+        )
+
+    def _may_launch_now(self, arguments: LaunchArguments) -> bool:
+        """Whether a launch can start beside the paused runs. The runtime has ordered their tensors."""
+        try:
+            linked = self._linked(arguments.linked)
+            size = linked.bytes_needed(arguments.inputs, linked.sizes(arguments.rows))
+        except HwrtError:  # It will fail at once.
+            return True
+        paused = list(self._started.values())
+        # Routes are recorded in the order of the runs, and an executable has one target for them.
+        if any(run.routes and (arguments.routes or other is linked) for other, run in paused):
+            return False
+        is_repeat = any(other is linked for other, _ in paused)
+        return not (is_repeat and arguments.routes) and self._fits(
+            size + is_repeat * linked.executable.held_bytes
+        )
+
+
+def _never() -> bool:
+    return False

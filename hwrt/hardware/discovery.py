@@ -16,8 +16,8 @@ from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.plugin import Plugin, PluginSettingError, load_plugin, require_backend
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice
-from hwrt.hardware.records import HardwareConfig
 from hwrt.hardware.timeouts import time_limit
+from hwrt.hardware.types import HardwareConfig
 from hwrt.hardware.worker import Worker
 from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, describe
 from hwrt.values.settings import Names, Section, SettingError
@@ -123,7 +123,10 @@ class Discovery:
                     )
 
     def validate(self, sections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """Each backend's options. A section that it refuses is the user's to fix, so that is raised."""
+        """Return each backend's options.
+
+        A section that it refuses is the user's to fix, so that is raised.
+        """
         options, refusals = {}, list(self._refusals)
         for name, backend in self.backends.items():
             with self._isolated(name, name):

@@ -1,16 +1,18 @@
 """The few blocking calls behind a device."""
 
+import ctypes
 import time
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import plan_memory
-from hwrt.hardware.records import DeviceStatus, HardwareCapabilities, HardwareConfig, HardwareType
+from hwrt.hardware.types import DeviceStatus, HardwareCapabilities, HardwareConfig, HardwareType
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe, locate
 from hwrt.values.memory import MemoryType
@@ -19,6 +21,7 @@ from hwrt.values.settings import Section
 from hwrt.values.spec import Spec
 
 Buffer = TypeVar("Buffer")
+T = TypeVar("T")
 
 Kernel = Callable[..., object]
 """Called with a node's input buffers and then its output buffers, which it fills.
@@ -28,21 +31,46 @@ On a device with the feature "routes", an armed `TopKRouter` also gets a `RouteC
 
 
 class Executable(ABC, Generic[Buffer]):
-    """A linked graph."""
+    """A linked graph, as `Driver.link` returns it. Only `run` must be implemented."""
 
     held_bytes: int = 0
     """Scratch memory that it holds until `close`."""
     transient_bytes: int = 0
     """The most scratch memory that it allocates during a run."""
 
+    def load(self) -> Iterator[None]:
+        """Finish linking, on the device's thread. Yield between pieces of work, so that runs can go first.
+
+        With `Feature.CONCURRENT_LINK`, this is the place to allocate memory and to read or repack constants.
+        """
+        return iter(())
+
+    def loaded(self) -> Self:
+        """Do all of `load` now, for an executable that is used without the core."""
+        for _ in self.load():
+            pass
+        return self
+
     @abstractmethod
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         """Run to the end, and return a new buffer for each output. Unless `keep`, they go to `take`."""
 
+    def run_steps(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, interrupt: ctypes.c_int
+    ) -> Generator[int, None, Sequence[Buffer]]:
+        """Like `run`, as a generator that can pause between nodes. Declare it with `Feature.PAUSABLE`.
+
+        After a node, if `interrupt.value` is not zero, yield the count of nodes that are done. The driver
+        may get any call before the generator is resumed, or closed because its job was cancelled. That
+        includes another run of this executable, which then needs scratch memory of its own.
+        """
+        yield from ()
+        return self.run(inputs, rows, keep)
+
     def run_timed(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Buffer], Array]:
-        """Like `run`, and give each node's microseconds. Only for a device with the feature "timed".
+        """Like `run`, and give each node's microseconds. Declare it with `Feature.TIMED`.
 
         Where nodes are fused, one of them gets the time and the others get zero.
         """
@@ -51,7 +79,7 @@ class Executable(ABC, Generic[Buffer]):
     def aim(self, cells: Mapping[str, RouteCell]) -> None:
         """From now on each `TopKRouter` node that is named marks that record, and the others mark none.
 
-        Only for a device with the feature "routes". It is called between runs, and only for a change.
+        Declare it with `Feature.ROUTES`. It is called between runs, and only for a change.
         A record may be freed before the next call, but not before a run that marks it.
         """
         raise UnsupportedError(f"{type(self).__name__} cannot record routes")
@@ -61,11 +89,16 @@ class Executable(ABC, Generic[Buffer]):
 
 
 class Driver(ABC, Generic[Buffer]):
-    """Subclass this, and the core supplies the async device: a thread, a queue, handles and accounting.
+    """The blocking calls behind a device.
+
+    Subclass it, and the core supplies the async device: a thread, a queue, handles and accounting.
 
     All calls may block, and come one at a time on the device's thread, except for `count`, `supports`,
-    `footprint`, `pooled_bytes` and `status`. Buffers are opaque to the core. Raise `UnsupportedError`,
-    `OutOfMemoryError` or `DeviceLostError` where they apply; any other exception fails that one call.
+    `footprint`, `pooled_bytes` and `status`. With `Feature.CONCURRENT_LINK`, `link` and `lower` come on a
+    compile thread instead, one at a time, while the device goes on running programs.
+
+    Buffers are opaque to the core. Raise `UnsupportedError`, `OutOfMemoryError` or `DeviceLostError` where
+    they apply. Any other exception fails that one call.
     """
 
     hardware_type: HardwareType = HardwareType.CPU
@@ -81,7 +114,7 @@ class Driver(ABC, Generic[Buffer]):
 
     @classmethod
     def count(cls, options: Any) -> int:
-        """How many devices there are. With none, raise `DeviceUnavailableError` with the reason."""
+        """Return how many devices there are. With none, raise `DeviceUnavailableError` with the reason."""
         return 1
 
     def __init__(self, config: HardwareConfig) -> None:
@@ -93,11 +126,14 @@ class Driver(ABC, Generic[Buffer]):
 
     @abstractmethod
     def supports(self, node: Node) -> str | None:
-        """`None` if the driver can run `node`, else the reason. Pure, and called from any thread."""
+        """Return `None` if the driver can run `node`, else the reason.
+
+        It is pure, and is called from any thread.
+        """
 
     @abstractmethod
     def allocate(self, spec: Spec) -> Buffer:
-        """A buffer of zeros. Its dtype is one that the device declares, or uint8 for plain bytes."""
+        """Return a buffer of zeros. Its dtype is one that the device declares, or uint8 for plain bytes."""
 
     def free(self, buffer: Buffer) -> None:
         """Release a buffer. The default leaves it to the garbage collector."""
@@ -108,18 +144,18 @@ class Driver(ABC, Generic[Buffer]):
 
     @abstractmethod
     def read(self, buffer: Buffer) -> Array:
-        """A copy of the whole buffer."""
+        """Return a copy of the whole buffer."""
 
     def lower(self, node: Node) -> Kernel:
-        """The kernel for a supported node. A driver implements either this or `link`."""
+        """Return the kernel for a supported node. A driver implements either this or `link`."""
         raise UnsupportedError(f"{type(self).__name__} implements neither `lower` nor `link`")
 
     def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> Executable[Buffer]:
         """Make a graph ready to run. The default calls each node's kernel in turn."""
-        return KernelSequence(self, graph, constants)
+        return KernelSequence(self, graph, constants).loaded()
 
     def borrow(self, array: Array) -> Buffer:
-        """A buffer with the array's values, which one run reads. A host driver can avoid the copy."""
+        """Return a buffer with the array's values, which one run reads. A host driver can avoid the copy."""
         buffer = self.allocate(Spec.of(array))
         try:
             self.write(buffer, array, 0)
@@ -133,15 +169,21 @@ class Driver(ABC, Generic[Buffer]):
         return self.read(buffer)
 
     def view(self, buffer: Buffer) -> Array | None:
-        """The buffer's own memory, if the host can use it as a plain array. It spares a plugin a copy."""
+        """Return the buffer's own memory, if the host can use it as a plain array.
+
+        It spares a plugin a copy.
+        """
         return None
 
     def footprint(self, spec: Spec) -> int:
-        """The bytes that a buffer of `spec` takes."""
+        """Return the bytes that a buffer of `spec` takes."""
         return spec.nbytes
 
     def pooled_bytes(self) -> int:
-        """Freed memory that the driver keeps for reuse. Quick, and on any thread."""
+        """Return the freed memory that the driver keeps for reuse.
+
+        It must be quick, and is called from any thread.
+        """
         return 0
 
     def trim(self) -> None:
@@ -155,53 +197,97 @@ class Driver(ABC, Generic[Buffer]):
         return False
 
     def status(self) -> DeviceStatus:
-        """What sensors tell: free memory, temperature, power, utilization. Quick, and on any thread."""
+        """Return what the sensors tell: free memory, temperature, power and utilization.
+
+        It must be quick, and is called from any thread.
+        """
         return DeviceStatus(online=True)
+
+
+def implements_lower(driver: Driver[Any]) -> bool:
+    """Whether the driver gives one kernel for each node, and leaves running the graph to the core."""
+    return type(driver).link is Driver.link
+
+
+class KernelCache(weakref.WeakValueDictionary[Node, "KernelSequence[Any]"]):
+    """For each node, a live executable that has its kernel. A node is then lowered only once."""
 
 
 class KernelSequence(Executable[Buffer]):
     """Runs a graph node by node, and frees each intermediate buffer after its last use."""
 
-    def __init__(self, driver: Driver[Buffer], graph: Graph, constants: Mapping[Value, Buffer]) -> None:
+    def __init__(
+        self,
+        driver: Driver[Buffer],
+        graph: Graph,
+        constants: Mapping[Value, Buffer],
+        cache: KernelCache | None = None,
+    ) -> None:
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
-        self._plain = list(zip(graph.nodes, map(driver.lower, graph.nodes), graph.expiring(), strict=True))
-        self._steps = self._plain
+        self._cache = KernelCache() if cache is None else cache
+        self._expiring = graph.expiring()
+        self._cells: Mapping[str, RouteCell] = {}
+        self.kernels: dict[Node, Kernel] = {}
         self.transient_bytes = plan_memory(graph).size
 
+    def load(self) -> Iterator[None]:
+        for node in self._graph.nodes:
+            if node not in self.kernels:
+                holder = self._cache.get(node)
+                self.kernels[node] = holder.kernels[node] if holder else self._driver.lower(node)
+                self._cache.setdefault(node, self)
+                yield
+
     def aim(self, cells: Mapping[str, RouteCell]) -> None:
-        self._steps = [
-            (node, partial(kernel, record=cells[node.name]) if node.name in cells else kernel, expired)
-            for node, kernel, expired in self._plain
-        ]
+        self._cells = cells
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
-        return self._run(inputs, rows, None)
+        return run_to_end(self.run_steps(inputs, rows, keep, NEVER))
 
     def run_timed(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Buffer], Array]:
         moments = [time.perf_counter()]
-        return self._run(inputs, rows, moments), 1e6 * np.diff(moments)
+        steps = self.run_steps(inputs, rows, keep, ctypes.c_int(1))
+        outputs = run_to_end(steps, lambda: moments.append(time.perf_counter()))
+        return outputs, 1e6 * np.diff([*moments, time.perf_counter()])[: len(self.kernels)]
 
-    def _run(
-        self, inputs: Sequence[Buffer], rows: dict[str, int], moments: list[float] | None
-    ) -> list[Buffer]:
-        given = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
+    def run_steps(
+        self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, interrupt: ctypes.c_int
+    ) -> Generator[int, None, Sequence[Buffer]]:
+        graph, driver = self._graph, self._driver
+        given = self._constants | dict(zip(graph.inputs, inputs, strict=True))
         made: dict[Value, Buffer] = {}
         try:
-            for node, kernel, expired in self._steps:
+            for done, (node, kernel) in enumerate(self.kernels.items()):
+                if done and interrupt.value:
+                    yield done
                 for value in node.outputs:
-                    made[value] = self._driver.allocate(value.spec.live(rows))
+                    made[value] = driver.allocate(value.spec.live(rows))
                 buffers = [made[v] if v in made else given[v] for v in (*node.inputs, *node.outputs)]
-                call_kernel(kernel, buffers, node)
-                for value in expired:
-                    self._driver.free(made.pop(value))
-                if moments is not None:
-                    moments.append(time.perf_counter())
-            return [made.pop(value) for value in self._graph.outputs]
+                cell = self._cells.get(node.name)
+                call_kernel(kernel if cell is None else partial(kernel, record=cell), buffers, node)
+                for value in self._expiring[done]:
+                    driver.free(made.pop(value))
+            return [made.pop(value) for value in graph.outputs]
         finally:
             for buffer in made.values():
-                self._driver.free(buffer)
+                driver.free(buffer)
+
+
+NEVER = ctypes.c_int(0)
+"""The interrupt of a run that is not to pause."""
+
+
+def run_to_end(steps: Generator[int, None, T], on_pause: Callable[[], object] = lambda: None) -> T:
+    """Resume the generator from `Executable.run_steps` until it ends, and return its outputs."""
+    try:
+        while True:
+            next(steps)
+            on_pause()
+    except StopIteration as end:
+        outputs: T = end.value
+        return outputs
 
 
 def call_kernel(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.parameters import unhandled_parameter
 from hwrt.graph.graph import Node
 from hwrt.hardware.driver import Kernel
 from hwrt.values.arrays import pack, widen
-from hwrt.values.dtypes import WIDE, Array, DType
+from hwrt.values.dtypes import WIDE_DTYPES, Array, DType
 from hwrt.values.errors import BrokenReferenceError
 from hwrt.values.spec import Spec
 
@@ -27,16 +28,16 @@ class ExtraKernel(ABC):
     If not, they are the driver's own buffers, and the data stays where it is."""
     wide_dtypes: Collection[DType | str] = ()
     """Which of float64 and uint64 it computes in. A node with another runs the brick's reference instead."""
-    features: frozenset[str] = frozenset()
-    """It gets only the bricks whose own `features` are among these."""
+    parameters: Collection[str] | None = None
+    """The brick's parameters that it obeys. `None` means those of plugin API version 1."""
 
     def supports(self, node: Node) -> str | None:
-        """`None` if it can run `node`, else the reason. Pure, and called from any thread."""
+        """Return `None` if it can run `node`, else the reason. It is pure, and is called from any thread."""
         return None
 
     @abstractmethod
     def lower(self, node: Node, driver: Any) -> Kernel:
-        """A function of the node's inputs and then its outputs, which it fills before it returns.
+        """Return a function of the node's inputs and then its outputs, which it fills before it returns.
 
         Both calls come on the device's thread. Ragged operands hold just their live rows.
         """
@@ -67,12 +68,19 @@ def _run_reference(node: Node, *arrays: Array) -> None:
                 given[at][...] = inputs[at]
 
 
+def _handles(kernel: ExtraKernel, brick: Brick) -> bool:
+    declared = {} if kernel.parameters is None else {kernel.brick.__name__: kernel.parameters}
+    return unhandled_parameter(brick, declared) is None
+
+
 def kernel_for(node: Node, kernels: Iterable[ExtraKernel]) -> ExtraKernel | None:
-    """The first kernel that takes the node, or the reference if those for its brick lack its dtypes."""
-    candidates = [
-        each for each in kernels if each.brick is type(node.brick) and node.brick.features <= each.features
+    """Return the first kernel that takes the node, or the reference if those for its brick lack its
+    dtypes.
+    """
+    candidates = [each for each in kernels if each.brick is type(node.brick) and _handles(each, node.brick)]
+    able = [
+        each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE_DTYPES & node.dtypes)
     ]
-    able = [each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE & node.dtypes)]
     if candidates and not able:
         return ReferenceKernel()
     return next((each for each in able if not each.supports(node)), None)

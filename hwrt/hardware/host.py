@@ -17,7 +17,7 @@ _MAPPED_BYTES = 1 << 16
 
 
 def host_cores() -> int:
-    """The cores that this process can keep busy."""
+    """Return the cores that this process can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *map(math.ceil, cpu_quotas())])
 

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self, runtime_checkable
 
 from hwrt.bricks.budget import Cost
-from hwrt.hardware.records import HardwareCapabilities
+from hwrt.hardware.types import HardwareCapabilities
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Rates are per second. The defaults are modest: one core without vector units, behind a bus."""
+    """A device's measured or declared speeds.
+
+    Rates are per second. The defaults are modest: one core without vector units, behind a bus.
+    """
 
     throughput: float = 5e9
     """Operations, in a large product of float32 matrices."""
@@ -43,7 +46,7 @@ class Limits:
         return 1e6 * cost.operations / self.narrow.get(dtype, self.throughput)
 
     def least_us(self, cost: Cost, dtype: str = "float32") -> float:
-        """The time that the device's arithmetic or its memory allows, whichever is longer."""
+        """Return the time that the device's arithmetic or its memory allows, whichever is longer."""
         return max(self.compute_us(cost, dtype), 1e6 * cost.bytes / self.bandwidth)
 
     def copy_us(self, size: int) -> float:

@@ -21,11 +21,13 @@ class Image(NamedTuple):
 
 @runtime_checkable
 class MappingDevice(Protocol):
+    """A device whose tensors can be saved as they are laid out, and mapped back from a file."""
+
     async def image_layout(self) -> str | None:
-        """What tells its images from those of another build or processor, or `None` if it has none."""
+        """Return what tells its images from those of another build or processor, or `None` if it has none."""
 
     async def expose(self, memory: DeviceMemory) -> Image:
-        """A view of the tensor, which is good until the tensor is next written or linked."""
+        """Return a view of the tensor, which is good until the tensor is next written or linked."""
 
     async def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
         """From now on each tensor's memory is the image's. Programs that use it go on working."""
@@ -40,7 +42,7 @@ class MappingDriver(ABC, Generic[Buffer]):
 
     @abstractmethod
     def expose(self, buffer: Buffer) -> Image:
-        """The buffer as it is laid out now, with no copy."""
+        """Return the buffer as it is laid out now, with no copy."""
 
     @abstractmethod
     def adopt(self, buffer: Buffer, image: Image) -> None:

@@ -15,6 +15,7 @@ from hwrt.graph.graph import Node
 from hwrt.graph.tracing import trace
 from hwrt.hardware.driver import Driver
 from hwrt.hardware.limits import Limits
+from hwrt.hardware.types import Feature
 from hwrt.values.arrays import convert
 from hwrt.values.memory import MemoryType
 from hwrt.values.spec import Spec
@@ -27,8 +28,11 @@ _REPEATS, _CHAIN, _WIDTH = 4, 32, 2048
 _NARROW = ("float16", "bfloat16", "q8_0", "q4_0")
 
 
-class Gauge:
-    """Use it on the driver's thread. What a driver cannot run keeps its declared or nominal figure."""
+class LimitsBenchmark:
+    """Measures one driver's limits.
+
+    Use it on the driver's thread. What a driver cannot run keeps its declared or nominal figure.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Gauge:
             rates = {
                 dtype: self._grow(partial(self._square, Linear(), dtype), 64 << 10)
                 for dtype in _NARROW
-                if "reference" not in self._driver.capabilities.features
+                if Feature.REFERENCE not in self._driver.capabilities.features
             }
             figures["narrow"] = {dtype: rate for dtype, rate in rates.items() if rate}
         elif figures["fill"]:
@@ -71,7 +75,7 @@ class Gauge:
     def _grow(
         self, probe: Callable[[int], tuple[int, float | None]], size: int, longer: int = 1
     ) -> float | None:
-        """The rate of a probe that gives its amount of work and its seconds, for a size in bytes."""
+        """Return the rate of a probe that gives its amount of work and its seconds, for a size in bytes."""
         rate, size = None, int(min(size, self._most_bytes))
         while 4096 <= size <= self._most_bytes:
             amount, seconds = probe(size)

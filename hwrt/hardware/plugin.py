@@ -43,7 +43,7 @@ class PluginSettingError(SettingError):
 
 
 def load_plugin(entry: EntryPoint, table: Mapping[str, Any]) -> Plugin:
-    """A plugin loads whole or not at all."""
+    """Return a plugin loads whole or not at all."""
     name = entry.name.lower()
     # A manager of its own, because pluggy stops a hook call at the first plugin that raises.
     manager = pluggy.PluginManager(hooks.GROUP)

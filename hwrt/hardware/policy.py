@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from hwrt.hardware.records import Estimate, Survey
+from hwrt.hardware.types import Estimate, Survey
 
 
 @runtime_checkable

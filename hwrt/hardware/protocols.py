@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.hardware.records import (
+from hwrt.hardware.types import (
     DeviceStatus,
     HardwareCapabilities,
     HardwareConfig,
@@ -48,7 +48,10 @@ class HardwareDevice(Protocol):
     def status(self) -> DeviceStatus: ...
 
     def supports(self, node: Node) -> str | None:
-        """`None` if the device can run `node`, else the reason. Pure, and called from any thread."""
+        """Return `None` if the device can run `node`, else the reason.
+
+        It is pure, and is called from any thread.
+        """
 
     async def initialize(self, config: HardwareConfig) -> None: ...
 
@@ -64,10 +67,10 @@ class HardwareDevice(Protocol):
         """Wait for all earlier calls."""
 
     async def allocate_memory(self, size: int) -> DeviceMemory:
-        """`size` zero bytes: the same as a tensor of `size` uint8 values."""
+        """Allocate `size` zero bytes. This is the same as a tensor of `size` uint8 values."""
 
     async def allocate_tensor(self, spec: Spec) -> DeviceMemory:
-        """Zeros, in whatever layout the device likes."""
+        """Allocate a tensor of zeros, in whatever layout the device likes."""
 
     async def free_memory(self, memory: DeviceMemory) -> None:
         """Free a tensor or a linked graph, once earlier work is done. Cancelling does not undo it."""
@@ -76,7 +79,7 @@ class HardwareDevice(Protocol):
         """Copy `array` over the rows from `at` on. It has the tensor's dtype and its other axes."""
 
     async def read(self, memory: DeviceMemory) -> Array:
-        """A copy that belongs to the caller."""
+        """Return a copy that belongs to the caller."""
 
     async def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
         """Make a graph of supported nodes ready to launch."""
@@ -122,10 +125,13 @@ class HardwareBackend(Protocol):
         """Turn the backend's section of the config into its options, or raise `ConfigError`."""
 
     async def discover_devices(self) -> Sequence[str]:
-        """The ids of its devices. With none, raise `DeviceUnavailableError` with the cause and the remedy."""
+        """Return the ids of its devices.
+
+        With none, raise `DeviceUnavailableError` with the cause and the remedy.
+        """
 
     async def create_device(self, config: HardwareConfig) -> HardwareDevice:
-        """A device that is not yet initialised."""
+        """Return a device that is not yet initialised."""
 
 
 @runtime_checkable
@@ -144,7 +150,7 @@ class HardwareOperation(Protocol):
         """Microseconds that `device` is expected to take, or infinity if it cannot run the operation."""
 
     def survey(self, inputs: Sequence[Any]) -> Survey:
-        """Which devices can run this call, and where its data lives."""
+        """Return which devices can run this call, and where its data lives."""
 
     async def execute(self, device: HardwareDevice, inputs: Sequence[Any]) -> Any:
         """Run on `device` alone, and return the result."""

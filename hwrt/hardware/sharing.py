@@ -11,15 +11,20 @@ Buffer = TypeVar("Buffer")
 
 @runtime_checkable
 class SharingDevice(Protocol):
+    """A device whose tensors other libraries can share through DLPack."""
+
     @property
     def dlpack_device(self) -> tuple[int, int] | None:
         """DLPack's type and index for the device's memory, or `None` if it shares none."""
 
     async def import_dlpack(self, producer: Any, copy: bool) -> tuple[DeviceMemory, Spec]:
-        """A tensor over the producer's memory. It is a copy if `copy`, or if its layout does not suit."""
+        """Return a tensor over the producer's memory.
+
+        It is a copy if `copy`, or if its layout does not suit.
+        """
 
     def export_dlpack(self, memory: DeviceMemory) -> Any:
-        """A capsule that keeps the memory valid, even past a free."""
+        """Return a capsule that keeps the memory valid, even past a free."""
 
 
 class SharingDriver(ABC, Generic[Buffer]):
@@ -34,4 +39,4 @@ class SharingDriver(ABC, Generic[Buffer]):
 
     @abstractmethod
     def export_capsule(self, buffer: Buffer) -> Any:
-        """Quick, and called from any thread."""
+        """Return a DLPack capsule over the buffer. It must be quick, and is called from any thread."""

@@ -1,8 +1,9 @@
-"""Run a graph in which some nodes have a plugin's kernels, and the stretches between them the driver's."""
+"""Run a graph in which some nodes have a plugin's kernels, and the driver runs the nodes between them."""
 
+import ctypes
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
-from hwrt.hardware.driver import Driver, Executable, Kernel, call_kernel
+from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, call_kernel, run_to_end
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.values.dtypes import Array
 from hwrt.values.route_record import RouteCell
@@ -27,15 +28,18 @@ class _OnHost:
 
 @dataclass
 class _Stage:
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-    run: Callable[[Sequence[Any], dict[str, int], list[float] | None], Sequence[Any]]
+    """Either one node with a plugin's kernel, or the nodes between two such, as the driver linked them."""
+
+    graph: Graph
+    executable: Executable[Any] | None = None
+    call: Callable[[Sequence[Any], Sequence[Spec]], Sequence[Any]] | None = None
 
 
-class Spliced(Executable[Any]):
-    """Its values are buffers or host arrays, and change form only where a stage needs the other.
+class SplicedExecutable(Executable[Any]):
+    """Runs the stages of such a graph in turn.
 
-    So it stands in for the driver in `borrow`, `take` and `free` too.
+    Its values are buffers or host arrays, and are converted only where a stage needs the other form. So it
+    stands in for the driver in `borrow`, `take` and `free` too.
     """
 
     def __init__(
@@ -46,20 +50,34 @@ class Spliced(Executable[Any]):
         extras: Mapping[Node, ExtraKernel],
     ) -> None:
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
-        self._stretches: list[tuple[Graph, Executable[Any]]] = []
+        self._extras, self._stages = extras, list[_Stage]()
         placed = [(str(at) if node in extras else "", node) for at, node in enumerate(graph.nodes)]
         with ExitStack() as cleanup:
-            self._stages = [
-                self._lower(part.nodes[0], extras[part.nodes[0]]) if label else self._link(part, cleanup)
-                for label, part in split(graph, placed)
-            ]
+            for label, part in split(graph, placed):
+                if label:
+                    self._stages.append(
+                        _Stage(Graph(part.nodes[0].inputs, part.nodes, part.nodes[0].outputs))
+                    )
+                    continue
+                executable = driver.link(part, {value: self._constants[value] for value in part.constants})
+                cleanup.callback(executable.close)
+                self._stages.append(_Stage(part, executable))
             self._cleanup = cleanup.pop_all()
-        self._last_use = {value: each for each in self._stages for value in (*each.inputs, *each.outputs)}
-        crossing = sum(driver.footprint(value.spec) for each in self._stages for value in each.outputs)
-        self.held_bytes = sum(each.held_bytes for _, each in self._stretches)
-        self.transient_bytes = crossing + max(
-            (each.transient_bytes for _, each in self._stretches), default=0
-        )
+        self._last_use = {v: each for each in self._stages for v in (*each.graph.inputs, *each.graph.outputs)}
+        linked = [each.executable for each in self._stages if each.executable]
+        crossing = sum(driver.footprint(value.spec) for each in self._stages for value in each.graph.outputs)
+        self.held_bytes = sum(each.held_bytes for each in linked)
+        self.transient_bytes = crossing + max((each.transient_bytes for each in linked), default=0)
+
+    def load(self) -> Iterator[None]:
+        for stage in self._stages:
+            if stage.executable is not None:
+                yield from stage.executable.load()
+            else:
+                extra = self._extras[node := stage.graph.nodes[0]]
+                call = self._on_arrays if extra.takes_arrays else self._on_buffers
+                stage.call = partial(call, node, extra.lower(node, self._driver))
+                yield
 
     def borrow(self, array: Array) -> _OnHost:
         return _OnHost(array)
@@ -72,33 +90,48 @@ class Spliced(Executable[Any]):
             self._driver.free(held)
 
     def run(self, inputs: Sequence[Any], rows: dict[str, int], keep: bool) -> Sequence[Any]:
-        return self._run(inputs, rows, keep, None)
+        return run_to_end(self._run(inputs, rows, keep, NEVER, None))
+
+    def run_steps(
+        self, inputs: Sequence[Any], rows: dict[str, int], keep: bool, interrupt: ctypes.c_int
+    ) -> Generator[int, None, Sequence[Any]]:
+        return self._run(inputs, rows, keep, interrupt, None)
 
     def run_timed(
         self, inputs: Sequence[Any], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Any], Array]:
         node_us: list[float] = []
-        return self._run(inputs, rows, keep, node_us), np.array(node_us)
+        return run_to_end(self._run(inputs, rows, keep, NEVER, node_us)), np.array(node_us)
 
     def aim(self, cells: Mapping[str, RouteCell]) -> None:
-        for part, executable in self._stretches:
-            executable.aim({node.name: cells[node.name] for node in part.nodes if node.name in cells})
+        for stage in self._stages:
+            if stage.executable is not None:
+                names = (node.name for node in stage.graph.nodes)
+                stage.executable.aim({name: cells[name] for name in names if name in cells})
 
     def close(self) -> None:
+        self._stages, self._last_use = [], {}  # The stages' calls refer back to this object.
         self._cleanup.close()
 
     def _run(
-        self, inputs: Sequence[Any], rows: dict[str, int], keep: bool, node_us: list[float] | None
-    ) -> list[Any]:
-        given, outputs = (
-            self._constants | dict(zip(self._graph.inputs, inputs, strict=True)),
-            self._graph.outputs,
-        )
+        self,
+        inputs: Sequence[Any],
+        rows: dict[str, int],
+        keep: bool,
+        interrupt: ctypes.c_int,
+        node_us: list[float] | None,
+    ) -> Generator[int, None, Sequence[Any]]:
+        given = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
+        outputs, done = self._graph.outputs, 0
         made: dict[Value, Any] = {}
         try:
             for stage in self._stages:
-                operands = [made[value] if value in made else given[value] for value in stage.inputs]
-                made.update(zip(stage.outputs, stage.run(operands, rows, node_us), strict=True))
+                if done and interrupt.value:
+                    yield done
+                operands = [made[value] if value in made else given[value] for value in stage.graph.inputs]
+                results = yield from self._run_stage(stage, operands, rows, interrupt, node_us, done)
+                made.update(zip(stage.graph.outputs, results, strict=True))
+                done += len(stage.graph.nodes)
                 for value in [each for each in made if self._last_use[each] is stage and each not in outputs]:
                     self.free(made.pop(value))
             for value in outputs:
@@ -109,34 +142,35 @@ class Spliced(Executable[Any]):
             for held in made.values():
                 self.free(held)
 
-    def _link(self, part: Graph, cleanup: ExitStack) -> _Stage:
-        executable = self._driver.link(part, {value: self._constants[value] for value in part.constants})
-        cleanup.callback(executable.close)
-        self._stretches.append((part, executable))
-
-        def run(operands: Sequence[Any], rows: dict[str, int], node_us: list[float] | None) -> Sequence[Any]:
-            with ExitStack() as loans:
-                buffers = self._as_buffers(operands, self._driver.borrow, loans)
-                if node_us is None:
-                    return executable.run(buffers, rows, True)
-                outputs, times = executable.run_timed(buffers, rows, True)
-                node_us.extend(times)
-                return outputs
-
-        return _Stage(part.inputs, part.outputs, run)
-
-    def _lower(self, node: Node, extra: ExtraKernel) -> _Stage:
-        kernel = extra.lower(node, self._driver)
-        call = partial(self._on_arrays if extra.takes_arrays else self._on_buffers, node, kernel)
-
-        def run(operands: Sequence[Any], rows: dict[str, int], node_us: list[float] | None) -> Sequence[Any]:
+    def _run_stage(
+        self,
+        stage: _Stage,
+        operands: Sequence[Any],
+        rows: dict[str, int],
+        interrupt: ctypes.c_int,
+        node_us: list[float] | None,
+        done_before: int,
+    ) -> Generator[int, None, Sequence[Any]]:
+        if stage.executable is None:
+            assert stage.call is not None
             start = time.perf_counter()
-            outputs = call(operands, [value.spec.live(rows) for value in node.outputs])
+            outputs = stage.call(operands, [value.spec.live(rows) for value in stage.graph.outputs])
             if node_us is not None:
                 node_us.append(1e6 * (time.perf_counter() - start))
             return outputs
-
-        return _Stage(node.inputs, node.outputs, run)
+        with ExitStack() as loans:
+            buffers = self._as_buffers(operands, self._driver.borrow, loans)
+            if node_us is not None:
+                outputs, times = stage.executable.run_timed(buffers, rows, True)
+                node_us.extend(times)
+                return outputs
+            steps = loans.enter_context(closing(stage.executable.run_steps(buffers, rows, True, interrupt)))
+            try:
+                while True:
+                    yield done_before + next(steps)
+            except StopIteration as end:
+                results: Sequence[Any] = end.value
+            return results
 
     def _on_arrays(
         self, node: Node, kernel: Kernel, operands: Sequence[Any], specs: Sequence[Spec]
@@ -178,5 +212,5 @@ class Spliced(Executable[Any]):
         return buffers
 
     def _stored(self, array: Array) -> Any:
-        """A buffer like any tensor's, which what a driver's own `borrow` gives need not be."""
+        """Return a buffer like any tensor's, which what a driver's own `borrow` gives need not be."""
         return Driver.borrow(self._driver, array)

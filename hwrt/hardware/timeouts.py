@@ -20,12 +20,12 @@ class Ticker:
     """One timeout for many calls, each with its own start."""
 
     def __init__(self, seconds: float, loop: Loop) -> None:
-        self._interval, self._now = seconds / _TICKS, loop.now
+        self.interval, self._now = seconds / _TICKS, loop.now
         self._ticks = deque([*[-math.inf] * _TICKS, loop.now()], maxlen=_TICKS + 1)
 
     async def tick(self) -> float:
         """Sleep once, and return a time on the loop's clock. What started by then has timed out."""
-        await anyio.sleep(self._interval)
+        await anyio.sleep(self.interval)
         self._ticks.append(self._now())
         return self._ticks[0]
 

@@ -1,9 +1,9 @@
-"""Threads that run blocking calls for the loop. Waiting for one holds no thread."""
+"""Threads that run blocking calls for the loop. Waiting for a call holds no thread."""
 
-import queue
+import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -11,11 +11,13 @@ import anyio
 import anyio.lowlevel
 
 from hwrt.hardware.loop import Loop
+from hwrt.hardware.queue import Entry, LaunchQueue, Priority
 from hwrt.values.errors import DeviceUnavailableError, HwrtError, describe
 
 T = TypeVar("T")
 
 _WATCH_EVERY_S = 0.01
+_AFTER_ALL = Priority(math.inf)
 
 
 class CallWatcher(Protocol):
@@ -23,55 +25,61 @@ class CallWatcher(Protocol):
 
     @property
     def detach_after_s(self) -> float:
-        """After this long, a worker with one thread leaves the call to that thread, and serves its queue
-        with a new one."""
+        """After this long, a one-thread worker leaves the call to its thread and starts a new thread."""
 
     def on_queued(self) -> None: ...
 
     def on_detached(self) -> None: ...
 
     def on_ended(self) -> None:
-        """The call that was queued has returned, or was dropped."""
+        """Note that the call has returned, or was dropped."""
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
-    function: Callable[[], Any]
-    holds_slot: bool = False
+class Call(Entry):
+    """A queue entry with its work and its outcome. The work is either `function` or `steps`."""
+
+    function: Callable[[], Any] | None = None
+    steps: Iterator[bool] | None = None
+    """Work that can pause. It yields `True` at each pause, and sets `result` itself."""
     undo: Callable[[Any], object] | None = None
+    """Called on the thread with a result that no caller will receive."""
     watcher: CallWatcher | None = None
+    needs_room: bool = False
+    """Whether it counts toward the worker's `depth`."""
     watched_s: float = 0.0
     is_detached: bool = False
-    dropped: bool = False
-    succeeded: bool = False
     result: Any = None
     error: Exception | None = None
     done: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Worker:
-    """A bounded queue, and up to `threads` threads that start as needed. One thread keeps the order."""
+    """A bounded queue, and up to `threads` threads that start as needed.
+
+    With one thread, calls run in the order in which they were made. Create and use it on one event loop.
+    """
 
     def __init__(self, name: str, *, threads: int = 1, depth: int = 64) -> None:
-        self.calls: set[_Call] = set()
-        """Those that are queued or running."""
+        self.calls: set[Call] = set()
+        """The calls that are queued, running or paused."""
         self._name, self._most_threads = name, threads
         self._loop = Loop()
+        self.queue = LaunchQueue[Call](self._loop.now)
         self._room = depth
-        self._waiting = OrderedDict[_Call, None]()
-        """The first of them waits for room, and the others for their turn."""
-        self._last: _Call | None = None
-        self._queue: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._waiting = OrderedDict[Call, None]()
+        """Calls beyond `depth`. The first waits for room, and the others keep their order behind it."""
+        self._last: Call | None = None
         self._threads: dict[anyio.Event, threading.Thread] = {}
-        """Each under the event of its end."""
-        self._detachable: dict[_Call, CallWatcher] = {}
+        """Each thread, under the event that is set when it ends."""
+        self._detachable: dict[Call, CallWatcher] = {}
         """The running calls that have a watcher. The loop and a call's thread race to pop it."""
         self._is_watching = False
         self._stopped = False
 
     @classmethod
     async def once(cls, name: str, function: Callable[[], T]) -> T:
-        """Run `function` on a thread of its own, which is abandoned if the caller gives up on it."""
+        """Run `function` on a thread of its own, which is abandoned if the caller is cancelled."""
         worker = cls(name)
         try:
             return await worker.call(function)
@@ -90,32 +98,42 @@ class Worker:
         """Wait for room in the queue, then for `function()`.
 
         A cancelled caller returns at once. A call that has not started is then dropped. One that has
-        runs to its end, and `undo` gets the result that nobody will receive.
+        started runs to its end, and `undo` gets the result that nobody will receive.
         """
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        call = self._submit(_Call(function, True, undo, watcher))
-        try:
-            await call.done.wait()
-        except BaseException:
-            call.dropped = True
-            if call in self._waiting:
-                del self._waiting[call]
-                self._admit()
-            else:
-                self._undo(call)
-            raise
-        result: T = self._outcome(call)
+        result: T = await self.run(Call(function, undo=undo, watcher=watcher, needs_room=True))
         return result
 
     async def insist(self, function: Callable[[], T]) -> T:
         """Like `call`, but `function` needs no room, and runs even if the caller is cancelled."""
-        call = self._submit(_Call(function))
-        await call.done.wait()
-        result: T = self._outcome(call)
+        result: T = await self.run(Call(function), cancellable=False)
         return result
 
+    async def run(self, call: Call, cancellable: bool = True) -> Any:
+        """Queue a prepared call, and wait for its result. One with a priority never waits for room."""
+        if cancellable:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        if self._stopped:
+            raise self._refusal()
+        if call.priority is None:
+            self._waiting[call] = None
+            self._admit()
+        else:
+            self._enqueue(call)
+        try:
+            await call.done.wait()
+        except BaseException:
+            if cancellable:
+                self._cancel(call)
+            raise
+        if call.error is None:
+            return call.result
+        try:
+            raise call.error
+        finally:
+            call.error = None  # Otherwise the error, its traceback and the call form a cycle.
+
     def stop(self, last: Callable[[], object] | None = None) -> None:
-        """Take no more calls. The threads end after the queued ones, and `last`.
+        """Take no more calls. The threads end after the queued calls, and after `last`.
 
         One thread also makes the calls that wait for room. Several have no order to keep, and refuse those.
         """
@@ -125,17 +143,18 @@ class Worker:
             while self._waiting:
                 self._enqueue(self._waiting.popitem(last=False)[0])
             if last is not None:
-                self._last = _Call(last)
+                self._last = Call(last, priority=_AFTER_ALL)
                 self._enqueue(self._last)
             self._stopped = True
             for _ in self._threads:
-                self._queue.put(None)
+                self.queue.close()
 
     def abandon(self, error: Exception, last: Callable[[], object]) -> None:
-        """Fail every call, and wait for no thread. One that comes back to life runs `last`, and ends."""
+        """Fail every call, and wait for no thread. A thread whose call returns later runs `last` and ends."""
         self._fail_waiting(error)
         for call in list(self.calls):
-            call.dropped, call.error = True, error
+            self.queue.cancel(call)
+            call.error = error
             self._finish(call)
         self._stopped = False
         self.stop(last)
@@ -143,24 +162,47 @@ class Worker:
         self._last = None
 
     async def join(self) -> None:
-        """Wait until the threads of a stopped worker have ended. Raises what its `last` raised."""
+        """Wait until the threads of a stopped worker have ended. Raise what its `last` raised."""
         for ended in list(self._threads):
             await ended.wait()
             if thread := self._threads.get(ended):
                 thread.join()  # It has only to return.
-        if self._last is not None:
-            self._outcome(self._last)
-
-    def _submit(self, call: _Call) -> _Call:
-        if self._stopped:
-            raise self._refusal()
-        self._waiting[call] = None
-        self._admit()
-        return call
+        if self._last is not None and self._last.error is not None:
+            raise self._last.error
 
     def _admit(self) -> None:
-        while self._waiting and (self._room or not next(iter(self._waiting)).holds_slot):
+        while self._waiting and (self._room or not next(iter(self._waiting)).needs_room):
             self._enqueue(self._waiting.popitem(last=False)[0])
+
+    def _enqueue(self, call: Call) -> None:
+        self._room -= call.needs_room
+        self.calls.add(call)
+        if len(self._threads) < min(len(self.calls), self._most_threads):
+            self._start_thread(anyio.Event())
+        if call.watcher is not None:
+            call.watcher.on_queued()
+            if self._most_threads == 1 and not self._is_watching:
+                self._is_watching = True
+                self._loop.spawn(self._detach_slow_calls)
+        self.queue.put(call)
+
+    def _cancel(self, call: Call) -> None:
+        if call in self._waiting:
+            del self._waiting[call]
+            self._admit()
+        elif self.queue.cancel(call):
+            self._finish(call)
+        else:
+            self._undo(call)
+
+    def _undo(self, call: Call) -> None:
+        def undo() -> None:
+            result, call.result = call.result, None
+            if result is not None and call.undo is not None:
+                call.undo(result)
+
+        if call.undo is not None and not self._stopped:
+            self._enqueue(Call(undo))
 
     def _fail_waiting(self, error: Exception) -> None:
         while self._waiting:
@@ -171,27 +213,6 @@ class Worker:
     def _refusal(self) -> Exception:
         return DeviceUnavailableError(f"{self._name} has been shut down")
 
-    def _undo(self, call: _Call) -> None:
-        def undo() -> None:
-            if call.succeeded and call.undo is not None:
-                call.succeeded = False
-                call.undo(call.result)
-
-        if call.undo is not None and not self._stopped:
-            self._enqueue(_Call(undo))
-
-    def _enqueue(self, call: _Call) -> None:
-        self._room -= call.holds_slot
-        self.calls.add(call)
-        if len(self._threads) < min(len(self.calls), self._most_threads):
-            self._start_thread(anyio.Event())
-        if call.watcher is not None:
-            call.watcher.on_queued()
-            if self._most_threads == 1 and not self._is_watching:
-                self._is_watching = True
-                self._loop.spawn(self._detach_slow_calls)
-        self._queue.put(call)
-
     def _start_thread(self, ended: anyio.Event) -> None:
         # A daemon, so that a call that hangs cannot keep the process from exiting.
         thread = threading.Thread(target=self._serve, args=[ended], name=f"hwrt {self._name}", daemon=True)
@@ -199,23 +220,22 @@ class Worker:
         thread.start()
 
     def _serve(self, ended: anyio.Event) -> None:
-        while (call := self._queue.get()) is not None:
+        call = self.queue.get()
+        while call is not None:
             if call.watcher is not None:
                 self._detachable[call] = call.watcher
-            try:
-                if not call.dropped:
-                    call.result, call.succeeded = call.function(), True
-            except StopIteration as error:  # A coroutine cannot raise it.
-                call.error = HwrtError(describe(error))
-            except Exception as error:
-                call.error = error
-            except BaseException as error:  # A plugin's `sys.exit()` must not end the caller's loop.
-                call.error = HwrtError(describe(error))
+            is_paused = _advance(call)
             is_replaced = call.watcher is not None and self._detachable.pop(call, None) is None
+            if is_paused and not is_replaced:
+                call = self.queue.switch(call)
+                continue
+            while is_paused:  # Another thread serves the queue now, so there is nothing to pause for.
+                is_paused = _advance(call)
             self._loop.call_soon(self._finish, call)
             if is_replaced:
                 return
             del call  # An idle thread must not keep the last call's arrays alive.
+            call = self.queue.get()
         self._loop.call_soon(ended.set)
 
     async def _detach_slow_calls(self) -> None:
@@ -228,31 +248,41 @@ class Worker:
                 if is_due and self._detachable.pop(call, None) is not None:
                     call.is_detached = True
                     self._start_thread(next(iter(self._threads)))
-                    self._vacate(call)
+                    self._remove(call)
                     watcher.on_detached()
         self._is_watching = False
 
-    def _finish(self, call: _Call) -> None:
+    def _finish(self, call: Call) -> None:
         if call in self.calls:
-            self._vacate(call)
+            self._remove(call)
         elif not call.is_detached:  # It was abandoned.
             return
-        elif call.dropped:
+        elif call.is_cancelled:
             self._undo(call)
         if call.watcher is not None:
             call.watcher.on_ended()
+        if call.started_at == math.inf:  # Steps that never ran still refer to their call.
+            call.steps = None
         call.done.set()
 
-    def _vacate(self, call: _Call) -> None:
+    def _remove(self, call: Call) -> None:
         self.calls.remove(call)
-        self._room += call.holds_slot
-        self._admit()
+        if call.needs_room:
+            self._room += 1
+            self._admit()
 
-    @staticmethod
-    def _outcome(call: _Call) -> Any:
-        try:
-            if call.error is not None:
-                raise call.error
-            return call.result
-        finally:
-            call.error = None  # Else the error, its traceback and the call form a cycle.
+
+def _advance(call: Call) -> bool:
+    """Run a call until it ends or pauses, and return whether it paused."""
+    try:
+        if (steps := call.steps) is not None:
+            return next(steps, False)
+        if call.function is not None and not call.is_cancelled:
+            call.result = call.function()
+    except StopIteration as error:  # A coroutine cannot raise it.
+        call.error = HwrtError(describe(error))
+    except Exception as error:
+        call.error = error
+    except BaseException as error:  # A plugin's `sys.exit()` must not end the caller's loop.
+        call.error = HwrtError(describe(error))
+    return False

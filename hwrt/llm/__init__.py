@@ -11,11 +11,11 @@ for _module in ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"
 from hwrt.llm.architectures.base import Architecture, Batch  # noqa: E402
 from hwrt.llm.architectures.llama import Llama  # noqa: E402
 from hwrt.llm.encoders.engine import Encoded  # noqa: E402
-from hwrt.llm.engine import Activity  # noqa: E402
-from hwrt.llm.generation import Generation, Usage  # noqa: E402
+from hwrt.llm.engine.engine import Activity  # noqa: E402
+from hwrt.llm.engine.generation import Generation, Usage  # noqa: E402
+from hwrt.llm.engine.request import Piece  # noqa: E402
 from hwrt.llm.loading import load, place  # noqa: E402
 from hwrt.llm.model import Model, Score  # noqa: E402
-from hwrt.llm.request import Piece  # noqa: E402
 
 __all__ = [
     "Activity",

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hwrt import MemoryNeeds, OutOfMemoryError, Placement, Runtime, Spec
-from hwrt.llm.decoder import Layout, spec_on
+from hwrt.llm.engine.decoder import DecoderLayout, spec_on
+from hwrt.llm.engine.pages import PAGE_SIZE, pages_for
 from hwrt.llm.memory_budget import (
     FEWEST_TOKENS,
     UNLIMITED,
@@ -17,7 +18,6 @@ from hwrt.llm.memory_budget import (
     free_bytes,
     token_limit,
 )
-from hwrt.llm.pages import PAGE_SIZE, pages_for
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -29,16 +29,16 @@ class Demand:
     name: str
     weights: Collection[Spec]
     needs: MemoryNeeds
-    layout: Layout | None
+    layout: DecoderLayout | None
     """An encoder has no KV cache."""
     named: Sequence[str]
     """The settings that fix the size of the cache, of "cache_tokens" and "context". The first decides."""
-    place: Callable[[Layout | None], Awaitable[Placement]]
+    place: Callable[[DecoderLayout | None], Awaitable[Placement]]
     """Places the model with the memory that is free at the moment."""
 
     @property
     def home(self) -> str:
-        """The device that it would have if memory were no object."""
+        """Return the device that it would have if there were enough memory."""
         return self.needs.placement.device_id
 
     @property
@@ -49,18 +49,22 @@ class Demand:
     def has_default_cache(self) -> bool:
         return self.layout is not None and not self.named
 
-    def layout_within(self, limit: int) -> Layout | None:
+    def layout_within(self, limit: int) -> DecoderLayout | None:
         if self.layout is None or self.named or limit >= self.tokens:
             return self.layout
         return replace(self.layout, context=limit, cache_tokens=limit)
 
 
 class Fit(NamedTuple):
+    """The placement and the cache size that were chosen for a model."""
+
     placement: Placement
-    layout: Layout | None
+    layout: DecoderLayout | None
 
 
 class Share(NamedTuple):
+    """How large the default KV caches on some devices may be."""
+
     limit: int
     """The most tokens for a default cache. Zero if the model does not fit."""
     others_shrink: bool
@@ -68,14 +72,20 @@ class Share(NamedTuple):
 
 
 class Fitter:
-    """Without `may_shrink_others` it changes nothing, and only says what a load would do."""
+    """Fits one model into the free memory.
+
+    Without `may_shrink_others` it changes nothing, and only says what a load would do.
+    """
 
     def __init__(self, rt: Runtime, demand: Demand, may_shrink_others: bool = False) -> None:
         self.rt, self.demand, self._may_shrink_others = rt, demand, may_shrink_others
         self._budget = MemoryBudget.of(rt)
 
     async def fit(self) -> Fit | None:
-        """A default cache shrinks first, then those of other models, and only then do layers spill."""
+        """Choose the devices and the cache size.
+
+        A default cache shrinks first, then those of other models, and only then do layers spill.
+        """
         demand, usable = self.demand, list(self.demand.needs.total)
         for is_tight in (False, True):
             fewest = PAGE_SIZE if is_tight else FEWEST_TOKENS
@@ -102,7 +112,7 @@ class Fitter:
         return Share(token_limit(spare + sum(cache.bytes_at() for cache in others), own + others), True)
 
     def spare_bytes(self, devices: Sequence[str], is_tight: bool = False) -> float:
-        """What some devices would have left for the model's cache."""
+        """Return what some devices would have left for the model's cache."""
         demand, first, free = self.demand, devices[0], free_bytes(self.rt, devices)
         if not is_tight:
             beside_cache = demand.needs.total[first] - self.cache_size(first).bytes_at()
@@ -151,7 +161,7 @@ class Fitter:
         return Fit(await self.demand.place(layout), layout)
 
     async def _shrink_others(self, devices: Sequence[str], limit: int) -> bool:
-        """Returns whether any cache was larger."""
+        """Shrink the other models' default caches, and return whether any was larger."""
         tokens = max(limit, FEWEST_TOKENS)
         caches = self._budget.default_caches(devices) if self._may_shrink_others else {}
         larger = {decoder: cache.tokens for decoder, cache in caches.items() if cache.tokens > tokens}

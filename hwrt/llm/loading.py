@@ -19,18 +19,18 @@ from hwrt.bricks import require
 from hwrt.llm import hub
 from hwrt.llm.architectures.base import EMBEDDING, HEAD, Architecture
 from hwrt.llm.architectures.bert import Bert
-from hwrt.llm.decoder import MAX_ROWS, Decoder, Layout
+from hwrt.llm.checkpoints.formats import open_checkpoint
+from hwrt.llm.checkpoints.stored import Checkpoint, WeightFiles
+from hwrt.llm.checkpoints.weights import FORMATS, Weight, allocate, main_format, match, upload
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.engine import EncoderEngine
 from hwrt.llm.encoders.network import Encoder, Network
 from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
+from hwrt.llm.engine.decoder import MAX_ROWS, Decoder, DecoderLayout
 from hwrt.llm.fitting import Demand, Fit, Fitter
-from hwrt.llm.formats import open_checkpoint
 from hwrt.llm.memory_advice import does_not_fit
 from hwrt.llm.memory_budget import FEWEST_TOKENS, MemoryBudget
 from hwrt.llm.model import Model
-from hwrt.llm.stored import Checkpoint, WeightFiles
-from hwrt.llm.weights import FORMATS, Weight, allocate, main_format, match, upload
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -50,7 +50,9 @@ _Builder = Callable[[dict[str, Tensor], Fit], Awaitable[_Built]]
 
 
 @dataclass(frozen=True)
-class _Wishes:
+class LoadOptions:
+    """The arguments of `load`, merged with the config's entry for the model."""
+
     name: str
     weights: str | None
     device: _Devices
@@ -61,7 +63,7 @@ class _Wishes:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class LoadPlan:
     """A model that has been found, with none of its weights read."""
 
     name: str
@@ -101,15 +103,17 @@ async def load(
     return await load_blueprint(rt, plan, show)
 
 
-async def load_blueprint(rt: Runtime, plan: Blueprint, show: bool) -> Model:
+async def load_blueprint(rt: Runtime, plan: LoadPlan, show: bool) -> Model:
     async with _built(rt, plan, show) as built:
         await built.core.warm()
     return built.model
 
 
 @asynccontextmanager
-async def load_for_one_answer(rt: Runtime, plan: Blueprint) -> AsyncIterator[Model]:
-    """The shortest way to a first token: plans are made as needed, and the weights are cached afterwards."""
+async def load_for_one_answer(rt: Runtime, plan: LoadPlan) -> AsyncIterator[Model]:
+    """Load by the shortest way to a first token: plans are made as needed, and the weights are cached
+    afterwards.
+    """
     async with _built(rt, plan, True) as built:
         yield built.model
 
@@ -138,7 +142,7 @@ async def draw_up(
     revision: str | None = None,
     cache_tokens: int | None = None,
     show: bool = False,
-) -> Blueprint:
+) -> LoadPlan:
     require(isinstance(model, str | os.PathLike), f"a model is a name or a path, not {model!r}")
     name = source = os.fspath(model)
     if named := rt.config.models.get(name.lower()):
@@ -159,10 +163,12 @@ async def draw_up(
     check = partial(require_context, name, context)
     path = await rt.to_thread(hub.locate, source, revision, rt.config, show, rt.plugins.values(), check)
     checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
-    wishes = _Wishes(name, weights, device, context, cache_tokens, not (device or rt.config.device.required))
+    options = LoadOptions(
+        name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
+    )
     if isinstance(checkpoint, EncoderFolder):
-        return await _draw_up_encoder(rt, checkpoint, wishes)
-    return await _draw_up_decoder(rt, checkpoint, wishes)
+        return await _draw_up_encoder(rt, checkpoint, options)
+    return await _draw_up_decoder(rt, checkpoint, options)
 
 
 def require_context(name: str, context: int | None, architecture: Architecture | Bert) -> None:
@@ -176,26 +182,28 @@ def require_context(name: str, context: int | None, architecture: Architecture |
         raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
 
 
-async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes) -> Blueprint:
-    architecture, name = checkpoint.architecture, wishes.name
-    context = wishes.context or architecture.max_position_embeddings
+async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
+    architecture, name = checkpoint.architecture, options.name
+    context = options.context or architecture.max_position_embeddings
     require_context(name, context, architecture)
-    matched = await rt.to_thread(match, checkpoint, wishes.weights)
+    matched = await rt.to_thread(match, checkpoint, options.weights)
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
     layout, specs = (
-        Layout(architecture, context, wishes.cache_tokens or context, cache_dtype, checkpoint.generation),
+        DecoderLayout(
+            architecture, context, options.cache_tokens or context, cache_dtype, checkpoint.generation
+        ),
         _specs(matched),
     )
     stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
-    named = [setting for setting in ("cache_tokens", "context") if getattr(wishes, setting)]
+    named = [setting for setting in ("cache_tokens", "context") if getattr(options, setting)]
 
-    async def place(sized: Layout | None) -> Placement:
-        return (await (sized or layout).place(rt, stand_ins, wishes.device))[0]
+    async def place(sized: DecoderLayout | None) -> Placement:
+        return (await (sized or layout).place(rt, stand_ins, options.device))[0]
 
     async def measure() -> Demand:
-        needs = await layout.memory_needs(rt, stand_ins, wishes.device)
+        needs = await layout.memory_needs(rt, stand_ins, options.device)
         return Demand(name, list(specs.values()), needs, layout, named, place)
 
     def prepare() -> _Builder:
@@ -206,27 +214,27 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, wishes: _Wishes)
                 tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
             sized = fit.layout or layout
             homes = sized.cache_homes(fit.placement)
-            decoder = await Decoder.build(rt, sized, tensors, homes, wishes.may_move, name)
+            decoder = await Decoder.build(rt, sized, tensors, homes, options.may_move, name)
             MemoryBudget.of(rt).add(decoder, has_default_cache=not named)
             return _Built(Model(name, decoder, tokenizer, eos, fit.placement), decoder)
 
         return build
 
-    return Blueprint(name, "generation", checkpoint, matched, specs, measure, prepare)
+    return LoadPlan(name, "generation", checkpoint, matched, specs, measure, prepare)
 
 
-async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wishes) -> Blueprint:
-    name, context = wishes.name, int(wishes.context or await rt.to_thread(own_context, checkpoint))
+async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, options: LoadOptions) -> LoadPlan:
+    name, context = options.name, int(options.context or await rt.to_thread(own_context, checkpoint))
     require_context(name, context, checkpoint.architecture)
-    matched = await rt.to_thread(match, checkpoint, wishes.weights or "float32")
+    matched = await rt.to_thread(match, checkpoint, options.weights or "float32")
     network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
     forward = network.forward({key: specs[weight] for key, weight in matched.items()})
 
-    async def place(layout: Layout | None) -> Placement:
-        return await rt.place(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+    async def place(layout: DecoderLayout | None) -> Placement:
+        return await rt.place(forward, *network.input_specs(MAX_ROWS), device=options.device)
 
     async def measure() -> Demand:
-        needs = await rt.memory_needs(forward, *network.input_specs(MAX_ROWS), device=wishes.device)
+        needs = await rt.memory_needs(forward, *network.input_specs(MAX_ROWS), device=options.device)
         # Working memory grows with the rows, and the largest pass has more than a placement is made for.
         working = needs.working * network.most_rows // MAX_ROWS
         needs = replace(needs, working=working, total={id: n + working for id, n in needs.total.items()})
@@ -236,21 +244,24 @@ async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, wishes: _Wish
         tokenizer, reader = read_vocabulary(checkpoint, name, context)
 
         async def build(tensors: dict[str, Tensor], fit: Fit) -> _Built:
-            encoder = await Encoder.build(rt, network, tensors, fit.placement.devices, wishes.may_move)
+            encoder = await Encoder.build(rt, network, tensors, fit.placement.devices, options.may_move)
             engine = EncoderEngine(name, encoder, reader, checkpoint)
             return _Built(Model(name, engine, tokenizer, frozenset(), fit.placement), encoder)
 
         return build
 
-    return Blueprint(name, checkpoint.kind, checkpoint, matched, specs, measure, prepare)
+    return LoadPlan(name, checkpoint.kind, checkpoint, matched, specs, measure, prepare)
 
 
 def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
-    """Each weight stands as an object of its own, by which the placement knows it."""
+    """Return a spec for each weight.
+
+    Each weight stands as an object of its own, by which the placement knows it.
+    """
     return {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in weights.values()}
 
 
-async def _fit(rt: Runtime, plan: Blueprint, demand: Demand, may_shrink_others: bool) -> Fit:
+async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: bool) -> Fit:
     fit = await Fitter(rt, demand, may_shrink_others).fit()
     if fit is None:
         raise await _out_of_memory(rt, plan, demand)
@@ -265,12 +276,12 @@ async def _fit(rt: Runtime, plan: Blueprint, demand: Demand, may_shrink_others: 
     return fit._replace(placement=replace(fit.placement, reasons=(*fit.placement.reasons, note)))
 
 
-async def _out_of_memory(rt: Runtime, plan: Blueprint, demand: Demand) -> OutOfMemoryError:
+async def _out_of_memory(rt: Runtime, plan: LoadPlan, demand: Demand) -> OutOfMemoryError:
     return await does_not_fit(rt, demand, lambda format: _specs(match(plan.checkpoint, format)).values())
 
 
 @asynccontextmanager
-async def _built(rt: Runtime, plan: Blueprint, show: bool) -> AsyncIterator[_Built]:
+async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[_Built]:
     """Size the model to the free memory, and load it. A load that fails leaves nothing allocated."""
     build = await rt.to_thread(plan.prepare)
     async with MemoryBudget.of(rt).loading:
@@ -289,9 +300,9 @@ async def _built(rt: Runtime, plan: Blueprint, show: bool) -> AsyncIterator[_Bui
 
 @asynccontextmanager
 async def _loaded(
-    rt: Runtime, plan: Blueprint, build: _Builder, fit: Fit, show: bool
+    rt: Runtime, plan: LoadPlan, build: _Builder, fit: Fit, show: bool
 ) -> AsyncIterator[_Built]:
-    """Weights that the packed cache lacks go into it at the end."""
+    """Load the weights, and build the model. Weights that the packed cache lacks go into it at the end."""
     homes = {weight: fit.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
     held = await allocate(rt, plan.weights, homes)
     tensors = {key: held[weight] for key, weight in plan.weights.items()}

@@ -14,7 +14,7 @@ _NARROWER_FORMATS = ("bfloat16", "q8_0", "q4_0")
 async def does_not_fit(
     rt: Runtime, demand: Demand, weights_as: Callable[[str], Collection[Spec]]
 ) -> OutOfMemoryError:
-    """`weights_as` gives the weights in another format, and blocks."""
+    """Build the error. `weights_as` gives the weights in another format, and blocks."""
     fitter, home = Fitter(rt, demand), demand.home
     weights, cache, working = fitter.weight_bytes(home), fitter.cache_size(home), demand.needs.working
     tokens = min(cache.tokens, FEWEST_TOKENS) if demand.has_default_cache else cache.tokens

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import anyio
 
-from hwrt import Runtime
-from hwrt.llm.decoder import Decoder
-from hwrt.llm.pages import PAGE_SIZE, pages_for
+from hwrt import Feature, Runtime
+from hwrt.llm.engine.decoder import Decoder
+from hwrt.llm.engine.pages import PAGE_SIZE, pages_for
 
 USEFUL_TOKENS = 4096
 """A default cache gets this many before it leaves memory for others, and takes them from larger ones."""
@@ -38,7 +38,10 @@ class CacheSize(NamedTuple):
 
 
 def token_limit(spare: float, caches: Sequence[CacheSize]) -> int:
-    """The size to which default caches are cut if they have `spare` bytes between them. Zero if none fits."""
+    """Return the size to which default caches are cut if they have `spare` bytes between them.
+
+    Zero if none fits.
+    """
     if sum(cache.bytes_at() for cache in caches) <= _SHARE_WHEN_WHOLE * spare:
         return UNLIMITED
     return max(_fitting(_SHARE_WHEN_SHRUNK * spare, caches), min(largest_limit(spare, caches), USEFUL_TOKENS))
@@ -80,7 +83,10 @@ class MemoryBudget:
         }
 
     def output_bytes(self, devices: Collection[str]) -> int:
-        """What must stay free for the loaded models to run. A device runs one pass at a time."""
+        """Return what must stay free for the loaded models to run.
+
+        A pass that lacks room waits for the others.
+        """
         present = (each for each in list(self._decoders) if each.page_bytes_on(devices))
         return max((decoder.layout.output_bytes for decoder in present), default=0)
 
@@ -89,13 +95,13 @@ _budgets = weakref.WeakKeyDictionary[object, MemoryBudget]()
 
 
 def free_bytes(rt: Runtime, devices: Collection[str]) -> float:
-    """What some devices have free together. Those in host memory cannot have more than the host."""
+    """Return what some devices have free together. Those in host memory cannot have more than the host."""
     own, on_host, host_free = 0.0, 0.0, 0
     for device in map(rt.device, devices):
         usage = device.status().memory_usage
         if usage is None or usage.free is None:
             return math.inf
-        if usage.host_free is None or "remote" in device.capabilities.features:
+        if usage.host_free is None or Feature.REMOTE in device.capabilities.features:
             own += usage.free
         else:
             on_host, host_free = on_host + usage.free, max(host_free, usage.host_free)

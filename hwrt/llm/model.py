@@ -13,19 +13,19 @@ import numpy as np
 
 from hwrt import Array, ContextLengthError, InvalidInputError, ModelError, Placement
 from hwrt.bricks import require
-from hwrt.llm.chat import Message
+from hwrt.llm.checkpoints.generation_config import log_softmax
 from hwrt.llm.closing import ModelClosedError
-from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.encoders.engine import Encoded, EncoderEngine
 from hwrt.llm.encoders.network import Encoder
-from hwrt.llm.engine import Activity, Engine
-from hwrt.llm.generation import Generation
-from hwrt.llm.generation_config import log_softmax
-from hwrt.llm.request import Request
-from hwrt.llm.sampling import Bias, Sampler, require_numbers
-from hwrt.llm.text_stream import TextStream
-from hwrt.llm.text_threads import TextThreads
-from hwrt.llm.tokenizer import TextTooLongError, Tokenizer
+from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
+from hwrt.llm.engine.engine import Activity, Engine
+from hwrt.llm.engine.generation import Generation
+from hwrt.llm.engine.request import Request
+from hwrt.llm.engine.sampling import Bias, Sampler, require_numbers
+from hwrt.llm.text.chat import Message
+from hwrt.llm.text.stream import TextStream
+from hwrt.llm.text.threads import TextThreads
+from hwrt.llm.text.tokenizer import TextTooLongError, Tokenizer
 from hwrt.routes import RouteRecorder, RouteTelemetry
 
 Prompt = str | Sequence[Message] | Sequence[int] | Array
@@ -37,9 +37,11 @@ MAX_SALT_LENGTH = 4096
 
 @dataclass(frozen=True)
 class Score:
+    """What `Model.score` returns."""
+
     tokens: list[int]
     logprobs: list[float]
-    """Of each token after the first, in nats."""
+    """The log-probability of each token after the first, in nats."""
 
     @property
     def perplexity(self) -> float:
@@ -60,7 +62,10 @@ class Model:
         self.name, self.placement = name, placement
         self.kind: Literal["generation", "embedding", "reranking"]
         self.width: int
-        """Of an embedding. It is 1 for a reranking model, and the hidden size for one that generates."""
+        """The length of an embedding.
+
+        It is 1 for a reranking model, and the hidden size for one that generates.
+        """
         self.experts = 0
         """How many each of its routers chooses among. Zero for a dense model."""
         self.gives_probabilities = False
@@ -76,7 +81,7 @@ class Model:
             self.vocab_size = held.network.architecture.vocab_size
             self.gives_probabilities = held.network.head.gives_probabilities
         self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in held.tensors))
-        """Those that hold its layers, in their order."""
+        """The devices that hold its layers, in the layers' order."""
         self.device_id = self.devices[0]
         self.weights = held.tensors[0].dtype.name
         """The format in which most of its values are held."""
@@ -163,7 +168,7 @@ class Model:
         dimensions: int | None = None,
         prompt_name: str | None = None,
     ) -> Array:
-        """A float32 vector for each text, with the model's own pooling and normalisation.
+        """Return a float32 vector for each text, with the model's own pooling and normalisation.
 
         A text that is longer than `context` is a `ContextLengthError`, or with `truncate` loses its end.
         `dimensions` keeps so many of each vector's first values, and normalises them again if the model
@@ -176,7 +181,7 @@ class Model:
     async def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
     ) -> Array:
-        """A score for each document, in their order. A higher one is a better match for the query.
+        """Return a score for each document, in their order. A higher one is a better match for the query.
 
         The query and a document share the `context`. With `truncate`, the longer of them loses its end.
         `prompt_name` picks one of the model's own prompts to stand before the query.
@@ -195,7 +200,8 @@ class Model:
         prompt_name: str | None = None,
         max_document_tokens: int | None = None,
     ) -> Encoded:
-        """What `embed` gives, or with a `query` what `rerank` does, and how many tokens each text took.
+        """Return what `embed` gives, or with a `query` what `rerank` does, and how many tokens each text
+        took.
 
         Without a query either kind of encoder will do, and a text may be token ids, which run as they are.
         With one, each document is first cut to its first `max_document_tokens` tokens.
@@ -204,7 +210,9 @@ class Model:
         return await encoder.encode(texts, query, truncate, dimensions, prompt_name, max_document_tokens)
 
     def activity(self) -> Activity:
-        """How many generations or calls run and wait, how full the KV cache is, and the totals so far."""
+        """Return how many generations or calls run and wait, how full the KV cache is, and the
+        totals so far.
+        """
         return self._runner.activity()
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
@@ -216,7 +224,7 @@ class Model:
         return RouteRecorder(telemetry, ())
 
     async def tokenize(self, prompt: Prompt, *, must_fit: bool = False) -> list[int]:
-        """The ids that `generate` or `score` would start from.
+        """Return the ids that `generate` or `score` would start from.
 
         With `must_fit`, a prompt that is empty or leaves no room for an answer is refused, as by `generate`.
         """
@@ -225,26 +233,28 @@ class Model:
         return await self._threads.run(lambda: encode(prompt), prompt)
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token stands for, which may be part of a character. A special one gives its spelling."""
+        """Return what one token stands for, which may be part of a character.
+
+        A special one gives its spelling.
+        """
         return self._text_tokenizer().token_bytes(*self._checked([token]))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        """The text of token ids, without the special ones."""
+        """Return the text of token ids, without the special ones."""
         return await self._threads.run(lambda: self._text_tokenizer().decode(self._checked(tokens)), tokens)
 
     async def score(self, text: Prompt) -> Score:
-        """The log-probability of each token after the first.
+        """Return the log-probability of each token after the first.
 
         A text longer than the context goes in windows of the context that do not overlap. The last
         row of each window predicts the first token of the next.
         """
-        decoder, tokens = self._decoder, await self.tokenize(text)
+        decoder, tokens = self.decoder, await self.tokenize(text)
         require(len(tokens) >= 2, f"scoring needs at least 2 tokens, but the text has {len(tokens)}")
         logprobs, id, window = list[float](), uuid.uuid4().hex, self.context
         for first in range(0, len(tokens), window):
             end = min(first + window, len(tokens))
-            sequence = await decoder.pages.reserve(end - first)
-            try:
+            async with self._engine.sequence(end - first) as sequence:
                 for start in range(first, end, MAX_SEQUENCES):
                     rows = tokens[start : min(start + MAX_SEQUENCES, end)]
                     table = await self._logprobs(await decoder.step([Chunk(sequence, rows, len(rows), id)]))
@@ -252,26 +262,22 @@ class Model:
                     chosen = table[np.arange(len(following)), following]
                     require_numbers(chosen)
                     logprobs += chosen.tolist()
-            finally:
-                decoder.pages.release(sequence)
         return Score(tokens, logprobs)
 
     async def next_logprobs(self, prompt: Prompt, *, decoded: int = 0) -> Array:
-        """The log-probability of each token that could follow.
+        """Return the log-probability of each token that could follow.
 
         The prompt's last `decoded` tokens pass one at a time, as the tokens of an answer do.
         """
-        decoder = self._decoder
+        decoder = self.decoder
         require(isinstance(decoded, Integral) and decoded >= 0, f"decoded must be a count, not {decoded!r}")
         tokens = await self._threads.run(lambda: self._encode_prompt(prompt, needs_answer=False), prompt)
         together = max(len(tokens) - decoded, 0)
         starts = [*range(0, together, MAX_ROWS), *range(together, len(tokens) + 1)]
-        sequence, id = await decoder.pages.reserve(len(tokens)), uuid.uuid4().hex
-        try:
+        id = uuid.uuid4().hex
+        async with self._engine.sequence(len(tokens)) as sequence:
             for start, end in pairwise(starts):
                 table = await decoder.step([Chunk(sequence, tokens[start:end], 1, id)])
-        finally:
-            decoder.pages.release(sequence)
         row: Array = (await self._logprobs(table))[0]
         return row
 
@@ -294,12 +300,15 @@ class Model:
         return self._runner
 
     @property
-    def _decoder(self) -> Decoder:
+    def decoder(self) -> Decoder:
+        """Its forward pass and KV cache, which benchmarks time without the engine."""
         return self._engine.decoder
 
     async def _logprobs(self, table: Array) -> Array:
-        """The log-probabilities of a step's rows, which are logits if the generation config needs those."""
-        if self._decoder.layout.generation.needs_logits:
+        """Return the log-probabilities of a step's rows, which are logits if the generation config needs
+        those.
+        """
+        if self.decoder.layout.generation.needs_logits:
             return await self._rt.to_thread(log_softmax, table)
         return table
 

@@ -9,13 +9,15 @@ import anyio
 
 from hwrt import ContextLengthError
 from hwrt.bricks import require
-from hwrt.llm.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk
+from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk
+from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, pages_for
 from hwrt.llm.model import Model
-from hwrt.llm.pages import PAGE_SIZE, CachedSequence, pages_for
 
 
 @dataclass(frozen=True)
 class Speed:
+    """A model's tokens a second, in three kinds of work."""
+
     prefill_tokens_per_s: float
     """One prompt into an empty cache, with logits for its last token."""
     decode_tokens_per_s: float
@@ -26,6 +28,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of the work that is timed."""
+
     prompt: int = 512
     generate: int = 128
     depth: int = 0
@@ -50,7 +54,10 @@ class Workload:
 
 
 async def measure(model: Model, work: Workload) -> Speed:
-    """Each figure is the median of the repeats. The model needs a cache of `work.cache_tokens`."""
+    """Time a model.
+
+    Each figure is the median of the repeats. The model needs a cache of `work.cache_tokens`.
+    """
     longest = max(work.prompt, work.stream_tokens)
     if longest > model.context:
         raise ContextLengthError(
@@ -66,10 +73,10 @@ async def measure(model: Model, work: Workload) -> Speed:
 
 
 class Timer:
-    """Each method does its work once, and returns tokens a second."""
+    """Times one model. Each method does its work once, and returns tokens a second."""
 
     def __init__(self, model: Model, work: Workload) -> None:
-        self._model, self._decoder, self._work = model, model._decoder, work
+        self._model, self._decoder, self._work = model, model.decoder, work
         self._random = random.Random(0)
 
     async def prefill(self, count: int) -> float:
@@ -100,7 +107,9 @@ class Timer:
                 pages.release(sequence)
 
     async def generate(self) -> float:
-        """From the call to the last piece. With a `depth`, from when the last prompt has been read."""
+        """Time from the call to the last piece, or with a `depth`, from when the last prompt has
+        been read.
+        """
         work, arrivals = self._work, list[list[float]]()
 
         async def stream(prompt: list[int]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hwrt.runtime.options import Devices
+from hwrt.runs.options import Devices
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
 from hwrt.values.errors import require
@@ -60,7 +60,10 @@ async def benchmark(
     samples: int = 100,
     warmups: int = 10,
 ) -> BrickBenchmark:
-    """All runs are on one device: `device`, or the one that the work would get."""
+    """Time repeated runs of a brick or a program.
+
+    All runs are on one device: `device`, or the one that the work would get.
+    """
     require(
         isinstance(samples, int) and isinstance(warmups, int) and samples > 0 and warmups >= 0,
         f"{samples} samples after {warmups} warm-ups cannot be taken",

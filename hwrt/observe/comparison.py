@@ -1,4 +1,4 @@
-"""Where two traces part."""
+"""Compare two traces, and find the first step at which they diverge."""
 
 import math
 from collections import Counter
@@ -35,11 +35,11 @@ class TraceDiff:
     head_a: tuple[float, ...] = ()
     head_b: tuple[float, ...] = ()
     margin: float = math.nan
-    """Of a flipped route."""
+    """The logit margin of a flipped route."""
 
     @property
     def relative_difference(self) -> float:
-        """Of the norms."""
+        """The relative difference of the two norms."""
         return abs(self.norm_a - self.norm_b) / (max(self.norm_a, self.norm_b) or 1.0)
 
     def __str__(self) -> str:
@@ -54,6 +54,8 @@ class TraceDiff:
 
 @dataclass(frozen=True)
 class TraceComparison:
+    """The differences between two traces. `first_divergence()` names the step to look at."""
+
     diffs: tuple[TraceDiff, ...]
     """In the order of execution."""
     steps: int
@@ -114,7 +116,7 @@ def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) 
 
 
 def _judge_routes(diff: TraceDiff, flips: Sequence[RouteFlip]) -> tuple[TraceDiff, TraceDiff | None]:
-    """A routing step's own diff, and the one to blame if the steps that follow its routes part."""
+    """Return a routing step's own diff, and the one to blame if the steps that follow its routes part."""
     if diff.reason or not flips:
         return diff, None
     widest = max(flips, key=lambda flip: (not flip.is_near_tie, flip.margin))
@@ -123,7 +125,7 @@ def _judge_routes(diff: TraceDiff, flips: Sequence[RouteFlip]) -> tuple[TraceDif
 
 
 def _keyed(events: Sequence[TraceEvent]) -> dict[_Key, TraceEvent]:
-    """A name that is logged twice at one position pairs first with first."""
+    """Key events by name and position. A name that is logged twice at one position pairs first with first."""
     keyed, seen = {}, Counter[tuple[str, int]]()
     for event in events:
         seen[event.name, event.position] += 1
@@ -132,7 +134,10 @@ def _keyed(events: Sequence[TraceEvent]) -> dict[_Key, TraceEvent]:
 
 
 def _merged(first: list[_Key], second: list[_Key]) -> list[_Key]:
-    """The first's order. A step that only the second has follows the one before it there."""
+    """Merge the steps in the first trace's order.
+
+    A step that only the second has follows the one before it there.
+    """
     places, last = {key: (at, 0) for at, key in enumerate(first)}, -1
     for at, key in enumerate(second, 1):
         last = places.setdefault(key, (last, at))[0]
@@ -140,7 +145,7 @@ def _merged(first: list[_Key], second: list[_Key]) -> list[_Key]:
 
 
 def _compare(a: TraceEvent | None, b: TraceEvent | None, key: _Key, tolerance: float) -> TraceDiff:
-    """With no reason if the two match."""
+    """Compare one step. The result has no reason if the two match."""
     distance = cosine = math.nan
     if a is None or b is None:
         reason = f"the {'first' if a is None else 'second'} trace lacks it"

@@ -23,7 +23,10 @@ _HEAD, _PIECE = 8, 1 << 16
 
 @dataclass(frozen=True)
 class TraceEvent:
-    """The norm, the mean, the extremes and the sketch are those of the finite values."""
+    """One step's values, in summary.
+
+    The norm, the mean, the extremes and the sketch are those of the finite values.
+    """
 
     name: str
     position: int
@@ -54,7 +57,9 @@ class TraceEvent:
 
 
 def numbers_of(values: Any) -> Array:
-    """A float64 copy of anything that NumPy can read as real numbers, or of one of hwrt's block formats."""
+    """Return a float64 copy of anything that NumPy can read as real numbers, or of one of hwrt's block
+    formats.
+    """
     try:
         array = np.asarray(values)
         if array.dtype.kind in "cOSUMm":
@@ -92,7 +97,10 @@ def summarize(name: str, position: int, array: Array, verbose: bool) -> TraceEve
 
 
 def relative_distance(a: TraceEvent, b: TraceEvent) -> float:
-    """‖a − b‖ over the larger norm. It is exact if both have their values, and else good to about 20%."""
+    """Return ‖a − b‖ over the larger norm.
+
+    It is exact if both have their values, and else good to about 20%.
+    """
     unit = max(a.l2_norm, b.l2_norm) or 1.0
     if a.values is None or b.values is None:
         estimate = (
@@ -115,7 +123,7 @@ def _sketch(values: Array) -> Array:
 
 @functools.lru_cache(16)
 def _slots(start: int) -> Array:
-    """For each projection and index, its bucket, plus `BUCKETS` if its sign is negative."""
+    """Return the bucket of each projection and index, plus `BUCKETS` if its sign is negative."""
     z = np.arange(start + 1, start + 1 + _PIECE, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -39,7 +39,9 @@ class Contest(NamedTuple):
         )
 
     def margin(self, row: int, experts: set[int]) -> float:
-        """How far apart the logits of these experts are. Endless if one is not among the leaders."""
+        """Return how far apart the logits of these experts are, or infinity if one is not among the
+        leaders.
+        """
         logits = dict(zip(self.leaders[row].tolist(), self.logits[row].tolist(), strict=True))
         if len(experts) < 2 or not experts <= logits.keys():
             return np.inf
@@ -49,6 +51,8 @@ class Contest(NamedTuple):
 
 @dataclass(frozen=True)
 class RouteFlip:
+    """A row that two runs sent to different experts."""
+
     name: str
     position: int
     row: int
@@ -67,7 +71,7 @@ class RouteFlip:
 
 
 def find_flips(name: str, position: int, a: Contest, b: Contest, tolerance: float) -> list[RouteFlip]:
-    """The order of a row's experts does not count."""
+    """Find the rows that are routed differently. The order of a row's experts does not count."""
     flips = []
     for row in np.flatnonzero((np.sort(a.chosen) != np.sort(b.chosen)).any(-1)).tolist():
         first, second = set(a.chosen[row].tolist()), set(b.chosen[row].tolist())
@@ -79,7 +83,9 @@ def find_flips(name: str, position: int, a: Contest, b: Contest, tolerance: floa
 
 
 def with_ties_settled(run: Evidence) -> Evidence:
-    """A routing step's run, with the reference's ids wherever the device's are as good but for rounding."""
+    """Return a routing step's run, with the reference's ids wherever the device's are as good but for
+    rounding.
+    """
     logits, (chosen, gates) = widen(run.inputs[0], np.float64), run.outputs
     with np.errstate(all="ignore"):
         right, _ = run.brick.evaluate(logits)

@@ -1,4 +1,4 @@
-"""Run the same work on two devices, and name the first step at which they part."""
+"""Run the same work on two devices, and name the first step at which they diverge."""
 
 import math
 import zlib
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from hwrt.hardware import Feature
 from hwrt.observe.comparison import TraceComparison
 from hwrt.observe.events import numbers_of, relative_distance, summarize
 from hwrt.observe.tracer import BrickTracer
@@ -56,7 +57,8 @@ async def trace_program(
 
 
 async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
-    """A checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's would.
+    """Return a checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's
+    would.
 
     An encoder takes all of them in one pass.
     """
@@ -79,13 +81,16 @@ async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: in
 async def _trace(
     rt: Runtime, program: Program, run: Callable[[], Awaitable[Any]], device_id: str
 ) -> BrickTracer:
-    """A traced run is cut into steps, which hides a fault in fusing them or in reusing their memory. So
-    the work runs once more as it usually does, and must give the same."""
+    """Trace work on one device.
+
+    A traced run is cut into steps, which hides a fault in fusing them or in reusing their memory. So the work
+    runs once more as it usually does, and must give the same.
+    """
     tracer = BrickTracer(check=True)
     with program.attach(tracer):
         stepwise = await run()
     whole = await run()
-    limit = _FUSED if "fuses" in rt.device(device_id).capabilities.features else _SAME_DEVICE
+    limit = _FUSED if Feature.FUSES in rt.device(device_id).capabilities.features else _SAME_DEVICE
 
     def conclude() -> None:
         for pair in zip(_leaves(stepwise), _leaves(whole), strict=True):

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hwrt.runtime.observer import Observer, Timing
-from hwrt.runtime.options import Devices
+from hwrt.checks.observer import Observer, Timing
+from hwrt.runs.options import Devices
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
 from hwrt.values.errors import FileFormatError, printable, require
@@ -51,7 +51,7 @@ class BrickTime:
         return "green" if self.gap <= 1 else "yellow" if self.gap <= 1.5 else "red"
 
     def cells(self) -> tuple[str, ...]:
-        """Under `HEADINGS`."""
+        """The row of a table whose columns are `HEADINGS`."""
         times = f"{self.measured_us:,.1f}", f"{self.share:.1%}", f"{self.budget_us:,.1f}"
         return (
             printable(self.name),
@@ -64,7 +64,10 @@ class BrickTime:
 
 
 class Profile(Observer):
-    """Pass it to `program.attach`. It keeps the times of the latest `runs`."""
+    """An observer that times each step of a program.
+
+    Pass it to `program.attach`. It keeps the times of the latest `runs`.
+    """
 
     sees = "times"
 
@@ -83,7 +86,7 @@ class Profile(Observer):
 
     @property
     def steps(self) -> list[BrickTime]:
-        """In the order of execution."""
+        """The steps in the order of execution."""
         figures = defaultdict[tuple[str, str, str], list[Any]](list)
         for _, alike in groupby(
             (timing for _, timing in list(self._runs)), lambda timing: id(timing.devices)
@@ -113,7 +116,7 @@ class Profile(Observer):
         return self._worst()[0]
 
     def slowest(self, layer: str = "") -> BrickTime:
-        """The slowest of all steps, or of those named `{layer}_…`."""
+        """Return the slowest of all steps, or of those named `{layer}_…`."""
         steps = [step for step in self.steps if not layer or step.name.startswith(f"{layer}_")]
         return max(self._some(steps), key=lambda step: step.measured_us)
 
@@ -204,7 +207,7 @@ async def profile(
 
 
 def _pattern(name: str) -> str:
-    """The number of Conv2d counts nothing."""
+    """Replace the numbers in a step's name with `*`. The number of Conv2d counts nothing."""
     return re.sub(r"(?!\dd(?![a-z]))\d+", "*", re.sub(r"#\d+$", "", name))
 
 

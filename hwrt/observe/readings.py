@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 from hwrt import Runtime
+from hwrt.telemetry.metrics import DEVICE_METRICS, Reading, read_device
+
+__all__ = ["DEVICE_METRICS", "DeviceReading", "Reading", "read_devices", "read_metrics"]
 
 
 @dataclass(frozen=True)
 class DeviceReading:
-    """`None` is a figure that the device does not know. Memory is in bytes."""
+    """One device's state and counts. `None` is a figure that the device does not know. Memory is in bytes."""
 
     id: str
     state: str
@@ -44,3 +47,13 @@ def read_devices(rt: Runtime) -> list[DeviceReading]:
             )
         )
     return readings
+
+
+def read_metrics(rt: Runtime) -> list[Reading]:
+    """Return the present value of each of `DEVICE_METRICS` on each device."""
+    health, scheduler = rt.health(), rt.scheduler.statistics()
+    readings = (
+        read_device(health[x.device_id], x.status(), scheduler.operations_per_device[x.device_id])
+        for x in rt.devices
+    )
+    return [reading for each in readings for reading in each]

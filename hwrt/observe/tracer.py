@@ -12,11 +12,11 @@ from pydantic import TypeAdapter
 
 from hwrt.bricks.assertions import Evidence, equiv_scalar
 from hwrt.bricks.experts import TopKRouter
+from hwrt.checks.confirmation import disagreement
+from hwrt.checks.observer import Observer, Step
 from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
 from hwrt.observe.flips import Contest, with_ties_settled
-from hwrt.runtime.confirmation import disagreement
-from hwrt.runtime.observer import Observer, Step
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import BrickError, InvalidInputError, require
@@ -26,7 +26,9 @@ MAX_EVENTS = 500_000
 
 
 class BrickTracer(Observer):
-    """Call `log` by hand, or pass it to `program.attach`, where each run takes the next position.
+    """Records each step's values.
+
+    Call `log` by hand, or pass it to `program.attach`, where each run takes the next position.
 
     A `verbose` tracer keeps all values. With `check`, each step of a program is also recomputed from its
     own inputs, which is what tells a wrong step from one that inherits drift.
@@ -53,7 +55,10 @@ class BrickTracer(Observer):
 
     @staticmethod
     def compare(a: "BrickTracer", b: "BrickTracer", tolerance: float = 0.01) -> TraceComparison:
-        """Steps match if their relative distance is within `tolerance`, and their cosine at least 0.99."""
+        """Compare two traces.
+
+        Steps match if their relative distance is within `tolerance`, and their cosine at least 0.99.
+        """
         require(
             isinstance(a, BrickTracer) and isinstance(b, BrickTracer),
             f"compare takes two tracers, not {a!r} and {b!r}",
@@ -88,7 +93,10 @@ class BrickTracer(Observer):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "BrickTracer":
-        """Raises `FileFormatError` if the file is cut short, damaged, or of a newer format."""
+        """Read a saved trace.
+
+        Raises `FileFormatError` if the file is cut short, damaged, or of a newer format.
+        """
 
         def build(header: dict[str, Any], arrays: list[Array]) -> BrickTracer:
             tracer = cls()

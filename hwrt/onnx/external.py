@@ -21,6 +21,8 @@ class _File(NamedTuple):
 
 
 class ExternalData:
+    """Maps the weights that a model keeps in other files."""
+
     def __init__(self, model: Path) -> None:
         self._folder = model.parent.resolve()
         self._files: dict[Path, _File] = {}
@@ -30,7 +32,7 @@ class ExternalData:
         return sum(len(file.data) for file in self._files.values())
 
     def read(self, entries: Mapping[str, str], size: int, what: str) -> Array:
-        """The `size` bytes of a tensor, where its `external_data` says that they are."""
+        """Return the `size` bytes of a tensor, where its `external_data` says that they are."""
         location = entries.get("location", "")
         offset, length = (
             _count(entries, key, usual, what) for key, usual in (("offset", 0), ("length", size))
@@ -55,7 +57,10 @@ class ExternalData:
         return data[offset : offset + size]
 
     def require_unchanged(self) -> None:
-        """A mapping shows what is written to its file. One that was replaced or deleted keeps its bytes."""
+        """Raise if a mapped file has been written to.
+
+        A mapping shows what is written to its file. One that was replaced or deleted keeps its bytes.
+        """
         for path, (data, seen) in self._files.items():
             try:
                 now = path.stat()

@@ -21,7 +21,10 @@ _MOST_LISTED = 250
 
 
 class Model:
-    """What does not depend on shapes is folded once, here, and the rest each time that it is traced."""
+    """A parsed file, which is traced by calling it.
+
+    What does not depend on shapes is folded once, here, and the rest each time that it is traced.
+    """
 
     def __init__(self, path: Path) -> None:
         self.__name__ = printable(path.name)
@@ -73,7 +76,7 @@ class Model:
 
 
 def _as_declared(port: Port, value: Value | list[Value]) -> Value:
-    """An output in the type that the file declares. Narrow floats have been computed in float32."""
+    """Return an output in the type that the file declares. Narrow floats have been computed in float32."""
     if isinstance(value, list):
         raise InvalidInputError(f"the output {port.name!r} is a sequence, and not {port}")
     dtype = dtype_of(value)

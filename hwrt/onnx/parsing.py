@@ -45,6 +45,8 @@ class _Scope:
 
 
 class Parser:
+    """Turns a model's graph into steps."""
+
     def __init__(self, model: ModelProto, weights: Mapping[int, Array], external: ExternalData) -> None:
         self._external = external
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -252,7 +254,9 @@ def _opset(imports: Iterable[OperatorSetIdProto], usual: int | None = None) -> i
 
 
 def _count_named(outputs: Sequence[str]) -> int:
-    """How many outputs a node has, without the optional ones at the end that an empty name leaves out."""
+    """Return how many outputs a node has, without the optional ones at the end that an empty name
+    leaves out.
+    """
     return max((count for count, name in enumerate(outputs, 1) if name), default=0)
 
 

@@ -24,13 +24,13 @@ class Port:
 
 
 def printable(text: str) -> str:
-    """A name from a file, fit for a terminal."""
+    """Return a name from a file, fit for a terminal."""
     text = text if len(text) <= 300 else f"{text[:300]}…"
     return text if text.isprintable() else repr(text)[1:-1]
 
 
 def admit(ports: Sequence[Port], given: Mapping[str, Symbol]) -> list[Symbol]:
-    """The inputs in the file's order and dtypes."""
+    """Return the inputs in the file's order and dtypes."""
     sizes: dict[str, tuple[int, str]] = {}
     for port in ports:
         x = given[port.name]

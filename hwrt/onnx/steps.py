@@ -20,6 +20,8 @@ _MOST_NAMED = 3
 
 
 class Body(NamedTuple):
+    """The steps of a graph or a branch, and its outputs."""
+
     steps: list["Step"]
     outputs: tuple[Slot, ...]
     inputs: tuple[Slot, ...] = ()
@@ -27,6 +29,8 @@ class Body(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """One node, with numbers for its values."""
+
     label: str
     kind: str
     inputs: tuple[Slot | None, ...]
@@ -57,7 +61,7 @@ def prune(body: Body, needed: set[Slot]) -> None:
 
 
 def lacks_of(body: Body, needed: set[Slot], live: Live) -> Iterator[tuple[str, Step]]:
-    """What keeps each step from running. It fills `live` on the way."""
+    """Yield what keeps each step from running. It fills `live` on the way."""
     for step in body.steps:
         yield from ((lack, step) for lack in step.lacks)
         if step.branches:
@@ -147,7 +151,7 @@ def run(body: Body, values: Values, work: Work) -> list[Any]:
 
 
 def _unroll(step: Step, values: Values, work: Work) -> list[Any]:
-    """The values that a `Loop` carries, as they end, and then those of each round, stacked."""
+    """Return the values that a `Loop` carries, as they end, and then those of each round, stacked."""
     [body], (most, condition, *carried) = step.branches, _operands(step, values)
     rounds, goes_on = list[list[Any]](), condition is None or _known(step, condition)
     while goes_on and (most is None or len(rounds) < _known(step, most)):

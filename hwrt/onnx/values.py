@@ -63,7 +63,10 @@ _work = ContextVar[Work]("work")
 
 
 def apply(brick: Brick, *operands: Value | float) -> Value:
-    """The brick's one output. A Python number takes the precision or integer dtype of its neighbour."""
+    """Return the brick's one output.
+
+    A Python number takes the precision or integer dtype of its neighbour.
+    """
     work = _work.get()
     work.step()
     inputs: list[Any] = [x if isinstance(x, np.ndarray | Symbol) else _number(x, operands) for x in operands]
@@ -89,7 +92,9 @@ def _number(number: float, beside: Sequence[Any]) -> Array:
 
 @lru_cache(1024)
 def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int, Sequence[int]]:
-    """The result, the bytes (or as much time) that the host would spend, and which inputs become float64."""
+    """Return the result, the bytes (or as much time) that the host would spend, and which inputs become
+    float64.
+    """
     doubled = _doubled(brick, inputs)
     [spec] = brick.output_specs(
         *(Spec(x.shape, "float64") if at in doubled else x for at, x in enumerate(inputs))
@@ -125,7 +130,9 @@ def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType, doubled: Sequence
 
 
 def shared(x: Value) -> Value:
-    """One array for all small constants that are equal, so that a new trace copies none to the device."""
+    """Return one array for all small constants that are equal, so that a new trace copies none to
+    the device.
+    """
     if isinstance(x, Symbol) or x.size > SMALL:
         return x
     return _interned(x.tobytes(), x.dtype, x.shape)
@@ -137,7 +144,9 @@ def _interned(data: bytes, dtype: np.dtype[Any], shape: Ints) -> Array:
 
 
 def remembered(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """What the node in hand last got from `function` for these constants, so that traces share its memory."""
+    """Return what the node in hand last got from `function` for these constants, so that traces share its
+    memory.
+    """
     memo = _work.get().memo
     if (last := memo.get(function)) and all(map(_same, last[0], arguments)):
         return last[1]
@@ -184,12 +193,12 @@ def is_float(x: Value) -> bool:
 
 
 def precision_of(x: Value) -> np.dtype[Any]:
-    """The floats in which arithmetic on `x` is done."""
+    """Return the floats in which arithmetic on `x` is done."""
     return np.dtype(np.float64 if dtype_of(x) == np.float64 else np.float32)
 
 
 def ints(x: Array, most: int = 2 * MAX_AXES) -> Ints:
-    """A constant that lists sizes or axes."""
+    """Return a constant that lists sizes or axes."""
     if x.dtype.kind not in "iu" or x.size > most:
         raise InvalidInputError(f"expected at most {most:,} integers, not {Spec.of(x)}")
     return tuple(x.ravel().tolist())
@@ -246,7 +255,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 def along(x: Value, axis: int, ndim: int) -> Value:
-    """A vector, shaped to broadcast along one of `ndim` axes."""
+    """Return a vector, shaped to broadcast along one of `ndim` axes."""
     return reshape(x, (x.size, *[1] * (ndim - axis - 1)))
 
 
@@ -282,7 +291,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 
 
 def padded(x: Value, axis: int, before: int, after: int, fill: Value | float = 0) -> Value:
-    """A negative amount crops."""
+    """Return a negative amount crops."""
     if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
         require(x.shape[axis] + before + after >= 0, "the pads crop more than there is")
         return full(resized(x.shape, axis, x.shape[axis] + before + after), fill, x)

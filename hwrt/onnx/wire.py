@@ -25,7 +25,9 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(path: Path) -> tuple[ModelProto, dict[int, Array], int]:
-    """The model, the bytes that were taken out of it by the position of their initializer, and its size."""
+    """Return the model, the bytes that were taken out of it by the position of their initializer, and its
+    size.
+    """
     try:
         found = path.stat()
         if not stat.S_ISREG(found.st_mode):
@@ -59,7 +61,7 @@ class _Reader:
         self._initializers = self._fields_met = 0
 
     def message(self, end: int, depth: int) -> bytes:
-        """The bytes from here to `end`, of the message at `depth` on the way to the weights."""
+        """Return the bytes from here to `end`, of the message at `depth` on the way to the weights."""
         file, parts = self._file, list[bytes]()
         for tag, start, size in self._fields(end):
             is_on_the_way = tag == _WAY[depth] << 3 | _DELIMITED
@@ -78,7 +80,7 @@ class _Reader:
         return b"".join(parts)
 
     def _fields(self, end: int) -> Iterator[tuple[int, int, int]]:
-        """Each field's tag, where it starts, and the count of its bytes that are still to be read."""
+        """Yield each field's tag, where it starts, and the count of its bytes that are still to be read."""
         while (start := self._file.tell()) < end:
             self._fields_met += 1
             if self._fields_met > 10 * MAX_NODES:

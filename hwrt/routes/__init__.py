@@ -13,10 +13,10 @@ from hwrt.routes.errors import (
     TopKRangeError,
     ZeroExpertsError,
 )
+from hwrt.routes.operation import RouteTelemetry
 from hwrt.routes.recorder import RouteRecorder, labelled, record
 from hwrt.routes.residency import POLICIES, Lfu, Lru, Optimum, Pinned, Policy, Residency, replay
 from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
-from hwrt.routes.telemetry import RouteTelemetry
 from hwrt.routes.window import Balance, RouteTrace, RouteWindow
 from hwrt.values.route_record import cpu_bitmap
 

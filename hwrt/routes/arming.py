@@ -1,14 +1,14 @@
 """Find a program's routing nodes, check that they can be recorded, and allocate their records."""
 
 from collections.abc import Sequence
+from itertools import chain
 
-from hwrt import DeviceError, HardwareDevice, InvalidInputError, Program, Spec, Tensor, bricks
+from hwrt import DeviceError, HardwareDevice, InvalidInputError, Runtime, Tensor, bricks
 from hwrt.graph import Graph, Node
-from hwrt.hardware.discovery import backend_of
+from hwrt.hardware import Feature
 from hwrt.routes import errors
+from hwrt.routes.recording import shape_of
 from hwrt.routes.snapshot import device_number
-from hwrt.runtime.marking import shape_of
-from hwrt.runtime.scope import Origin
 from hwrt.values.route_record import MOST_EXPERTS, RecordLayout, Router
 
 MAX_RECORD_BYTES = 1 << 30
@@ -21,7 +21,7 @@ def routing_nodes(graph: Graph) -> list[Node]:
 
 
 def find_routers(name: str, graph: Graph, experts: int | None, k: int | None) -> dict[str, Router]:
-    """`experts` and `k`, if given, are what the caller expects of each node."""
+    """Describe each routing node. `experts` and `k`, if given, are what the caller expects of each node."""
     nodes, routers = routing_nodes(graph), {}
     if not nodes:
         raise errors.ZeroExpertsError(f"{name} has no experts: none of its steps is a TopKRouter")
@@ -51,54 +51,67 @@ def _expert_bytes(graph: Graph, router: Node) -> int:
     return sum(value.spec.nbytes // max(value.spec.shape[0], 1) for value in stacks)
 
 
-def choose_devices(program: Program, graph: Graph, named: Sequence[HardwareDevice] | None) -> list[str]:
-    """Those named, each of which must be fit. Else all that are fit, of which there must be one."""
-    stations = program._session.stations
-    devices = [station.device for station in stations.values()] if named is None else named
-    refusals = [refusal for device in devices if (refusal := _refusal(program, graph, device))]
-    if refusals and (named is not None or len(refusals) == len(devices)):
-        raise min(refusals, key=lambda refusal: isinstance(refusal, errors.DeviceMismatchError))
-    return [device.device_id for device in devices if not _refusal(program, graph, device)]
+def choose_devices(
+    rt: Runtime, name: str, bound: Sequence[str], graph: Graph, named: Sequence[HardwareDevice] | None
+) -> list[str]:
+    """Return the `named` devices, each of which must be able to record. Without any, all that are able.
+
+    `bound` has the backends or devices that the program was captured for.
+    """
+    devices = rt.devices if named is None else named
+    refusals = [_refusal(rt, name, bound, graph, device) for device in devices]
+    if any(refusals) and (named is not None or all(refusals)):
+        raise min(filter(None, refusals), key=lambda each: isinstance(each, errors.DeviceMismatchError))
+    return [device.device_id for device, refusal in zip(devices, refusals, strict=True) if not refusal]
 
 
-def _refusal(program: Program, graph: Graph, device: HardwareDevice) -> errors.ArmError | None:
-    id, bound = device.device_id, program._usual_wish.devices
-    station = program._session.stations.get(id)
-    if station is None or station.device is not device:
+def _refusal(
+    rt: Runtime, name: str, bound: Sequence[str], graph: Graph, device: HardwareDevice
+) -> errors.ArmError | None:
+    id = device.device_id
+    if not any(device is each for each in rt.devices):
         return errors.DeviceMismatchError(f"this {id} belongs to another runtime")
-    if bound and id not in bound and backend_of(id) not in bound:
-        return errors.DeviceMismatchError(f"{program.name} runs on {', '.join(bound)}, not on {id}")
-    reasons = [station.absence(), *map(station.supports, routing_nodes(graph))]
+    if bound and id not in bound and id.partition(":")[0] not in bound:
+        return errors.DeviceMismatchError(f"{name} runs on {', '.join(bound)}, not on {id}")
+    health = rt.health()[id]
+    quarantined = (
+        f"its kernel is quarantined, as {x.reason}" for x in health.quarantined if x.brick == "TopKRouter"
+    )
+    reasons = chain([health.reason], quarantined, map(device.supports, routing_nodes(graph)))
     if reason := next(filter(None, reasons), None):
-        return errors.DeviceMismatchError(f"{id} does not run the routing of {program.name}: {reason}")
-    if "routes" not in device.capabilities.features:
+        return errors.DeviceMismatchError(f"{id} does not run the routing of {name}: {reason}")
+    if Feature.ROUTES not in device.capabilities.features:
         return errors.StaleCaptureError(
             f'{id} lacks the feature "routes": its captured programs have no cell to find a record by'
         )
     return None
 
 
-def _room(program: Program, device_id: str) -> int | None:
-    """For a trace: half of what is free once the largest run has its inputs and outputs."""
-    usage = program._session.stations[device_id].status().memory_usage
+def _room(device: HardwareDevice, graphs: Sequence[Graph]) -> int | None:
+    """Return the bytes that a trace may take: half of what is free beside the largest run's inputs and
+    outputs.
+    """
+    usage = device.status().memory_usage
     if usage is None or usage.free is None:
         return None
-    graphs = [plans.variant.graph for plans in program._variants.values()]
     passing = max(sum(value.spec.nbytes for value in (*each.inputs, *each.outputs)) for each in graphs)
     return max(usage.free - passing, 0) // 2
 
 
-async def allocate(program: Program, layout: RecordLayout, device_id: str, request: int) -> Tensor:
-    """The records of window 1."""
-    tensors, size = program._session.tensors, 4 * layout.words
+async def allocate(
+    rt: Runtime, name: str, graphs: Sequence[Graph], layout: RecordLayout, device_id: str, request: int
+) -> Tensor:
+    """Allocate one device's records, ready for window 1."""
+    size = 4 * layout.words
     try:
         if size > MAX_RECORD_BYTES:
             raise DeviceError(f"the limit is {MAX_RECORD_BYTES:,}")
-        if layout.capacity and (room := _room(program, device_id)) is not None and size > room:
+        if layout.capacity and (room := _room(rt.device(device_id), graphs)) is not None and size > room:
             raise DeviceError(f"it can spare {room:,} beside its runs")
-        origin = Origin(f"the route records of {program.name}")
-        tensor = await tensors.zeros(Spec([layout.words], "uint32"), device_id, origin)
-        await tensors.write(tensor, layout.blank(1, request, device_number(device_id)))
+        tensor = await rt.zeros(
+            [layout.words], "uint32", device=device_id, owner=f"the route records of {name}"
+        )
+        await rt.write(tensor, layout.blank(1, request, device_number(device_id)))
     except DeviceError as error:
         advice = ". Ask for a shorter trace" if layout.capacity else ""
         raise errors.RecordAllocationError(

@@ -1,4 +1,4 @@
-"""Make a window of the devices' words and the host's tally."""
+"""Build a window from the devices' records and the host's tally."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hwrt import Array
+from hwrt.routes.recording import Tally
 from hwrt.routes.snapshot import RouteSnapshot
 from hwrt.routes.window import RouteTrace
-from hwrt.runtime.marking import Tally
 from hwrt.values import route_record as record
 from hwrt.values.route_record import RecordLayout
 
@@ -29,23 +29,26 @@ def read_records(
 
 
 def read_trace(layout: RecordLayout, words: Mapping[str, Array], tally: Tally) -> RouteTrace:
-    """Where a device has other rows than the host sent it, no entry can be labelled, and all are dropped."""
+    """Assemble the trace.
+
+    Where a device has other rows than the host sent it, no entry can be labelled, and all are dropped.
+    """
     widest, numbers = max(each.k for each in layout.routers.values()), dict[str, int]()
     layers = {layer: number for number, layer in enumerate(layout.routers)}
     keys, ids = [np.empty((5, 0), np.int64)], [np.empty((0, widest), np.int32)]
     weights = [np.empty((0, widest), np.float32)]
     labelled: dict[tuple[int, int], Array] = {}
-    for (id, layer), passages in tally.passages.items():
+    for (id, layer), batches in tally.batches.items():
         if not _agree(layout.parts(words[id], layer)[2], tally.rows[id, layer]):
             continue
-        for step, rows, labels in passages:
+        for step, rows, labels in batches:
             if (step, rows) not in labelled:
                 requests, positions = [-1] * rows, list(range(rows))
                 if labels and len(labels[0]) == rows:
                     requests = [numbers.setdefault(each, len(numbers)) for each in labels[0]]
                     positions = list(labels[1])
                 labelled[step, rows] = np.array([[step] * rows, range(rows), requests, positions], np.int64)
-        known = np.hstack([labelled[each[:2]] for each in passages])[:, : layout.capacity]
+        known = np.hstack([labelled[each[:2]] for each in batches])[:, : layout.capacity]
         entries, k = layout.entries(words[id], layer)[: known.shape[1]], layout.routers[layer].k
         keys.append(np.vstack([known, np.full(len(entries), layers[layer])]))
         padding = (0, 0), (0, widest - k)
@@ -69,7 +72,7 @@ def read_trace(layout: RecordLayout, words: Mapping[str, Array], tally: Tally) -
 
 
 def first_tokens(trace: RouteTrace, tokens: int) -> RouteTrace:
-    """The first rows of each layer. The rest count as dropped."""
+    """Return the first rows of each layer. The rest count as dropped."""
     is_kept = np.ones(len(trace), bool)
     for layer in np.flatnonzero(np.bincount(trace.layer) > tokens):
         is_kept[np.flatnonzero(trace.layer == layer)[tokens:]] = False

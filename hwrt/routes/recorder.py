@@ -1,4 +1,4 @@
-"""The plain form of route telemetry."""
+"""Record routes inside an `async with` block."""
 
 import contextlib
 import logging
@@ -12,15 +12,15 @@ import anyio
 
 from hwrt import DeviceError, HandleError, InvalidInputError, Program, Runtime, RuntimeStateError
 from hwrt.bricks import require
-from hwrt.routes.telemetry import Armed, RouteTelemetry, as_armed
+from hwrt.routes.operation import Armed, RouteTelemetry, as_armed
+from hwrt.routes.recording import row_labels
 from hwrt.routes.window import RouteWindow
-from hwrt.runtime.marking import row_labels
 
 logger = logging.getLogger("hwrt.routes")
 
 
 class RouteRecorder:
-    """Armed inside `async with`. A window that cannot be read fails closed, and raises nothing."""
+    """Records routes inside `async with`. A window that cannot be read fails closed, and raises nothing."""
 
     def __init__(self, telemetry: RouteTelemetry, inputs: Sequence[Any]) -> None:
         self.last: RouteWindow | None = None
@@ -55,11 +55,11 @@ class RouteRecorder:
         return await self._or_closed(Armed.read_and_reset)
 
     async def snapshot(self) -> RouteWindow:
-        """The open window so far, which stays open."""
+        """Return the open window so far, which stays open."""
         return await self._or_closed(Armed.read)
 
     async def windows(self, every: float = 1.0) -> AsyncIterator[RouteWindow]:
-        """A window each `every` seconds. If the block ends meanwhile, `last` is the final one."""
+        """Yield a window each `every` seconds. If the block ends meanwhile, `last` is the final one."""
         require(isinstance(every, Real) and 0 < every < math.inf, f"every must be seconds, not {every!r}")
         armed, ended = self._armed, self._ended
         while True:

@@ -18,7 +18,10 @@ from hwrt.values.errors import describe
 
 
 class Policy(ABC):
-    """One is made for each replay. `routes` is the whole trace, as (tokens, layers, k) ids."""
+    """Decides which experts stay in fast memory.
+
+    One is made for each replay. `routes` is the whole trace, as (tokens, layers, k) ids.
+    """
 
     def __init__(self, routes: Array, experts: int, slots: int) -> None:
         self.routes, self.slots = routes, slots
@@ -29,7 +32,10 @@ class Policy(ABC):
 
     @abstractmethod
     def worth(self, token: int) -> Array:
-        """Layers × experts, after this token. One that is worth -inf does not stay even if there is room."""
+        """Return the worth of each layer's experts after this token.
+
+        One that is worth -inf does not stay even if there is room.
+        """
 
 
 class Pinned(Policy):
@@ -81,6 +87,8 @@ POLICIES: tuple[type[Policy], ...] = (Pinned, Lru, Lfu, Optimum)
 
 @dataclass(frozen=True)
 class Residency:
+    """How well one policy does with one memory size."""
+
     policy: str
     slots: int
     """Experts that each layer may keep."""
@@ -93,7 +101,7 @@ class Residency:
 def replay(
     window: RouteWindow, policies: Iterable[type[Policy]] = POLICIES, slots: Iterable[int] | None = None
 ) -> list[Residency]:
-    """Each policy at each size. The sizes default to eighths of the experts."""
+    """Replay a trace against each policy at each size. The sizes default to eighths of the experts."""
     require(
         isinstance(window, RouteWindow), f"expected a window, such as a recorder's `last`, not {window!r}"
     )
@@ -121,7 +129,10 @@ def replay(
 
 
 def _routes_of(window: RouteWindow) -> tuple[Array, Array]:
-    """(tokens, layers, k) ids, and the bytes of one expert in each layer. A smaller k repeats its last."""
+    """Return (tokens, layers, k) ids, and the bytes of one expert in each layer.
+
+    A smaller k repeats its last.
+    """
     trace = window.trace
     if trace is None:
         raise InvalidInputError("this window has no trace to replay. Record it with `trace=` some tokens")
@@ -138,7 +149,7 @@ def _routes_of(window: RouteWindow) -> tuple[Array, Array]:
 
 
 def _misses(kind: type[Policy], routes: Array, experts: int, slots: int) -> Array:
-    """For each layer."""
+    """Count the misses in each layer."""
     layers = np.arange(routes.shape[1])[:, None]
     held, misses = np.zeros((len(layers), experts), bool), np.zeros(len(layers), np.int64)
     try:

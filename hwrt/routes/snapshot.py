@@ -40,7 +40,7 @@ class RouteSnapshot:
         return bool(self.header[record.OVERFLOW])
 
     def routed_experts(self) -> list[int]:
-        """The ids whose bits are set, in rising order."""
+        """Return the ids whose bits are set, in rising order."""
         bits = np.unpackbits(np.asarray(self.bitmap, "<u4").view(np.uint8), bitorder="little")
         return np.flatnonzero(bits).tolist()
 
@@ -82,14 +82,17 @@ class WholeBank:
 
 
 def device_number(device_id: str) -> int:
-    """What stands for a device in a header."""
+    """Return what stands for a device in a header."""
     return zlib.crc32(device_id.encode())
 
 
 def consume_and_validate(
     snapshot: RouteSnapshot, *, request: int, device: str, epoch: int
 ) -> HotSet | WholeBank:
-    """The experts that were used, if the record is sound and is the one expected. Else it fails closed."""
+    """Return the experts that were used, if the record is sound and is the one expected.
+
+    Else it fails closed.
+    """
     for reason, is_so in _doubts(snapshot, request, device, epoch):
         if is_so:
             return WholeBank(reason)
@@ -97,7 +100,7 @@ def consume_and_validate(
 
 
 def _doubts(found: RouteSnapshot, request: int, device: str, epoch: int) -> Iterator[tuple[Reason, object]]:
-    """Each check may rely on those before it."""
+    """Yield the reasons not to trust a record. Each check may rely on those before it."""
     yield Reason.HEADER_LENGTH, len(found.header) != record.HEADER_WORDS
     yield Reason.BITMAP_LENGTH, len(found.bitmap) != record.bitmap_words(found.experts)
     yield Reason.K_OUT_OF_RANGE, not 1 <= found.k <= found.experts

@@ -60,6 +60,8 @@ class Balance(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RouteWindow:
+    """The routes of all layers between two resets."""
+
     name: str
     request: int
     epoch: int
@@ -135,11 +137,17 @@ class RouteWindow:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "RouteWindow":
-        """Raises `FileFormatError` if the file is cut short, damaged, or of a newer format."""
+        """Read a saved window.
+
+        Raises `FileFormatError` if the file is cut short, damaged, or of a newer format.
+        """
         return read_archive(Path(path), _KIND, FORMAT, _build)
 
     def _decide(self, by_device: Mapping[str, RouteSnapshot]) -> HotSet | WholeBank:
-        """A device that the layer never ran on says nothing against the others."""
+        """Decide whether a layer's records can be trusted.
+
+        A device that the layer never ran on says nothing against the others.
+        """
         experts = set[int]()
         for id, snapshot in by_device.items():
             found = consume_and_validate(snapshot, request=self.request, device=id, epoch=self.epoch)

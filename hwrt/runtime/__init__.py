@@ -1,1 +1,1 @@
-"""The runtime: config, tensors, programs and jobs."""
+"""The path of a call, from `Runtime.run` to its result."""

@@ -2,13 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Generator
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial
 from typing import Any
 
 import anyio
 
-from hwrt.hardware.records import JobStatus, OperationHandle
-from hwrt.runtime.result import Run, TokenResult
+from hwrt.hardware.types import JobStatus, OperationHandle
+from hwrt.runs.hooks import Run
+from hwrt.runs.result import TokenResult
 from hwrt.runtime.session import Session
 from hwrt.values.errors import JobCancelledError
 
@@ -16,24 +18,29 @@ _ids = itertools.count(1)
 
 
 class Job(OperationHandle):
-    """Await it for the result, read its `status`, or `cancel` it.
+    """A run that `rt.start` has placed. Await it for the result, read its `status`, or `cancel` it.
 
     Cancelling a task that awaits the job leaves the job running, since others may await it too.
     """
 
-    def __init__(self, session: Session, name: str, device_id: str, run: Run) -> None:
-        super().__init__(next(_ids), device_id, name, time.time())
-        self._loop, self._backlog = session.loop, session.backlog
-        self._why_cancelled = ""
+    def __init__(
+        self, session: Session, run: Run, device_id: str, finish: Callable[[], Awaitable[TokenResult]]
+    ) -> None:
+        super().__init__(next(_ids), device_id, run.name, time.time())
+        self._backlog, self._why_cancelled = session.backlog, ""
+        self._run: Run | None = run
         self._result: TokenResult | None = None
         self._ended = anyio.Event()
-        self._scope = session.spawn(lambda: self._drive(run))
+        run.on_start = partial(session.loop.call_soon, self._mark_running)
+        self._scope = session.tasks.spawn(partial(self._drive, finish))
 
     def __await__(self) -> Generator[Any, None, TokenResult]:
         return self._outcome().__await__()
 
     def cancel(self) -> bool:
-        """Give up on the job, unless it has ended. A kernel that has started runs on, unseen."""
+        """Give up on the job, and return whether it was unfinished. It stops at the next node boundary."""
+        if self._run is not None:
+            self._run.is_cancelled = True  # The device's thread sees this before the scope takes effect.
         self._scope.cancel()
         return self._end(JobStatus.CANCELLED)
 
@@ -46,9 +53,9 @@ class Job(OperationHandle):
             f"job {self.id} ({self.operation_name}) was cancelled{self._why_cancelled}"
         )
 
-    async def _drive(self, run: Run) -> None:
+    async def _drive(self, finish: Callable[[], Awaitable[TokenResult]]) -> None:
         try:
-            result = await run(self._on_start)
+            result = await finish()
             if self._end(JobStatus.COMPLETED):
                 self._result, self.device_id = result, result.device_id
         except Exception as error:
@@ -56,13 +63,10 @@ class Job(OperationHandle):
                 self.error = error
                 self._backlog.note_failure(self, error)
         finally:
+            if self._run is not None:
+                self._run.on_start, self._run = None, None  # A kept job must not keep its inputs alive.
             if self._end(JobStatus.CANCELLED):
                 self._why_cancelled = ", because the runtime closed before it ended"
-
-    def _on_start(self) -> None:
-        if self.status is JobStatus.CANCELLED:
-            raise JobCancelledError("the job was cancelled while it was queued")
-        self._loop.call_soon(self._mark_running)
 
     def _mark_running(self) -> None:
         if self.status is JobStatus.QUEUED:

@@ -3,8 +3,8 @@
 import contextlib
 import operator
 import os
+import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,26 +13,33 @@ from numpy.typing import DTypeLike
 
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
+from hwrt.compiler.forecasts import MemoryNeeds, memory_needs_of, placement_of
+from hwrt.compiler.function import CompiledFunction
+from hwrt.config.model import Config
+from hwrt.devices.health import DeviceHealth
+from hwrt.graph.graph import Graph
 from hwrt.hardware.discovery import DeviceReport
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.plugin import Plugin
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
-from hwrt.hardware.records import Placement, Survey
-from hwrt.runtime.cache_entry import CacheEntry
-from hwrt.runtime.config import Config
+from hwrt.hardware.types import Placement, Survey
+from hwrt.memory.cache_entry import CacheEntry
+from hwrt.memory.homes import home_for
+from hwrt.memory.lock import TensorLock
+from hwrt.memory.scope import LiveTensor, Origin, Scope
+from hwrt.runs.attachments import Attachment, ProgramKey
+from hwrt.runs.hooks import RunHook
+from hwrt.runs.options import Devices, Options, plain_options
+from hwrt.runs.result import TokenResult
+from hwrt.runtime.dispatch import Dispatcher, new_run
 from hwrt.runtime.job import Job
-from hwrt.runtime.memory_needs import MemoryNeeds
-from hwrt.runtime.operations import admit_operation
-from hwrt.runtime.options import USUAL, Devices, Options
-from hwrt.runtime.program import Program
-from hwrt.runtime.result import Run, TokenResult
-from hwrt.runtime.scope import LiveTensor, Origin, Scope
+from hwrt.runtime.operations import OperationCall
+from hwrt.runtime.program import Program, start_job
 from hwrt.runtime.session import Session
-from hwrt.scheduling.scheduler import wish_for
-from hwrt.stations.health import DeviceHealth
+from hwrt.scheduling.scheduler import device_request
 from hwrt.values.arrays import dtype_of
-from hwrt.values.dtypes import Array, DType, float32, float64, precision_of
-from hwrt.values.errors import ConfigError, HwrtError, InvalidInputError, RuntimeStateError
+from hwrt.values.dtypes import Array, DType
+from hwrt.values.errors import ConfigError, HwrtError, InvalidInputError, RuntimeStateError, require
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
@@ -43,14 +50,15 @@ Work = Brick | Program | HardwareOperation | Callable[..., Any]
 
 MAX_BRICK_PROGRAMS = 256
 _STARTS_IN_A_ROW = 64
-"""After this many, other tasks get to run."""
+"""After this many calls of `start`, other tasks get to run."""
 _LONGEST_HOLD_S = 250e-6
 """Tiny runs in a row let the other tasks run this often."""
 
 
 class Runtime:
-    """Open it with `async with`, and share it between the tasks of one event loop.
+    """Runs bricks and programs on the machine's devices, and owns their tensors.
 
+    Open it with `async with`, and share it between the tasks of one event loop. No method blocks the loop.
     Without a `config` it reads the file that `HWRT_CONFIG` names, and the environment. `backends` are
     opened beside those of the installed plugins.
     """
@@ -61,7 +69,7 @@ class Runtime:
         self.config = Config.load() if config is None else config
         self._backends = tuple(backends)
         self._opened: Session | None = None
-        self._brick_programs = Lru[Hashable, Program](MAX_BRICK_PROGRAMS)
+        self._brick_programs = Lru[Hashable, Dispatcher](MAX_BRICK_PROGRAMS)
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
@@ -82,7 +90,7 @@ class Runtime:
         kernels that have started.
         """
         session = self._opened
-        is_ours = session is not None and session.pid == os.getpid()
+        is_ours = session is not None and not session.is_forked
         try:
             if session is not None and is_ours and failure is None:
                 if self.config.drain_timeout is None:
@@ -109,7 +117,7 @@ class Runtime:
 
     @property
     def devices(self) -> list[HardwareDevice]:
-        return [station.device for station in self._session.stations.values()]
+        return [supervisor.device for supervisor in self._session.devices.values()]
 
     @property
     def backends(self) -> dict[str, HardwareBackend]:
@@ -117,7 +125,7 @@ class Runtime:
 
     @property
     def plugins(self) -> dict[str, Plugin]:
-        """Those that loaded, by name, each with its settings and what it brings."""
+        """The plugins that loaded, by name, each with its settings and what it provides."""
         return dict(self._session.discovery.plugins)
 
     @property
@@ -125,30 +133,30 @@ class Runtime:
         return self._session.scheduler
 
     def device(self, name: str) -> HardwareDevice:
-        """The device with this id, or a backend's first."""
+        """Return the device with this id, or a backend's first."""
         session = self._session
-        if isinstance(name, str) and (station := session.stations.get(name.lower())):
-            return station.device
-        return session.stations[
-            session.scheduler.place(Survey("a lookup", {}), wish_for(name)).device_id
+        if isinstance(name, str) and (supervisor := session.devices.get(name.lower())):
+            return supervisor.device
+        return session.devices[
+            session.scheduler.place(Survey("a lookup", {}), device_request(name)).device_id
         ].device
 
     def inventory(self) -> list[DeviceReport]:
-        """Every device, then every backend and plugin that gave none, with the reason."""
+        """List every device, then every backend and plugin that gave none, with the reason."""
         return self._session.reports()
 
     def health(self) -> dict[str, DeviceHealth]:
-        """For each device its state, its queue, its faults and misses, and its quarantined kernels."""
-        return {id: station.health() for id, station in self._session.stations.items()}
+        """Return each device's state, jobs, faults, budget misses and quarantined kernels."""
+        return {id: supervisor.health() for id, supervisor in self._session.devices.items()}
 
     async def limits(self, device: str, *, again: bool = False) -> Limits:
-        """How fast a device is. That is measured once and stored, unless `again`."""
+        """Return how fast a device is. That is measured once and stored, unless `again`."""
         session = self._session
-        station = session.stations[self.device(device).device_id]
-        await session.calibration.prepare([] if again else [station])
+        supervisor = session.devices[self.device(device).device_id]
+        await session.compiler.calibration.prepare([] if again else [supervisor])
         if again:
-            await session.calibration.measure(station, again=True)
-        return station.limits
+            await session.compiler.calibration.measure(supervisor, again=True)
+        return supervisor.limits
 
     async def run(
         self,
@@ -168,26 +176,30 @@ class Runtime:
         is borrowed: leave it unchanged until the call returns. A named `device` is strict, unless
         `fallback`. With `keep` the outputs stay on their device, as tensors. `budget` replaces the
         derived one, and `tokens` says how many tokens the call counts as. A device takes the higher
-        `priority` first, and then the earlier `deadline`, in seconds from now. A late call still runs.
+        `priority` first, and then the earlier `deadline`, in seconds from now. Such a call, or a far shorter
+        one, preempts a long program at its next node boundary. A late call still runs.
 
-        A cancelled call returns at once. Work that has not started is dropped.
+        A cancelled call returns at once. Its work is dropped, or stops at the next node boundary.
         """
         session = self._session
-        work = self._program_of(work) if isinstance(work, Brick) else work
-        is_plain = fallback is None and budget is None and tokens is None and deadline is None
-        is_plain = is_plain and not keep and priority is USUAL.priority
-        if is_plain and isinstance(work, Program) and work._shortcuts and work._session is session:
-            result = work._shortcuts.repeat(device, inputs)
-            if result is not None:
-                if session.loop.now() > session.paused_at + _LONGEST_HOLD_S:
-                    await session.loop.pause()
-                    session.paused_at = session.loop.now()
-                return result
-        options = USUAL
-        if not (is_plain and device is None):
-            options = Options(device, fallback, keep, budget, tokens, priority, deadline)
-        _, run = await self._admit(work, inputs, options)
-        return await run(lambda: None)
+        is_plain = fallback is None and budget is None and tokens is None and deadline is None and not keep
+        is_plain = (
+            is_plain and type(priority) is int and not priority and (device is None or type(device) is str)
+        )
+        options = (
+            plain_options(device)
+            if is_plain
+            else Options(device, fallback, keep, budget, tokens, priority, deadline)
+        )
+        if (dispatcher := self._dispatcher_of(work, inputs, session)) is None:
+            return await (await _admit_operation(session, work, inputs, options)).finish()
+        fast_path = dispatcher.fast_path
+        if is_plain and fast_path.calls and (result := fast_path.repeat(device, inputs)) is not None:
+            if session.loop.now() > session.yielded_at + _LONGEST_HOLD_S:
+                await session.loop.pause()
+                session.yielded_at = session.loop.now()
+            return result
+        return await dispatcher.dispatch(new_run(session, dispatcher.function.name, inputs, options))
 
     async def start(
         self,
@@ -202,10 +214,12 @@ class Runtime:
         deadline: float | None = None,
     ) -> Job:
         """Like `run`, but return a `Job` once the work is placed. Arrays are borrowed until it ends."""
-        options = Options(device, fallback, keep, budget, tokens, priority, deadline)
-        placement, run = await self._admit(work, inputs, options)
-        name = getattr(work, "name", getattr(work, "__name__", "work"))
-        job = Job(self._session, name, placement.device_id, run)
+        session, options = self._session, Options(device, fallback, keep, budget, tokens, priority, deadline)
+        if (dispatcher := self._dispatcher_of(work, inputs, session)) is not None:
+            job = await start_job(dispatcher, inputs, options)
+        else:
+            call = await _admit_operation(session, work, inputs, options)
+            job = Job(session, call.run, call.placement.device_id, call.finish)
         if job.id % _STARTS_IN_A_ROW == 0:
             try:
                 await self._session.loop.pause()
@@ -231,9 +245,23 @@ class Runtime:
         """
         if not isinstance(requirements, OperationRequirements | None):
             raise InvalidInputError(f"requirements must be an OperationRequirements, not {requirements!r}")
-        program = Program(self._session, function, inputs, Options(device, fallback), requirements)
-        await program._capture(inputs)
+        session = self._session
+        compiled = CompiledFunction(session.compiler, function, inputs, requirements)
+        program = Program(Dispatcher(session, compiled, Options(device, fallback), is_reused=True))
+        example = await compiled.bind(inputs)
+        compiled.signature.keep_precisions(example)
+        await program.warm(*inputs)
         return program
+
+    async def trace(self, work: Callable[..., Any] | Program, *inputs: Any) -> Graph:
+        """Return the fused graph of work at the shapes of `inputs`, or else the one that a program
+        used last.
+        """
+        dispatcher = self._compiled(work, inputs)
+        function, request = dispatcher.function, Options().request(dispatcher.placer.defaults)
+        if function.latest is not None and not inputs:
+            return function.latest.graph
+        return (await function.specialize(await function.bind(inputs), request))[0].graph
 
     async def place(
         self,
@@ -243,15 +271,17 @@ class Runtime:
         fallback: bool | None = None,
     ) -> Placement:
         """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet."""
-        program = work if isinstance(work, Program) else Program(self._session, work, inputs)
-        return await self._own(program)._foresee(inputs, Options(device, fallback))
+        dispatcher = self._compiled(work, inputs)
+        request = Options(device, fallback).request(dispatcher.placer.defaults)
+        return await placement_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
 
     async def memory_needs(
         self, work: Callable[..., Any] | Program, *inputs: Any, device: Devices = None
     ) -> MemoryNeeds:
         """Say how much memory work would allocate, whatever is free. It takes `Spec`s as `place` does."""
-        program = work if isinstance(work, Program) else Program(self._session, work, inputs)
-        return await self._own(program)._memory_needs(inputs, Options(device))
+        dispatcher = self._compiled(work, inputs)
+        request = Options(device).request(dispatcher.placer.defaults)
+        return await memory_needs_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
 
     async def put(
         self, values: Any, *, device: str | None = None, dtype: DType | DTypeLike | None = None
@@ -270,17 +300,28 @@ class Runtime:
         return await tensors.put(await tensors.plain(array, held), home, origin)
 
     async def zeros(
-        self, shape: Iterable[int], dtype: DType | DTypeLike = "float32", *, device: str | None = None
+        self,
+        shape: Iterable[int],
+        dtype: DType | DTypeLike = "float32",
+        *,
+        device: str | None = None,
+        owner: str | None = None,
     ) -> Tensor:
-        """A tensor of zeros. Host devices commit its memory only as it is written."""
+        """Make a tensor of zeros. Host devices commit its memory only as it is written.
+
+        A library that frees the tensor itself names its `owner`. No scope then frees it, and `live_tensors`
+        shows that name.
+        """
         spec, tensors = Spec(shape, dtype), self._session.tensors
         home, held = self._home_for(spec.dtype, device)
-        return await tensors.zeros(Spec(spec.shape, held), home, Origin.of_caller(tensors))
+        return await tensors.zeros(
+            Spec(spec.shape, held), home, Origin(owner) if owner else Origin.of_caller(tensors)
+        )
 
     async def get(self, tensor: Tensor) -> Array:
         """Read a tensor into a new array, after the earlier jobs that write it."""
         session = self._session
-        async with session.claims.claim({session.tensors.check(tensor)}):
+        async with session.tensors.dependencies.enqueue({session.tensors.check(tensor)}):
             return await session.tensors.read(tensor)
 
     async def write(self, tensor: Tensor, rows: Any, *, at: int = 0) -> None:
@@ -289,15 +330,40 @@ class Runtime:
         if not hasattr(at, "__index__"):
             raise InvalidInputError(f"at must be a row's number, not {at!r}")
         source = {session.tensors.check(rows)} if isinstance(rows, Tensor) else set()
-        async with session.claims.claim({session.tensors.check(tensor), *source}, {tensor}):
+        async with session.tensors.dependencies.enqueue({session.tensors.check(tensor), *source}, {tensor}):
             array = await session.tensors.plain(await session.tensors.on_host(rows), tensor.dtype)
             await session.tensors.write(tensor, array, operator.index(at))
 
     async def free(self, tensor: Tensor) -> None:
         """Free a tensor, after the earlier jobs that use it. Otherwise the garbage collector frees it."""
         session = self._session
-        async with session.claims.claim({session.tensors.check(tensor)}, {tensor}):
+        async with session.tensors.dependencies.enqueue({session.tensors.check(tensor)}, {tensor}):
             await session.tensors.free(tensor)
+
+    def lock(self, *tensors: Tensor) -> TensorLock:
+        """Get exclusive use of tensors, after the calls that were made before this one and before all later
+        ones.
+        """
+        owner = self._session.tensors
+        return TensorLock(owner, frozenset(map(owner.check, tensors)))
+
+    def attach(self, hook: RunHook, work: Callable[..., Any] | Program) -> Attachment:
+        """Have a hook see each run of a program, or of every program that is made from a brick or a
+        function.
+        """
+        require(isinstance(hook, RunHook), f"expected a RunHook, not {hook!r}")
+        session, attachment = self._session, self._attachment(hook, work)
+        session.attachments.attached.append(attachment)
+        session.scheduler.forget_decisions()  # The fast path skips hooks.
+        return attachment
+
+    def hooks(self, work: Callable[..., Any] | Program) -> list[RunHook]:
+        """Return the attached hooks that see some of the runs that `attach` would cover for this work."""
+        return self._session.attachments.overlapping(self._attachment(RunHook(), work))
+
+    def skip_measuring(self) -> None:
+        """From now on, time no device before its first run. Stored limits count, or else declared ones."""
+        self._session.compiler.calibration.waive()
 
     def scope(self) -> Scope:
         """`async with rt.scope() as scope:` frees the tensors made inside it, but for those it `keep`s."""
@@ -325,16 +391,22 @@ class Runtime:
         Their values must follow from their labels and specs, the contents of the files `sources`, and the
         `version` of your code. The `title` stands in warnings, and tells which entries a new one succeeds.
         """
-        from hwrt.runtime.packed import cached
+        from hwrt.memory.packed_cache import CacheContext, cached
 
         session = self._session
         if not isinstance(tensors, Mapping) or isinstance(sources, str | os.PathLike):
             raise InvalidInputError("`cached` takes a dict of tensors by label, and a list of files")
         checked = {label: session.tensors.check(tensor) for label, tensor in tensors.items()}
-        return cached(session, checked, title, [Path(source) for source in sources], version)
+        return cached(
+            CacheContext(session.config, session.tensors, session.user_pool),
+            checked,
+            title,
+            [Path(source) for source in sources],
+            version,
+        )
 
     def live_tensors(self) -> list[LiveTensor]:
-        """Every tensor that holds memory, oldest first, with where it was made."""
+        """List every tensor that holds memory, oldest first, with where it was made."""
         return self._session.tensors.live()
 
     async def to_thread(self, function: Callable[..., T], *args: Any) -> T:
@@ -342,7 +414,7 @@ class Runtime:
         session = self._session
         session.backlog.blocking_calls += 1
         try:
-            return await session.guests.call(lambda: function(*args))
+            return await session.user_pool.call(lambda: function(*args))
         finally:
             session.backlog.blocking_calls -= 1
 
@@ -350,13 +422,13 @@ class Runtime:
         """Run `function` in a task of the runtime's own, which is cancelled when the runtime closes."""
         session, ticket = self._session, object()
 
-        async def errand() -> None:
+        async def task() -> None:
             try:
                 await function()
             finally:
                 del session.backlog.tasks[ticket]
 
-        session.spawn(errand)
+        session.tasks.spawn(task)
         session.backlog.tasks[ticket] = getattr(function, "__qualname__", type(function).__name__)
 
     @property
@@ -365,50 +437,58 @@ class Runtime:
             raise RuntimeStateError(
                 "the runtime is not open. Use it inside `async with hwrt.Runtime() as rt:`"
             )
-        self._opened.require_usable()
+        if self._opened.thread != threading.get_ident():
+            self._opened.require_usable()
         return self._opened
 
     def _home_for(self, dtype: DType, device: str | None) -> tuple[str, DType]:
-        """The device for a new tensor, and its dtype there. A named device may round float64 to float32."""
-        session, wish = self._session, wish_for(device)
-        has = {id: each.device.capabilities for id, each in session.stations.items()}
-        named = session.scheduler.named_below(float64, _holding(dtype), wish) if dtype is float64 else ()
-        held = {id: float32 if id in named else dtype for id in has}
-        unable = (id for id in has if held[id] not in has[id].dtypes)
-        home = session.scheduler.place(_holding(dtype, *unable), wish).device_id
-        return home, held[home]
-
-    async def _admit(self, work: Work, inputs: Sequence[Any], options: Options) -> tuple[Placement, Run]:
         session = self._session
-        if isinstance(work, Brick):
-            work = self._program_of(work)
-        elif not isinstance(work, Program):
-            if isinstance(work, HardwareOperation):
-                place = partial(admit_operation, session, work, inputs, options)
-                return await session.admission.admit(place, work.name)
-            work = Program(session, work, inputs)
-        return await self._own(work)._admit(inputs, options)
+        return home_for(session.devices, session.scheduler, dtype, device_request(device))
 
-    def _own(self, program: Program) -> Program:
-        if program._session is not self._session:
-            raise RuntimeStateError(f"{program} was captured by another runtime")
-        return program
+    def _attachment(self, hook: RunHook, work: Callable[..., Any] | Program) -> Attachment:
+        key = self._compiled(work, ()).key if isinstance(work, Program) else ProgramKey(work)
+        return Attachment(self._session.attachments, hook, key, not isinstance(work, Program))
 
-    def _program_of(self, brick: Brick) -> Program:
-        """A frozen dataclass keeps its program. A brick that can change is traced for each call."""
-        if not getattr(getattr(brick, "__dataclass_params__", None), "frozen", False):
-            return Program(self._session, brick)
-        # Equality leaves out a subclass's own attributes, and takes 2 for 2.0. The text does neither.
-        key = (brick, *vars(brick).values(), repr(vars(brick)))
-        try:
-            program = self._brick_programs.use(key)
-        except TypeError:  # An attribute is an array or a list.
-            return Program(self._session, brick)
-        return program or self._brick_programs.keep(key, Program(self._session, brick))
+    def _compiled(self, work: Callable[..., Any] | Program, inputs: Sequence[Any]) -> Dispatcher:
+        """Return the dispatcher of a program, or a new one for work that is compiled for this call alone."""
+        session = self._session
+        if not isinstance(work, Program):
+            return Dispatcher(
+                session, CompiledFunction(session.compiler, work, inputs), Options(), is_reused=False
+            )
+        if (dispatcher := work._dispatcher).session is not session:
+            raise RuntimeStateError(f"{work} was captured by another runtime")
+        return dispatcher
+
+    def _dispatcher_of(self, work: Any, inputs: Sequence[Any], session: Session) -> Dispatcher | None:
+        """Return the dispatcher that runs the work, or `None` for an operation that runs itself.
+
+        A brick that is a frozen dataclass keeps its program. One that can change is traced for each call.
+        """
+        if type(work) is Program and work._dispatcher.session is session:
+            return work._dispatcher
+        if not isinstance(work, Brick):
+            is_operation = not isinstance(work, Program) and isinstance(work, HardwareOperation)
+            return None if is_operation else self._compiled(work, inputs)
+        key: Hashable = None
+        if getattr(getattr(work, "__dataclass_params__", None), "frozen", False):
+            # Equality leaves out a subclass's own attributes, and takes 2 for 2.0. The text does neither.
+            attributes = work.__dict__
+            is_bare = not (attributes or getattr(work, "__slots__", None))
+            key = type(work) if is_bare else (work, *attributes.values(), repr(attributes))
+            try:
+                if (known := self._brick_programs.get(key)) is not None:
+                    self._brick_programs.move_to_end(key)
+                    return known
+            except TypeError:  # An attribute is an array or a list.
+                key = None
+        dispatcher = Dispatcher(session, CompiledFunction(session.compiler, work), Options(), key is not None)
+        return dispatcher if key is None else self._brick_programs.keep(key, dispatcher)
 
 
-@lru_cache
-def _holding(dtype: DType, *unable: str) -> Survey:
-    """One survey for a model's hundreds of tensors, so that they share a decision."""
-    refusals = dict.fromkeys(unable, (f"it cannot hold {dtype}",))
-    return Survey(f"a {dtype} tensor", refusals, precision=precision_of([dtype]))
+async def _admit_operation(
+    session: Session, work: Any, inputs: Sequence[Any], options: Options
+) -> OperationCall:
+    call = OperationCall(session, work, inputs, options)
+    await call.admit()
+    return call

@@ -33,7 +33,10 @@ def load_of(
     values: Mapping[Value, Array] | None = None,
     widened: bool = False,
 ) -> Load:
-    """With the live `rows`, or else at full capacity. A `widened` device holds narrow floats as float32."""
+    """Return a node's work with the live `rows`, or else at full capacity.
+
+    A `widened` device holds narrow floats as float32.
+    """
 
     def held(spec: Spec) -> Spec:
         if spec.ragged is not None:

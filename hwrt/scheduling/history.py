@@ -44,14 +44,14 @@ class Timings:
     """Whether the first run, which pays for cold caches, has been dropped."""
     is_stored: bool = False
     """Whether all of it comes from an earlier process."""
-    strays: int = 0
+    outliers: int = 0
     """How many runs in a row have been far from the estimate."""
     watched: int = 0
-    """Runs that are still to be recorded after a slow one, lest only the slow ones be."""
+    """How many more runs are recorded after a slow one, so that the sample does not hold only slow runs."""
     last_call: int = 0
 
     def add(self, run_us: float, overhead_us: float | None) -> bool:
-        """Returns whether the estimate is new, or has drifted."""
+        """Add a run, and return whether the estimate is new or has drifted."""
         if not self.is_warm:
             self.is_warm = True
             return True
@@ -60,23 +60,25 @@ class Timings:
         if overhead_us is not None:
             self.overheads.append(overhead_us)
         is_near = self.typical_us / _DRIFT_FACTOR <= run_us <= self.typical_us * _DRIFT_FACTOR
-        self.strays = 0 if is_near or not was_stable else self.strays + 1
-        if was_stable and self.strays < _DRIFT_RUNS:
+        self.outliers = 0 if is_near or not was_stable else self.outliers + 1
+        if was_stable and self.outliers < _DRIFT_RUNS:
             return False
-        while self.strays and len(runs) > self.strays:
+        while self.outliers and len(runs) > self.outliers:
             runs.popleft()
-        self.typical_us, self.strays = median(runs), 0
+        self.typical_us, self.outliers = median(runs), 0
         return True
 
     def is_cheaper_than(self, limit_us: float) -> bool:
-        """Whether it usually is, and has not lately been far dearer again and again."""
+        """Whether runs usually take less than the limit, and have not lately taken far more again
+        and again.
+        """
         overruns = sum(run_us > 4 * limit_us for run_us in self.runs)
         return bool(self.runs) and self.typical_us < limit_us and overruns < _DRIFT_RUNS
 
 
 @dataclass(eq=False, slots=True)
 class KindHistory:
-    """One operation, dtype and size class."""
+    """The timings of one kind of work, which is an operation with its dtypes and its size class."""
 
     timings: dict[str, Timings] = field(default_factory=dict)
     calls: int = 0
@@ -143,6 +145,8 @@ Rows = Mapping[str, Mapping[str, Learned]]
 
 
 class History:
+    """The timings of the kinds of work that were used last, and the rows that earlier processes stored."""
+
     def __init__(self) -> None:
         self._kinds = Lru[str, KindHistory](MAX_KINDS)
         self._stored: Rows = {}
@@ -158,7 +162,7 @@ class History:
         self._stored = stored
 
     def fresh_rows(self) -> Rows:
-        """What this process has measured since it was last asked."""
+        """Return what this process has measured since it was last asked."""
         rows = {}
         for kind, history in self._kinds.items():
             if history.recorded:

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hwrt.hardware.records import Estimate, HardwareType, Placement, Survey
-from hwrt.scheduling.race import Outcome, Runner, race, runner
+from hwrt.hardware.types import Estimate, HardwareType, Placement, Survey
+from hwrt.scheduling.earliest_finish import Choice, Contender, choose_earliest, contender_for
 from hwrt.scheduling.settings import Rule
-from hwrt.scheduling.situation import Candidate, Situation
+from hwrt.scheduling.state import Candidate, SchedulerState
 from hwrt.values.dtypes import DType
 from hwrt.values.errors import DeviceUnavailableError, UnsupportedError
 
 _SHOWN_NODES = 12
 
 
-class Wish(NamedTuple):
+class DeviceRequest(NamedTuple):
     """What the caller asks for."""
 
     devices: tuple[str, ...] = ()
@@ -22,84 +22,95 @@ class Wish(NamedTuple):
     """Devices on which this call has failed already."""
 
 
-def place(work: Survey, situation: Situation, wish: Wish = Wish()) -> Placement:  # noqa: B008
-    """Choose by the caller's wish, the config, support and priority, and then by expected finish."""
-    return _Decision(work, situation, wish).placement()
+def place(work: Survey, state: SchedulerState, request: DeviceRequest = DeviceRequest()) -> Placement:  # noqa: B008
+    """Choose by the caller's request, the config, support and priority, and then by expected finish."""
+    return _Decision(work, state, request).placement()
 
 
-def names_for(work: Survey, situation: Situation, wish: Wish, precision: DType) -> tuple[str, ...]:
-    """The devices and backends that the user has named for this work, and whose precision is so accepted.
+def names_for(
+    work: Survey, state: SchedulerState, request: DeviceRequest, precision: DType
+) -> tuple[str, ...]:
+    """Return the devices and backends that the user has named for this work, and whose precision is so
+    accepted.
 
     `device.allow` names its devices only where it has left none that computes in `precision`.
     """
-    settings = situation.settings
-    names = (*_ruling(work, _rules(situation, wish))[1], *(wish.devices or settings.prefer))
-    if any(each.capabilities.computes_in(precision) for each in situation.candidates):
+    settings = state.settings
+    names = (*_matching_rule(work, _rules(state, request))[1], *(request.devices or settings.prefer))
+    if any(each.capabilities.computes_in(precision) for each in state.candidates):
         return names
     return (*names, *settings.allow)
 
 
-def _rules(situation: Situation, wish: Wish) -> tuple[tuple[int, Rule], ...]:
-    return () if wish.devices else tuple(enumerate(situation.settings.rules, 1))
+def _rules(state: SchedulerState, request: DeviceRequest) -> tuple[tuple[int, Rule], ...]:
+    return () if request.devices else tuple(enumerate(state.settings.rules, 1))
 
 
-def _ruling(work: Survey, rules: Sequence[tuple[int, Rule]]) -> tuple[int, tuple[str, ...]]:
-    """The number of the first rule that chooses devices for the work, and their names."""
+def _matching_rule(work: Survey, rules: Sequence[tuple[int, Rule]]) -> tuple[int, tuple[str, ...]]:
+    """Return the number of the first rule that chooses devices for the work, and their names."""
     matching = ((n, rule.use) for n, rule in rules if rule.use and any(map(rule.matches, work.bricks[:1])))
     return next(matching, (0, ()))
 
 
 class _Decision:
-    def __init__(self, work: Survey, situation: Situation, wish: Wish) -> None:
-        self.work, self.situation, self.wish = work, situation, wish
-        settings = situation.settings
-        self.strict = bool(wish.devices) or settings.required
-        self.bounds = wish.devices or settings.prefer
-        self.wanted = f"{'required' if self.strict else 'preferred'} by {situation.source}"
-        self.wanted = "asked for" if wish.devices else self.wanted
-        self.chosen = situation.named(self.bounds)
-        if not (situation.candidates or self.bounds):
-            causes = [f"{name}: {why}" for name, why in situation.missing.items()]
+    def __init__(self, work: Survey, state: SchedulerState, request: DeviceRequest) -> None:
+        self.work, self.state, self.request = work, state, request
+        settings = state.settings
+        self.strict = bool(request.devices) or settings.required
+        self.requested = request.devices or settings.prefer
+        self.wanted = f"{'required' if self.strict else 'preferred'} by {state.source}"
+        self.wanted = "asked for" if request.devices else self.wanted
+        self.chosen = state.named(self.requested)
+        if not (state.candidates or self.requested):
+            causes = [f"{name}: {why}" for name, why in state.missing.items()]
             raise DeviceUnavailableError(f"no device is available:{listed(causes)}")
-        if not situation.candidates or (self.strict and not self.chosen and not wish.fallback):
-            raise DeviceUnavailableError(situation.absence(self.bounds, self.wanted))
+        if not state.candidates or (self.strict and not self.chosen and not request.fallback):
+            raise DeviceUnavailableError(state.explain_absence(self.requested, self.wanted))
 
-        rules = _rules(situation, wish)
-        self.rule, self.ruled = _ruling(work, rules)
-        self.names = (*self.ruled, *self.bounds)
+        rules = _rules(state, request)
+        self.rule, self.rule_names = _matching_rule(work, rules)
+        self.names = (*self.rule_names, *self.requested)
         self.denials = [
             (n, rule.deny) for n, rule in rules if rule.deny and any(map(rule.matches, work.bricks))
         ]
-        self.ranked = sorted(
-            situation.candidates, key=lambda each: (self.tier(each), each.speed), reverse=True
-        )
-        self.runners = {each.id: runner(each.id, each, work, situation) for each in self.ranked}
-        self.bars = {each.id: self._bars(each) for each in self.ranked}
+        self.ranked = sorted(state.candidates, key=lambda each: (self.tier(each), each.speed), reverse=True)
+        self.contenders = {each.id: contender_for(each.id, each, work, state) for each in self.ranked}
+        self.exclusions = {each.id: self._exclusions(each) for each in self.ranked}
         """Why a device may have no part in the work."""
-        self.objections = {id: bars or work.refusals.get(id, ()) for id, bars in self.bars.items()}
+        self.objections = {
+            id: exclusions or work.refusals.get(id, ()) for id, exclusions in self.exclusions.items()
+        }
         """Why it cannot have all of it."""
 
     def tier(self, device: Candidate) -> tuple[int, float]:
-        place = next((at for at, name in enumerate(self.names) if device.answers_to(name)), len(self.names))
+        place = next((at for at, name in enumerate(self.names) if device.has_name(name)), len(self.names))
         return -place, device.priority
 
     def placement(self) -> Placement:
         allowed = [each for each in self.ranked if each in self.chosen or not (self.strict and self.chosen)]
-        reach = [each for each in (self.ranked if self.wish.fallback else allowed) if not self.bars[each.id]]
-        if len(self.wish.devices) > 1 and sum(each.id in self.work.resident_bytes for each in allowed) > 1:
-            return self._cut(reach, "its tensors are on several devices, so each node goes where its own are")
+        usable = [
+            each
+            for each in (self.ranked if self.request.fallback else allowed)
+            if not self.exclusions[each.id]
+        ]
+        if len(self.request.devices) > 1 and sum(each.id in self.work.resident_bytes for each in allowed) > 1:
+            return self._cut(
+                usable, "its tensors are on several devices, so each node goes where its own are"
+            )
 
         able = [each for each in allowed if not self.objections[each.id]]
-        if able and len(reach) > 1 and (shortage := self._shortage(able[0])):
+        if able and len(usable) > 1 and (shortage := self._shortage(able[0])):
             roomy = [each for each in able if not self._shortage(each)]
-            is_wanted = self.tier(able[0]) > self.tier(reach[-1]) or able[0].hardware_type == HardwareType.GPU
+            is_wanted = (
+                self.tier(able[0]) > self.tier(usable[-1]) or able[0].hardware_type == HardwareType.GPU
+            )
             if not self.work.is_one_brick and (is_wanted or not roomy):
-                order = [able[0], *(each for each in reach if each is not able[0])]
+                order = [able[0], *(each for each in usable if each is not able[0])]
                 return self._cut(
                     order, f"{able[0].id} {shortage}, so it takes what fits", favours_first=is_wanted
                 )
             roomy = roomy or [
-                each for each in reach if not self.objections[each.id] and not self._shortage(each)
+                each for each in usable if not self.objections[each.id] and not self._shortage(each)
             ]
             if roomy:
                 self.objections |= {e.id: (f"work that {self._shortage(e)}",) for e in able if e not in roomy}
@@ -107,90 +118,97 @@ class _Decision:
         if able:
             return self._whole(able)
 
-        if self.strict and not self.wish.fallback and len(reach) < 2:
+        if self.strict and not self.request.fallback and len(usable) < 2:
             raise UnsupportedError(
                 f"{allowed[0].id} was {self.wanted}, but cannot run {self.work.name}:"
                 f"{listed(self.objections[allowed[0].id])}\n"
                 "Name a second device too, or pass fallback=True, to run the rest elsewhere."
             )
-        if not reach:
-            bars = [f"{id} cannot run {bar}" for id, each in self.bars.items() for bar in each]
-            raise UnsupportedError(f"no device can run {self.work.name}:{listed(bars)}")
+        if not usable:
+            exclusions = [
+                f"{id} cannot run {reason}" for id, each in self.exclusions.items() for reason in each
+            ]
+            raise UnsupportedError(f"no device can run {self.work.name}:{listed(exclusions)}")
         lead = f"no {'chosen ' * self.strict}device can run all of it, so each node goes where it costs least"
-        return self._cut(reach, lead, favours_first=reach[0] in self.chosen)
+        return self._cut(usable, lead, favours_first=usable[0] in self.chosen)
 
     def _whole(self, able: Sequence[Candidate]) -> Placement:
         peers = {each.id: each for each in able if self.tier(each) == self.tier(able[0])}
-        runners = [self.runners[id] for id in peers]
-        if not (self.names or self.situation.is_fixed):
-            runners += self._joint_runners(self.tier(able[0]))
-        outcome = self._advised(race(runners, self.work, self.situation), runners)
-        winner = outcome.winner
-        estimates = [winner.estimate(self._why(outcome, able, len(runners)))]
-        for each in {each.id: each for each in (*runners, *self.runners.values())}.values():
+        contenders = [self.contenders[id] for id in peers]
+        if not (self.names or self.state.is_fixed):
+            contenders += self._partitioned_contenders(self.tier(able[0]))
+        choice = self._apply_policy(choose_earliest(contenders, self.work, self.state), contenders)
+        winner = choice.winner
+        estimates = [winner.estimate(self._why(choice, able, len(contenders)))]
+        for each in {each.id: each for each in (*contenders, *self.contenders.values())}.values():
             if objections := self.objections.get(each.id):
                 estimates.append(Estimate(each.id, _summary(objections)))
             elif each is not winner:
-                estimates.append(each.estimate(self._loss(each, outcome, each in runners)))
+                estimates.append(each.estimate(self._loss(each, choice, each in contenders)))
         reasons = [f"{each.device_id}: {each.verdict}" for each in estimates]
-        if self.bounds and not self.chosen:
-            reasons.append(self.situation.absence(self.bounds, self.wanted))
+        if self.requested and not self.chosen:
+            reasons.append(self.state.explain_absence(self.requested, self.wanted))
         # A preferred device that is absent was reported when the runtime opened.
         is_second_choice = self.tier(winner.device)[0] < self.tier(self.ranked[0])[0]
-        fell_back = bool(self.wish.failed) or is_second_choice or (self.strict and not self.chosen)
+        fell_back = bool(self.request.failed) or is_second_choice or (self.strict and not self.chosen)
         return Placement(
-            tuple(winner.id.split("+")), tuple(reasons), fell_back, tuple(estimates), outcome.is_trial
+            tuple(winner.id.split("+")), tuple(reasons), fell_back, tuple(estimates), choice.is_trial
         )
 
-    def _advised(self, outcome: Outcome, runners: Sequence[Runner]) -> Outcome:
-        """Looking a device up, or finding a tensor a home, has no forecasts and is no work to schedule."""
-        if self.situation.advise is None or len(runners) < 2 or not self.work.forecasts:
-            return outcome
+    def _apply_policy(self, choice: Choice, contenders: Sequence[Contender]) -> Choice:
+        """Let a plugin's policy overrule the choice.
+
+        Looking a device up, or finding a tensor a home, has no forecasts and is no work to schedule.
+        """
+        if self.state.ask_policy is None or len(contenders) < 2 or not self.work.forecasts:
+            return choice
         others = sorted(
-            (each for each in runners if each is not outcome.winner), key=lambda each: each.finish_us
+            (each for each in contenders if each is not choice.winner), key=lambda each: each.finish_us
         )
         candidates = [
-            outcome.winner.estimate(outcome.why),
-            *(each.estimate(self._loss(each, outcome, True)) for each in others),
+            choice.winner.estimate(choice.why),
+            *(each.estimate(self._loss(each, choice, True)) for each in others),
         ]
-        if (choice := self.situation.advise(self.work, candidates)) is None:
-            return outcome
-        winner = next(each for each in runners if each.id == choice[0])
-        return Outcome(winner, choice[1], "the plugin's scheduler chose another")
+        if (answer := self.state.ask_policy(self.work, candidates)) is None:
+            return choice
+        winner = next(each for each in contenders if each.id == answer[0])
+        return Choice(winner, answer[1], "the plugin's scheduler chose another")
 
-    def _joint_runners(self, tier: tuple[int, float]) -> list[Runner]:
-        usable = {each.id: each for each in self.ranked if not self.bars[each.id] and self.tier(each) >= tier}
+    def _partitioned_contenders(self, tier: tuple[int, float]) -> list[Contender]:
+        usable = {
+            each.id: each for each in self.ranked if not self.exclusions[each.id] and self.tier(each) >= tier
+        }
         joints = [(name, name.split("+")) for name in self.work.forecasts if "+" in name]
         return [
-            runner(
+            contender_for(
                 name,
                 max(map(usable.__getitem__, ids), key=lambda each: each.queue_us),
                 self.work,
-                self.situation,
+                self.state,
             )
             for name, ids in joints
             if set(ids) <= usable.keys()
         ]
 
-    def _why(self, outcome: Outcome, able: Sequence[Candidate], rivals: int) -> str:
-        device = outcome.winner.device
-        if any(map(device.answers_to, self.ruled)):
+    def _why(self, choice: Choice, able: Sequence[Candidate], rivals: int) -> str:
+        device = choice.winner.device
+        if any(map(device.has_name, self.rule_names)):
             lead = f"rule {self.rule} of device.rules chose it"
         elif device in self.chosen:
             lead = f"it was {self.wanted}"
         elif rivals > 1:
-            return outcome.why
+            return choice.why
         else:
             return "it has the highest priority" if len(able) > 1 else "it alone can run all of it"
-        return f"{lead}, and {outcome.why}" if rivals > 1 else lead
+        return f"{lead}, and {choice.why}" if rivals > 1 else lead
 
-    def _loss(self, loser: Runner, outcome: Outcome, raced: bool) -> str:
-        winner = outcome.winner
-        if raced and outcome.loss:
-            return outcome.loss
-        if raced and winner.learned and not loser.learned and loser.finish_us < winner.finish_us:
+    def _loss(self, loser: Contender, choice: Choice, competed: bool) -> str:
+        winner = choice.winner
+        if competed and choice.loss:
+            return choice.loss
+        if competed and winner.learned and not loser.learned and loser.finish_us < winner.finish_us:
             return f"its limits give {_duration(loser.finish_us)}, but it has not been timed on this work"
-        if raced:
+        if competed:
             return f"it would finish in {_duration(loser.finish_us)}, not {_duration(winner.finish_us)}"
         if self.tier(loser.device)[0] == self.tier(winner.device)[0]:
             return "its priority is lower"
@@ -200,14 +218,16 @@ class _Decision:
         estimates = tuple(
             Estimate(id, _summary(objections))
             if objections
-            else self.runners[id].estimate("it may take a share")
+            else self.contenders[id].estimate("it may take a share")
             for id, objections in self.objections.items()
         )
         reasons = [
             f"{id}: {_summary(objections)}" for id, objections in self.objections.items() if objections
         ]
         ids = tuple(each.id for each in order)
-        fell_back = bool(self.wish.failed) or (bool(self.names) and (favours_first or len(self.chosen) < 2))
+        fell_back = bool(self.request.failed) or (
+            bool(self.names) and (favours_first or len(self.chosen) < 2)
+        )
         lead = f"{why}, among {', '.join(ids)}"
         return Placement(ids, (lead, *reasons), fell_back, estimates, favours_first=favours_first)
 
@@ -217,10 +237,10 @@ class _Decision:
             return None
         return f"needs {forecast.memory:,} bytes, with {device.free:,} free"
 
-    def _bars(self, device: Candidate) -> tuple[str, ...]:
-        if device.id in self.wish.failed:
+    def _exclusions(self, device: Candidate) -> tuple[str, ...]:
+        if device.id in self.request.failed:
             return ("work that it has just failed",)
-        denials = [n for n, names in self.denials if any(map(device.answers_to, names))]
+        denials = [n for n, names in self.denials if any(map(device.has_name, names))]
         denied = (f"work that rule {n} of device.rules denies it" for n in denials)
         return (*denied, *self._unmet(device), *self._imprecision(device))
 
@@ -228,14 +248,14 @@ class _Decision:
         needed, has = self.work.precision, device.capabilities
         if needed is None or has.computes_in(needed) or device.id in self.work.written_on:
             return ()
-        if any(map(device.answers_to, names_for(self.work, self.situation, self.wish, needed))):
+        if any(map(device.has_name, names_for(self.work, self.state, self.request, needed))):
             return ()
         return (f"{needed} work unless it is named, as it computes in {has.best_precision}",)
 
     def _unmet(self, device: Candidate) -> list[str]:
-        """The requirements that a device is known to miss."""
+        """Return the requirements that a device is known to miss."""
         needs, has, limits = self.work.requirements, device.capabilities, device.limits
-        speed, is_measured = needs.performance, limits.source == "measured" and not self.situation.is_fixed
+        speed, is_measured = needs.performance, limits.source == "measured" and not self.state.is_fixed
         floors = (
             ("bytes of memory", needs.min_memory, has.memory_size),
             ("compute units", needs.compute_units, has.compute_units),
@@ -249,7 +269,7 @@ class _Decision:
         ceilings: Mapping[str, tuple[float | None, float | None]] = {
             "µs": (
                 speed.max_latency_us,
-                None if self.situation.is_fixed else self.runners[device.id].finish_us,
+                None if self.state.is_fixed else self.contenders[device.id].finish_us,
             ),
             "watts": (speed.power_limit, device.power),
         }

@@ -5,34 +5,33 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from hwrt.hardware.discovery import DeviceReport, backend_of
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import HardwareDevice, HardwareOperation
-from hwrt.hardware.records import DeviceStatus, Estimate, Placement, SchedulerStatistics, Survey
+from hwrt.hardware.types import DeviceStatus, Estimate, Placement, SchedulerStatistics, Survey
+from hwrt.scheduling.earliest_finish import is_stale
 from hwrt.scheduling.history import STABLE, History, KindHistory
-from hwrt.scheduling.placement import Wish, names_for, place
-from hwrt.scheduling.race import is_stale
+from hwrt.scheduling.placement import DeviceRequest, names_for, place
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
-from hwrt.scheduling.situation import Candidate, Situation
+from hwrt.scheduling.state import Candidate, SchedulerState
 from hwrt.values.dtypes import DType
 from hwrt.values.errors import ConfigError, DeviceUnavailableError, HwrtError, InvalidInputError, describe
 from hwrt.values.lru import Lru
 
 logger = logging.getLogger("hwrt")
 
-_REMEMBERED = 256
-_REUSES = 64
-"""How many calls in a row may share a decision, while its device is idle and no estimate has jumped."""
+_LOGGED_FALLBACKS = 256
 _SMALL_BYTES = 1 << 20
 """Work that needs less memory is tried without asking what is free, unless the config sets a limit."""
 
 
-class Site(Protocol):
-    """A device, with what the runtime knows of it."""
+class DeviceView(Protocol):
+    """What the scheduler reads of a device's supervisor."""
 
     device: HardwareDevice
     limits: Limits
@@ -46,24 +45,29 @@ class Site(Protocol):
 
     def status(self) -> DeviceStatus: ...
 
-    def queue_us(self, priority: float) -> float:
-        """How long a call of this priority would wait."""
+    def queue_us(self, level: float, run_us: float) -> float:
+        """Estimate how long a call of this priority and length would wait."""
 
 
-@dataclass(slots=True)
-class _Remembered:
-    placement: Placement
-    history: KindHistory | None
-    version: int
-    uses_left: int = _REUSES
+class Trial(Enum):
+    """Whether a call can be sent to a device in order to measure it there."""
+
+    READY = auto()
+    PREPARING = auto()
+    """Not yet: its program is being linked there in the background."""
+    IMPOSSIBLE = auto()
 
 
 class Scheduler:
-    """The `HardwareScheduler` that places by expected finish."""
+    """The `HardwareScheduler` that sends each call to the device that is expected to finish it first.
+
+    It reads the devices' queues, memory and limits into a `SchedulerState`, and passes that to the pure
+    function `place`. It also owns the timing history, and counts its decisions.
+    """
 
     def __init__(
         self,
-        sites: Mapping[str, Site],
+        views: Mapping[str, DeviceView],
         reports: Callable[[], Sequence[DeviceReport]],
         devices: DeviceSettings,
         settings: SchedulerSettings,
@@ -75,22 +79,21 @@ class Scheduler:
         self.placed: Counter[str] = Counter()
         self.epoch = 0
         """Rises when decisions that were made before no longer hold."""
-        self._sites, self._reports, self._devices, self._source = sites, reports, devices, source
+        self._views, self._reports, self._devices, self._source = views, reports, devices, source
         self._priorities = dict(devices.priority)
         self._unplaced = self._failed = 0
         self._seconds = 0.0
-        self._decisions = Lru[Hashable, _Remembered](_REMEMBERED)
-        self._fallbacks = Lru[Hashable, Placement](_REMEMBERED)
+        self._fallbacks = Lru[Hashable, Placement](_LOGGED_FALLBACKS)
 
     def check_preferences(self) -> None:
         """Raise if no required device is here, and warn of each preferred one that is passed over."""
-        situation, prefer = self._situation(Survey("the config", {})), self._devices.prefer
-        if self._devices.required and not situation.named(prefer):
-            raise DeviceUnavailableError(situation.absence(prefer, f"required by {self._source}"))
+        state, prefer = self._state(Survey("the config", {})), self._devices.prefer
+        if self._devices.required and not state.named(prefer):
+            raise DeviceUnavailableError(state.explain_absence(prefer, f"required by {self._source}"))
         for name in prefer:
-            if situation.named([name]):
+            if state.named([name]):
                 break
-            logger.warning("%s", situation.absence([name], f"preferred by {self._source}"))
+            logger.warning("%s", state.explain_absence([name], f"preferred by {self._source}"))
 
     def schedule_operation(
         self,
@@ -101,56 +104,58 @@ class Scheduler:
         fallback: bool = False,
         priority: float = 0,
     ) -> Placement:
-        return self.schedule(lambda: operation.survey(inputs), wish_for(device, fallback), priority)
+        return self.schedule(operation.survey(inputs), device_request(device, fallback), priority)[0]
 
-    def schedule(self, survey: Callable[[], Survey], wish: Wish, priority: float = 0) -> Placement:
-        """Place a call that is going to run, and count it."""
-        start = time.perf_counter()
+    def schedule(
+        self,
+        survey: Survey,
+        request: DeviceRequest,
+        priority: float = 0,
+        prepare_trial: Callable[[Placement], Trial] = lambda placement: Trial.READY,
+        is_new: bool = True,
+    ) -> tuple[Placement, bool]:
+        """Place a call that is going to run, and count it if it `is_new`.
+
+        It may be sent to another device as a trial, if `prepare_trial` says that one is ready. The second
+        result says whether calls like it may reuse the placement while its device is idle.
+        """
+        start, history = time.perf_counter(), self.history_of(survey)
         try:
-            placement = self.place(survey(), wish, priority, may_try=True)
+            state, is_waiting = self._state(survey, priority, may_try=True), False
+            while (placement := place(survey, state, request)).is_trial:
+                if (trial := prepare_trial(placement)) is Trial.READY:
+                    break
+                is_waiting |= trial is Trial.PREPARING
+                state = replace(state, no_trials=state.no_trials | {"+".join(placement.devices)})
         except HwrtError:
-            self._unplaced += 1
+            self._unplaced += is_new
             raise
         finally:
             self._seconds += time.perf_counter() - start
-        self.placed[placement.devices[0]] += 1
-        return placement
-
-    def place(self, survey: Survey, wish: Wish, priority: float = 0, may_try: bool = False) -> Placement:
-        """Decide without counting an operation. A fallback is logged the first time."""
-        if (remembered := self._decisions.use((survey, wish))) and self._still_holds(remembered, priority):
-            remembered.uses_left -= 1
-            return remembered.placement
-
-        learns = self.settings.learn and self.settings.mode == "adaptive"
-        history = self.history_of(survey)
-        situation = self._situation(survey, history if learns else None, priority, may_try)
-        placement = place(survey, situation, wish)
-        if placement.fell_back and not self._fallbacks.use(key := (survey.name, placement.devices)):
-            self._fallbacks.keep(key, placement)
-            logger.warning("%s falls back. %s", survey.name, "; ".join(placement.reasons))
-        if history is not None and may_try:
+        self.placed[placement.devices[0]] += is_new
+        self._log_fallback(survey, placement)
+        is_learning = placement.is_trial or is_waiting
+        if history is not None:
             learned = history.timings.get("+".join(placement.devices))
-            history.is_settled = (
-                not placement.is_trial and learned is not None and len(learned.runs) >= STABLE
-            )
+            history.is_settled = not is_learning and learned is not None and len(learned.runs) >= STABLE
             if placement.is_trial:
-                self._pay_for_trial(history, placement, situation)
-        is_bound = wish.devices and not wish.fallback
-        eligible = situation.named(wish.devices) if is_bound else situation.candidates
-        is_lasting = not any(each.queue_us or each.free is not None for each in eligible)
-        if is_lasting and self.policy is None and not placement.is_trial and (may_try or history is None):
-            self._decisions.keep(
-                (survey, wish), _Remembered(placement, history, history.version if history else 0)
-            )
+                self._pay_for_trial(history, placement, state)
+        return placement, not is_learning and self._is_lasting(state, request)
+
+    def place(self, survey: Survey, request: DeviceRequest) -> Placement:
+        """Decide where work would run, without counting it and without trials."""
+        placement = place(survey, self._state(survey), request)
+        self._log_fallback(survey, placement)
         return placement
 
-    def named_below(self, precision: DType, survey: Survey, wish: Wish) -> list[str]:
-        """The online devices that are named for this work, though they are less precise than `precision`."""
-        if not (wish.devices or self._devices.prefer or self._devices.rules or self._devices.allow):
+    def named_below(self, precision: DType, survey: Survey, request: DeviceRequest) -> list[str]:
+        """Return the online devices that are named for this work, though they are less precise than
+        `precision`.
+        """
+        if not (request.devices or self._devices.prefer or self._devices.rules or self._devices.allow):
             return []
-        situation = self._situation(Survey(survey.name, {}))
-        named = situation.named(names_for(survey, situation, wish, precision))
+        state = self._state(Survey(survey.name, {}))
+        named = state.named(names_for(survey, state, request, precision))
         return [each.id for each in named if not each.capabilities.computes_in(precision)]
 
     def history_of(self, survey: Survey) -> KindHistory | None:
@@ -158,7 +163,6 @@ class Scheduler:
 
     def forget_decisions(self) -> None:
         self.epoch += 1
-        self._decisions.clear()
 
     def record_failure(self, placement: Placement) -> None:
         self._failed += 1
@@ -167,10 +171,10 @@ class Scheduler:
         total = self.placed.total() + self._unplaced
         return SchedulerStatistics(
             total_operations=total,
-            operations_per_device={device_id: self.placed[device_id] for device_id in self._sites},
+            operations_per_device={device_id: self.placed[device_id] for device_id in self._views},
             failed_operations=self._failed + self._unplaced,
             mean_scheduling_us=1e6 * self._seconds / max(total, 1),
-            utilization={id: site.status().utilization for id, site in self._sites.items()},
+            utilization={id: view.status().utilization for id, view in self._views.items()},
         )
 
     def update_priorities(self, priorities: Mapping[str, float]) -> None:
@@ -183,8 +187,8 @@ class Scheduler:
         self._priorities |= priorities
         self.forget_decisions()
 
-    def _advise(self, work: Survey, candidates: Sequence[Estimate]) -> tuple[str, str] | None:
-        """A policy that fails costs one warning, and no call."""
+    def _ask_policy(self, work: Survey, candidates: Sequence[Estimate]) -> tuple[str, str] | None:
+        """Ask the plugin's policy. If it fails, that is logged once and hwrt's own choice stands."""
         assert self.policy is not None
         ids, name = [each.device_id for each in candidates], self.settings.plugin
         try:
@@ -202,39 +206,46 @@ class Scheduler:
             logger.warning("the scheduler of %s is passed over wherever it fails: %s", name, fault)
         return None
 
-    def _still_holds(self, remembered: _Remembered, priority: float) -> bool:
-        history = remembered.history
-        if remembered.uses_left <= 0 or (history is not None and history.version != remembered.version):
-            return False
-        sites = map(self._sites.__getitem__, remembered.placement.devices)
-        return all(site.is_online and not site.queue_us(priority) for site in sites)
+    def _log_fallback(self, survey: Survey, placement: Placement) -> None:
+        if placement.fell_back and not self._fallbacks.use(key := (survey.name, placement.devices)):
+            self._fallbacks.keep(key, placement)
+            logger.warning("%s falls back. %s", survey.name, "; ".join(placement.reasons))
 
-    def _pay_for_trial(self, history: KindHistory, placement: Placement, situation: Situation) -> None:
+    def _is_lasting(self, state: SchedulerState, request: DeviceRequest) -> bool:
+        """Whether a decision owed nothing to a queue, to scarce memory or to a plugin's policy."""
+        eligible = (
+            state.named(request.devices) if request.devices and not request.fallback else state.candidates
+        )
+        return self.policy is None and not any(each.queue_us or each.free is not None for each in eligible)
+
+    def _pay_for_trial(self, history: KindHistory, placement: Placement, state: SchedulerState) -> None:
         tried, *others = placement.candidates
         best_us = min(each.finish_us for each in others if each.finish_us is not None)
         history.credit_us = max(history.credit_us - max((tried.finish_us or 0) - best_us, 0), 0)
-        if (learned := situation.learned.get(tried.device_id)) and is_stale(learned):
+        if (learned := state.learned.get(tried.device_id)) and is_stale(learned):
             del history.timings[tried.device_id]
             history.credit_us = 0
 
-    def _situation(
-        self, survey: Survey, history: KindHistory | None = None, priority: float = 0, may_try: bool = False
-    ) -> Situation:
+    def _state(self, survey: Survey, priority: float = 0, may_try: bool = False) -> SchedulerState:
+        """Take the snapshot of the devices and the history that placement is a pure function of."""
+        history = self.history_of(survey) if self.settings.mode == "adaptive" else None
+        learned = history.learned() if history else {}
         weight, is_fixed = self._priorities.get, self.settings.mode == "fixed"
         least = 0 if self._devices.memory_limit else _SMALL_BYTES
         candidates = []
-        for id, site in self._sites.items():
-            if site.is_online:
-                device, forecast, free, power = site.device, survey.forecasts.get(id), None, None
+        for id, view in self._views.items():
+            if view.is_online:
+                device, forecast, free, power = view.device, survey.forecasts.get(id), None, None
                 if (forecast and forecast.memory > least) or survey.requirements.performance.power_limit:
-                    status = site.status()
+                    status = view.status()
                     usage, power = status.memory_usage, status.power_consumption
                     free = None if usage is None else usage.total if is_fixed else usage.free
                     if forecast and free is not None and free < forecast.memory and not is_fixed:
-                        free += site.reclaimable
+                        free += view.reclaimable
                     # Ample room is as good as unknown room, and lets the decision be used again.
                     free = None if free is None or not forecast or free > 8 * forecast.memory else free
-                queue_us = 0.0 if is_fixed else site.queue_us(priority)
+                run_us = learned[id].run_us if id in learned else forecast.run_us if forecast else math.inf
+                queue_us = 0.0 if is_fixed else view.queue_us(priority, run_us)
                 rank = weight(id, weight(backend_of(id), 1.0))
                 candidates.append(
                     Candidate(
@@ -242,25 +253,24 @@ class Scheduler:
                         device.hardware_type,
                         device.capabilities,
                         rank,
-                        site.limits,
+                        view.limits,
                         queue_us,
                         free,
                         power,
                     )
                 )
         missing = {report.id: report.reason for report in self._reports() if report.reason}
-        learned = history.learned() if history else {}
         credit_us = history.credit_us if history and may_try else None
-        advise = None if self.policy is None else self._advise
-        return Situation(
-            candidates, self._devices, missing, self._source, learned, credit_us, is_fixed, advise
+        ask_policy = None if self.policy is None else self._ask_policy
+        return SchedulerState(
+            candidates, self._devices, missing, self._source, learned, credit_us, is_fixed, ask_policy
         )
 
 
-def wish_for(device: object, fallback: object = False) -> Wish:
+def device_request(device: object, fallback: object = False) -> DeviceRequest:
     names = () if device is None else device if isinstance(device, tuple | list) else (device,)
     if not all(isinstance(name, str) for name in names):
         raise InvalidInputError(
             f"device must be a backend's name or a device's id, or several, not {device!r}"
         )
-    return Wish(tuple(name.strip().lower() for name in names if name), bool(fallback))
+    return DeviceRequest(tuple(name.strip().lower() for name in names if name), bool(fallback))

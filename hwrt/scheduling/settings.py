@@ -1,5 +1,6 @@
 """The tables of the config that steer placement."""
 
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -14,8 +15,10 @@ from pydantic import (
 )
 
 from hwrt.hardware.discovery import backend_of
-from hwrt.hardware.records import BrickUse
+from hwrt.hardware.limiter import Limiter
+from hwrt.hardware.types import BrickUse
 from hwrt.values.dtypes import DType
+from hwrt.values.errors import QueueFullError
 from hwrt.values.settings import AnyCase, Name, Names, Section, Size
 
 
@@ -79,7 +82,7 @@ class DeviceSettings(Section):
         return required
 
     def exclusion(self, name: str) -> str | None:
-        """The key that keeps a backend or a device from being opened, if one does."""
+        """Return the key that keeps a backend or a device from being opened, if one does."""
         if not {name, backend_of(name)}.isdisjoint(self.deny):
             return "deny"
         allowed = not self.allow or any(name in (each, backend_of(each)) for each in self.allow)
@@ -104,3 +107,10 @@ class SchedulerSettings(Section):
     when_full: Annotated[Literal["wait", "refuse"], AnyCase] = "wait"
     inline: bool = True
     """Whether work that is cheaper than a hop to a thread may run on the event loop."""
+
+    def limiter(self, what: str) -> Limiter:
+        """Return a limiter that applies `max_jobs` and `when_full` to `what`, such as "jobs"."""
+        refusal = partial(
+            QueueFullError, f"{self.max_jobs:,} {what} are unfinished, which is scheduler.max_jobs"
+        )
+        return Limiter(self.max_jobs, refusal if self.when_full == "refuse" else None)

@@ -47,7 +47,10 @@ class _NewerFormatError(Exception):
 
 
 class Store:
-    """Its calls block. None of them raises: without the file, all is learned again."""
+    """The file of timings and limits.
+
+    Its calls block, and none raises: without the file, all is learned again.
+    """
 
     def __init__(self, cache_dir: Path, fingerprints: Mapping[str, str]) -> None:
         self.path, self._fingerprints = cache_dir / FILE_NAME, fingerprints

@@ -1,4 +1,4 @@
-"""Put the endpoints together."""
+"""Build the ASGI application."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,19 +12,19 @@ from hwrt import Runtime
 from hwrt.bricks import require
 from hwrt.llm import Model
 from hwrt.routes import RouteError
-from hwrt.serve import completions, encodings, status
-from hwrt.serve.gate import Gate
-from hwrt.serve.refusals import Refusal, logger
-from hwrt.serve.routing import RouteTally
-from hwrt.serve.service import Served, Service
+from hwrt.serve import completions, embeddings, status
+from hwrt.serve.errors import ApiError, logger
+from hwrt.serve.expert_stats import ExpertStats
+from hwrt.serve.middleware import RequestMiddleware
+from hwrt.serve.service import ServedModel, Service
 
-_ROUTERS = (completions.router, encodings.router, status.router)
+_ROUTERS = (completions.router, embeddings.router, status.router)
 _PATHS = frozenset(getattr(route, "path", "") for router in _ROUTERS for route in router.routes)
 
 
 @asynccontextmanager
 async def application(rt: Runtime, models: Mapping[str, Model]) -> AsyncIterator[FastAPI]:
-    """An ASGI application that serves the models under these names, for as long as the block lasts.
+    """Yield an ASGI application that serves the models under these names, for as long as the block lasts.
 
     It takes its key and its limits from `rt.config.serve`, and must run on the runtime's loop.
     """
@@ -50,19 +50,19 @@ async def application(rt: Runtime, models: Mapping[str, Model]) -> AsyncIterator
                 yield _assemble(service)
             except Exception as error:  # It is the caller's own, and must not come back in a group.
                 failure = error
-            service.places.clear()
+            service.admission.cancel_all()
             tasks.cancel_scope.cancel()
         if failure is not None:
             raise failure
 
 
-async def _record_routes(served: Served, stack: AsyncExitStack) -> RouteTally | None:
+async def _record_routes(served: ServedModel, stack: AsyncExitStack) -> ExpertStats | None:
     try:
         recorder = await stack.enter_async_context(served.model.routes())
     except RouteError as error:
         logger.warning("%s is served without a record of its routes: %s", served.name, error)
         return None
-    return RouteTally(served.model, recorder, await recorder.window())
+    return ExpertStats(served.model, recorder, await recorder.window())
 
 
 def _assemble(service: Service) -> FastAPI:
@@ -70,7 +70,7 @@ def _assemble(service: Service) -> FastAPI:
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
-    app.add_middleware(Gate, service=service, paths=_PATHS)
+    app.add_middleware(RequestMiddleware, service=service, paths=_PATHS)
     return app
 
 
@@ -78,6 +78,6 @@ async def _no_such_endpoint(request: Request, error: HTTPException) -> NoReturn:
     path = request.scope["path"]
     meant = "/v1" + path.removeprefix(request.scope.get("root_path", ""))
     hint = f". There is {meant}: a client's base URL ends in /v1" if meant in _PATHS else ""
-    refusal = Refusal(error.status_code, "unknown_url", f"there is no {request.method} {path!r:.200}{hint}")
+    refusal = ApiError(error.status_code, "unknown_url", f"there is no {request.method} {path!r:.200}{hint}")
     refusal.headers |= error.headers or {}
     raise refusal

@@ -43,7 +43,7 @@ class Choice(ABC):
         del self.generation
 
     def chunks(self) -> Iterator[dict[str, Any]]:
-        """What has been added since the call before."""
+        """Yield what has been added since the call before."""
         yield self._take(self._text_in_chunk)
 
     def whole(self) -> dict[str, Any]:
@@ -66,12 +66,17 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
+    """One answer of the chat endpoint."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     _has_begun = False
 
     def chunks(self) -> Iterator[dict[str, Any]]:
-        """The role goes alone, since the openai client counts the logprobs of a first chunk twice."""
+        """Return the new chunks.
+
+        The role goes alone, since the openai client counts the logprobs of a first chunk twice.
+        """
         if not self._has_begun:
             self._has_begun, delta = True, {"role": "assistant", "content": ""}
             yield {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
@@ -97,6 +102,8 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
+    """One answer of the completions endpoint."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(
@@ -137,7 +144,10 @@ class TextChoice(Choice):
 
 
 def _spelled(token: int, piece: Piece, spelling: Spelling) -> bytes:
-    """The chosen token is spelled as it stands in the answer, where it may have lost a leading space."""
+    """Spell a token and its alternatives.
+
+    The chosen token is spelled as it stands in the answer, where it may have lost a leading space.
+    """
     return piece.bytes if token == piece.token and piece.bytes else spelling(token)
 
 

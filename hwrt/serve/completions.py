@@ -11,11 +11,11 @@ from fastapi import APIRouter, Request, Response
 from hwrt import InvalidInputError, ModelError
 from hwrt.llm import Generation
 from hwrt.llm.model import Prompt
-from hwrt.serve.bodies import MAX_CHOICES, MAX_LOGPROBS, ChatBody, CompletionBody, GenerationBody
 from hwrt.serve.choices import ChatChoice, Choice, TextChoice
-from hwrt.serve.refusals import Refusal, logger, refusal_for
+from hwrt.serve.errors import ApiError, api_error_for, logger
 from hwrt.serve.responses import Emit, Events, json_response
-from hwrt.serve.service import Served, Service, service_of
+from hwrt.serve.schemas import MAX_CHOICES, MAX_LOGPROBS, ChatBody, CompletionBody, GenerationBody
+from hwrt.serve.service import ServedModel, Service, service_of
 
 router = APIRouter()
 
@@ -50,16 +50,19 @@ async def complete(request: Request) -> Response:
 
 
 class _Reply:
-    """All that can be wrong with a request is found before its response begins."""
+    """The response to one request.
+
+    All that can be wrong with a request is found before its response begins.
+    """
 
     def __init__(self, request: Request, body: GenerationBody, prompts: int) -> None:
         self.service: Service = service_of(request)
-        self.served: Served = self.service.choose(request, body.model, "generation")
+        self.served: ServedModel = self.service.choose(request, body.model, "generation")
         self._body, self._id, self._began = body, request.scope["hwrt.id"], time.perf_counter()
-        count, most = prompts * body.n, min(MAX_CHOICES, self.served.share.limit)
+        count, most = prompts * body.n, min(MAX_CHOICES, self.served.quota.limit)
         if count > most:
-            raise Refusal(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
-        request.scope["hwrt.place"].move_to(self.served.share, count)
+            raise ApiError(400, "invalid_value", f"n: a request may have {most} choices, not {count:,}", "n")
+        request.scope["hwrt.slot"].move_to(self.served.quota, count)
         self._count = count
         self.echoed = 0
         """How many characters of prompts the answer repeats."""
@@ -68,14 +71,14 @@ class _Reply:
         try:
             return await self.served.model.tokenize(prompt, must_fit=True)
         except InvalidInputError as error:
-            raise refusal_for(error, param) from None
+            raise api_error_for(error, param) from None
         except ModelError as error:  # It names the server's files, and advises whoever runs it.
             logger.warning("a chat was refused: %s", error)
             advice = "the model has no chat template that can be used. Send a prompt to /v1/completions"
-            raise Refusal(400, "invalid_value", advice, param) from None
+            raise ApiError(400, "invalid_value", advice, param) from None
 
     async def generations(self, tokens: list[int]) -> list[Generation]:
-        """One for each of a prompt's choices. None runs yet."""
+        """Make a generation for each of a prompt's choices. None runs yet."""
         made, most = [], self._max_tokens(self.served.model.context - len(tokens))
         for choice in range(self._body.n):
             made.append(self.served.model.generate(tokens, max_tokens=most, **self._body.options(choice)))
@@ -83,7 +86,10 @@ class _Reply:
         return made
 
     def _max_tokens(self, room: int) -> int | None:
-        """An unstreamed answer is held whole, so the number of its logprobs is bounded."""
+        """Return the longest answer that is allowed.
+
+        An unstreamed answer is held whole, so the number of its logprobs is bounded.
+        """
         asked, per_token = self._body.token_limit, self._count * self._body.logprobs_per_token
         if self._body.stream or not per_token:
             return asked
@@ -94,7 +100,7 @@ class _Reply:
                 f"have {per_token:,} for each token. Stream it, lower n or top_logprobs, or ask for up to "
                 f"{most:,} tokens"
             )
-            raise Refusal(400, "invalid_value", message, "max_tokens")
+            raise ApiError(400, "invalid_value", message, "max_tokens")
         return most if asked is None else asked
 
     async def give(self, choices: Sequence[Choice]) -> Response:
@@ -145,7 +151,7 @@ class _Reply:
         return {"id": id, "object": kind, "created": int(time.time()), "model": self.served.name}
 
     def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
+        """Count the tokens. A prompt counts once, however many choices it has."""
         usages, n = [choice.usage for choice in choices], self._body.n
         prompts = [usages[first : first + n] for first in range(0, len(usages), n)]
         read = sum(each[0].prompt_tokens for each in prompts)

@@ -16,7 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from hwrt.serve.refusals import logger
+from hwrt.serve.errors import logger
 from hwrt.serve.responses import starts_event_stream
 
 MAX_CONNECTIONS = 8192
@@ -32,13 +32,18 @@ _STATE_KEY = "hwrt.connection"
 
 
 def connection_limit(requests: int) -> int:
-    """The most connections for a server that takes so many requests, within the limit on open files."""
+    """Return the most connections for a server that takes so many requests, within the limit on
+    open files.
+    """
     free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/dev/fd"))
     return max(min(free - _SPARE_DESCRIPTORS, max(MAX_CONNECTIONS, 2 * requests)), 2)
 
 
 class Acceptor:
-    """At its limit it closes the longest idle connection for each new one, so a newcomer always gets in."""
+    """Accepts a server's connections.
+
+    At its limit it closes the longest idle connection for each new one, so a newcomer always gets in.
+    """
 
     def __init__(self, server: uvicorn.Server, limit: int, client_timeout: float) -> None:
         self.server, self.client_timeout, self._limit = server, client_timeout, limit
@@ -86,8 +91,8 @@ class _Connection(H11Protocol):
 
     @property
     def holds_a_place(self) -> bool:
-        place = self._request and self._request.get("hwrt.place")
-        return bool(place and place.is_held)
+        slot = self._request and self._request.get("hwrt.slot")
+        return bool(slot and slot.is_held)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hwrt.serve.refusals import Refusal
+from hwrt.serve.errors import ApiError
 from hwrt.serve.responses import Json, event, starts_event_stream
 
 MIN_READ_RATE = 32 << 10
@@ -20,11 +20,13 @@ _SLICE_BYTES = 64 << 10
 
 
 class Exchange:
+    """Reads one request's body and sends its response, within the client's time limits."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send, patience: float) -> None:
         self.id, self.headers = uuid.uuid4().hex, Headers(scope=scope)
         declared = self.headers.get("content-length", "")
         self.size = int(declared) if declared.isdecimal() and len(declared) < 20 else None
-        """Of the body, if the client has declared it."""
+        """The size of the body, if the client has declared it."""
         self.status: int | None = None
         """How it ended. A stream that fails has the status of its error."""
         self._scope, self._receive, self._send, self._patience = scope, receive, send, patience
@@ -33,7 +35,7 @@ class Exchange:
         """Seconds by which the client's reading has fallen behind, and when the last send ended."""
 
     async def read(self, limit: int) -> bytes:
-        """A body that declares too large a size is refused unread."""
+        """Read the body. A body that declares too large a size is refused unread."""
         body, has_more = bytearray(), True
         with anyio.move_on_after(self._patience):
             while max(self.size or 0, len(body)) <= limit:
@@ -42,8 +44,8 @@ class Exchange:
                 message = await self._next()
                 body += message.get("body", b"")
                 has_more = message.get("more_body", False)
-            raise Refusal(413, "body_too_large", f"the body is larger than the limit of {limit:,} bytes")
-        raise Refusal(408, "timeout", f"the body did not arrive within {self._patience:g} s")
+            raise ApiError(413, "body_too_large", f"the body is larger than the limit of {limit:,} bytes")
+        raise ApiError(408, "timeout", f"the body did not arrive within {self._patience:g} s")
 
     async def run(self, app: ASGIApp, body: bytes) -> None:
         """Let the application respond, and cancel it if the client hangs up."""
@@ -88,26 +90,26 @@ class Exchange:
                 await self._send(message)
         except OSError:  # A timeout is one too.
             self._has_ended = True
-            raise Refusal(_HUNG_UP, "hung_up", "the client stopped reading") from None
+            raise ApiError(_HUNG_UP, "hung_up", "the client stopped reading") from None
         self._sent_at = anyio.current_time()
         self._behind += self._sent_at - began - len(message.get("body", b"")) / MIN_READ_RATE
 
-    async def refuse(self, refusal: Refusal) -> None:
-        """Also after a hang-up, since a middleware in front expects a response.
+    async def refuse(self, api_error: ApiError) -> None:
+        """Send an error, even after a hang-up, since a middleware in front expects a response.
 
         JSON that has begun is left unfinished, which the client sees as a broken connection.
         """
-        with contextlib.suppress(Refusal):
+        with contextlib.suppress(ApiError):
             if not self._has_begun:
-                await Json(refusal.body, refusal.status, refusal.headers)(
+                await Json(api_error.body, api_error.status, api_error.headers)(
                     self._scope, self._receive, self.send
                 )
             elif self._is_stream and not self._has_ended:
-                await self.send(event(to_json(refusal.body), is_last=True))
-        self.status = refusal.status
+                await self.send(event(to_json(api_error.body), is_last=True))
+        self.status = api_error.status
 
     async def _next(self) -> Message:
         message = await self._receive()
         if message["type"] == "http.disconnect" and not self._has_ended:
-            raise Refusal(_HUNG_UP, "hung_up", "the client hung up")
+            raise ApiError(_HUNG_UP, "hung_up", "the client hung up")
         return message

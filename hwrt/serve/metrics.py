@@ -1,7 +1,7 @@
 """Prometheus metrics: those that requests add to, and those that are read off the server's status."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +9,18 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from hwrt.observe.readings import DEVICE_METRICS, Reading
+
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 # A metric's name, the field of the status that it shows, and its help. A counter's name ends in _total.
 _OF_SERVER = (
-    ("requests_unfinished", "unfinished", "Requests that hold a place, each once for each choice"),
-    ("requests_limit", "limit", "The most that may"),
+    ("requests_unfinished", "unfinished", "Requests that hold a slot, each once for each choice"),
+    ("requests_limit", "limit", "The limit on those requests"),
 )
-_OF_SHARE = (
-    ("model_requests_unfinished", "unfinished", "Requests that hold one of the model's places"),
-    ("model_requests_limit", "limit", "The most that may"),
+_OF_QUOTA = (
+    ("model_requests_unfinished", "unfinished", "Requests that hold one of the model's slots"),
+    ("model_requests_limit", "limit", "The limit on those requests"),
 )
 _OF_MODEL = (
     ("steps_total", "steps", "Forward passes"),
@@ -30,24 +32,17 @@ _OF_GENERATION = (
     ("generations_waiting", "waiting", "Generations that wait for their first pages"),
     ("generations_paused", "paused", "Generations that gave up their pages"),
     ("kv_cache_size_tokens", "cache_tokens", "The size of the KV cache"),
-    ("kv_cache_used_tokens", "used_tokens", "In pages that sequences hold"),
-    ("kv_cache_kept_tokens", "kept_tokens", "In pages that are kept for their prefix"),
+    ("kv_cache_used_tokens", "used_tokens", "Tokens in the pages that sequences hold"),
+    ("kv_cache_kept_tokens", "kept_tokens", "Tokens in the pages that are kept for their prefix"),
     ("pauses_total", "pauses", "Times that a generation gave up its pages"),
     ("cached_tokens_total", "cached_tokens", "Tokens of prompts that were found in the KV cache"),
     ("generated_tokens_total", "generated_tokens", "Tokens of answers"),
 )
-_OF_DEVICE = (
-    ("device_healthy", "healthy", "1 if the device takes work"),
-    ("device_jobs", "jobs", "Jobs that are queued or running"),
-    ("device_memory_used_bytes", "memory_used", "Memory in use"),
-    ("device_memory_limit_bytes", "memory_limit", "The limit in force"),
-    ("device_utilization_ratio", "utilization", "The share of the time that it is busy"),
-    ("device_faults_total", "faults", "Failures"),
-    ("device_budget_misses_total", "budget_misses", "Runs that were over their budget"),
-)
 
 
 class Metrics:
+    """The Prometheus metrics of one server."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -59,7 +54,10 @@ class Metrics:
             "hwrt_requests", "Requests that ended", ["path", "status"], registry=registry
         )
         self._model_requests = Counter(
-            "hwrt_model_requests", "Those that named a model", ["model", "status"], registry=registry
+            "hwrt_model_requests",
+            "Requests that ended, by the model that they named",
+            ["model", "status"],
+            registry=registry,
         )
         self._model_duration = histogram("model_request_duration", "From arrival to end, by model", "model")
         self._duration = histogram("request_duration", "From a request's arrival to its end", "path")
@@ -74,7 +72,7 @@ class Metrics:
             self._model_duration.labels(model).observe(seconds)
 
     def token_timer(self, model: str, began: float) -> Callable[[], None]:
-        """To be called at each token of one answer."""
+        """Return a function to call at each token of one answer."""
         histogram, between = self._first.labels(model), self._between.labels(model)
 
         def note() -> None:
@@ -85,27 +83,23 @@ class Metrics:
 
         return note
 
-    def render(self, status: Mapping[str, Any]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Readings(status))
+    def render(self, status: Mapping[str, Any], readings: Sequence[Reading]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Readings(status, readings))
 
 
 @dataclass(frozen=True)
 class _Readings(Collector):
     status: Mapping[str, Any]
+    devices: Sequence[Reading]
 
     def collect(self) -> Iterator[Metric]:
-        models, devices = self.status["models"], self.status["devices"]
+        models = self.status["models"]
         generating = [each for each in models if each["kind"] == "generation"]
         for table, labels, rows in (
             (_OF_SERVER, [], [([], self.status["requests"])]),
-            (_OF_SHARE, ["model"], [([each["name"]], each["requests"]) for each in models]),
+            (_OF_QUOTA, ["model"], [([each["name"]], each["requests"]) for each in models]),
             (_OF_MODEL, ["model"], [([each["name"]], each["activity"]) for each in models]),
             (_OF_GENERATION, ["model"], [([each["name"]], each["activity"]) for each in generating]),
-            (
-                _OF_DEVICE,
-                ["device"],
-                [([each["id"]], each | {"healthy": each["state"] == "healthy"}) for each in devices],
-            ),
         ):
             for name, field, help in table:
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -114,6 +108,12 @@ class _Readings(Collector):
                     if row[field] is not None:
                         family.add_metric(values, row[field])
                 yield family
+        for metric in DEVICE_METRICS:
+            kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
+            family = kind(metric.prometheus_name, metric.description, labels=["device"])
+            for reading in (each for each in self.devices if each.metric is metric):
+                family.add_metric([reading.device_id], reading.value)
+            yield family
         routes = CounterMetricFamily(
             "hwrt_expert_routes", "Tokens that were routed to an expert", labels=["model", "layer", "expert"]
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hwrt.serve.refusals import Refusal
+from hwrt.serve.errors import ApiError
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 100_000
@@ -16,7 +16,7 @@ _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 
 def require_simple(body: bytes) -> None:
-    """Raise a `Refusal` if the body is past a limit. Marks inside strings do not count."""
+    """Raise an `ApiError` if the body is past a limit. Marks inside strings do not count."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(_BRACES_AS_BRACKETS, _OTHER_BYTES), np.uint8)
     is_quote = marks == ord('"')
@@ -33,5 +33,5 @@ def require_simple(body: bytes) -> None:
         raise _too_complex(f"{MAX_DEPTH} levels of nesting")
 
 
-def _too_complex(limit: str) -> Refusal:
-    return Refusal(400, "json_too_complex", f"the body's JSON is past the limit of {limit}")
+def _too_complex(limit: str) -> ApiError:
+    return ApiError(400, "json_too_complex", f"the body's JSON is past the limit of {limit}")

@@ -17,12 +17,17 @@ _INLINE_BYTES, _PIECE_BYTES = 32 << 10, 128 << 10
 
 
 class Json(JSONResponse):
+    """A JSON response that is short enough to encode on the loop."""
+
     def render(self, content: Any) -> bytes:
         return _encode(content)
 
 
 def json_response(rt: Runtime, content: dict[str, Any], size: int) -> Response:
-    """A response of about `size` bytes. Each iterator in it is an array, whose items are made as needed."""
+    """Return a response of about `size` bytes.
+
+    Each iterator in it is an array, whose items are made as needed.
+    """
     return Json(content) if size <= _INLINE_BYTES else _LongJson(rt, _fragments(content))
 
 
@@ -51,7 +56,7 @@ class _LongJson(Response):
 
 
 def _fragments(value: Any) -> Iterator[bytes]:
-    """The JSON of a value in short parts, since one call of the encoder holds the GIL until it ends."""
+    """Yield the JSON of a value in short parts, since one call of the encoder holds the GIL until it ends."""
     if isinstance(value, Iterator):
         yield b"["
         for index, item in enumerate(value):

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 from hwrt import Config, ConfigError
 from hwrt.serve.connections import Acceptor, connection_limit, through_connections
-from hwrt.serve.refusals import logger
+from hwrt.serve.errors import logger
 from hwrt.serve.service import Service
 
 _KEEP_ALIVE_S = 75
@@ -23,7 +23,10 @@ _LAST_WORDS_S = 1.0
 
 
 class Listener:
-    """Has its port from the start, so that a clash shows before a model loads. It listens once it serves."""
+    """The server's socket.
+
+    It binds at once, so that a clash shows before a model loads, and listens later.
+    """
 
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.serve
@@ -45,7 +48,10 @@ class Listener:
         self._socket.close()
 
     async def serve(self, app: FastAPI, on_ready: Callable[[], None]) -> None:
-        """At SIGTERM or SIGINT it stops listening, and returns once its requests have finished."""
+        """Serve until a signal.
+
+        At SIGTERM or SIGINT it stops listening, and returns once its requests have finished.
+        """
         server = _Server(
             uvicorn.Config(
                 through_connections(app),
@@ -62,8 +68,8 @@ class Listener:
         # uvicorn warns of each malformed request, with which any client could flood the log.
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         service: Service = app.state.service
-        limit = connection_limit(service.places.limit)
-        service.places.most_connections = limit * 7 // 8
+        limit = connection_limit(service.admission.limit)
+        service.admission.most_connections = limit * 7 // 8
         acceptor = Acceptor(server, limit, self._settings.client_timeout)
         with self._explained():
             self._socket.listen(server.config.backlog)
@@ -88,13 +94,13 @@ class Listener:
         serving.cancel()
 
     async def _wind_down(self, service: Service, signals: AsyncIterator[int]) -> None:
-        if service.places.taken:
+        if service.admission.taken:
             logger.warning(
-                "finishing the open requests (%d). A second signal ends them now", service.places.taken
+                "finishing the open requests (%d). A second signal ends them now", service.admission.taken
             )
         with anyio.move_on_after(self._settings.shutdown_timeout):
             await anext(signals)
-        service.places.clear()
+        service.admission.cancel_all()
         await anyio.sleep(_LAST_WORDS_S)
 
     @contextlib.contextmanager
@@ -112,5 +118,7 @@ class Listener:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own handler raises the signal again at the end, before the runtime could close."""
+        """Leave signals alone. uvicorn's own handler raises the signal again at the end, before the runtime
+        could close.
+        """
         yield

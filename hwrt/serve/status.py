@@ -1,4 +1,4 @@
-"""The endpoints that tell of the server: its models, its health, its status and its metrics."""
+"""The endpoints that report on the server: its models, its health, its status and its metrics."""
 
 import time
 from dataclasses import asdict
@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 import hwrt
-from hwrt.observe.readings import read_devices
+from hwrt.observe.readings import read_devices, read_metrics
 from hwrt.serve.responses import Json
-from hwrt.serve.service import Served, Service, service_of
+from hwrt.serve.service import ServedModel, Service, service_of
 
 router = APIRouter()
 
@@ -33,7 +33,7 @@ async def model(request: Request, name: str) -> Response:
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    """Anyone may ask, so it tells little."""
+    """Report whether the models' devices are healthy. It needs no key, so it gives no details."""
     service = service_of(request)
     devices = service.rt.health()
     needed = {id for each in service.models.values() for id in each.model.devices}
@@ -50,11 +50,11 @@ async def status(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = service_of(request)
-    text = await service.rt.to_thread(service.metrics.render, _status(service))
+    text = await service.rt.to_thread(service.metrics.render, _status(service), read_metrics(service.rt))
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def _card(service: Service, served: Served) -> dict[str, Any]:
+def _card(service: Service, served: ServedModel) -> dict[str, Any]:
     return {
         "id": served.name,
         "object": "model",
@@ -69,7 +69,7 @@ def _status(service: Service) -> dict[str, Any]:
     return {
         "version": hwrt.__version__,
         "uptime": time.time() - service.started,
-        "requests": {"unfinished": service.places.taken, "limit": service.places.limit},
+        "requests": {"unfinished": service.admission.taken, "limit": service.admission.limit},
         "devices": [
             asdict(each) | {"reason": each.reason and _WITHHELD_REASON} for each in read_devices(service.rt)
         ],
@@ -80,7 +80,7 @@ def _status(service: Service) -> dict[str, Any]:
                 "devices": each.model.devices,
                 "weights": each.model.weights,
                 "context": each.model.context,
-                "requests": {"unfinished": each.share.taken, "limit": each.share.limit},
+                "requests": {"unfinished": each.quota.taken, "limit": each.quota.limit},
                 "activity": asdict(each.model.activity()),
                 "routes": each.routes and each.routes.report(),
             }

@@ -6,25 +6,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from opentelemetry import metrics, trace
 
-from hwrt.telemetry.recorder import Reading, TelemetrySettings
+from hwrt.config.telemetry import TelemetrySettings
+from hwrt.telemetry.metrics import DEVICE_METRICS, Metric, Reading
 from hwrt.values.version import VERSION
-
-LEVELS = {
-    "hwrt.queue.jobs": ("{job}", "Jobs that are queued or running"),
-    "hwrt.memory.used": ("By", "Memory in use"),
-    "hwrt.memory.pooled": ("By", "Memory that was freed and is kept for reuse"),
-    "hwrt.memory.limit": ("By", "The limit on memory"),
-    "hwrt.device.online": ("1", "Whether the device takes work"),
-    "hwrt.kernels.quarantined": ("{kernel}", "Kernels that disagreed with their reference"),
-}
-TOTALS = {
-    "hwrt.runs": ("{run}", "Calls that were placed on the device"),
-    "hwrt.budget.misses": ("{run}", "Runs and bricks that missed their budget"),
-    "hwrt.faults": ("{fault}", "Failures that counted against the device"),
-}
 
 
 class _Instruments:
@@ -35,14 +23,14 @@ class _Instruments:
 
     def __init__(self, meter: metrics.Meter) -> None:
         self._lock = threading.Lock()
-        self._totals = Counter[tuple[str, str]]()
+        self._totals = Counter[tuple[Metric, str]]()
         """By metric and device."""
-        self._counted = weakref.WeakKeyDictionary["Emitter", dict[tuple[str, str], float]]()
+        self._counted = weakref.WeakKeyDictionary["Emitter", dict[tuple[Metric, str], float]]()
         """How much of each open runtime's readings the totals hold."""
-        for metric, (unit, description) in LEVELS.items():
-            meter.create_observable_gauge(metric, [partial(self._observe, metric)], unit, description)
-        for metric, (unit, description) in TOTALS.items():
-            meter.create_observable_counter(metric, [partial(self._observe, metric)], unit, description)
+        for metric in DEVICE_METRICS:
+            create: Any
+            create = meter.create_observable_counter if metric.is_counter else meter.create_observable_gauge
+            create(metric.name, [partial(self._observe, metric)], metric.unit, metric.description)
 
     def add(self, emitter: "Emitter") -> None:
         with self._lock:
@@ -58,20 +46,20 @@ class _Instruments:
         """Read a runtime's metrics, and add to the totals what its counters have gained."""
         readings, counted = list(emitter.read()), self._counted[emitter]
         for metric, value, device in readings:
-            if metric in TOTALS:
+            if metric.is_counter:
                 self._totals[metric, device] += int(max(value - counted.get((metric, device), 0), 0))
                 counted[metric, device] = value
         return readings
 
-    def _observe(self, metric: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
-        levels = Counter[tuple[str, str]]()
+    def _observe(self, metric: Metric, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        levels = Counter[tuple[Metric, str]]()
         with self._lock:
             for emitter in list(self._counted):
                 levels.update({(each.metric, each.device_id): each.value for each in self._read(emitter)})
             return [
                 metrics.Observation(value, {"hwrt.device": device})
-                for (name, device), value in (self._totals if metric in TOTALS else levels).items()
-                if name == metric
+                for (name, device), value in (self._totals if metric.is_counter else levels).items()
+                if name is metric
             ]
 
 
@@ -80,7 +68,10 @@ _creating = threading.Lock()
 
 
 class Emitter:
-    """Metrics are read when they are collected, so they cost a run nothing."""
+    """One runtime's tracer and meter.
+
+    Metrics are read when they are collected, so they cost a run nothing.
+    """
 
     def __init__(self, settings: TelemetrySettings, read: Callable[[], Iterable[Reading]]) -> None:
         self.read = read

@@ -13,7 +13,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from hwrt.telemetry.recorder import TelemetrySettings
+from hwrt.config.telemetry import TelemetrySettings
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _BATCH = 64
 
 
 def open_providers(settings: TelemetrySettings) -> tuple[TracerProvider, MeterProvider, Callable[[], None]]:
-    """The two providers, and a function that exports what is left and shuts them down.
+    """Return the two providers, and a function that exports what is left and shuts them down.
 
     A key of the config goes before OpenTelemetry's variable for it, which goes before hwrt's default.
     """
@@ -68,7 +68,7 @@ def _resource(settings: TelemetrySettings) -> Resource:
 
 
 def _unless_set(default: T, *variables: str) -> T | None:
-    """The default, or None if one of the variables is set. Given None, the SDK reads them itself."""
+    """Return the default, or None if one of the variables is set. Given None, the SDK reads them itself."""
     return None if any(map(os.environ.get, variables)) else default
 
 

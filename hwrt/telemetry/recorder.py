@@ -1,23 +1,15 @@
-"""Which runs become spans."""
+"""Decide which runs become spans, and pass those on to OpenTelemetry."""
 
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, NamedTuple
-from urllib.parse import unquote
+from typing import TYPE_CHECKING
 
-from pydantic import (
-    AfterValidator,
-    AnyHttpUrl,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    SecretStr,
-    field_serializer,
-)
-
+from hwrt.config.telemetry import TelemetrySettings
+from hwrt.runs.hooks import Run, RunHook
+from hwrt.runs.result import TokenResult
+from hwrt.telemetry.metrics import Reading
 from hwrt.values.errors import MissingExtraError
-from hwrt.values.settings import Section, require_real_secret
 
 if TYPE_CHECKING:
     from hwrt.telemetry.emitter import Emitter
@@ -26,69 +18,12 @@ HOT_CALLS_PER_S = 10_000
 _HOT_WINDOW = 200
 
 
-def _is_header(text: str) -> str:
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("a header takes printable ASCII only")
-    return text
+class Telemetry:
+    """A runtime's link to OpenTelemetry, which is imported only if it is wanted.
 
+    It limits the rate of spans.
+    """
 
-def _is_secret_header(secret: SecretStr) -> SecretStr:
-    require_real_secret(_is_header(secret.get_secret_value()))
-    return secret
-
-
-def _has_real_password(endpoint: AnyHttpUrl) -> AnyHttpUrl:
-    if endpoint.password is not None:
-        require_real_secret(unquote(endpoint.password))
-    return endpoint
-
-
-class TelemetrySettings(Section):
-    """The `[telemetry]` table."""
-
-    enabled: bool = True
-    """Whether to emit anything. Without an endpoint it goes to the application's providers, if it has any."""
-    endpoint: Annotated[AnyHttpUrl, AfterValidator(_has_real_password)] | None = None
-    """An OTLP/HTTP collector, such as "http://localhost:4318". It needs the extra `otel`."""
-    headers: dict[
-        Annotated[str, AfterValidator(_is_header)], Annotated[SecretStr, AfterValidator(_is_secret_header)]
-    ] = Field(default_factory=dict)
-    """Sent with each export."""
-    service_name: str = "hwrt"
-    """If it is left out, a name in `OTEL_SERVICE_NAME` or `OTEL_RESOURCE_ATTRIBUTES` counts."""
-    spans_per_second: NonNegativeFloat = 20.0
-    """The most that are made, on average."""
-    export_interval: PositiveFloat = 10.0
-    """Seconds between exports. If it is left out, OpenTelemetry's variables for that count."""
-
-    @field_serializer("endpoint", when_used="json-unless-none")
-    def _without_password(self, endpoint: AnyHttpUrl) -> str:
-        return str(endpoint).replace(f":{endpoint.password}@", ":**********@")
-
-
-class Reading(NamedTuple):
-    """The present value of a metric."""
-
-    metric: str
-    value: float
-    device_id: str
-
-
-class Pace:
-    """How often one operation is being called."""
-
-    def __init__(self) -> None:
-        self.is_hot = False
-        self._calls, self._since = 0, -math.inf
-
-    def count(self, calls: int, now: float) -> None:
-        self._calls += calls
-        if self._calls >= _HOT_WINDOW or now - self._since > _HOT_WINDOW / HOT_CALLS_PER_S:
-            self.is_hot = self._calls > HOT_CALLS_PER_S * (now - self._since)
-            self._calls, self._since = 0, now
-
-
-class Recorder:
     def __init__(self, settings: TelemetrySettings, read: Callable[[], Iterable[Reading]]) -> None:
         self._settings, self._read = settings, read
         self._emitter: Emitter | None = None
@@ -102,7 +37,7 @@ class Recorder:
         )
 
     def open(self) -> None:
-        """It blocks while it imports."""
+        """Import OpenTelemetry and register the metrics. This blocks."""
         try:
             from hwrt.telemetry.emitter import Emitter
 
@@ -111,7 +46,7 @@ class Recorder:
             raise MissingExtraError("otel", error.name) from error
 
     def close(self) -> None:
-        """It blocks while it exports what is left."""
+        """Export what is left. This blocks."""
         if self._emitter is not None:
             self._emitter.close()
 
@@ -132,6 +67,53 @@ class Recorder:
     def span(
         self, name: str, seconds: float, attributes: Mapping[str, str | float], error: Exception | None
     ) -> None:
-        """A span that ends now, under the caller's."""
+        """Emit a span that ends now, under the caller's."""
         if self._emitter is not None:
             self._emitter.span(name, seconds, attributes, error)
+
+
+class SpanHook(RunHook):
+    """Makes a span of one program's runs: of each failure, and of each recorded run unless the program is
+    hot.
+    """
+
+    def __init__(self, recorder: Telemetry) -> None:
+        self._recorder, self._is_hot = recorder, False
+        self._calls, self._since = 0, -math.inf
+
+    def count(self, calls: int, now: float) -> None:
+        """Measure how often the program is called."""
+        self._calls += calls
+        if self._calls >= _HOT_WINDOW or now - self._since > _HOT_WINDOW / HOT_CALLS_PER_S:
+            self._is_hot = self._calls > HOT_CALLS_PER_S * (now - self._since)
+            self._calls, self._since = 0, now
+
+    def after_run(self, run: Run, result: TokenResult) -> None:
+        self.count(1, run.finished_at)
+        if run.is_recorded and not self._is_hot and self._recorder.admits(run.finished_at):
+            self._emit(
+                run,
+                None,
+                {
+                    "hwrt.device": result.device_id,
+                    "hwrt.tokens": result.tokens_processed,
+                    "hwrt.run_us": result.run_us,
+                    "hwrt.queued_us": result.queued_us,
+                    "hwrt.budget.us_per_token": result.budget.us_per_token,
+                    "hwrt.budget.met": result.budget_met,
+                },
+            )
+
+    def on_error(self, run: Run, error: Exception) -> None:
+        self.count(1, now := run.devices.loop.now())
+        if self._recorder.admits(now):
+            self._emit(run, error, {"hwrt.device": run.placed.placement.device_id})
+
+    def _emit(self, run: Run, error: Exception | None, outcome: Mapping[str, str | float]) -> None:
+        attributes = {
+            "hwrt.operation": run.name,
+            "hwrt.size": max((spec.size for spec in run.inputs.layout.specs), default=0),
+            "hwrt.reason": run.placed.placement.reasons[0],
+        }
+        seconds = run.devices.loop.now() - (run.placed_at or 0)
+        self._recorder.span(f"hwrt {run.name}", seconds, {**attributes, **outcome}, error)  # type: ignore[dict-item]

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hwrt.testing.draw import Draw
+from hwrt.testing.generators import Draw
+from hwrt.testing.results import ConformanceError
 from hwrt.testing.target import Target
-from hwrt.testing.verdicts import ConformanceError
 
 if TYPE_CHECKING:
     from hwrt.testing.suites import BrickConformance, DeviceConformance, test_conformance

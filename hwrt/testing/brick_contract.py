@@ -13,7 +13,7 @@ from hwrt.graph import Node
 from hwrt.graph.expansion import expand
 from hwrt.graph.tracing import trace
 from hwrt.testing.cases import Case
-from hwrt.testing.verdicts import ConformanceError, expect, expect_same, needs
+from hwrt.testing.results import ConformanceError, expect, expect_same, needs
 from hwrt.values.arrays import as_plain, pack, widen
 
 BrickCheck = Callable[[Sequence[Case]], None]
@@ -38,7 +38,7 @@ def _held_as(spec: Spec, values: Array) -> Array:
 
 
 def _ideal_run(drawn: Case) -> Evidence:
-    """What a perfect kernel would give."""
+    """Return what a perfect kernel would give."""
     brick, inputs = drawn.brick, tuple(map(as_plain, drawn.inputs))
     specs, wide = list(map(Spec.of, inputs)), _wide(inputs)
     inferred = brick.output_specs(*specs)

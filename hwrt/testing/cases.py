@@ -12,12 +12,14 @@ from hwrt.bricks.arithmetic import Binary, Partial
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.testing import transformer_cases
-from hwrt.testing.draw import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
+from hwrt.testing.generators import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
 
 Drawn = tuple[Brick, list[Array]]
 
 
 class Case(NamedTuple):
+    """A brick with its inputs."""
+
     brick: Brick
     inputs: list[Array]
 
@@ -26,7 +28,7 @@ class Case(NamedTuple):
 
 
 def case(name: str, number: int, seed: int = 0) -> Case:
-    """The same on every machine."""
+    """Draw a numbered case of a brick. It is the same on every machine."""
     return Case(*CASES[name](Draw(name, number, seed)))
 
 
@@ -49,7 +51,9 @@ def _elementwise(make: Callable[[Draw], Brick], count: int, draw: Draw) -> Drawn
 
 
 def _defined(brick: Brick, inputs: list[Array]) -> list[Array]:
-    """The inputs, with 1 in place of each value of the last for which the brick has no integer result."""
+    """Return the inputs, with 1 in place of each value of the last for which the brick has no
+    integer result.
+    """
     *_, last = inputs
     (output,) = brick.output_specs(*map(Spec.of, inputs))
     if isinstance(brick, Partial) and output.dtype.is_integer:
@@ -201,7 +205,10 @@ def _conv2d(draw: Draw) -> Drawn:
 
 
 def _any_conv2d(draw: Draw) -> Drawn:
-    """Half are as networks have them: 3 × 3 or 1 × 1, with the channels that fast kernels ask for."""
+    """Draw a convolution.
+
+    Half are as networks have them: 3 × 3 or 1 × 1, with the channels that fast kernels ask for.
+    """
     if draw.one([False, True]):
         return _conv2d(draw)
     taps, stride = draw.one([(3, 1), (3, 1), (3, 1), (3, 1), (1, 1), (3, 2)])
@@ -222,7 +229,7 @@ def _fused(product: Callable[[Draw], Drawn], draw: Draw) -> Drawn:
 
 
 def _chain(draw: Draw) -> Drawn:
-    """Each step takes the one before, and the inputs that are left or any earlier result."""
+    """Draw a chain. Each step takes the one before, and the inputs that are left or any earlier result."""
     count, length = draw.one([1, 2, 2, 3, MAX_INPUTS]), draw.one([1, 2, 3, 3, 5, MAX_STEPS])
     binary = [kind for kind in LINKS if issubclass(kind, Binary)]
     unused, steps = list(range(1, count)), list[tuple[Any, ...]]()

@@ -6,7 +6,7 @@ from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor,
 from hwrt.bricks.assertions import Evidence
 from hwrt.graph.promotion import Floats, promote_operands
 from hwrt.testing.cases import Case
-from hwrt.testing.verdicts import expect_same
+from hwrt.testing.results import expect_same
 from hwrt.values.dtypes import float64
 
 WAYS = ("arrays", "constants", "tensors", "ragged")
@@ -60,7 +60,7 @@ async def check(
 
 
 def _promoted(case: Case) -> Case:
-    """The case as a device with float64 gets it, where NumPy would compute it in that."""
+    """Return the case as a device with float64 gets it, where NumPy would compute it in that."""
     specs = list(map(Spec.of, case.inputs))
     neither = [False] * len(specs)
     dtypes = promote_operands(case.brick, specs, neither, neither, Floats.SINGLE).dtypes
@@ -71,7 +71,9 @@ def _promoted(case: Case) -> Case:
 
 
 def _with_spare_rows(brick: bricks.Brick, specs: list[Spec]) -> list[Spec] | None:
-    """The specs with ragged rows and room for more, if the brick works row by row or reduces its rows."""
+    """Return the specs with ragged rows and room for more, if the brick works row by row or reduces
+    its rows.
+    """
     first = specs[0]
     if first.ndim < 1 + (first.dtype.block > 1) or isinstance(brick, bricks.Slice) or brick.writes:
         return None

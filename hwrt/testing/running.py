@@ -6,18 +6,20 @@ from functools import partial
 import anyio
 
 from hwrt import Brick, DeviceUnavailableError
-from hwrt.testing import claims
+from hwrt.testing import capabilities
 from hwrt.testing.brick_contract import BRICK_CONTRACT
 from hwrt.testing.contract import Check
+from hwrt.testing.results import CheckResult
 from hwrt.testing.target import Target
-from hwrt.testing.verdicts import Verdict
 from hwrt.testing.verifying import Outcome, verify
 
 
-def check_contract(target: Target, checks: Iterable[Check], on_progress: Callable[[], None]) -> list[Verdict]:
+def check_contract(
+    target: Target, checks: Iterable[Check], on_progress: Callable[[], None]
+) -> list[CheckResult]:
     verdicts = []
     for check in checks:
-        verdicts.append(_verdict(check.name, target.device, partial(check.run, target)))
+        verdicts.append(_result_of(check.name, target.device, partial(check.run, target)))
         on_progress()
     return verdicts
 
@@ -25,7 +27,7 @@ def check_contract(target: Target, checks: Iterable[Check], on_progress: Callabl
 def check_kernels(
     target: Target, kinds: Sequence[type[Brick]], on_progress: Callable[[], None]
 ) -> list[Outcome]:
-    """The bricks share a runtime, until one of them ruins the device."""
+    """Check each brick's kernel. The bricks share a runtime, until one of them ruins the device."""
     outcomes: list[Outcome] = []
 
     async def go_on() -> None:
@@ -48,16 +50,16 @@ def check_kernels(
     return outcomes
 
 
-def check_brick(kind: type[Brick], cases: int, seed: int) -> list[Verdict]:
+def check_brick(kind: type[Brick], cases: int, seed: int) -> list[CheckResult]:
     def run(name: str) -> None:
-        BRICK_CONTRACT[name]([claims.case_of(kind, number, seed) for number in range(cases)])
+        BRICK_CONTRACT[name]([capabilities.case_of(kind, number, seed) for number in range(cases)])
 
-    return [_verdict(name, kind.__name__, partial(run, name)) for name in BRICK_CONTRACT]
+    return [_result_of(name, kind.__name__, partial(run, name)) for name in BRICK_CONTRACT]
 
 
-def _verdict(check: str, subject: str, run: Callable[[], None]) -> Verdict:
+def _result_of(check: str, subject: str, run: Callable[[], None]) -> CheckResult:
     try:
         run()
     except Exception as error:
-        return Verdict.of(check, subject, error)
-    return Verdict.of(check, subject, None)
+        return CheckResult.of(check, subject, error)
+    return CheckResult.of(check, subject, None)

@@ -9,11 +9,11 @@ import anyio
 import pytest
 
 from hwrt import Brick, Config, HardwareBackend, Runtime
-from hwrt.testing import claims
+from hwrt.testing import capabilities
 from hwrt.testing.brick_contract import BRICK_CONTRACT
 from hwrt.testing.contract import CONTRACT
+from hwrt.testing.results import NotApplicableError, expect, needs
 from hwrt.testing.target import Target, bare
-from hwrt.testing.verdicts import NotApplicableError, expect, needs
 from hwrt.testing.verifying import Outcome, verify
 
 _SHOWN_FAILURES = 3
@@ -24,7 +24,7 @@ def _check_kernels(kind: type[Brick] | None, target: Target) -> None:
 
     async def main() -> list[Outcome]:
         async with target.open() as rt:
-            kinds = [kind] if kind else claims.other_bricks(rt, rt.device(target.device))
+            kinds = [kind] if kind else capabilities.other_bricks(rt, rt.device(target.device))
             return [await verify(rt, target.device, each, target.cases, target.seed) for each in kinds]
 
     _report(anyio.run(main), kind.__name__ if kind else "a brick outside the catalogue")
@@ -46,7 +46,7 @@ def _skipping() -> Iterator[None]:
 
 _DEVICE_CASES: dict[str, Callable[[Target], None]] = {
     **{check.name: check.run for check in CONTRACT},
-    **{f"kernels.{kind.__name__}": partial(_check_kernels, kind) for kind in claims.catalogue()},
+    **{f"kernels.{kind.__name__}": partial(_check_kernels, kind) for kind in capabilities.catalogue()},
     "kernels.of_other_bricks": partial(_check_kernels, None),
 }
 
@@ -59,7 +59,10 @@ def test_conformance(hwrt_target: Target | str, check: str) -> None:
 
 
 class DeviceConformance:
-    """Subclass it as `Test...` and set `device`, or override the fixture `hwrt_target`."""
+    """The device checks as pytest cases.
+
+    Subclass it as `Test...` and set `device`, or override the fixture `hwrt_target`.
+    """
 
     device: ClassVar[str] = ""
     """A device's id, or a backend's name for its first."""
@@ -76,7 +79,7 @@ class DeviceConformance:
 
 
 class BrickConformance:
-    """Subclass it as `Test...`, and set `brick` to the class of a brick."""
+    """The brick checks as pytest cases. Subclass it as `Test...`, and set `brick` to the class of a brick."""
 
     brick: ClassVar[type[Brick]]
     cases: ClassVar[int] = 24
@@ -85,7 +88,7 @@ class BrickConformance:
     @pytest.mark.parametrize("check", BRICK_CONTRACT)
     def test_conformance(self, check: str) -> None:
         with _skipping():
-            BRICK_CONTRACT[check]([claims.case_of(self.brick, n, self.seed) for n in range(self.cases)])
+            BRICK_CONTRACT[check]([capabilities.case_of(self.brick, n, self.seed) for n in range(self.cases)])
 
     def test_every_device_that_runs_it_agrees_with_its_reference(self) -> None:
         async def main() -> list[Outcome]:

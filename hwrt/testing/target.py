@@ -39,7 +39,7 @@ class Target:
 
     @asynccontextmanager
     async def open(self, **device: Any) -> AsyncIterator[Runtime]:
-        """A runtime with this device alone, and the given `[device]` settings."""
+        """Yield a runtime with this device alone, and the given `[device]` settings."""
         if "memory_limit" in device:
             device["memory_limit"] = {self.device: device["memory_limit"]}
         config = bare(self.config or Config.load(), self.timeout, allow=[self.device], **device)
@@ -48,7 +48,9 @@ class Target:
 
 
 def bare(config: Config, timeout: float, **device: Any) -> Config:
-    """The config, less all that would take a faulty kernel or device away before the kit has seen it."""
+    """Return the config, less all that would take a faulty kernel or device away before the kit has
+    seen it.
+    """
     changes: dict[str, dict[str, Any]] = {
         "checks": {"assertions": "off", "shadow_rate": 0, "on_budget_miss": "record"},
         "health": {"failures": 10**9, "hang_timeout": timeout},

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from hwrt import Array, Brick, DType, bricks
-from hwrt.testing.draw import FLOATS, INTEGERS, WEIGHTS, Draw
+from hwrt.testing.generators import FLOATS, INTEGERS, WEIGHTS, Draw
 
 Drawn = tuple[Brick, list[Array]]
 
@@ -64,7 +64,7 @@ def _rope(draw: Draw) -> Drawn:
 
 
 def _paged(draw: Draw) -> tuple[int, list[Array]]:
-    """The width of a row of keys, then keys, values, positions, sequences and the page table."""
+    """Return the width of a row of keys, then keys, values, positions, sequences and the page table."""
     kv_heads, head_dim, page_size = draw.size(1, 3), draw.one([2, 16, 22, 64, 128]), draw.one([16, 32, 48])
     lengths = [draw.one([1, 2, 15, 16, 17, 33, 70, 255, 256, 257, 600]) for _ in range(draw.size(1, 3))]
     width, dtype = -(-max(lengths) // page_size), draw.one(FLOATS)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from hwrt import Brick, HwrtError, Runtime, UnsupportedError
-from hwrt.testing import claims
+from hwrt.testing import capabilities
 from hwrt.testing.cases import CASES, Case
 from hwrt.testing.checking import WAYS, check
 from hwrt.values.errors import describe
@@ -25,7 +25,7 @@ class Outcome:
     failures: list[str] = field(default_factory=list)
 
     async def add(self, rt: Runtime, label: str, drawn: Case, way: str) -> bool:
-        """Returns whether the device took the case."""
+        """Count a case, and return whether the device took it."""
         try:
             await check(rt, self.device_id, drawn, way, guard_inputs=True)
             self.passed += 1
@@ -41,7 +41,10 @@ class Outcome:
 
 
 async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, seed: int = 0) -> Outcome:
-    """The cases take turns in how their inputs reach the kernel. A seed gives the same ones everywhere."""
+    """Check a device's kernels.
+
+    The cases take turns in how their inputs reach the kernel. A seed gives the same ones everywhere.
+    """
     outcome = Outcome(kind.__name__, rt.device(name).device_id)
     try:
         await _fill(outcome, rt, kind, cases, seed)
@@ -52,18 +55,18 @@ async def verify(rt: Runtime, name: str, kind: type[Brick], cases: int = 24, see
 
 async def _fill(outcome: Outcome, rt: Runtime, kind: type[Brick], cases: int, seed: int) -> None:
     device = rt.device(outcome.device_id)
-    claimed, own = claims.claimed_names(rt, device), 0
+    claimed, own = capabilities.claimed_names(rt, device), 0
     is_named = kind.__name__ in claimed
-    is_claimed = is_named or (claims.ANY in claimed and kind.__name__ in CASES)
+    is_claimed = is_named or (capabilities.ANY in claimed and kind.__name__ in CASES)
     for number in range(cases):
-        drawn, way = await rt.to_thread(claims.case_of, kind, number, seed), WAYS[number % len(WAYS)]
-        has_kernel = claims.has_kernel(device, drawn, way == "constants")
+        drawn, way = await rt.to_thread(capabilities.case_of, kind, number, seed), WAYS[number % len(WAYS)]
+        has_kernel = capabilities.has_kernel(device, drawn, way == "constants")
         if await outcome.add(rt, f"case {number}", drawn, way):
             own += has_kernel or not is_named
 
     wanted = max(cases // 3, 1) - own
     if is_claimed and wanted > 0 and not outcome.failures:
-        search = claims.cases_with_kernels(device, kind, range(cases, cases + _DRAWS), seed)
+        search = capabilities.cases_with_kernels(device, kind, range(cases, cases + _DRAWS), seed)
         for number, drawn, way in await rt.to_thread(lambda: list(itertools.islice(search, wanted))):
             own += await outcome.add(rt, f"case {number}", drawn, way)
         if not own:

@@ -25,7 +25,7 @@ _MOST_INFLATION = 200
 def write_archive(
     path: Path, kind: str, format: int, header: Mapping[str, Any], arrays: Sequence[Array]
 ) -> None:
-    """The file appears whole or not at all."""
+    """Write a header and arrays to `path`. The file appears whole or not at all."""
     specs = [{"shape": spec.shape, "dtype": spec.dtype.name} for spec in map(Spec.of, arrays)]
     text = json.dumps(
         {"kind": kind, "format": format, "hwrt": VERSION, "arrays": specs, **header}, default=str
@@ -44,7 +44,7 @@ def write_archive(
 
 
 def read_archive(path: Path, kind: str, format: int, build: Callable[[dict[str, Any], list[Array]], T]) -> T:
-    """What `build` makes of the header and the arrays. Whatever is wrong, the error names the file."""
+    """Return what `build` makes of the header and the arrays. Whatever is wrong, the error names the file."""
     try:
         with path.open("rb") as file:
             start = file.read(4)

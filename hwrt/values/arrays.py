@@ -53,13 +53,13 @@ def is_weak(value: Any) -> bool:
 
 
 def short_type(value: Any) -> type | None:
-    """`np.int16` or `np.uint16` for an array of that type, which hwrt holds as int32."""
+    """Return `np.int16` or `np.uint16` for an array of that type, which hwrt holds as int32."""
     is_short = isinstance(value, np.ndarray) and value.dtype.type in (np.int16, np.uint16)
     return value.dtype.type if is_short else None
 
 
 def dtype_of(value: Any, array: Array) -> DType:
-    """The dtype in which `value`, read as `array`, is held by itself. Python floats are float32."""
+    """Return the dtype in which `value`, read as `array`, is held by itself. Python floats are float32."""
     dtype = DType.of(array.dtype)
     return float32 if dtype is float64 and is_weak(value) else dtype
 
@@ -82,7 +82,7 @@ def as_plain(array: Array) -> Array:
 
 
 def convert(values: Any, dtype: DType | DTypeLike) -> Array:
-    """`values` as a contiguous host array of `dtype`, which may be a block format such as "q8_0".
+    """Return `values` as a contiguous host array of `dtype`, which may be a block format such as "q8_0".
 
     Rounding is allowed. A value beyond the dtype's range, or a float for an integer, is an error.
     """
@@ -109,18 +109,20 @@ def convert(values: Any, dtype: DType | DTypeLike) -> Array:
 
 
 def pack(floats: Array, dtype: DType) -> Array:
-    """Float32 values as an array of blocks. A NaN spoils its block."""
+    """Quantise float32 values to an array of blocks. A NaN spoils its block."""
     assert dtype.encode is not None
     return dtype.encode(floats.reshape(*Spec(floats.shape, dtype).storage_shape, dtype.block))
 
 
 def unpack(array: Array) -> Array:
-    """The float32 values of an array of blocks. Any other array is returned as it is."""
+    """Return the float32 values of an array of blocks. Any other array is returned as it is."""
     decode = DType.of(array.dtype).decode
     return array if decode is None else decode(array).reshape(Spec.of(array).shape)
 
 
 def widen(array: Array, floats: DTypeLike) -> Array:
-    """The array as a reference takes it: narrower floats as `floats`, float64 and integers as they are."""
+    """Return the array as a reference takes it: narrower floats as `floats`, float64 and integers as they
+    are.
+    """
     dtype = DType.of(array.dtype)
     return unpack(array).astype(floats, copy=False) if dtype.is_float and dtype is not float64 else array

@@ -40,7 +40,7 @@ Q6_K = np.dtype([("values", "u1", (128,)), ("high", "u1", (64,)), ("groups", "i1
 
 
 def encode_q8_0(blocks: Array) -> Array:
-    """GGUF's rounding, to the bit: the largest value maps to ±127, and halves round away from zero."""
+    """Quantise as GGUF does, to the bit: the largest value maps to ±127, and halves round away from zero."""
     scale = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
     scaled = blocks * _inverse(scale)
     scaled += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), scaled)
@@ -97,7 +97,10 @@ def decode_q5_k(records: Array) -> Array:
 
 
 def encode_q6_k(blocks: Array) -> Array:
-    """Each group's value furthest from zero maps to about -32, and the largest step to ±127."""
+    """Quantise to Q6_K.
+
+    Each group's value furthest from zero maps to about -32, and the largest step to ±127.
+    """
     groups = _split(blocks, 16)
     wanted = _peak(groups)[..., 0] / np.float32(-32)
     scale, steps = _multiples(np.abs(wanted), 127)
@@ -117,14 +120,16 @@ def decode_q6_k(records: Array) -> Array:
 
 
 def _centred(blocks: Array, half: int) -> tuple[Array, Array]:
-    """GGUF's rounding, to the bit: the value furthest from zero maps to `-half`, which is stored as 0."""
+    """Round as GGUF does, to the bit: the value furthest from zero maps to `-half`, which is stored as 0."""
     scale = _peak(blocks) / np.float32(-half)
     integers = (blocks * _inverse(scale) + np.float32(half + 0.5)).astype(np.uint8)
     return scale, np.minimum(integers, 2 * half - 1)
 
 
 def _ranged(blocks: Array, top: int) -> tuple[Array, dict[str, Array], Array]:
-    """Integers up to `top` that span each group's range. llama.cpp's search for a closer fit is left out."""
+    """Return integers up to `top` that span each group's range. llama.cpp's search for a closer fit is left
+    out.
+    """
     groups = _split(blocks, 32)
     offset, minima = _multiples(np.maximum(-groups.min(-1), 0), 63)
     raised = groups + (offset * minima)[..., None]
@@ -137,8 +142,11 @@ def _ranged(blocks: Array, top: int) -> tuple[Array, dict[str, Array], Array]:
 
 
 def _from_ranges(records: Array, integers: Array) -> Array:
-    """Eight bytes hold the steps, then the minima, of the first four groups, and the top two bits of those
-    of the last four, whose low bits share the other four bytes."""
+    """Decode groups that have a step and a minimum.
+
+    Eight bytes hold the steps, then the minima, of the first four groups, and the top two bits of those of
+    the last four, whose low bits share the other four bytes.
+    """
     head, tail = np.split(records["groups"], [8], -1)
     first, last = head & 63, _spread(tail, bits=4, run=4) | head >> 6 << 4
     steps, minima = (np.concatenate([first[..., half], last[..., half]], -1) for half in np.s_[:4, 4:])
@@ -148,7 +156,7 @@ def _from_ranges(records: Array, integers: Array) -> Array:
 
 
 def _multiples(sizes: Array, top: int) -> tuple[Array, Array]:
-    """A float16 unit, and for each size the count of units that covers it, which is at most `top`."""
+    """Return a float16 unit, and for each size the count of units that covers it, which is at most `top`."""
     wanted = sizes.max(-1, keepdims=True) / np.float32(top)
     unit = wanted.astype(np.float16)
     unit = np.nextafter(unit, np.float16(65504), out=unit, where=unit < wanted).astype(np.float32)
@@ -156,7 +164,7 @@ def _multiples(sizes: Array, top: int) -> tuple[Array, Array]:
 
 
 def _spread(packed: Array, bits: int, run: int) -> Array:
-    """Each `run` bytes as several runs of small integers, from the lowest bits up."""
+    """Split each `run` bytes into several runs of small integers, from the lowest bits up."""
     shifts = range(0, 8, bits)
     # Eight bytes at a time, where there are so many. The mask drops what a shift takes from a neighbour.
     word = np.dtype(f"<u{min(run, 8)}")
@@ -170,7 +178,7 @@ def _spread(packed: Array, bits: int, run: int) -> Array:
 
 
 def _stack(integers: Array, bits: int, run: int) -> Array:
-    """The inverse of `_spread`, for the low `bits` of each integer."""
+    """Return the inverse of `_spread`, for the low `bits` of each integer."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     runs = _split(_split(integers & (1 << bits) - 1, run * len(shifts)), run)
     packed: Array = np.bitwise_or.reduce(runs << shifts, -2)

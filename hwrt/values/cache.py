@@ -1,4 +1,4 @@
-"""What the users of `cache_dir` share."""
+"""The warning that all users of `cache_dir` share."""
 
 import logging
 from pathlib import Path
@@ -9,7 +9,7 @@ _warned: set[Path] = set()
 
 
 def warn_unwritable(cache_dir: Path, cause: str) -> None:
-    """Once for each folder, whatever was to be kept there."""
+    """Warn that a cache folder cannot be written. This warns once for each folder."""
     if cache_dir not in _warned:
         _warned.add(cache_dir)
         logger.warning(

@@ -9,7 +9,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    """Of their contents in this order, wherever they lie and whenever they were written."""
+    """Hash the files' contents in this order. Their paths and times do not count."""
     digest, block = xxh3_128(), memoryview(bytearray(_BLOCK_BYTES))
     for path in paths:
         with path.open("rb", buffering=0) as file:

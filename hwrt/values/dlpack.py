@@ -43,7 +43,9 @@ class _Holder:
 
 
 def device_of(value: Any) -> tuple[int, int] | None:
-    """The type and index of the device that holds a DLPack producer, or `None` for anything on the host."""
+    """Return the type and index of the device that holds a DLPack producer, or `None` for anything on the
+    host.
+    """
     if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()
@@ -51,7 +53,7 @@ def device_of(value: Any) -> tuple[int, int] | None:
 
 
 def consume(capsule: Any) -> Array:
-    """The capsule's tensor as an array, which releases it when dropped. See `Foreign` for a GPU's."""
+    """Return the capsule's tensor as an array, which releases it when dropped. See `Foreign` for a GPU's."""
     header = _header(capsule)
     kind, code = header.device_type, header.code
     header.device_type, header.code = HOST, _UINT if code == _BFLOAT else code
@@ -74,7 +76,7 @@ class Foreign:
 
 
 def produce(address: int, spec: Spec, device: tuple[int, int], owner: object) -> Any:
-    """A capsule for contiguous memory. It holds `owner` until its consumer is done."""
+    """Return a capsule for contiguous memory. It holds `owner` until its consumer is done."""
     if spec.dtype.block > 1:
         raise BufferError(f"DLPack has no dtype for {spec.dtype}")
     typestr = np.dtype(np.uint16 if spec.dtype is bfloat16 else spec.dtype.storage).str

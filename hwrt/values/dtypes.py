@@ -66,7 +66,7 @@ class DType:
 
     @staticmethod
     def of(like: "DType | DTypeLike") -> "DType":
-        """The dtype in which hwrt holds values of `like`: its own, but int32 for int16 and uint16."""
+        """Return the dtype in which hwrt holds values of `like`: its own, but int32 for int16 and uint16."""
         if isinstance(like, DType):
             return like
         try:
@@ -79,7 +79,10 @@ class DType:
 def _in_blocks(
     name: str, record: np.dtype[Any], block: int, steps: float, reach: int, encode: _Codec, decode: _Codec
 ) -> DType:
-    """A block's largest value is `steps` steps from zero, and at most `reach` times a float16."""
+    """Define a block format.
+
+    A block's largest value is `steps` steps from zero, and at most `reach` times a float16.
+    """
     return DType(name, record, 1 / steps, block, encode=encode, decode=decode, largest=reach * 65504)
 
 
@@ -102,15 +105,17 @@ q5_k = _in_blocks("q5_k", blocks.Q5_K, 256, 15.5, 63, blocks.encode_q5_k, blocks
 q6_k = _in_blocks("q6_k", blocks.Q6_K, 256, 32, 32 * 127, blocks.encode_q6_k, blocks.decode_q6_k)
 
 BLOCK_FORMATS = (q8_0, q4_0, q5_0, q4_k, q5_k, q6_k)
-BUILT_IN = frozenset({float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, *BLOCK_FORMATS})
+BUILT_IN_DTYPES = frozenset(
+    {float32, float16, bfloat16, int64, int32, uint32, int8, uint8, bool_, *BLOCK_FORMATS}
+)
 """What a device holds unless it says otherwise."""
-WIDE = frozenset({float64, uint64})
+WIDE_DTYPES = frozenset({float64, uint64})
 """What a device or a kernel gets only if it declares them."""
 
 _KNOWN |= {np.dtype(np.int16): int32, np.dtype(np.uint16): int32}
 
 
 def precision_of(dtypes: Iterable[DType]) -> DType | None:
-    """The floats in which work on these dtypes is computed, or `None` if none is a float."""
+    """Return the floats in which work on these dtypes is computed, or `None` if none is a float."""
     floats = {dtype for dtype in dtypes if dtype.is_float}
     return float64 if float64 in floats else float32 if floats else None

@@ -152,10 +152,10 @@ def locate(error: Exception, where: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """The cause in one phrase, with the error's type unless the message is hwrt's own."""
+    """Return the cause in one phrase, with the error's type unless the message is hwrt's own."""
     return str(error) if isinstance(error, HwrtError) else f"{type(error).__name__}: {error}"
 
 
 def printable(name: str) -> str:
-    """A name from a file, with line ends and whatever else is not a visible character spelled out."""
+    """Return a name from a file, with line ends and whatever else is not a visible character spelled out."""
     return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)

@@ -1,4 +1,4 @@
-"""The bound on a cache."""
+"""A least-recently-used cache."""
 
 from collections import OrderedDict
 from typing import TypeVar

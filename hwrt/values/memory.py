@@ -11,6 +11,8 @@ from hwrt.values.spec import Spec
 
 
 class MemoryType(StrEnum):
+    """The kind of memory that an allocation is in."""
+
     LOCAL = "local"
     HOST = "host"
     SHARED = "shared"
@@ -35,7 +37,7 @@ class Tensor:
 
     memory: DeviceMemory
     spec: Spec
-    _sharer: Any = None
+    sharer: Any = None
     """Its device, if other libraries can share that device's memory."""
 
     def __repr__(self) -> str:
@@ -45,11 +47,11 @@ class Tensor:
         raise InvalidInputError(f"{self} is not a host array; read it with `await rt.get(tensor)`")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        if self._sharer is None:
+        if self.sharer is None:
             raise InvalidInputError(
                 f"{self.device_id} shares no memory; read {self} with `await rt.get(tensor)`"
             )
-        device: tuple[int, int] = self._sharer.dlpack_device
+        device: tuple[int, int] = self.sharer.dlpack_device
         return device
 
     def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **options: object) -> Any:
@@ -57,7 +59,7 @@ class Tensor:
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError(f"{self} can be shared, not copied; read it with `await rt.get(tensor)`")
-        return self._sharer.export_dlpack(self.memory)
+        return self.sharer.export_dlpack(self.memory)
 
     @property
     def device_id(self) -> str:

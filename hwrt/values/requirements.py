@@ -20,6 +20,8 @@ class PerformanceRequirements:
 
 @dataclass(frozen=True)
 class OperationRequirements:
+    """What a device must have in order to get an operation. Pass it to `rt.capture`."""
+
     min_memory: int = 0
     """Bytes."""
     compute_units: int = 0

@@ -67,7 +67,7 @@ class RecordLayout:
         self._traces = dict(zip(routers, starts[len(routers) :], strict=True))
 
     def parts(self, words: Array, name: str) -> list[Array]:
-        """Views of one record's header, bitmap, extras and counts."""
+        """Return views of one record's header, bitmap, extras and counts."""
         experts = self.routers[name].experts
         record = words[self.offsets[name] :][: record_words(experts, self.counting)]
         return np.split(record, list(accumulate((HEADER_WORDS, bitmap_words(experts), EXTRA_WORDS))))
@@ -77,7 +77,7 @@ class RecordLayout:
         return words[self._traces[name] :][: self.capacity * width].reshape(-1, width)
 
     def blank(self, epoch: int, request: int, device: int) -> Array:
-        """All but the traces, for a window that has just opened."""
+        """Return the words of a window that has just opened, without the traces."""
         words = np.zeros(min(self._traces.values()), np.uint32)
         for name, offset in self.offsets.items():
             header, _, extras, _ = self.parts(words, name)
@@ -87,7 +87,7 @@ class RecordLayout:
 
 
 def cpu_bitmap(routes: Any, experts: int) -> tuple[Array, bool]:
-    """The bitmap of some expert ids, and whether any was out of range. Every backend must agree."""
+    """Return the bitmap of some expert ids, and whether any was out of range. Every backend must agree."""
     ids = np.asarray(routes, np.int64).ravel()
     valid = ids[(ids >= 0) & (ids < experts)]
     bitmap = np.zeros(bitmap_words(experts), np.uint32)
@@ -95,7 +95,7 @@ def cpu_bitmap(routes: Any, experts: int) -> tuple[Array, bool]:
     return bitmap, len(valid) < len(ids)
 
 
-def mark(words: Array, experts: int, routes: Array, gates: Array) -> None:
+def mark_routes(words: Array, experts: int, routes: Array, gates: Array) -> None:
     """Mark one run's rows, in NumPy. `words` begins with the record."""
     bitmap, poison = cpu_bitmap(routes, experts)
     valid, extras = routes[routes >= 0], words[HEADER_WORDS + len(bitmap) :]

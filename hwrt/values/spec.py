@@ -27,6 +27,8 @@ class Spec:
     ragged: str | None
     size: int = field(init=False, compare=False)
     nbytes: int = field(init=False, compare=False)
+    storage_shape: tuple[int, ...] = field(init=False, compare=False)
+    """The shape of the host array, whose last axis counts blocks."""
     _hash: int = field(init=False, compare=False)
 
     def __init__(
@@ -47,6 +49,7 @@ class Spec:
         fields = {"shape": sizes, "dtype": dtype, "ragged": ragged, "size": size}
         fields |= {
             "nbytes": size // dtype.block * dtype.storage.itemsize,
+            "storage_shape": sizes if dtype.block == 1 else (*sizes[:-1], sizes[-1] // dtype.block),
             "_hash": hash((sizes, dtype, ragged)),
         }
         for name, value in fields.items():
@@ -60,7 +63,7 @@ class Spec:
 
     @staticmethod
     def of(array: Array) -> "Spec":
-        """The spec of the values that a host array stands for."""
+        """Return the spec of the values that a host array stands for."""
         return _of_array(array.shape, array.dtype)
 
     def __repr__(self) -> str:
@@ -73,18 +76,11 @@ class Spec:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
-    def storage_shape(self) -> tuple[int, ...]:
-        """The shape of the host array, whose last axis counts blocks."""
-        if self.dtype.block == 1:
-            return self.shape
-        return (*self.shape[:-1], self.shape[-1] // self.dtype.block)
-
     def with_rows(self, rows: int, ragged: str | None = None) -> "Spec":
         return _with_rows(self, rows, ragged)
 
     def live(self, rows: dict[str, int]) -> "Spec":
-        """The plain spec of the live rows, given the count of each ragged axis."""
+        """Return the plain spec of the live rows, given the count of each ragged axis."""
         return self if self.ragged is None else _with_rows(self, rows[self.ragged], None)
 
 

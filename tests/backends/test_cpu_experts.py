@@ -75,7 +75,7 @@ class Routers:
     def __init__(self, driver):
         router, spec = bricks.TopKRouter(K), Spec((ROWS, EXPERTS), ragged="rows")
         graph = trace(lambda first, second: (*router(first), *router(second)), [spec, spec]).graph
-        self.driver, self.executable = driver, driver.link(graph, {})
+        self.driver, self.executable = driver, driver.link(graph, {}).loaded()
         self.names = [node.name for node in graph.nodes]
 
     def cell(self, words, offset=3):

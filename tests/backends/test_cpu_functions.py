@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hwrt import bricks, convert
-from hwrt.testing.draw import BLOCK_FORMATS
+from hwrt.testing.generators import BLOCK_FORMATS
 from hwrt.values.arrays import widen
 from support import noise
 

@@ -9,7 +9,7 @@ from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
 from hwrt.testing.cases import CASES, case
 from hwrt.testing.checking import WAYS, check
-from hwrt.testing.draw import SIZES
+from hwrt.testing.generators import SIZES
 from hwrt.values.arrays import as_plain
 from hwrt_cpu.lowering import LOWERINGS
 from support import noise

@@ -5,7 +5,7 @@ import pytest
 
 from hwrt import Spec
 from hwrt.testing.cases import CASES, case
-from hwrt.testing.draw import SIZES, TILES, WEIGHTS, Draw
+from hwrt.testing.generators import SIZES, TILES, WEIGHTS, Draw
 from hwrt.values.arrays import widen
 
 DEFAULT_COUNT = 24

@@ -9,8 +9,8 @@ import pytest
 
 from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
+from hwrt.checks import reproducer
 from hwrt.hardware.discovery import Discovery
-from hwrt.runtime import reproducer
 from support import files_in, noise
 from support.faults import faulty_backend, only_at, scaled
 

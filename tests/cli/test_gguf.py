@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hwrt.hardware import Limits
-from hwrt.hardware.measuring import Gauge
+from hwrt.hardware.measuring import LimitsBenchmark
 from support import oracle
 from support.checkpoints import GRANITE
 from support.gguf_files import write_gguf
@@ -65,7 +65,9 @@ def test_profile_times_the_bricks_of_a_file(hwrt, tmp_path):
 def test_run_measures_devices_only_to_choose(hwrt, tmp_path, monkeypatch, isa, arguments, measured):
     gauges = []
     monkeypatch.setattr("hwrt.hardware.device._measured", {})
-    monkeypatch.setattr(Gauge, "measure", lambda gauge: gauges.append(gauge) or Limits(source="measured"))
+    monkeypatch.setattr(
+        LimitsBenchmark, "measure", lambda gauge: gauges.append(gauge) or Limits(source="measured")
+    )
     monkeypatch.setenv("HWRT_SCHEDULER__MEASURE", "true")
     if isa:
         monkeypatch.setenv("HWRT_BACKENDS__CPU__ISA", isa)

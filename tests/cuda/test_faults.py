@@ -156,9 +156,11 @@ async def test_the_stand_in_catches_a_kernel_that_overruns_or_is_misaligned(
 
 
 async def test_the_stand_in_refuses_a_block_beyond_its_kernels_bounds(driver, rt, monkeypatch):
-    sound = lowering.LOWERINGS[bricks.Silu]
+    sound = lowering.LOWERINGS[bricks.Silu].lower
     monkeypatch.setitem(
-        lowering.LOWERINGS, bricks.Silu, lambda *given: [each._replace(threads=512) for each in sound(*given)]
+        lowering.LOWERINGS,
+        bricks.Silu,
+        hwrt.hardware.Lowering(lambda *given: [each._replace(threads=512) for each in sound(*given)]),
     )
     with pytest.raises(hwrt.DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
         await rt.run(bricks.Silu(), noise(3))

@@ -113,13 +113,13 @@ async def test_every_step_of_a_q4_0_model_is_right_by_itself(rt, tmp_path):
 
 
 async def test_a_trace_names_a_kernel_that_is_wrong(rt, tmp_path, monkeypatch):
-    sound = lowering.LOWERINGS[bricks.Rope]
+    sound = lowering.LOWERINGS[bricks.Rope].lower
 
     def in_the_other_convention(node, target):
         wrong = node.name.startswith("layer1")
         return [launch._replace(options=[wrong]) for launch in sound(node, target)]
 
-    monkeypatch.setitem(lowering.LOWERINGS, bricks.Rope, in_the_other_convention)
+    monkeypatch.setitem(lowering.LOWERINGS, bricks.Rope, hwrt.hardware.Lowering(in_the_other_convention))
     first = (await compare_models(rt, write_checkpoint(tmp_path))).first_divergence()
     assert (first.name, first.verdict, first.wrong_on) == ("layer1_rope_q", "wrong", ("cuda:0",))
 

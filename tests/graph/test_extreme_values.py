@@ -40,9 +40,9 @@ async def test_a_later_token_does_not_reach_an_earlier_one_through_the_cache(rt,
 
 async def test_a_device_is_not_given_options_of_attention_that_it_does_not_declare(rt, monkeypatch):
     q, k, v = noise(3, 4, 8)
-    monkeypatch.setattr(bricks.ScaledDotProductAttention, "features", frozenset(["unheard-of"]))
-    with pytest.raises(hwrt.HwrtError, match="lacks the feature 'unheard-of'"):
-        await rt.run(bricks.ScaledDotProductAttention(), q, k, v, device="cpu")
+    monkeypatch.delitem(rt.device("cpu").capabilities.parameters, "ScaledDotProductAttention")
+    with pytest.raises(hwrt.UnsupportedError, match=r"parameter ScaledDotProductAttention\.softmax"):
+        await rt.run(bricks.ScaledDotProductAttention(softmax="plain"), q, k, v, device="cpu")
     found = (await rt.run(lambda q, k, v: Softmax()(q @ k.T) @ v, q, k, v, device="cpu")).output
     np.testing.assert_allclose(found, Softmax().reference(q @ k.T) @ v, atol=1e-5)
 

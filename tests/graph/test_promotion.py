@@ -75,9 +75,8 @@ async def test_python_numbers_and_lists_take_the_precision_of_the_arrays(rt):
     same(await rt.get(await rt.put([0.1], dtype="float64")), np.array([0.1]))
 
 
-async def test_a_list_leaves_no_shortcut_that_would_round_an_array(rt, monkeypatch):
-    for module in ("runtime.execution", "runtime.shortcut", "scheduling.history"):
-        monkeypatch.setattr(f"hwrt.{module}.FAST_US", 50_000)
+async def test_a_list_leaves_no_fast_path_that_would_round_an_array(rt, monkeypatch):
+    monkeypatch.setattr("hwrt.scheduling.history.FAST_US", 50_000)
     for _ in range(20):
         await rt.run(bricks.Subtract(), [2.0], [1.0], device="cpu")
     assert (await rt.run(bricks.Subtract(), LATER, EARLIER, device="cpu")).output == 5.25

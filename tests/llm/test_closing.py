@@ -71,7 +71,7 @@ async def test_closing_ends_the_calls_that_run_and_those_that_wait(rt, folder):
     running = await model.generate(IDS, ignore_eos=True).__aenter__()
     calls = [running, model.generate([5] * 1000), model.score([6] * 1000)]
     outcomes = asyncio.gather(*calls, return_exceptions=True)
-    await eventually(lambda: len(model._decoder.pages._line) == 2)
+    await eventually(lambda: len(model.decoder.pages._line) == 2)
     await model.close()
     assert [str(each) for each in await outcomes] == [f"{folder} has been closed"] * 3
     assert held(rt) == 0
@@ -104,7 +104,7 @@ async def test_a_generation_that_is_kept_holds_neither_its_prompt_nor_its_model(
     )
     generation = model.generate(prompt, ignore_eos=True)
     if ending == "failed":
-        await rt.free(model._decoder.tensors[0])
+        await rt.free(model.decoder.tensors[0])
     if ending == "cancelled":
         await generation.__aenter__()
     if ending in ("cancelled", "unstarted"):
@@ -126,7 +126,7 @@ async def test_a_load_that_fails_frees_its_memory_while_the_error_is_held(rt, fo
     async def fail(self):
         raise hwrt.DeviceError("a test")
 
-    monkeypatch.setattr("hwrt.llm.decoder.Decoder.warm", fail)
+    monkeypatch.setattr("hwrt.llm.engine.decoder.Decoder.warm", fail)
     with pytest.raises(hwrt.DeviceError) as caught:
         await hwrt.llm.load(rt, folder)
     assert (held(rt), str(caught.value)) == (0, "a test")

@@ -91,14 +91,14 @@ async def test_a_cache_that_gives_way_finishes_its_answers_and_outlives_the_load
     async with limited(24 * MB) as rt:
         model = await hwrt.llm.load(rt, long, device="cpu")
         before, expected, program = model.context, await answer(model), model.program
-        held = await model._decoder.pages.reserve(32)
+        held = await model.decoder.pages.reserve(32)
         running = await model.generate(IDS, max_tokens=40, ignore_eos=True).__aenter__()
         async with rt.scope():
             loading = asyncio.ensure_future(hwrt.llm.load(rt, heavy, device="cpu", context=1024))
-            await eventually(lambda: model._decoder.pages._line)
+            await eventually(lambda: model.decoder.pages._line)
             short, too_long = map(asyncio.ensure_future, (answer(model), model.generate([5] * (before - 1))))
-            await eventually(lambda: len(model._decoder.pages._line) == 3)
-            model._decoder.pages.release(held)
+            await eventually(lambda: len(model.decoder.pages._line) == 3)
+            model.decoder.pages.release(held)
             assert (await loading).context == 1024
         assert len((await running).tokens) == 40
         assert await short == await answer(model) == expected

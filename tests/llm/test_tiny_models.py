@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import hwrt
-from hwrt.llm import batching, decoder
+from hwrt.llm.engine import batching, decoder
 from support import oracle
 from support.checkpoints import IDS, KINDS, write_checkpoint
 

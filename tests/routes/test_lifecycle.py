@@ -135,15 +135,17 @@ async def test_a_device_without_pointer_cells_refuses_and_what_runs_there_fails_
 
 async def test_a_run_that_is_tried_again_after_it_marked_fails_its_window_closed(rt, monkeypatch):
     program, cpu = await rt.capture(layer, *ROWS, device="cpu", fallback=True), rt.device("cpu")
-    launch = cpu.launch
+    submit = cpu.submit
 
-    async def fail_afterwards(*arguments, **options):
-        await launch(*arguments, **options)
+    async def fail_afterwards(call, cancellable=True):
+        result = await submit(call, cancellable)
+        if call.priority is None:
+            return result
         raise hwrt.DeviceError("a planted fault")
 
     async with routes.record(rt, program) as recorder:
         with monkeypatch.context() as patch:
-            patch.setattr(cpu, "launch", fail_afterwards)
+            patch.setattr(cpu, "submit", fail_afterwards)
             assert (await rt.run(program, *batch(2))).device_id != "cpu:0"
         spoiled = await recorder.window()
         await rt.run(program, *batch(3))

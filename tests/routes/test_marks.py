@@ -92,7 +92,7 @@ async def test_the_count_saturates_and_then_overflows(rt, device):
     program = await rt.capture(layer, *ROWS, device=device)
     telemetry = routes.RouteTelemetry(rt, program, counts=False)
     handle = await telemetry.start(rt.device(device))
-    (words,) = handle._marking.records.values()
+    (words,) = handle._hook.records.values()
     await rt.write(words, np.array([route_record.MOST - K], np.uint32), at=route_record.COUNT)
     for overflow in (False, True, True):
         await rt.run(program, *batch(1))

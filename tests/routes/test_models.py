@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hwrt
-from hwrt.llm import batching
+from hwrt.llm.engine import batching
 from hwrt.observe import BrickTracer, Profile
 from support import eventually, oracle, used
 from support.checkpoints import GRANITE, IDS, KINDS, write_checkpoint

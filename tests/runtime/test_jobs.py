@@ -97,14 +97,14 @@ async def test_writes_and_frees_keep_their_order_with_jobs_that_span_devices(rt)
     assert [(await job).output.item() for job in (before, after)] == [1, 2]
 
 
-async def test_the_queue_is_bounded_and_waiting_holds_no_thread():
-    async with hwrt.Runtime(hwrt.Config(device={"queue_depth": 4})) as rt:
+async def test_waiting_in_the_queue_holds_no_thread():
+    async with hwrt.Runtime() as rt:
         await rt.run(bricks.Silu(), noise(3), device="simd")
         gate, _ = await hold(rt)
         threads = threading.active_count()
         jobs = [await rt.start(bricks.Silu(), noise(3), device="simd") for _ in range(100)]
         await anyio.sleep(0.05)
-        assert len(rt.device("simd")._worker.calls) == 4
+        assert rt.health()["simd:0"].jobs == 101
         assert threading.active_count() <= threads
         assert (await rt.run(bricks.Silu(), noise(3), device="cpu")).device_id == "cpu:0"
         gate.opened.set()

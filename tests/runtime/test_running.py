@@ -7,7 +7,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt.runtime.program import MAX_VARIANTS
+from hwrt.compiler.function import MAX_SPECIALIZATIONS
 from support import eventually, noise, used
 from support.bricks import Cube, Increment
 
@@ -205,9 +205,9 @@ async def test_a_program_is_traced_once_for_each_shape_and_its_plans_share_weigh
 
 async def test_ever_new_shapes_do_not_grow_memory(rt):
     program = await rt.capture(lambda x: bricks.Silu()(bricks.Silu()(x)), noise(1))
-    for size in range(2000, 2000 + 5 * MAX_VARIANTS):
+    for size in range(2000, 2000 + 5 * MAX_SPECIALIZATIONS):
         await rt.run(program, np.ones(size, np.float32))
-    await eventually(lambda: used(rt, "cpu") <= MAX_VARIANTS * 9000)
+    await eventually(lambda: used(rt, "cpu") <= MAX_SPECIALIZATIONS * 9000)
 
 
 async def test_concurrent_runs_of_one_program_keep_apart(rt):

@@ -5,9 +5,9 @@ import hwrt
 from hwrt import bricks
 from hwrt.hardware import HardwareCapabilities, HardwareType, OperationRequirements, Survey
 from hwrt.scheduling.placement import place
-from hwrt.scheduling.scheduler import wish_for
+from hwrt.scheduling.scheduler import device_request
 from hwrt.scheduling.settings import DeviceSettings
-from hwrt.scheduling.situation import Candidate, Situation
+from hwrt.scheduling.state import Candidate, SchedulerState
 from support import noise
 from support.bricks import Cube, MultiplyAdd
 
@@ -24,8 +24,8 @@ def decide(settings=None, refusals=None, resident=None, needs=None, device=None,
     survey = Survey("work", refusals or {}, resident or {}, needs or OperationRequirements())
     return place(
         survey,
-        Situation(DEVICES, DeviceSettings(**settings or {}), {"npu": "its driver is missing"}, "a.toml"),
-        wish_for(device, fallback),
+        SchedulerState(DEVICES, DeviceSettings(**settings or {}), {"npu": "its driver is missing"}, "a.toml"),
+        device_request(device, fallback),
     )
 
 

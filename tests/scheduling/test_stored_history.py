@@ -7,9 +7,9 @@ import pytest
 
 import hwrt
 from hwrt import bricks
+from hwrt.devices import calibration
 from hwrt.scheduling.history import Learned
 from hwrt.scheduling.store import Store
-from hwrt.stations import calibration
 from support import noise
 
 X = noise(64, 64)

@@ -13,9 +13,9 @@ import uvicorn
 from starlette.responses import Response
 
 from hwrt.serve import exchange
+from hwrt.serve.admission import Admission
 from hwrt.serve.connections import Acceptor, through_connections
-from hwrt.serve.places import Places
-from hwrt.serve.refusals import Refusal
+from hwrt.serve.errors import ApiError
 from support import eventually, servers
 from support.simulation import on_virtual_clock
 
@@ -26,10 +26,10 @@ GET, PARTIAL = b"GET /2 HTTP/1.1\r\nhost: a\r\n\r\n", b"GET /2 HTTP/1.1\r\nhost:
 @contextlib.asynccontextmanager
 async def serving(timeout, limit=100, kind=socket.socket):
     """A server that answers /COUNT with so many bytes, and holds a place for it as the gate does."""
-    places = Places(["m"], 100)
+    admission = Admission(["m"], 100)
 
     async def app(scope, receive, send):
-        with contextlib.suppress(Refusal), places.hold(0) as scope["hwrt.place"]:
+        with contextlib.suppress(ApiError), admission.hold(0) as scope["hwrt.slot"]:
             reply = Response(b"." * int(scope["path"][1:]))
             await reply(scope, receive, exchange.Exchange(scope, receive, send, timeout).send)
 
@@ -50,9 +50,9 @@ async def serving(timeout, limit=100, kind=socket.socket):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(acceptor.accept_from, listener)
             with anyio.fail_after(20):
-                yield connect, places
+                yield connect, admission
             clients.close()
-            await eventually(lambda: not (acceptor.connections or places.taken))
+            await eventually(lambda: not (acceptor.connections or admission.taken))
             tasks.cancel_scope.cancel()
 
 
@@ -94,15 +94,15 @@ async def test_a_connection_stays_open_between_requests_but_trickled_headers_do_
 @pytest.mark.parametrize("size", [400_000, 8_000_000])
 async def test_an_unread_answer_holds_its_place_until_it_is_cut_off(size, caplog):
     request = b"GET /%d HTTP/1.1\r\nhost: a\r\n\r\n" % size
-    async with serving(NEVER) as (connect, places):
+    async with serving(NEVER) as (connect, admission):
         client = connect(request)
         await read(client, b".")
         await read(connect(GET), b"..")
-        assert places.taken == 1
-    async with serving(BRIEF) as (connect, places):
+        assert admission.taken == 1
+    async with serving(BRIEF) as (connect, admission):
         client = connect(request)
         await read(client, b".")
-        await eventually(lambda: not places.taken)
+        await eventually(lambda: not admission.taken)
         assert len(await read(client)) < 100_000
     assert not caplog.records
 
@@ -116,7 +116,7 @@ async def test_a_client_that_keeps_reading_is_cut_off_only_below_the_least_rate(
         sizes.append(len(message["body"]))
         await anyio.sleep(sizes[-1] / (rate * exchange.MIN_READ_RATE))
 
-    with pytest.raises(Refusal) if is_cut_off else contextlib.nullcontext():
+    with pytest.raises(ApiError) if is_cut_off else contextlib.nullcontext():
         await exchange.Exchange({"headers": []}, None, send, 60).send({"type": "", "body": bytes(8 << 20)})
     assert (sum(sizes) < 8 << 20) == is_cut_off
 

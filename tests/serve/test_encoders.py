@@ -167,7 +167,7 @@ async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):
             assert (await server.http.post(path, json=body, headers={"authorization": ""})).status_code == 401
             lost = await server.http.post(path.removeprefix("/v1"), json=body)
             assert (lost.status_code, f"There is {path}: " in lost.text) == (404, True)
-        assert not server.places.taken
+        assert not server.admission.taken
 
 
 async def test_a_long_answer_is_written_off_the_loop_and_is_the_same(folders, monkeypatch):
@@ -207,10 +207,12 @@ async def test_a_short_call_passes_a_large_batch_and_a_hang_up_ends_that(embedde
                 _, writer = await asyncio.open_connection(*server.address)
                 clients.callback(writer.close)
                 writer.write(servers.raw_post("/v1/embeddings", {"input": LARGE_BATCH}))
-                await eventually(lambda count=count: server.places.taken == count and model.activity().steps)
+                await eventually(
+                    lambda count=count: server.admission.taken == count and model.activity().steps
+                )
                 status = (await server.http.post("/v1/embeddings", json={"input": "a"})).status_code
                 assert status == (200 if count == 1 else 429)
-        await eventually(lambda: not (server.places.taken or model.activity().running))
+        await eventually(lambda: not (server.admission.taken or model.activity().running))
         await server.rt.drain()
         assert model.activity().computed_tokens < CONTEXT * len(LARGE_BATCH)
         assert 'path="/v1/embeddings",status="499"} 2.0' in (await server.http.get("/metrics")).text

@@ -48,7 +48,7 @@ def behind_middleware(app):
 
 def is_idle(server):
     now = server.model.activity()
-    return not (server.places.taken or now.running or now.waiting or now.used_tokens)
+    return not (server.admission.taken or now.running or now.waiting or now.used_tokens)
 
 
 @contextlib.asynccontextmanager
@@ -80,20 +80,20 @@ async def test_a_hang_up_stops_the_work_at_any_stage_streaming_or_not(long, wrap
                 await eventually(lambda before=before: model.activity().generated_tokens > before + 4)
             await eventually(lambda: is_idle(server))
 
-            held = await model._decoder.pages.reserve(model.context)
+            held = await model.decoder.pages.reserve(model.context)
             async with posted(server, ENDLESS | {"stream": stream}):
                 await eventually(lambda: model.activity().waiting)
-            await eventually(lambda: not (model.activity().waiting or server.places.taken))
-            model._decoder.pages.release(held)
+            await eventually(lambda: not (model.activity().waiting or server.admission.taken))
+            model.decoder.pages.release(held)
         async with posted(server, ENDLESS, length=1000):
-            await eventually(lambda: server.places.taken)
+            await eventually(lambda: server.admission.taken)
         await eventually(lambda: is_idle(server))
         assert 'path="/v1/completions",status="499"} 5.0' in (await server.http.get("/metrics")).text
 
 
 async def test_past_the_bound_a_request_is_a_429_and_the_others_go_on(tiny):
     async with servers.embedded([tiny], max_requests=3) as server:
-        create, pages = server.client.completions.create, server.model._decoder.pages
+        create, pages = server.client.completions.create, server.model.decoder.pages
         expected, held = (await create(**SHORT)).choices, await pages.reserve(server.model.context)
         waiting = []
         for queued, choices in ((2, 2), (1, 1)):
@@ -115,9 +115,9 @@ async def test_past_the_bound_a_request_is_a_429_and_the_others_go_on(tiny):
 async def test_a_client_that_stalls_holds_up_nobody_and_loses_its_place(long):
     async with servers.embedded([long], client_timeout=2) as server:
         with stalled_client(server.address):
-            await eventually(lambda: server.places.taken)
+            await eventually(lambda: server.admission.taken)
             with anyio.fail_after(120):
-                while server.places.taken:
+                while server.admission.taken:
                     assert (await server.client.completions.create(**SHORT)).usage.completion_tokens == 4
             await eventually(lambda: is_idle(server))
         async with posted(server, SHORT, length=10_000) as unfinished:
@@ -143,7 +143,7 @@ async def test_the_logprobs_of_an_unstreamed_answer_are_bounded(tiny, monkeypatc
 
 async def test_a_fault_is_an_error_in_a_stream_too_and_health_follows_the_device(tiny, caplog):
     async with servers.embedded([tiny]) as server:
-        decoder, step = server.model._decoder, server.model._decoder.step
+        decoder, step = server.model.decoder, server.model.decoder.step
 
         async def failing(chunks):
             if chunks[0].sequence.length > len(IDS):

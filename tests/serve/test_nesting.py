@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from hwrt.serve import bodies
+from hwrt.serve import schemas
+from hwrt.serve.errors import ApiError
 from hwrt.serve.nesting import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, MAX_VALUES, require_simple
-from hwrt.serve.refusals import Refusal
 
 
 def array(item, count):
@@ -25,9 +25,9 @@ def array(item, count):
 )
 def test_json_past_a_limit_is_refused_unparsed(build, most, cause, monkeypatch):
     require_simple(build(most))
-    monkeypatch.delattr(bodies, "from_json")
-    with pytest.raises(Refusal, match=f"{most:,} {cause}") as caught:
-        bodies.ChatBody.parse(build(most + 1))
+    monkeypatch.delattr(schemas, "from_json")
+    with pytest.raises(ApiError, match=f"{most:,} {cause}") as caught:
+        schemas.ChatBody.parse(build(most + 1))
     assert (caught.value.status, caught.value.code) == (400, "json_too_complex")
 
 
@@ -35,10 +35,10 @@ def test_json_past_a_limit_is_refused_unparsed(build, most, cause, monkeypatch):
 def test_brackets_and_quotes_in_a_text_do_not_count(text):
     content = text * (2 * MAX_CONTAINERS + 1)
     body = json.dumps({"messages": [{"role": "user", "content": content}] * 2}).encode()
-    assert bodies.ChatBody.parse(body).messages[1].content == content
+    assert schemas.ChatBody.parse(body).messages[1].content == content
 
 
 def test_the_longest_conversation_is_within_the_limits():
     parts = [{"type": "text", "text": "a"}] * 2
     message = {"role": "user", "name": "b", "content": parts, "tool_calls": []}
-    require_simple(json.dumps({"messages": [message] * bodies.MAX_MESSAGES}).encode())
+    require_simple(json.dumps({"messages": [message] * schemas.MAX_MESSAGES}).encode())

@@ -28,7 +28,7 @@ def samples(text):
 
 async def test_a_flood_on_one_model_leaves_the_other_its_places(tiny, other):
     async with servers.embedded([tiny, other], max_requests=2) as server:
-        create, pages = server.client.completions.create, server.model._decoder.pages
+        create, pages = server.client.completions.create, server.model.decoder.pages
         held = await pages.reserve(server.model.context)
         waiting = [asyncio.ensure_future(create(model="tiny", **SHORT)) for _ in range(2)]
         await eventually(lambda: server.model.activity().waiting == 2)
@@ -37,7 +37,7 @@ async def test_a_flood_on_one_model_leaves_the_other_its_places(tiny, other):
                 _, writer = await asyncio.open_connection(*server.address)
                 uploads.callback(writer.close)
                 writer.write(servers.raw_post("/v1/completions", {"model": "tiny"}, length=1000))
-            await eventually(lambda: server.places.taken == 5)
+            await eventually(lambda: server.admission.taken == 5)
             with pytest.raises(openai.RateLimitError, match="tiny is full at 2"):
                 await create(model="tiny", **SHORT)
             with pytest.raises(openai.RateLimitError, match="the server is full at 4"):
@@ -49,7 +49,7 @@ async def test_a_flood_on_one_model_leaves_the_other_its_places(tiny, other):
             assert shares == {"tiny": {"unfinished": 2, "limit": 2}, "other": {"unfinished": 0, "limit": 2}}
         pages.release(held)
         await asyncio.gather(*waiting)
-        await eventually(lambda: not server.places.taken)
+        await eventually(lambda: not server.admission.taken)
         metrics = samples((await server.http.get("/metrics")).text)
         ended = {key[1:]: count for key, count in metrics.items() if key[0] == "hwrt_model_requests_total"}
         assert ended == {("tiny", "200"): 2, ("tiny", "429"): 1, ("other", "200"): 1}

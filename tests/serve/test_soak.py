@@ -13,7 +13,7 @@ import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from hwrt.runtime.variant import Variant
+from hwrt.compiler.specialization import Specialization
 from hwrt.scheduling.scheduler import Scheduler
 from hwrt.values import spec
 from support import eventually, servers
@@ -85,7 +85,7 @@ async def test_nothing_outlives_its_request(tiny):
         spec._of_array.cache_clear()
         spec._with_rows.cache_clear()
         for each in gc.get_objects():
-            if type(each) is Variant:
+            if type(each) is Specialization:
                 each._surveys.clear()
             elif type(each) is Scheduler:
                 each.forget_decisions()

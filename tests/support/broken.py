@@ -15,9 +15,9 @@ import numpy as np
 import hwrt
 from hwrt import bricks, hardware
 from hwrt.hardware.device import DriverDevice
-from hwrt.hardware.worker import _Call
+from hwrt.hardware.worker import Call
 from hwrt.values import route_record
-from hwrt.values.dtypes import BUILT_IN
+from hwrt.values.dtypes import BUILT_IN_DTYPES
 from hwrt_simd.driver import Buffer, SimdDriver
 
 
@@ -135,7 +135,7 @@ class StaysOnline(Device):
 @fails("lifecycle.shutdown_finishes_queued_work", "no room was left")
 class DropsThoseThatWait(Device):
     async def shutdown(self):
-        self._worker._fail_waiting(hwrt.DeviceError("no room was left"))
+        self.worker._fail_waiting(hwrt.DeviceError("no room was left"))
         await super().shutdown()
 
 
@@ -203,7 +203,7 @@ class ReadsFreedConstants(Device):
 
     async def link(self, graph, constants):
         linked = await super().link(graph, constants)
-        self._ledger._linked(linked).constants = ()
+        self._linked(linked).constants = ()
         return linked
 
 
@@ -227,7 +227,7 @@ class WritesFromTheFirstRow(Driver):
         super().write(buffer, array, 0)
 
 
-for dtype in sorted(map(str, BUILT_IN)):
+for dtype in sorted(map(str, BUILT_IN_DTYPES)):
     fails(f"copies.{dtype}_is_kept_exactly", "from row 2 on")(WritesFromTheFirstRow)
 
 
@@ -246,7 +246,7 @@ class Holds32Bits(Driver):
 @fails("copies.its_own_dtypes_are_kept_exactly", "from row 2 on")
 class MisplacesItsOwnDtype(WritesFromTheFirstRow):
     def declares(self):
-        return {"dtypes": BUILT_IN | {hwrt.DType("float8", np.dtype(ml_dtypes.float8_e5m2), 0.25)}}
+        return {"dtypes": BUILT_IN_DTYPES | {hwrt.DType("float8", np.dtype(ml_dtypes.float8_e5m2), 0.25)}}
 
 
 @fails("copies.an_undeclared_dtype_is_refused", "must raise UnsupportedError")
@@ -290,7 +290,7 @@ class ReadsWithoutACopy(Driver):
 @fails("copies.the_host_and_the_device_share_no_array", "changed with the array")
 class WritesWithoutACopy(Driver):
     def write(self, buffer, array, at):
-        buffer._values = array
+        buffer.filled = array
 
 
 @fails("copies.a_write_that_does_not_fit_is_refused", "past the end must raise")
@@ -309,7 +309,7 @@ class LinksOldAddresses(Driver, hardware.MappingDriver):
         return hardware.Image(buffer.values.view(np.uint8), "")
 
     def adopt(self, buffer, image):
-        buffer._values = image.data.view(np.float32)
+        buffer.filled = image.data.view(np.float32)
 
     def link(self, graph, constants):
         return super().link(graph, {value: Buffer(b.spec, b.values) for value, b in constants.items()})
@@ -352,7 +352,7 @@ class HasOneScratchBuffer(Driver):
         kernel(*buffers)
         self.scratch = buffers[-1].values if self.scratch is None else self.scratch
         self.scratch[...] = buffers[-1].values
-        buffers[-1]._values = self.scratch
+        buffers[-1].filled = self.scratch
 
 
 @fails("replay.programs_run_side_by_side", "concurrent runs of two programs")
@@ -367,7 +367,7 @@ class BindsOneWeightForAll(Driver):
 @fails("replay.an_input_that_does_not_fit_is_refused", "must raise InvalidInputError, but succeeded")
 class PadsItsInput(Device):
     async def launch(self, linked, inputs, **options):
-        [value] = self._ledger._linked(linked).graph.inputs
+        [value] = self._linked(linked).graph.inputs
         return await super().launch(linked, [np.resize(inputs[0], value.spec.shape)], **options)
 
 
@@ -419,7 +419,7 @@ class WritesOnAnotherStream(Device):
 @fails("ordering.calls_wait_in_order_at_a_full_queue", "reads between writes")
 class DropsWritesWhenFull(Device):
     async def write(self, *arguments):
-        if self._worker._room:
+        if self.worker._room:
             await super().write(*arguments)
 
 
@@ -448,7 +448,7 @@ class LaunchesLate(Device):
 @fails("ordering.a_free_waits_for_earlier_work", "after they had been freed")
 class FreesPastAFullQueue(Device):
     async def free_memory(self, memory):
-        self._worker._enqueue(_Call(lambda: self._ledger.free(memory)))
+        self.worker._enqueue(Call(lambda: self._memory.free(memory)))
 
 
 @fails("ordering.a_run_does_not_block_the_loop", "the loop stood still")
@@ -456,7 +456,8 @@ class RunsOnTheLoop(Device):
     async def launch(self, linked, inputs, *, rows, keep, on_start):
         await anyio.sleep(0)
         time.sleep(0.1)
-        return self._ledger.launch(linked, inputs, rows, keep)
+        list(self._linked(linked).run(call := Call(), inputs, rows, keep))
+        return call.result
 
 
 # Cancellation

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hwrt.llm.gguf.words import CUTTINGS
+from hwrt.llm.gguf.pretokenizers import CUTTINGS
 from support.checkpoints import IDS, KINDS
 from support.gguf_files import AWKWARD, byte_level, sentencepiece, to_nvfp4, write_gguf, write_vocabulary
 

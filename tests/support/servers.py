@@ -94,12 +94,12 @@ async def embedded(folders, wrap=lambda app: app, **settings):
             both = clients(url, httpx2.AsyncClient, openai.AsyncOpenAI)
             try:
                 async with both["http"], both["client"]:
-                    model, places = next(iter(models.values())), app.state.service.places
+                    model, places = next(iter(models.values())), app.state.service.admission
                     yield SimpleNamespace(
                         rt=rt, model=model, models=models, places=places, url=url, address=address, **both
                     )
             finally:
-                app.state.service.places.clear()
+                app.state.service.admission.cancel_all()
                 server.should_exit = True
                 await serving
 

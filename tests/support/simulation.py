@@ -81,7 +81,7 @@ async def simulated(*devices, backends=(), **settings):
     clock = trio.lowlevel.current_clock()
     async with hwrt.Runtime(config, backends=[*map(SimulatedBackend, devices), *backends]) as rt:
         # The clock would jump while a thread works.
-        rt._session.host.call = rt._session.user_code.call = _call_here
+        rt._session.internal_pool.call = rt._session.compiler.user_code.call = _call_here
         clock.autojump_threshold = 0
         try:
             yield rt

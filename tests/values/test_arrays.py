@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hwrt
-from hwrt.testing.draw import BLOCK_FORMATS
+from hwrt.testing.generators import BLOCK_FORMATS
 from support import noise
 
 

@@ -97,12 +97,13 @@ static Tensor resolve(const Run *run, const Operand *operand) {
     return tensor;
 }
 
-// Returns the kind of the fault, which is zero if there was none.
+// Runs steps until the end, a fault or an interrupt. Returns the kind of the fault, which is zero if there was none.
 EXPORT int hwrt_run(Run *run) {
     Context *context = run->context;
     context->fault = (Fault){0};
     if (run->ends) run->ends[0] = now_ns();
-    for (int64_t index = 0; index < run->count && !context->fault.kind; index++) {
+    while (run->next < run->count && !context->fault.kind) {
+        const int64_t index = run->next++;
         const Step *step = &run->steps[index];
         Tensor operands[MAX_OPERANDS];
         for (int i = 0; i < step->count; i++) operands[i] = resolve(run, &step->operands[i]);
@@ -110,6 +111,7 @@ EXPORT int hwrt_run(Run *run) {
         run->kernels[step->kernel].run(context, operands, &step->options);
         context->fault.step = index;
         if (run->ends) run->ends[index + 1] = now_ns();
+        if (run->interrupt && __atomic_load_n(run->interrupt, __ATOMIC_RELAXED)) break;
     }
     for (int index = 0; index < MAX_TEMPORARIES; index++)
         if (context->temporaries[index].size > KEPT_BYTES) drop_temporary(context, index);

@@ -47,6 +47,8 @@ typedef struct {
     const struct NamedKernel *kernels;
     const Step *steps;
     int64_t count;
+    int64_t next;  // the step to start at; afterwards the step to resume at, which is `count` at the end
+    const int *interrupt;  // NULL, or a flag that another thread sets to pause the run after a step
     const Slot *slots;
     int64_t address_field;  // where in an array object the address of its memory is
     const int64_t *rows;

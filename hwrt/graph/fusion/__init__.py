@@ -18,7 +18,10 @@ __all__ = ["Folds", "fuse"]
 
 @np.errstate(all="ignore")
 def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
-    """Each sweep finds what the later ones would break up. The bricks that it `spares` stay as they are."""
+    """Return the graph with groups of nodes fused.
+
+    Each sweep finds what the later ones would break up. The bricks that it `spares` stay as they are.
+    """
     if len(graph.nodes) == 1 and not graph.constants:
         return graph
     draft = Draft(graph, folds, spares)

@@ -34,7 +34,7 @@ class Factors(NamedTuple):
 
 
 def factors(draft: Draft, node: Node, depth: int = _DEPTH) -> Factors:
-    """The output of a node that multiplies, divides or takes a root."""
+    """Return the output of a node that multiplies, divides or takes a root."""
 
     def of(value: Value) -> Factors:
         if (number := scalar(value)) is not None:
@@ -56,7 +56,10 @@ def factors(draft: Draft, node: Node, depth: int = _DEPTH) -> Factors:
 
 
 def unscaled(draft: Draft, value: Value) -> tuple[float, Value]:
-    """`value` as a number times an earlier value. An extreme scale stays, as it may keep sums in range."""
+    """Write `value` as a number times an earlier value.
+
+    An extreme scale stays, as it may keep sums in range.
+    """
     if node := draft.sole_maker(value, Multiply, Divide):
         coefficient, powers = factors(draft, node)
         is_moderate = 1 / _LARGEST_SCALE <= abs(coefficient) <= _LARGEST_SCALE
@@ -66,6 +69,8 @@ def unscaled(draft: Draft, value: Value) -> tuple[float, Value]:
 
 
 class Polynomial(NamedTuple):
+    """A polynomial in one value of the graph."""
+
     variable: Value | None
     coefficients: Sequence[float]
     """From the constant term up."""
@@ -76,7 +81,7 @@ class Polynomial(NamedTuple):
 
 
 def polynomial(draft: Draft, value: Value, depth: int = _DEPTH) -> Polynomial:
-    """`value` in terms of one earlier value, or else of itself."""
+    """Write `value` as a polynomial in one earlier value, or else in itself."""
     if (number := scalar(value)) is not None:
         return Polynomial(None, [number])
     itself = Polynomial(value, [0, 1])
@@ -94,7 +99,7 @@ def polynomial(draft: Draft, value: Value, depth: int = _DEPTH) -> Polynomial:
 
 
 def _combine(kind: type, a: Sequence[float], b: Sequence[float]) -> Sequence[float]:
-    """Empty if the result is no polynomial."""
+    """Return the coefficients of two polynomials combined, or none if the result is no polynomial."""
     if kind in (Add, Subtract):
         return [x + y if kind is Add else x - y for x, y in zip_longest(a, b, fillvalue=0.0)]
     if kind is Negative:
@@ -115,5 +120,5 @@ def _times(a: Sequence[float], b: Sequence[float]) -> list[float]:
 
 
 def is_about(found: float, wanted: float, x: Value) -> bool:
-    """As near as a few roundings to the precision of `x`. A shortened constant is another function."""
+    """Whether two numbers are within a few roundings at the precision of `x`. A shortened constant is not."""
     return math.isclose(found, wanted, rel_tol=2e-15 if x.spec.dtype == "float64" else 1e-6)

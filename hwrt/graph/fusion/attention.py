@@ -77,7 +77,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
 
 
 def _weighed(draft: Draft, weights: Value) -> _Scores | None:
-    """The scores that `weights` is the softmax of. PyTorch's exporters zero a row that sees no key."""
+    """Return the scores that `weights` is the softmax of. PyTorch's exporters zero a row that sees no key."""
     if guard := draft.sole_maker(weights, Where):
         condition, zero, weights = guard.inputs
         test = draft.maker(condition, NotEqual)
@@ -93,7 +93,9 @@ def _weighed(draft: Draft, weights: Value) -> _Scores | None:
 
 
 def _sources(draft: Draft, value: Value) -> Iterator[tuple[Value, float, Order | None]]:
-    """The earlier values that `value` is a scaled view of, each with that scale and its elements' order."""
+    """Yield the earlier values that `value` is a scaled view of, each with that scale and its elements'
+    order.
+    """
     scale, views = 1.0, list[Node]()
     for _ in range(_MOST_VIEWS):
         factor, value = unscaled(draft, value)
@@ -105,7 +107,7 @@ def _sources(draft: Draft, value: Value) -> Iterator[tuple[Value, float, Order |
 
 
 def _source(draft: Draft, value: Value, shape: tuple[int, ...], order: Order) -> tuple[Value, float] | None:
-    """The earliest of those that has `shape`, and is read in `order`."""
+    """Return the earliest of those that has `shape`, and is read in `order`."""
     fitting = [
         (source, scale)
         for source, scale, found in _sources(draft, value)
@@ -132,7 +134,7 @@ def _plain(draft: Draft, node: Node) -> Call | None:
 
 
 def _with_heads(draft: Draft, node: Node) -> Call | None:
-    """Attention between views that split rows into heads, and those that join them again."""
+    """Match attention between views that split rows into heads, and views that join them again."""
     joined = node.outputs[0].spec
     if joined.ndim != 3 or not joined.size:
         return None

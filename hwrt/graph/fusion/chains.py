@@ -9,7 +9,10 @@ from hwrt.values.dtypes import float32
 
 
 def _chain(draft: Draft, last: Node) -> Call | None:
-    """It takes in only nodes of its own shape, since one that is broadcast would be computed many times."""
+    """Propose a chain that ends at this node.
+
+    It takes in only nodes of its own shape, since one that is broadcast would be computed many times.
+    """
     if last.outputs[0].spec.dtype != float32:
         return None
     nodes, inputs = [last], Counter(last.inputs)

@@ -10,20 +10,23 @@ from hwrt.values.dtypes import Array
 
 
 class Folds:
-    """A program's traces get the same array for the same fold, so that all its plans share one copy."""
+    """A cache of folded constants.
+
+    A program's traces get the same array for the same fold, so that all its plans share one copy.
+    """
 
     def __init__(self) -> None:
         self._known = weakref.WeakValueDictionary[Hashable, Array]()
 
     def vector(self, values: Array) -> Array | None:
-        """Float64 values as float32, unless that leaves a value that is not finite."""
+        """Return float64 values as float32, unless that leaves a value that is not finite."""
         return self._fold(values.tobytes(), lambda: values.astype(np.float32))
 
     def filled(self, shape: tuple[int, ...], value: float) -> Array:
         return self._known.setdefault((shape, value), np.full(shape, value, np.float32))
 
     def scaled(self, weight: Array, factors: Array) -> Array | None:
-        """`weight` with one factor for each entry of its first axis."""
+        """Return `weight` times one factor for each entry of its first axis."""
         by_output = factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 1))
         return self._fold((_Held(weight), by_output.tobytes()), lambda: weight * by_output)
 

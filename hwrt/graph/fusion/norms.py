@@ -14,7 +14,7 @@ Axes = tuple[int, ...]
 
 
 def _norm(draft: Draft, node: Node) -> Call | None:
-    """`x / sqrt(mean(x²) + eps)`, perhaps with a weight, which is a LayerNorm if x has been centred."""
+    """Match `x / sqrt(mean(x²) + eps)`, perhaps with a weight. It is a LayerNorm if x has been centred."""
     coefficient, powers = factors(draft, node)
     roots = [value for value, power in powers if power == -0.5]
     others = [value for value, power in powers if power == 1]
@@ -42,7 +42,7 @@ def _norm(draft: Draft, node: Node) -> Call | None:
 
 
 def _averaged(draft: Draft, value: Value, coefficient: float) -> tuple[Value, Axes] | None:
-    """What `coefficient * value` is the mean of, and over which axes."""
+    """Return what `coefficient * value` is the mean of, and over which axes."""
     node = draft.maker(value, Mean, Sum)
     if not node or not (axes := _kept_axes(node)):
         return None
@@ -53,7 +53,7 @@ def _averaged(draft: Draft, value: Value, coefficient: float) -> tuple[Value, Ax
 
 
 def _uncentred(draft: Draft, value: Value, axes: Axes) -> Value | None:
-    """x, if `value` is `x - mean(x)`."""
+    """Return x, if `value` is `x - mean(x)`."""
     node = draft.maker(value, Subtract)
     if not node:
         return None
@@ -67,13 +67,13 @@ def _uncentred(draft: Draft, value: Value, axes: Axes) -> Value | None:
 
 
 def _kept_axes(node: Node) -> Axes:
-    """The axes that a reduction leaves with a size of 1."""
+    """Return the axes that a reduction leaves with a size of 1."""
     brick = cast(Reduction, node.brick)
     return brick.axes(node.inputs[0].spec.ndim) if brick.keepdims else ()
 
 
 def _as_row(value: Value, row: tuple[int, ...]) -> Operand:
-    """Without leading axes of size 1, where that needs no node."""
+    """Drop the leading axes of size 1, where that needs no node."""
     array = host_array(value)
     fits = array is not None and array.shape == (1,) * (array.ndim - len(row)) + row
     return array.reshape(row) if array is not None and fits else value
@@ -104,13 +104,16 @@ def _row_of(norm: Node) -> tuple[int, ...]:
 
 
 def _with_row(norm: Node, *inputs: Operand) -> Call:
-    """A LayerNorm would take a weight of another shape to mean another row."""
+    """Attach a weight only if it has the shape of the row.
+
+    A LayerNorm would take a weight of another shape to mean another row.
+    """
     brick = norm.brick
     return Call(LayerNorm(brick.eps, _row_of(norm)) if isinstance(brick, LayerNorm) else brick, *inputs)
 
 
 def _softmax(draft: Draft, node: Node) -> Call | None:
-    """`e / sum(e)`, where e is `exp(x - max(x))`."""
+    """Match `e / sum(e)`, where e is `exp(x - max(x))`."""
     weights, total = node.inputs
     exponential, summing = draft.maker(weights, Exp), draft.maker(total, Sum)
     shift = exponential and draft.maker(exponential.inputs[0], Subtract)

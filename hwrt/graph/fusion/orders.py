@@ -15,7 +15,9 @@ Order = list[tuple[int, int]]
 
 
 def order_after(views: Iterable[Node], size: int) -> Order | None:
-    """`None` if there are no elements, or a transpose cuts across a loop."""
+    """Return the order after a reshape or a transpose, or `None` if there are no elements or a transpose cuts
+    across a loop.
+    """
     order: Order | None = _merged([(size, 1)]) if size else None
     for node in views:
         if order is not None and type(node.brick) is Transpose:
@@ -24,7 +26,7 @@ def order_after(views: Iterable[Node], size: int) -> Order | None:
 
 
 def order_of(shape: Sequence[int], axes: Sequence[int]) -> Order:
-    """That of one transpose."""
+    """Return the order that one transpose leaves."""
     return _merged((shape[axis], math.prod(shape[axis + 1 :])) for axis in axes)
 
 

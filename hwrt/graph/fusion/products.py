@@ -57,7 +57,7 @@ class _Product:
         return Call(kind(**vars(self.brick), activation=activation), self.x, self.weight, bias, self.residual)
 
     def by_channel(self, value: Value) -> Array | None:
-        """One number for each channel, if `value` is a constant that varies along no other axis."""
+        """Return one number for each channel, if `value` is a constant that varies along no other axis."""
         array, spec = host_array(value), value.spec
         sizes = enumerate(spec.shape, self.output.ndim - spec.ndim)
         if (
@@ -69,7 +69,7 @@ class _Product:
         return np.resize(array.astype(np.float64), self.channels)
 
     def folded(self, factors: Array | None, shifts: Array | float) -> Call | None:
-        """`sums * factors + shifts`, by new weights and a new bias, which are float32."""
+        """Fold `sums * factors + shifts` into new weights and a new bias, which are float32."""
         folds, weight = self.draft.folds, self.weight
         old_bias = np.zeros(self.channels) if self.bias is None else host_array(self.bias)
         if old_bias is None or old_bias.dtype.kind != "f" or self.output.dtype is float64:
@@ -95,7 +95,10 @@ def _of(draft: Draft, node: Node) -> _Product:
 
 
 def _linear(draft: Draft, node: Node) -> Call | None:
-    """A device keeps a Linear's constant weight packed. Against narrower weights it would round `x`."""
+    """Match a product with a constant as a `Linear`.
+
+    A device keeps a Linear's constant weight packed. Against narrower weights it would round `x`.
+    """
     x, matrix = node.inputs
     if matrix.spec.ndim != 2 or x.spec.dtype not in (float32, float64) or matrix.spec.dtype != x.spec.dtype:
         return None
@@ -125,7 +128,7 @@ def _residual(draft: Draft, node: Node) -> Call | None:
 
 
 def _by_constant(draft: Draft, node: Node) -> Call | None:
-    """A step of a batch norm that was written out after a convolution."""
+    """Match a step of a batch norm that was written out after a convolution."""
     kind = type(node.brick)
     for sums, other in either_way(node)[: 2 if kind is Multiply else 1]:
         product = _product(draft, sums)
@@ -152,7 +155,10 @@ def _activation(draft: Draft, node: Node) -> Call | None:
 
 
 def _bare_convolution(draft: Draft, node: Node) -> Call | None:
-    """The fused brick's kernel may transform a constant filter once, for all runs."""
+    """Propose the fused brick for a convolution with nothing after it.
+
+    The fused brick's kernel may transform a constant filter once, for all runs.
+    """
     return _of(draft, node).fused() if node.inputs[1].is_constant else None
 
 

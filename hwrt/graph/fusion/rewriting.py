@@ -1,4 +1,4 @@
-"""A graph under revision, and the checks that every rule's proposal must pass."""
+"""A graph that is being rewritten, and the checks that every rule's proposal must pass."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ from hwrt.bricks.base import Brick
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.tracing import array_identity, outputs_of
-from hwrt.values.dtypes import WIDE, Array, bool_, float32, float64
+from hwrt.values.dtypes import WIDE_DTYPES, Array, bool_, float32, float64
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 
@@ -28,7 +28,10 @@ Rules = Mapping[type[Brick], tuple[Rule, ...]]
 
 
 class Draft:
-    """A rule only says what a node computes from which earlier values. All between them is replaced."""
+    """The graph while fusion rewrites it.
+
+    A rule only says what a node computes from which earlier values. All between them is replaced.
+    """
 
     def __init__(self, graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> None:
         self.folds, self._graph, self._spares = folds, graph, spares
@@ -57,19 +60,22 @@ class Draft:
         )
 
     def maker(self, value: Value, *kinds: type[Brick]) -> Node | None:
-        """The node that gives `value`, if it may be fused, and is of one of these exact types."""
+        """Return the node that gives `value`, if it may be fused, and is of one of these exact types."""
         node = self._slots[self._open[value]][-1] if value in self._open else None
         return node if node and type(node.brick) in kinds else None
 
     def sole_maker(self, value: Value, *kinds: type[Brick]) -> Node | None:
-        """The same, for a value that is used once."""
+        """Like `maker`, for a value that is used only once."""
         return self.maker(value, *kinds) if self.uses[value] == 1 else None
 
     def position(self, node: Node) -> int:
         return self._open[node.outputs[0]]
 
     def sweep(self, rules: Rules, backwards: bool = False, takes_float64: bool = False) -> None:
-        """Only rules that hold their constants to the precision of the work may take float64."""
+        """Apply rules to each node in turn.
+
+        Only rules that hold their constants to the precision of the work may take float64.
+        """
         for value in sorted(self._open, key=self._open.__getitem__, reverse=backwards):
             if value in self._open and (takes_float64 or value.spec.dtype is not float64):
                 node = self._slots[self._open[value]][-1]
@@ -78,9 +84,12 @@ class Draft:
                         break
 
     def _may_fuse(self, node: Node) -> bool:
-        """What the user named or asked to have checked must stay to be seen."""
+        """Whether a node may be fused away.
+
+        What the user named or asked to have checked must stay to be seen.
+        """
         brick, outputs = node.brick, [value.spec.dtype for value in node.outputs]
-        is_single = outputs in ([float32], [bool_]) and WIDE.isdisjoint(node.dtypes)
+        is_single = outputs in ([float32], [bool_]) and WIDE_DTYPES.isdisjoint(node.dtypes)
         is_double = outputs == [float64] and node.dtypes == {float64}
         return (
             not (node.is_named or brick.writes or brick.budget or self._spares(brick))
@@ -112,7 +121,9 @@ class Draft:
         return True
 
     def _between(self, given: set[Value], last: Node) -> list[Node] | None:
-        """The nodes from `given` to `last`, in order, unless one must stay or a write comes between them."""
+        """Return the nodes from `given` to `last`, in order, unless one must stay or a write comes between
+        them.
+        """
         found, waiting, uses = {self.position(last): last}, [last], Counter[Value]()
         while waiting:
             for value in waiting.pop().inputs:
@@ -148,7 +159,7 @@ class Draft:
 
 
 def host_array(operand: Operand | None) -> Array | None:
-    """Its values, if they are known while tracing."""
+    """Return its values, if they are known while tracing."""
     found = operand.constant if isinstance(operand, Value) else operand
     return found if isinstance(found, np.ndarray) else None
 

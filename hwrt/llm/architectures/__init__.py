@@ -15,7 +15,7 @@ from hwrt.llm.architectures.mpnet import MpNet
 from hwrt.llm.architectures.qwen3 import Qwen3
 from hwrt.llm.architectures.qwen3_moe import Qwen3Moe
 from hwrt.llm.architectures.roberta import Roberta, XlmRoberta
-from hwrt.llm.files import validated
+from hwrt.llm.checkpoints.files import validated
 
 BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "llama": Llama,
@@ -33,7 +33,7 @@ ENCODERS: dict[str, type[Bert]] = {
 
 
 def architecture_of(config: dict[str, Any], path: Path, plugins: Iterable[Plugin] = ()) -> Architecture:
-    """The architecture that the settings of a config.json describe. Errors name `path`."""
+    """Return the architecture that the settings of a config.json describe. Errors name `path`."""
     model_type = config.get("model_type")
     kind = BY_MODEL_TYPE.get(model_type) if isinstance(model_type, str) else None
     if kind and (fault := custom_code_fault(config)):  # A plugin's architecture may be that very code.

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_v
 
 from hwrt import Array
 from hwrt.bricks import Symbol
-from hwrt.llm.rope import RopeSettings
+from hwrt.llm.architectures.rope import RopeSettings
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -28,7 +28,7 @@ ONLY_IN_ANY_CONFIG: Mapping[str, tuple[Any, ...]] = {
 
 
 def custom_code_fault(config: Mapping[str, Any]) -> str | None:
-    """The reason to refuse a model that was saved from a class of its own, which `auto_map` names.
+    """Return the reason to refuse a model that was saved from a class of its own, which `auto_map` names.
 
     Many models that transformers' own class saved have an `auto_map` too, and transformers passes over it.
     """
@@ -65,7 +65,10 @@ class Batch(NamedTuple):
 
 
 class Architecture(BaseModel):
-    """A config.json, with transformers' names and defaults."""
+    """The base of a decoder architecture: its sizes, its weights and its forward pass.
+
+    A config.json, with transformers' names and defaults.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -116,13 +119,13 @@ class Architecture(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def computed_weights(self) -> dict[str, Array]:
-        """Constants that follow from the config."""
+        """Return the constants that follow from the config."""
         return {FREQUENCIES: self.rope_parameters.frequencies(self.head_size)}
 
     @abstractmethod
     def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The name and shape of each tensor that it reads from the checkpoint."""
+        """Return the name and shape of each tensor that it reads from the checkpoint."""
 
     @abstractmethod
     def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]], batch: Batch) -> Symbol:
-        """The logits of the wanted rows. `cache` has the keys and the values of each layer."""
+        """Return the logits of the wanted rows. `cache` has the keys and the values of each layer."""

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """What a checkpoint calls the parts of a layer. Each has a weight and a bias."""
+    """The names that a checkpoint gives the parts of a layer. Each has a weight and a bias."""
 
     query: str = "attention.self.query"
     key: str = "attention.self.key"
@@ -54,7 +54,7 @@ class Classifier(NamedTuple):
 
 
 class Bert(BaseModel):
-    """A config.json, with transformers' names and defaults."""
+    """The BERT encoder. A config.json, with transformers' names and defaults."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -107,7 +107,10 @@ class Bert(BaseModel):
         return self.max_position_embeddings
 
     def positions(self, tokens: Array, places: Array) -> Array:
-        """Each row's line of the position embeddings. `places` count the rows of each text from zero."""
+        """Return each row's line of the position embeddings.
+
+        `places` count the rows of each text from zero.
+        """
         return places
 
     def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -123,11 +126,11 @@ class Bert(BaseModel):
                 yield from with_bias(f"{self.layers}.{index}.{part}", shape)
 
     def distance_bias(self, weights: Mapping[str, Any]) -> tuple[Symbol, ...]:
-        """What attention adds for the distance between two tokens, if anything."""
+        """Return what attention adds for the distance between two tokens, if anything."""
         return ()
 
     def forward(self, weights: Mapping[str, Any], rows: Rows, wanted: Symbol | None = None) -> Symbol:
-        """The last layer's rows, or only the `wanted` ones."""
+        """Return the last layer's rows, or only the `wanted` ones."""
 
         def of(part: str) -> tuple[Any, Any]:
             return weights[f"{part}.weight"], weights[f"{part}.bias"]

@@ -9,6 +9,8 @@ from hwrt.llm.architectures.bert import Bert, Classifier, Parts
 
 
 class DistilBert(Bert):
+    """The DistilBERT encoder."""
+
     prefix: ClassVar[str] = "distilbert."
     layers: ClassVar[str] = "transformer.layer"
     parts: ClassVar[Parts] = Parts(

@@ -17,6 +17,8 @@ from hwrt.llm.architectures.llama import Llama
 
 
 class GraniteMoe(Llama):
+    """The Granite 3 decoder with experts."""
+
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **Llama.only,
         "architectures": (["GraniteMoeForCausalLM"],),

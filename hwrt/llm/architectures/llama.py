@@ -20,6 +20,8 @@ from hwrt.llm.architectures.base import (
 
 
 class Llama(Architecture):
+    """The Llama decoder. Subclass it for a model that differs in a few steps."""
+
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **ONLY_IN_ANY_CONFIG,
         "architectures": (["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
@@ -68,7 +70,7 @@ class Llama(Architecture):
         }
 
     def layer_shapes(self, index: int) -> Shapes:
-        """In the order in which `TransformerLayer` takes them."""
+        """Return the shapes of a layer's weights, in the order in which `TransformerLayer` takes them."""
         parts = {
             "input_layernorm": (self.hidden_size,),
             **self.projection_shapes(),

@@ -16,6 +16,8 @@ _BUCKETS, _REACH = 32, 128
 
 
 class MpNet(Roberta):
+    """The MPNet encoder."""
+
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **{key: values for key, values in Roberta.only.items() if key != "is_causal"},  # It has no such mode.
         "relative_attention_num_buckets": (_BUCKETS,),
@@ -50,7 +52,10 @@ class MpNet(Roberta):
 
 
 def _buckets() -> Array:
-    """Half are for each direction. Near distances have one each, and then they widen by √2 a bucket."""
+    """Return the bucket of each distance.
+
+    Half are for each direction. Near distances have one each, and then they widen by √2 a bucket.
+    """
     distances = np.arange(-_REACH, _REACH + 1)
     widening = np.ceil(8 * 2 ** (np.arange(8) / 2))
     firsts = np.concatenate([np.arange(8), widening])

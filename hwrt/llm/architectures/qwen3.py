@@ -12,6 +12,8 @@ from hwrt.llm.architectures.llama import Llama
 
 
 class Qwen3(Llama):
+    """The Qwen3 decoder."""
+
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         # Its configs give a sliding_window that counts only with use_sliding_window.
         **{key: values for key, values in Llama.only.items() if key != "sliding_window"},

@@ -12,6 +12,8 @@ from hwrt.llm.architectures.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
+    """The Qwen3 decoder with experts."""
+
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **Qwen3.only,
         "architectures": (["Qwen3MoeForCausalLM"],),

@@ -10,6 +10,8 @@ from hwrt.llm.architectures.bert import Bert, Classifier
 
 
 class Roberta(Bert):
+    """The RoBERTa encoder."""
+
     prefix: ClassVar[str] = "roberta."
     classifier: ClassVar[Classifier] = Classifier("classifier.dense", second="classifier.out_proj")
 
@@ -21,7 +23,7 @@ class Roberta(Bert):
         return self.max_position_embeddings - self.pad_token_id - 1
 
     def positions(self, tokens: Array, places: Array) -> Array:
-        """A padding token that a text spells takes no position."""
+        """Return each row's position. A padding token that a text spells takes no position."""
         counts = tokens != self.pad_token_id
         before = np.cumsum(counts) - counts
         in_text = before - before[np.arange(len(tokens)) - places]
@@ -29,4 +31,6 @@ class Roberta(Bert):
 
 
 class XlmRoberta(Roberta):
+    """The XLM-RoBERTa encoder."""
+
     vocab_size: PositiveInt = 30522

@@ -9,13 +9,13 @@ from typing import Any, Literal
 from hwrt import ModelError
 from hwrt.llm.architectures import ENCODERS
 from hwrt.llm.architectures.bert import WORDS
-from hwrt.llm.checkpoint import SINGLE_FILE, list_safetensors, shard_names
+from hwrt.llm.checkpoints.checkpoint import SINGLE_FILE, list_safetensors, shard_names
+from hwrt.llm.checkpoints.files import read_json, validated
+from hwrt.llm.checkpoints.stored import StoredTensor, WeightFiles
 from hwrt.llm.encoders import modules, stages
 from hwrt.llm.encoders.modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, read_modules
-from hwrt.llm.files import read_json, validated
-from hwrt.llm.stored import StoredTensor, WeightFiles
-from hwrt.llm.tokenizer_config import read_settings
-from hwrt.llm.tokenizer_files import choose_class, find_template
+from hwrt.llm.text.tokenizer_config import read_settings
+from hwrt.llm.text.tokenizer_files import choose_class, find_template
 
 _SPARE = re.compile(
     r"(pooler|cls|lm_head|classifier|pre_classifier|vocab_(transform|layer_norm|projector))\..+"
@@ -27,7 +27,10 @@ _OLD_ENDINGS = {"gamma": "weight", "beta": "bias"}
 
 
 def transformer_folder(folder: Path) -> Path:
-    """Early versions of sentence-transformers gave the transformer a folder of its own."""
+    """Find the transformer's folder.
+
+    Early versions of sentence-transformers gave the transformer a folder of its own.
+    """
     listed = read_modules(folder)
     return folder / listed[0].folder if listed else folder
 
@@ -39,6 +42,8 @@ def is_encoder(folder: Path) -> bool:
 
 
 class EncoderFolder(WeightFiles):
+    """An encoder's files: its transformer, and the modules around it."""
+
     described_by = "config.json"
 
     def __init__(self, path: Path) -> None:
@@ -84,11 +89,16 @@ class EncoderFolder(WeightFiles):
         return tensors
 
     def is_delicate(self, name: str) -> bool:
-        """Only the words and the layers are large enough to be worth narrowing."""
+        """Whether a matrix stays float32.
+
+        Only the words and the layers are large enough to be worth narrowing.
+        """
         return name != WORDS and not name.startswith(self.architecture.layers)
 
     def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
-        """sentence-transformers obeys its own files only beside a modules.json. A call may name a prompt."""
+        """Read the transformer's settings. sentence-transformers obeys its own files only beside a
+        modules.json. A call may name a prompt.
+        """
         settings = modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS)
         if not self._modules:
             kept = modules.ModelSettings(model_type=settings.model_type, prompts=settings.prompts)
@@ -133,7 +143,7 @@ class EncoderFolder(WeightFiles):
         return "reranking", replace(head, stages=(*head.stages, *self._score_activation(config)), width=1)
 
     def _score_activation(self, config: dict[str, Any]) -> list[stages.Stage]:
-        """It has been kept in three places, of which the newest counts."""
+        """Find a reranker's activation. It has been kept in three places, of which the newest counts."""
         if self.settings.activation_fn:
             return modules.activation(self.settings.activation_fn, self.path / MODEL_SETTINGS)
         section = config.get("sentence_transformers")

@@ -10,15 +10,15 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 
-from hwrt import Array, ComputeError, ModelError, QueueFullError, RuntimeStateError
+from hwrt import Array, ComputeError, Limiter, ModelError, QueueFullError, RuntimeStateError
 from hwrt.bricks import require
-from hwrt.llm.encoders.call import Call, divide
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.network import MAX_ROWS, Encoder
-from hwrt.llm.encoders.texts import Reader, Wording
-from hwrt.llm.engine import RETRY_S, Activity
+from hwrt.llm.encoders.request import EncodeRequest, divide
+from hwrt.llm.encoders.texts import Reader, TextFormat
+from hwrt.llm.engine.colocation import Colocation
+from hwrt.llm.engine.engine import RETRY_S, Activity
 from hwrt.llm.failures import without_frames
-from hwrt.llm.neighbours import Neighbours
 
 MAX_TEXTS_IN_A_CALL = 1 << 20
 
@@ -32,6 +32,8 @@ _BRIEF, _SLICE = 1 << 12, 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
+    """What `Model.encode` returns."""
+
     output: Array
     """A vector for each text, or from a reranking model a score."""
     token_counts: list[int]
@@ -39,7 +41,7 @@ class Encoded:
 
 
 class EncoderEngine:
-    """Its task runs only while there are calls.
+    """Batches the texts of all callers into shared passes. Its task runs only while there are calls.
 
     A call is tokenised whole before any of it runs, so a bad text costs the device nothing. A long call does
     that itself, in slices. The brief ones are done between two passes, in one hop to a thread for all.
@@ -51,18 +53,18 @@ class EncoderEngine:
         self.width = min(checkpoint.head.width, checkpoint.settings.truncate_dim or checkpoint.head.width)
         self.encoder, self._name, self._rt, self.context = encoder, name, encoder.rt, encoder.network.context
         self._open_reader: Reader | None = reader
-        self._calls: dict[Call, None] = {}
+        self._calls: dict[EncodeRequest, None] = {}
         """Oldest first."""
-        self._places = anyio.Semaphore(self._rt.config.scheduler.max_jobs, fast_acquire=True)
-        self._reading = anyio.Semaphore(1)
+        self._limiter = self._rt.config.scheduler.limiter("calls")
+        self._reading = Limiter(1)
         """Long calls take turns, and leave the other threads to the brief ones."""
         self._rows, self._totals = _LEAST_ROWS, Counter[str]()
         self._unfinished = 0
         self._running = self._short_went_last = False
-        Neighbours(self._rt, self, encoder.tensors)
+        Colocation(self._rt, self, encoder.tensors)
 
     @property
-    def wants_turns(self) -> bool:
+    def has_short_work(self) -> bool:
         return not self._is_closed
 
     def activity(self) -> Activity:
@@ -103,21 +105,18 @@ class EncoderEngine:
         given = _listed(texts, "texts" if query is None else "documents")
         width, head = int(dimensions or self.width), self.encoder.network.head
         prompt = "" if name is None else self._prompts[name]
-        wording = Wording(query, prompt, bool(truncate), max_document_tokens)
+        text_format = TextFormat(query, prompt, bool(truncate), max_document_tokens)
         # The model's own `truncate_dim` only cuts, as in sentence-transformers.
         rescales = dimensions is not None and head.normalizes and width < head.width
-        call = Call(given, wording, np.empty((len(given), width), np.float32), rescales)
+        call = EncodeRequest(given, text_format, np.empty((len(given), width), np.float32), rescales)
         await (self._admit(call) if given else anyio.lowlevel.checkpoint())
         return Encoded(call.output[:, 0] if self.kind == "reranking" else call.output, call.token_counts)
 
-    async def _admit(self, call: Call) -> None:
-        """Wait for a place, and then until the call's output is whole."""
-        limits = self._rt.config.scheduler
-        if limits.when_full == "refuse" and not self._places.value:
-            raise QueueFullError(f"{limits.max_jobs:,} calls are unfinished, which is scheduler.max_jobs")
+    async def _admit(self, call: EncodeRequest) -> None:
+        """Wait for a slot, and then until the call's output is complete."""
         self._unfinished += 1
         try:
-            async with self._places:
+            async with self._limiter:
                 is_brief = call.next_texts(self._reader, _BRIEF)[1] <= _BRIEF
                 while not (is_brief or call.is_read or self._is_closed):
                     async with self._reading:
@@ -146,7 +145,7 @@ class EncoderEngine:
     def _is_closed(self) -> bool:
         return self._open_reader is None
 
-    async def _wait_for(self, call: Call) -> None:
+    async def _wait_for(self, call: EncodeRequest) -> None:
         if self._is_closed:
             raise self._closed()
         if not self._running:
@@ -160,7 +159,7 @@ class EncoderEngine:
         if call.error is not None:
             raise without_frames(call.error)
 
-    def _open_calls(self) -> list[Call]:
+    def _open_calls(self) -> list[EncodeRequest]:
         return [call for call in self._calls if not call.ended.is_set()]
 
     async def _run(self) -> None:
@@ -179,8 +178,11 @@ class EncoderEngine:
                 call.fail(RuntimeStateError("the runtime closed before the call was complete"))
             self._running = False
 
-    def _next_pass(self) -> dict[Call, int]:
-        """Calls that fit a pass take turns with those that do not, so a short one has a short pass."""
+    def _next_pass(self) -> dict[EncodeRequest, int]:
+        """Choose the texts of the next pass.
+
+        Calls that fit a pass take turns with those that do not, so a short one has a short pass.
+        """
         ready = [call for call in self._open_calls() if call.is_read]
         short = [call for call in ready if call.rows_left <= self._rows]
         long = [call for call in ready if call.rows_left > self._rows]
@@ -190,7 +192,7 @@ class EncoderEngine:
         return divide(short if self._short_went_last else long, rows)
 
     async def _read_brief_calls(self) -> None:
-        def read() -> dict[Call, Exception]:
+        def read() -> dict[EncodeRequest, Exception]:
             failures, spent = {}, 0
             for call in unread:
                 if spent > 2 * _SLICE:
@@ -206,7 +208,7 @@ class EncoderEngine:
             for call, error in (await self._rt.to_thread(read)).items():
                 call.fail(error)
 
-    async def _step(self, shares: Mapping[Call, int]) -> None:
+    async def _step(self, shares: Mapping[EncodeRequest, int]) -> None:
         texts = [text for call, count in shares.items() for text in call.texts[call.done : call.done + count]]
         try:
             result = await self.encoder.step(texts)
@@ -238,7 +240,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _listed(texts: Any, what: str) -> list[Any]:
-    """A copy, so that the caller may change its own list."""
+    """Copy the texts, so that the caller may change its own list."""
     require(not isinstance(texts, str), f"{what} must be a list of strings. Put a single one in a list")
     require(
         isinstance(texts, Collection)

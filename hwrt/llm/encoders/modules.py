@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from hwrt import ModelError, bricks
+from hwrt.llm.checkpoints.files import read_json, read_json_list, validated
 from hwrt.llm.encoders import stages
 from hwrt.llm.encoders.stages import Head, Mode, Stage
-from hwrt.llm.files import read_json, read_json_list, validated
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -45,6 +45,8 @@ _Nothing = Annotated[None, BeforeValidator(lambda value: value or None)]
 
 @dataclass(frozen=True)
 class Module:
+    """One entry of modules.json."""
+
     kind: str
     folder: str
     """Within the model's own."""
@@ -55,6 +57,8 @@ class Module:
 
 
 class ModelSettings(BaseModel):
+    """The keys of config_sentence_transformers.json."""
+
     model_type: Literal["SentenceTransformer", "CrossEncoder"] | None = None
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
@@ -88,11 +92,13 @@ class _ModelArguments(_ConfigArguments):
 
 
 def _arguments(*names: str) -> Any:
-    """A field that has had several names, of which the first that is present counts."""
+    """Return a field that has had several names, of which the first that is present counts."""
     return Field(None, validation_alias=AliasChoices(*names))
 
 
 class TransformerSettings(_Whole):
+    """The keys of the transformer module's config."""
+
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
@@ -108,7 +114,10 @@ class TransformerSettings(_Whole):
     config_args: _ConfigArguments | None = _arguments("config_args", "config_kwargs")
 
     def tokenizer_overrides(self) -> dict[str, Any]:
-        """What replaces the keys of tokenizer_config.json. The class is chosen before these are read."""
+        """Return what replaces the keys of tokenizer_config.json.
+
+        The class is chosen before these are read.
+        """
         length = {"model_max_length": self.max_seq_length} if self.max_seq_length else {}
         return length | {k: v for k, v in (self.tokenizer_args or {}).items() if k != "tokenizer_class"}
 
@@ -127,7 +136,10 @@ class _OnVectors(_Whole):
     module_output_name: Literal["sentence_embedding", "scores"] | None = None
 
     def check_output(self, path: Path, may_score: bool) -> None:
-        """Scores are set aside, and the next module would read the vector from before this one."""
+        """Refuse a module whose output hwrt would misread.
+
+        Scores are set aside, and the next module would read the vector from before this one.
+        """
         if self.module_output_name == "scores" and not may_score:
             raise ModelError(
                 f"{path}: module_output_name is 'scores', "
@@ -144,7 +156,10 @@ class _Dense(_OnVectors):
 
 
 def read_modules(folder: Path) -> list[Module]:
-    """None, for a folder that transformers alone wrote. Else the first is the transformer."""
+    """Read modules.json, whose first entry is the transformer.
+
+    A folder that transformers alone wrote has none.
+    """
     path, modules = folder / MODULES, []
     if not path.exists():
         return []
@@ -168,7 +183,7 @@ def read_modules(folder: Path) -> list[Module]:
 
 
 def read_settings(kind: type[_Settings], *candidates: Path) -> _Settings:
-    """From the first of the files that has any settings, or else the defaults."""
+    """Read the first of the files that has any settings, or else return the defaults."""
     for path in candidates:
         if content := read_json(path, optional=True):
             return validated(kind, content, path)
@@ -176,7 +191,7 @@ def read_settings(kind: type[_Settings], *candidates: Path) -> _Settings:
 
 
 def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bool) -> Head:
-    """What the modules after the transformer do. Their weights are named `FOLDER/TENSOR`."""
+    """Return what the modules after the transformer do. Their weights are named `FOLDER/TENSOR`."""
     first, *others = [module for module in modules if module.kind != "Dropout"] or [Module("none", "")]
     if first.kind != "Pooling":
         raise ModelError(f"{folder / MODULES}: the module after the Transformer must be a Pooling")
@@ -207,7 +222,7 @@ def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bo
 
 
 def activation(name: object, path: Path) -> list[Stage]:
-    """The stage, if any, for the name of one of PyTorch's classes."""
+    """Return the stage, if any, for the name of one of PyTorch's classes."""
     kind = name.rpartition(".")[2] if isinstance(name, str) and name.startswith("torch.nn.") else ""
     if kind not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
@@ -216,7 +231,7 @@ def activation(name: object, path: Path) -> list[Stage]:
 
 
 def _with_mode(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Older files have a switch for each mode."""
+    """Name the pooling modes. Older files have a switch for each mode."""
     rest = {key: value for key, value in config.items() if key not in _SWITCHES}
     switched = [mode for key, mode in _SWITCHES.items() if config.get(key)]
     return rest | {"pooling_mode": config.get("pooling_mode") or switched or "mean"}

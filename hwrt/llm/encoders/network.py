@@ -23,6 +23,8 @@ _SMALL_PLANS = (64, 512)
 
 @dataclass(frozen=True)
 class Network:
+    """An encoder's architecture and head, as a function of bricks."""
+
     architecture: Bert
     head: Head
     context: int
@@ -63,6 +65,8 @@ class Network:
 
 
 class Encoder:
+    """An encoder's tensors and its program."""
+
     def __init__(self, rt: Runtime, program: Program, network: Network, tensors: Sequence[Tensor]) -> None:
         self.rt, self.program, self.network, self.tensors = rt, program, network, tensors
 
@@ -91,5 +95,5 @@ class Encoder:
             await self.program.close()
 
     async def step(self, texts: Sequence[Text]) -> TokenResult:
-        """Its output has a row for each text."""
+        """Run one pass. Its output has a row for each text."""
         return await self.rt.run(self.program, *self.network.inputs(texts))

@@ -48,6 +48,8 @@ class Stage(ABC):
 
 @dataclass(frozen=True)
 class Dense(Stage):
+    """A linear layer on the pooled vectors."""
+
     part: str
     shape: tuple[int, int]
     """Outputs, then inputs."""
@@ -63,6 +65,8 @@ class Dense(Stage):
 
 @dataclass(frozen=True)
 class Activation(Stage):
+    """An activation of the pooled vectors."""
+
     brick: bricks.Brick
 
     def __call__(self, x: Any, weights: Mapping[str, Any]) -> Any:
@@ -71,6 +75,8 @@ class Activation(Stage):
 
 @dataclass(frozen=True)
 class LayerNorm(Stage):
+    """A layer norm of the pooled vectors."""
+
     part: str
     width: int
 
@@ -83,6 +89,8 @@ class LayerNorm(Stage):
 
 @dataclass(frozen=True)
 class Normalize(Stage):
+    """Scales each vector to a length of one."""
+
     def __call__(self, x: Any, weights: Mapping[str, Any]) -> Any:
         length = bricks.Sqrt()(bricks.Sum(-1, keepdims=True)(bricks.Square()(x)))
         return bricks.Divide()(x, bricks.Clip(1e-12, None)(length), name="normalize")
@@ -90,7 +98,10 @@ class Normalize(Stage):
 
 @dataclass(frozen=True)
 class Head:
-    """The modes' vectors stand side by side, and go through the stages."""
+    """Pools a text's rows and applies the stages.
+
+    The modes' vectors stand side by side, and go through the stages.
+    """
 
     modes: tuple[Mode, ...]
     stages: tuple[Stage, ...]

@@ -35,7 +35,7 @@ class _Read(NamedTuple):
     is_whole: bool
 
 
-class Wording(NamedTuple):
+class TextFormat(NamedTuple):
     """What all texts of one call share."""
 
     query: str | None = None
@@ -46,7 +46,7 @@ class Wording(NamedTuple):
 
 
 class Reader:
-    """Its work blocks, so use it off the loop. Threads may share it."""
+    """Tokenises an encoder's texts. Its work blocks, so use it off the loop. Threads may share it."""
 
     def __init__(
         self,
@@ -68,12 +68,12 @@ class Reader:
         """If a pair's second text has a type of its own: how many special tokens before it share that."""
 
     def effort(self, text: Any) -> int:
-        """About how many characters' worth of work a text is, at the most."""
+        """Estimate the most work that a text can take, in characters."""
         return 32 + (min(len(text), MAX_CHARACTERS) if isinstance(text, str) else self._context)
 
-    def read(self, texts: Sequence[Any], first: int, wording: Wording) -> list[Text]:
-        """`first` is the index of the first of these texts in their call."""
-        query, prompt, truncate, most = wording
+    def read(self, texts: Sequence[Any], first: int, text_format: TextFormat) -> list[Text]:
+        """Tokenise texts. `first` is the index of the first of these texts in their call."""
+        query, prompt, truncate, most = text_format
         noun = "text" if query is None else "document"
         labels = {at: f"{noun} {first + at}" for at, text in enumerate(texts) if isinstance(text, str)}
         before = prompt if query is None else ""
@@ -89,7 +89,7 @@ class Reader:
         for at, text in enumerate(texts):
             label = f"{noun} {first + at}"
             if at not in read:
-                tokens = self._given(text, label, wording)
+                tokens = self._given(text, label, text_format)
                 result = Text(np.array(tokens, np.int64), len(tokens))
             elif asked is None:
                 result = self._framed(read[at], label, truncate)._replace(prompt_tokens=skipped)
@@ -106,7 +106,9 @@ class Reader:
         return results
 
     def _prompt_length(self, prompt: str) -> int:
-        """How many of a text's first tokens count as its prompt, as sentence-transformers counts them."""
+        """Return how many of a text's first tokens count as its prompt, as sentence-transformers
+        counts them.
+        """
         [own] = self._tokenize([prompt], ["the prompt"])
         tokens = self._framed(own, "the prompt", truncate=True).tokens.tolist()
         return len(tokens) - (bool(tokens) and tokens[-1] in self._special)
@@ -119,7 +121,9 @@ class Reader:
         from_end: bool = False,
         most: int | None = None,
     ) -> list[_Read]:
-        """Of a long text, no more than about four times what it takes to fill the context.
+        """Tokenise a text.
+
+        Of a long one, read no more than about four times what it takes to fill the context.
 
         That is taken from its end if `from_end` is set. A text of more than `most` tokens ends after them.
         """
@@ -171,14 +175,14 @@ class Reader:
             np.array(tokens, np.int32), len(tokens) if self._early is None else len(first) - self._early
         )
 
-    def _given(self, text: Any, label: str, wording: Wording) -> Sequence[int]:
-        """Token ids, which are run as they are."""
+    def _given(self, text: Any, label: str, text_format: TextFormat) -> Sequence[int]:
+        """Check token ids, which are run as they are."""
         is_list = isinstance(text, list | tuple | range) or (isinstance(text, np.ndarray) and text.ndim == 1)
         tokens = list(self._kept(text, self._context)) if is_list else []
-        if wording.query is not None or not is_list or not all(isinstance(id, Integral) for id in tokens):
-            allowed = "a string" if wording.query is not None else "a string or a list of token ids"
+        if text_format.query is not None or not is_list or not all(isinstance(id, Integral) for id in tokens):
+            allowed = "a string" if text_format.query is not None else "a string or a list of token ids"
             raise InvalidInputError(f"{label} must be {allowed}, not this {type(text).__name__}")
-        if len(text) > self._context and not wording.truncate:
+        if len(text) > self._context and not text_format.truncate:
             raise self._too_long(label, f"{len(text):,} tokens")
         if outside := [id for id in tokens if not 0 <= id < self._vocab_size]:
             raise InvalidInputError(
@@ -187,7 +191,7 @@ class Reader:
         return tokens
 
     def _kept(self, tokens: Any, count: int) -> Any:
-        """What truncation leaves of the tokens."""
+        """Return what truncation leaves of the tokens."""
         return tokens[max(len(tokens) - count, 0) :] if self._truncates_left else tokens[:count]
 
     def _room(self, frame: int) -> int:
@@ -215,7 +219,7 @@ class Reader:
 
 
 def _frame(encoding: tokenizers.Encoding, texts: int) -> list[list[int]]:
-    """The special tokens before, between and after the texts."""
+    """Return the special tokens before, between and after the texts."""
     parts, passed = [list[int]() for _ in range(texts + 1)], 0
     for id, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
         if text is None:
@@ -226,6 +230,9 @@ def _frame(encoding: tokenizers.Encoding, texts: int) -> list[list[int]]:
 
 
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
-    """The longer text gives way, down to half of the room, as in transformers' `longest_first`."""
+    """Divide the context between two texts.
+
+    The longer text gives way, down to half of the room, as in transformers' `longest_first`.
+    """
     shorter = min(first, second, room // 2)
     return (room - shorter, shorter) if first > second else (shorter, room - shorter)

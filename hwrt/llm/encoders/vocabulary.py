@@ -5,13 +5,13 @@ from tokenizers import normalizers
 from hwrt import ModelError
 from hwrt.llm.encoders.checkpoint import EncoderFolder
 from hwrt.llm.encoders.texts import Reader
-from hwrt.llm.tokenizer import Tokenizer
-from hwrt.llm.tokenizer_classes import steps_of
-from hwrt.llm.tokenizer_files import load_tokenizer
+from hwrt.llm.text.tokenizer import Tokenizer
+from hwrt.llm.text.tokenizer_classes import steps_of
+from hwrt.llm.text.tokenizer_files import load_tokenizer
 
 
 def own_context(checkpoint: EncoderFolder) -> int:
-    """The length at which sentence-transformers would cut a text."""
+    """Return the length at which sentence-transformers would cut a text."""
     config, most = checkpoint.tokenizer_settings.config, checkpoint.architecture.most_tokens
     stated = config.model_max_length or config.max_len or most
     return int(stated) if 1 <= stated < most else most

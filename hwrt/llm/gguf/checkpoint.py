@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hwrt import ModelError
 from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.checkpoints.stored import Checkpoint, StoredTensor, unused_tensor
 from hwrt.llm.gguf.header import Header, damaged, read_header
-from hwrt.llm.gguf.parts import part_names
 from hwrt.llm.gguf.settings import (
     ROPE_DIVISORS,
     family_of,
@@ -15,13 +15,15 @@ from hwrt.llm.gguf.settings import (
     read_generation,
     with_rope_scaling,
 )
+from hwrt.llm.gguf.shards import part_names
 from hwrt.llm.gguf.tensors import FileTensor, Halved, our_name, tensors_of, their_name, with_factors
 from hwrt.llm.gguf.vocabulary import read_vocabulary
-from hwrt.llm.stored import Checkpoint, StoredTensor, unused_tensor
-from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.text.tokenizer import Tokenizer
 
 
 class GgufFile(Checkpoint):
+    """A decoder's files in GGUF."""
+
     described_by = "header"
 
     def __init__(self, path: Path) -> None:
@@ -74,7 +76,7 @@ class GgufFile(Checkpoint):
             )
 
     def _unfused(self) -> dict[str, FileTensor]:
-        """Some files keep a layer's queries, keys and values as one matrix."""
+        """Split fused projections. Some files keep a layer's queries, keys and values as one matrix."""
         model, tensors = self.architecture, dict(self._tensors)
         queries, keys = model.num_attention_heads * model.head_size, model.kv_heads * model.head_size
         bounds = (0, queries, queries + keys, queries + 2 * keys)

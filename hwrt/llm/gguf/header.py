@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from hwrt import ModelError
-from hwrt.llm.files import require_content
+from hwrt.llm.checkpoints.files import require_content
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 64 << 20
@@ -38,7 +38,9 @@ _KINDS = {
 T = TypeVar("T")
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
+    """The name, type, shape and offset of one tensor in the file."""
+
     name: str
     shape: tuple[int, ...]
     """In NumPy's order, which is the reverse of the file's."""
@@ -49,10 +51,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF file's settings and its list of tensors."""
+
     path: Path
     file_size: int
     settings: dict[str, Any]
-    entries: list[Entry]
+    entries: list[TensorInfo]
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.settings.get(key)
@@ -128,12 +132,12 @@ class _Reader:
         if version not in (2, 3):
             raise ModelError(f"{self._path} has the GGUF version {version}, and hwrt reads only 2 and 3")
 
-    def _entry(self, index: int) -> Entry:
+    def _entry(self, index: int) -> TensorInfo:
         name = self._name(f"tensor {index}")
         if not 0 < (axes := self._integer(4)) <= _MAX_AXES:
             raise damaged(self._path, f"{self._subject} has {axes:,} axes")
         shape = [self._integer(8) for _ in range(axes)]
-        return Entry(name, tuple(reversed(shape)), self._integer(4), self._integer(8))
+        return TensorInfo(name, tuple(reversed(shape)), self._integer(4), self._integer(8))
 
     def _value(self) -> Any:
         kind = self._integer(4)
@@ -163,7 +167,7 @@ class _Reader:
         return name
 
     def _strings(self, count: int) -> list[str]:
-        """The loop that a vocabulary passes through, so it makes no call that it can spare."""
+        """Read a list of strings. A whole vocabulary passes through this loop, so it makes few calls."""
         read, integer, strings = self._file.read, int.from_bytes, []
         at, end = self._at, self._end
         for _ in range(count):

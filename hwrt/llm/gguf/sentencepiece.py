@@ -14,6 +14,8 @@ _LONGEST_CACHED = 32
 
 
 class Merger:
+    """Merges a text's characters into pieces, highest score first."""
+
     def __init__(self, pieces: Mapping[int, str], scores: Sequence[float]) -> None:
         """`pieces` are the tokens that stand for their own spelling. No other token is merged."""
         self._pieces, self._scores = pieces, scores
@@ -23,7 +25,7 @@ class Merger:
         self._merge_short = lru_cache(_CACHED_WORDS)(self._merge)
 
     def __call__(self, characters: Sequence[int]) -> list[int]:
-        """From a token for each character, to the tokens of the text."""
+        """Turn a token for each character into the tokens of the text."""
         tokens: list[int] = []
         for word in self._words(characters):
             tokens += (self._merge_short if len(word) <= _LONGEST_CACHED else self._merge)(tuple(word))

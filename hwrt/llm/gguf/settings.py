@@ -11,8 +11,8 @@ import hwrt
 from hwrt import ModelError
 from hwrt.llm.architectures import architecture_of
 from hwrt.llm.architectures.base import Architecture
-from hwrt.llm.files import validated
-from hwrt.llm.generation_config import GenerationConfig
+from hwrt.llm.checkpoints.files import validated
+from hwrt.llm.checkpoints.generation_config import GenerationConfig
 from hwrt.llm.gguf.header import Header
 from hwrt.llm.gguf.tensors import FileTensor
 
@@ -23,6 +23,8 @@ _PENALTY_WINDOW = 64
 
 
 class Family(NamedTuple):
+    """How the GGUF files of one architecture name and order things."""
+
     model_type: str
     pairs_neighbours: bool
     """Whether the rows of its queries and keys were reordered, so that rope pairs neighbours."""
@@ -114,7 +116,10 @@ def family_of(header: Header) -> Family:
 
 
 def read_architecture(header: Header, family: Family, tensors: Mapping[str, FileTensor]) -> Architecture:
-    """It reads no tensor's values, and so leaves the scaling of rope to `with_rope_scaling`."""
+    """Build the architecture from a file's settings.
+
+    It reads no tensor's values, and so leaves the scaling of rope to `with_rope_scaling`.
+    """
     path, prefix, own = header.path, header.need("general.architecture", str) + ".", _own_settings(header)
 
     def require_among(key: str, implemented: tuple[Any, ...]) -> None:
@@ -157,7 +162,7 @@ def with_rope_scaling(architecture: Architecture, header: Header, stored: FileTe
 
 
 def read_generation(header: Header, vocab_size: int) -> GenerationConfig:
-    """The settings that change even a greedy answer in llama.cpp."""
+    """Return the settings that change even a greedy answer in llama.cpp."""
     window = header.settings.get("general.sampling.penalty_last_n", _PENALTY_WINDOW)
     keys = {
         "repetition_penalty": "general.sampling.penalty_repeat",
@@ -183,7 +188,7 @@ def _own_settings(header: Header) -> dict[str, Any]:
 
 
 def _in_file_terms(error: ModelError, path: Path, keys: Mapping[str, str]) -> ModelError:
-    """The same error, with transformers' names replaced by the file's `keys`."""
+    """Return the same error, with transformers' names replaced by the file's `keys`."""
     cause = str(error).removeprefix(f"{path}: ").removeprefix("rope_parameters.")
     cause = re.sub(r"\w+", lambda word: keys.get(word[0], word[0]), cause)
     return ModelError(f"{path}: {cause:.300}")
@@ -206,7 +211,10 @@ def _rope_divisors(header: Header, stored: FileTensor | None, pairs: int) -> tup
 
 
 def _plain(value: Any) -> Any:
-    """A size may be given for each layer. If all are the same, it is that one."""
+    """Return a size as one number.
+
+    A size may be given for each layer. If all are the same, it is that one.
+    """
     if not isinstance(value, np.ndarray):
         return value
     return value[0].item() if value.size and (value == value[0]).all() else value[:1000].tolist()

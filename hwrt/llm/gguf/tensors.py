@@ -10,8 +10,8 @@ import numpy as np
 
 from hwrt import Array, DType, ModelError, Spec, convert
 from hwrt.llm.architectures.base import EMBEDDING, EXPERTS, HEAD, ROUTER
-from hwrt.llm.gguf.header import Entry, Header, damaged
-from hwrt.llm.stored import StoredTensor
+from hwrt.llm.checkpoints.stored import StoredTensor
+from hwrt.llm.gguf.header import Header, TensorInfo, damaged
 
 FALLBACK = "q8_0"
 """Holds each type that hwrt has no dtype for. None of them has more than 32 steps in a group."""
@@ -54,7 +54,7 @@ class Encoding:
 
     @staticmethod
     def numbered(number: int) -> "Encoding":
-        """Raises ValueError, with the type's name, if it cannot be decoded."""
+        """Look a type up by its number. Raise `ValueError`, with the type's name, if it cannot be decoded."""
         if number in _DTYPES:
             dtype = DType.of(_DTYPES[number])
             return Encoding(number, dtype.name, dtype.block, dtype.storage.itemsize)
@@ -71,7 +71,7 @@ class Encoding:
         return encoding
 
     def decode(self, data: Array) -> Array:
-        """Rows of bytes as an array of the same dtype if hwrt has it, and else of float32."""
+        """Decode rows of bytes to an array of the same dtype if hwrt has it, and else of float32."""
         if self.is_native:
             return data.view(DType.of(self.name).storage)
         import gguf
@@ -82,6 +82,8 @@ class Encoding:
 
 @dataclass(frozen=True)
 class FileTensor(StoredTensor):
+    """A tensor in a GGUF file."""
+
     encoding: Encoding
     offset: int
     factors: tuple[float, ...] = ()
@@ -103,7 +105,7 @@ class FileTensor(StoredTensor):
         return super().chunks(times) if self.shape[1:] else [range(self.shape[0])]
 
     def read(self, rows: range) -> Array:
-        """A vector is read whole."""
+        """Read some rows. A vector is read whole."""
         part = self.part(rows)
         data = np.empty((*part.shape[:-1], self._bytes_of(part.shape[-1])), np.uint8)
         try:
@@ -160,7 +162,10 @@ class Halved(StoredTensor):
 
 
 def tensors_of(header: Header) -> list[FileTensor]:
-    """Each is known to lie inside the file and apart from the others, so together they are no larger."""
+    """List a file's tensors.
+
+    Each is known to lie inside the file and apart from the others, so together they are no larger.
+    """
     tensors = sorted((_tensor(header, entry) for entry in header.entries), key=lambda each: each.offset)
     for tensor, following in pairwise(tensors):
         if tensor.offset + tensor.nbytes > following.offset:
@@ -168,7 +173,7 @@ def tensors_of(header: Header) -> list[FileTensor]:
     return tensors
 
 
-def _tensor(header: Header, entry: Entry) -> FileTensor:
+def _tensor(header: Header, entry: TensorInfo) -> FileTensor:
     path, name = header.path, entry.name
     try:
         encoding = Encoding.numbered(entry.type)
@@ -183,7 +188,9 @@ def _tensor(header: Header, entry: Entry) -> FileTensor:
 
 
 def with_factors(tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
-    """NVFP4 keeps a matrix's factor in a tensor beside it. Any that does not fit stays, and is refused.
+    """Attach scale factors to their matrices.
+
+    NVFP4 keeps a matrix's factor in a tensor beside it. Any that does not fit stays, and is refused.
 
     The others are for hardware that rounds activations or its KV cache to the same few bits.
     """

@@ -9,11 +9,11 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from hwrt import Array, ModelError
-from hwrt.llm.chat import ChatTemplate
 from hwrt.llm.gguf.header import Header, damaged
+from hwrt.llm.gguf.pretokenizers import CUTTINGS, Pretokenizer
 from hwrt.llm.gguf.sentencepiece import SPACE, Merger
-from hwrt.llm.gguf.words import CUTTINGS, Cutting
-from hwrt.llm.tokenizer import Tokenizer
+from hwrt.llm.text.chat import ChatTemplate
+from hwrt.llm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -80,7 +80,7 @@ _CHATML = (
 
 
 def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozenset[int]]:
-    """The tokenizer of a model whose embedding has `rows`, and every token that ends an answer."""
+    """Return the tokenizer of a model whose embedding has `rows`, and every token that ends an answer."""
     kind = header.get("tokenizer.ggml.model", str)
     if kind in (None, "none", "no_vocab"):
         eos = header.get("tokenizer.ggml.eos_token_id", int)
@@ -100,7 +100,7 @@ def read_vocabulary(header: Header, rows: int) -> tuple[Tokenizer | None, frozen
     return tokenizer, vocabulary.endings
 
 
-def _cutting(header: Header) -> Cutting:
+def _cutting(header: Header) -> Pretokenizer:
     name = header.get("tokenizer.ggml.pre", str)
     if not name:
         logger.warning(
@@ -155,7 +155,7 @@ class _Vocabulary:
                 self._types[self._ids[token]] = kind
                 self.endings -= {self._ids[token]}
 
-    def byte_level(self, cutting: Cutting) -> Tokenizer:
+    def byte_level(self, cutting: Pretokenizer) -> Tokenizer:
         model = models.BPE(self._ids, self._merges(), ignore_merges=cutting.whole_words)
         library = tokenizers.Tokenizer(model)
         steps: list[pre_tokenizers.PreTokenizer] = [
@@ -170,7 +170,10 @@ class _Vocabulary:
         return self._finish(library, cutting.adds_bos, None)
 
     def sentencepiece(self) -> Tokenizer:
-        """The library finds the added tokens and the characters, and `Merger` joins those."""
+        """Build a SentencePiece tokenizer.
+
+        The library finds the added tokens and the characters, and `Merger` joins those.
+        """
         unknown = self._tokens[self._roles["unk"]]
         library = tokenizers.Tokenizer(models.BPE(self._ids, [], unk_token=unknown, byte_fallback=True))
         escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
@@ -185,7 +188,7 @@ class _Vocabulary:
         return self._finish(library, True, Merger(pieces, scores))
 
     def _merges(self) -> list[tuple[str, str]]:
-        """Of a merge that is listed twice, the first counts."""
+        """Return the merges. If one is listed twice, the first counts."""
         key, ids, pairs = "tokenizer.ggml.merges", self._ids, []
         if key not in self._header.settings and all(
             len(self._tokens[id]) == 1 for id in self._of_type(_NORMAL)
@@ -219,14 +222,14 @@ class _Vocabulary:
         return Tokenizer(library, template, unused=frozenset(self._of_type(_UNUSED)), merge=merge)
 
     def _template(self) -> str | None:
-        """The default chat template, or else the one for tools."""
+        """Return the default chat template, or else the one for tools."""
         source = self._header.get("tokenizer.chat_template", str)
         if source and source != "chatml":
             return source
         return self._header.get("tokenizer.chat_template.tool_use", str) or (source and _CHATML)
 
     def _around(self, role: str, default: bool) -> list[str]:
-        """The role, if its token is added to each text."""
+        """Return the role, if its token is added to each text."""
         is_added = self._flag(f"add_{role}_token", default)
         if is_added and role not in self._roles:
             raise ModelError(
@@ -239,7 +242,10 @@ class _Vocabulary:
         return id if id is not None and 0 <= id < len(self._tokens) else None  # Converters have written -1.
 
     def _swallows_spaces(self, token: str) -> bool:
-        """Those after it. GGUF cannot say so, and llama.cpp knows Phi-3, often stored as llama, by name."""
+        """Whether a token takes in the spaces after it.
+
+        GGUF cannot say so, and llama.cpp knows Phi-3, often stored as llama, by name.
+        """
         is_phi = re.search("phi-?3", self._header.get("general.name", str) or "", re.IGNORECASE)
         return bool(is_phi) and token not in ("<unk>", "<s>", "<|endoftext|>")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hwrt import Config, ModelError, Plugin
-from hwrt.llm.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, weight_candidates
-from hwrt.llm.formats import refuse_adapter
-from hwrt.llm.gguf.parts import choose, is_gguf, models_among, part_names
+from hwrt.llm.checkpoints.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, weight_candidates
+from hwrt.llm.checkpoints.formats import refuse_adapter
+from hwrt.llm.gguf.shards import choose, is_gguf, models_among, part_names
 from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.cached_copy import CachedCopy
 from hwrt.llm.hub.download import Check, Downloader, ask, is_served
@@ -43,7 +43,9 @@ def locate(
     plugins: Iterable[Plugin] = (),
     check: Check = lambda architecture: None,
 ) -> Path:
-    """A copy that is on disk stays at its commit, so a model never changes unasked.
+    """Find a model's files, and download them if necessary.
+
+    A copy that is on disk stays at its commit, so a model never changes unasked.
 
     `check` is called before any weights are downloaded, so that the caller can refuse the model too.
     """
@@ -151,7 +153,10 @@ def _has_safetensors(folder: Path) -> bool:
 
 
 def _cached_gguf(name: _Name, revision: str | None, cache: Path) -> Path | None:
-    """Each download moves a branch to its newest commit, so the copy may lie under an earlier one."""
+    """Find a GGUF model in a cache.
+
+    Each download moves a branch to its newest commit, so the copy may lie under an earlier one.
+    """
     snapshots = list(filter(None, [Snapshot.at(cache, name.repository, revision)]))
     if revision is None:
         folders = Snapshot(cache, name.repository, "main").folder.parent.glob("*")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def shared_cache() -> Path:
-    """The cache that other Hugging Face libraries fill. hwrt only reads it."""
+    """Return the cache that other Hugging Face libraries fill. hwrt only reads it."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE)
@@ -28,7 +28,9 @@ class Snapshot:
 
     @staticmethod
     def at(cache: Path, repository: str, revision: str | None) -> "Snapshot | None":
-        """The one that a branch, tag or commit means in this cache, if the cache has any of its files."""
+        """Return the snapshot that a branch, tag or commit means in this cache, if the cache has any of its
+        files.
+        """
         snapshot = Snapshot(cache, repository, revision or "main")
         try:
             if (reference := snapshot.root / "refs" / snapshot.commit).is_file():
@@ -39,7 +41,7 @@ class Snapshot:
 
     @staticmethod
     def containing(path: Path) -> "Snapshot":
-        """The one that a folder or a file in a cache belongs to."""
+        """Return the snapshot that a folder or a file in a cache belongs to."""
         folder = next(each for each in (path, *path.parents) if each.parent.name == "snapshots")
         repository = folder.parents[1].name.removeprefix("models--").replace("--", "/")
         return Snapshot(folder.parents[2], repository, folder.name)
@@ -68,7 +70,7 @@ class Snapshot:
         return None if self._listing is None else file in self._listing
 
     def references(self) -> list[str]:
-        """The branches and tags that mean this commit."""
+        """Return the branches and tags that mean this commit."""
         refs = self.root / "refs"
         files = (file for file in refs.rglob("*") if file.is_file())
         return [

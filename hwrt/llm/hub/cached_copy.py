@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hwrt.llm.checkpoint import ADAPTER_CONFIG, CONFIG, is_index
+from hwrt.llm.checkpoints.checkpoint import ADAPTER_CONFIG, CONFIG, is_index
 from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.model_files import Source, collect
-from hwrt.llm.tokenizer_files import SETTINGS_FILES
+from hwrt.llm.text.tokenizer_files import SETTINGS_FILES
 
 
 class _Incomplete(Exception):

@@ -9,12 +9,20 @@ from typing import Any, TypeAlias
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.bert import Bert
-from hwrt.llm.checkpoint import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, Folder, adapter_error, no_weights
+from hwrt.llm.checkpoints.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    Folder,
+    adapter_error,
+    no_weights,
+)
+from hwrt.llm.checkpoints.formats import check_small_files, open_checkpoint
 from hwrt.llm.encoders.modules import MODULES
-from hwrt.llm.formats import check_small_files, open_checkpoint
 from hwrt.llm.gguf.checkpoint import check_headers
 from hwrt.llm.gguf.header import parse_header
-from hwrt.llm.gguf.parts import choose, models_among, part_names
+from hwrt.llm.gguf.shards import choose, models_among, part_names
 from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.model_files import Source, collect
 
@@ -25,7 +33,7 @@ _LARGEST_RANGE = 4 << 20
 
 
 def ask(repository: str, file: str, revision: str | None) -> Any:
-    """The hub's metadata of a file, or None if the revision has no such file."""
+    """Return the hub's metadata of a file, or None if the revision has no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
@@ -62,7 +70,7 @@ class Downloader:
     check: Check
 
     def folder(self, commit: str | None = None) -> Path | None:
-        """The safetensors model of `commit`, or else of the revision. None if there is none."""
+        """Return the safetensors model of `commit`, or else of the revision. None if there is none."""
         if commit is None:
             answers = (ask(self.repository, file, self.revision) for file in (CONFIG, MODULES))
             if (metadata := next(filter(None, answers), None)) is None:
@@ -71,7 +79,9 @@ class Downloader:
         return collect(_Commit(self, self._snapshot(commit)))
 
     def gguf(self, tag: str | None, file: str | None) -> Path:
-        """The GGUF model that a tag or a file's name means, or with neither, the repository's only one."""
+        """Return the GGUF model that a tag or a file's name means, or with neither, the repository's only
+        one.
+        """
         if file is None:
             snapshot, file = self._choose(tag)
         else:
@@ -224,6 +234,8 @@ def _bar(shown: bool) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
+        """The progress bar of a download."""
+
         def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
             options["disable"] = not shown
             super().__init__(*args, **options)

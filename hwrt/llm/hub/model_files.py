@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from hwrt import ModelError
-from hwrt.llm.checkpoint import (
+from hwrt.llm.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
@@ -17,12 +17,12 @@ from hwrt.llm.checkpoint import (
     shards_in,
     weight_candidates,
 )
+from hwrt.llm.checkpoints.files import read_json
 from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
-from hwrt.llm.files import read_json
 from hwrt.llm.hub.cache import Snapshot
-from hwrt.llm.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
-from hwrt.llm.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
+from hwrt.llm.text.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
+from hwrt.llm.text.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
 
 
 class Source(ABC):
@@ -111,7 +111,7 @@ def collect(source: Source) -> Path | None:
 
 
 def _find_weights(source: Source, prefix: str) -> str | None:
-    """The name of the transformer's safetensors file, or of the index of its shards."""
+    """Return the name of the transformer's safetensors file, or of the index of its shards."""
     candidates = weight_candidates(source.snapshot.folder / prefix)
     for expected in (False, True):
         for name in candidates:

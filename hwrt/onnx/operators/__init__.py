@@ -3,6 +3,7 @@
 from hwrt.onnx.operators import (  # noqa: F401
     attention,
     elementwise,
+    grid_sample,
     indexing,
     layout,
     normalization,
@@ -10,7 +11,6 @@ from hwrt.onnx.operators import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
-    sampling,
     sequences,
     sorting,
     windows,

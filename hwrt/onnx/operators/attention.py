@@ -61,7 +61,7 @@ def attention(
     softmax_precision: Type | None = None,
     outputs: int,
 ) -> tuple[Value, ...]:
-    """A key that is masked has no effect, even if it is NaN, as the unused part of a cache may be."""
+    """Return a key that is masked has no effect, even if it is NaN, as the unused part of a cache may be."""
     require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
     is_flat = q.ndim == 3
     if is_flat:
@@ -99,7 +99,7 @@ def attention(
 
 
 def _as_bias(mask: Value, q: Value, keys: int) -> Value:
-    """A mask of bools or numbers as floats to add. It hides the keys beyond its own."""
+    """Return a mask of bools or numbers as floats to add. It hides the keys beyond its own."""
     if dtype_of(mask) == np.bool_:
         mask = where(mask, 0.0, -math.inf)
     bias = mask if is_float(mask) else cast(mask, precision_of(q))
@@ -107,7 +107,9 @@ def _as_bias(mask: Value, q: Value, keys: int) -> Value:
 
 
 def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float) -> tuple[Value, ...]:
-    """The scores as they are, capped, masked, and as weights, which are zeros for a query with no key."""
+    """Return the scores as they are, capped, masked, and as weights, which are zeros for a query
+    with no key.
+    """
     scores = multiply(matmul(q, turned(_for_each_head(k, q.shape[1]))), scale)
     capped = multiply(apply(bricks.Tanh(), divide(scores, softcap)), softcap) if softcap > 0 else scores
     if bias is None:
@@ -118,7 +120,7 @@ def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float
 
 
 def _without_unseen(v: Value, bias: Value | None, heads: int) -> Value:
-    """The values for each head, with zeros for the keys that no query sees."""
+    """Return the values for each head, with zeros for the keys that no query sees."""
     v = _for_each_head(v, heads)
     if bias is None:
         return v

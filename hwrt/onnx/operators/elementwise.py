@@ -112,7 +112,7 @@ def mod(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
 
 
 def _rounds_away(a: Value, b: Value, rest: Value) -> Value:
-    """Where the floor of `a / b` is further from zero than the quotient is."""
+    """Return where the floor of `a / b` is further from zero than the quotient is."""
     return apply(bricks.LogicalAnd(), rest, apply(bricks.NotEqual(), less(a, 0), less(b, 0)))
 
 

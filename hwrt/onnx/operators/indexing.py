@@ -90,7 +90,9 @@ def _scatter(x: Value, depth: int, rows: Value, updates: Value, reduction: Reduc
 
 
 def arrivals(targets: Array, count: int) -> Array:
-    """A column for each of `count` places, of the positions in `targets` that name it, and then of -1."""
+    """Return a column for each of `count` places, of the positions in `targets` that name it, and
+    then of -1.
+    """
     reserve(count)
     order, sizes = np.argsort(targets, kind="stable"), np.bincount(targets, minlength=count)
     reserve((depth := int(sizes.max(initial=1))) * count)
@@ -100,7 +102,10 @@ def arrivals(targets: Array, count: int) -> Array:
 
 
 def _offsets(shape: Ints, axis: int) -> Array:
-    """Where each entry of an axis starts in the flattened array. An index into this table is checked."""
+    """Return where each entry of an axis starts in the flattened array.
+
+    An index into this table is checked.
+    """
     return counting(shape[axis]) * math.prod(shape[axis + 1 :])
 
 
@@ -118,7 +123,7 @@ def _elements(shape: Ints, indices: Value, axis: int) -> Value:
 
 
 def _rows(shape: Ints, indices: Value, batch: int) -> Value:
-    """The row of each tuple of indices, among the axes that the tuples and the batch span."""
+    """Return the row of each tuple of indices, among the axes that the tuples and the batch span."""
     last = indices.ndim - 1
     require(0 <= batch <= last and indices.shape[:batch] == shape[:batch], "the batch axes differ")
     spanned = shape[: batch + indices.shape[-1]]

@@ -83,7 +83,7 @@ def trilu(x: Value, k: Value | None = None, *, upper: Flag = 1) -> Value:
 
 
 def diagonals(rows: int, columns: int) -> Value:
-    """How far right of the main diagonal each entry of a matrix is."""
+    """Return how far right of the main diagonal each entry of a matrix is."""
     return subtract(counting(columns), along(counting(rows), 0, 2))
 
 

@@ -67,7 +67,10 @@ def einsum(first: Value, *others: Value, equation: str) -> Value:
 
 
 def _labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """A label for each axis of each operand, and of the result. An ellipsis counts its axes from the last."""
+    """Return a label for each axis of each operand, and of the result.
+
+    An ellipsis counts its axes from the last.
+    """
     given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
     texts = given.split(",")
     is_valid = all(re.fullmatch(r"[a-zA-Z]{0,32}(\.[a-zA-Z]{0,32})?", text) for text in (*texts, result))

@@ -67,7 +67,7 @@ def mean(x: Value, axes: Ints, keep: bool) -> Value:
 
 
 def _integer_mean(x: Value, axes: Ints, keep: bool) -> Value:
-    """The exact mean, cut towards zero. Each value is divided first, since their sum may overflow."""
+    """Return the exact mean, cut towards zero. Each value is divided first, since their sum may overflow."""
     count = math.prod(x.shape[axis] for axis in axes)
     x = x if dtype_of(x) == np.uint64 else cast(x, np.dtype(np.int64))
     wholes, rests = (

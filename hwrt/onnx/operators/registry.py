@@ -21,6 +21,8 @@ Type = np.dtype[Any]
 
 
 class Operator:
+    """One ONNX operator, with the inputs and attributes that its function takes."""
+
     def __init__(self, function: Callable[..., Any], outputs: int | None, apart: tuple[str, ...]) -> None:
         self.apart = apart
         """Attributes that it takes, but not all in effect at once."""

@@ -87,7 +87,7 @@ def resize(
 def _targets(
     lengths: list[int], scales: Array | None, sizes: Array | None, policy: str
 ) -> list[tuple[int, float]]:
-    """The size and the scale of each axis."""
+    """Return the size and the scale of each axis."""
     given = [each for each in (scales, sizes) if each is not None and each.size]
     require(
         [each.size for each in given] == [len(lengths)], "it needs either a scale or a size for each axis"
@@ -105,7 +105,7 @@ def _targets(
 
 
 def _places(length: int, size: int, scale: float, mode: Coordinates) -> Array:
-    """Where each output lies among the inputs."""
+    """Return where each output lies among the inputs."""
     at = counting(size).astype(np.float64)
     if mode == "align_corners":
         return at * (length - 1) / max(size - 1, 1)
@@ -120,7 +120,7 @@ def _places(length: int, size: int, scale: float, mode: Coordinates) -> Array:
 
 
 def _nearest(places: Array, rounding: Rounding) -> Array:
-    """A scale such as 7 / 3 is not exact, which must not decide a tie."""
+    """Return a scale such as 7 / 3 is not exact, which must not decide a tie."""
     halves = np.rint(2 * places) / 2
     places = np.where(np.abs(places - halves) <= 1.2e-7 * (np.abs(places) + 1), halves, places)
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)

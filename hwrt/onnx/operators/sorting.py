@@ -49,7 +49,7 @@ def top_k(x: Value, k: Known, *, axis: int = -1, largest: Flag = 1, sorted: Flag
 
 
 def _picked(keys: Value, places: Value, axis: int, count: int) -> Value:
-    """A key that was picked sinks to the least of its row, and is told from those by `is_gone`."""
+    """Return a key that was picked sinks to the least of its row, and is told from those by `is_gone`."""
     least, found = floor_of(keys, (axis,), True), list[Value]()
     is_gone: Value = np.array(False)
     for _ in range(count):

@@ -188,7 +188,7 @@ def _runs_of_phases(axis: Axis) -> list[Phases]:
 
 
 def _by_phase(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value:
-    """A transposed convolution as (batch, outputs, each axis' phases…, each axis' places…)."""
+    """Return a transposed convolution as (batch, outputs, each axis' phases…, each axis' places…)."""
     filters = remembered(_phase_filters, weight, groups, tuple(axis._replace(length=0) for axis in axes))
     runs, reaches = list(map(_runs_of_phases, axes)), [(axis.span - 1) // axis.stride for axis in axes]
     sizes = [axis.length + reach for axis, reach in zip(axes, reaches, strict=True)]
@@ -237,7 +237,7 @@ def col_to_image(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """An axis at a time, each entry of the image sums the taps that fall on it."""
+    """Return an axis at a time, each entry of the image sums the taps that fall on it."""
     image = np.broadcast_to(0, (1, 1, *ints(image_shape)))
     axes = _axes(image, ints(block_shape), strides, dilations, pads, "NOTSET")
     count, taps = len(axes), [axis.taps for axis in axes]
@@ -311,7 +311,10 @@ def _fits_a_brick(axes: Sequence[Axis]) -> bool:
 def _slide(
     brick: bricks.Brick, x: Value, at: int, axis: Axis, ceil: int, fill: float, *weight: Value
 ) -> Value:
-    """A pool along one axis, as one down the columns of an image. The axes of a pool can be taken in turn."""
+    """Return a pool along one axis, as one down the columns of an image.
+
+    The axes of a pool can be taken in turn.
+    """
     windows = axis.windows(ceil)
     length = (windows - 1) * axis.stride + axis.span
     image = padded(x, at, axis.before, length - axis.before - axis.length, fill)

@@ -10,8 +10,8 @@ import anyio
 from hwrt import JobCancelledError
 from hwrt.hardware import DeviceMemory
 from hwrt.testing.contract.registry import check
-from hwrt.testing.subject import LONG_S, TRIES, Subject
-from hwrt.testing.verdicts import expect, expect_error
+from hwrt.testing.device_under_test import LONG_S, TRIES, DeviceUnderTest
+from hwrt.testing.results import expect, expect_error
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _MOMENTS = [(turns, pause) for turns in (1, 2, 4, 8) for pause in (0, 0.002)] + 
 
 
 async def _cancelled(call: Coroutine[Any, Any, T], turns: int, pause: float) -> T | None:
-    """The call's result, if that came before its cancellation."""
+    """Return the call's result, if that came before its cancellation."""
     task = asyncio.ensure_future(call)
     for _ in range(turns):
         await asyncio.sleep(0)
@@ -31,12 +31,12 @@ async def _cancelled(call: Coroutine[Any, Any, T], turns: int, pause: float) -> 
 
 
 @check()
-async def a_run_whose_on_start_raises_is_not_made(it: Subject) -> None:
+async def a_run_whose_on_start_raises_is_not_made(it: DeviceUnderTest) -> None:
     def refuse() -> None:
         raise JobCancelledError("it was cancelled while it was queued")
 
     linked, before = await it.link(), await it.device.metrics()
-    launching = it.launch(linked, it.specimen.first, on_start=refuse)
+    launching = it.launch(linked, it.workload.first, on_start=refuse)
     await expect_error(JobCancelledError, "a launch whose on_start raises that", launching)
     await it.device.synchronize()
     expect((await it.device.metrics()).operations_done == before.operations_done, "the run was made anyway")
@@ -44,7 +44,7 @@ async def a_run_whose_on_start_raises_is_not_made(it: Subject) -> None:
 
 
 @check()
-async def a_cancelled_caller_returns_at_once(it: Subject) -> None:
+async def a_cancelled_caller_returns_at_once(it: DeviceUnderTest) -> None:
     launch, seconds = await it.long_run()
     for _ in range(TRIES):
         start = time.perf_counter()
@@ -59,15 +59,15 @@ async def a_cancelled_caller_returns_at_once(it: Subject) -> None:
 
 
 @check()
-async def cancelled_calls_leave_no_memory_behind(it: Subject) -> None:
-    graph = it.specimen.graph(3)
+async def cancelled_calls_leave_no_memory_behind(it: DeviceUnderTest) -> None:
+    graph = it.workload.graph(3)
     constants = await it.constants_of(graph)
     linked = await it.device.link(graph, constants)
-    await it.launch(linked, it.specimen.first)
+    await it.launch(linked, it.workload.first)
     calls: dict[str, Callable[[], Coroutine[Any, Any, Any]]] = {
         "allocations": lambda: it.device.allocate_memory(1000),
         "links": lambda: it.device.link(graph, constants),
-        "runs that keep their outputs": lambda: it.launch(linked, it.specimen.first, keep=True),
+        "runs that keep their outputs": lambda: it.launch(linked, it.workload.first, keep=True),
     }
     for what, call in calls.items():
         before = await it.used()
@@ -79,24 +79,24 @@ async def cancelled_calls_leave_no_memory_behind(it: Subject) -> None:
 
 
 @check()
-async def cancelling_does_not_undo_a_free(it: Subject) -> None:
+async def cancelling_does_not_undo_a_free(it: DeviceUnderTest) -> None:
     linked = await it.link()
-    await it.launch(linked, it.specimen.first)
+    await it.launch(linked, it.workload.first)
     before = await it.used()
     for moment in _MOMENTS:
         memory = await it.store_bytes(1, 1000)
-        ahead = asyncio.gather(*(it.launch(linked, it.specimen.first) for _ in range(4)))
+        ahead = asyncio.gather(*(it.launch(linked, it.workload.first) for _ in range(4)))
         await _cancelled(it.device.free_memory(memory), *moment)
         await ahead
     await it.expect_used(before, "after frees were cancelled")
 
 
 @check()
-async def a_cancelled_run_harms_no_other(it: Subject) -> None:
+async def a_cancelled_run_harms_no_other(it: DeviceUnderTest) -> None:
     linked = await it.link()
     for number, moment in enumerate(_MOMENTS):
-        memory = await it.store(it.specimen.input(number + 20))
+        memory = await it.store(it.workload.input(number + 20))
         await _cancelled(it.launch(linked, memory), *moment)
         await it.device.free_memory(memory)
-        launch = await it.launch(linked, it.specimen.input(number))
+        launch = await it.launch(linked, it.workload.input(number))
         it.judge(number, launch.outputs, "the run after a cancelled one")

@@ -8,11 +8,11 @@ import numpy as np
 from hwrt import DType, InvalidInputError, Spec, UnsupportedError
 from hwrt.hardware import Image, MappingDevice
 from hwrt.testing.contract.registry import check
-from hwrt.testing.draw import Draw
-from hwrt.testing.subject import Subject
-from hwrt.testing.verdicts import expect, expect_error, expect_same, needs
+from hwrt.testing.device_under_test import DeviceUnderTest
+from hwrt.testing.generators import Draw
+from hwrt.testing.results import expect, expect_error, expect_same, needs
 from hwrt.values.arrays import as_plain
-from hwrt.values.dtypes import BUILT_IN
+from hwrt.values.dtypes import BUILT_IN_DTYPES
 
 
 def _shapes(dtype: DType) -> list[tuple[int, ...]]:
@@ -21,7 +21,7 @@ def _shapes(dtype: DType) -> list[tuple[int, ...]]:
     return [(0, dtype.block), (5 * dtype.block,), (5, dtype.block), (37, 2, 3 * dtype.block)]
 
 
-async def _copy(it: Subject, dtypes: Iterable[DType]) -> None:
+async def _copy(it: DeviceUnderTest, dtypes: Iterable[DType]) -> None:
     for dtype in dtypes:
         for number, shape in enumerate(_shapes(dtype)):
             spec, draw = Spec(shape, dtype), Draw(dtype.name, number, it.target.seed)
@@ -40,31 +40,31 @@ async def _copy(it: Subject, dtypes: Iterable[DType]) -> None:
 
 def _add_check_of(dtype: DType) -> None:
     @check(f"{dtype}_is_kept_exactly")
-    async def is_kept_exactly(it: Subject) -> None:
+    async def is_kept_exactly(it: DeviceUnderTest) -> None:
         needs(dtype in it.has.dtypes, f"the dtype {dtype}")
         await _copy(it, [dtype])
 
 
-for _dtype in sorted(BUILT_IN, key=lambda each: (each.block, each.name)):
+for _dtype in sorted(BUILT_IN_DTYPES, key=lambda each: (each.block, each.name)):
     _add_check_of(_dtype)
 
 
 @check()
-async def its_own_dtypes_are_kept_exactly(it: Subject) -> None:
-    needs(own := it.has.dtypes - BUILT_IN, "a dtype of its own")
+async def its_own_dtypes_are_kept_exactly(it: DeviceUnderTest) -> None:
+    needs(own := it.has.dtypes - BUILT_IN_DTYPES, "a dtype of its own")
     await _copy(it, own)
 
 
 @check()
-async def an_undeclared_dtype_is_refused(it: Subject) -> None:
-    needs(lacking := BUILT_IN - it.has.dtypes - {DType.of("uint8")}, "that it lacks any dtype")
+async def an_undeclared_dtype_is_refused(it: DeviceUnderTest) -> None:
+    needs(lacking := BUILT_IN_DTYPES - it.has.dtypes - {DType.of("uint8")}, "that it lacks any dtype")
     for dtype in lacking:
         spec = Spec((2, dtype.block), dtype)
         await expect_error(UnsupportedError, f"allocating {spec}", it.device.allocate_tensor(spec))
 
 
 @check()
-async def new_memory_is_zero_even_where_it_is_reused(it: Subject) -> None:
+async def new_memory_is_zero_even_where_it_is_reused(it: DeviceUnderTest) -> None:
     for size in (1, 100, 4096, 1 << 20):
         for _ in range(2):
             memory = await it.device.allocate_memory(size)
@@ -74,7 +74,7 @@ async def new_memory_is_zero_even_where_it_is_reused(it: Subject) -> None:
 
 
 @check()
-async def allocations_do_not_overlap(it: Subject) -> None:
+async def allocations_do_not_overlap(it: DeviceUnderTest) -> None:
     sizes = [1, 3, 64, 65, 255, 4097, 3, 1]
     held = [await it.store_bytes(fill, size) for fill, size in enumerate(sizes, 1)]
     await it.device.free_memory(held[3])
@@ -84,7 +84,7 @@ async def allocations_do_not_overlap(it: Subject) -> None:
 
 
 @check()
-async def the_host_and_the_device_share_no_array(it: Subject) -> None:
+async def the_host_and_the_device_share_no_array(it: DeviceUnderTest) -> None:
     given = np.full(64, 1, np.uint8)
     memory = await it.device.allocate_memory(given.size)
     await it.device.write(memory, given)
@@ -97,7 +97,7 @@ async def the_host_and_the_device_share_no_array(it: Subject) -> None:
 
 
 @check()
-async def a_write_that_does_not_fit_is_refused(it: Subject) -> None:
+async def a_write_that_does_not_fit_is_refused(it: DeviceUnderTest) -> None:
     memory, zeros = await it.store_bytes(1, 8), np.zeros(4, np.uint8)
     for what, array, at in (
         ("past the end", zeros, 5),
@@ -110,11 +110,11 @@ async def a_write_that_does_not_fit_is_refused(it: Subject) -> None:
 
 
 @check()
-async def an_adopted_image_holds_the_exposed_values(it: Subject) -> None:
+async def an_adopted_image_holds_the_exposed_values(it: DeviceUnderTest) -> None:
     device = it.device
     needs(isinstance(device, MappingDevice) and await device.image_layout(), "mapping tensors from files")
     assert isinstance(device, MappingDevice)
-    graph = it.specimen.graph()
+    graph = it.workload.graph()
     originals = await it.constants_of(graph)
     await device.link(graph, originals)
     blanks = {value: await device.allocate_tensor(value.spec) for value in originals}
@@ -125,4 +125,4 @@ async def an_adopted_image_holds_the_exposed_values(it: Subject) -> None:
         pages[:] = image.data
         await device.adopt({blanks[value]: Image(pages, image.note)})
         expect_same(await device.read(blanks[value]), np.asarray(value.constant), "an adopted tensor")
-    it.judge(0, (await it.launch(linked, it.specimen.first)).outputs, "a graph whose constants were adopted")
+    it.judge(0, (await it.launch(linked, it.workload.first)).outputs, "a graph whose constants were adopted")

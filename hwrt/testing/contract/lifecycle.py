@@ -8,14 +8,14 @@ from hwrt import ConfigError, HardwareDevice, HwrtError
 from hwrt.bricks.base import known_bricks
 from hwrt.hardware import HardwareType
 from hwrt.hardware.discovery import backend_of
-from hwrt.testing import claims
+from hwrt.testing import capabilities
 from hwrt.testing.contract.registry import check
-from hwrt.testing.subject import Subject, in_order
-from hwrt.testing.verdicts import expect, expect_error
+from hwrt.testing.device_under_test import DeviceUnderTest, in_order
+from hwrt.testing.results import expect, expect_error
 
 
 @check()
-async def the_backend_describes_itself(it: Subject) -> None:
+async def the_backend_describes_itself(it: DeviceUnderTest) -> None:
     backend = it.rt.backends[backend_of(it.id)]
     expect(isinstance(backend.version, str) and backend.version, f"its version is {backend.version!r}")
     expect(backend.is_compatible(it.device.hardware_type), "it is not compatible with its own device's type")
@@ -23,7 +23,7 @@ async def the_backend_describes_itself(it: Subject) -> None:
 
 
 @check()
-async def an_unknown_option_is_refused(it: Subject) -> None:
+async def an_unknown_option_is_refused(it: DeviceUnderTest) -> None:
     async def validate() -> None:
         it.rt.backends[backend_of(it.id)].validate_config({"no_such_option": 1})
 
@@ -31,7 +31,7 @@ async def an_unknown_option_is_refused(it: Subject) -> None:
 
 
 @check()
-async def an_open_device_describes_itself(it: Subject) -> None:
+async def an_open_device_describes_itself(it: DeviceUnderTest) -> None:
     has, status = it.has, it.device.status()
     expect(isinstance(it.device, HardwareDevice), "it lacks a member of HardwareDevice")
     expect(it.device.is_available() and status.online and not status.error, f"its status is {status}")
@@ -43,25 +43,25 @@ async def an_open_device_describes_itself(it: Subject) -> None:
 
 
 @check()
-async def it_claims_only_bricks_that_exist(it: Subject) -> None:
-    known = {claims.ANY, *(kind.__name__ for kind in known_bricks())}
-    strangers = sorted(claims.claimed_names(it.rt, it.device) - known, key=str)
+async def it_claims_only_bricks_that_exist(it: DeviceUnderTest) -> None:
+    known = {capabilities.ANY, *(kind.__name__ for kind in known_bricks())}
+    strangers = sorted(capabilities.claimed_names(it.rt, it.device) - known, key=str)
     expect(not strangers, f"it claims {strangers}, but these are not the names of imported bricks")
 
 
 @check()
-async def metrics_count_runs_and_bytes(it: Subject) -> None:
+async def metrics_count_runs_and_bytes(it: DeviceUnderTest) -> None:
     linked, before = await it.link(), await it.device.metrics()
-    launches = [await it.launch(linked, it.specimen.input(number)) for number in range(3)]
+    launches = [await it.launch(linked, it.workload.input(number)) for number in range(3)]
     after = await it.device.metrics()
     done, moved = after.operations_done - before.operations_done, after.bytes_moved - before.bytes_moved
     expect(done == 3, f"its metrics count {done} operations for 3 runs")
-    expect(moved >= 3 * it.specimen.first.nbytes, f"its metrics count only {moved:,} bytes for 3 runs")
+    expect(moved >= 3 * it.workload.first.nbytes, f"its metrics count only {moved:,} bytes for 3 runs")
     expect(all(0 < each.run_us < 1e6 * it.target.timeout for each in launches), "a launch has no true run_us")
 
 
 @check()
-async def a_reset_starts_afresh(it: Subject) -> None:
+async def a_reset_starts_afresh(it: DeviceUnderTest) -> None:
     usage = it.device.status().memory_usage
     await it.expect_working("before a reset")
     await it.device.reset()
@@ -72,17 +72,17 @@ async def a_reset_starts_afresh(it: Subject) -> None:
 
 
 @check(queue_depth=4)
-async def shutdown_finishes_queued_work(it: Subject) -> None:
+async def shutdown_finishes_queued_work(it: DeviceUnderTest) -> None:
     """Half of it is queued, and half waits for room."""
     linked = await it.link()
-    runs = [it.launch(linked, it.specimen.input(number)) for number in range(8)]
+    runs = [it.launch(linked, it.workload.input(number)) for number in range(8)]
     *launches, _ = await in_order(*runs, it.device.shutdown())
     for number, launch in enumerate(launches):
         it.judge(number, launch.outputs, "a run that was queued before the shutdown")
 
 
 @check()
-async def shutdown_is_final_and_may_be_repeated(it: Subject) -> None:
+async def shutdown_is_final_and_may_be_repeated(it: DeviceUnderTest) -> None:
     memory = await it.store_bytes(1)
     await it.device.shutdown()
     await it.device.shutdown()
@@ -92,12 +92,12 @@ async def shutdown_is_final_and_may_be_repeated(it: Subject) -> None:
 
 
 @check()
-async def closing_leaves_no_thread(it: Subject) -> None:
+async def closing_leaves_no_thread(it: DeviceUnderTest) -> None:
     """A library may start a pool that lasts as long as the process, so only steady growth counts."""
     for _ in range(3):
         before = set(threading.enumerate())
         async with it.target.open() as rt:
-            await Subject(it.target, rt).expect_working("in a second runtime")
+            await DeviceUnderTest(it.target, rt).expect_working("in a second runtime")
         with anyio.move_on_after(it.target.timeout / 60):
             while left := set(threading.enumerate()) - before:
                 await anyio.sleep(0.01)
@@ -106,5 +106,5 @@ async def closing_leaves_no_thread(it: Subject) -> None:
 
 
 @check(loop="trio")
-async def it_works_under_trio(it: Subject) -> None:
+async def it_works_under_trio(it: DeviceUnderTest) -> None:
     await it.expect_working("under trio")

@@ -7,11 +7,11 @@ import anyio
 import numpy as np
 
 from hwrt.testing.contract.registry import check
-from hwrt.testing.subject import LONG_S, TRIES, Subject, in_order
-from hwrt.testing.verdicts import expect
+from hwrt.testing.device_under_test import LONG_S, TRIES, DeviceUnderTest, in_order
+from hwrt.testing.results import expect
 
 
-async def _write_and_read_in_turns(it: Subject) -> None:
+async def _write_and_read_in_turns(it: DeviceUnderTest) -> None:
     memory, fills = await it.store_bytes(0, 1 << 16), range(1, 13)
     calls = [
         call
@@ -23,40 +23,40 @@ async def _write_and_read_in_turns(it: Subject) -> None:
 
 
 @check()
-async def a_read_sees_the_write_before_it(it: Subject) -> None:
+async def a_read_sees_the_write_before_it(it: DeviceUnderTest) -> None:
     await _write_and_read_in_turns(it)
 
 
 @check(queue_depth=2)
-async def calls_wait_in_order_at_a_full_queue(it: Subject) -> None:
+async def calls_wait_in_order_at_a_full_queue(it: DeviceUnderTest) -> None:
     await _write_and_read_in_turns(it)
 
 
 @check()
-async def a_run_sees_the_write_before_it_and_not_the_next(it: Subject) -> None:
-    linked, memory = await it.link(), await it.store(it.specimen.input(9))
+async def a_run_sees_the_write_before_it_and_not_the_next(it: DeviceUnderTest) -> None:
+    linked, memory = await it.link(), await it.store(it.workload.input(9))
     calls = [
         call
         for number in range(8)
-        for call in (it.device.write(memory, it.specimen.input(number)), it.launch(linked, memory))
+        for call in (it.device.write(memory, it.workload.input(number)), it.launch(linked, memory))
     ]
     for number, launch in enumerate((await in_order(*calls))[1::2]):
         it.judge(number, launch.outputs, f"run {number}, between writes to its input,")
 
 
 @check()
-async def runs_start_in_order(it: Subject) -> None:
+async def runs_start_in_order(it: DeviceUnderTest) -> None:
     linked, started = await it.link(), list[int]()
     await in_order(
-        *(it.launch(linked, it.specimen.first, on_start=partial(started.append, n)) for n in range(8))
+        *(it.launch(linked, it.workload.first, on_start=partial(started.append, n)) for n in range(8))
     )
     expect(started == list(range(8)), f"runs 0 to 7 called on_start as {started}")
 
 
 @check(queue_depth=4)
-async def a_free_waits_for_earlier_work(it: Subject) -> None:
+async def a_free_waits_for_earlier_work(it: DeviceUnderTest) -> None:
     """Half of it is queued, and half waits for room."""
-    linked, memory = await it.link(), await it.store(it.specimen.first)
+    linked, memory = await it.link(), await it.store(it.workload.first)
     runs = [it.launch(linked, memory) for _ in range(8)]
     *launches, _, _ = await in_order(*runs, it.device.free_memory(memory), it.device.free_memory(linked))
     for launch in launches:
@@ -64,20 +64,20 @@ async def a_free_waits_for_earlier_work(it: Subject) -> None:
 
 
 @check()
-async def synchronize_waits_for_earlier_work(it: Subject) -> None:
+async def synchronize_waits_for_earlier_work(it: DeviceUnderTest) -> None:
     linked, started = await it.link(), list[int]()
 
     async def count_after_synchronizing() -> int:
         await it.device.synchronize()
         return len(started)
 
-    runs = [it.launch(linked, it.specimen.first, on_start=partial(started.append, n)) for n in range(8)]
+    runs = [it.launch(linked, it.workload.first, on_start=partial(started.append, n)) for n in range(8)]
     *_, count = await in_order(*runs, count_after_synchronizing())
     expect(count == 8, f"`synchronize` returned when only {count} of 8 earlier runs had started")
 
 
 @check()
-async def a_run_does_not_block_the_loop(it: Subject) -> None:
+async def a_run_does_not_block_the_loop(it: DeviceUnderTest) -> None:
     """A busy machine stalls a loop now and then, so one good try is enough."""
     launch, _ = await it.long_run()
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import anyio
 
-from hwrt.testing.subject import Subject
+from hwrt.testing.device_under_test import DeviceUnderTest
+from hwrt.testing.results import NotApplicableError, expect
 from hwrt.testing.target import Target
-from hwrt.testing.verdicts import NotApplicableError, expect
 
-Steps = Callable[[Subject], Awaitable[None]]
+Steps = Callable[[DeviceUnderTest], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Check:
         async def main() -> None:
             async with target.open(**self.settings) as rt:
                 with anyio.move_on_after(target.timeout) as scope:
-                    await self.steps(Subject(target, rt))
+                    await self.steps(DeviceUnderTest(target, rt))
             expect(not scope.cancelled_caught, f"it hangs: no answer came within {target.timeout:g} s")
 
         if find_spec(self.loop) is None:

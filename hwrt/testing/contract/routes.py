@@ -4,11 +4,11 @@ import numpy as np
 
 from hwrt import Array, Spec, bricks
 from hwrt.graph.tracing import trace
-from hwrt.hardware import DeviceMemory, RouteMarks
+from hwrt.hardware import DeviceMemory, Feature, RouteMarks
 from hwrt.testing.contract.registry import check
-from hwrt.testing.specimen import runs
-from hwrt.testing.subject import Subject
-from hwrt.testing.verdicts import expect, expect_same, needs
+from hwrt.testing.device_under_test import DeviceUnderTest
+from hwrt.testing.results import expect, expect_same, needs
+from hwrt.testing.workloads import runs
 from hwrt.values import route_record
 from hwrt.values.route_record import RecordLayout, Router
 
@@ -22,8 +22,10 @@ class _Recorded:
     _linked: DeviceMemory
     marks: RouteMarks
 
-    def __init__(self, it: Subject, counting: bool = True, capacity: int = 20, ragged: bool = False) -> None:
-        needs("routes" in it.has.features, 'the feature "routes"')
+    def __init__(
+        self, it: DeviceUnderTest, counting: bool = True, capacity: int = 20, ragged: bool = False
+    ) -> None:
+        needs(Feature.ROUTES in it.has.features, 'the feature "routes"')
         logits = Spec((_ROWS, _EXPERTS), ragged="rows" if ragged else None)
         self._graph = trace(lambda x: bricks.TopKRouter(_K)(x, name=_NAME), [logits]).graph
         expect(runs(it.device, self._graph), f'it claims the feature "routes", but cannot route {logits}')
@@ -46,7 +48,7 @@ class _Recorded:
         launch = await self._it.launch(self._linked, logits, rows=rows, routes=self.marks if armed else None)
         routes, gates = map(np.asarray, launch.outputs)
         if armed:
-            route_record.mark(self.record, _EXPERTS, routes, gates)
+            route_record.mark_routes(self.record, _EXPERTS, routes, gates)
         return [routes, gates]
 
     async def expect_right(self, when: str) -> None:
@@ -54,7 +56,7 @@ class _Recorded:
 
 
 @check()
-async def replays_add_up_in_the_record(it: Subject) -> None:
+async def replays_add_up_in_the_record(it: DeviceUnderTest) -> None:
     for counting, capacity in ((False, 0), (True, 20)):
         recorded = _Recorded(it, counting, capacity)
         await recorded.arm()
@@ -64,7 +66,7 @@ async def replays_add_up_in_the_record(it: Subject) -> None:
 
 
 @check()
-async def an_unarmed_run_marks_nothing_and_gives_the_same_bits(it: Subject) -> None:
+async def an_unarmed_run_marks_nothing_and_gives_the_same_bits(it: DeviceUnderTest) -> None:
     recorded = _Recorded(it)
     await recorded.arm()
     logits = recorded.logits()
@@ -74,7 +76,7 @@ async def an_unarmed_run_marks_nothing_and_gives_the_same_bits(it: Subject) -> N
 
 
 @check()
-async def a_row_without_experts_poisons_the_record(it: Subject) -> None:
+async def a_row_without_experts_poisons_the_record(it: DeviceUnderTest) -> None:
     recorded = _Recorded(it, capacity=0)
     await recorded.arm()
     spoiled = recorded.logits()
@@ -86,7 +88,7 @@ async def a_row_without_experts_poisons_the_record(it: Subject) -> None:
 
 
 @check()
-async def the_count_saturates(it: Subject) -> None:
+async def the_count_saturates(it: DeviceUnderTest) -> None:
     recorded = _Recorded(it)
     recorded.record[route_record.COUNT] = route_record.MOST - _ROWS * _K - 5
     await recorded.arm()
@@ -96,8 +98,8 @@ async def the_count_saturates(it: Subject) -> None:
 
 
 @check()
-async def padding_rows_are_not_marked(it: Subject) -> None:
-    needs("ragged" in it.has.features, 'the feature "ragged"')
+async def padding_rows_are_not_marked(it: DeviceUnderTest) -> None:
+    needs(Feature.RAGGED in it.has.features, 'the feature "ragged"')
     recorded = _Recorded(it, ragged=True)
     await recorded.arm()
     for rows in (2, 0, _ROWS, 1):
@@ -106,7 +108,7 @@ async def padding_rows_are_not_marked(it: Subject) -> None:
 
 
 @check()
-async def a_run_goes_on_without_a_record_that_was_freed(it: Subject) -> None:
+async def a_run_goes_on_without_a_record_that_was_freed(it: DeviceUnderTest) -> None:
     recorded = _Recorded(it)
     await recorded.arm()
     logits = recorded.logits()

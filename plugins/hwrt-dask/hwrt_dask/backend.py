@@ -10,7 +10,7 @@ from hwrt.hardware import HardwareConfig, HardwareDevice, HardwareType, Worker
 from hwrt_dask.options import DaskOptions
 
 if TYPE_CHECKING:
-    from hwrt_dask.cluster import Cluster, Seat
+    from hwrt_dask.cluster import Cluster, WorkerDevice
     from hwrt_dask.device import RemoteDevice
 
 
@@ -23,7 +23,7 @@ class DaskBackend:
         self._options = DaskOptions()
         self._errands: Worker | None = None
         self._cluster: Cluster | None = None
-        self._seats: dict[str, Seat] = {}
+        self._seats: dict[str, WorkerDevice] = {}
         self._devices: list[RemoteDevice] = []
 
     def is_compatible(self, hardware_type: HardwareType) -> bool:
@@ -87,7 +87,7 @@ class DaskBackend:
         if self._cluster is not None:
             self._cluster.close()
 
-    def _number(self, seat: "Seat") -> str:
+    def _number(self, target: "WorkerDevice") -> str:
         device_id = f"{self.name}:{len(self._seats)}"
-        self._seats[device_id] = seat
+        self._seats[device_id] = target
         return device_id

@@ -18,17 +18,18 @@ from distributed import Client, Security
 from distributed.utils import import_term
 
 from hwrt import DeviceLostError, HwrtError
-from hwrt_dask import tenancy, wire
-from hwrt_dask.connection import Connection, Line, result_of
+from hwrt_dask import wire
+from hwrt_dask.connection import Channel, Connection, result_of
 from hwrt_dask.device import RemoteDevice
 from hwrt_dask.options import DaskOptions
+from hwrt_dask.worker import install
 
 logger = logging.getLogger("hwrt.dask")
 
 T = TypeVar("T")
 
 
-class Seat(NamedTuple):
+class WorkerDevice(NamedTuple):
     """One device of one worker."""
 
     address: str
@@ -38,15 +39,18 @@ class Seat(NamedTuple):
 
 
 class Cluster:
-    """Its plain methods block, and are for any thread but that of its loop."""
+    """The connection to a Dask scheduler and its workers.
+
+    Its plain methods block, and are for any thread but that of its loop.
+    """
 
     def __init__(self, options: DaskOptions) -> None:
-        self.arrivals: deque[Seat] = deque()
+        self.arrivals: deque[WorkerDevice] = deque()
         self.options, self.security = options, _security(options)
         self._client: Client | None = None
-        self._meetings: dict[str, asyncio.Task[list[Seat]]] = {}
+        self._meetings: dict[str, asyncio.Task[list[WorkerDevice]]] = {}
         self._met: set[str] = set()
-        self._taken: set[Seat] = set()
+        self._taken: set[WorkerDevice] = set()
         self._troubles: dict[str, str] = {}
         """By the address of a worker, or of the scheduler."""
         self._closing, self._thread = threading.Lock(), contextlib.ExitStack()
@@ -69,19 +73,21 @@ class Cluster:
         reasons = [*list(self._troubles.values()), *waits]
         return "; ".join(reasons[:3]) or f"the cluster {self.options.address} has no worker yet"
 
-    def device_for(self, device_id: str, seat: Seat) -> RemoteDevice:
-        return RemoteDevice(device_id, seat, self)
+    def device_for(self, device_id: str, target: WorkerDevice) -> RemoteDevice:
+        return RemoteDevice(device_id, target, self)
 
-    def connect(self, device_id: str, seat: Seat, memory_limit: int | None) -> tuple[Connection, Any]:
+    def connect(
+        self, device_id: str, target: WorkerDevice, memory_limit: int | None
+    ) -> tuple[Connection, Any]:
         """Open a device. If its connection breaks and its worker lives on, it arrives again."""
 
         def vacate() -> None:
-            self._taken.discard(seat)
-            self._met.discard(seat.address)
+            self._taken.discard(target)
+            self._met.discard(target.address)
 
-        connection = Connection(device_id, seat.address, self.options, vacate)
-        limit = min(filter(None, (memory_limit, seat.memory_limit)), default=None)
-        found = self.call(connection.open, self.security, seat.device_id, limit)
+        connection = Connection(device_id, target.address, self.options, vacate)
+        limit = min(filter(None, (memory_limit, target.memory_limit)), default=None)
+        found = self.call(connection.open, self.security, target.device_id, limit)
         self._portal.start_task_soon(connection.keep_watch)
         return connection, found
 
@@ -109,10 +115,10 @@ class Cluster:
             for address, task in list(self._meetings.items())
             if task.done()
         ]
-        for seat in chain(*zip_longest(*ended)):  # Each worker's best device comes before any second best.
-            if seat and seat not in self._taken:
-                self._taken.add(seat)
-                self.arrivals.append(seat)
+        for target in chain(*zip_longest(*ended)):  # Each worker's best device comes before any second best.
+            if target and target not in self._taken:
+                self._taken.add(target)
+                self.arrivals.append(target)
 
     async def _workers(self) -> set[str] | None:
         options = self.options
@@ -134,7 +140,7 @@ class Cluster:
             await self._hang_up()
             return None
 
-    async def _meet(self, address: str) -> list[Seat]:
+    async def _meet(self, address: str) -> list[WorkerDevice]:
         try:
             with anyio.fail_after(self.options.silence_timeout):
                 found = await self._devices_of(address)
@@ -150,20 +156,20 @@ class Cluster:
             if not found:
                 self._note(address, f"the worker {address} has no device that backends.dask.devices allows")
         self._met.add(address)
-        return [Seat(address, *each) for each in found]
+        return [WorkerDevice(address, *each) for each in found]
 
     async def _devices_of(self, address: str) -> Any:
         if self._client is None:
             raise ConnectionError("the scheduler is gone")
         try:
-            versions = (await self._client.run(tenancy.install, workers=[address]))[address]
+            versions = (await self._client.run(install, workers=[address]))[address]
         except OSError:
             raise
         except Exception as error:  # Dask gives a failure to import as a plain `Exception`.
             raise HwrtError(f"it needs {wire.VERSIONS}: {error}") from None
         if versions != wire.VERSIONS:
             raise HwrtError(f"it needs {wire.VERSIONS}: it has {versions}")
-        line = await Line.open(address, self.security, self.options.connect_timeout)
+        line = await Channel.open(address, self.security, self.options.connect_timeout)
         with contextlib.closing(line):
             return result_of(await line.ask("list_devices"), "its runtime")
 
@@ -189,7 +195,10 @@ class Cluster:
 
 
 def _security(options: DaskOptions) -> Security:
-    """Dask's own security settings hold. hwrt's may name other certificates, and never weaken them."""
+    """Build the TLS settings.
+
+    Dask's own security settings hold. hwrt's may name other certificates, and never weaken them.
+    """
     if tls := options.tls:
         return Security(
             require_encryption=True,

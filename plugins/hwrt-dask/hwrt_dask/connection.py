@@ -15,7 +15,7 @@ from hwrt_dask import wire
 from hwrt_dask.options import DaskOptions
 
 
-class Line:
+class Channel:
     """One connection, with one request at a time. It raises `OSError` once it is broken."""
 
     def __init__(self, comm: Comm) -> None:
@@ -54,7 +54,7 @@ def _fail_after(seconds: float) -> Iterator[None]:
 
 
 class Connection:
-    """Two lines to one device: one for its work, and one for what must be answered while that runs."""
+    """Two channels to one device: one for its work, and one for what must be answered while that runs."""
 
     def __init__(
         self, device_id: str, address: str, options: DaskOptions, on_loss: Callable[[], None]
@@ -63,7 +63,7 @@ class Connection:
         """As it was last reported."""
         self.is_broken = False
         self._id, self._address, self._options, self._on_loss = device_id, address, options, on_loss
-        self._lines: list[Line] = []
+        self._lines: list[Channel] = []
 
     async def open(self, security: Security, *what: Any) -> Any:
         key = uuid.uuid4().hex
@@ -71,7 +71,7 @@ class Connection:
             with _fail_after(self._options.silence_timeout):
                 for _ in range(2):
                     self._lines.append(
-                        await Line.open(self._address, security, self._options.connect_timeout)
+                        await Channel.open(self._address, security, self._options.connect_timeout)
                     )
                 found = await self.work("open", key, *what)
                 await self.aside("attach", key)
@@ -87,7 +87,7 @@ class Connection:
         return await self._ask(self._lines[1], self._options.silence_timeout, request, *arguments)
 
     async def keep_watch(self) -> None:
-        """A worker that freezes, or is cut off, closes no connection."""
+        """Poll the worker. A worker that freezes, or is cut off, closes no connection."""
         try:
             while not self.is_broken:
                 await anyio.sleep(self._options.poll_interval)
@@ -109,7 +109,7 @@ class Connection:
             for line in self._lines:
                 line.close()
 
-    async def _ask(self, line: Line, patience: float | None, request: str, *arguments: Any) -> Any:
+    async def _ask(self, line: Channel, patience: float | None, request: str, *arguments: Any) -> Any:
         try:
             with contextlib.nullcontext() if patience is None else _fail_after(patience):
                 reply = await line.ask(request, *arguments)

@@ -16,6 +16,7 @@ from hwrt.hardware import (
     Allocations,
     DeviceMemory,
     DeviceStatus,
+    Feature,
     HardwareCapabilities,
     HardwareConfig,
     HardwareMetrics,
@@ -30,7 +31,7 @@ from hwrt_dask import wire
 from hwrt_dask.connection import Connection
 
 if TYPE_CHECKING:
-    from hwrt_dask.cluster import Cluster, Seat
+    from hwrt_dask.cluster import Cluster, WorkerDevice
 
 T = TypeVar("T")
 
@@ -40,15 +41,18 @@ _LONG_PROBE_S = 0.05
 
 
 class RemoteDevice:
-    """Each call is one round trip, made in the order of one queue. The next starts when it has ended."""
+    """A device of a Dask worker.
+
+    Each call is one round trip, made in the order of one queue. The next starts when it has ended.
+    """
 
     hardware_type = HardwareType.CPU
     capabilities = HardwareCapabilities("a device that is not open")
     supported_operations: Collection[str] = ()
     _connection: Connection
 
-    def __init__(self, device_id: str, seat: "Seat", cluster: "Cluster") -> None:
-        self.device_id, self._seat, self._cluster = device_id, seat, cluster
+    def __init__(self, device_id: str, target: "WorkerDevice", cluster: "Cluster") -> None:
+        self.device_id, self._target, self._cluster = device_id, target, cluster
         self._handles = Allocations[DeviceMemory](device_id)
         self._queue: Worker | None = None
         self._ask_support = functools.lru_cache(_REMEMBERED_NODES)(functools.partial(self._aside, "supports"))
@@ -75,17 +79,19 @@ class RemoteDevice:
     async def initialize(self, config: HardwareConfig) -> None:
         if self._queue is not None:
             return
-        seat, queue = self._seat, Worker(self.device_id, depth=config.queue_depth)
+        target, queue = self._target, Worker(self.device_id, depth=config.queue_depth)
         try:
             self._connection, (self.hardware_type, has, self.supported_operations) = await queue.call(
-                lambda: self._cluster.connect(self.device_id, seat, config.memory_limit),
+                lambda: self._cluster.connect(self.device_id, target, config.memory_limit),
                 undo=lambda opened: self._hang_up(opened[0]),
             )
         except BaseException:
             queue.stop()
             raise
-        name = f"{seat.device_id} of {seat.address}: {has.name}"
-        self.capabilities = replace(has, name=name, features=has.features | {"remote"})
+        name = f"{target.device_id} of {target.address}: {has.name}"
+        # Over the wire, links and runs share one ordered queue, and neither can pause.
+        features = has.features - {Feature.CONCURRENT_LINK, Feature.PAUSABLE} | {Feature.REMOTE}
+        self.capabilities = replace(has, name=name, features=features)
         self._queue = queue
 
     async def shutdown(self) -> None:
@@ -203,6 +209,6 @@ class RemoteDevice:
 
 
 def _owned(array: Any) -> Array:
-    """An array comes as a view of a message, at any address."""
+    """Return an aligned, writable array. An array comes as a view of a message, at any address."""
     owned: Array = np.require(array, requirements=["ALIGNED", "WRITEABLE"])
     return owned

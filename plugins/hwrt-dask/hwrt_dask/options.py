@@ -23,6 +23,8 @@ class Tls(Section):
 
 
 class DaskOptions(Section):
+    """The `[backends.dask]` table."""
+
     address: str | None = None
     """The scheduler's. Without it nothing is contacted."""
     tls: Tls | None = None

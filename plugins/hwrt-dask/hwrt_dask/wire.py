@@ -19,6 +19,8 @@ VERSIONS = f"hwrt {hwrt.__version__} and hwrt-dask {DaskBackend.version}"
 
 
 class Reply(NamedTuple):
+    """A worker's answer to one request."""
+
     result: Any = None
     error: tuple[str, str] | None = None
     """The name of one of hwrt's errors, and the message."""
@@ -27,7 +29,7 @@ class Reply(NamedTuple):
 
 
 async def send(comm: Comm, body: object) -> None:
-    """Arrays travel as frames of their own, beside the pickle."""
+    """Send a message. Arrays travel as frames of their own, beside the pickle."""
     await comm.write({"body": ToPickle(body)})
 
 
@@ -36,7 +38,10 @@ async def receive(comm: Comm) -> Any:
 
 
 def flatten(error: Exception) -> tuple[str, str]:
-    """Errors cross as text. Not all of them survive pickling, and their tracebacks hold arrays."""
+    """Turn an error into its name and its message.
+
+    Errors cross as text. Not all of them survive pickling, and their tracebacks hold arrays.
+    """
     if not isinstance(error, hwrt.HwrtError):
         return "DeviceError", f"{type(error).__name__}: {error}"
     public = (kind for kind in type(error).__mro__ if getattr(hwrt, kind.__name__, None) is kind)
@@ -44,7 +49,7 @@ def flatten(error: Exception) -> tuple[str, str]:
 
 
 def pack(graph: Graph) -> bytes:
-    """The graph without its constants' values and its bricks' assertions, which stay with the runtime.
+    """Return the graph without its constants' values and its bricks' assertions, which stay with the runtime.
 
     It is unpickled apart from its request, so a brick that the worker cannot import fails nothing else.
     """
@@ -70,7 +75,7 @@ def pack(graph: Graph) -> bytes:
 
 
 def pack_alone(node: Node) -> bytes:
-    """Nodes that differ only in their names give the same bytes."""
+    """Pack one node. Nodes that differ only in their names give the same bytes."""
     return pack(Graph((), (replace(node, name=""),), ()))
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from hwrt import Brick, bricks
-from hwrt_opencl.steps import FAULT, Operand, Source, Step, groups_for, strides, typed, walk
+from hwrt.hardware import broadcast_strides
+from hwrt_opencl.steps import FAULT, Operand, Source, Step, groups_for, typed, walk
 
 _ROTARY = Source("rotary")
 
@@ -42,7 +43,7 @@ def attend(
 ) -> Iterator[Step]:
     *masks, out = rest
     (*lines, dim), keys, mask = q.shape, k.shape[-2], next(iter(masks), None)
-    *line_steps, key_step = strides(() if mask is None else mask.shape, (*lines, keys))
+    *line_steps, key_step = broadcast_strides(() if mask is None else mask.shape, len(lines) + 1)
     sharers = q.shape[-3] // k.shape[-3] if len(lines) > 1 else 1
     arguments = (
         *(

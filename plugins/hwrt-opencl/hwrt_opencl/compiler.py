@@ -7,15 +7,16 @@ from importlib.resources import files
 import pyopencl as cl
 
 from hwrt import DeviceError
+from hwrt.hardware import DTYPE_CODES, MAX_RANK
 from hwrt_opencl.elementwise import OPERATIONS
-from hwrt_opencl.steps import DTYPES, LANES, MAX_AXES, Source
+from hwrt_opencl.steps import LANES, Source
 
 logger = logging.getLogger("hwrt.opencl")
 
 _NAMES = f"""
 #define LANES {LANES}
-#define MAX_AXES {MAX_AXES}
-enum {{ {", ".join(DTYPES).upper()} }};
+#define MAX_AXES {MAX_RANK}
+enum {{ {", ".join(DTYPE_CODES).upper()} }};
 enum {{ {", ".join(OPERATIONS)} }};
 """
 
@@ -24,7 +25,10 @@ warnings.filterwarnings("ignore", category=cl.CompilerWarning)
 
 
 class Compiler:
-    """No shape is compiled in, so a device has a few dozen programs at most."""
+    """Builds and keeps one device's programs.
+
+    No shape is compiled in, so a device has a few dozen programs at most.
+    """
 
     def __init__(self, context: cl.Context) -> None:
         self._context = context

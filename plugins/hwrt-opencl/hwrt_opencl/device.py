@@ -28,6 +28,8 @@ class Buffer(NamedTuple):
 
 
 class Device:
+    """One OpenCL device's context and queue."""
+
     def __init__(self, id: str, hardware: cl.Device) -> None:
         self._id, self._largest, self._size = id, hardware.max_mem_alloc_size, hardware.global_mem_size
         self._context = cl.Context([hardware])
@@ -35,7 +37,7 @@ class Device:
         self.compiler = Compiler(self._context)
 
     def reserve(self, size: int) -> cl.Buffer:
-        """Memory of no particular contents. Most drivers find room for it only when it is first used."""
+        """Allocate memory without clearing it. Most drivers find room for it only when it is first used."""
         if size > self._largest:
             raise OutOfMemoryError(
                 f"{self._id} needs {size:,} bytes in one piece, and its driver allows {self._largest:,}. "

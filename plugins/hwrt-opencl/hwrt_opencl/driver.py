@@ -9,11 +9,20 @@ import pyopencl as cl
 
 from hwrt import Array, DeviceUnavailableError, DType, Spec
 from hwrt.graph import Graph, Node, Value
-from hwrt.hardware import Driver, HardwareCapabilities, HardwareConfig, HardwareType, MemoryType, Section
+from hwrt.hardware import (
+    DTYPE_CODES,
+    Driver,
+    Feature,
+    HardwareCapabilities,
+    HardwareConfig,
+    HardwareType,
+    MemoryType,
+    Section,
+)
 from hwrt_opencl import lowering
 from hwrt_opencl.device import Buffer, Device
-from hwrt_opencl.executable import LinkedGraph
-from hwrt_opencl.steps import DTYPES, LANES
+from hwrt_opencl.executable import OpenClExecutable
+from hwrt_opencl.steps import LANES
 
 _ACCELERATOR = HardwareType("accelerator")
 
@@ -27,11 +36,13 @@ class OpenClOptions(Section):
 
 
 class OpenClDriver(Driver[Buffer]):
+    """Drives one OpenCL device."""
+
     hardware_type = HardwareType.GPU
     other_types = (HardwareType.CPU, _ACCELERATOR)
     memory_type = MemoryType.LOCAL
     options = OpenClOptions
-    operations = tuple(kind.__name__ for kind in lowering.LOWERINGS)
+    operations = lowering.LOWERINGS.operations
 
     @classmethod
     def count(cls, options: OpenClOptions) -> int:
@@ -40,20 +51,21 @@ class OpenClDriver(Driver[Buffer]):
     def __init__(self, config: HardwareConfig) -> None:
         super().__init__(config)
         hardware = find_devices(config.options)[int(config.device_id.partition(":")[2])]
-        dtypes = frozenset(map(DType.of, DTYPES))
+        dtypes = frozenset(map(DType.of, DTYPE_CODES))
         self.hardware_type = _type_of(hardware)
         self.capabilities = HardwareCapabilities(
             _name_of(hardware),
             dtypes,
             memory_size=hardware.global_mem_size,
             compute_units=hardware.max_compute_units,
-            features=frozenset({"attention-options", "ragged", "routes", "timed"}),
+            features=frozenset({Feature.CONCURRENT_LINK, Feature.RAGGED, Feature.ROUTES, Feature.TIMED}),
+            parameters=lowering.LOWERINGS.parameters,
             exact_weights=dtypes,
         )
         self._device = Device(config.device_id, hardware)
 
     def supports(self, node: Node) -> str | None:
-        return lowering.refusal(node)
+        return lowering.LOWERINGS.refusal(node)
 
     def allocate(self, spec: Spec) -> Buffer:
         with self._device.typed_errors():
@@ -81,13 +93,13 @@ class OpenClDriver(Driver[Buffer]):
                 cl.enqueue_copy(self._device.queue, _bytes_of(array), buffer.memory)
         return array
 
-    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> LinkedGraph:
+    def link(self, graph: Graph, constants: Mapping[Value, Buffer]) -> OpenClExecutable:
         with self._device.typed_errors():
-            return LinkedGraph(self._device, graph, constants)
+            return OpenClExecutable(self._device, graph, constants)
 
 
 def find_devices(options: OpenClOptions) -> list[cl.Device]:
-    """GPUs first, and otherwise in the drivers' order."""
+    """Return the usable devices: GPUs first, and otherwise in the drivers' order."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -131,5 +143,5 @@ def _name_of(device: cl.Device) -> str:
 
 
 def _bytes_of(array: Array) -> Array:
-    """The buffer protocol has no word for bfloat16."""
+    """View an array as bytes. The buffer protocol has no word for bfloat16."""
     return array.reshape(-1).view(np.uint8)

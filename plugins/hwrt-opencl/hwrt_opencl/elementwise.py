@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hwrt import Brick, bricks
-from hwrt_opencl.steps import FAULT, Operand, Source, Step, groups_for, strides, typed, walk
+from hwrt.hardware import broadcast_strides
+from hwrt_opencl.steps import FAULT, Operand, Source, Step, groups_for, typed, walk
 
 OPERATIONS = (
     *("Cast", "Where", "Add", "Subtract", "Multiply", "Divide", "FloorDivide", "Remainder", "Power"),
@@ -27,7 +28,7 @@ def apply(brick: Brick, *operands: Operand) -> Iterator[Step]:
     name = "LogicalNot" if type(brick) is bricks.Invert and out.dtype == "bool" else brick.name
     if type(brick) is bricks.Where:
         inputs = [*inputs[1:], inputs[0]]
-    steps = (strides(each.shape, out.shape) for each in (out, *inputs))
+    steps = (broadcast_strides(each.shape, len(out.shape)) for each in (out, *inputs))
     is_checked = bool(brick.undefined_result) and out.dtype.is_integer
     yield _map(name, walk(out.shape, *steps), out.size, out, inputs, _parameters(brick, out), is_checked)
 
@@ -40,14 +41,16 @@ def view(
     brick: bricks.Slice | bricks.Transpose | bricks.BroadcastTo, x: Operand, out: Operand
 ) -> Iterator[Step]:
     start, steps = brick.strides(x.spec)
-    yield _map("Cast", walk(out.shape, strides(out.shape), steps, starts=(0, start)), out.size, out, [x])
+    yield _map(
+        "Cast", walk(out.shape, broadcast_strides(out.shape), steps, starts=(0, start)), out.size, out, [x]
+    )
 
 
 def concatenate(brick: bricks.Concatenate, *operands: Operand) -> Iterator[Step]:
     *inputs, out = operands
-    steps, before = strides(out.shape), 0
+    steps, before = broadcast_strides(out.shape), 0
     for x in inputs:
-        part = walk(x.shape, steps, strides(x.shape), starts=[before * steps[brick.axis]])
+        part = walk(x.shape, steps, broadcast_strides(x.shape), starts=[before * steps[brick.axis]])
         yield _map("Cast", part, x.size, out, [x])
         before += x.shape[brick.axis]
 
@@ -100,7 +103,7 @@ def _map(
     parameters: tuple[Any, Any] = (0, 0),
     is_checked: bool = False,
 ) -> Step:
-    """A third input is a condition, whose dtype has no bearing on the arithmetic."""
+    """Launch the kernel `map`. A third input is a condition, whose dtype has no bearing on the arithmetic."""
     integers = not any(each.dtype.is_float for each in (out, *inputs[:2]))
     a, b, condition, *_ = *inputs, None, None
     arguments = (

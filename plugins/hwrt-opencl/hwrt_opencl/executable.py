@@ -18,7 +18,7 @@ _FAULT = np.dtype([("is_set", np.int32), ("node", np.int32), ("index", np.int64)
 _REMEMBERED_ROWS = 8
 
 
-class _Launch(NamedTuple):
+class _KernelLaunch(NamedTuple):
     node: int
     """Its place in the graph as it was given."""
     kernel: cl.Kernel
@@ -27,21 +27,30 @@ class _Launch(NamedTuple):
     """What `set_arg` takes, or a `Value` for an input or an output, whose buffer each run brings."""
 
 
-class LinkedGraph(Executable[Buffer]):
+class OpenClExecutable(Executable[Buffer]):
+    """A graph as OpenCL launches. Making one builds its programs, and `load` allocates its memory."""
+
     def __init__(self, device: Device, graph: Graph, constants: Mapping[Value, Buffer]) -> None:
         self._device, self._given, self._graph = device, graph.nodes, with_casts(graph)
         self._cells: Mapping[str, RouteCell] = {}
-        self._launches: dict[tuple[tuple[str, int], ...], list[_Launch]] = {}
+        self._launches: dict[tuple[tuple[str, int], ...], list[_KernelLaunch]] = {}
         self._may_fault = False
         for node in self._graph.nodes:
             for step in self._steps(node, None):
                 device.compiler.kernels(step.source)
                 self._may_fault |= any(each is FAULT for each in step.arguments)
-        slots, sizes = _share_scratch(self._graph)
-        self._scratch, self._fault = list(map(device.reserve, sizes)), device.zeros(_FAULT.itemsize)
+        self._slots, self._sizes = _share_scratch(self._graph)
         self._memory = {value: buffer.memory for value, buffer in constants.items()}
-        self._memory |= {value: self._scratch[slot] for value, slot in slots.items()}
-        self.held_bytes = sum(sizes)
+        self._owned: list[cl.Buffer] = []
+        self.held_bytes = sum(self._sizes)
+
+    def load(self) -> Iterator[None]:
+        with self._device.typed_errors():
+            self._owned += map(self._device.reserve, self._sizes)
+            self._fault = self._device.zeros(_FAULT.itemsize)
+        self._owned.append(self._fault)
+        self._memory |= {value: self._owned[slot] for value, slot in self._slots.items()}
+        yield
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         return self._run(inputs, rows)[0]
@@ -60,7 +69,7 @@ class LinkedGraph(Executable[Buffer]):
         self._launches.clear()
 
     def close(self) -> None:
-        for memory in (*self._scratch, self._fault):
+        for memory in self._owned:
             memory.release()
 
     def _run(
@@ -93,14 +102,14 @@ class LinkedGraph(Executable[Buffer]):
             )
             raise InvalidInputError(f"{self._given[node].name}: {cause}")
 
-    def _launches_for(self, rows: dict[str, int]) -> list[_Launch]:
+    def _launches_for(self, rows: dict[str, int]) -> list[_KernelLaunch]:
         key = tuple(rows.items())
         self._launches[key] = launches = self._launches.pop(key, None) or self._lower(rows)
         if len(self._launches) > _REMEMBERED_ROWS:
             del self._launches[next(iter(self._launches))]
         return launches
 
-    def _lower(self, rows: dict[str, int]) -> list[_Launch]:
+    def _lower(self, rows: dict[str, int]) -> list[_KernelLaunch]:
         places, launches = {node: at for at, node in enumerate(self._given)}, []
         for node in self._graph.nodes:
             place = places[node.origin]
@@ -108,14 +117,14 @@ class LinkedGraph(Executable[Buffer]):
                 if groups:
                     arguments = [part for each in given for part in self._arguments(each, place)]
                     kernel = self._device.compiler.kernels(source)[name]
-                    launches.append(_Launch(place, kernel, (groups * LANES,), arguments))
+                    launches.append(_KernelLaunch(place, kernel, (groups * LANES,), arguments))
         return launches
 
     def _steps(self, node: Node, rows: dict[str, int] | None) -> Iterator[Step]:
-        """With the live `rows`, or else at full capacity."""
+        """Yield a node's launches with the live `rows`, or else at full capacity."""
         values = (*node.inputs, *node.outputs)
         operands = [Operand(v, v.spec if rows is None else v.spec.live(rows)) for v in values]
-        lowering = LOWERINGS[type(node.brick)].steps
+        lowering = LOWERINGS[type(node.brick)].lower.steps
         yield from lowering(node.brick, *operands)
         if lowering is products.route and node.name in self._cells:
             yield products.mark(self._cells[node.name], *operands)
@@ -132,7 +141,7 @@ class LinkedGraph(Executable[Buffer]):
 
 
 def _share_scratch(graph: Graph) -> tuple[dict[Value, int], list[int]]:
-    """The buffer of each intermediate value, and the buffers' sizes.
+    """Return the buffer of each intermediate value, and the buffers' sizes.
 
     Values take turns in whole buffers. One block for all would pass a driver's limit on an allocation sooner.
     """

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from hwrt import Brick, bricks
-from hwrt.hardware import RouteCell
-from hwrt_opencl.steps import FAULT, LANES, Operand, Source, Step, groups_for, strides, typed, walk
+from hwrt.hardware import RouteCell, broadcast_strides
+from hwrt_opencl.steps import FAULT, LANES, Operand, Source, Step, groups_for, typed, walk
 
 _ROUTING = Source("routing")
 _SQUARE, _TEAMS, _TILE_ROWS = 32, LANES // 8, 8
@@ -19,8 +19,8 @@ def matmul(brick: Brick, a: Operand, b: Operand, out: Operand) -> Iterator[Step]
     stack = np.broadcast_shapes(left, right)
     pairs = walk(
         stack,
-        [step * rows * depth for step in strides(left, stack)],
-        [step * depth * columns for step in strides(right, stack)],
+        [step * rows * depth for step in broadcast_strides(left, len(stack))],
+        [step * depth * columns for step in broadcast_strides(right, len(stack))],
     )
     groups = math.prod(stack) * groups_for(rows, _SQUARE) * groups_for(columns, _SQUARE)
     arguments = rows, columns, depth, pairs, *typed(a), *typed(b), *typed(out)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hwrt import bricks
-from hwrt_opencl.steps import LANES, Operand, Source, Step, groups_for, record, strides, typed, walk
+from hwrt.hardware import broadcast_strides
+from hwrt_opencl.steps import LANES, Operand, Source, Step, groups_for, record, typed, walk
 
 _NORMALIZATION, _WINDOWS = Source("normalization"), Source("windows")
 _MANY_OUTPUTS = 4096
@@ -29,7 +30,7 @@ def extreme(brick: bricks.Max | bricks.Min | bricks.Argmax, x: Operand, out: Ope
 
 
 def _reduce(kernel: str, brick: Any, x: Operand, out: Operand, integers: bool, *rest: float) -> Step:
-    reduced, steps = brick.axes(len(x.shape)), strides(x.shape)
+    reduced, steps = brick.axes(len(x.shape)), broadcast_strides(x.shape)
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     walks = (walk([x.shape[a] for a in axes], [steps[a] for a in axes]) for axes in (kept, reduced))
     is_shared = brick.reduction_length(x.spec) >= LANES and (

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import hwrt
-from hwrt.llm import batching
-from hwrt.llm.decoder import MAX_ROWS
 from hwrt.llm.encoders import engine
 from hwrt.llm.encoders.texts import Reader
-from hwrt.llm.pages import PAGE_SIZE
+from hwrt.llm.engine import batching
+from hwrt.llm.engine.decoder import MAX_ROWS
+from hwrt.llm.engine.pages import PAGE_SIZE
 from support import eventually, used
 from support.checkpoints import write_checkpoint
 from support.encoders import CONTEXT, WORDS, write_encoder

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from hwrt import Spec
+from hwrt.hardware import DTYPE_CODES
 from hwrt_cpu import library
 from support import ROOT
 
@@ -75,7 +76,7 @@ class Library:
             self._call("hwrt_close", context)
 
     def hwrt_repack(self, data, dtype, panels, columns, pack, spare):
-        size = Spec((library.LANES, columns), library.DTYPES[dtype]).nbytes
+        size = Spec((library.LANES, columns), DTYPE_CODES[dtype]).nbytes
         with self._turn():
             there = self._put(_view(data, panels * size))
             self._call("hwrt_repack", there, dtype, panels, columns, pack, self._put(bytes(size)))
@@ -98,16 +99,18 @@ class Library:
             for slot in used:  # The guest's array objects are no more than the address of their memory.
                 array = ctypes.cast(int(slots[slot, 0]), ctypes.py_object).value
                 slots[slot, 0] = self._put(struct.pack("q", share(array.ctypes.data, array.nbytes)))
-            twin = library.Run.from_buffer_copy(run)
+            twin = library.RunArguments.from_buffer_copy(run)
             twin.steps, twin.slots, twin.address_field = self._put(steps), self._put(slots), 0
             twin.rows = share(run.rows, 8 * (int(operands["axis"].max(initial=-1)) + 1))
             twin.ends = run.ends and share(run.ends, 8 * (run.count + 1))
+            twin.interrupt = run.interrupt and share(run.interrupt, 4)
             there = self._put(bytes(twin))
             status = self._call("hwrt_run", there)
             for piece, copy in shared.items():
-                self._fetch(copy, _view(*piece))
+                if piece[0] != run.interrupt:  # The host may have set it meanwhile.
+                    self._fetch(copy, _view(*piece))
             self._fetch(there, _view(ctypes.addressof(twin), ctypes.sizeof(twin)))
-        run.fault = twin.fault
+        run.fault, run.next = twin.fault, twin.next
         return ctypes.c_int(status).value
 
     @contextmanager

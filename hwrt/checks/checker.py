@@ -1,0 +1,246 @@
+"""The run hook that decides what each run of a program is checked for."""
+
+import logging
+import math
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from hwrt.bricks.assertions import Assertion
+from hwrt.bricks.base import Brick
+from hwrt.bricks.budget import TokenBudget
+from hwrt.bricks.experts import TopKRouter
+from hwrt.checks.budgets import Budgets, RunBudget
+from hwrt.checks.inspection import Inspection, Sampling
+from hwrt.checks.node_sampler import NodeSampler
+from hwrt.checks.observer import Observer
+from hwrt.checks.output_check import OutputCheck
+from hwrt.checks.shadow import ShadowChecks
+from hwrt.compiler.context import CompilerContext
+from hwrt.compiler.plan import Plan
+from hwrt.compiler.segments import NONE, Instrumentation
+from hwrt.graph.graph import Node
+from hwrt.runs.hooks import Run, RunHook
+from hwrt.runs.result import TokenResult
+from hwrt.scheduling.partition import working_bytes
+from hwrt.values.errors import BudgetExceededError, HwrtError, locate
+
+logger = logging.getLogger("hwrt")
+
+_WARN_EVERY_S = 60
+
+
+class _Prepared(NamedTuple):
+    """A sample that the next run can take."""
+
+    sampling: Sampling
+    standing: Instrumentation
+    """The standing instrumentation that it extends."""
+    instrumentation: Instrumentation
+    uses_spare: bool
+
+
+class PlanChecks:
+    """What the checker keeps for one plan."""
+
+    def __init__(self, plan: Plan, max_bytes: int) -> None:
+        nodes = plan.graph.nodes
+        self.budgets = Budgets(nodes, [plan.supervisors[node] for node in nodes])
+        self.kernels = NodeSampler([node for _, node in plan.placed], max_bytes)
+        """Chooses nodes for shadow checks."""
+        # A fused node that runs in parts is checked through those.
+        checked = [node for node in plan.supervisors if node not in plan.expanded_fusions]
+        sampled = [(node, each) for node in checked for each in node.brick.assertions if each.sampled]
+        self.assertions = NodeSampler(list(dict.fromkeys(node for node, _ in sampled)), max_bytes)
+        """Chooses nodes for sampled assertions."""
+        self.has_own_samples = any(each not in Brick.assertions for _, each in sampled)
+        self.working_bytes = working_bytes(plan.graph)
+        self.standing: dict[tuple[str, ...], Instrumentation] = {}
+        self.prepared: _Prepared | None = None
+        self.is_preparing = False
+        self.output_tolerance = 1.0
+        """A factor that grows with each alarm of an `OutputCheck`, so that false ones die out."""
+        self.runs = 0
+        self.last_budget: tuple[object, RunBudget] | None = None
+
+
+class Checker(RunHook):
+    """Applies one program's assertions, budgets, shadow checks and observers to its runs.
+
+    What every run must expose is its standing instrumentation, which is usually none. Now and then a few
+    more nodes are sampled. The segments that expose them are linked in the background, and the first run
+    after that takes the sample, so no request waits for the link.
+    """
+
+    def __init__(self, name: str, context: CompilerContext, shadows: ShadowChecks) -> None:
+        self.name, self.context, self.shadows = name, context, shadows
+        self.settings = context.config.checks
+        self.observers: tuple[Observer, ...] = ()
+        self.credit_us = 0.0
+        """The time that sampled assertions may take. Runs earn it before it is spent."""
+        self.skipped = 0
+        """The runs that took the fast path since a shadow check was last considered."""
+        self._wanted: tuple[str, ...] = ()
+        self._plans = weakref.WeakKeyDictionary[Plan, PlanChecks]()
+        self._warned_at = -math.inf
+
+    def set_observers(self, observers: Sequence[Observer]) -> None:
+        self.observers, self._wanted = tuple(observers), tuple(sorted({each.sees for each in observers}))
+
+    def prepare(self, plan: Plan) -> None:
+        """Work out a new plan's budgets and samplers. This takes long for a large graph."""
+        self._plans[plan] = PlanChecks(plan, self.settings.max_bytes)
+
+    def due(self, node: Node, is_sampled: bool = False) -> list[Assertion]:
+        """Return the node's assertions that are to be evaluated in this run."""
+        mode = self.settings.assertions
+        everything = is_sampled or mode == "always"
+        return [each for each in node.brick.assertions if mode != "off" and (everything or not each.sampled)]
+
+    def standing(self, plan: Plan) -> Instrumentation:
+        """Return what every run of the plan has to expose."""
+        checks, wanted = self._plans[plan], self._wanted
+        if (known := checks.standing.get(wanted)) is not None:
+            return known
+        observed = plan.graph.nodes if set(wanted) - {"times"} else ()
+        nodes = {node: "inputs" in wanted or isinstance(node.brick, TopKRouter) for node in observed}
+        is_timed = "times" in wanted or (bool(checks.budgets.declared) and len(plan.graph.nodes) > 1)
+        for node in plan.supervisors:
+            for assertion in self.due(node):
+                is_timed |= assertion.needs_time
+                if not assertion.needs_time:
+                    nodes[node] = nodes.get(node, False) or assertion.needs_inputs
+        return checks.standing.setdefault(
+            wanted, Instrumentation(nodes, is_timed) if nodes or is_timed else NONE
+        )
+
+    def is_linked(self, plan: Plan) -> bool:
+        """Whether a run of the plan could start without linking."""
+        standing = self.standing(plan)
+        return (standing if plan.needs_own_segments(standing) else NONE) in plan.linked
+
+    def note_skipped(self, runs: int, run_us: float) -> None:
+        """Count runs that took the fast path, so that the next one is sampled for them all."""
+        self.skipped += runs
+        self.credit_us += self.settings.sample_share * run_us
+
+    def allows_fast_path(self, plan: Plan) -> bool:
+        """Whether a repeat of a run needs no check but the comparison of its time with the same budget."""
+        checks = self._plans[plan]
+        is_sample_ready = checks.is_preparing or checks.prepared is not None
+        return self.standing(plan) is NONE and not (checks.budgets.depend_on_values or is_sample_ready)
+
+    def before_run(self, run: Run) -> None:
+        plan, settings = run.plan, self.settings
+        checks = self._plans[plan]
+        standing = run.instrumentation = checks.standing.get(self._wanted) or self.standing(plan)
+
+        key = run.inputs.layout, run.tokens, run.devices.version
+        if checks.last_budget is None or checks.last_budget[0] != key or checks.budgets.depend_on_values:
+            inputs = dict(zip(plan.graph.inputs, run.inputs.operands, strict=True))
+            checks.last_budget = key, checks.budgets.of_run(run.inputs.layout.rows, inputs, *key[1:])
+        budget = checks.last_budget[1]
+        run.budget = run.options.budget or budget.per_token
+
+        runs, self.skipped = self.skipped + 1, 0
+        is_shadowed = self.shadows.random() < settings.shadow_rate * runs
+        is_sampled = self.credit_us >= checks.assertions.cost_us and settings.assertions == "sampled"
+        if (is_shadowed or is_sampled) and not (checks.is_preparing or checks.prepared):
+            self._choose_sample(run, checks, is_sampled, is_shadowed and not self.shadows.is_behind)
+        sampling = None if checks.prepared is None else self._take_sample(run, checks)
+        if sampling or standing is not NONE or self.observers:
+            inspection = Inspection(self, sampling or Sampling(), checks.budgets, budget)
+            run.listeners = (*run.listeners, inspection)
+
+    def after_run(self, run: Run, result: TokenResult) -> None:
+        checks = self._plans[run.plan]
+        checks.runs += 1
+        self.credit_us += self.settings.sample_share * result.run_us
+        if result.run_us / max(run.tokens, 1) <= run.budget.us_per_token:
+            return
+        # A first run fills caches, and an instrumented one is split. No derived budget allows for either.
+        is_own = run.options.budget is not None or len(checks.budgets.declared) == len(run.plan.graph.nodes)
+        if is_own or (checks.runs > 1 and not run.instrumentation.nodes):
+            self.note_miss(self.name, result.device_id, result.budget, result.us_per_token)
+
+    def note_miss(self, where: str, device_id: str, budget: TokenBudget, us_per_token: float) -> None:
+        """Count a missed budget, and warn or raise if the config says so."""
+        devices = self.context.devices
+        devices[device_id].budget_misses += 1
+        if self.settings.on_budget_miss == "record":
+            return
+        error, now = BudgetExceededError(budget.us_per_token, us_per_token), devices.loop.now()
+        locate(error, f"{where} on {device_id}")
+        if self.settings.on_budget_miss == "raise":
+            raise error
+        if now > self._warned_at + _WARN_EVERY_S:
+            self._warned_at = now
+            logger.warning("%s", error)
+
+    def _choose_sample(self, run: Run, checks: PlanChecks, is_sampled: bool, is_shadowed: bool) -> None:
+        sampling = Sampling(
+            checks.assertions.take() if is_sampled else (),
+            checks.kernels.take() if is_shadowed else (),
+            checks.assertions.paid_us,
+        )
+        if is_sampled:
+            self.credit_us = 0.0
+        if not sampling:
+            return
+        if run.plan.relinks_beside_runs or checks.has_own_samples or len(run.plan.placed) == 1:
+            self._prepare_sample(run.plan, checks, sampling)
+        elif OutputCheck.suits(run, self.settings.max_bytes):
+            checks.is_preparing = True
+            done = partial(self._conclude_output_check, run.plan, checks)
+            run.listeners = (*run.listeners, OutputCheck(self.context, checks.output_tolerance, done))
+
+    def _conclude_output_check(self, plan: Plan, checks: PlanChecks, differs: bool, spent_us: float) -> None:
+        """Outputs that look wrong are worth holding up the device for the link that finds the kernel."""
+        checks.is_preparing = False
+        self.credit_us -= spent_us
+        if differs:
+            checks.output_tolerance *= 4
+            self._prepare_sample(plan, checks, Sampling(shadowed=checks.kernels.one_of_each_kind()))
+
+    def _prepare_sample(self, plan: Plan, checks: PlanChecks, sampling: Sampling) -> None:
+        standing = self.standing(plan)
+        nodes = dict.fromkeys((*sampling.sampled, *sampling.shadowed), True)
+        wanted = Instrumentation({**standing.nodes, **nodes}, standing.is_timed)
+        if nodes.items() <= standing.nodes.items():
+            checks.prepared = _Prepared(sampling, standing, standing, uses_spare=False)
+        elif not plan.needs_own_segments(wanted):
+            checks.prepared = _Prepared(sampling, standing, wanted, uses_spare=False)
+        elif self._has_room(plan, checks) and not self.context.devices.tasks.is_closed:
+            checks.is_preparing = True
+            prepared = _Prepared(sampling, standing, wanted, uses_spare=True)
+            self.context.devices.tasks.spawn(partial(self._link_sample, plan, checks, prepared))
+
+    def _has_room(self, plan: Plan, checks: PlanChecks) -> bool:
+        """A sample must not take the memory that a run is about to need."""
+        usages = (each.status().memory_usage for each in set(plan.supervisors.values()))
+        return all(x is None or x.free is None or x.free >= 3 * checks.working_bytes for x in usages)
+
+    async def _link_sample(self, plan: Plan, checks: PlanChecks, prepared: _Prepared) -> None:
+        now = self.context.devices.loop.now
+        start = now()
+        try:
+            await plan.link_spare(prepared.instrumentation)
+            checks.prepared = prepared
+        except HwrtError as error:
+            logger.debug("a sample of %s is left out: %s", self.name, error)
+        finally:
+            checks.is_preparing = False
+            self.credit_us -= 1e6 * (now() - start) * bool(prepared.sampling.sampled)
+
+    def _take_sample(self, run: Run, checks: PlanChecks) -> Sampling | None:
+        prepared, checks.prepared = checks.prepared, None
+        segments, run.plan.spare = run.plan.spare, None
+        if (
+            prepared is None
+            or prepared.standing is not run.instrumentation
+            or (prepared.uses_spare and not segments)
+        ):
+            return None  # An observer has come or gone, or the segments were evicted.
+        run.instrumentation, run.segments = prepared.instrumentation, segments
+        return prepared.sampling

@@ -1,0 +1,146 @@
+"""A plan: a traced graph with a device for each node, its constants in place, and its segments linked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import anyio
+import numpy as np
+
+from hwrt.compiler.constants import ConstantStore, Snapshot
+from hwrt.compiler.context import CompilerContext
+from hwrt.compiler.segments import NONE, Instrumentation, Segment, segments_of, spans_of
+from hwrt.devices.supervisor import QUICK_LINK_S, DeviceSupervisor
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.hardware.types import Feature
+from hwrt.memory.tensors import Replica
+from hwrt.values.errors import InvalidInputError
+from hwrt.values.lru import Lru
+from hwrt.values.memory import DeviceMemory, Tensor
+
+_MOST_FORMS = 3
+
+
+@dataclass(eq=False)
+class LinkedSegment:
+    """A segment that is ready to launch. Its device frees it when this object is collected."""
+
+    segment: Segment
+    handle: DeviceMemory
+    replicas: Sequence[tuple[Tensor, Replica]]
+    """The copies of other devices' tensors that it reads. A run refreshes those that are stale."""
+
+
+class Plan:
+    """One specialization on one placement. Making it takes long for a large graph, so a thread does that.
+
+    Its segments are linked once for ordinary runs, and once more for each instrumentation that needs other
+    splits. They hold scratch memory, so a device that runs out can evict them. The next run links again.
+    """
+
+    def __init__(
+        self,
+        context: CompilerContext,
+        graph: Graph,
+        placed: Sequence[tuple[str, Node]],
+        home: str,
+        store: ConstantStore,
+    ) -> None:
+        self.graph, self.placed, self.home = graph, placed, home
+        self.supervisors = {n: context.devices[placed[span[-1]][0]] for n, span in spans_of(placed).items()}
+        """The device of each placed node, and of each traced node's last part."""
+        self.expanded_fusions = dict.fromkeys(n.part_of for _, n in placed if n.part_of and n.part_of.pieces)
+        """The fused nodes that run in parts."""
+        self.constants: dict[Value, Tensor] = {}
+        self.holders: set[DeviceSupervisor] = set()
+        """The devices that hold those constants."""
+        self.quarantines = context.devices.quarantines
+        """The runtime's count of quarantined kernels when this plan was built."""
+        self.linked = Lru[Instrumentation, list[LinkedSegment]](_MOST_FORMS)
+        self.spare: list[LinkedSegment] | None = None
+        """Segments that were linked in the background, for one later run."""
+        self.relinks_beside_runs = True
+        """Whether another form of it can be linked without holding up a device's runs."""
+        self._context, self._store, self._snapshots = context, store, list[Snapshot]()
+        self._times_nodes = all(each.has(Feature.TIMED) for each in set(self.supervisors.values()))
+        self._linking = anyio.Lock()
+
+    async def upload_constants(self) -> None:
+        """Copy each captured host array to the first device that uses it."""
+        uses = [(id, value) for id, node in self.placed for value in node.inputs]
+        for device_id, value in (*uses, *((self.home, value) for value in self.graph.outputs)):
+            await self._upload(value, device_id)
+
+    def is_usable(self) -> bool:
+        """Whether its constants are still there, and no kernel has been quarantined since it was built."""
+        return self.quarantines == self._context.devices.quarantines and not any(
+            x.is_lost for x in self.holders
+        )
+
+    def held_on(self, supervisor: DeviceSupervisor) -> int:
+        forms = (*self.linked.values(), self.spare or ())
+        return sum(x.handle.size for form in forms for x in form if x.segment.supervisor is supervisor)
+
+    def evict(self) -> None:
+        """Drop the linked segments. Those that are running live on until they end."""
+        self.linked.clear()
+        self.spare = None
+
+    def needs_own_segments(self, instrumentation: Instrumentation) -> bool:
+        """Whether the ordinary segments cannot expose what is wanted. A single node exposes everything."""
+        needs_splits = instrumentation.nodes or (instrumentation.is_timed and not self._times_nodes)
+        return len(self.placed) > 1 and bool(needs_splits)
+
+    async def link(self, instrumentation: Instrumentation, may_evict: bool = True) -> list[LinkedSegment]:
+        """Return the segments for runs with this instrumentation, and link them if that is still to do."""
+        await self._upload_for(instrumentation)
+        form = instrumentation if self.needs_own_segments(instrumentation) else NONE
+        if (segments := self.linked.use(form)) is not None:
+            return segments
+        async with self._linking:
+            return self.linked.get(form) or self.linked.keep(form, await self._link(form, may_evict))
+
+    async def link_spare(self, instrumentation: Instrumentation) -> None:
+        """Link `spare`. This evicts nothing to make room."""
+        await self._upload_for(instrumentation)
+        self.spare = await self._link(instrumentation, may_evict=False)
+
+    async def _link(self, instrumentation: Instrumentation, may_evict: bool) -> list[LinkedSegment]:
+        context, linked = self._context, []
+        for segment in await context.user_code.call(
+            lambda: segments_of(self.graph, self.placed, context.devices, instrumentation), None
+        ):
+            supervisor, handles, replicas = segment.supervisor, {}, []
+            for value in segment.graph.constants:
+                tensor = self.constants[value]
+                if tensor.device_id != supervisor.id or tensor.dtype is not value.spec.dtype:
+                    replica = await context.tensors.replica(tensor, supervisor.id, value.spec.dtype)
+                    replicas.append((tensor, replica))
+                    tensor = replica.tensor
+                handles[value] = tensor.memory
+            handle = await supervisor.link(segment.graph, handles, may_evict)
+            linked.append(LinkedSegment(segment, handle, replicas))
+            context.tensors.free_with(linked[-1], handle)
+            supervisor.evictables.add(self)
+            if not supervisor.relinks_beside_runs and (supervisor.last_link_s or 0) > QUICK_LINK_S:
+                self.relinks_beside_runs = False
+        return linked
+
+    async def _upload_for(self, instrumentation: Instrumentation) -> None:
+        """A fused node that runs in parts may have constants that none of its parts uses."""
+        for node in self.expanded_fusions if instrumentation.nodes else ():
+            for value in node.inputs if instrumentation.nodes.get(node) else ():
+                await self._upload(value, self.supervisors[node].id)
+
+    async def _upload(self, value: Value, device_id: str) -> None:
+        constant = value.constant
+        if constant is None or value in self.constants:
+            return
+        if isinstance(constant, np.ndarray):
+            snapshot, constant = await self._store.take(constant, value.spec.dtype, device_id)
+            self._snapshots.append(snapshot)
+        if not isinstance(constant, Tensor):
+            raise InvalidInputError(
+                f"the constant {constant} has no values; only `rt.place` takes a Spec for one"
+            )
+        self.constants[value] = self._context.tensors.check(constant)
+        self.holders.add(self._context.devices[constant.device_id])

@@ -1,0 +1,103 @@
+"""Split a plan into per-device segments, with extra splits where a hook needs an intermediate value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from hwrt.devices.sources import Source
+from hwrt.devices.supervisor import DeviceSupervisor
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.graph.segments import split
+from hwrt.hardware.types import Feature
+from hwrt.values.dtypes import Array
+
+_MOST_EXPOSED_BYTES = 32 << 20
+"""A segment ends once it keeps this many bytes of intermediate values for a hook."""
+
+
+@dataclass(frozen=True, eq=False)
+class Instrumentation:
+    """What a run must expose beyond its outputs. An instrumented run uses separately linked segments."""
+
+    nodes: Mapping[Node, bool] = field(default_factory=dict)
+    """The nodes whose outputs are wanted, and for each whether its inputs are wanted too."""
+    is_timed: bool = False
+    """Whether each node's time is wanted."""
+
+
+NONE = Instrumentation()
+
+
+class Segment(NamedTuple):
+    """Neighbouring nodes that are linked and launched together, on one device."""
+
+    supervisor: DeviceSupervisor
+    graph: Graph
+    read_before: list[Node]
+    """Exposed nodes that begin here and use a tensor that the graph writes. Their inputs are copied first."""
+    exposed: list[Node]
+    """Exposed nodes that end here."""
+    expiring: list[Value]
+    """The values that no later segment, hook or caller needs."""
+    origins: Array
+    """For each node, the index of the traced node that it belongs to."""
+    references: Source | None
+    """The users' own references that it calls, if its device can go on beside a slow one."""
+
+
+def spans_of(placed: Sequence[tuple[str, Node]]) -> dict[Node, range]:
+    """Return the indices of each placed node, and of the parts of each traced node, ordered by their ends."""
+    spans: dict[Node, range] = {}
+    for position, (_, node) in enumerate(placed):
+        whole = spans.pop(node.origin, range(position, 0))
+        spans[node] = range(position, position + 1)
+        spans[node.origin] = range(whole.start, position + 1)
+    return spans
+
+
+def segments_of(
+    graph: Graph,
+    placed: Sequence[tuple[str, Node]],
+    devices: Mapping[str, DeviceSupervisor],
+    instrumentation: Instrumentation,
+) -> list[Segment]:
+    spans, nodes, wanted = spans_of(placed), [node for _, node in placed], instrumentation.nodes
+    exposed = {
+        node: (*node.outputs, *(node.inputs if wanted[node] or node.written else ()))
+        for node in spans
+        if node in wanted
+    }
+    stateful = {node for node, values in exposed.items() if not graph.written.isdisjoint(values)}
+    borders = {at for node in stateful for at in (spans[node].start, spans[node].stop)}
+    sizes = (sum(value.spec.nbytes for value in node.outputs) for node in exposed)
+    batches = [total // _MOST_EXPOSED_BYTES for total in accumulate(sizes)]
+    steps = zip(exposed, batches, [0, *batches], strict=False)
+    borders |= {spans[node].stop for node, batch, before in steps if batch > before}
+    if instrumentation.is_timed:  # A device that cannot time its nodes gets them one at a time.
+        borders |= {spans[node.origin].start for id, node in placed if not devices[id].has(Feature.TIMED)}
+
+    kept = {value for values in exposed.values() for value in values}
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    segments = []
+    for id, part in split(graph, placed, {nodes[at] for at in borders if at < len(nodes)}, kept):
+        device, origins = devices[id], np.array([positions[node.origin] for node in part.nodes], np.intp)
+        can_detach = device.local is not None and device.has(Feature.REENTRANT)
+        references = device.references_in(part.nodes) if can_detach else None
+        segments.append(Segment(device, part, [], [], [], origins, references))
+    segment_at = [segment for segment in segments for _ in segment.graph.nodes]
+    for node in exposed:
+        segment_at[spans[node].start].read_before.extend([node] * (node in stateful))
+        segment_at[spans[node].stop - 1].exposed.append(node)
+    last_use = {
+        value: each
+        for each in segments
+        for value in (*each.graph.inputs, *each.graph.outputs, *(v for n in each.exposed for v in exposed[n]))
+    }
+    returned = set(graph.outputs)
+    for value, segment in last_use.items():
+        if not (value.is_constant or value in returned):
+            segment.expiring.append(value)
+    return segments

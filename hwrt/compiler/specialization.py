@@ -1,0 +1,367 @@
+"""A function traced at one set of shapes, and what it would cost on each device."""
+
+import contextlib
+import hashlib
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import anyio
+
+from hwrt.compiler.constants import ConstantStore
+from hwrt.compiler.context import CompilerContext
+from hwrt.compiler.plan import Plan
+from hwrt.compiler.signature import InputLayout, Inputs, Typing
+from hwrt.devices.sources import source_of
+from hwrt.devices.supervisor import DeviceSupervisor
+from hwrt.graph.graph import Node, Value
+from hwrt.graph.segments import assign
+from hwrt.graph.tracing import Trace
+from hwrt.hardware.types import BrickUse, Feature, Forecast, Placement, Survey
+from hwrt.scheduling.costs import Kinds, Load, load_of
+from hwrt.scheduling.partition import SCRATCH_MARGIN, Partition, PartitionTarget, partition, working_bytes
+from hwrt.scheduling.placement import DeviceRequest
+from hwrt.scheduling.scheduler import Trial
+from hwrt.values.dtypes import float32, float64
+from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
+from hwrt.values.lru import Lru
+from hwrt.values.memory import Tensor
+from hwrt.values.requirements import OperationRequirements
+from hwrt.values.spec import Spec
+
+_MOST_PLANS = 8
+_FEW_KINDS = 2
+"""Up to this many, working out costs takes less time than a hop to a thread."""
+
+Homes = tuple[str | None, ...]
+"""The device of each input that is written in place."""
+
+Key = tuple[tuple[Spec, ...], Typing]
+"""What a function is traced for."""
+
+
+class Specialization:
+    """A function traced at one set of input shapes, with what all calls at those shapes share.
+
+    Its survey tells the scheduler which devices can run the graph, and how long each would take. It also
+    keeps a plan for each placement that has been used.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        key: Key,
+        trace: Trace,
+        context: CompilerContext,
+        constants: ConstantStore,
+        wanted: OperationRequirements,
+    ) -> None:
+        self.name, self.graph = name, trace.graph
+        is_single = type(trace.returned) is int
+        self.arrange: Callable[[Sequence[Any]], Any] = operator.itemgetter(0) if is_single else trace.arrange
+        """Turns the graph's outputs into what the function returned."""
+        self._context, self._constants, self._wanted = context, constants, wanted
+        self.key = key
+        captured = [value.constant for value in self.graph.constants]
+        self.tensors = frozenset(constant for constant in captured if isinstance(constant, Tensor))
+        self.written = frozenset(v.constant for v in self.graph.written if isinstance(v.constant, Tensor))
+        self.written_inputs = [i for i, value in enumerate(self.graph.inputs) if value in self.graph.written]
+        for node in self.graph.nodes:
+            for value in node.written:
+                if not (isinstance(value.constant, Tensor | Spec) or value in self.graph.inputs):
+                    raise InvalidInputError(f"{node} writes in place, so that {value.spec} must be a Tensor")
+                _require_own_dtype(name, value, value.constant)
+
+        self._precision = float32 if any(dtype.is_float for dtype in self.graph.dtypes) else None
+        """What a device must compute in to get any node. Each float64 node asks for more by itself."""
+        self.linked_on: frozenset[str] = frozenset()
+        """The devices that hold a plan for all of it, and so its constants and scratch memory."""
+        self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
+        self.source = source_of(*(node.brick for node in self._kinds.examples))
+        """The users' own bricks among its nodes."""
+        self._operation = _operation_of(self._kinds)
+        self._support = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
+        self._surveys = Lru[Hashable, Survey](64)
+        self._plans = Lru[Hashable, Plan](_MOST_PLANS)
+        self.building = defaultdict[tuple[str, ...], anyio.Lock](anyio.Lock)
+        """For each set of devices, a lock that is held while a plan for it is built."""
+        self.trials: dict[tuple[str, ...], Trial] = {}
+        """The devices whose plans are being linked for a trial run, and those where that has failed."""
+
+    def find_plan(self, inputs: Inputs, placement: Placement) -> Plan | None:
+        plan = self._plans.use((placement.devices, placement.favours_first, self.homes(inputs)))
+        return plan if plan is not None and plan.is_usable() else None
+
+    def keep_plan(self, inputs: Inputs, placement: Placement, plan: Plan) -> None:
+        self._plans.keep((placement.devices, placement.favours_first, self.homes(inputs)), plan)
+        if len(placement.devices) == 1:
+            self.linked_on |= set(placement.devices)
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+        self.linked_on = frozenset()
+
+    def fits(self, layout: InputLayout) -> bool:
+        """Whether these inputs differ from the traced ones only by having fewer ragged rows."""
+        return layout.typing == self.key[1] and all(
+            given == traced
+            if traced.ragged is None
+            else given.dtype is traced.dtype
+            and given.shape[1:] == traced.shape[1:]
+            and given.shape[0] <= traced.shape[0]
+            for given, traced in zip(layout.specs, self.key[0], strict=True)
+        )
+
+    def homes(self, inputs: Inputs) -> Homes:
+        if not self.written_inputs:
+            return ()
+        operands = [inputs.operands[index] for index in self.written_inputs]
+        if not all(isinstance(operand, Tensor | Spec) for operand in operands):
+            raise InvalidInputError(
+                f"{self.name} writes the inputs {self.written_inputs}, so they must be Tensors"
+            )
+        for index, operand in zip(self.written_inputs, operands, strict=True):
+            _require_own_dtype(self.name, self.graph.inputs[index], operand)
+        return tuple(operand.device_id if isinstance(operand, Tensor) else None for operand in operands)
+
+    def has_work_for(self, device_id: str) -> bool:
+        """Whether the device can run any of the nodes, or of their parts."""
+        alone = {device_id: partial(_supports, self._context.devices[device_id], {})}
+        return any(assign([node], alone).placed for node in self._kinds.examples)
+
+    def requirements(self) -> OperationRequirements:
+        graph, wanted = self.graph, self._wanted
+        values = {*graph.inputs, *graph.constants, *graph.outputs}
+        return OperationRequirements(
+            max(wanted.min_memory, sum(value.spec.nbytes for value in values)),
+            wanted.compute_units,
+            wanted.dtypes.union(*(node.dtypes for node in graph.nodes)),
+            wanted.capabilities.union(["ragged"] * any(node.is_ragged for node in graph.nodes)),
+            wanted.performance,
+        )
+
+    async def survey(self, inputs: Inputs, request: DeviceRequest) -> Survey:
+        """Return what the scheduler needs to place a call. The slow parts of finding out run on a thread."""
+        key = self._key(inputs, request)
+        if survey := self._surveys.use(key):
+            return survey
+        ability, call = self._support_key(inputs, request), self._context.user_code.call
+        if ability not in self._support:
+            self._support.keep(ability, await call(partial(self._ask_devices, inputs, request), self.source))
+        work = partial(self._survey, inputs, *self._support[ability])
+        is_quick = len(self._kinds.counts) <= _FEW_KINDS and self.source is None
+        survey = self._surveys.keep(key, work() if is_quick else await call(work, self.source))
+        has_joined = len(survey.refusals) < len(self._context.devices)
+        return await self.survey(inputs, request) if has_joined else survey
+
+    def survey_now(self, inputs: Inputs, request: DeviceRequest) -> Survey:
+        key, ability = self._key(inputs, request), self._support_key(inputs, request)
+        known = self._support.use(ability) or self._support.keep(ability, self._ask_devices(inputs, request))
+        return self._surveys.use(key) or self._surveys.keep(key, self._survey(inputs, *known))
+
+    def partition(self, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False) -> Partition:
+        """Assign each node to one of these devices."""
+        graph = self.graph
+        operands = {v: v.constant for v in graph.constants} | dict(
+            zip(graph.inputs, inputs.operands, strict=True)
+        )
+        homes = {
+            value: self._constants.home_of(x, value.spec.dtype)
+            for value, x in operands.items()
+            if value.is_constant or isinstance(x, Tensor)
+        }
+        holders = {value: home for value, home in homes.items() if home}
+        targets = []
+        for supervisor in map(self._context.devices.__getitem__, device_ids):
+            usage = supervisor.status().memory_usage if len(device_ids) > 1 else None
+            supports = partial(_supports, supervisor, holders)
+            targets.append(
+                PartitionTarget(
+                    supervisor.id,
+                    supports,
+                    supervisor.limits,
+                    usage.free if usage else None,
+                    supervisor.footprint,
+                    supervisor.has(Feature.REFERENCE),
+                )
+            )
+        return partition(graph, targets, holders, favours_first)
+
+    def _support_key(self, inputs: Inputs, request: DeviceRequest) -> Hashable:
+        return self.homes(inputs), self._context.devices.version, request.devices, request.fallback
+
+    def _key(self, inputs: Inputs, request: DeviceRequest) -> Hashable:
+        holders = [x.device_id if isinstance(x, Tensor) else None for x in inputs.operands]
+        state = (
+            self._context.devices.version,
+            self._constants.taken,
+            self.linked_on,
+            request.devices,
+            request.fallback,
+        )
+        return *state, *holders, *inputs.layout.rows.values()
+
+    def _ask_devices(
+        self, inputs: Inputs, request: DeviceRequest
+    ) -> tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]:
+        """Return the nodes that each device can neither run nor expand, and a partition that may beat all.
+
+        Each can take longer than the trace. So a device that the call rules out is asked only up to its
+        first refusal, and no partition is sought where placement would not weigh one.
+        """
+        supervisors, nodes = dict(self._context.devices), self.graph.nodes  # A device may join meanwhile.
+        holders = {v: v.constant.device_id for v in self.graph.written if isinstance(v.constant, Tensor)}
+        homes = zip(self.written_inputs, self.homes(inputs), strict=True)
+        holders |= {self.graph.inputs[at]: home for at, home in homes if home}
+        is_bound, named = request.devices and not request.fallback, self._context.named(request)
+        refusals = {}
+        for id, supervisor in supervisors.items():
+            alone = {id: partial(_supports, supervisor, holders)}
+            lines = (line for node in nodes for line in assign([node], alone).refused)
+            refusals[id] = tuple(islice(lines, 1 if is_bound and supervisor not in named else None))
+        traced = sum(len(node.pieces) or 1 for node in nodes)
+        online = [
+            id
+            for id, supervisor in supervisors.items()
+            if supervisor.is_online
+            and not (self._precision and not supervisor.device.capabilities.computes_in(self._precision))
+        ]
+        config = self._context.config
+        is_free = not (request.devices or config.device.prefer or config.scheduler.mode == "fixed")
+        if is_free and not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
+            with contextlib.suppress(OutOfMemoryError):
+                best = self.partition(online, inputs)
+                if len(used := dict(best.placed)) > 1 and not best.refused:
+                    return refusals, {"+".join(used): Forecast(best.expected_us, basis="their limits")}
+        return refusals, {}
+
+    def _survey(
+        self, inputs: Inputs, refusals: Mapping[str, tuple[str, ...]], joint: dict[str, Forecast]
+    ) -> Survey:
+        kinds, supervisors = self._kinds, {id: self._context.devices[id] for id in refusals}
+        for node in kinds.examples:
+            _require_rows_enough(node, inputs.layout.rows)
+        loads = {
+            widened: [load_of(node, inputs.layout.rows, widened=widened) for node in kinds.examples]
+            for widened in {
+                False,
+                *(supervisor.has(Feature.REFERENCE) for supervisor in supervisors.values()),
+            }
+        }
+        forecasts = {
+            id: self._forecast(each, loads[each.has(Feature.REFERENCE)], inputs)
+            for id, each in supervisors.items()
+        }
+        given = [x for x in inputs.operands if isinstance(x, Tensor)]
+        resident = Counter[str]()
+        for tensor in (*self.tensors, *given):
+            resident[tensor.device_id] += tensor.spec.nbytes
+
+        weights = [
+            (n * load.cost.operations, n * load.cost.bytes)
+            for n, load in zip(kinds.counts, loads[False], strict=True)
+        ]
+        operations, size = (_size_class(sum(pair[at] for pair in weights)) for at in range(2))
+        ranked = sorted(zip(weights, kinds.examples, strict=True), key=lambda pair: -sum(pair[0]))
+        return Survey(
+            self.name,
+            refusals,
+            resident,
+            self._wanted,
+            forecasts | joint,
+            f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
+            tuple(dict.fromkeys(_use_of(node, inputs.layout.rows) for _, node in ranked)),
+            len(self.graph.nodes) == 1,
+            self._precision,
+            frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
+        )
+
+    def _forecast(self, supervisor: DeviceSupervisor, loads: Sequence[Load], inputs: Inputs) -> Forecast:
+        limits, graph = supervisor.limits, self.graph
+        run_us = limits.launch_us + sum(
+            n * load.expected_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
+        )
+        outputs = [value.spec.live(inputs.layout.rows) for value in graph.outputs]
+        given = list(
+            zip(inputs.operands, (spec.live(inputs.layout.rows) for spec in inputs.layout.specs), strict=True)
+        )
+        passed = [spec for operand, spec in given if not isinstance(operand, Tensor)]
+        away = [spec for x, spec in given if isinstance(x, Tensor) and x.device_id != supervisor.id]
+        memory = sum(map(supervisor.footprint, (*outputs, *away, *(() if limits.borrows else passed))))
+        is_fixed = self._context.config.scheduler.mode == "fixed"  # Then what it made before must not count.
+        if is_fixed or supervisor.id not in self.linked_on:
+            lacking = [
+                v
+                for v in graph.constants
+                if self._constants.home_of(v.constant, v.spec.dtype) != supervisor.id
+                or (is_fixed and not isinstance(v.constant, Tensor))
+            ]
+            away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
+            scratch = self.working_bytes - sum(value.spec.nbytes for value in graph.outputs)
+            memory += sum(supervisor.footprint(v.spec) for v in lacking) + scratch * (
+                SCRATCH_MARGIN if lacking else 1
+            )
+        copied = 0 if limits.borrows else sum(spec.nbytes for spec in (*passed, *outputs))
+        moving_us = sum(limits.hop_us + 2 * limits.copy_us(spec.nbytes) for spec in away)
+        return Forecast(
+            run_us, limits.hop_us + limits.copy_us(copied), moving_us, memory, f"{limits.source} limits"
+        )
+
+
+def _supports(supervisor: DeviceSupervisor, holders: Mapping[Value, str], node: Node) -> str | None:
+    for value in node.written:
+        if holders.get(value, supervisor.id) != supervisor.id:
+            return f"it writes in place to a tensor on {holders[value]}"
+    if float64 in node.dtypes and not (has := supervisor.device.capabilities).computes_in(float64):
+        return f"it computes in {has.best_precision}, so float64 is kept off it unless it is named"
+    return supervisor.supports(node)
+
+
+def _require_own_dtype(program: str, written: Value, operand: object) -> None:
+    """A write to a converted copy would be lost."""
+    if isinstance(operand, Tensor) and operand.dtype is not written.spec.dtype:
+        raise InvalidInputError(
+            f"{program} writes {operand} in place, but computes in {written.spec.dtype}. "
+            f"Make the tensor with dtype={written.spec.dtype.name!r}"
+        )
+
+
+def _require_rows_enough(node: Node, rows: dict[str, int]) -> None:
+    """A slice of ragged rows, say, has the shape that it was traced with only while there are enough."""
+    traced = tuple(value.spec for value in node.outputs)
+    if node.is_ragged and not all(spec.ragged for spec in traced):
+        found = node.brick.output_specs(*(spec.live(rows) for spec in node.input_specs))
+        require(
+            [spec.shape for spec in found] == [spec.live(rows).shape for spec in traced],
+            f"{node} was traced to give {traced}, but gives {found} with the rows {rows}",
+        )
+
+
+def _operation_of(kinds: Kinds) -> str:
+    """Return a name that is the same at every size and in every process: the bricks, their options and
+    dtypes.
+    """
+    uses = Counter[str]()
+    for node, count in zip(kinds.examples, kinds.counts, strict=True):
+        options = [
+            value for name, value in vars(node.brick).items() if isinstance(value, str) or "ax" in name
+        ]
+        dtypes = [f"{spec.dtype}/{spec.ndim}" for spec in node.input_specs]
+        uses[f"{node.brick.name}({', '.join(map(str, (*dtypes, *options)))})"] += count
+    if uses.total() == 1:
+        return next(iter(uses))[:200]
+    return f"{uses.total()} nodes {hashlib.sha256(repr(sorted(uses.items())).encode()).hexdigest()[:16]}"
+
+
+def _size_class(amount: int) -> float:
+    return round(2 * math.log2(max(amount, 1))) / 2
+
+
+def _use_of(node: Node, rows: dict[str, int]) -> BrickUse:
+    specs = node.input_specs
+    size = max((spec.live(rows).size for spec in specs), default=0)
+    return BrickUse(node.brick.name, frozenset(spec.dtype.name for spec in specs), size)

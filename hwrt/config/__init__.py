@@ -1,0 +1,1 @@
+"""The config: its model, the sources that it is read from, and its sections."""

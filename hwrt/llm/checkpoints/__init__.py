@@ -1,0 +1,1 @@
+"""Find and read a model's files: its config, its weights, and its generation settings."""

@@ -1,0 +1,196 @@
+"""A folder of safetensors files, with transformers' config and tokenizer."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hwrt import Array, ModelError, Plugin, Spec
+from hwrt.llm.architectures import architecture_of
+from hwrt.llm.architectures.base import EMBEDDING, HEAD
+from hwrt.llm.checkpoints.expert_weights import stack_names, with_stacks
+from hwrt.llm.checkpoints.files import read_json, require_content, validated
+from hwrt.llm.checkpoints.generation_config import GenerationConfig
+from hwrt.llm.checkpoints.stored import Checkpoint, StoredTensor, unused_tensor
+from hwrt.llm.text.tokenizer import Tokenizer
+from hwrt.llm.text.tokenizer_files import has_tokenizer, read_tokenizer
+
+CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+ONNX_ADVICE = (
+    "Give the path of an ONNX file on disk to hwrt.onnx.load, or to hwrt profile, parity or explain. "
+    "To work with text, name the model that it was exported from"
+)
+
+_OTHER_FORMATS = {
+    "*pytorch_model*.bin": "hwrt reads no pickles: load it in transformers, and call save_pretrained",
+    "*.onnx": ONNX_ADVICE,
+}
+_COMPUTED = "rotary_emb.inv_freq"
+"""Ends the name of a tensor that old checkpoints store, and that transformers computes anew."""
+_DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Folder(Checkpoint):
+    """A decoder's files in the layout of transformers."""
+
+    described_by = CONFIG
+
+    def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
+        self.path = path
+        self.architecture = architecture_of(read_json(path / CONFIG), path / CONFIG, plugins)
+        # Before generation_config.json existed, its settings were kept in config.json.
+        source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else CONFIG)
+        ours = {"vocab_size": self.architecture.vocab_size, "repetition_window": None}
+        self.generation = validated(GenerationConfig, read_json(source) | ours, source)
+
+    def files(self) -> list[Path]:
+        return [self.path / name for name in (CONFIG, *shard_names(self.path))]
+
+    def list_tensors(self) -> dict[str, StoredTensor]:
+        tensors = list_safetensors(self.path)
+        return with_stacks({n: t for n, t in tensors.items() if not n.endswith(_COMPUTED)})
+
+    def check_index(self) -> None:
+        """Refuse a sharded model whose index shows a tensor too many or too few, without opening a shard."""
+        if not (is_index(name := weights_name(self.path)) and (self.path / name).exists()):
+            return
+        listed = (each for each in _weight_map(self.path / name) if not each.endswith(_COMPUTED))
+        stored = {ours: theirs for theirs in listed for ours in stack_names(theirs)}
+        if self.architecture.tie_word_embeddings and stored.keys() & {EMBEDDING, HEAD}:
+            stored |= {EMBEDDING: EMBEDDING, HEAD: HEAD}
+        for weight, _ in self.weight_shapes():
+            if stored.pop(weight, None) is None:
+                raise self.missing_tensor(weight)
+        if stored:
+            raise unused_tensor(self.path, next(iter(stored.values())), self.described_by)
+
+    def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
+        tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
+        eos: set[int] = set()
+        for path in (self.path / CONFIG, self.path / GENERATION_CONFIG):
+            value = read_json(path, optional=True).get("eos_token_id")
+            ids = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(isinstance(id, int) for id in ids):
+                raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
+            eos.update(ids)
+        if not eos and its_eos is not None:
+            eos.add(its_eos)
+        return tokenizer, frozenset(eos)
+
+
+@dataclass(frozen=True)
+class _Tensor(StoredTensor):
+    format: str
+
+    @property
+    def spec(self) -> Spec:
+        if self.format not in _DTYPES:
+            raise ModelError(
+                f"{self.path}: {self.name} is stored as {self.format}, which hwrt does not implement"
+            )
+        return Spec(self.shape, _DTYPES[self.format])
+
+    def read(self, rows: range) -> Array:
+        # The file is opened for each chunk, because pages that stay mapped count as the process's memory.
+        with _opened(self.path) as file:
+            return np.asarray(file.get_slice(self.name)[rows.start : rows.stop])
+
+
+def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
+    names = shard_names(folder)
+    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
+        files = [*folder.glob("*"), *folder.glob("onnx/*")]
+        raise no_weights(str(folder), [file.relative_to(folder).as_posix() for file in files])
+    tensors: dict[str, StoredTensor] = {}
+    for path in (folder / name for name in names):
+        require_content(path)
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                piece = file.get_slice(name)
+                tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
+    return tensors
+
+
+def no_weights(where: str, files: Iterable[str]) -> ModelError:
+    """Says what to do with the weights that a folder or a repository has instead."""
+    message, shortest_first = f"{where} has no {SINGLE_FILE}, {INDEX} or GGUF file", sorted(files, key=len)
+    for pattern, advice in _OTHER_FORMATS.items():
+        if found := next((file for file in shortest_first if fnmatch(file.lower(), pattern)), None):
+            return ModelError(f"{message}. It has {found}. {advice}")
+    return ModelError(message)
+
+
+def shard_names(folder: Path) -> list[str]:
+    """Return the safetensors files that transformers would read, relative to `folder`."""
+    name = weights_name(folder)
+    return shards_in(folder / name) if is_index(name) else [name]
+
+
+def weights_name(folder: Path) -> str:
+    candidates = weight_candidates(folder)
+    return next((name for name in candidates if (folder / name).exists()), candidates[0])
+
+
+def weight_candidates(folder: Path) -> list[str]:
+    """List the files that may hold the weights.
+
+    The first of these files that exists holds the weights, or is the index of their shards.
+    """
+    path = folder / CONFIG
+    if (named := read_json(path, optional=True).get("transformers_weights")) is None:
+        return [SINGLE_FILE, INDEX]
+    if not (isinstance(named, str) and named.removesuffix(".index.json").endswith(".safetensors")):
+        raise ModelError(f"{path}: transformers_weights is {named!r}, which is no safetensors file or index")
+    return [_within_folder(named, f"{path}: transformers_weights")]
+
+
+def is_index(name: str) -> bool:
+    return name.endswith(".index.json")
+
+
+def shards_in(index: Path) -> list[str]:
+    return sorted({_within_folder(name, str(index)) for name in _weight_map(index).values()})
+
+
+def _weight_map(index: Path) -> dict[str, Any]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map")
+    return weight_map
+
+
+def _within_folder(name: object, subject: str) -> str:
+    if isinstance(name, str) and name.isprintable():
+        path = PureWindowsPath(name)  # It splits at either slash, and knows drives.
+        if path.parts and not path.anchor and ".." not in path.parts:
+            return path.as_posix()
+    raise ModelError(f"{subject} names {name!r}, which is not a file in the model's own folder")
+
+
+def adapter_error(where: object, file: str = ADAPTER_CONFIG) -> ModelError:
+    return ModelError(
+        f"{where} has {file}, a PEFT adapter, which hwrt does not apply. Merge it into its base "
+        "model with PEFT's merge_and_unload(), save that and its tokenizer to a new folder, and load it. "
+        "If the weights include it already, keep them in a folder without it"
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "np") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"{path} is damaged or was cut short ({error}). Delete it and fetch it again."
+        ) from None

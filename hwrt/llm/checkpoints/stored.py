@@ -1,0 +1,117 @@
+"""What loading needs of a model's files, whatever their format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hwrt import Array, ModelError, Spec
+from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER, Architecture
+from hwrt.llm.checkpoints.generation_config import GenerationConfig
+from hwrt.llm.text.tokenizer import Tokenizer
+
+_CHUNK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor(ABC):
+    """A tensor on disk, read a few rows at a time. A row of a stack is one expert."""
+
+    name: str
+    """As its file spells it."""
+    path: Path
+    shape: tuple[int, ...]
+
+    @property
+    @abstractmethod
+    def spec(self) -> Spec:
+        """How it is held unless the user asks otherwise."""
+
+    @property
+    def foreign_type(self) -> str | None:
+        """Its type in the file, if that is narrower than any in which hwrt can hold it."""
+        return None
+
+    @abstractmethod
+    def read(self, rows: range) -> Array: ...
+
+    def chunks(self, times: int = 1) -> list[range]:
+        step = max(1, times * _CHUNK_VALUES * self.shape[0] // self.spec.size)
+        return [range(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step)]
+
+    def equals(self, other: "StoredTensor") -> bool:
+        return self.shape == other.shape and all(
+            np.array_equal(self.read(r), other.read(r)) for r in self.chunks()
+        )
+
+
+def unused_tensor(path: Path, name: str, described_by: str) -> ModelError:
+    return ModelError(f"{path} has {name}, which its {described_by} does not account for")
+
+
+class WeightFiles(ABC):
+    """A model's files, with none of the weights read. All of it blocks, so use it off the loop."""
+
+    path: Path
+    described_by: str
+    """What gave the architecture, in the words of an error."""
+
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """Return all that the weights' values follow from.
+
+        Their contents are the key of the packed weights.
+        """
+
+    @abstractmethod
+    def list_tensors(self) -> dict[str, StoredTensor]:
+        """Return the stored tensors, by the names that the architectures give them."""
+
+    def spelling(self, name: str) -> str:
+        """Return what these files would call a tensor that the architecture names."""
+        return name
+
+    def missing_tensor(self, name: str) -> ModelError:
+        return ModelError(
+            f"{self.path} lacks the tensor {self.spelling(name)}, which its {self.described_by} calls for"
+        )
+
+    @abstractmethod
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Return the name and shape of each tensor that the model reads."""
+
+    @abstractmethod
+    def is_delicate(self, name: str) -> bool:
+        """Whether a matrix stays float32, whatever format the others get."""
+
+    def tie(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Return the same tensors, with one under each of the names that share it."""
+        return stored
+
+
+class Checkpoint(WeightFiles):
+    """The files of a model that generates text."""
+
+    architecture: Architecture
+    generation: GenerationConfig
+
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        return self.architecture.weight_shapes()
+
+    def is_delicate(self, name: str) -> bool:
+        """Keep routers in float32. A router is small, and a rounded one would choose other experts."""
+        return name.endswith(f".{ROUTER}.weight")
+
+    def tie(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        shared = stored.get(EMBEDDING) or stored.get(HEAD)
+        if not (self.architecture.tie_word_embeddings and shared):
+            return stored
+        # As in transformers, a head that is stored with values of its own is not tied after all.
+        is_tied = HEAD not in stored or (shared.spec.size and shared.shape and shared.equals(stored[HEAD]))
+        return stored | {EMBEDDING: shared, HEAD: shared if is_tied else stored[HEAD]}
+
+    @abstractmethod
+    def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
+        """Return the tokenizer, if there is one, and every token that ends an answer."""

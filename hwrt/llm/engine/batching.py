@@ -1,0 +1,55 @@
+"""Divide the rows of a forward pass between the sequences that want some."""
+
+from collections.abc import Sequence
+
+from hwrt.llm.engine.decoder import MAX_ROWS
+from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence
+
+_PROMPT_SECONDS = 0.08
+"""About how long prompts may hold up the answers under way, in each pass."""
+
+
+class Batcher:
+    """Chooses how many rows of a pass each sequence gets, so that prompts do not stall answers."""
+
+    def __init__(self) -> None:
+        self._prompt_rows = 2 * PAGE_SIZE
+
+    def divide(self, sequences: Sequence[CachedSequence], is_shared: bool) -> dict[CachedSequence, int]:
+        """Give a row to each answer under way, and the rest to prompts. `sequences` are oldest first.
+
+        The oldest prompt gets at least half of the rest, so it cannot starve. The shortest come next,
+        so they are not stuck behind a long one. If the device `is_shared`, another model's work waits
+        for each pass as an answer does.
+        """
+        rows = {sequence: 1 for sequence in sequences if _lacking(sequence) == 1}
+        room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows or is_shared else MAX_ROWS
+        if prompts := _leaders([sequence for sequence in sequences if sequence not in rows]):
+            oldest, *others = prompts
+            rows[oldest] = min(_lacking(oldest), room - min(room // 2, sum(map(_lacking, others))))
+            room -= rows[oldest]
+            for sequence in sorted(others, key=_lacking):
+                if room:
+                    rows[sequence] = min(_lacking(sequence), room)
+                    room -= rows[sequence]
+        return rows
+
+    def note(self, rows: int, seconds: float) -> None:
+        """Learn from a pass how many rows fit the time. That depends on the model, device and depth."""
+        if rows >= PAGE_SIZE:
+            self._prompt_rows = max(PAGE_SIZE, int(rows * _PROMPT_SECONDS / max(seconds, 1e-6)))
+
+
+def _lacking(sequence: CachedSequence) -> int:
+    return sequence.room - sequence.length
+
+
+def _leaders(prompts: Sequence[CachedSequence]) -> list[CachedSequence]:
+    """Keep only the first of the prompts that would compute the same page.
+
+    The others then find it in the cache.
+    """
+    leaders: dict[object, CachedSequence] = {}
+    for sequence in prompts:
+        leaders.setdefault(sequence.next_digest or sequence, sequence)
+    return list(leaders.values())

@@ -1,0 +1,250 @@
+"""The one task that steps all of a model's generations together, and feeds their queues."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import anyio
+
+from hwrt import Array, ContextLengthError, HwrtError, QueueFullError, RuntimeStateError
+from hwrt.llm.closing import ModelClosedError
+from hwrt.llm.engine.batching import Batcher
+from hwrt.llm.engine.colocation import Colocation
+from hwrt.llm.engine.decoder import Chunk, Decoder
+from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence
+from hwrt.llm.engine.request import Request
+from hwrt.llm.engine.sampling import Choice
+from hwrt.llm.failures import without_frames
+
+# A greedy choice among this many values takes less time than a hop to a thread.
+_INLINE_VALUES = 1 << 20
+RETRY_S = 0.01
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What a model's generations are doing now, and from `steps` on, the totals since it was loaded.
+
+    An encoder counts its calls as `running` and `waiting`, and has no cache.
+    """
+
+    running: int
+    waiting: int
+    """Those that wait for a slot, to be tokenised, or for their first pages."""
+    paused: int
+    cache_tokens: int
+    """The size of the KV cache."""
+    used_tokens: int
+    """The tokens in the pages that sequences hold."""
+    kept_tokens: int
+    """The tokens in the pages that nobody holds, and that are kept for their prefix."""
+    steps: int = 0
+    pauses: int = 0
+    computed_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that were found in the cache."""
+    generated_tokens: int = 0
+
+
+class Engine:
+    """Schedules all of a model's generations with continuous batching.
+
+    Its task runs only while there are requests.
+
+    A request enters with pages for its prompt, and gets more as it grows. When there are none, the
+    youngest gives its own up. So the oldest always advances, and since the cache holds a whole context,
+    it finishes.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self._rt, self._pages = decoder, decoder.rt, decoder.pages
+        self._batcher, self._totals = Batcher(), Counter[str]()
+        self._active: dict[Request, CachedSequence] = {}
+        """The running and the preempted requests, oldest first."""
+        self._limiter = self._rt.config.scheduler.limiter("generations")
+        """A caller that waits here has cost nothing yet: its prompt is not even tokenised."""
+        self._waiting = 0
+        self._running = False
+        self._colocation = Colocation(self._rt, self, decoder.tensors)
+
+    @property
+    def has_short_work(self) -> bool:
+        return bool(self._active)
+
+    @property
+    def context(self) -> int:
+        return self.decoder.context
+
+    def activity(self) -> Activity:
+        running, pages = sum(bool(sequence.pages) for sequence in self._active.values()), self._pages
+        sizes = (PAGE_SIZE * count for count in (pages.size, pages.used, pages.idle))
+        return Activity(running, self._waiting, len(self._active) - running, *sizes, **self._totals)
+
+    async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
+        """Wait for a slot, have the request prepared, wait for room in the KV cache, then add it to the
+        batch.
+        """
+        self._waiting += 1
+        try:
+            await self._limiter.acquire()
+            try:
+                self.decoder.require_open()
+                await prepare()
+                self.decoder.require_open()
+                if request.finish_reason is None:
+                    await self._join(request)
+            finally:
+                if request not in self._active:
+                    self._limiter.release()
+        finally:
+            self._waiting -= 1
+
+    @asynccontextmanager
+    async def sequence(self, tokens: int) -> AsyncIterator[CachedSequence]:
+        """Give a caller that runs its own passes, as `score` does, a slot and private pages."""
+        async with self._limiter:
+            sequence = await self._pages.reserve(tokens)
+            try:
+                yield sequence
+            finally:
+                self._pages.release(sequence)
+
+    async def _join(self, request: Request) -> None:
+        sequence = CachedSequence(0, prefix_root=self._prefix_root(request) if request.reuse_prefix else None)
+        sequence.cover(request.tokens)
+        await self._pages.enter(sequence)
+        try:
+            self.decoder.require_open()
+            self._fit_context(request)
+            if not self._running:
+                self._rt.start_soon(self._run)
+                self._running = True
+        except HwrtError:
+            self._pages.release(sequence)
+            raise
+        self._active[request] = sequence
+        self._totals["prompt_tokens"] += len(request.tokens)
+        self._credit(request, sequence.length)
+
+    def _fit_context(self, request: Request) -> None:
+        """Hold the request to the present context.
+
+        The cache may have shrunk since the request was prepared.
+        """
+        if (room := self.decoder.context - len(request.tokens)) <= 0:
+            raise ContextLengthError(
+                f"the prompt has {len(request.tokens):,} tokens, but {self.decoder.name} has a context of "
+                f"{self.decoder.context:,} tokens, and the answer needs one of them"
+            )
+        request.max_tokens = min(request.max_tokens, room)
+
+    async def close(self) -> None:
+        """End the unfinished generations with an error, and free the model's memory."""
+        for request in self._active:
+            request.finish("error", ModelClosedError.of(self.decoder.name))
+        await self.decoder.close()
+
+    def _prefix_root(self, request: Request) -> bytes:
+        """Return the root of a request's page digests. Only requests with the same root share pages.
+
+        It differs for each `cache_salt`. It also changes when a kernel is found to be wrong, so that nothing
+        that kernel computed is used again.
+        """
+        quarantined = [len(device.quarantined) for device in self._rt.health().values()]
+        return json.dumps([quarantined, request.cache_salt]).encode()
+
+    def _credit(self, request: Request, cached_tokens: int) -> None:
+        request.cached_tokens += cached_tokens
+        self._totals["cached_tokens"] += cached_tokens
+
+    async def _run(self) -> None:
+        try:
+            while self._retire():
+                self._make_room()
+                if batch := self._next_batch():
+                    await self._step(batch)
+                else:  # All are paused, and the pages are with a text that is being scored.
+                    await anyio.sleep(RETRY_S)
+        finally:
+            for request in self._active:
+                request.finish(
+                    "error", RuntimeStateError("the runtime closed before the answer was complete")
+                )
+            self._retire()
+            self._running = False
+
+    def _retire(self) -> bool:
+        """Release what has finished, and tell whether anything is left."""
+        for request in [request for request in self._active if request.finish_reason]:
+            self._pages.release(self._active.pop(request))
+            self._limiter.release()
+        return bool(self._active)
+
+    def _make_room(self) -> None:
+        """Give each running request a page for its newest token, and preempt the youngest if there
+        is none.
+        """
+        for request, sequence in self._active.items():
+            if sequence.pages and (skipped := self._pages.catch_up(sequence)) and not sequence.was_preempted:
+                self._credit(request, skipped)
+            while sequence.pages and not self._pages.grow(sequence):
+                self._pages.preempt(next(each for each in reversed(self._active.values()) if each.pages))
+                self._totals["pauses"] += 1
+        self._pages.schedule()
+
+    def _next_batch(self) -> dict[Request, Chunk]:
+        owners = {sequence: request for request, sequence in self._active.items() if sequence.pages}
+        batch = {}
+        for sequence, rows in self._batcher.divide(list(owners), self._colocation.others_have_work()).items():
+            request, end = owners[sequence], sequence.length + rows
+            tokens = request.tokens[sequence.length : end]
+            batch[request] = Chunk(sequence, tokens, int(end == sequence.room), request.id)
+        return batch
+
+    async def _step(self, batch: dict[Request, Chunk]) -> None:
+        rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
+        try:
+            logprobs = await self.decoder.step(list(batch.values()))
+            self._batcher.note(rows, time.perf_counter() - began)
+            self._totals.update(steps=1, computed_tokens=rows)
+            for chunk in batch.values():
+                self._pages.share(chunk.sequence)
+            await self._answer([request for request, chunk in batch.items() if chunk.wanted], logprobs)
+        except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
+            await anyio.sleep(RETRY_S)
+        except Exception as error:
+            for request in batch:
+                request.finish("error", without_frames(error))
+
+    async def _answer(self, due: Sequence[Request], logprobs: Array) -> None:
+        if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_quick for request in due):
+            choices = _choose(due, logprobs)
+        else:
+            choices = await self._rt.to_thread(_choose, due, logprobs)
+        for request, choice in zip(due, choices, strict=True):
+            if isinstance(choice, Exception):
+                request.finish("error", choice)
+            elif request.finish_reason is None:
+                request.add(choice)
+                self._extend(request)
+                self._totals["generated_tokens"] += 1
+
+    def _extend(self, request: Request) -> None:
+        """Take the page for its next step now, before those that wait are served."""
+        if request.finish_reason is None:
+            self._active[request].cover(request.tokens)
+            self._pages.grow(self._active[request])
+
+
+def _choose(requests: Sequence[Request], logprobs: Array) -> list[Choice | Exception]:
+    choices: list[Choice | Exception] = []
+    for request, row in zip(requests, logprobs, strict=True):
+        try:
+            choices.append(request.sampler.choose(row))
+        except HwrtError as error:
+            choices.append(without_frames(error))
+    return choices

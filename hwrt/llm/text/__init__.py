@@ -1,0 +1,1 @@
+"""Turn text and chats into token ids, and token ids back into text."""

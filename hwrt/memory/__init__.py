@@ -1,0 +1,1 @@
+"""Tensors, their scopes, the order of their reads and writes, and the cache of packed weights."""

@@ -1,0 +1,171 @@
+"""The state of one run, and the hooks through which checks, history, telemetry and route recording see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hwrt.bricks.assertions import Evidence
+from hwrt.bricks.budget import TokenBudget
+from hwrt.compiler.plan import LinkedSegment, Plan
+from hwrt.compiler.segments import NONE, Instrumentation
+from hwrt.compiler.signature import Inputs
+from hwrt.compiler.specialization import Specialization
+from hwrt.devices.registry import DeviceRegistry
+from hwrt.devices.supervisor import DeviceSupervisor
+from hwrt.devices.user_code import Slot
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.hardware.linked import InlineRun
+from hwrt.hardware.queue import Priority
+from hwrt.hardware.types import Placement, RouteMarks, Survey
+from hwrt.memory.dependencies import NOTHING, Dependency
+from hwrt.memory.scope import Origin
+from hwrt.runs.options import Options
+from hwrt.runs.result import TokenResult
+from hwrt.scheduling.history import KindHistory
+from hwrt.scheduling.placement import DeviceRequest
+from hwrt.values.dtypes import Array
+from hwrt.values.memory import Tensor
+
+_MOST_REPLACEMENTS = 2
+"""How often a queued job is placed again because a better device may have turned up."""
+
+
+@dataclass(eq=False, slots=True)
+class PlacedCall:
+    """All that was decided for a call. Later calls with the same input layout and devices share it."""
+
+    specialization: Specialization
+    request: DeviceRequest
+    survey: Survey
+    placement: Placement
+    supervisors: Sequence[DeviceSupervisor]
+    """The devices of the placement."""
+    history: KindHistory | None
+    history_key: str
+    """The name under which the history keeps the times of this placement."""
+    expected_us: float
+    """The expected time on each of its devices."""
+    is_pinned: bool
+    """Whether no other placement is possible, so that queues and other devices' times cannot change it."""
+    devices_version: int
+    device_count: int
+    epoch: int
+    history_version: int
+    """These four say which state of the devices, the scheduler and the history it was decided in."""
+    reuses_left: int = 0
+    plan: Plan | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """One call of a program, from its admission to its result. Each step of `dispatch` fills in its part."""
+
+    name: str
+    given: Sequence[Any]
+    """The inputs as the caller passed them."""
+    options: Options
+    devices: DeviceRegistry
+    priority: Priority
+    keep: Origin | None
+    """Where the call was made, if its outputs are to stay on their device."""
+    on_start: Callable[[], None] | None = None
+    is_cancelled: bool = False
+
+    # Set by admission and placement.
+    inputs: Inputs = field(init=False)
+    hooks: Sequence["RunHook"] = ()
+    dependency: Dependency | None = None
+    placed: PlacedCall = field(init=False)
+    placed_at: float | None = None
+    reserved: Sequence[DeviceSupervisor] = ()
+    expected_us: float = 0.0
+    is_alone: bool = True
+    """Whether its devices had no other job when it was placed."""
+    replacements: int = 0
+
+    # Set for each attempt. A hook's `before_run` may change the first four.
+    instrumentation: Instrumentation = NONE
+    segments: Sequence[LinkedSegment] | None = None
+    listeners: Sequence["RunListener"] = ()
+    budget: TokenBudget = field(init=False)
+    plan: Plan = field(init=False)
+    tokens: int = 1
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    run_us: dict[str, float] = field(default_factory=dict)
+    """The time on each device so far."""
+    node_us: Array | None = None
+    """The time of each traced node, if the run is timed."""
+    inline: InlineRun | None = None
+    """Set if it ran on the loop's thread."""
+    slot: Slot | None = None
+    """The slot of its last launch that called a user's references."""
+    is_recorded: bool = True
+    """Whether the history kept its time. Of very short runs it keeps only a sample."""
+
+    @property
+    def writes(self) -> frozenset[Tensor]:
+        return frozenset(self.dependency.writes) if self.dependency else NOTHING
+
+    def start(self) -> bool:
+        """Decide, as a launch leaves its queue, whether it runs. This is called from any thread.
+
+        A job that has waited is sent back to be placed again if one of its kernels may have been
+        quarantined meanwhile, or if another device may now finish it sooner.
+        """
+        if self.is_cancelled or (not self.run_us and self.plan.quarantines != self.devices.quarantines):
+            return False
+        placed = self.placed
+        if not (self.is_alone or self.run_us or self.replacements >= _MOST_REPLACEMENTS):
+            has_learned = placed.history is not None and placed.history.version != placed.history_version
+            if len(self.devices) != placed.device_count or (has_learned and not placed.is_pinned):
+                self.replacements += 1
+                return False
+        if self.on_start is not None:
+            self.on_start()
+        for listener in self.listeners:
+            listener.on_launch_started()
+        return True
+
+
+class RunHook:
+    """Sees each run of the programs that it is attached to. Subclass it, and pass it to `rt.attach`.
+
+    Its methods are called on the loop, in the path of every run, so they must be quick.
+    """
+
+    tensors: frozenset[Tensor] = NOTHING
+    """Tensors that each run counts as reading, so that `rt.lock` on them falls between two runs."""
+
+    def before_run(self, run: Run) -> None:
+        """Called before each attempt. To follow the attempt's launches, add to `run.listeners`."""
+
+    def after_run(self, run: Run, result: TokenResult) -> None:
+        """Called when the run has succeeded. An error that it raises fails the call."""
+
+    def on_error(self, run: Run, error: Exception) -> None:
+        """Called when a call that was placed has failed for good."""
+
+
+class RunListener:
+    """Follows one attempt of one run. A hook adds it in `before_run`, and ordinary runs have none."""
+
+    def needs_copy(self, value: Value) -> bool:
+        """Whether the run must use a private copy of this input, which its caller might change."""
+        return False
+
+    def before_launch(self, run: Run, device_id: str, graph: Graph) -> RouteMarks | None:
+        """Called before each segment is queued. It may return the route records that the launch marks."""
+        return None
+
+    def on_launch_started(self) -> None:
+        """Called from any thread when that launch leaves its queue, and again if it is retried."""
+
+    async def on_node(self, run: Run, node: Node, evidence: Evidence) -> None:
+        """Called with the values of each node that `run.instrumentation` exposes."""
+
+    async def on_result(self, run: Run, result: TokenResult, outputs: Sequence[Array | Tensor]) -> None:
+        """Called after the last segment, with the graph's outputs. An error that it raises fails the call."""
+
+    def on_failure(self) -> None:
+        """Called if a segment fails."""

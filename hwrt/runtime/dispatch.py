@@ -1,0 +1,156 @@
+"""The path of one call: admit it, place it, run it, and let the hooks see it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hwrt.checks.checker import Checker
+from hwrt.compiler.function import CompiledFunction
+from hwrt.compiler.segments import NONE
+from hwrt.compiler.specialization import Specialization
+from hwrt.hardware.queue import Priority
+from hwrt.memory.scope import Origin
+from hwrt.runs.attachments import ProgramKey
+from hwrt.runs.hooks import Run, RunHook
+from hwrt.runs.options import Options
+from hwrt.runs.result import TokenResult
+from hwrt.runtime.executor import Executor
+from hwrt.runtime.failover import Failover
+from hwrt.runtime.fast_path import FastPath
+from hwrt.runtime.placer import Placer
+from hwrt.runtime.session import Session
+from hwrt.telemetry.recorder import SpanHook
+from hwrt.values.errors import HwrtError
+
+_arrivals = itertools.count()
+
+
+def new_run(session: Session, name: str, given: Sequence[Any], options: Options) -> Run:
+    """Begin a call. Its deadline and its order of arrival count from now."""
+    deadline = math.inf if options.deadline is None else session.loop.now() + options.deadline
+    priority = Priority(-options.priority, deadline, next(_arrivals))
+    keep = Origin.of_caller(session.tensors) if options.keep else None
+    return Run(name, given, options, session.devices, priority, keep)
+
+
+class Dispatcher:
+    """Runs the calls of one program. `dispatch` is the whole path, and reads from top to bottom."""
+
+    def __init__(
+        self, session: Session, function: CompiledFunction, defaults: Options, is_reused: bool
+    ) -> None:
+        """`is_reused` is false for a program that is made for one call, such as that of a bare function."""
+        self.session, self.function, self.key = session, function, ProgramKey(function.work)
+        self.checker = Checker(function.name, session.compiler, session.shadows)
+        self.placer = Placer(session.compiler, function, self.checker, defaults, is_reused)
+        spans = SpanHook(session.telemetry)
+        self.fast_path = FastPath(session, self.checker, spans)
+        function.derived_caches.append(self.fast_path.calls)
+        self._hooks: tuple[RunHook, ...] = (session.history_hook, self.checker, spans)
+        self._executor = Executor(
+            session.tensors, session.compiler.user_code, session.config.scheduler.inline
+        )
+
+    async def dispatch(self, run: Run) -> TokenResult:
+        """Take a call from its inputs to its result."""
+        if run.placed_at is None:  # `rt.start` admits a call before it makes a job of the rest.
+            await self.admit(run)
+        failover = None
+        try:
+            if run.dependency is not None and run.dependency.earlier:
+                await run.dependency.wait()
+            while True:
+                try:
+                    run.plan = run.placed.plan or await self.placer.plan(run.placed, run.inputs)
+                    for hook in run.hooks:
+                        hook.before_run(run)
+                    if (result := await self._executor.execute(run)) is not None:
+                        break
+                    await self.placer.place_again(run)  # It left its queue without running: see `Run.start`.
+                except HwrtError as error:
+                    failover = failover or Failover(self.session.compiler, self.function, self.placer, run)
+                    if not await failover.recover(error):
+                        raise
+                run.instrumentation, run.segments, run.listeners, run.run_us = NONE, None, (), {}
+            if failover is not None:
+                failover.note_success()
+            for hook in run.hooks:
+                hook.after_run(run, result)
+        except Exception as error:
+            failover = None  # It holds errors whose tracebacks hold this frame.
+            self.session.scheduler.record_failure(run.placed.placement)
+            for hook in run.hooks:
+                hook.on_error(run, error)
+            raise
+        finally:
+            self._release(run)
+        if run.inline is not None:
+            if failover is None and run.hooks is self._hooks:
+                self.fast_path.remember(run, result)
+            await self.session.loop.pause()
+        return result
+
+    async def admit(self, run: Run) -> None:
+        """Wait for room among the runtime's jobs, check the inputs, and place the call.
+
+        The run must then be dispatched, since only that releases what it holds.
+        """
+        session, function, backlog = self.session, self.function, self.session.backlog
+        if not backlog.jobs.try_acquire():
+            await backlog.jobs.acquire()
+        backlog.unfinished[run] = run.name
+        try:
+            run.inputs = inputs = function.signature.bind_known(run.given) or await function.bind(run.given)
+            for at in inputs.layout.tensors:
+                session.tensors.check(inputs.operands[at])
+            if placed := self.placer.reuse(run):
+                self._take_position(run, placed.specialization)
+            else:
+                # Tracing may take a while, so the call takes its position first, for the tensors known so
+                # far.
+                self._take_position(run, function.latest)
+                request = run.options.request(self.placer.defaults)
+                specialization, survey = await function.specialize(inputs, request)
+                session.require_usable()
+                self._take_position(run, specialization)
+                placed = self.placer.place(run, specialization, survey, request)
+            self.placer.reserve(run, placed)
+            rows, tokens = inputs.layout.rows, run.options.tokens
+            run.tokens = next(iter(rows.values()), 1) if tokens is None else tokens
+            run.placed_at = session.loop.now()
+        except BaseException:
+            self._release(run)
+            raise
+
+    def _take_position(self, run: Run, specialization: Specialization | None) -> None:
+        """Order the call among those that share its tensors, and fix which hooks will see it."""
+        attachments, run.hooks = self.session.attachments, self._hooks
+        if attachments.attached and (attached := attachments.hooks_of(self.key)):
+            run.hooks = (*attached, *self._hooks)
+        elif run.dependency is None and not (
+            run.inputs.layout.tensors or (specialization and specialization.tensors)
+        ):
+            return
+        uses, writes = self.function.tensors_of(run.inputs, specialization)
+        if run.hooks is not self._hooks:
+            uses = uses.union(*(hook.tensors for hook in run.hooks))
+        if run.dependency is None or not run.dependency.narrow(uses, writes):
+            if run.dependency is not None:
+                run.dependency.release()
+            run.dependency = self.session.tensors.dependencies.enqueue(uses, writes)
+
+    def _release(self, run: Run) -> None:
+        backlog, dependency = self.session.backlog, run.dependency
+        self.placer.release(run)
+        if (
+            dependency is not None
+            and run.slot is not None
+            and (dependency.writes or run.hooks is not self._hooks)
+        ):
+            # A slow reference is out of its device's queue, so only the dependency orders what it writes.
+            run.slot.when_over(dependency.release)
+        elif dependency is not None:
+            dependency.release()
+        del backlog.unfinished[run]
+        backlog.jobs.release()
