@@ -116,7 +116,7 @@ def test_marks_accumulate_over_replays_as_they_do_in_numpy(routers, name):
     for turn, rows in enumerate([1, 0, ROWS, 9]):
         outputs = routers.run(noise(rows, EXPERTS, seed=turn))
         for words, cell, output in zip(expected, cells, outputs, strict=True):
-            record.mark(words, EXPERTS, *output)
+            record.mark_routes(words, EXPERTS, *output)
             assert routers.words(cell) == words.tolist(), f"run {turn}"
     assert expected[0][record.OVERFLOW] == (name == "a count that saturates")
 
@@ -138,6 +138,6 @@ def test_only_the_nodes_aimed_at_mark_and_outputs_stay_the_same_bytes(routers):
         outputs = routers.run(logits)
         seen.add(b"".join(array.tobytes() for pair in outputs for array in pair))
         if aimed is not None:
-            record.mark(expected, EXPERTS, *outputs[aimed])
+            record.mark_routes(expected, EXPERTS, *outputs[aimed])
         assert routers.words(cell) == expected.tolist()
     assert len(seen) == 1

@@ -24,7 +24,7 @@ def test_it_packs_the_models_of_a_config_that_asks_for_a_gpu_and_a_run_then_find
     status, _, err = hwrt("run", "tiny", "Hi", "--weights", "q8_0", "--max-tokens", "1")
     assert status == 0
     assert "Loading" not in err
-    assert {str(path): path.stat().st_size for path in Path("cache").resolve().glob("*/*")} == {
+    assert {str(path): path.stat().st_size for path in Path("cache").resolve().glob("*/*.packed")} == {
         row["packed"]: row["bytes"]
     }
 

@@ -71,7 +71,7 @@ async def test_closing_ends_the_calls_that_run_and_those_that_wait(rt, folder):
     running = await model.generate(IDS, ignore_eos=True).__aenter__()
     calls = [running, model.generate([5] * 1000), model.score([6] * 1000)]
     outcomes = asyncio.gather(*calls, return_exceptions=True)
-    await eventually(lambda: len(model.decoder.pages._line) == 2)
+    await eventually(lambda: len(model.decoder.pages._waiting) == 2)
     await model.close()
     assert [str(each) for each in await outcomes] == [f"{folder} has been closed"] * 3
     assert held(rt) == 0

@@ -95,9 +95,9 @@ async def test_a_cache_that_gives_way_finishes_its_answers_and_outlives_the_load
         running = await model.generate(IDS, max_tokens=40, ignore_eos=True).__aenter__()
         async with rt.scope():
             loading = asyncio.ensure_future(hwrt.llm.load(rt, heavy, device="cpu", context=1024))
-            await eventually(lambda: model.decoder.pages._line)
+            await eventually(lambda: model.decoder.pages._waiting)
             short, too_long = map(asyncio.ensure_future, (answer(model), model.generate([5] * (before - 1))))
-            await eventually(lambda: len(model.decoder.pages._line) == 3)
+            await eventually(lambda: len(model.decoder.pages._waiting) == 3)
             model.decoder.pages.release(held)
             assert (await loading).context == 1024
         assert len((await running).tokens) == 40

@@ -26,7 +26,7 @@ def samples(text):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
-async def test_a_flood_on_one_model_leaves_the_other_its_places(tiny, other):
+async def test_a_flood_on_one_model_leaves_room_for_the_other(tiny, other):
     async with servers.embedded([tiny, other], max_requests=2) as server:
         create, pages = server.client.completions.create, server.model.decoder.pages
         held = await pages.reserve(server.model.context)

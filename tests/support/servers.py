@@ -94,9 +94,15 @@ async def embedded(folders, wrap=lambda app: app, **settings):
             both = clients(url, httpx2.AsyncClient, openai.AsyncOpenAI)
             try:
                 async with both["http"], both["client"]:
-                    model, places = next(iter(models.values())), app.state.service.admission
+                    model, admission = next(iter(models.values())), app.state.service.admission
                     yield SimpleNamespace(
-                        rt=rt, model=model, models=models, places=places, url=url, address=address, **both
+                        rt=rt,
+                        model=model,
+                        models=models,
+                        admission=admission,
+                        url=url,
+                        address=address,
+                        **both,
                     )
             finally:
                 app.state.service.admission.cancel_all()

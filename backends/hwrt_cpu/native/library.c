@@ -97,7 +97,7 @@ static Tensor resolve(const Run *run, const Operand *operand) {
     return tensor;
 }
 
-// Runs steps until the end, a fault or an interrupt. Returns the kind of the fault, which is zero if there was none.
+// Runs steps until the end, a fault or an interrupt. Returns the kind of the fault, or zero for none.
 EXPORT int hwrt_run(Run *run) {
     Context *context = run->context;
     context->fault = (Fault){0};

@@ -244,7 +244,7 @@ async def test_a_reader_that_stops_reading_stalls_nobody(rt, folder):
 async def test_waiting_requests_hold_none_of_the_applications_threads(model):
     held = await model.decoder.pages.reserve(model.context)
     answers = asyncio.gather(*(ask(model, IDS[:3], 2) for _ in range(100)))
-    await eventually(lambda: len(model.decoder.pages._line) == 100)
+    await eventually(lambda: len(model.decoder.pages._waiting) == 100)
     assert model.activity().waiting == 100
     assert anyio.to_thread.current_default_thread_limiter().borrowed_tokens == 0
     assert not model.decoder.rt._session.user_pool.calls
@@ -289,7 +289,7 @@ async def test_past_the_most_jobs_a_caller_waits_by_default_and_costs_nothing_ye
             await asyncio.gather(ask(model, prompt, max_tokens), return_exceptions=True)
         held, crowd = await model.decoder.pages.reserve(model.context), [ask(model, IDS) for _ in range(6)]
         answers = asyncio.gather(*crowd, return_exceptions=True)
-        await eventually(lambda: len(model.decoder.pages._line) == 2)
+        await eventually(lambda: len(model.decoder.pages._waiting) == 2)
         await model.tokenize(IDS)  # It would queue behind the others' prompts.
         assert [bool(each.prompt_tokens) for each in crowd] == 2 * [True] + 4 * [False]
         crowd[0].cancel()
