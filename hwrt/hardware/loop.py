@@ -2,8 +2,8 @@
 
 anyio's call from a thread waits for the loop, which would stall a device behind a busy server. Its
 task groups must be left by the task that entered them, which a runtime that is opened in one
-callback and closed in another cannot do. And its clock and its checkpoint
-take as long as a tiny brick.
+callback and closed in another cannot do. And its clock, its checkpoint and its events each take as long as
+a tiny brick.
 """
 
 import asyncio
@@ -13,11 +13,19 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import anyio.lowlevel
 
 logger = logging.getLogger("hwrt")
+
+
+class Event(Protocol):
+    """The event loop's own kind of event."""
+
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
 
 
 class Loop:
@@ -31,9 +39,11 @@ class Loop:
         """Seconds, from any thread. uvloop's own clock counts whole milliseconds; trio's may be virtual."""
         self.pause: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         """Let the other tasks run."""
+        self.new_event: Callable[[], Event] = asyncio.Event
         if not self._is_asyncio:
             import trio
 
+            self.new_event = trio.Event
             self.now, self.pause = trio.lowlevel.current_clock().current_time, trio.lowlevel.checkpoint
 
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:

@@ -4,13 +4,13 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from hwrt.hardware.loop import Loop
+from hwrt.hardware.loop import Event, Loop
 from hwrt.hardware.queue import Entry, LaunchQueue, Priority
 from hwrt.values.errors import DeviceUnavailableError, HwrtError, describe
 
@@ -51,7 +51,8 @@ class Call(Entry):
     is_detached: bool = False
     result: Any = None
     error: Exception | None = None
-    done: anyio.Event = field(default_factory=anyio.Event)
+    done: Event | None = None
+    """What its caller waits for, if it has one."""
 
 
 class Worker:
@@ -114,13 +115,14 @@ class Worker:
             await anyio.lowlevel.checkpoint_if_cancelled()
         if self._stopped:
             raise self._refusal()
+        call.done = done = self._loop.new_event()
         if call.priority is None:
             self._waiting[call] = None
             self._admit()
         else:
             self._enqueue(call)
         try:
-            await call.done.wait()
+            await done.wait()
         except BaseException:
             if cancellable:
                 self._cancel(call)
@@ -208,7 +210,8 @@ class Worker:
         while self._waiting:
             call, _ = self._waiting.popitem(last=False)
             call.error = error
-            call.done.set()
+            if call.done is not None:
+                call.done.set()
 
     def _refusal(self) -> Exception:
         return DeviceUnavailableError(f"{self._name} has been shut down")
@@ -263,7 +266,8 @@ class Worker:
             call.watcher.on_ended()
         if call.started_at == math.inf:  # Steps that never ran still refer to their call.
             call.steps = None
-        call.done.set()
+        if call.done is not None:
+            call.done.set()
 
     def _remove(self, call: Call) -> None:
         self.calls.remove(call)

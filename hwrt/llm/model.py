@@ -21,7 +21,7 @@ from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.engine.engine import Activity, Engine
 from hwrt.llm.engine.generation import Generation
 from hwrt.llm.engine.request import Request
-from hwrt.llm.engine.sampling import Bias, Sampler, require_numbers
+from hwrt.llm.engine.sampling import Bias, Sampler, require_number
 from hwrt.llm.text.chat import Message
 from hwrt.llm.text.stream import TextStream
 from hwrt.llm.text.threads import TextThreads
@@ -260,7 +260,7 @@ class Model:
                     table = await self._logprobs(await decoder.step([Chunk(sequence, rows, len(rows), id)]))
                     following = tokens[start + 1 : start + 1 + len(rows)]
                     chosen = table[np.arange(len(following)), following]
-                    require_numbers(chosen)
+                    require_number(float(chosen.sum()))
                     logprobs += chosen.tolist()
         return Score(tokens, logprobs)
 

@@ -23,6 +23,8 @@ class Batcher:
         for each pass as an answer does.
         """
         rows = {sequence: 1 for sequence in sequences if _lacking(sequence) == 1}
+        if len(rows) == len(sequences):
+            return rows
         room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows or is_shared else MAX_ROWS
         if prompts := _leaders([sequence for sequence in sequences if sequence not in rows]):
             oldest, *others = prompts

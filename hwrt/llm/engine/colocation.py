@@ -26,7 +26,7 @@ class Colocation:
         self._own = self._residents[resident] = {tensor.device_id for tensor in tensors}
 
     def others_have_work(self) -> bool:
-        return any(
+        return len(self._residents) > 1 and any(
             devices is not self._own and devices & self._own and resident.has_short_work
             for resident, devices in list(self._residents.items())
         )

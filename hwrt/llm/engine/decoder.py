@@ -226,7 +226,7 @@ class Decoder:
             wanted += range(len(tokens) - count, len(tokens))
             used = pages_for(sequence.length + len(new))
             page_table[line, :used] = sequence.pages[:used]
-        rows = np.array([tokens, positions, sequences], np.int32)
+        rows = [np.array(each, np.int32) for each in (tokens, positions, sequences)]
         with self._labels(chunks, sequences, positions):
             result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
         for chunk in chunks:

@@ -210,7 +210,8 @@ class Engine:
         try:
             logprobs = await self.decoder.step(list(batch.values()))
             self._batcher.note(rows, time.perf_counter() - began)
-            self._totals.update(steps=1, computed_tokens=rows)
+            self._totals["steps"] += 1
+            self._totals["computed_tokens"] += rows
             for chunk in batch.values():
                 self._pages.share(chunk.sequence)
             await self._answer([request for request, chunk in batch.items() if chunk.wanted], logprobs)

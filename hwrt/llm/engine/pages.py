@@ -6,7 +6,6 @@ number of sequences may read it. One that nobody reads stays until its room is n
 
 import hashlib
 import heapq
-import math
 from array import array
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ PAGE_SIZE = 32
 
 
 def pages_for(tokens: int) -> int:
-    return math.ceil(tokens / PAGE_SIZE)
+    return -(-tokens // PAGE_SIZE)
 
 
 @dataclass(eq=False)
@@ -134,6 +133,8 @@ class PagePool:
         enough.
         """
         lacking = pages_for(sequence.room) - len(sequence.pages)
+        if lacking <= 0:
+            return True
         if lacking > self.size - self.used:
             return False
         sequence.pages += [self._allocate() for _ in range(lacking)]

@@ -26,8 +26,9 @@ class Choice(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...]
 
 
-def require_numbers(logprobs: Array) -> None:
-    if np.isnan(logprobs).any():
+def require_number(logprob: float) -> None:
+    """One bad logit spoils the sum, and so every log-probability of its row. Any of them shows it."""
+    if math.isnan(logprob):
         raise ComputeError(
             "the model's logits are NaN or infinite: its weights are damaged, or its values overflow "
             'the float16 KV cache, which weights="float32" avoids'
@@ -124,7 +125,7 @@ class Sampler:
         """Choose a token. `row` holds log-probabilities, or logits if the processor needs them."""
         processor = self.processor
         logprobs = log_softmax(row) if processor and processor.needs_logits else row
-        require_numbers(logprobs[:1])  # One bad logit spoils the sum, and so the whole row.
+        require_number(logprobs.item(0))
         scores = processor.apply(row) if processor else row
         scores = self._bias.add_to(scores) if self._bias else scores
         token = self._draw(scores) if self._temperature else int(scores.argmax())
@@ -137,7 +138,7 @@ class Sampler:
             tokens = _at_least_the_best(logprobs, count)
             tokens = tokens[np.argsort(-logprobs[tokens], kind="stable")[:count]]
             likeliest = tuple(zip(tokens.tolist(), logprobs[tokens].tolist(), strict=True))
-        return Choice(token, float(logprobs[token]), likeliest)
+        return Choice(token, logprobs.item(token), likeliest)
 
     def _draw(self, logprobs: Array) -> int:
         tokens = _at_least_the_best(logprobs, self._top_k) if self._top_k else None
