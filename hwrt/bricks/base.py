@@ -5,15 +5,15 @@ import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from hwrt.bricks.assertions import Assertion, equiv_scalar
 from hwrt.bricks.budget import Cost, TokenBudget
-from hwrt.bricks.symbol import recorder
 from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import (
     BrokenReferenceError,
@@ -249,6 +249,16 @@ def _as_numbers(output: object) -> Array:
     if kind in "SUTcMm" or (kind == "O" and not all(isinstance(x, Real | np.bool_) for x in array.flat)):
         raise BrokenReferenceError(f"its reference gave values of the type {array.dtype}, not real numbers")
     return array
+
+
+class Recorder(Protocol):
+    """The tracer that is active, as a brick sees it."""
+
+    def record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
+        """Add a node to the graph that is being traced, and return its symbol or symbols."""
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 def known_bricks(kind: type[Brick] = Brick) -> Iterator[type[Brick]]:

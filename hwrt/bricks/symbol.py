@@ -1,32 +1,20 @@
 """What a traced function handles in place of arrays."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hwrt.bricks.base import Brick, known_bricks
 from hwrt.values.arrays import as_array, convert
 from hwrt.values.dtypes import DType, bool_
 from hwrt.values.errors import TraceError, require
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
-
-if TYPE_CHECKING:
-    from hwrt.bricks.base import Brick
-
-
-class Recorder(Protocol):
-    """The tracer that is active, as a brick sees it."""
-
-    def record(self, brick: "Brick", inputs: Sequence[Any], name: str | None) -> Any:
-        """Add a node to the graph that is being traced, and return its symbol or symbols."""
-
-
-recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 _Operator = Callable[["Symbol", Any], "Symbol"]
 
@@ -34,15 +22,18 @@ _BRICK_OF: dict[np.ufunc, str] = {}
 """What NumPy calls for an operator with an array on its left."""
 
 
-def _brick(name: str, **parameters: Any) -> "Brick":
-    from hwrt import bricks  # The catalogue is built on this module.
-
-    brick: Brick = getattr(bricks, name)(**parameters)
-    return brick
+@functools.cache
+def _built_in(name: str) -> type[Brick]:
+    """Find a brick by its name. It cannot be imported here, since its decomposition uses symbols."""
+    return next(
+        kind
+        for kind in known_bricks()
+        if kind.__name__ == name and kind.__module__.startswith("hwrt.bricks.")
+    )
 
 
 def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
-    result: Symbol = _brick(brick, **parameters)(*inputs)
+    result: Symbol = _built_in(brick)(**parameters)(*inputs)
     return result
 
 
@@ -175,7 +166,8 @@ class Symbol:
     def reshape(self, *shape: Any) -> "Symbol":
         sizes = tuple(shape[0]) if len(shape) == 1 and np.iterable(shape[0]) else shape
         if sizes and isinstance(sizes[0], LiveRows) and sizes[0] == self.shape[0]:
-            (row,) = _brick("Reshape", shape=sizes[1:]).output_specs(Spec(self.shape[1:]))
+            parameters = {"shape": sizes[1:]}
+            (row,) = _built_in("Reshape")(**parameters).output_specs(Spec(self.shape[1:]))
             sizes = (-1, *row.shape)
         return _apply("Reshape", self, shape=sizes)
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwrt.bricks.base import Brick
+from hwrt.bricks.base import Brick, recorder
 from hwrt.bricks.casts import Cast
 from hwrt.bricks.logic import BitwiseXor, Invert
 from hwrt.bricks.naming import prefix
-from hwrt.bricks.symbol import Symbol, recorder
+from hwrt.bricks.symbol import Symbol
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.promotion import Floats, promote_operands
 from hwrt.values.arrays import as_array, convert, is_weak, short_type

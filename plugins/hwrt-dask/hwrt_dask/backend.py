@@ -8,6 +8,7 @@ import anyio
 from hwrt import DeviceUnavailableError
 from hwrt.hardware import HardwareConfig, HardwareDevice, HardwareType, Worker
 from hwrt_dask.options import DaskOptions
+from hwrt_dask.version import VERSION
 
 if TYPE_CHECKING:
     from hwrt_dask.cluster import Cluster, WorkerDevice
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class DaskBackend:
     """A `HardwareBackend` and a `ChangingBackend`. Dask is imported only once there is an address."""
 
-    name, version, supported_operations = "dask", "0.1.0", frozenset("*")
+    name, version, supported_operations = "dask", VERSION, frozenset("*")
 
     def __init__(self) -> None:
         self._options = DaskOptions()

@@ -11,10 +11,10 @@ from distributed.protocol.serialize import ToPickle
 import hwrt
 from hwrt.graph import Graph, Node, Value
 from hwrt.hardware import DeviceStatus
-from hwrt_dask.backend import DaskBackend
+from hwrt_dask.version import VERSION
 
 HANDLER = "hwrt"
-VERSIONS = f"hwrt {hwrt.__version__} and hwrt-dask {DaskBackend.version}"
+VERSIONS = f"hwrt {hwrt.__version__} and hwrt-dask {VERSION}"
 """Both ends must have the same, since they exchange pickles."""
 
 
