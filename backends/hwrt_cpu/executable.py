@@ -72,11 +72,11 @@ class CpuExecutable(Executable[Buffer]):
         self._makers = [machine.memory.maker(value.spec) for value in graph.outputs]
 
         own_slots = (*graph.inputs, *graph.outputs, *graph.constants)
-        places = {value: (slot, 0) for slot, value in enumerate(own_slots)}
-        places |= {value: (len(own_slots), offset) for value, offset in plan.offsets.items()}
+        locations = {value: (slot, 0) for slot, value in enumerate(own_slots)}
+        locations |= {value: (len(own_slots), offset) for value, offset in plan.offsets.items()}
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
-            self._describe(step, node, places)
+            self._describe(step, node, locations)
         self._new_frame = partial(
             _Frame, machine, self._steps, len(own_slots) + 1, len(self._axes), plan.size
         )
@@ -176,13 +176,15 @@ class CpuExecutable(Executable[Buffer]):
             return InvalidInputError(f"{name}: index {fault.value} is out of range for size {fault.limit}")
         return MemoryError(f"{name} needs {fault.value:,} bytes to work in")
 
-    def _describe(self, step: np.void, node: Node, places: Mapping[Value, tuple[int, int]]) -> None:
+    def _describe(self, step: np.void, node: Node, locations: Mapping[Value, tuple[int, int]]) -> None:
         operands, kind = (*node.inputs, *node.outputs), type(node.brick)
         integers, reals = LOWERINGS[kind].lower.options(node.brick, *node.input_specs)
         step["kernel"] = library.load().hwrt_find_kernel(kind.__name__.encode())
         step["count"], step["inputs"] = len(operands), len(node.inputs)
         step["integers"][: len(integers)], step["reals"][: len(reals)] = integers, reals
-        step["operands"][: len(operands)] = [self._operand(value.spec, *places[value]) for value in operands]
+        step["operands"][: len(operands)] = [
+            self._operand(value.spec, *locations[value]) for value in operands
+        ]
 
     def _operand(self, spec: Spec, slot: int, offset: int) -> tuple[object, ...]:
         axis = -1 if spec.ragged is None else self._axes.index(spec.ragged)

@@ -13,7 +13,7 @@ from hwrt_cuda.steps import KernelLaunch, Target
 
 
 def launches_of(graph: Graph, target: Target) -> list[tuple[Node, KernelLaunch]]:
-    """Return each launch, with the node that gets its time, and the blame if it meets a bad index."""
+    """Return each launch, with the node to which its time, and any bad index, is attributed."""
     launches, checked, groups = [], set[Hashable](), Groups()
     owners = {part: node for node in graph.nodes for part in apart(node)}
     for unit in _fuse(Graph(graph.inputs, tuple(owners), graph.outputs), target):

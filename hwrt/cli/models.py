@@ -11,7 +11,7 @@ from typer import Argument, Option
 import hwrt
 from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import draw_up_generator, load_generator, measure_only_to_choose, with_runtime
+from hwrt.cli.running import load_generator, measure_only_to_choose, plan_generator, with_runtime
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -69,7 +69,7 @@ def run(
         from hwrt.llm.loading import load_for_one_answer
 
         measure_only_to_choose(rt, device)
-        plan = await draw_up_generator(rt, model, device, weights=weights, context=context)
+        plan = await plan_generator(rt, model, device, weights=weights, context=context)
         async with load_for_one_answer(rt, plan) as loaded:
             await answer(loaded)
 

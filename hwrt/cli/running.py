@@ -39,7 +39,7 @@ async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) 
     return await llm.load(rt, name, progress=True, device=several(device), **options)
 
 
-async def draw_up_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "LoadPlan":
+async def plan_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "LoadPlan":
     """Plan the load of a model that generates text. An encoder is refused before its weights are read."""
     from hwrt.llm.loading import draw_up
 
@@ -53,9 +53,9 @@ async def draw_up_generator(rt: hwrt.Runtime, name: str, device: str | None, **o
 
 
 async def load_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Model":
-    from hwrt.llm.loading import load_blueprint
+    from hwrt.llm.loading import load_from_plan
 
-    return await load_blueprint(rt, await draw_up_generator(rt, name, device, **options), show=True)
+    return await load_from_plan(rt, await plan_generator(rt, name, device, **options), show=True)
 
 
 @contextmanager

@@ -66,11 +66,13 @@ def verify(
     kinds = list(dict.fromkeys(kinds))
     targets = [Target(id, hwrt.Config.load(config), None, cases, seed, timeout) for id in ids]
     with progress_bar("Verifying", len(ids) * (len(checks) + len(kinds))) as advance:
-        verdicts = [each for target in targets for each in running.check_contract(target, checks, advance)]
+        check_results = [
+            each for target in targets for each in running.check_contract(target, checks, advance)
+        ]
         for kind in (kind for kind in kinds if kind not in capabilities.catalogue()):
-            verdicts += running.check_brick(kind, cases, seed)
+            check_results += running.check_brick(kind, cases, seed)
         columns = [running.check_kernels(target, kinds, advance) for target in targets if kinds]
-    _report(verdicts, columns, json)
+    _report(check_results, columns, json)
 
 
 def _ids(rt: hwrt.Runtime, names: list[str] | None) -> list[str]:
@@ -106,19 +108,21 @@ async def _replay(rt: hwrt.Runtime, path: Path, names: list[str] | None) -> list
     return [[outcome] for outcome in outcomes]
 
 
-def _report(verdicts: list["CheckResult"], columns: list[list["Outcome"]], json: bool) -> None:
+def _report(check_results: list["CheckResult"], columns: list[list["Outcome"]], json: bool) -> None:
     outcomes = [outcome for column in columns for outcome in column]
-    counts = Counter[str](each.outcome for each in verdicts)
+    counts = Counter[str](each.outcome for each in check_results)
     for each in outcomes:
         counts.update(passed=each.passed, failed=len(each.failures), skipped=each.declined)
     if json:
         totals = {key: counts[key] for key in ("passed", "failed", "skipped")}
-        show_json(totals | {"checks": list(map(asdict, verdicts)), "results": list(map(asdict, outcomes))})
+        show_json(
+            totals | {"checks": list(map(asdict, check_results)), "results": list(map(asdict, outcomes))}
+        )
     else:
-        _show_checks([each for each in verdicts if not each.check.startswith("brick.")])
-        _show_checks([each for each in verdicts if each.check.startswith("brick.")])
+        _show_checks([each for each in check_results if not each.check.startswith("brick.")])
+        _show_checks([each for each in check_results if each.check.startswith("brick.")])
         _show_kernels(columns)
-        for verdict in (each for each in verdicts if each.outcome == "failed"):
+        for verdict in (each for each in check_results if each.outcome == "failed"):
             show(f"{verdict.check} on {verdict.subject}: {verdict.detail}")
         for outcome in outcomes:
             for failure in outcome.failures[:_SHOWN_FAILURES]:
@@ -128,15 +132,15 @@ def _report(verdicts: list["CheckResult"], columns: list[list["Outcome"]], json:
         raise Exit(1)
 
 
-def _show_checks(verdicts: list["CheckResult"]) -> None:
-    counts = Counter((each.check.partition(".")[0], each.subject, each.outcome) for each in verdicts)
+def _show_checks(check_results: list["CheckResult"]) -> None:
+    counts = Counter((each.check.partition(".")[0], each.subject, each.outcome) for each in check_results)
     parts, subjects = (list(dict.fromkeys(key[at] for key in counts)) for at in (0, 1))
 
     def cell(part: str, subject: str) -> str:
         passed, failed, skipped = (counts[part, subject, each] for each in ("passed", "failed", "skipped"))
         return _cell(passed, failed, skipped, "not claimed")
 
-    if verdicts:
+    if check_results:
         show_table(
             ("contract", *subjects), [(part, *(cell(part, each) for each in subjects)) for part in parts]
         )

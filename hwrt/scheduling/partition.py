@@ -155,7 +155,7 @@ class _Search:
     def _overflow(self, path: Sequence[int], at: int) -> int | None:
         """Return the first node of the path that does not fit on a device, with the nodes before it."""
         target, taken, constants, scratch = self.targets[at], set[Value](), 0, 0
-        earlier = 0  # Each leg holds scratch memory of its own.
+        earlier = 0  # Each segment holds scratch memory of its own.
         for position, node in enumerate(self.graph.nodes):
             if path[position] != at:
                 earlier, scratch = earlier + scratch, 0

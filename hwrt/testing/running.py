@@ -17,11 +17,11 @@ from hwrt.testing.verifying import Outcome, verify
 def check_contract(
     target: Target, checks: Iterable[Check], on_progress: Callable[[], None]
 ) -> list[CheckResult]:
-    verdicts = []
+    results = []
     for check in checks:
-        verdicts.append(_result_of(check.name, target.device, partial(check.run, target)))
+        results.append(_result_of(check.name, target.device, partial(check.run, target)))
         on_progress()
-    return verdicts
+    return results
 
 
 def check_kernels(

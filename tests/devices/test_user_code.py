@@ -274,7 +274,7 @@ async def test_an_array_that_changes_during_its_run_quarantines_no_kernel():
         await assert_unharmed(rt)
 
 
-async def convicts(rt, device, brick, *inputs):
+async def gets_quarantined(rt, device, brick, *inputs):
     supervisor = rt._session.devices[f"{device}:0"]
     evidence = await run_alone(supervisor.device, supervisor.watchdog, brick, inputs)
     [node] = (await rt.capture(brick, *inputs)).graphs[-1].nodes
@@ -282,11 +282,11 @@ async def convicts(rt, device, brick, *inputs):
 
 
 @pytest.mark.parametrize("scale", [1e-40, 1e-20, 1e19, 1e20, 1e37])
-async def test_extreme_inputs_convict_a_faulty_kernel_and_no_sound_one(scale):
+async def test_extreme_inputs_quarantine_a_faulty_kernel_and_no_sound_one(scale):
     x = noise(16, 64) * np.float32(scale)
     gate, up = (hwrt.convert(noise(256, 64, seed=seed), "q8_0") for seed in range(2))
     async with runtime(faulty_backend(only_at("Negative", scaled(1.5))), shadow_rate=0) as rt:
-        assert not await convicts(rt, "cpu", bricks.GatedLinear(), x, gate, up)
-        assert not await convicts(rt, "cpu", bricks.Linear(), x, gate)
+        assert not await gets_quarantined(rt, "cpu", bricks.GatedLinear(), x, gate, up)
+        assert not await gets_quarantined(rt, "cpu", bricks.Linear(), x, gate)
         x[0] = 1
-        assert await convicts(rt, "faulty", bricks.Negative(), x)
+        assert await gets_quarantined(rt, "faulty", bricks.Negative(), x)

@@ -46,7 +46,7 @@ _ENDINGS = (
     "[e~[",
     "_<EOT>",
 )
-"""Many files name one EOS where their model has several, and rely on llama.cpp to know these by sight."""
+"""Many files name one EOS where their model has several, and rely on llama.cpp to know their spellings."""
 _NOT_ENDINGS = (
     ("<|end|>", _USER_DEFINED, ("<|return|>", "<|call|>")),
     ("<|end|>", _USER_DEFINED, ("<|return|>", "<|calls|>")),
@@ -137,10 +137,10 @@ class _Vocabulary:
         for role, key in _ROLES.items():
             if (id := self._named(key)) is not None:
                 self._roles[role] = id
-        by_sight = [self._ids[token] for token in _ENDINGS if token in self._ids]
+        by_spelling = [self._ids[token] for token in _ENDINGS if token in self._ids]
         named = [self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles]
         self._types = self._for_each_token("tokenizer.ggml.token_type", _NORMAL)
-        self._types[by_sight] = _CONTROL
+        self._types[by_spelling] = _CONTROL
         for keys, spellings in _INFILLING.items():
             ids = [id for key in keys.split() if (id := self._named(key)) is not None]
             if not ids:
@@ -149,7 +149,7 @@ class _Vocabulary:
             if keys in _ENDS_OF_FILES:
                 named += ids
         self._types[[self._ids[token] for token in _SHOWN if token in self._ids]] = _USER_DEFINED
-        self.endings = frozenset(by_sight + named)
+        self.endings = frozenset(by_spelling + named)
         for token, kind, others in _NOT_ENDINGS:
             if all(each in self._ids for each in (token, *others)):
                 self._types[self._ids[token]] = kind

@@ -45,8 +45,8 @@ async def an_open_device_describes_itself(it: DeviceUnderTest) -> None:
 @check()
 async def it_claims_only_bricks_that_exist(it: DeviceUnderTest) -> None:
     known = {capabilities.ANY, *(kind.__name__ for kind in known_bricks())}
-    strangers = sorted(capabilities.claimed_names(it.rt, it.device) - known, key=str)
-    expect(not strangers, f"it claims {strangers}, but these are not the names of imported bricks")
+    unknown = sorted(capabilities.claimed_names(it.rt, it.device) - known, key=str)
+    expect(not unknown, f"it claims {unknown}, but these are not the names of imported bricks")
 
 
 @check()

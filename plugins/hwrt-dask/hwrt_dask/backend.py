@@ -22,9 +22,9 @@ class DaskBackend:
 
     def __init__(self) -> None:
         self._options = DaskOptions()
-        self._errands: Worker | None = None
+        self._worker: Worker | None = None
         self._cluster: Cluster | None = None
-        self._seats: dict[str, WorkerDevice] = {}
+        self._targets: dict[str, WorkerDevice] = {}
         self._devices: list[RemoteDevice] = []
 
     def is_compatible(self, hardware_type: HardwareType) -> bool:
@@ -44,9 +44,9 @@ class DaskBackend:
         cluster = await self._look(self._options.connect_timeout)
         while cluster.arrivals:
             self._number(cluster.arrivals.popleft())
-        if not self._seats:
+        if not self._targets:
             raise DeviceUnavailableError(cluster.explain_emptiness())
-        return list(self._seats)
+        return list(self._targets)
 
     async def wait_for_device(self) -> str:
         if self._options.address is None:
@@ -57,19 +57,19 @@ class DaskBackend:
         return self._number(self._cluster.arrivals.popleft())
 
     async def create_device(self, config: HardwareConfig) -> HardwareDevice:
-        if self._cluster is None or config.device_id not in self._seats:
+        if self._cluster is None or config.device_id not in self._targets:
             raise DeviceUnavailableError(f"the cluster has no {config.device_id}")
-        self._devices.append(self._cluster.device_for(config.device_id, self._seats[config.device_id]))
+        self._devices.append(self._cluster.device_for(config.device_id, self._targets[config.device_id]))
         return self._devices[-1]
 
     async def close(self) -> None:
-        errands, self._errands = self._errands, None
-        if errands is not None:
-            await Worker.once("dask", self._leave)  # This cuts a slow look short.
-            errands.stop(last=self._leave)  # The first look may have been about to connect.
-            await errands.join()
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            await Worker.once("dask", self._leave)  # This interrupts a slow search for workers.
+            worker.stop(last=self._leave)  # The first search may have been about to connect.
+            await worker.join()
         self._cluster = None
-        self._seats.clear()
+        self._targets.clear()
         while self._devices:  # Those that hung, or never opened.
             await self._devices.pop().shutdown()
 
@@ -81,14 +81,14 @@ class DaskBackend:
             self._cluster.look(patience)
             return self._cluster
 
-        self._errands = self._errands or Worker("dask")
-        return await self._errands.call(look)
+        self._worker = self._worker or Worker("dask")
+        return await self._worker.call(look)
 
     def _leave(self) -> None:
         if self._cluster is not None:
             self._cluster.close()
 
     def _number(self, target: "WorkerDevice") -> str:
-        device_id = f"{self.name}:{len(self._seats)}"
-        self._seats[device_id] = target
+        device_id = f"{self.name}:{len(self._targets)}"
+        self._targets[device_id] = target
         return device_id

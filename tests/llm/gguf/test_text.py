@@ -59,7 +59,7 @@ def test_added_tokens_are_text_but_control_and_unused_ones_are_not(tokenizer):
     assert tokenizer.decode([BOS, THINK, PAD, IM_END]) == "<think>"
 
 
-def test_an_answer_ends_at_each_named_token_and_at_those_known_by_sight():
+def test_an_answer_ends_at_each_named_token_and_at_those_known_by_their_spelling():
     named = {"tokenizer.ggml.eos_token_id": 300, "tokenizer.ggml.eot_token_id": 301}
     assert vocabulary_of(byte_level("qwen2") | named)[1] == {300, 301, EOS, IM_END, FIM_PAD}
 
