@@ -41,9 +41,9 @@ async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) 
 
 async def plan_generator(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "LoadPlan":
     """Plan the load of a model that generates text. An encoder is refused before its weights are read."""
-    from hwrt.llm.loading import draw_up
+    from hwrt.llm.loading import plan_load
 
-    plan = await draw_up(rt, name, device=several(device), show=True, **options)
+    plan = await plan_load(rt, name, device=several(device), show=True, **options)
     require(
         plan.kind == "generation",
         f"{name} is a model for {plan.kind}, and this command needs one that generates text. "

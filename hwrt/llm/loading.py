@@ -99,7 +99,7 @@ async def load(
     `progress` shows bars on stderr, by default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    plan = await draw_up(rt, model, weights, device, context, revision, cache_tokens, show)
+    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, show)
     return await load_blueprint(rt, plan, show)
 
 
@@ -129,11 +129,11 @@ async def place(
     cache_tokens: int | None = None,
 ) -> Placement:
     """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
-    plan = await draw_up(rt, model, weights, device, context, revision, cache_tokens)
+    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens)
     return (await _fit(rt, plan, await plan.measure(), may_shrink_others=False)).placement
 
 
-async def draw_up(
+async def plan_load(
     rt: Runtime,
     model: str | os.PathLike[str],
     weights: str | None = None,
@@ -167,8 +167,8 @@ async def draw_up(
         name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
     )
     if isinstance(checkpoint, EncoderFolder):
-        return await _draw_up_encoder(rt, checkpoint, options)
-    return await _draw_up_decoder(rt, checkpoint, options)
+        return await _plan_encoder(rt, checkpoint, options)
+    return await _plan_decoder(rt, checkpoint, options)
 
 
 def require_context(name: str, context: int | None, architecture: Architecture | Bert) -> None:
@@ -182,7 +182,7 @@ def require_context(name: str, context: int | None, architecture: Architecture |
         raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
 
 
-async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
+async def _plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
     architecture, name = checkpoint.architecture, options.name
     context = options.context or architecture.max_position_embeddings
     require_context(name, context, architecture)
@@ -223,7 +223,7 @@ async def _draw_up_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOpt
     return LoadPlan(name, "generation", checkpoint, matched, specs, measure, prepare)
 
 
-async def _draw_up_encoder(rt: Runtime, checkpoint: EncoderFolder, options: LoadOptions) -> LoadPlan:
+async def _plan_encoder(rt: Runtime, checkpoint: EncoderFolder, options: LoadOptions) -> LoadPlan:
     name, context = options.name, int(options.context or await rt.to_thread(own_context, checkpoint))
     require_context(name, context, checkpoint.architecture)
     matched = await rt.to_thread(match, checkpoint, options.weights or "float32")

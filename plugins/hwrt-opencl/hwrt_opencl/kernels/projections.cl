@@ -5,14 +5,14 @@
 
 #define TEAMS (LANES / 8)
 #define TEAM (get_local_id(0) / 8)
-#define LANE_IN_TEAM (get_local_id(0) % 8)
+#define MEMBER (get_local_id(0) % 8)
 
 // This work-item's share of a product of one row with the weights from `first` on.
 float share_of(global const float *x, Bytes weights, long first, long depth) {
     float8 sums = 0;
-    for (long k = 8 * LANE_IN_TEAM; k + 8 <= depth; k += 64)
+    for (long k = 8 * MEMBER; k + 8 <= depth; k += 64)
         sums += vload8(0, x + k) * load8(weights, WEIGHTS, first + k);
-    long last = depth / 8 * 8 + LANE_IN_TEAM;
+    long last = depth / 8 * 8 + MEMBER;
     return sum8(sums) + (last < depth ? x[last] * load_float(weights, WEIGHTS, first + last) : 0);
 }
 
@@ -29,7 +29,7 @@ KERNEL project_row(long rows, long outputs, long depth, global const float *x, B
     long row = get_group_id(0) % rows, output = get_group_id(0) / rows * TEAMS + TEAM;
     float total =
         team_sum(share_of(x + row * depth, weights, min(output, outputs - 1) * depth, depth), shares);
-    if (LANE_IN_TEAM == 0 && output < outputs) out[row * outputs + output] = total;
+    if (MEMBER == 0 && output < outputs) out[row * outputs + output] = total;
 }
 
 // The same for eight rows at once, so that a weight is read and unpacked an eighth as often.
@@ -38,9 +38,9 @@ KERNEL project_rows(long rows, long outputs, long depth, global const float *x, 
     local float shares[8][LANES];
     long tiles = (rows + 7) / 8, row = get_group_id(0) % tiles * 8,
          output = get_group_id(0) / tiles * TEAMS + TEAM;
-    long first = min(output, outputs - 1) * depth, last = depth / 8 * 8 + LANE_IN_TEAM;
+    long first = min(output, outputs - 1) * depth, last = depth / 8 * 8 + MEMBER;
     float8 sums[8] = {0};
-    for (long k = 8 * LANE_IN_TEAM; k + 8 <= depth; k += 64) {
+    for (long k = 8 * MEMBER; k + 8 <= depth; k += 64) {
         float8 eight = load8(weights, WEIGHTS, first + k);
 #pragma unroll
         for (int r = 0; r < 8; r++) sums[r] += vload8(0, x + min(row + r, rows - 1) * depth + k) * eight;
@@ -53,8 +53,8 @@ KERNEL project_rows(long rows, long outputs, long depth, global const float *x, 
         shares[r][get_local_id(0)] = sum8(sums[r]) + rest;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (row + LANE_IN_TEAM < rows && output < outputs)
-        out[(row + LANE_IN_TEAM) * outputs + output] = sum8(vload8(TEAM, shares[LANE_IN_TEAM]));
+    if (row + MEMBER < rows && output < outputs)
+        out[(row + MEMBER) * outputs + output] = sum8(vload8(TEAM, shares[MEMBER]));
 }
 
 // Where an output's weights begin in a stack of `count` experts, or -1 for no expert.
@@ -73,7 +73,7 @@ KERNEL gate_experts(long rows, long k, long count, long outputs, long depth, glo
     x += route / k * depth;
     float gated = team_sum(first < 0 ? 0 : share_of(x, gate, first, depth), gate_shares);
     float raised = team_sum(first < 0 ? 0 : share_of(x, up, first, depth), up_shares);
-    if (LANE_IN_TEAM == 0 && output < outputs) out[route * outputs + output] = gated / (1 + exp(-gated)) * raised;
+    if (MEMBER == 0 && output < outputs) out[route * outputs + output] = gated / (1 + exp(-gated)) * raised;
 }
 
 // x is (rows, k, depth), and the output (rows, outputs).
@@ -88,5 +88,5 @@ KERNEL mix_experts(long rows, long k, long count, long outputs, long depth, glob
         share += gates[route] * (first < 0 ? 0 : share_of(x + route * depth, weights, first, depth));
     }
     float total = team_sum(share, shares);
-    if (LANE_IN_TEAM == 0 && output < outputs) out[row * outputs + output] = total;
+    if (MEMBER == 0 && output < outputs) out[row * outputs + output] = total;
 }
