@@ -100,10 +100,10 @@ async def load(
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, show)
-    return await load_blueprint(rt, plan, show)
+    return await load_from_plan(rt, plan, show)
 
 
-async def load_blueprint(rt: Runtime, plan: LoadPlan, show: bool) -> Model:
+async def load_from_plan(rt: Runtime, plan: LoadPlan, show: bool) -> Model:
     async with _built(rt, plan, show) as built:
         await built.core.warm()
     return built.model

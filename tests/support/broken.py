@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import dataclasses
 import threading
 import time
@@ -403,6 +404,26 @@ class SkipsAPartialTile(Driver):
 class TimesNothing(Device):
     async def launch(self, *arguments, timed=False, **options):
         return await super().launch(*arguments, **options)
+
+
+@fails("replay.a_paused_run_keeps_its_values", "a run that was paused")
+class SharesItsScratch(Driver):
+    def declares(self):
+        return {"features": self.capabilities.features | {"pausable"}}
+
+    def link(self, graph, constants):
+        linked, scratch = super().link(graph, constants), {}
+
+        def run_steps(inputs, rows, keep, interrupt):
+            scratch["inputs"] = inputs
+            for _ in range(50):
+                time.sleep(0.0002)
+                if interrupt.value:
+                    yield 1
+            return (yield from own_steps(scratch["inputs"], rows, keep, ctypes.c_int(0)))
+
+        own_steps, linked.run_steps = linked.run_steps, run_steps
+        return linked
 
 
 # Ordering

@@ -1,13 +1,15 @@
 """Capturing a program once, and running it many times."""
 
 import copy
+import functools
 import itertools
 from dataclasses import replace
 from typing import Any
 
+import anyio
 import numpy as np
 
-from hwrt import Array, InvalidInputError, Spec, Tensor, bricks
+from hwrt import Array, InvalidInputError, JobStatus, Spec, Tensor, bricks
 from hwrt.graph.tracing import trace
 from hwrt.hardware import Feature
 from hwrt.testing.contract.registry import check
@@ -169,3 +171,28 @@ async def a_timed_run_times_each_node(it: DeviceUnderTest) -> None:
     for pair in zip(timed.outputs, plain.outputs, strict=True):
         one, other = (widen(np.asarray(each), np.float64) for each in pair)
         expect(np.allclose(one, other, rtol=0.01), "a timed run gives other outputs")
+
+
+@check()
+async def a_paused_run_keeps_its_values(it: DeviceUnderTest) -> None:
+    """An urgent call preempts a run of the same program, so the two must not share scratch memory."""
+    needs(Feature.PAUSABLE in it.has.features, 'the feature "pausable"')
+    needs(it.workload.is_exact, "a brick that can take its own output")
+    for rows in (16, 256, 2048):
+        workload = it.workload.with_rows(rows)
+
+        def chain(x: Any, step: Any = workload.apply) -> Any:
+            return functools.reduce(lambda y, _: step(y), range(32), x)
+
+        program = await it.rt.capture(chain, workload.first, device=it.id)
+        inputs = workload.input(0), workload.input(1)
+        alone = [await it.rt.run(program, x) for x in inputs]
+        if alone[1].run_us > 5000:
+            break
+    for _ in range(3):
+        job = await it.rt.start(program, inputs[0])
+        while job.status is JobStatus.QUEUED:
+            await anyio.sleep(0.0005)
+        urgent = await it.rt.run(program, inputs[1], priority=1)
+        expect_same(urgent.output, alone[1].output, "a run that preempted another")
+        expect_same((await job).output, alone[0].output, "a run that was paused")
