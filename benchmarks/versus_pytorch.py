@@ -166,7 +166,7 @@ async def measure(decoder: Decoder, peer: Peer, work: Workload, rounds: int) -> 
 
     async def ours() -> Any:
         for sequence in sequences:
-            sequence.length = work.depth if steps else 0
+            sequence.num_computed = work.depth if steps else 0
         if not steps:
             return await fill(decoder, sequences[0], prompts[0])
         for tokens in steps:

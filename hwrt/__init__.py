@@ -25,8 +25,8 @@ from hwrt.memory.cache_entry import CacheEntry
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Scope
 from hwrt.runs.attachments import Attachment
-from hwrt.runs.hooks import Run, RunHook, RunListener
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunHook, RunListener
 from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime

@@ -56,7 +56,7 @@ class Budgets:
         values = {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
         key = (*rows.values(), tokens, version)
         sums = [sum(values[each].tolist()) // _COARSENESS for each in self._indices if each in values]
-        known, known_sums = self._known.use(key) or (None, None)
+        known, known_sums = self._known.touch(key) or (None, None)
         if known is not None and sums == known_sums:
             return known
         counts = self._kinds.counts
@@ -74,7 +74,7 @@ class Budgets:
             )
         start = sum(START_US + SLACK * supervisor.limits.launch_us for supervisor in self._derived_on)
         total = start + sum(map(float.__mul__, map(float, budgets), counts))
-        return self._known.keep(
+        return self._known.put(
             key, (RunBudget(total, TokenBudget(total / max(tokens, 1)), budgets, least), sums)
         )[0]
 

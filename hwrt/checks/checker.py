@@ -19,10 +19,10 @@ from hwrt.checks.output_check import OutputCheck
 from hwrt.checks.shadow import ShadowChecks
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
-from hwrt.compiler.segments import NONE, Instrumentation
+from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation
 from hwrt.graph.graph import Node
-from hwrt.runs.hooks import Run, RunHook
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunHook
 from hwrt.scheduling.partition import working_bytes
 from hwrt.values.errors import BudgetExceededError, HwrtError, locate
 
@@ -35,7 +35,7 @@ class _Prepared(NamedTuple):
     """A sample that the next run can take."""
 
     sampling: Sampling
-    standing: Instrumentation
+    base: Instrumentation
     """The standing instrumentation that it extends."""
     instrumentation: Instrumentation
     uses_spare: bool
@@ -47,7 +47,7 @@ class PlanChecks:
     def __init__(self, plan: Plan, max_bytes: int) -> None:
         nodes = plan.graph.nodes
         self.budgets = Budgets(nodes, [plan.supervisors[node] for node in nodes])
-        self.kernels = NodeSampler([node for _, node in plan.placed], max_bytes)
+        self.kernels = NodeSampler([node for _, node in plan.assignments], max_bytes)
         """Chooses nodes for shadow checks."""
         # A fused node that runs in parts is checked through those.
         checked = [node for node in plan.supervisors if node not in plan.expanded_fusions]
@@ -56,7 +56,7 @@ class PlanChecks:
         """Chooses nodes for sampled assertions."""
         self.has_own_samples = any(each not in Brick.assertions for _, each in sampled)
         self.working_bytes = working_bytes(plan.graph)
-        self.standing: dict[tuple[str, ...], Instrumentation] = {}
+        self.base: dict[tuple[str, ...], Instrumentation] = {}
         self.prepared: _Prepared | None = None
         self.is_preparing = False
         self.output_tolerance = 1.0
@@ -68,7 +68,7 @@ class PlanChecks:
 class Checker(RunHook):
     """Applies one program's assertions, budgets, shadow checks and observers to its runs.
 
-    What every run must expose is its standing instrumentation, which is usually none. Now and then a few
+    What every run must expose is its base instrumentation, which is usually none. Now and then a few
     more nodes are sampled. The segments that expose them are linked in the background, and the first run
     after that takes the sample, so no request waits for the link.
     """
@@ -98,10 +98,10 @@ class Checker(RunHook):
         everything = is_sampled or mode == "always"
         return [each for each in node.brick.assertions if mode != "off" and (everything or not each.sampled)]
 
-    def standing(self, plan: Plan) -> Instrumentation:
+    def base_instrumentation(self, plan: Plan) -> Instrumentation:
         """Return what every run of the plan has to expose."""
         checks, wanted = self._plans[plan], self._wanted
-        if (known := checks.standing.get(wanted)) is not None:
+        if (known := checks.base.get(wanted)) is not None:
             return known
         observed = plan.graph.nodes if set(wanted) - {"times"} else ()
         nodes = {node: "inputs" in wanted or isinstance(node.brick, TopKRouter) for node in observed}
@@ -111,14 +111,14 @@ class Checker(RunHook):
                 is_timed |= assertion.needs_time
                 if not assertion.needs_time:
                     nodes[node] = nodes.get(node, False) or assertion.needs_inputs
-        return checks.standing.setdefault(
-            wanted, Instrumentation(nodes, is_timed) if nodes or is_timed else NONE
+        return checks.base.setdefault(
+            wanted, Instrumentation(nodes, is_timed) if nodes or is_timed else NO_INSTRUMENTATION
         )
 
     def is_linked(self, plan: Plan) -> bool:
         """Whether a run of the plan could start without linking."""
-        standing = self.standing(plan)
-        return (standing if plan.needs_own_segments(standing) else NONE) in plan.linked
+        base = self.base_instrumentation(plan)
+        return (base if plan.needs_own_segments(base) else NO_INSTRUMENTATION) in plan.segment_cache
 
     def note_skipped(self, runs: int, run_us: float) -> None:
         """Count runs that took the fast path, so that the next one is sampled for them all."""
@@ -129,12 +129,14 @@ class Checker(RunHook):
         """Whether a repeat of a run needs no check but the comparison of its time with the same budget."""
         checks = self._plans[plan]
         is_sample_ready = checks.is_preparing or checks.prepared is not None
-        return self.standing(plan) is NONE and not (checks.budgets.depend_on_values or is_sample_ready)
+        return self.base_instrumentation(plan) is NO_INSTRUMENTATION and not (
+            checks.budgets.depend_on_values or is_sample_ready
+        )
 
     def before_run(self, run: Run) -> None:
         plan, settings = run.plan, self.settings
         checks = self._plans[plan]
-        standing = run.instrumentation = checks.standing.get(self._wanted) or self.standing(plan)
+        base = run.instrumentation = checks.base.get(self._wanted) or self.base_instrumentation(plan)
 
         key = run.inputs.layout, run.tokens, run.devices.version
         if checks.last_budget is None or checks.last_budget[0] != key or checks.budgets.depend_on_values:
@@ -149,7 +151,7 @@ class Checker(RunHook):
         if (is_shadowed or is_sampled) and not (checks.is_preparing or checks.prepared):
             self._choose_sample(run, checks, is_sampled, is_shadowed and not self.shadows.is_behind)
         sampling = None if checks.prepared is None else self._take_sample(run, checks)
-        if sampling or standing is not NONE or self.observers:
+        if sampling or base is not NO_INSTRUMENTATION or self.observers:
             inspection = Inspection(self, sampling or Sampling(), checks.budgets, budget)
             run.listeners = (*run.listeners, inspection)
 
@@ -188,7 +190,7 @@ class Checker(RunHook):
             self.credit_us = 0.0
         if not sampling:
             return
-        if run.plan.relinks_beside_runs or checks.has_own_samples or len(run.plan.placed) == 1:
+        if run.plan.relinks_beside_runs or checks.has_own_samples or len(run.plan.assignments) == 1:
             self._prepare_sample(run.plan, checks, sampling)
         elif OutputCheck.suits(run, self.settings.max_bytes):
             checks.is_preparing = True
@@ -204,16 +206,16 @@ class Checker(RunHook):
             self._prepare_sample(plan, checks, Sampling(shadowed=checks.kernels.one_of_each_kind()))
 
     def _prepare_sample(self, plan: Plan, checks: PlanChecks, sampling: Sampling) -> None:
-        standing = self.standing(plan)
+        base = self.base_instrumentation(plan)
         nodes = dict.fromkeys((*sampling.sampled, *sampling.shadowed), True)
-        wanted = Instrumentation({**standing.nodes, **nodes}, standing.is_timed)
-        if nodes.items() <= standing.nodes.items():
-            checks.prepared = _Prepared(sampling, standing, standing, uses_spare=False)
+        wanted = Instrumentation({**base.nodes, **nodes}, base.is_timed)
+        if nodes.items() <= base.nodes.items():
+            checks.prepared = _Prepared(sampling, base, base, uses_spare=False)
         elif not plan.needs_own_segments(wanted):
-            checks.prepared = _Prepared(sampling, standing, wanted, uses_spare=False)
+            checks.prepared = _Prepared(sampling, base, wanted, uses_spare=False)
         elif self._has_room(plan, checks) and not self.context.devices.tasks.is_closed:
             checks.is_preparing = True
-            prepared = _Prepared(sampling, standing, wanted, uses_spare=True)
+            prepared = _Prepared(sampling, base, wanted, uses_spare=True)
             self.context.devices.tasks.spawn(partial(self._link_sample, plan, checks, prepared))
 
     def _has_room(self, plan: Plan, checks: PlanChecks) -> bool:
@@ -238,7 +240,7 @@ class Checker(RunHook):
         segments, run.plan.spare = run.plan.spare, None
         if (
             prepared is None
-            or prepared.standing is not run.instrumentation
+            or prepared.base is not run.instrumentation
             or (prepared.uses_spare and not segments)
         ):
             return None  # An observer has come or gone, or the segments were evicted.

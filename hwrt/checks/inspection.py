@@ -16,8 +16,8 @@ from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
 from hwrt.devices.sources import source_of
 from hwrt.graph.graph import Node, Value
-from hwrt.runs.hooks import Run, RunListener
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunListener
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import AssertionFailedError, BrickError, locate
 from hwrt.values.memory import Tensor

@@ -15,8 +15,8 @@ from hwrt.compiler.plan import Plan
 from hwrt.devices.sources import source_of
 from hwrt.graph.graph import Value
 from hwrt.graph.reference import run_references
-from hwrt.runs.hooks import Run, RunListener
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunListener
 from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import HwrtError
@@ -68,7 +68,7 @@ class OutputCheck(RunListener):
             node.brick.tolerance(
                 *node.input_specs, precision=plan.supervisors[node].device.capabilities.precision
             )
-            for _, node in plan.placed
+            for _, node in plan.assignments
         )
         for output, expected in zip(found, run_references(plan.graph, arrays), strict=True):
             ours, right = (widen(each, np.float64).astype(np.float64) for each in (output, expected))

@@ -174,7 +174,7 @@ class CompiledFunction:
         if inputs.layout.rows and not exact:
             roomy = (key for key, each in self.specializations.items() if each.fits(inputs.layout))
             key = min(roomy, key=lambda key: sum(spec.size for spec in key[0]), default=key)
-        return self.specializations.use(key)
+        return self.specializations.touch(key)
 
     def _trace(self, inputs: Inputs, exact: bool, request: DeviceRequest) -> Specialization:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few traces serve all."""
@@ -197,7 +197,7 @@ class CompiledFunction:
         if self._is_closed:  # It was closed while this was traced.
             _refuse_closed(self.name)
         self._clear_derived()
-        return self.specializations.keep(specialization.key, specialization)
+        return self.specializations.put(specialization.key, specialization)
 
     def _clear_derived(self) -> None:
         for cache in self.derived_caches:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwrt.compiler.constants import ConstantStore, Snapshot
 from hwrt.compiler.context import CompilerContext
-from hwrt.compiler.segments import NONE, Instrumentation, Segment, segments_of, spans_of
+from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation, Segment, segments_of, spans_of
 from hwrt.devices.supervisor import QUICK_LINK_S, DeviceSupervisor
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.types import Feature
@@ -17,7 +17,7 @@ from hwrt.values.errors import InvalidInputError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import DeviceMemory, Tensor
 
-_MOST_FORMS = 3
+_MOST_SEGMENT_SETS = 3
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class LinkedSegment:
 
 
 class Plan:
-    """One specialization on one placement. Making it takes long for a large graph, so a thread does that.
+    """A specialization's nodes assigned to devices, with its constants uploaded. It is built on a thread.
 
     Its segments are linked once for ordinary runs, and once more for each instrumentation that needs other
     splits. They hold scratch memory, so a device that runs out can evict them. The next run links again.
@@ -41,32 +41,36 @@ class Plan:
         self,
         context: CompilerContext,
         graph: Graph,
-        placed: Sequence[tuple[str, Node]],
+        assignments: Sequence[tuple[str, Node]],
         home: str,
         store: ConstantStore,
     ) -> None:
-        self.graph, self.placed, self.home = graph, placed, home
-        self.supervisors = {n: context.devices[placed[span[-1]][0]] for n, span in spans_of(placed).items()}
-        """The device of each placed node, and of each traced node's last part."""
-        self.expanded_fusions = dict.fromkeys(n.part_of for _, n in placed if n.part_of and n.part_of.pieces)
+        self.graph, self.assignments, self.home = graph, assignments, home
+        self.supervisors = {
+            n: context.devices[assignments[span[-1]][0]] for n, span in spans_of(assignments).items()
+        }
+        """The device of each assigned node, and of each traced node's last part."""
+        self.expanded_fusions = dict.fromkeys(
+            n.part_of for _, n in assignments if n.part_of and n.part_of.pieces
+        )
         """The fused nodes that run in parts."""
         self.constants: dict[Value, Tensor] = {}
         self.holders: set[DeviceSupervisor] = set()
         """The devices that hold those constants."""
         self.quarantines = context.devices.quarantines
         """The runtime's count of quarantined kernels when this plan was built."""
-        self.linked = Lru[Instrumentation, list[LinkedSegment]](_MOST_FORMS)
+        self.segment_cache = Lru[Instrumentation, list[LinkedSegment]](_MOST_SEGMENT_SETS)
         self.spare: list[LinkedSegment] | None = None
         """Segments that were linked in the background, for one later run."""
         self.relinks_beside_runs = True
-        """Whether another form of it can be linked without holding up a device's runs."""
+        """Whether another set of segments can be linked without holding up a device's runs."""
         self._context, self._store, self._snapshots = context, store, list[Snapshot]()
         self._times_nodes = all(each.has(Feature.TIMED) for each in set(self.supervisors.values()))
         self._linking = anyio.Lock()
 
     async def upload_constants(self) -> None:
         """Copy each captured host array to the first device that uses it."""
-        uses = [(id, value) for id, node in self.placed for value in node.inputs]
+        uses = [(id, value) for id, node in self.assignments for value in node.inputs]
         for device_id, value in (*uses, *((self.home, value) for value in self.graph.outputs)):
             await self._upload(value, device_id)
 
@@ -77,27 +81,29 @@ class Plan:
         )
 
     def held_on(self, supervisor: DeviceSupervisor) -> int:
-        forms = (*self.linked.values(), self.spare or ())
-        return sum(x.handle.size for form in forms for x in form if x.segment.supervisor is supervisor)
+        sets = (*self.segment_cache.values(), self.spare or ())
+        return sum(x.handle.size for each in sets for x in each if x.segment.supervisor is supervisor)
 
     def evict(self) -> None:
         """Drop the linked segments. Those that are running live on until they end."""
-        self.linked.clear()
+        self.segment_cache.clear()
         self.spare = None
 
     def needs_own_segments(self, instrumentation: Instrumentation) -> bool:
         """Whether the ordinary segments cannot expose what is wanted. A single node exposes everything."""
         needs_splits = instrumentation.nodes or (instrumentation.is_timed and not self._times_nodes)
-        return len(self.placed) > 1 and bool(needs_splits)
+        return len(self.assignments) > 1 and bool(needs_splits)
 
     async def link(self, instrumentation: Instrumentation, may_evict: bool = True) -> list[LinkedSegment]:
         """Return the segments for runs with this instrumentation, and link them if that is still to do."""
         await self._upload_for(instrumentation)
-        form = instrumentation if self.needs_own_segments(instrumentation) else NONE
-        if (segments := self.linked.use(form)) is not None:
+        key = instrumentation if self.needs_own_segments(instrumentation) else NO_INSTRUMENTATION
+        if (segments := self.segment_cache.touch(key)) is not None:
             return segments
         async with self._linking:
-            return self.linked.get(form) or self.linked.keep(form, await self._link(form, may_evict))
+            return self.segment_cache.get(key) or self.segment_cache.put(
+                key, await self._link(key, may_evict)
+            )
 
     async def link_spare(self, instrumentation: Instrumentation) -> None:
         """Link `spare`. This evicts nothing to make room."""
@@ -107,7 +113,7 @@ class Plan:
     async def _link(self, instrumentation: Instrumentation, may_evict: bool) -> list[LinkedSegment]:
         context, linked = self._context, []
         for segment in await context.user_code.call(
-            lambda: segments_of(self.graph, self.placed, context.devices, instrumentation), None
+            lambda: segments_of(self.graph, self.assignments, context.devices, instrumentation), None
         ):
             supervisor, handles, replicas = segment.supervisor, {}, []
             for value in segment.graph.constants:
@@ -126,7 +132,7 @@ class Plan:
         return linked
 
     async def _upload_for(self, instrumentation: Instrumentation) -> None:
-        """A fused node that runs in parts may have constants that none of its parts uses."""
+        """Upload the constants of expanded fused nodes whose inputs a hook wants."""
         for node in self.expanded_fusions if instrumentation.nodes else ():
             for value in node.inputs if instrumentation.nodes.get(node) else ():
                 await self._upload(value, self.supervisors[node].id)

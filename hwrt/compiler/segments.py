@@ -28,7 +28,7 @@ class Instrumentation:
     """Whether each node's time is wanted."""
 
 
-NONE = Instrumentation()
+NO_INSTRUMENTATION = Instrumentation()
 
 
 class Segment(NamedTuple):
@@ -84,7 +84,7 @@ def segments_of(
     segments = []
     for id, part in split(graph, placed, {nodes[at] for at in borders if at < len(nodes)}, kept):
         device, origins = devices[id], np.array([positions[node.origin] for node in part.nodes], np.intp)
-        can_detach = device.local is not None and device.has(Feature.REENTRANT)
+        can_detach = device.driver_device is not None and device.has(Feature.REENTRANT)
         references = device.references_in(part.nodes) if can_detach else None
         segments.append(Segment(device, part, [], [], [], origins, references))
     segment_at = [segment for segment in segments for _ in segment.graph.nodes]

@@ -112,9 +112,9 @@ class Signature:
         typing = Typing(*_weakness(specs, weak), short)
         homes = {at: x.device_id for at, x in enumerate(operands) if isinstance(x, Tensor)}
         key = _key_of(given) or (tuple(specs), typing, *homes.items())
-        known = self._layouts.use(key)
+        known = self._layouts.touch(key)
         return Inputs(
-            operands, known or self._layouts.keep(key, InputLayout(tuple(specs), rows, typing, tuple(homes)))
+            operands, known or self._layouts.put(key, InputLayout(tuple(specs), rows, typing, tuple(homes)))
         )
 
     def convert_to(self, dtypes: Mapping[int, DType]) -> None:

@@ -93,11 +93,11 @@ class Specialization:
         """The devices whose plans are being linked for a trial run, and those where that has failed."""
 
     def find_plan(self, inputs: Inputs, placement: Placement) -> Plan | None:
-        plan = self._plans.use((placement.devices, placement.favours_first, self.homes(inputs)))
+        plan = self._plans.touch((placement.devices, placement.favours_first, self.homes(inputs)))
         return plan if plan is not None and plan.is_usable() else None
 
     def keep_plan(self, inputs: Inputs, placement: Placement, plan: Plan) -> None:
-        self._plans.keep((placement.devices, placement.favours_first, self.homes(inputs)), plan)
+        self._plans.put((placement.devices, placement.favours_first, self.homes(inputs)), plan)
         if len(placement.devices) == 1:
             self.linked_on |= set(placement.devices)
 
@@ -147,21 +147,21 @@ class Specialization:
     async def survey(self, inputs: Inputs, request: DeviceRequest) -> Survey:
         """Return what the scheduler needs to place a call. The slow parts of finding out run on a thread."""
         key = self._key(inputs, request)
-        if survey := self._surveys.use(key):
+        if survey := self._surveys.touch(key):
             return survey
         ability, call = self._support_key(inputs, request), self._context.user_code.call
         if ability not in self._support:
-            self._support.keep(ability, await call(partial(self._ask_devices, inputs, request), self.source))
+            self._support.put(ability, await call(partial(self._ask_devices, inputs, request), self.source))
         work = partial(self._survey, inputs, *self._support[ability])
         is_quick = len(self._kinds.counts) <= _FEW_KINDS and self.source is None
-        survey = self._surveys.keep(key, work() if is_quick else await call(work, self.source))
+        survey = self._surveys.put(key, work() if is_quick else await call(work, self.source))
         has_joined = len(survey.refusals) < len(self._context.devices)
         return await self.survey(inputs, request) if has_joined else survey
 
     def survey_now(self, inputs: Inputs, request: DeviceRequest) -> Survey:
         key, ability = self._key(inputs, request), self._support_key(inputs, request)
-        known = self._support.use(ability) or self._support.keep(ability, self._ask_devices(inputs, request))
-        return self._surveys.use(key) or self._surveys.keep(key, self._survey(inputs, *known))
+        known = self._support.touch(ability) or self._support.put(ability, self._ask_devices(inputs, request))
+        return self._surveys.touch(key) or self._surveys.put(key, self._survey(inputs, *known))
 
     def partition(self, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False) -> Partition:
         """Assign each node to one of these devices."""

@@ -1,4 +1,7 @@
-"""Settings from TOML files and the environment, each with the place that it came from."""
+"""Settings from TOML files and the environment, each with the place that it came from.
+
+pydantic-settings merges its sources without that record, which `hwrt config` and every error message show.
+"""
 
 import logging
 import os

@@ -39,7 +39,7 @@ class CircuitBreaker:
             self.failed_calls += 1
         else:
             self.failed_runs += 1
-            self.failing_kinds.keep(kind, (self.failing_kinds.get(kind, (0,))[0] + 1, self._now()))
+            self.failing_kinds.put(kind, (self.failing_kinds.get(kind, (0,))[0] + 1, self._now()))
         return self.failures >= self._limit
 
     def is_open_for(self, kind: str | None) -> bool:

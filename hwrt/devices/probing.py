@@ -1,6 +1,7 @@
 """Run single bricks straight on a device, without the scheduler, to test it."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,32 +17,34 @@ from hwrt.values.spec import Spec
 
 
 async def run_alone(
-    device: HardwareDevice, watchdog: Watchdog, brick: Brick, inputs: Sequence[Array]
+    device: HardwareDevice, watchdog: Watchdog | None, brick: Brick, inputs: Sequence[Array]
 ) -> Evidence | None:
     """Run one brick. Return `None` if the device has no kernel for it, or if it writes in place."""
     graph = trace(brick, list(map(Spec.of, inputs))).graph
     if brick.writes or any(map(device.supports, graph.nodes)):
         return None
-    linked = await watchdog.wait_for(device.link(graph, {}), is_link=True)
+    wait_for = _waiter(watchdog)
+    linked = await wait_for(device.link(graph, {}), is_link=True)
     try:
-        launch = await watchdog.wait_for(
-            device.launch(linked, inputs, rows={}, keep=False, on_start=lambda: None)
-        )
+        launch = await wait_for(device.launch(linked, inputs, rows={}, keep=False, on_start=lambda: None))
     finally:
-        await watchdog.wait_for(device.free_memory(linked))
+        await wait_for(device.free_memory(linked))
     outputs, has = tuple(map(np.asarray, launch.outputs)), device.capabilities
     return Evidence(brick, tuple(inputs), outputs, has.precision, exact_weights=has.exact_weights)
 
 
-async def probe(device: HardwareDevice, watchdog: Watchdog) -> None:
-    """Raise unless the device's memory keeps what is written, and those common bricks that it has
-    are right.
-    """
-    await watchdog.wait_for(_probe_memory(device))
+async def probe(device: HardwareDevice, watchdog: Watchdog | None) -> None:
+    """Raise unless the device's memory keeps what is written, and a few common bricks are right."""
+    await _waiter(watchdog)(_probe_memory(device))
     square = convert(np.sin(np.arange(1024.0)).reshape(32, 32), device.capabilities.precision)
     for brick, count in ((Add(), 2), (Relu(), 1), (MatMul(), 2), (Linear(), 2)):
         if evidence := await run_alone(device, watchdog, brick, [square] * count):
             equiv_scalar().check(evidence)
+
+
+def _waiter(watchdog: Watchdog | None) -> Callable[..., Awaitable[Any]]:
+    """Without a watchdog there is no time limit. That is for a device that counts as hung already."""
+    return watchdog.wait_for if watchdog else lambda call, is_link=False: call
 
 
 async def _probe_memory(device: HardwareDevice) -> None:

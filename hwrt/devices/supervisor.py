@@ -50,13 +50,13 @@ class Evictable(Protocol):
     def evict(self) -> None: ...
 
 
-class Ticket(Protocol):
-    """The job that a launch belongs to, as the queue sees it."""
+class Launchable(Protocol):
+    """The part of a `Run` that a supervisor needs."""
 
     priority: Priority
     expected_us: float
 
-    def start(self) -> bool:
+    def confirm_launch(self) -> bool:
         """Called from any thread as the launch leaves the queue. `False` means that it must not run."""
 
 
@@ -80,9 +80,9 @@ class DeviceSupervisor:
         on_change: Callable[[], None],
     ) -> None:
         self.device, self.id = device, device.device_id
-        self.local = device if isinstance(device, DriverDevice) else None
-        """The device again, if it has a driver in this process."""
-        self.state = self.local.state if self.local else DeviceState()
+        self.driver_device = device if isinstance(device, DriverDevice) else None
+        """`device` if it has a driver in this process, and otherwise `None`."""
+        self.state = self.driver_device.state if self.driver_device else DeviceState()
         self.limits = Limits.declared(device.capabilities)
         self.breaker = CircuitBreaker(settings, loop.now)
         self.watchdog = Watchdog(device, self.state, settings, loop, self._note_hang)
@@ -94,7 +94,7 @@ class DeviceSupervisor:
         self.last_link_s: float | None = None
         self._reserved: dict[float, tuple[int, float]] = {}
         """The count and the expected microseconds of those jobs, by negated priority."""
-        self._turns = Limiter(1)
+        self._launch_limiter = Limiter(1)
         self._launched: Entry | None = None
         """For a device without a driver, the latest launch, until it is known to have ended."""
         self._settings, self._loop, self._tasks, self._on_change = settings, loop, tasks, on_change
@@ -149,39 +149,48 @@ class DeviceSupervisor:
             refusal = self.device.supports(node)
         except Exception as error:
             return f"its `supports` raised {describe(error)}"
-        return refusal if refusal or self.local else parameter_refusal(node.brick, self.device.capabilities)
+        return (
+            refusal
+            if refusal or self.driver_device
+            else parameter_refusal(node.brick, self.device.capabilities)
+        )
 
     def footprint(self, spec: Spec) -> int:
-        if self.local:
-            return self.local.footprint(spec)
+        if self.driver_device:
+            return self.driver_device.footprint(spec)
         is_widened = self.has(Feature.REFERENCE) and spec.dtype.is_narrow_float
         return Spec(spec.shape).nbytes if is_widened else spec.nbytes
 
     def references_in(self, nodes: Iterable[Node]) -> Source | None:
-        """Return the users' own references that it would call for these nodes, for want of kernels."""
+        """Return the user-defined `reference` functions that this device would run for these nodes."""
         if not self.has(Feature.REFERENCE):
             return None
-        kernels = self.local.extra_operations if self.local else ()
+        kernels = self.driver_device.extra_operations if self.driver_device else ()
         return source_of(*(node.brick for node in nodes if type(node.brick).__name__ not in kernels))
 
     @property
     def relinks_beside_runs(self) -> bool:
         """Whether nodes that it has linked can be linked again without holding up its runs."""
-        return self.local is not None and (self.has(Feature.CONCURRENT_LINK) or self.local.reuses_kernels)
+        return self.driver_device is not None and (
+            self.has(Feature.CONCURRENT_LINK) or self.driver_device.reuses_kernels
+        )
 
     # Launching
 
     def reserve(self, priority: Priority, jobs: int, us: float) -> None:
-        """Count a job from when it is placed. Negative figures take it off again."""
+        """Add a placed job to the device's expected load. Negative values remove it."""
         count, total = self._reserved.pop(priority.negated_level, (0, 0.0))
         self.jobs += jobs
         if count + jobs:
             self._reserved[priority.negated_level] = count + jobs, total + us
 
     def queue_us(self, level: float, run_us: float = math.inf) -> float:
-        """Estimate the wait of a call with this priority and length. A late run is given as long again."""
+        """Estimate the wait of a call with this priority and length.
+
+        A run that has overrun its estimate is assumed to need that overrun again.
+        """
         ahead_us = sum(total for key, (_, total) in self._reserved.items() if key <= -level)
-        running = self.local.worker.queue.running if self.local else self._launched
+        running = self.driver_device.worker.queue.running if self.driver_device else self._launched
         if running is None or running.priority is None or (started_at := running.started_at) == math.inf:
             return ahead_us
         if running.is_cancelled and not self.watchdog.orphans:
@@ -194,9 +203,9 @@ class DeviceSupervisor:
         return ahead_us + max(abs(running.expected_us - 1e6 * (now - started_at)), 1)
 
     async def launch(
-        self, arguments: LaunchArguments, graph: Graph, ticket: Ticket, slot: Slot | None = None
+        self, arguments: LaunchArguments, graph: Graph, run: Launchable, slot: Slot | None = None
     ) -> Launch | None:
-        """Wait for the launch's turn, then for its run. Return `None` if `ticket.start` declined it.
+        """Wait for the launch's turn, then for its run. Return `None` if `run.confirm_launch` declined it.
 
         The caller decides whether a failure counts against the device. A launch that calls a user's
         reference has a `slot`, and if it is slow the device goes on with other work.
@@ -208,39 +217,41 @@ class DeviceSupervisor:
             try:
                 if not self.is_online:
                     raise DeviceUnavailableError(f"{self.id} takes no work: {self.offline_reason()}")
-                if self.local is None:
-                    return await self._launch_in_turn(arguments, ticket)
-                call = Call(priority=ticket.priority, expected_us=ticket.expected_us, watcher=slot)
-                if Feature.PAUSABLE in self.local.capabilities.features and len(graph.nodes) > 1:
-                    call.step_us = None if arguments.timed else ticket.expected_us / len(graph.nodes)
-                self.local.prepare_launch(call, arguments, ticket.start)
+                if self.driver_device is None:
+                    return await self._launch_without_driver(arguments, run)
+                call = Call(priority=run.priority, expected_us=run.expected_us, watcher=slot)
+                if Feature.PAUSABLE in self.driver_device.capabilities.features and len(graph.nodes) > 1:
+                    call.step_us = None if arguments.timed else run.expected_us / len(graph.nodes)
+                self.driver_device.prepare_launch(call, arguments, run.confirm_launch)
                 scope = anyio.CancelScope()
                 if slot is not None:
                     slot.entry, slot.leave_device = call, partial(self.watchdog.forget, scope)
-                launch: Launch | None = await self.watchdog.wait_for(self.local.submit(call), call, scope)
+                launch: Launch | None = await self.watchdog.wait_for(
+                    self.driver_device.submit(call), call, scope
+                )
                 return launch
             except OutOfMemoryError as error:
                 # The limit is checked before the first kernel. A later failure may come after a write.
                 may_repeat = not (graph.written and error.needed_limit is None)
                 if is_retry or not may_repeat or not await self._evict():
-                    raise self.attribute(error) from cause_of(error)
+                    raise self.tag_error(error) from cause_of(error)
                 is_retry = True
             except Exception as error:
-                raise self.attribute(error) from cause_of(error)
+                raise self.tag_error(error) from cause_of(error)
 
-    def launch_inline(self, arguments: LaunchArguments, ticket: Ticket) -> tuple[Launch, InlineRun] | None:
+    def launch_inline(self, arguments: LaunchArguments, run: Launchable) -> tuple[Launch, InlineRun] | None:
         """Run on the loop's own thread, if the device is idle and allows it. Also return how to repeat it."""
-        if self.local is None or not self.is_online:
+        if self.driver_device is None or not self.is_online:
             return None
         try:
-            inline = self.local.inline(arguments)
-            done = inline(arguments.inputs) if inline and ticket.start() else None
+            inline = self.driver_device.inline(arguments)
+            done = inline(arguments.inputs) if inline and run.confirm_launch() else None
         except Exception as error:
-            raise self.attribute(self.local.translate(error)) from cause_of(error)
+            raise self.tag_error(self.driver_device.translate(error)) from cause_of(error)
         return (Launch(tuple(done[0]), done[1]), inline) if inline and done else None
 
-    async def _launch_in_turn(self, arguments: LaunchArguments, ticket: Ticket) -> Launch | None:
-        entry = Entry(priority=ticket.priority, expected_us=ticket.expected_us)
+    async def _launch_without_driver(self, arguments: LaunchArguments, run: Launchable) -> Launch | None:
+        entry = Entry(priority=run.priority, expected_us=run.expected_us)
 
         def on_start() -> None:
             entry.started_at, self._launched = self._loop.now(), entry
@@ -249,19 +260,19 @@ class DeviceSupervisor:
         options: dict[str, Any] = {"timed": True} if arguments.timed else {}
         options |= {"routes": arguments.routes} if arguments.routes else {}
         options |= {"rows": arguments.rows, "keep": arguments.keep, "on_start": on_start}
-        await self._turns.acquire(ticket.priority)
+        await self._launch_limiter.acquire(run.priority)
         try:
             if not self.is_online:
                 raise DeviceUnavailableError(f"{self.id} takes no work: {self.offline_reason()}")
-            if not ticket.start():
+            if not run.confirm_launch():
                 return None
-            launching = self.device.launch(arguments.linked, arguments.inputs, **options)
+            launching = self.device.launch(arguments.handle, arguments.inputs, **options)
             launch = await self.watchdog.wait_for(launching, entry)
             self._launched = None
             return launch
         finally:
             entry.is_cancelled = True
-            self._turns.release()
+            self._launch_limiter.release()
 
     # Other calls, and memory
 
@@ -270,7 +281,7 @@ class DeviceSupervisor:
         try:
             result = await self.watchdog.wait_for(call, is_link=is_link)
         except Exception as error:
-            raise self.note_failure(self.attribute(error)) from cause_of(error)
+            raise self.note_failure(self.tag_error(error)) from cause_of(error)
         self.breaker.failed_calls = 0
         return result
 
@@ -313,9 +324,9 @@ class DeviceSupervisor:
     async def trim(self) -> None:
         """Free what has been discarded, and have the driver give up its pool of freed memory."""
         await self.sweep()
-        if self.local and not self.is_lost:
+        if self.driver_device and not self.is_lost:
             with contextlib.suppress(HwrtError):  # A shutdown has freed it already.
-                await self.watchdog.wait_for(self.local.trim())
+                await self.watchdog.wait_for(self.driver_device.trim())
 
     def _sweep_soon(self) -> None:
         if self._garbage and not self.is_lost:  # Once the runtime has closed, the loop may take no tasks.
@@ -340,7 +351,7 @@ class DeviceSupervisor:
 
     # Health
 
-    def attribute(self, error: Exception) -> HwrtError:
+    def tag_error(self, error: Exception) -> HwrtError:
         """Return the error as one of hwrt's, marked as coming from this device."""
         typed = typed_error(self.id, error)
         typed.device_id = self.id
@@ -391,8 +402,8 @@ class DeviceSupervisor:
         finally:
             self.watchdog.stop()
             self._recovery.cancel()
-        if self.state.hung is not None and self.local:
-            self.local.abandon(self.state.hung)
+        if self.state.hung is not None and self.driver_device:
+            self.driver_device.abandon(self.state.hung)
             await self.device.shutdown()
 
     def _take_out(self, reason: str) -> None:
@@ -420,7 +431,7 @@ class DeviceSupervisor:
             self._on_change()
 
     def _note_loss(self, reason: str) -> None:
-        """A device that went offline by itself may come back through its `reset`. Another stays lost."""
+        """Record and log the loss. Only a device that reported itself offline can return, by `reset`."""
         if not self.is_lost:
             self.state.lost = reason
         if not self._has_logged_loss and self.state.hung is None:
@@ -430,7 +441,7 @@ class DeviceSupervisor:
 
     def _note_hang(self, reason: str) -> None:
         usage = self.status().memory_usage
-        held = self.local.held_bytes() if self.local else usage.used if usage else 0
+        held = self.driver_device.held_bytes() if self.driver_device else usage.used if usage else 0
         self.state.hung, self.state.abandoned_bytes = reason, held
         self._faults += 1
         logger.error("%s hangs, and holds %s bytes: %s", self.id, f"{held:,}", reason)
@@ -439,26 +450,25 @@ class DeviceSupervisor:
         self._loop.spawn(self._recover, self._recovery)
 
     async def _recover(self, scope: anyio.CancelScope) -> None:
-        """Wait for the call that hangs, without a time limit. Then probe the device before it takes work."""
-        state = self.state
+        """Wait for the call that hangs, and then for a probe. Neither has a time limit."""
+        state, local, failure = self.state, self.driver_device, None
         with scope:
-            with contextlib.suppress(Exception):  # The probe meets the same failure.
-                await (self.local.wait_until_responsive() if self.local else self.device.synchronize())
-            was_out, state.out = state.out, state.out or "its slow call has returned, and it is being probed"
-            state.hung, state.abandoned_bytes = None, 0
-            failure = None
             try:
-                await probe(self.device, self.watchdog)
+                await (local.wait_until_responsive() if local else self.device.synchronize())
+                state.is_probed = True
+                await probe(self.device, None)
             except Exception as error:
                 failure = error
-            state.out = was_out and state.out
+            finally:
+                state.is_probed = False
+            state.hung, state.abandoned_bytes = None, 0
             self._on_change()
             self._sweep_soon()
             if isinstance(failure, DeviceLostError):
                 self._note_loss(str(failure))
             elif failure is None or isinstance(failure, OutOfMemoryError):
                 logger.warning("%s is back: its slow call has returned", self.id)
-            elif state.out is None and state.hung is None and not self._tasks.is_closed:
+            elif state.out is None and not self._tasks.is_closed:
                 self._take_out(f"its slow call has returned, but it fails a probe: {describe(failure)}")
 
 

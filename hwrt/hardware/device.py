@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.allocations import Allocations
-from hwrt.hardware.driver import Driver, KernelCache, implements_lower
+from hwrt.hardware.driver import Driver, KernelCache
 from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
 from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
 from hwrt.hardware.limits import Limits
@@ -17,9 +17,8 @@ from hwrt.hardware.linked import InlineRun, LinkedGraph
 from hwrt.hardware.linker import Linker
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.lowering import parameter_refusal
-from hwrt.hardware.mapping import Image, MappingDriver
+from hwrt.hardware.mapping import Image
 from hwrt.hardware.measuring import LimitsBenchmark
-from hwrt.hardware.sharing import SharingDriver
 from hwrt.hardware.state import DeviceState, cause_of, typed_error
 from hwrt.hardware.types import (
     DeviceStatus,
@@ -56,7 +55,7 @@ _measured: dict[Hashable, Limits] = {}
 class LaunchArguments(NamedTuple):
     """The arguments of one launch, as `HardwareDevice.launch` describes them."""
 
-    linked: DeviceMemory
+    handle: DeviceMemory
     inputs: Sequence[Array | DeviceMemory]
     rows: dict[str, int]
     keep: bool
@@ -117,7 +116,7 @@ class DriverDevice:
     @property
     def reuses_kernels(self) -> bool:
         """Whether linking nodes that are linked already compiles nothing."""
-        return implements_lower(self._memory.driver)
+        return Feature.LOWERS in self.capabilities.features
 
     def supports(self, node: Node) -> str | None:
         return self._refusal(node, self._memory.config.kernels)
@@ -164,8 +163,8 @@ class DriverDevice:
 
     async def wait_until_responsive(self) -> None:
         """Wait for a call that hangs to return. Unlike other calls, this is not refused meanwhile."""
-        await self._compiler.insist(lambda: None)
-        await self.worker.insist(lambda: None)
+        await self._compiler.call_uncancellable(lambda: None)
+        await self.worker.call_uncancellable(lambda: None)
 
     async def reset(self) -> None:
         def reopen() -> None:
@@ -260,7 +259,7 @@ class DriverDevice:
 
         The call's result is a `Launch`, or `None` if it was declined.
         """
-        call.steps = self._launch(call, arguments, start)
+        call.steps = self._launch_steps(call, arguments, start)
         call.may_preempt = partial(self._may_launch_now, arguments)
         call.undo = self._free_outputs
 
@@ -268,7 +267,7 @@ class DriverDevice:
         """Queue a call on the device's thread, and return an awaitable of its result."""
         if not self.is_open:
             raise DeviceUnavailableError(f"{self.device_id} is not open")
-        if self.state.hung is not None:
+        if self.state.hung is not None and not self.state.is_probed:
             raise DeviceUnavailableError(f"{self.device_id} takes no work: {self.state.hung}")
         return self.worker.run(call, cancellable)
 
@@ -277,7 +276,7 @@ class DriverDevice:
         if (
             not self.is_available()
             or self.worker.calls
-            or not (linked := self._linked(arguments.linked)).runs_inline
+            or not (linked := self._resolve(arguments.handle)).runs_inline
         ):
             return None
         return linked.inline(arguments.inputs, arguments.rows, arguments.keep, self.worker.calls)
@@ -310,7 +309,7 @@ class DriverDevice:
 
     @property
     def dlpack_device(self) -> tuple[int, int] | None:
-        return self._memory.sharing.dlpack_device if issubclass(self._driver_type, SharingDriver) else None
+        return self._memory.sharing.dlpack_device if Feature.DLPACK in self.capabilities.features else None
 
     async def import_dlpack(self, producer: Any, copy: bool) -> tuple[DeviceMemory, Spec]:
         try:  # On the caller's thread, since that is where the producer knows its current stream.
@@ -325,7 +324,7 @@ class DriverDevice:
         return self._memory.sharing.export_capsule(self._memory.stored(memory).buffer)
 
     async def image_layout(self) -> str | None:
-        if not issubclass(self._driver_type, MappingDriver):
+        if Feature.MAPPING not in self.capabilities.features:
             return None
         return await self._call(lambda: self._memory.mapping.image_layout(), None)
 
@@ -342,8 +341,7 @@ class DriverDevice:
         driver = self._driver_type(config)
         self._memory = DriverMemory(driver, config, self._allocations, self._counters)
         self._kernels = KernelCache()
-        given = {Feature.TIMED.value, Feature.PAUSABLE.value} if implements_lower(driver) else set()
-        self.capabilities = replace(driver.capabilities, features=driver.capabilities.features | given)
+        self.capabilities = self._memory.capabilities
         return self._memory
 
     def _close(self) -> None:
@@ -409,10 +407,13 @@ class DriverDevice:
 
         with contextlib.suppress(Exception):  # A shutdown or a loss has closed it already.
             if linker.needs_compile:
-                await self._compiler.insist(lambda: None)
-            await self.worker.insist(close)
+                await self._compiler.call_uncancellable(lambda: None)
+            await self.worker.call_uncancellable(close)
 
-    def _launch(self, call: Call, arguments: LaunchArguments, start: Callable[[], bool]) -> Iterator[bool]:
+    def _launch_steps(
+        self, call: Call, arguments: LaunchArguments, start: Callable[[], bool]
+    ) -> Iterator[bool]:
+        """The generator that the device's thread advances. It yields at each preemption point."""
         if call.is_cancelled:
             return
         if self.state.lost is not None:
@@ -420,7 +421,7 @@ class DriverDevice:
         if not start():
             return
         try:
-            linked = self._linked(arguments.linked)
+            linked = self._resolve(arguments.handle)
             self._started[call] = linked, arguments
             with contextlib.closing(linked.run(call, *arguments[1:])) as steps:
                 for _ in steps:
@@ -433,7 +434,7 @@ class DriverDevice:
         finally:
             self._started.pop(call, None)
 
-    def _linked(self, handle: DeviceMemory) -> LinkedGraph:
+    def _resolve(self, handle: DeviceMemory) -> LinkedGraph:
         linked = self._allocations.get(handle)
         if not isinstance(linked, LinkedGraph):
             raise HandleError("this handle is a tensor, not a linked graph")
@@ -464,7 +465,7 @@ class DriverDevice:
     def _is_unused(self, handle: DeviceMemory) -> bool:
         """Whether no paused run uses this tensor or linked graph."""
         return not any(
-            handle == run.linked
+            handle == run.handle
             or handle in linked.constants
             or any(isinstance(each, DeviceMemory) and each == handle for each in run.inputs)
             or (run.routes is not None and handle == run.routes.memory)
@@ -474,7 +475,7 @@ class DriverDevice:
     def _may_launch_now(self, arguments: LaunchArguments) -> bool:
         """Whether a launch can start beside the paused runs. The runtime has ordered their tensors."""
         try:
-            linked = self._linked(arguments.linked)
+            linked = self._resolve(arguments.handle)
             size = linked.bytes_needed(arguments.inputs, linked.sizes(arguments.rows))
         except HwrtError:  # It will fail at once.
             return True

@@ -204,11 +204,6 @@ class Driver(ABC, Generic[Buffer]):
         return DeviceStatus(online=True)
 
 
-def implements_lower(driver: Driver[Any]) -> bool:
-    """Whether the driver gives one kernel for each node, and leaves running the graph to the core."""
-    return type(driver).link is Driver.link
-
-
 class KernelCache(weakref.WeakValueDictionary[Node, "KernelSequence[Any]"]):
     """For each node, a live executable that has its kernel. A node is then lowered only once."""
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from hwrt.hardware.allocations import Allocations
@@ -11,7 +11,7 @@ from hwrt.hardware.driver import Driver
 from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.quota import Quota
 from hwrt.hardware.sharing import SharingDriver
-from hwrt.hardware.types import HardwareConfig
+from hwrt.hardware.types import Feature, HardwareCapabilities, HardwareConfig
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import HandleError, InvalidInputError, UnsupportedError, require
@@ -61,6 +61,7 @@ class DriverMemory:
         counters: Counters,
     ) -> None:
         self.driver, self.config, self.allocations, self.counters = driver, config, allocations, counters
+        self.capabilities = _capabilities_of(driver)
         self.quota = Quota(driver, config, allocations)
         self._pins = Counter[DeviceMemory]()
         self._deferred: dict[DeviceMemory, Resource] = {}
@@ -163,3 +164,15 @@ class DriverMemory:
     def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
         for handle, image in images.items():
             self.mapping.adopt(self.stored(handle).buffer, image)
+
+
+def _capabilities_of(driver: Driver[Any]) -> HardwareCapabilities:
+    """Add the features that follow from a driver's class, so that all other code reads only `features`."""
+    features = set(driver.capabilities.features)
+    if type(driver).link is Driver.link:
+        features |= {Feature.LOWERS, Feature.PAUSABLE, Feature.TIMED}
+    if isinstance(driver, SharingDriver):
+        features.add(Feature.DLPACK)
+    if isinstance(driver, MappingDriver):
+        features.add(Feature.MAPPING)
+    return replace(driver.capabilities, features=frozenset(features))

@@ -42,7 +42,7 @@ class RunSizes(NamedTuple):
 
 
 class LinkedGraph:
-    """What the handle from `link` stands for: an executable, with the checks around each of its runs."""
+    """A driver's `Executable`, with input checks and memory accounting around each run."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class LinkedGraph:
         self._memory, features = memory, memory.driver.capabilities.features
         is_spliced = type(executable) is SplicedExecutable
         self.runs_inline = not is_spliced and memory.driver.runs_inline(graph)
-        self._port: Any = executable if is_spliced else memory.driver
+        self._buffer_owner: Any = executable if is_spliced else memory.driver
         """The object whose `borrow`, `take` and `free` suit the executable's buffers."""
         self._copies_inputs = Feature.ZERO_COPY not in features
         self._makes_temporaries = Feature.REFERENCE in features
@@ -110,12 +110,12 @@ class LinkedGraph:
 
         A run is never stopped between its first and its last in-place write, so that it makes all or none.
         """
-        memory, executable, port, sizes = self._memory, self.executable, self._port, self.sizes(rows)
+        memory, executable, owner, sizes = self._memory, self.executable, self._buffer_owner, self.sizes(rows)
         size, counters = self.bytes_needed(inputs, sizes), memory.counters
         # A reference makes temporaries of its own, which nothing counts.
         memory.quota.require(size, passing=2 * size if self._makes_temporaries else 0)
         if routes is not None or self._routes is not None:
-            self._aim(routes)
+            self._set_route_targets(routes)
         temporary: list[Any] = []
         seconds, start, node_us = 0.0, time.perf_counter(), None
         try:
@@ -144,10 +144,10 @@ class LinkedGraph:
             else:
                 temporary += results
                 counters.bytes_moved += sizes.output_bytes
-                outputs = tuple(map(port.take, results))
+                outputs = tuple(map(owner.take, results))
         finally:
             for buffer in temporary:
-                port.free(buffer)
+                owner.free(buffer)
             seconds += time.perf_counter() - start
             counters.busy_s += seconds
         counters.done += 1
@@ -156,10 +156,10 @@ class LinkedGraph:
     def inline(
         self, inputs: Sequence[Array | DeviceMemory], rows: dict[str, int], keep: bool, busy: set[Any]
     ) -> InlineRun:
-        """Make the checks of `run` once, for runs with inputs like these. `busy` has the device's calls."""
+        """Return an `InlineRun` for inputs like these. It declines while `busy`, the queue, has calls."""
         memory, sizes = self._memory, self.sizes(rows)
         memory.quota.require(self.bytes_needed(inputs, sizes))
-        self._aim(None)
+        self._set_route_targets(None)
         allocations, counters, driver, clock = (
             memory.allocations,
             memory.counters,
@@ -215,12 +215,12 @@ class LinkedGraph:
                 given = as_plain(given)
             if value in self.graph.written:
                 raise InvalidInputError(f"an array of {Spec.of(given)} cannot stand for this {spec}")
-            temporary.append(self._port.borrow(given))
+            temporary.append(self._buffer_owner.borrow(given))
             buffers.append(temporary[-1])
             self._memory.counters.bytes_moved += given.nbytes
         return buffers
 
-    def _aim(self, routes: RouteMarks | None) -> None:
+    def _set_route_targets(self, routes: RouteMarks | None) -> None:
         """Point the routing nodes at their records. If that fails the run goes on, and readers notice."""
         if routes is not None:
             try:

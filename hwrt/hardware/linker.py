@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from hwrt.graph.graph import Graph, Value
-from hwrt.hardware.driver import Executable, KernelCache, KernelSequence, implements_lower
+from hwrt.hardware.driver import Executable, KernelCache, KernelSequence
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.extra_kernel import kernel_for
 from hwrt.hardware.linked import LinkedGraph
@@ -97,7 +97,7 @@ class Linker:
         offered = self._memory.config.kernels
         if extras := {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}:
             self._executable = SplicedExecutable(driver, graph, buffers, extras)
-        elif implements_lower(driver):
+        elif Feature.LOWERS in self._memory.capabilities.features:
             sequence = KernelSequence(driver, graph, buffers, self._kernels)
             self._executable = sequence.loaded() if self.needs_compile else sequence
         else:

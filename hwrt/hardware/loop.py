@@ -37,14 +37,14 @@ class Loop:
         self._tasks: set[asyncio.Task[None]] = set()
         self.now: Callable[[], float] = time.perf_counter
         """Seconds, from any thread. uvloop's own clock counts whole milliseconds; trio's may be virtual."""
-        self.pause: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        self.checkpoint: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         """Let the other tasks run."""
         self.new_event: Callable[[], Event] = asyncio.Event
         if not self._is_asyncio:
             import trio
 
             self.new_event = trio.Event
-            self.now, self.pause = trio.lowlevel.current_clock().current_time, trio.lowlevel.checkpoint
+            self.now, self.checkpoint = trio.lowlevel.current_clock().current_time, trio.lowlevel.checkpoint
 
     def call_soon(self, function: Callable[..., object], *args: Any) -> None:
         """Call `function` on the loop. Safe from any thread, and from a finalizer."""

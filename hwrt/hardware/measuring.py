@@ -124,6 +124,7 @@ class LimitsBenchmark:
             constants = {value: self._filled(value.spec, cleanup) for value in graph.constants}
             inputs, executable = [self._filled(spec, cleanup)], driver.link(graph, constants)
             cleanup.callback(executable.close)
+            executable.loaded()
             return _fastest(lambda: list(map(driver.free, executable.run(inputs, {}, True))))
 
     def _filled(self, spec: Spec, cleanup: ExitStack) -> Any:

@@ -140,6 +140,7 @@ class LaunchQueue(Generic[E]):
             return self._take() or paused
 
     def _take(self) -> E | None:
+        """Remove the next entry to run, and mark it as running. The caller holds the lock."""
         now = self._now()
         if (entry := self._resume_or_preempt(now) if self._paused else self._first()) is None:
             return None
@@ -151,11 +152,12 @@ class LaunchQueue(Generic[E]):
             del self._launches[entry.ticket]
         self.running, self._was_launch = entry, entry.priority is not None
         entry.started_at, entry.credited_at = now - entry.ran_s, now
-        is_awaited = (self._launches or self._in_order) and self._preemptors(entry, now)
-        entry.interrupt.value = bool(is_awaited or entry.is_cancelled)
+        has_preemptor = (self._launches or self._in_order) and self._preemptors(entry, now)
+        entry.interrupt.value = bool(has_preemptor or entry.is_cancelled)
         return entry
 
     def _first(self) -> E | None:
+        """Return the next entry, alternating between launches and in-order calls."""
         launch = self._head(self._by_priority)
         if not self._in_order:
             return launch
@@ -163,6 +165,7 @@ class LaunchQueue(Generic[E]):
         return launch if is_launchs_turn else self._in_order[0]
 
     def _resume_or_preempt(self, now: float) -> E:
+        """Return a waiting entry that may preempt the last paused one, or else that one."""
         # A cancelled run no longer holds back the calls that share its tensors, so it must end before them.
         if cancelled := next((each for each in self._paused if each.is_cancelled), None):
             return cancelled

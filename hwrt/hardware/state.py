@@ -8,7 +8,7 @@ from hwrt.values.errors import DeviceError, HwrtError, describe
 
 @dataclass(eq=False, slots=True)
 class DeviceState:
-    """The one record of a device's state. Each field is the reason, or `None` if it does not apply.
+    """The one record of a device's state. Each text is the reason, or `None` if it does not apply.
 
     A device that has a driver shares this object with its supervisor, so the two cannot disagree.
     """
@@ -16,7 +16,9 @@ class DeviceState:
     lost: str | None = None
     """Its memory is gone. Only a reset clears this."""
     hung: str | None = None
-    """A call has not returned in time. Its memory is out of reach until that call does."""
+    """A call has not returned in time. Its memory is out of reach until that call does and a probe passes."""
+    is_probed: bool = False
+    """Whether the call that hung has returned. The device then takes the probe's calls, and no others."""
     out: str | None = None
     """Its circuit breaker is open. It takes no runs, but its tensors can be read."""
     abandoned_bytes: int = 0

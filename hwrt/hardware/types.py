@@ -53,6 +53,12 @@ class Feature(StrEnum):
     """Its executables implement `run_steps`. A driver that implements `lower` gets this from the core."""
     CONCURRENT_LINK = "concurrent-link"
     """Its driver's `link` or `lower` may be called on a compile thread, beside its other calls."""
+    LOWERS = "lowers"
+    """Its driver gives a kernel for each node, and the core runs the graph. The core declares this."""
+    DLPACK = "dlpack"
+    """Its driver is a `SharingDriver`. The core declares this."""
+    MAPPING = "mapping"
+    """Its driver is a `MappingDriver`. The core declares this."""
     ZERO_COPY = "zero-copy"
     """Its driver's `borrow` uses a host array as it is, so a run's inputs take none of its memory."""
 

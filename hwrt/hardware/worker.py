@@ -56,9 +56,11 @@ class Call(Entry):
 
 
 class Worker:
-    """A bounded queue, and up to `threads` threads that start as needed.
+    """Runs blocking calls from a `LaunchQueue` on up to `threads` threads, which start as needed.
 
-    With one thread, calls run in the order in which they were made. Create and use it on one event loop.
+    With one thread, calls without a priority run in the order of their arrival, and at most `depth` are
+    queued. Launches run by priority, never wait for room, and may be preempted. Create and use it on one
+    event loop.
     """
 
     def __init__(self, name: str, *, threads: int = 1, depth: int = 64) -> None:
@@ -104,7 +106,7 @@ class Worker:
         result: T = await self.run(Call(function, undo=undo, watcher=watcher, needs_room=True))
         return result
 
-    async def insist(self, function: Callable[[], T]) -> T:
+    async def call_uncancellable(self, function: Callable[[], T]) -> T:
         """Like `call`, but `function` needs no room, and runs even if the caller is cancelled."""
         result: T = await self.run(Call(function), cancellable=False)
         return result
@@ -223,19 +225,20 @@ class Worker:
         thread.start()
 
     def _serve(self, ended: anyio.Event) -> None:
+        """The thread's main loop: run each call until it ends or pauses, and post its end to the loop."""
         call = self.queue.get()
         while call is not None:
             if call.watcher is not None:
                 self._detachable[call] = call.watcher
             is_paused = _advance(call)
-            is_replaced = call.watcher is not None and self._detachable.pop(call, None) is None
-            if is_paused and not is_replaced:
+            was_detached = call.watcher is not None and self._detachable.pop(call, None) is None
+            if is_paused and not was_detached:
                 call = self.queue.switch(call)
                 continue
             while is_paused:  # Another thread serves the queue now, so there is nothing to pause for.
                 is_paused = _advance(call)
             self._loop.call_soon(self._finish, call)
-            if is_replaced:
+            if was_detached:
                 return
             del call  # An idle thread must not keep the last call's arrays alive.
             call = self.queue.get()
@@ -256,6 +259,7 @@ class Worker:
         self._is_watching = False
 
     def _finish(self, call: Call) -> None:
+        """On the loop, remove a call that has ended, and wake its caller."""
         if call in self.calls:
             self._remove(call)
         elif not call.is_detached:  # It was abandoned.

@@ -86,7 +86,7 @@ class Tensors:
         for tensor in tensors:
             supervisor = self.devices[tensor.device_id]
             if supervisor.is_lost:
-                raise supervisor.attribute(
+                raise supervisor.tag_error(
                     TensorLostError(f"{tensor} was lost with its device: {supervisor.offline_reason()}")
                 )
 
@@ -230,6 +230,6 @@ class Tensors:
         except (DeviceLostError, DeviceUnavailableError) as error:
             if not (isinstance(error, DeviceLostError) or supervisor.state.hung):
                 raise
-            raise supervisor.attribute(
+            raise supervisor.tag_error(
                 TensorLostError(f"{tensor} was lost with its device: {error}")
             ) from error

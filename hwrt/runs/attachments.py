@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from hwrt.runs.hooks import RunHook
+from hwrt.runs.run import RunHook
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,14 +7,13 @@ from typing import Any
 
 from hwrt.checks.checker import Checker
 from hwrt.compiler.function import CompiledFunction
-from hwrt.compiler.segments import NONE
 from hwrt.compiler.specialization import Specialization
 from hwrt.hardware.queue import Priority
 from hwrt.memory.scope import Origin
 from hwrt.runs.attachments import ProgramKey
-from hwrt.runs.hooks import Run, RunHook
 from hwrt.runs.options import Options
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunHook
 from hwrt.runtime.executor import Executor
 from hwrt.runtime.failover import Failover
 from hwrt.runtime.fast_path import FastPath
@@ -47,7 +46,7 @@ class Dispatcher:
         spans = SpanHook(session.telemetry)
         self.fast_path = FastPath(session, self.checker, spans)
         function.derived_caches.append(self.fast_path.calls)
-        self._hooks: tuple[RunHook, ...] = (session.history_hook, self.checker, spans)
+        self._builtin_hooks: tuple[RunHook, ...] = (session.history_hook, self.checker, spans)
         self._executor = Executor(
             session.tensors, session.compiler.user_code, session.config.scheduler.inline
         )
@@ -62,33 +61,33 @@ class Dispatcher:
                 await run.dependency.wait()
             while True:
                 try:
-                    run.plan = run.placed.plan or await self.placer.plan(run.placed, run.inputs)
+                    run.plan = run.decision.plan or await self.placer.plan(run.decision, run.inputs)
                     for hook in run.hooks:
                         hook.before_run(run)
                     if (result := await self._executor.execute(run)) is not None:
                         break
-                    await self.placer.place_again(run)  # It left its queue without running: see `Run.start`.
+                    await self.placer.place_again(run)  # `Run.confirm_launch` declined it.
                 except HwrtError as error:
                     failover = failover or Failover(self.session.compiler, self.function, self.placer, run)
                     if not await failover.recover(error):
                         raise
-                run.instrumentation, run.segments, run.listeners, run.run_us = NONE, None, (), {}
+                run.reset_attempt()
             if failover is not None:
                 failover.note_success()
             for hook in run.hooks:
                 hook.after_run(run, result)
         except Exception as error:
             failover = None  # It holds errors whose tracebacks hold this frame.
-            self.session.scheduler.record_failure(run.placed.placement)
+            self.session.scheduler.record_failure(run.decision.placement)
             for hook in run.hooks:
                 hook.on_error(run, error)
             raise
         finally:
             self._release(run)
         if run.inline is not None:
-            if failover is None and run.hooks is self._hooks:
+            if failover is None and not run.has_attached_hooks:
                 self.fast_path.remember(run, result)
-            await self.session.loop.pause()
+            await self.session.loop.checkpoint()
         return result
 
     async def admit(self, run: Run) -> None:
@@ -104,18 +103,17 @@ class Dispatcher:
             run.inputs = inputs = function.signature.bind_known(run.given) or await function.bind(run.given)
             for at in inputs.layout.tensors:
                 session.tensors.check(inputs.operands[at])
-            if placed := self.placer.reuse(run):
-                self._take_position(run, placed.specialization)
+            if decision := self.placer.reuse(run):
+                self._enqueue_dependency(run, decision.specialization)
             else:
-                # Tracing may take a while, so the call takes its position first, for the tensors known so
-                # far.
-                self._take_position(run, function.latest)
+                # Tracing can be slow, so it queues on the known tensors first, to keep the order of calls.
+                self._enqueue_dependency(run, function.latest)
                 request = run.options.request(self.placer.defaults)
                 specialization, survey = await function.specialize(inputs, request)
                 session.require_usable()
-                self._take_position(run, specialization)
-                placed = self.placer.place(run, specialization, survey, request)
-            self.placer.reserve(run, placed)
+                self._enqueue_dependency(run, specialization)  # The trace may have shown other tensors.
+                decision = self.placer.place(run, specialization, survey, request)
+            self.placer.reserve(run, decision)
             rows, tokens = inputs.layout.rows, run.options.tokens
             run.tokens = next(iter(rows.values()), 1) if tokens is None else tokens
             run.placed_at = session.loop.now()
@@ -123,17 +121,19 @@ class Dispatcher:
             self._release(run)
             raise
 
-    def _take_position(self, run: Run, specialization: Specialization | None) -> None:
-        """Order the call among those that share its tensors, and fix which hooks will see it."""
-        attachments, run.hooks = self.session.attachments, self._hooks
-        if attachments.attached and (attached := attachments.hooks_of(self.key)):
-            run.hooks = (*attached, *self._hooks)
-        elif run.dependency is None and not (
-            run.inputs.layout.tensors or (specialization and specialization.tensors)
-        ):
+    def _select_hooks(self, run: Run) -> None:
+        attachments = self.session.attachments
+        attached = attachments.hooks_of(self.key) if attachments.attached else ()
+        run.hooks, run.has_attached_hooks = (*attached, *self._builtin_hooks), bool(attached)
+
+    def _enqueue_dependency(self, run: Run, specialization: Specialization | None) -> None:
+        """Order the call among those that share its tensors, which include those of its hooks."""
+        self._select_hooks(run)
+        has_tensors = run.inputs.layout.tensors or (specialization and specialization.tensors)
+        if not (has_tensors or run.has_attached_hooks or run.dependency):
             return
         uses, writes = self.function.tensors_of(run.inputs, specialization)
-        if run.hooks is not self._hooks:
+        if run.has_attached_hooks:
             uses = uses.union(*(hook.tensors for hook in run.hooks))
         if run.dependency is None or not run.dependency.narrow(uses, writes):
             if run.dependency is not None:
@@ -143,12 +143,8 @@ class Dispatcher:
     def _release(self, run: Run) -> None:
         backlog, dependency = self.session.backlog, run.dependency
         self.placer.release(run)
-        if (
-            dependency is not None
-            and run.slot is not None
-            and (dependency.writes or run.hooks is not self._hooks)
-        ):
-            # A slow reference is out of its device's queue, so only the dependency orders what it writes.
+        if dependency is not None and run.slot is not None and (dependency.writes or run.has_attached_hooks):
+            # A user's slow `reference` may still run on a detached thread. Hold its tensors until it ends.
             run.slot.when_over(dependency.release)
         elif dependency is not None:
             dependency.release()

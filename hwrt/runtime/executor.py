@@ -12,8 +12,8 @@ from hwrt.hardware.device import LaunchArguments
 from hwrt.hardware.types import Launch
 from hwrt.memory.scope import Origin
 from hwrt.memory.tensors import Tensors
-from hwrt.runs.hooks import Run
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run
 from hwrt.scheduling import history
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError
@@ -31,13 +31,15 @@ class Executor:
         self._tensors, self._user_code, self._allows_inline = tensors, user_code, allows_inline
 
     async def execute(self, run: Run) -> TokenResult | None:
-        """Make one attempt. Return `None` if the first launch was declined as it left its queue."""
+        """Run the plan's segments once. Return `None` if `Run.confirm_launch` declined a launch."""
         plan, graph, now = run.plan, run.plan.graph, run.devices.loop.now
         values: Values = {}
         made_on: dict[Value, str] = {}
         try:
             segments = (
-                run.segments or plan.linked.get(run.instrumentation) or await plan.link(run.instrumentation)
+                run.segments
+                or plan.segment_cache.get(run.instrumentation)
+                or await plan.link(run.instrumentation)
             )
             run.segments, run.started_at, run.inline = segments, now(), None
             run.node_us = np.zeros(len(graph.nodes)) if run.instrumentation.is_timed else None
@@ -66,19 +68,19 @@ class Executor:
                 listener.on_failure()
             raise
 
-        run.finished_at, placed, times = now(), run.placed, run.run_us
+        run.finished_at, decision, times = now(), run.decision, run.run_us
         for device_id in times:
-            run.devices[device_id].note_success(placed.survey.kind)
-        run_us, devices = sum(times.values()), tuple(times) or placed.placement.devices[:1]
+            run.devices[device_id].note_success(decision.survey.kind)
+        run_us, devices = sum(times.values()), tuple(times) or decision.placement.devices[:1]
         result = TokenResult(
-            output=placed.specialization.arrange(outputs),
+            output=decision.specialization.arrange(outputs),
             tokens_processed=run.tokens,
             run_us=run_us,
             queued_us=max(1e6 * (run.finished_at - (run.placed_at or 0)) - run_us, 0.0),
             budget=run.budget,
             device_id=max(times, key=times.__getitem__, default=devices[0]),
             devices=devices,
-            placement=placed.placement,
+            placement=decision.placement,
             deadline_met=None if run.options.deadline is None else run.finished_at <= run.priority.deadline,
         )
         for listener in run.listeners:
@@ -86,9 +88,10 @@ class Executor:
         return result
 
     async def _run_segment(self, run: Run, linked: LinkedSegment, values: Values) -> bool:
+        """Launch one segment and store its outputs in `values`. Return `False` if it was declined."""
         supervisor, graph, read_before, exposed, expiring, origins, references = linked.segment
         tensors, rows, wanted = self._tensors, run.inputs.layout.rows, run.instrumentation.nodes
-        if wanted and len(run.plan.placed) == 1:  # Its ordinary segment serves every instrumentation.
+        if wanted and len(run.plan.assignments) == 1:  # A plan of one node needs no extra splits.
             exposed = [node for node in run.plan.supervisors if node in wanted]
             read_before = exposed if graph.written else []
         for tensor, replica in linked.replicas:
@@ -111,9 +114,10 @@ class Executor:
         for listener in run.listeners:
             routes = listener.before_launch(run, supervisor.id, graph) or routes
         keep = run.keep is not None and run.segments is not None and linked is run.segments[-1]
+        # A segment of one traced node is timed by `run_us`.
         is_timed = run.node_us is not None and origins[0] != origins[-1]
         arguments = LaunchArguments(linked.handle, inputs, rows, keep, is_timed, routes)
-        if references is not None:
+        if references is not None:  # The segment calls a user's Python `reference`.
             with self._user_code.slot(references, run.priority) as run.slot:
                 await run.slot.enter()
                 launch = await supervisor.launch(arguments, graph, run, run.slot)
@@ -142,8 +146,8 @@ class Executor:
 
     def _launch_inline(self, run: Run, linked: LinkedSegment, arguments: LaunchArguments) -> Launch | None:
         """Run on the loop's thread if the run has measured shorter than the hop to the device's thread."""
-        placed, supervisor = run.placed, linked.segment.supervisor
-        timings = placed.history.timings.get(placed.history_key) if placed.history else None
+        decision, supervisor = run.decision, linked.segment.supervisor
+        timings = decision.history.timings.get(decision.history_key) if decision.history else None
         if timings is None or timings.typical_us >= history.FAST_US or not self._allows_inline:
             return None
         is_plain = len(run.segments or ()) == 1 and not (arguments.timed or arguments.routes)
@@ -155,9 +159,7 @@ class Executor:
         return launch
 
     async def _input(self, run: Run, value: Value, given: Array | Tensor | Spec) -> Array | Tensor:
-        """Convert an input to the dtype and layout that the graph takes, and copy it if a check
-        needs that.
-        """
+        """Convert an input to the graph's dtype and layout. Copy it if a listener needs that."""
         tensors, dtype = self._tensors, value.spec.dtype
         if isinstance(given, Spec):
             raise InvalidInputError(f"{given} has no values; a run needs an array or a Tensor")

@@ -11,7 +11,7 @@ from hwrt.devices.health import is_fault
 from hwrt.devices.probing import probe
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.graph.reference import run_references
-from hwrt.runs.hooks import Run
+from hwrt.runs.run import Run
 from hwrt.runtime.placer import Placer
 from hwrt.values.errors import (
     AssertionFailedError,
@@ -40,7 +40,7 @@ class Cause(NamedTuple):
 
 
 class Failover:
-    """The failed attempts of one call."""
+    """Handles one call's failures: finds the cause, updates the circuit breaker, and retries elsewhere."""
 
     def __init__(
         self, context: CompilerContext, function: CompiledFunction, placer: Placer, run: Run
@@ -59,12 +59,12 @@ class Failover:
         run = self._run
         if isinstance(error, UseAfterResetError):
             # What the program made for itself can be made again. A caller's stale tensor fails twice.
-            run.placed.plan = None
-            await self._function.forget_plans(run.placed.specialization)
+            run.decision.plan = None
+            await self._function.forget_plans(run.decision.specialization)
             is_first, self._has_rebuilt = not self._has_rebuilt, True
             return is_first and not run.writes
         if isinstance(error, OutOfMemoryError):
-            self._first_shortage = self._first_shortage or self._for_the_whole_run(error)
+            self._first_shortage = self._first_shortage or self._widen_limit_advice(error)
         if isinstance(error, DeviceError | ComputeError | AssertionFailedError) and await self._move(error):
             return True
         shortage = self._first_shortage
@@ -74,13 +74,11 @@ class Failover:
 
     def note_success(self) -> None:
         for supervisor, error in self._unexplained:
-            supervisor.note_failure(error, self._run.placed.survey.kind)
+            supervisor.note_failure(error, self._run.decision.survey.kind)
 
-    def _for_the_whole_run(self, error: OutOfMemoryError) -> OutOfMemoryError:
-        """Return a device knows only of the allocation that failed, and a limit must leave room for the rest
-        too.
-        """
-        forecast = self._run.placed.survey.forecasts.get(error.device_id or "")
+    def _widen_limit_advice(self, error: OutOfMemoryError) -> OutOfMemoryError:
+        """Raise the advised memory limit to cover the whole run, not only the allocation that failed."""
+        forecast = self._run.decision.survey.forecasts.get(error.device_id or "")
         if (advised := error.needed_limit) and forecast:
             error.needed_limit = advised + forecast.memory
             error.args = (str(error).replace(f"at least {advised}", f"at least {error.needed_limit}"),)
@@ -88,7 +86,7 @@ class Failover:
 
     async def _move(self, error: HwrtError) -> bool:
         """Place the call elsewhere, and return whether that was allowed and possible."""
-        context, run, failed = self._context, self._run, self._run.placed
+        context, run, failed = self._context, self._run, self._run.decision
         request = failed.request
         if error.device_id is None:
             # A kernel may have been quarantined since the job was placed, perhaps by this very run.
@@ -115,12 +113,12 @@ class Failover:
         except HwrtError:
             return False
         context.scheduler.record_failure(failed.placement)
-        logger.info("%s is tried again on %s, after: %s", run.name, run.placed.placement.device_id, error)
+        logger.info("%s is tried again on %s, after: %s", run.name, run.decision.placement.device_id, error)
         return True
 
     async def _count(self, error: HwrtError, supervisor: DeviceSupervisor) -> bool:
         """Count the error against the device if it is the cause. Return whether another could do better."""
-        kind = self._run.placed.survey.kind
+        kind = self._run.decision.survey.kind
         if isinstance(error, DeviceLostError) or not is_fault(error):
             supervisor.note_failure(error, kind)
             stays = isinstance(error, OutOfMemoryError) and self._context.config.scheduler.mode == "fixed"
@@ -136,7 +134,7 @@ class Failover:
 
     async def _find_cause(self, supervisor: DeviceSupervisor) -> Cause:
         """Try the references on the same inputs. If those are too large to fetch, probe the device."""
-        context, specialization = self._context, self._run.placed.specialization
+        context, specialization = self._context, self._run.decision.specialization
         graph = specialization.graph
         operands = {value: value.constant for value in graph.constants}
         operands |= zip(graph.inputs, self._run.inputs.operands, strict=True)

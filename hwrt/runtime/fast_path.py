@@ -9,9 +9,9 @@ import numpy as np
 from hwrt.checks.checker import Checker
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.hardware.linked import InlineRun
-from hwrt.runs.hooks import Run
 from hwrt.runs.options import plain_options
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run
 from hwrt.runtime.session import Session
 from hwrt.scheduling import history
 from hwrt.telemetry.recorder import SpanHook
@@ -26,7 +26,7 @@ _MOST_CALLS = 32
 class InlineCall:
     """What the executor used for an inline run, kept for the next few calls with the same `cache_key`."""
 
-    run: InlineRun
+    execute: InlineRun
     supervisor: DeviceSupervisor
     conversions: list[DType] | None
     """The graph's input dtypes, if the caller's arrays have others."""
@@ -41,9 +41,10 @@ class InlineCall:
 
 
 class FastPath:
-    """One program's inline calls. After a bounded count of repeats, the next call is dispatched again.
+    """Caches a program's inline runs, and repeats them without dispatch.
 
-    The hooks see only that call, and are then told how many runs it stands for.
+    After a bounded count of repeats, the next call is dispatched again. The hooks see only that call, and
+    are then told how many runs it stands for.
     """
 
     def __init__(self, session: Session, checker: Checker, spans: SpanHook) -> None:
@@ -52,12 +53,12 @@ class FastPath:
 
     def remember(self, run: Run, result: TokenResult) -> None:
         """Keep a run that went inline, if one launch is all that a repeat of it needs."""
-        session, plan, placed, device = self._session, run.plan, run.placed, run.options.device
+        session, plan, decision, device = self._session, run.plan, run.decision, run.options.device
         if not (device is None or isinstance(device, str)) or run.options is not plain_options(device):
             return
         # The inputs as they were given: a list or a mapping never has a key.
         if (key := cache_key(device, run.given)) is None or not (
-            run.inline and run.segments and placed.history
+            run.inline and run.segments and decision.history
         ):
             return
         [linked] = run.segments
@@ -67,22 +68,22 @@ class FastPath:
             or part.written
             or linked.replicas
             or session.scheduler.policy is not None
-            or not (self._checker.allows_fast_path(plan) and placed.history.is_settled_on(supervisor.id))
+            or not (self._checker.allows_fast_path(plan) and decision.history.is_settled_on(supervisor.id))
         ):
             return
         dtypes = [value.spec.dtype for value in part.inputs]
         is_as_given = all(x.dtype == dtype.storage for x, dtype in zip(run.given, dtypes, strict=True))
         self._forget(key)
-        self.calls.keep(
+        self.calls.put(
             key,
             InlineCall(
                 run.inline,
                 supervisor,
                 None if is_as_given else dtypes,
-                placed.specialization.arrange,
+                decision.specialization.arrange,
                 result.repeated(None, 0.0),
                 result.budget.us_per_token * max(run.tokens, 1),
-                placed.history,
+                decision.history,
                 session.scheduler.epoch,
                 int(min(history.FAST_SAMPLE, 1 / (session.config.checks.shadow_rate or 1e-9))) - 1,
             ),
@@ -97,7 +98,9 @@ class FastPath:
         is_idle = not (supervisor.jobs or session.tensors.dependencies.writers)
         if is_idle and call.repeats_left > 0 and call.epoch == scheduler.epoch:
             try:
-                done = call.run(list(map(convert, inputs, call.conversions)) if call.conversions else inputs)
+                done = call.execute(
+                    list(map(convert, inputs, call.conversions)) if call.conversions else inputs
+                )
             except Exception:  # It has no side effects, and dispatch gives the error its type and its device.
                 done = None
         if done is None:
@@ -108,7 +111,7 @@ class FastPath:
         call.repeats_left -= 1
         call.repeats += 1
         call.total_us += run_us
-        scheduler.placed[supervisor.id] += 1
+        scheduler.placement_counts[supervisor.id] += 1
         result = call.template.repeated(call.arrange(outputs), run_us)
         if run_us >= history.FAST_US:
             call.history.record(supervisor.id, run_us, None)

@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 
 from hwrt.hardware.types import JobStatus, OperationHandle
-from hwrt.runs.hooks import Run
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run
 from hwrt.runtime.session import Session
 from hwrt.values.errors import JobCancelledError
 

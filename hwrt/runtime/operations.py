@@ -12,9 +12,9 @@ from hwrt.devices.health import is_fault
 from hwrt.hardware.protocols import HardwareOperation
 from hwrt.hardware.timeouts import time_limit
 from hwrt.hardware.types import Forecast, Survey
-from hwrt.runs.hooks import Run
 from hwrt.runs.options import Options
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run
 from hwrt.runtime.dispatch import new_run
 from hwrt.runtime.session import Session
 from hwrt.values.dtypes import DType, float32, float64, precision_of

@@ -12,8 +12,8 @@ from hwrt.compiler.signature import Inputs
 from hwrt.compiler.specialization import Specialization
 from hwrt.devices.supervisor import QUICK_LINK_S
 from hwrt.hardware.types import Placement, Survey
-from hwrt.runs.hooks import PlacedCall, Run
 from hwrt.runs.options import Options
+from hwrt.runs.run import PlacementDecision, Run
 from hwrt.scheduling.placement import DeviceRequest
 from hwrt.scheduling.scheduler import Trial
 from hwrt.values.errors import HwrtError
@@ -44,30 +44,32 @@ class Placer:
     ) -> None:
         self.defaults = defaults
         self._context, self._function, self._checker, self._is_reused = context, function, checker, is_reused
-        self._decisions = Lru[Hashable, PlacedCall](_MOST_DECISIONS)
+        self._decisions = Lru[Hashable, PlacementDecision](_MOST_DECISIONS)
         function.derived_caches.append(self._decisions)
 
-    def reuse(self, run: Run) -> PlacedCall | None:
+    def reuse(self, run: Run) -> PlacementDecision | None:
         """Return the decision that was made for an earlier call like this one, if it still holds."""
         scheduler, options = self._context.scheduler, run.options
-        placed = self._decisions.get((run.inputs.layout, options.devices, options.fallback))
-        if placed is None or placed.epoch != scheduler.epoch:
+        decision = self._decisions.get((run.inputs.layout, options.devices, options.fallback))
+        if decision is None or decision.epoch != scheduler.epoch:
             return None
-        if placed.history is not None and placed.history.version != placed.history_version:
+        if decision.history is not None and decision.history.version != decision.history_version:
             return None
-        if not placed.is_pinned:
-            placed.reuses_left -= 1
-        for each in placed.supervisors:
-            is_free = placed.is_pinned or (
-                placed.reuses_left >= 0 and not (each.jobs or each.watchdog.orphans)
+        if not decision.is_pinned:
+            decision.reuses_left -= 1
+        for each in decision.supervisors:
+            # A decision that had alternatives holds only while its devices are idle.
+            may_reuse = decision.is_pinned or (
+                decision.reuses_left >= 0 and not (each.jobs or each.watchdog.orphans)
             )
-            if not (is_free and each.is_online) or placed.survey.kind in each.breaker.failing_kinds:
+            if not (may_reuse and each.is_online) or decision.survey.kind in each.breaker.failing_kinds:
                 return None
-        for each in placed.plan.holders if placed.plan else ():
-            if each not in placed.supervisors and each.is_lost:
+        # Its constants may be on a device outside the placement.
+        for each in decision.plan.holders if decision.plan else ():
+            if each not in decision.supervisors and each.is_lost:
                 return None
-        scheduler.placed[placed.supervisors[0].id] += 1
-        return placed
+        scheduler.placement_counts[decision.supervisors[0].id] += 1
+        return decision
 
     def place(
         self,
@@ -76,8 +78,8 @@ class Placer:
         survey: Survey,
         request: DeviceRequest,
         is_new: bool = True,
-    ) -> PlacedCall:
-        """Decide where the call runs. Unless `is_new`, it has been counted as an operation already."""
+    ) -> PlacementDecision:
+        """Ask the scheduler where the call runs. Unless `is_new`, the statistics have it already."""
         context, scheduler = self._context, self._context.scheduler
         if run.dependency and any(context.devices[id].is_lost for id in survey.resident_bytes):
             context.tensors.require_present(run.dependency.uses)
@@ -86,7 +88,7 @@ class Placer:
         placement, is_lasting = scheduler.schedule(survey, asked, run.options.priority, prepare, is_new)
         supervisors, history = [context.devices[id] for id in placement.devices], scheduler.history_of(survey)
         run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
-        placed = PlacedCall(
+        decision = PlacementDecision(
             specialization,
             request,
             survey,
@@ -103,32 +105,32 @@ class Placer:
             reuses_left=_REUSES,
         )
         is_current = self._function.specializations.get(specialization.key) is specialization
-        if (is_lasting or placed.is_pinned) and is_current and not (asked.failed or placement.is_trial):
-            self._decisions.keep((run.inputs.layout, run.options.devices, run.options.fallback), placed)
-        return placed
+        if (is_lasting or decision.is_pinned) and is_current and not (asked.failed or placement.is_trial):
+            self._decisions.put((run.inputs.layout, run.options.devices, run.options.fallback), decision)
+        return decision
 
     async def place_again(self, run: Run, request: DeviceRequest | None = None) -> None:
         """Move a call that has been placed. With a new `request` it counts as another operation."""
-        specialization, asked = run.placed.specialization, request or run.placed.request
+        specialization, asked = run.decision.specialization, request or run.decision.request
         survey = await specialization.survey(run.inputs, asked)
         self.release(run)
         self.reserve(run, self.place(run, specialization, survey, asked, is_new=request is not None))
 
-    async def plan(self, placed: PlacedCall, inputs: Inputs) -> Plan:
-        placed.plan = await self._function.plan(
-            placed.specialization, inputs, placed.placement, self._checker.prepare
+    async def plan(self, decision: PlacementDecision, inputs: Inputs) -> Plan:
+        decision.plan = await self._function.plan(
+            decision.specialization, inputs, decision.placement, self._checker.prepare
         )
-        return placed.plan
+        return decision.plan
 
-    def reserve(self, run: Run, placed: PlacedCall) -> None:
+    def reserve(self, run: Run, decision: PlacementDecision) -> None:
         """Count the call in the queues of its devices, so that later placements allow for it."""
-        run.placed, run.reserved, run.expected_us, run.is_alone = (
-            placed,
-            placed.supervisors,
-            placed.expected_us,
+        run.decision, run.reserved, run.expected_us, run.is_alone = (
+            decision,
+            decision.supervisors,
+            decision.expected_us,
             True,
         )
-        for supervisor in placed.supervisors:
+        for supervisor in decision.supervisors:
             run.is_alone &= not supervisor.jobs
             supervisor.reserve(run.priority, 1, run.expected_us)
 
@@ -175,7 +177,7 @@ class Placer:
     async def _link_trial(self, specialization: Specialization, inputs: Inputs, placement: Placement) -> None:
         try:
             plan = await self._function.plan(specialization, inputs, placement, self._checker.prepare)
-            await plan.link(self._checker.standing(plan), may_evict=False)
+            await plan.link(self._checker.base_instrumentation(plan), may_evict=False)
             del specialization.trials[placement.devices]
         except HwrtError as error:
             specialization.trials[placement.devices] = Trial.IMPOSSIBLE

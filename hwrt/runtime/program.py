@@ -96,7 +96,9 @@ class Program:
             placement = session.scheduler.place(survey, request)
             plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)
             replicas = [
-                pair for each in await plan.link(dispatcher.checker.standing(plan)) for pair in each.replicas
+                pair
+                for each in await plan.link(dispatcher.checker.base_instrumentation(plan))
+                for pair in each.replicas
             ]
             async with session.tensors.dependencies.enqueue({tensor for tensor, _ in replicas}):
                 for tensor, replica in replicas:
@@ -180,7 +182,7 @@ async def start_job(dispatcher: Dispatcher, inputs: Sequence[Any], options: Opti
     """Admit and place a call now, and dispatch it in the background."""
     run = new_run(dispatcher.session, dispatcher.function.name, inputs, options)
     await dispatcher.admit(run)
-    return Job(dispatcher.session, run, run.placed.placement.device_id, partial(dispatcher.dispatch, run))
+    return Job(dispatcher.session, run, run.decision.placement.device_id, partial(dispatcher.dispatch, run))
 
 
 def _job(handle: OperationHandle) -> Job:

@@ -28,9 +28,9 @@ from hwrt.memory.homes import home_for
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Origin, Scope
 from hwrt.runs.attachments import Attachment, ProgramKey
-from hwrt.runs.hooks import RunHook
 from hwrt.runs.options import Devices, Options, plain_options
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import RunHook
 from hwrt.runtime.dispatch import Dispatcher, new_run
 from hwrt.runtime.job import Job
 from hwrt.runtime.operations import OperationCall
@@ -51,7 +51,7 @@ Work = Brick | Program | HardwareOperation | Callable[..., Any]
 MAX_BRICK_PROGRAMS = 256
 _STARTS_IN_A_ROW = 64
 """After this many calls of `start`, other tasks get to run."""
-_LONGEST_HOLD_S = 250e-6
+_YIELD_INTERVAL_S = 250e-6
 """Tiny runs in a row let the other tasks run this often."""
 
 
@@ -182,21 +182,30 @@ class Runtime:
         A cancelled call returns at once. Its work is dropped, or stops at the next node boundary.
         """
         session = self._session
-        is_plain = fallback is None and budget is None and tokens is None and deadline is None and not keep
-        is_plain = (
-            is_plain and type(priority) is int and not priority and (device is None or type(device) is str)
+        has_default_options = (
+            fallback is None and budget is None and tokens is None and deadline is None and not keep
+        )
+        has_default_options = (
+            has_default_options
+            and type(priority) is int
+            and not priority
+            and (device is None or type(device) is str)
         )
         options = (
             plain_options(device)
-            if is_plain
+            if has_default_options
             else Options(device, fallback, keep, budget, tokens, priority, deadline)
         )
         if (dispatcher := self._dispatcher_of(work, inputs, session)) is None:
             return await (await _admit_operation(session, work, inputs, options)).finish()
         fast_path = dispatcher.fast_path
-        if is_plain and fast_path.calls and (result := fast_path.repeat(device, inputs)) is not None:
-            if session.loop.now() > session.yielded_at + _LONGEST_HOLD_S:
-                await session.loop.pause()
+        if (
+            has_default_options
+            and fast_path.calls
+            and (result := fast_path.repeat(device, inputs)) is not None
+        ):
+            if session.loop.now() > session.yielded_at + _YIELD_INTERVAL_S:
+                await session.loop.checkpoint()
                 session.yielded_at = session.loop.now()
             return result
         return await dispatcher.dispatch(new_run(session, dispatcher.function.name, inputs, options))
@@ -222,7 +231,7 @@ class Runtime:
             job = Job(session, call.run, call.placement.device_id, call.finish)
         if job.id % _STARTS_IN_A_ROW == 0:
             try:
-                await self._session.loop.pause()
+                await self._session.loop.checkpoint()
             except BaseException:
                 job.cancel()
                 raise
@@ -254,10 +263,8 @@ class Runtime:
         return program
 
     async def trace(self, work: Callable[..., Any] | Program, *inputs: Any) -> Graph:
-        """Return the fused graph of work at the shapes of `inputs`, or else the one that a program
-        used last.
-        """
-        dispatcher = self._compiled(work, inputs)
+        """Return the fused graph at the shapes of `inputs`, or without inputs a program's latest."""
+        dispatcher = self._dispatcher_for_function(work, inputs)
         function, request = dispatcher.function, Options().request(dispatcher.placer.defaults)
         if function.latest is not None and not inputs:
             return function.latest.graph
@@ -271,7 +278,7 @@ class Runtime:
         fallback: bool | None = None,
     ) -> Placement:
         """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet."""
-        dispatcher = self._compiled(work, inputs)
+        dispatcher = self._dispatcher_for_function(work, inputs)
         request = Options(device, fallback).request(dispatcher.placer.defaults)
         return await placement_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
 
@@ -279,7 +286,7 @@ class Runtime:
         self, work: Callable[..., Any] | Program, *inputs: Any, device: Devices = None
     ) -> MemoryNeeds:
         """Say how much memory work would allocate, whatever is free. It takes `Spec`s as `place` does."""
-        dispatcher = self._compiled(work, inputs)
+        dispatcher = self._dispatcher_for_function(work, inputs)
         request = Options(device).request(dispatcher.placer.defaults)
         return await memory_needs_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
 
@@ -341,16 +348,12 @@ class Runtime:
             await session.tensors.free(tensor)
 
     def lock(self, *tensors: Tensor) -> TensorLock:
-        """Get exclusive use of tensors, after the calls that were made before this one and before all later
-        ones.
-        """
+        """Get exclusive use of tensors, after all earlier calls and before all later ones."""
         owner = self._session.tensors
         return TensorLock(owner, frozenset(map(owner.check, tensors)))
 
     def attach(self, hook: RunHook, work: Callable[..., Any] | Program) -> Attachment:
-        """Have a hook see each run of a program, or of every program that is made from a brick or a
-        function.
-        """
+        """Attach a hook to a program, or to every program that is made from a brick or a function."""
         require(isinstance(hook, RunHook), f"expected a RunHook, not {hook!r}")
         session, attachment = self._session, self._attachment(hook, work)
         session.attachments.attached.append(attachment)
@@ -446,10 +449,12 @@ class Runtime:
         return home_for(session.devices, session.scheduler, dtype, device_request(device))
 
     def _attachment(self, hook: RunHook, work: Callable[..., Any] | Program) -> Attachment:
-        key = self._compiled(work, ()).key if isinstance(work, Program) else ProgramKey(work)
+        key = self._dispatcher_for_function(work, ()).key if isinstance(work, Program) else ProgramKey(work)
         return Attachment(self._session.attachments, hook, key, not isinstance(work, Program))
 
-    def _compiled(self, work: Callable[..., Any] | Program, inputs: Sequence[Any]) -> Dispatcher:
+    def _dispatcher_for_function(
+        self, work: Callable[..., Any] | Program, inputs: Sequence[Any]
+    ) -> Dispatcher:
         """Return the dispatcher of a program, or a new one for work that is compiled for this call alone."""
         session = self._session
         if not isinstance(work, Program):
@@ -469,10 +474,10 @@ class Runtime:
             return work._dispatcher
         if not isinstance(work, Brick):
             is_operation = not isinstance(work, Program) and isinstance(work, HardwareOperation)
-            return None if is_operation else self._compiled(work, inputs)
+            return None if is_operation else self._dispatcher_for_function(work, inputs)
         key: Hashable = None
         if getattr(getattr(work, "__dataclass_params__", None), "frozen", False):
-            # Equality leaves out a subclass's own attributes, and takes 2 for 2.0. The text does neither.
+            # `==` ignores a subclass's own attributes and treats 2 as 2.0, so the key has their repr.
             attributes = work.__dict__
             is_bare = not (attributes or getattr(work, "__slots__", None))
             key = type(work) if is_bare else (work, *attributes.values(), repr(attributes))
@@ -483,7 +488,7 @@ class Runtime:
             except TypeError:  # An attribute is an array or a list.
                 key = None
         dispatcher = Dispatcher(session, CompiledFunction(session.compiler, work), Options(), key is not None)
-        return dispatcher if key is None else self._brick_programs.keep(key, dispatcher)
+        return dispatcher if key is None else self._brick_programs.put(key, dispatcher)
 
 
 async def _admit_operation(

@@ -77,7 +77,7 @@ class Session:
         self.shadows = ShadowChecks(config.cache_dir, user_code, self.tasks)
         self.telemetry = Telemetry(config.telemetry, self._readings)
         self.history_hook, self.attachments = HistoryHook(calibration), Attachments()
-        self.backlog = Backlog(config.scheduler.limiter("jobs"), scheduler.placed.total)
+        self.backlog = Backlog(config.scheduler.limiter("jobs"), scheduler.placement_counts.total)
         self.yielded_at = 0.0
         """When work that runs on the loop last let other tasks run."""
         _sessions.add(self)
@@ -179,7 +179,7 @@ class Session:
 
     def _readings(self) -> Iterator[Reading]:
         for id, each in list(self.devices.items()):
-            yield from read_device(each.health(), each.status(), self.scheduler.placed[id])
+            yield from read_device(each.health(), each.status(), self.scheduler.placement_counts[id])
 
 
 def _disown_after_fork() -> None:

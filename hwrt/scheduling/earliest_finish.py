@@ -38,7 +38,7 @@ class Contender(NamedTuple):
         return Estimate(self.id, verdict, self.queue_us, self.transfer_us, self.run_us, self.source)
 
 
-class Choice(NamedTuple):
+class DeviceChoice(NamedTuple):
     """The device that was chosen, and the reasons."""
 
     winner: Contender
@@ -61,7 +61,7 @@ def contender_for(id: str, device: Candidate, work: Survey, state: SchedulerStat
     return Contender(id, device, device.queue_us, overhead_us + moving_us, run_us, moving_us, source, learned)
 
 
-def choose_earliest(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> Choice:
+def choose_earliest(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> DeviceChoice:
     known = [each for each in contenders if each.learned and each.learned.samples >= STABLE]
     if not known:
         return _first_guess([each for each in contenders if each.id == each.device.id], work, state)
@@ -70,11 +70,11 @@ def choose_earliest(contenders: Sequence[Contender], work: Survey, state: Schedu
         for each in sorted(contenders, key=lambda each: each.finish_us):
             may_try = each is not best and each.id not in state.no_trials
             if may_try and (why := _deserves_trial(each, best, state.credit_us)):
-                return Choice(each, why, f"{each.id} is being measured", is_trial=True)
+                return DeviceChoice(each, why, f"{each.id} is being measured", is_trial=True)
     best = min(
         (each for each in contenders if each.learned or best.queue_us), key=lambda each: each.finish_us
     )
-    return Choice(best, "it is expected to finish first")
+    return DeviceChoice(best, "it is expected to finish first")
 
 
 def _deserves_trial(each: Contender, best: Contender, credit_us: float) -> str | None:
@@ -97,7 +97,7 @@ def is_stale(learned: Learned) -> bool:
     return learned.age >= _STALE_CALLS
 
 
-def _first_guess(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> Choice:
+def _first_guess(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> DeviceChoice:
     """Rank by where the data is, then by the brick's affinity, then by speed. A queue may outweigh all.
 
     Affinity ignores what a network costs, so a remote device wins by its data or its times alone.
@@ -111,7 +111,7 @@ def _first_guess(contenders: Sequence[Contender], work: Survey, state: Scheduler
 
     first, *others = sorted(contenders, key=rank, reverse=True)
     if not others:
-        return Choice(first, "it alone can run all of it")
+        return DeviceChoice(first, "it alone can run all of it")
     if not state.is_fixed:
         equals = [
             each
@@ -123,20 +123,20 @@ def _first_guess(contenders: Sequence[Contender], work: Survey, state: Scheduler
         quickest = min(equals, key=lambda each: each.finish_us, default=None)
         margin = 1 if quickest and rank(quickest) == rank(first) else _OVERRULE_FACTOR
         if quickest and margin * quickest.finish_us < first.finish_us:
-            return Choice(quickest, "its limits say that it will finish first")
+            return DeviceChoice(quickest, "its limits say that it will finish first")
         soonest = min(others, key=lambda each: each.finish_us)
         if first.queue_us and soonest.finish_us < first.finish_us < math.inf:
-            return Choice(soonest, "it will finish first, as others have work queued")
+            return DeviceChoice(soonest, "it will finish first, as others have work queued")
 
     held, preference, speed = (a != b for a, b in zip(rank(first), rank(others[0]), strict=True))
     if held:
-        return Choice(first, "it holds the most of the data", "it holds less of the data")
+        return DeviceChoice(first, "it holds the most of the data", "it holds less of the data")
     if preference:
         brick, trait = work.bricks[0], traits[-rank(first)[1]].name
-        return Choice(
+        return DeviceChoice(
             first, f"{brick.name} of {brick.size:,} values prefers {trait}", f"the brick prefers {trait}"
         )
     if speed:
         why = "it is the fastest kind of device that can run all of it"
-        return Choice(first, why, "it is a slower kind of device")
-    return Choice(first, "it comes first among equals", "it comes later, or is a slower kind of device")
+        return DeviceChoice(first, why, "it is a slower kind of device")
+    return DeviceChoice(first, "it comes first among equals", "it comes later, or is a slower kind of device")

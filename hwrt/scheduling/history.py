@@ -155,7 +155,7 @@ class History:
         return len(self._kinds)
 
     def of(self, kind: str) -> KindHistory:
-        return self._kinds.use(kind) or self._kinds.keep(kind, self._recall(kind))
+        return self._kinds.touch(kind) or self._kinds.put(kind, self._recall(kind))
 
     def adopt(self, stored: Rows) -> None:
         """Start from what an earlier process learned."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hwrt.hardware.types import Estimate, HardwareType, Placement, Survey
-from hwrt.scheduling.earliest_finish import Choice, Contender, choose_earliest, contender_for
+from hwrt.scheduling.earliest_finish import Contender, DeviceChoice, choose_earliest, contender_for
 from hwrt.scheduling.settings import Rule
 from hwrt.scheduling.state import Candidate, SchedulerState
 from hwrt.values.dtypes import DType
@@ -155,7 +155,7 @@ class _Decision:
             tuple(winner.id.split("+")), tuple(reasons), fell_back, tuple(estimates), choice.is_trial
         )
 
-    def _apply_policy(self, choice: Choice, contenders: Sequence[Contender]) -> Choice:
+    def _apply_policy(self, choice: DeviceChoice, contenders: Sequence[Contender]) -> DeviceChoice:
         """Let a plugin's policy overrule the choice.
 
         Looking a device up, or finding a tensor a home, has no forecasts and is no work to schedule.
@@ -172,7 +172,7 @@ class _Decision:
         if (answer := self.state.ask_policy(self.work, candidates)) is None:
             return choice
         winner = next(each for each in contenders if each.id == answer[0])
-        return Choice(winner, answer[1], "the plugin's scheduler chose another")
+        return DeviceChoice(winner, answer[1], "the plugin's scheduler chose another")
 
     def _partitioned_contenders(self, tier: tuple[int, float]) -> list[Contender]:
         usable = {
@@ -190,7 +190,7 @@ class _Decision:
             if set(ids) <= usable.keys()
         ]
 
-    def _why(self, choice: Choice, able: Sequence[Candidate], rivals: int) -> str:
+    def _why(self, choice: DeviceChoice, able: Sequence[Candidate], rivals: int) -> str:
         device = choice.winner.device
         if any(map(device.has_name, self.rule_names)):
             lead = f"rule {self.rule} of device.rules chose it"
@@ -202,7 +202,7 @@ class _Decision:
             return "it has the highest priority" if len(able) > 1 else "it alone can run all of it"
         return f"{lead}, and {choice.why}" if rivals > 1 else lead
 
-    def _loss(self, loser: Contender, choice: Choice, competed: bool) -> str:
+    def _loss(self, loser: Contender, choice: DeviceChoice, competed: bool) -> str:
         winner = choice.winner
         if competed and choice.loss:
             return choice.loss

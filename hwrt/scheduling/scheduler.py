@@ -76,7 +76,7 @@ class Scheduler:
         self.history, self.settings = History(), settings
         self.policy: PlacementPolicy | None = None
         self._has_policy_failed = False
-        self.placed: Counter[str] = Counter()
+        self.placement_counts: Counter[str] = Counter()
         self.epoch = 0
         """Rises when decisions that were made before no longer hold."""
         self._views, self._reports, self._devices, self._source = views, reports, devices, source
@@ -132,7 +132,7 @@ class Scheduler:
             raise
         finally:
             self._seconds += time.perf_counter() - start
-        self.placed[placement.devices[0]] += is_new
+        self.placement_counts[placement.devices[0]] += is_new
         self._log_fallback(survey, placement)
         is_learning = placement.is_trial or is_waiting
         if history is not None:
@@ -168,10 +168,10 @@ class Scheduler:
         self._failed += 1
 
     def statistics(self) -> SchedulerStatistics:
-        total = self.placed.total() + self._unplaced
+        total = self.placement_counts.total() + self._unplaced
         return SchedulerStatistics(
             total_operations=total,
-            operations_per_device={device_id: self.placed[device_id] for device_id in self._views},
+            operations_per_device={device_id: self.placement_counts[device_id] for device_id in self._views},
             failed_operations=self._failed + self._unplaced,
             mean_scheduling_us=1e6 * self._seconds / max(total, 1),
             utilization={id: view.status().utilization for id, view in self._views.items()},
@@ -207,8 +207,8 @@ class Scheduler:
         return None
 
     def _log_fallback(self, survey: Survey, placement: Placement) -> None:
-        if placement.fell_back and not self._fallbacks.use(key := (survey.name, placement.devices)):
-            self._fallbacks.keep(key, placement)
+        if placement.fell_back and not self._fallbacks.touch(key := (survey.name, placement.devices)):
+            self._fallbacks.put(key, placement)
             logger.warning("%s falls back. %s", survey.name, "; ".join(placement.reasons))
 
     def _is_lasting(self, state: SchedulerState, request: DeviceRequest) -> bool:

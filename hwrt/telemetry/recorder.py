@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from hwrt.config.telemetry import TelemetrySettings
-from hwrt.runs.hooks import Run, RunHook
 from hwrt.runs.result import TokenResult
+from hwrt.runs.run import Run, RunHook
 from hwrt.telemetry.metrics import Reading
 from hwrt.values.errors import MissingExtraError
 
@@ -107,13 +107,13 @@ class SpanHook(RunHook):
     def on_error(self, run: Run, error: Exception) -> None:
         self.count(1, now := run.devices.loop.now())
         if self._recorder.admits(now):
-            self._emit(run, error, {"hwrt.device": run.placed.placement.device_id})
+            self._emit(run, error, {"hwrt.device": run.decision.placement.device_id})
 
     def _emit(self, run: Run, error: Exception | None, outcome: Mapping[str, str | float]) -> None:
         attributes = {
             "hwrt.operation": run.name,
             "hwrt.size": max((spec.size for spec in run.inputs.layout.specs), default=0),
-            "hwrt.reason": run.placed.placement.reasons[0],
+            "hwrt.reason": run.decision.placement.reasons[0],
         }
         seconds = run.devices.loop.now() - (run.placed_at or 0)
         self._recorder.span(f"hwrt {run.name}", seconds, {**attributes, **outcome}, error)  # type: ignore[dict-item]

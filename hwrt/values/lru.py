@@ -14,13 +14,14 @@ class Lru(OrderedDict[K, V]):
         super().__init__()
         self._capacity = capacity
 
-    def use(self, key: K) -> V | None:
+    def touch(self, key: K) -> V | None:
+        """Like `get`, and mark the entry as the most recently used."""
         value = self.get(key)
         if value is not None:
             self.move_to_end(key)
         return value
 
-    def keep(self, key: K, value: V) -> V:
+    def put(self, key: K, value: V) -> V:
         self[key] = value
         if len(self) > self._capacity:
             self.popitem(last=False)

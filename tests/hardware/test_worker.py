@@ -24,7 +24,14 @@ async def started(*calls):
 
 async def test_nothing_overtakes_a_call_that_waits_for_room(gate):
     worker, made = Worker("test", depth=1), []
-    ways = (worker.call, worker.insist, worker.call, worker.call, worker.insist, worker.call)
+    ways = (
+        worker.call,
+        worker.call_uncancellable,
+        worker.call,
+        worker.call,
+        worker.call_uncancellable,
+        worker.call,
+    )
     tasks = await started(
         worker.call(gate.wait), *(way(partial(made.append, n)) for n, way in enumerate(ways))
     )
@@ -39,7 +46,7 @@ async def test_nothing_overtakes_a_call_that_waits_for_room(gate):
 
 async def test_those_that_wait_for_room_fail_with_an_abandoned_worker(gate):
     worker = Worker("test", depth=1)
-    tasks = await started(worker.call(gate.wait), worker.call(int), worker.insist(int))
+    tasks = await started(worker.call(gate.wait), worker.call(int), worker.call_uncancellable(int))
     error = hwrt.DeviceLostError("it hangs")
     worker.abandon(error, int)
     assert await asyncio.gather(*tasks, return_exceptions=True) == [error] * 3

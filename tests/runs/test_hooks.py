@@ -1,5 +1,7 @@
 """Run hooks, locks on tensors, and what a pinned program skips."""
 
+import traceback
+
 import anyio
 import numpy as np
 import pytest
@@ -87,3 +89,10 @@ async def test_a_program_on_one_named_device_is_placed_once(rt, monkeypatch):
     for _ in range(200):
         await rt.run(program, x)
     assert len(placed) == before > 0
+
+
+async def test_an_error_reporter_can_print_the_locals_of_a_call_that_was_refused(rt):
+    with pytest.raises(hwrt.InvalidInputError) as raised:
+        await rt.run(bricks.Add(), X, "text")
+    report = traceback.TracebackException.from_exception(raised.value, capture_locals=True).format()
+    assert "<run of Add>" in "".join(report)

@@ -146,7 +146,7 @@ async def test_a_fault_is_an_error_in_a_stream_too_and_health_follows_the_device
         decoder, step = server.model.decoder, server.model.decoder.step
 
         async def failing(chunks):
-            if chunks[0].sequence.length > len(IDS):
+            if chunks[0].sequence.num_computed > len(IDS):
                 raise hwrt.ComputeError("a detail for the log")
             return await step(chunks)
 

@@ -19,7 +19,7 @@ from hwrt.bricks import (
 )
 from hwrt.bricks.base import Brick
 from hwrt.graph.fusion.algebra import factors, is_about, polynomial
-from hwrt.graph.fusion.rewriting import Call, Draft, Rules, either_way, scalar
+from hwrt.graph.fusion.rewriting import Draft, Replacement, Rules, either_way, scalar
 from hwrt.graph.graph import Node, Value
 
 _TANH_SLOPE = math.sqrt(2 / math.pi)
@@ -37,13 +37,13 @@ _GATES: dict[tuple[Brick, float], tuple[Brick, tuple[float, float], tuple[float,
 _KINDS = {type(function) for function, _ in _GATES}
 
 
-def _gated(draft: Draft, node: Node) -> Call | None:
+def _gated(draft: Draft, node: Node) -> Replacement | None:
     coefficient, powers = factors(draft, node)
     if len(powers) != 2 or not coefficient:
         return None
     for (x, power), (gate, gate_power) in (powers, powers[::-1]):
         if power == 1 and (activation := _activation(draft, x, gate, gate_power, coefficient)):
-            return Call(activation, x)
+            return Replacement(activation, x)
     return None
 
 
@@ -58,8 +58,8 @@ def _activation(draft: Draft, x: Value, gate: Value, power: float, coefficient: 
     return activation if fits and polynomial(draft, function.inputs[0]).matches(x, *argument) else None
 
 
-def _relu(draft: Draft, node: Node) -> Call | None:
-    return next((Call(Relu(), x) for x, floor in either_way(node) if scalar(floor) == 0), None)
+def _relu(draft: Draft, node: Node) -> Replacement | None:
+    return next((Replacement(Relu(), x) for x, floor in either_way(node) if scalar(floor) == 0), None)
 
 
 RULES: Rules = {Multiply: (_gated,), Divide: (_gated,), Maximum: (_relu,)}

@@ -19,7 +19,7 @@ from hwrt.bricks import (
 from hwrt.bricks.attention import SoftmaxKind
 from hwrt.graph.fusion.algebra import unscaled
 from hwrt.graph.fusion.orders import Order, axes_of, order_after, order_of
-from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, scalar
+from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, scalar
 from hwrt.graph.graph import Node, Value
 
 _MOST_MASKS = 3
@@ -63,7 +63,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
     if masks and (node := draft.sole_maker(value, Add)):
         for rest, mask in either_way(node):
             if mask.spec.dtype.is_float and (found := _scores(draft, rest, masks - 1)):
-                return found.masked(mask if found.mask is None else Call(Add(), found.mask, mask))
+                return found.masked(mask if found.mask is None else Replacement(Add(), found.mask, mask))
     if masks and (node := draft.sole_maker(value, Where)):
         condition, *branches = node.inputs
         for step in (1, -1):
@@ -72,7 +72,7 @@ def _scores(draft: Draft, value: Value, masks: int = _MOST_MASKS) -> _Scores | N
             if number is not None and number <= _HIDES and (found := _scores(draft, rest, masks - 1)):
                 seen = draft.folds.filled((), 0) if found.mask is None else found.mask
                 hidden = draft.folds.filled((), number)
-                return found.masked(Call(Where(), condition, *(seen, hidden)[::step]), number)
+                return found.masked(Replacement(Where(), condition, *(seen, hidden)[::step]), number)
     return None
 
 
@@ -116,7 +116,7 @@ def _source(draft: Draft, value: Value, shape: tuple[int, ...], order: Order) ->
     return fitting[-1] if fitting else None
 
 
-def _plain(draft: Draft, node: Node) -> Call | None:
+def _plain(draft: Draft, node: Node) -> Replacement | None:
     weights, v = node.inputs
     if not (scores := _weighed(draft, weights)):
         return None
@@ -127,13 +127,13 @@ def _plain(draft: Draft, node: Node) -> Call | None:
     if source := _source(draft, scores.k, (*leading, keys, dim), order_of((*leading, keys, dim), swap)):
         k, k_scale = source
     elif view := draft.sole_maker(turned, Transpose):
-        k = Call(Transpose([axes_of(view)[axis] for axis in swap]), view.inputs[0])
+        k = Replacement(Transpose([axes_of(view)[axis] for axis in swap]), view.inputs[0])
     else:
-        k = Call(Transpose(swap), turned)
-    return Call(replace(scores.brick, scale=scores.scale * q_scale * k_scale), q, k, v, scores.mask)
+        k = Replacement(Transpose(swap), turned)
+    return Replacement(replace(scores.brick, scale=scores.scale * q_scale * k_scale), q, k, v, scores.mask)
 
 
-def _with_heads(draft: Draft, node: Node) -> Call | None:
+def _with_heads(draft: Draft, node: Node) -> Replacement | None:
     """Match attention between views that split rows into heads, and views that join them again."""
     joined = node.outputs[0].spec
     if joined.ndim != 3 or not joined.size:
@@ -173,7 +173,7 @@ def _with_heads(draft: Draft, node: Node) -> Call | None:
     brick = MultiHeadAttention(
         heads, scores.scale * whole_q[1] * whole_k[1], scores.brick.fill, scores.softmax
     )
-    return Call(brick, whole_q[0], whole_k[0], whole_v[0], scores.mask)
+    return Replacement(brick, whole_q[0], whole_k[0], whole_v[0], scores.mask)
 
 
 WITH_HEADS: Rules = {Reshape: (_with_heads,)}

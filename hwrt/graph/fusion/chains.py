@@ -3,12 +3,12 @@
 from collections import Counter
 
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS, ElementwiseChain
-from hwrt.graph.fusion.rewriting import Call, Draft, Rules
+from hwrt.graph.fusion.rewriting import Draft, Replacement, Rules
 from hwrt.graph.graph import Node, Value
 from hwrt.values.dtypes import float32
 
 
-def _chain(draft: Draft, last: Node) -> Call | None:
+def _chain(draft: Draft, last: Node) -> Replacement | None:
     """Propose a chain that ends at this node.
 
     It takes in only nodes of its own shape, since one that is broadcast would be computed many times.
@@ -25,7 +25,7 @@ def _chain(draft: Draft, last: Node) -> Call | None:
     nodes.sort(key=draft.position)
     numbers = {value: at for at, value in enumerate((*inputs, *(node.outputs[0] for node in nodes)))}
     steps = tuple((node.brick, *map(numbers.__getitem__, node.inputs)) for node in nodes)
-    return Call(ElementwiseChain(steps), *inputs)
+    return Replacement(ElementwiseChain(steps), *inputs)
 
 
 def _next(draft: Draft, inputs: Counter[Value], last: Node) -> Node | None:

@@ -7,13 +7,13 @@ import numpy as np
 from hwrt.bricks import Add, Divide, Exp, LayerNorm, Max, Mean, Multiply, RmsNorm, Softmax, Subtract, Sum
 from hwrt.bricks.reductions import Reduction
 from hwrt.graph.fusion.algebra import factors, is_about, polynomial
-from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, host_array
+from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, host_array
 from hwrt.graph.graph import Node, Value
 
 Axes = tuple[int, ...]
 
 
-def _norm(draft: Draft, node: Node) -> Call | None:
+def _norm(draft: Draft, node: Node) -> Replacement | None:
     """Match `x / sqrt(mean(x²) + eps)`, perhaps with a weight. It is a LayerNorm if x has been centred."""
     coefficient, powers = factors(draft, node)
     roots = [value for value, power in powers if power == -0.5]
@@ -35,9 +35,9 @@ def _norm(draft: Draft, node: Node) -> Call | None:
     for x, *extra in (others, others[::-1]) if others else ():
         weights = [_as_row(each, row) for each in extra]
         if uncentred and _uncentred(draft, x, axes) is uncentred:
-            return Call(LayerNorm(eps, row), uncentred, *weights)
+            return Replacement(LayerNorm(eps, row), uncentred, *weights)
         if x is square.variable and len(row) == 1:
-            return Call(RmsNorm(eps), x, *weights or [draft.folds.filled(row, 1)])
+            return Replacement(RmsNorm(eps), x, *weights or [draft.folds.filled(row, 1)])
     return None
 
 
@@ -79,7 +79,7 @@ def _as_row(value: Value, row: tuple[int, ...]) -> Operand:
     return array.reshape(row) if array is not None and fits else value
 
 
-def _weight(draft: Draft, node: Node) -> Call | None:
+def _weight(draft: Draft, node: Node) -> Replacement | None:
     for normed, weight in either_way(node):
         if norm := draft.sole_maker(normed, LayerNorm, RmsNorm):
             x, *affine = norm.inputs
@@ -89,7 +89,7 @@ def _weight(draft: Draft, node: Node) -> Call | None:
     return None
 
 
-def _bias(draft: Draft, node: Node) -> Call | None:
+def _bias(draft: Draft, node: Node) -> Replacement | None:
     for normed, bias in either_way(node):
         if (norm := draft.sole_maker(normed, LayerNorm)) and len(norm.inputs) < 3:
             row = _row_of(norm)
@@ -103,16 +103,18 @@ def _row_of(norm: Node) -> tuple[int, ...]:
     return brick.row_shape(*specs) if isinstance(brick, LayerNorm) else specs[0].shape[-1:]
 
 
-def _with_row(norm: Node, *inputs: Operand) -> Call:
+def _with_row(norm: Node, *inputs: Operand) -> Replacement:
     """Attach a weight only if it has the shape of the row.
 
     A LayerNorm would take a weight of another shape to mean another row.
     """
     brick = norm.brick
-    return Call(LayerNorm(brick.eps, _row_of(norm)) if isinstance(brick, LayerNorm) else brick, *inputs)
+    return Replacement(
+        LayerNorm(brick.eps, _row_of(norm)) if isinstance(brick, LayerNorm) else brick, *inputs
+    )
 
 
-def _softmax(draft: Draft, node: Node) -> Call | None:
+def _softmax(draft: Draft, node: Node) -> Replacement | None:
     """Match `e / sum(e)`, where e is `exp(x - max(x))`."""
     weights, total = node.inputs
     exponential, summing = draft.maker(weights, Exp), draft.maker(total, Sum)
@@ -122,7 +124,7 @@ def _softmax(draft: Draft, node: Node) -> Call | None:
         return None
     x, axes = shift.inputs[0], _kept_axes(summing)
     fits = largest.inputs[0] is x and len(axes) == 1 and _kept_axes(largest) == axes
-    return Call(Softmax(axes[0]), x) if fits else None
+    return Replacement(Softmax(axes[0]), x) if fits else None
 
 
 RULES: Rules = {Multiply: (_norm, _weight), Divide: (_norm, _softmax), Add: (_bias,)}

@@ -22,7 +22,7 @@ from hwrt.bricks import (
 from hwrt.bricks.functions import Unary
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.graph.fusion.orders import axes_of
-from hwrt.graph.fusion.rewriting import Call, Draft, Operand, Rules, either_way, host_array
+from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, host_array
 from hwrt.graph.graph import Node, Value
 from hwrt.values.dtypes import Array, float32, float64
 from hwrt.values.spec import Spec
@@ -48,13 +48,15 @@ class _Product:
     def channels(self) -> int:
         return self.output.shape[self.channel_axis]
 
-    def call(self) -> Call:
-        return self.fused() if self.residual else Call(self.brick, self.x, self.weight, self.bias)
+    def call(self) -> Replacement:
+        return self.fused() if self.residual else Replacement(self.brick, self.x, self.weight, self.bias)
 
-    def fused(self, activation: Unary | None = None) -> Call:
+    def fused(self, activation: Unary | None = None) -> Replacement:
         kind = FusedLinear if isinstance(self.brick, Linear) else FusedConv2d
         bias = self.draft.folds.filled((self.channels,), 0) if self.bias is None else self.bias
-        return Call(kind(**vars(self.brick), activation=activation), self.x, self.weight, bias, self.residual)
+        return Replacement(
+            kind(**vars(self.brick), activation=activation), self.x, self.weight, bias, self.residual
+        )
 
     def by_channel(self, value: Value) -> Array | None:
         """Return one number for each channel, if `value` is a constant that varies along no other axis."""
@@ -68,7 +70,7 @@ class _Product:
             return None
         return np.resize(array.astype(np.float64), self.channels)
 
-    def folded(self, factors: Array | None, shifts: Array | float) -> Call | None:
+    def folded(self, factors: Array | None, shifts: Array | float) -> Replacement | None:
         """Fold `sums * factors + shifts` into new weights and a new bias, which are float32."""
         folds, weight = self.draft.folds, self.weight
         old_bias = np.zeros(self.channels) if self.bias is None else host_array(self.bias)
@@ -94,7 +96,7 @@ def _of(draft: Draft, node: Node) -> _Product:
     return _Product(draft, cast(Linear | Conv2d, brick), node.outputs[0].spec, *node.inputs)
 
 
-def _linear(draft: Draft, node: Node) -> Call | None:
+def _linear(draft: Draft, node: Node) -> Replacement | None:
     """Match a product with a constant as a `Linear`.
 
     A device keeps a Linear's constant weight packed. Against narrower weights it would round `x`.
@@ -103,13 +105,13 @@ def _linear(draft: Draft, node: Node) -> Call | None:
     if matrix.spec.ndim != 2 or x.spec.dtype not in (float32, float64) or matrix.spec.dtype != x.spec.dtype:
         return None
     if (array := host_array(matrix)) is not None:
-        return Call(Linear(), x, array.T)
+        return Replacement(Linear(), x, array.T)
     view = draft.sole_maker(matrix, Transpose)
     is_turned = view and axes_of(view) == [1, 0] and view.inputs[0].spec.dtype == x.spec.dtype
-    return Call(Linear(), x, view.inputs[0]) if view and is_turned else None
+    return Replacement(Linear(), x, view.inputs[0]) if view and is_turned else None
 
 
-def _bias(draft: Draft, node: Node) -> Call | None:
+def _bias(draft: Draft, node: Node) -> Replacement | None:
     for sums, added in either_way(node):
         if product := _product(draft, sums):
             is_vector = isinstance(product.brick, Linear) and added.spec.shape == (product.channels,)
@@ -120,14 +122,14 @@ def _bias(draft: Draft, node: Node) -> Call | None:
     return None
 
 
-def _residual(draft: Draft, node: Node) -> Call | None:
+def _residual(draft: Draft, node: Node) -> Replacement | None:
     for sums, added in either_way(node):
         if (product := _product(draft, sums)) and not product.residual and added.spec == sums.spec:
             return replace(product, residual=added).call()
     return None
 
 
-def _by_constant(draft: Draft, node: Node) -> Call | None:
+def _by_constant(draft: Draft, node: Node) -> Replacement | None:
     """Match a step of a batch norm that was written out after a convolution."""
     kind = type(node.brick)
     for sums, other in either_way(node)[: 2 if kind is Multiply else 1]:
@@ -139,7 +141,7 @@ def _by_constant(draft: Draft, node: Node) -> Call | None:
     return None
 
 
-def _batch_norm(draft: Draft, node: Node) -> Call | None:
+def _batch_norm(draft: Draft, node: Node) -> Replacement | None:
     product, arrays = _product(draft, node.inputs[0]), list(map(host_array, node.inputs[1:]))
     known = [each.astype(np.float64) for each in arrays if each is not None and each.dtype.kind == "f"]
     if not product or product.channel_axis != 1 or len(known) < len(arrays):
@@ -149,12 +151,12 @@ def _batch_norm(draft: Draft, node: Node) -> Call | None:
     return product.folded(factors, bias - mean * factors)
 
 
-def _activation(draft: Draft, node: Node) -> Call | None:
+def _activation(draft: Draft, node: Node) -> Replacement | None:
     product = _product(draft, node.inputs[0])
     return product.fused(cast(Unary, node.brick)) if product else None
 
 
-def _bare_convolution(draft: Draft, node: Node) -> Call | None:
+def _bare_convolution(draft: Draft, node: Node) -> Replacement | None:
     """Propose the fused brick for a convolution with nothing after it.
 
     The fused brick's kernel may transform a constant filter once, for all runs.

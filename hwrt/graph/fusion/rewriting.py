@@ -14,15 +14,15 @@ from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 
 
-class Call:
+class Replacement:
     """What a rule proposes in place of a node. A call among the inputs becomes a small node before it."""
 
     def __init__(self, brick: Brick, *inputs: "Operand | None") -> None:
         self.brick, self.inputs = brick, tuple(each for each in inputs if each is not None)
 
 
-Operand = Value | Array | Call
-Rule = Callable[["Draft", Node], Call | None]
+Operand = Value | Array | Replacement
+Rule = Callable[["Draft", Node], Replacement | None]
 Rules = Mapping[type[Brick], tuple[Rule, ...]]
 """By the exact type of the last brick of what they match. The first proposal that passes is taken."""
 
@@ -97,7 +97,7 @@ class Draft:
             and (is_single or is_double)
         )
 
-    def _replace(self, last: Node, call: Call) -> bool:
+    def _replace(self, last: Node, call: Replacement) -> bool:
         try:
             *helpers, fused = self._nodes(call, last.name, last.outputs[0].spec.dtype is float64)
         except InvalidInputError:
@@ -139,10 +139,10 @@ class Draft:
             return None
         return [found[slot] for slot in sorted(found)]
 
-    def _nodes(self, call: Call, name: str, is_double: bool) -> Iterator[Node]:
+    def _nodes(self, call: Replacement, name: str, is_double: bool) -> Iterator[Node]:
         inputs = []
         for position, operand in enumerate(call.inputs):
-            if isinstance(operand, Call):
+            if isinstance(operand, Replacement):
                 *earlier, helper = self._nodes(operand, f"{name}/input{position}", is_double)
                 yield from (*earlier, helper)
                 inputs.append(helper.outputs[0])

@@ -10,7 +10,7 @@ _PROMPT_SECONDS = 0.08
 
 
 class Batcher:
-    """Chooses how many rows of a pass each sequence gets, so that prompts do not stall answers."""
+    """Chunked prefill: chooses each sequence's tokens for a step, so that prefill does not stall decoding."""
 
     def __init__(self) -> None:
         self._prompt_rows = 2 * PAGE_SIZE
@@ -22,28 +22,28 @@ class Batcher:
         so they are not stuck behind a long one. If the device `is_shared`, another model's work waits
         for each pass as an answer does.
         """
-        rows = {sequence: 1 for sequence in sequences if _lacking(sequence) == 1}
+        rows = {sequence: 1 for sequence in sequences if _uncomputed(sequence) == 1}
         if len(rows) == len(sequences):
             return rows
         room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows or is_shared else MAX_ROWS
         if prompts := _leaders([sequence for sequence in sequences if sequence not in rows]):
             oldest, *others = prompts
-            rows[oldest] = min(_lacking(oldest), room - min(room // 2, sum(map(_lacking, others))))
+            rows[oldest] = min(_uncomputed(oldest), room - min(room // 2, sum(map(_uncomputed, others))))
             room -= rows[oldest]
-            for sequence in sorted(others, key=_lacking):
+            for sequence in sorted(others, key=_uncomputed):
                 if room:
-                    rows[sequence] = min(_lacking(sequence), room)
+                    rows[sequence] = min(_uncomputed(sequence), room)
                     room -= rows[sequence]
         return rows
 
-    def note(self, rows: int, seconds: float) -> None:
+    def record_step_time(self, rows: int, seconds: float) -> None:
         """Learn from a pass how many rows fit the time. That depends on the model, device and depth."""
         if rows >= PAGE_SIZE:
             self._prompt_rows = max(PAGE_SIZE, int(rows * _PROMPT_SECONDS / max(seconds, 1e-6)))
 
 
-def _lacking(sequence: CachedSequence) -> int:
-    return sequence.room - sequence.length
+def _uncomputed(sequence: CachedSequence) -> int:
+    return sequence.num_tokens - sequence.num_computed
 
 
 def _leaders(prompts: Sequence[CachedSequence]) -> list[CachedSequence]:

@@ -31,11 +31,11 @@ _PLAN_ROWS = (1, 4, 16, MAX_ROWS)
 
 
 class Chunk(NamedTuple):
-    """The next tokens of a sequence. The last `wanted` of them get logits."""
+    """The next tokens of a sequence. The last `num_logits` of them get logits."""
 
     sequence: CachedSequence
     tokens: Sequence[int]
-    wanted: int
+    num_logits: int
     request_id: str
 
 
@@ -113,7 +113,7 @@ def spec_on(rt: Runtime, device: str, spec: Spec) -> Spec:
 
 
 class Decoder:
-    """A model's tensors and its program, and the pool that hands out the pages of its cache."""
+    """Runs a model's forward pass. It owns the weights, the KV cache and the cache's `PagePool`."""
 
     def __init__(
         self,
@@ -219,27 +219,27 @@ class Decoder:
         self.require_open()
         tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()
         page_table = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
-        for line, (sequence, new, count, _) in enumerate(chunks):
+        for index, (sequence, new, count, _) in enumerate(chunks):
             tokens += new
-            positions += range(sequence.length, sequence.length + len(new))
-            sequences += [line] * len(new)
+            positions += range(sequence.num_computed, sequence.num_computed + len(new))
+            sequences += [index] * len(new)
             wanted += range(len(tokens) - count, len(tokens))
-            used = pages_for(sequence.length + len(new))
-            page_table[line, :used] = sequence.pages[:used]
+            used = pages_for(sequence.num_computed + len(new))
+            page_table[index, :used] = sequence.pages[:used]
         rows = [np.array(each, np.int32) for each in (tokens, positions, sequences)]
         with self._labels(chunks, sequences, positions):
             result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
         for chunk in chunks:
-            chunk.sequence.length += len(chunk.tokens)
+            chunk.sequence.num_computed += len(chunk.tokens)
         logprobs: Array = result.output
         return logprobs
 
     def _labels(
-        self, chunks: Sequence[Chunk], lines: list[int], positions: list[int]
+        self, chunks: Sequence[Chunk], indices: list[int], positions: list[int]
     ) -> AbstractContextManager[None]:
         if not self.layout.architecture.experts:
             return nullcontext()
-        return labelled([chunks[line].request_id for line in lines], positions)
+        return labelled([chunks[index].request_id for index in indices], positions)
 
 
 async def _allocate_layer(rt: Runtime, layout: DecoderLayout, homes: Sequence[str]) -> tuple[Tensor, Tensor]:

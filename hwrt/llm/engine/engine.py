@@ -16,7 +16,7 @@ from hwrt.llm.engine.colocation import Colocation
 from hwrt.llm.engine.decoder import Chunk, Decoder
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence
 from hwrt.llm.engine.request import Request
-from hwrt.llm.engine.sampling import Choice
+from hwrt.llm.engine.sampling import SampledToken
 from hwrt.llm.failures import without_frames
 
 # A greedy choice among this many values takes less time than a hop to a thread.
@@ -35,6 +35,7 @@ class Activity:
     waiting: int
     """Those that wait for a slot, to be tokenised, or for their first pages."""
     paused: int
+    """Those that have been preempted, and wait for pages again."""
     cache_tokens: int
     """The size of the KV cache."""
     used_tokens: int
@@ -43,6 +44,7 @@ class Activity:
     """The tokens in the pages that nobody holds, and that are kept for their prefix."""
     steps: int = 0
     pauses: int = 0
+    """How many preemptions there have been."""
     computed_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -51,13 +53,11 @@ class Activity:
 
 
 class Engine:
-    """Schedules all of a model's generations with continuous batching.
+    """Schedules all of a model's generations with continuous batching, in one task.
 
-    Its task runs only while there are requests.
-
-    A request enters with pages for its prompt, and gets more as it grows. When there are none, the
-    youngest gives its own up. So the oldest always advances, and since the cache holds a whole context,
-    it finishes.
+    A request is admitted with KV pages for its prompt, and gets more as it grows. When none are free, the
+    youngest is preempted and recomputed later. The cache holds one full context, so the oldest always
+    finishes. The task runs only while there are requests.
     """
 
     def __init__(self, decoder: Decoder) -> None:
@@ -66,7 +66,7 @@ class Engine:
         self._active: dict[Request, CachedSequence] = {}
         """The running and the preempted requests, oldest first."""
         self._limiter = self._rt.config.scheduler.limiter("generations")
-        """A caller that waits here has cost nothing yet: its prompt is not even tokenised."""
+        """Limits concurrent generations. It is acquired before the prompt is tokenised."""
         self._waiting = 0
         self._running = False
         self._colocation = Colocation(self._rt, self, decoder.tensors)
@@ -85,9 +85,7 @@ class Engine:
         return Activity(running, self._waiting, len(self._active) - running, *sizes, **self._totals)
 
     async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
-        """Wait for a slot, have the request prepared, wait for room in the KV cache, then add it to the
-        batch.
-        """
+        """Wait for a slot, prepare the request, wait for KV pages, and add it to the batch."""
         self._waiting += 1
         try:
             await self._limiter.acquire()
@@ -115,7 +113,7 @@ class Engine:
 
     async def _join(self, request: Request) -> None:
         sequence = CachedSequence(0, prefix_root=self._prefix_root(request) if request.reuse_prefix else None)
-        sequence.cover(request.tokens)
+        sequence.update_tokens(request.tokens)
         await self._pages.enter(sequence)
         try:
             self.decoder.require_open()
@@ -128,7 +126,7 @@ class Engine:
             raise
         self._active[request] = sequence
         self._totals["prompt_tokens"] += len(request.tokens)
-        self._credit(request, sequence.length)
+        self._count_cache_hit(request, sequence.num_computed)
 
     def _fit_context(self, request: Request) -> None:
         """Hold the request to the present context.
@@ -157,17 +155,18 @@ class Engine:
         quarantined = [len(device.quarantined) for device in self._rt.health().values()]
         return json.dumps([quarantined, request.cache_salt]).encode()
 
-    def _credit(self, request: Request, cached_tokens: int) -> None:
+    def _count_cache_hit(self, request: Request, cached_tokens: int) -> None:
         request.cached_tokens += cached_tokens
         self._totals["cached_tokens"] += cached_tokens
 
     async def _run(self) -> None:
+        """The engine loop: retire finished requests, allocate pages, build a batch, and step."""
         try:
             while self._retire():
-                self._make_room()
+                self._allocate_or_preempt()
                 if batch := self._next_batch():
                     await self._step(batch)
-                else:  # All are paused, and the pages are with a text that is being scored.
+                else:  # All are preempted, and `score` holds the pages.
                     await anyio.sleep(RETRY_S)
         finally:
             for request in self._active:
@@ -184,65 +183,65 @@ class Engine:
             self._limiter.release()
         return bool(self._active)
 
-    def _make_room(self) -> None:
-        """Give each running request a page for its newest token, and preempt the youngest if there
-        is none.
-        """
+    def _allocate_or_preempt(self) -> None:
+        """Give each running request its next page, preempting the youngest if none is free."""
         for request, sequence in self._active.items():
             if sequence.pages and (skipped := self._pages.catch_up(sequence)) and not sequence.was_preempted:
-                self._credit(request, skipped)
+                self._count_cache_hit(request, skipped)
             while sequence.pages and not self._pages.grow(sequence):
                 self._pages.preempt(next(each for each in reversed(self._active.values()) if each.pages))
                 self._totals["pauses"] += 1
         self._pages.schedule()
 
     def _next_batch(self) -> dict[Request, Chunk]:
+        """Return each request's tokens for this step. Only a chunk that ends its sequence gets logits."""
         owners = {sequence: request for request, sequence in self._active.items() if sequence.pages}
         batch = {}
         for sequence, rows in self._batcher.divide(list(owners), self._colocation.others_have_work()).items():
-            request, end = owners[sequence], sequence.length + rows
-            tokens = request.tokens[sequence.length : end]
-            batch[request] = Chunk(sequence, tokens, int(end == sequence.room), request.id)
+            request, end = owners[sequence], sequence.num_computed + rows
+            tokens = request.tokens[sequence.num_computed : end]
+            batch[request] = Chunk(sequence, tokens, int(end == sequence.num_tokens), request.id)
         return batch
 
     async def _step(self, batch: dict[Request, Chunk]) -> None:
+        """Run one forward pass, share its full pages, and sample. An error fails the whole batch."""
         rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
         try:
             logprobs = await self.decoder.step(list(batch.values()))
-            self._batcher.note(rows, time.perf_counter() - began)
+            self._batcher.record_step_time(rows, time.perf_counter() - began)
             self._totals["steps"] += 1
             self._totals["computed_tokens"] += rows
             for chunk in batch.values():
                 self._pages.share(chunk.sequence)
-            await self._answer([request for request, chunk in batch.items() if chunk.wanted], logprobs)
+            await self._sample([request for request, chunk in batch.items() if chunk.num_logits], logprobs)
         except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
             await anyio.sleep(RETRY_S)
         except Exception as error:
             for request in batch:
                 request.finish("error", without_frames(error))
 
-    async def _answer(self, due: Sequence[Request], logprobs: Array) -> None:
-        if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_quick for request in due):
-            choices = _choose(due, logprobs)
+    async def _sample(self, requests: Sequence[Request], logprobs: Array) -> None:
+        if logprobs.size <= _INLINE_VALUES and all(request.sampler.is_quick for request in requests):
+            choices = _choose(requests, logprobs)
         else:
-            choices = await self._rt.to_thread(_choose, due, logprobs)
-        for request, choice in zip(due, choices, strict=True):
+            choices = await self._rt.to_thread(_choose, requests, logprobs)
+        for request, choice in zip(requests, choices, strict=True):
             if isinstance(choice, Exception):
                 request.finish("error", choice)
             elif request.finish_reason is None:
                 request.add(choice)
-                self._extend(request)
+                self._allocate_next_page(request)
                 self._totals["generated_tokens"] += 1
 
-    def _extend(self, request: Request) -> None:
-        """Take the page for its next step now, before those that wait are served."""
+    def _allocate_next_page(self, request: Request) -> None:
+        """Allocate the request's next page now, before waiting requests can take it."""
         if request.finish_reason is None:
-            self._active[request].cover(request.tokens)
+            self._active[request].update_tokens(request.tokens)
             self._pages.grow(self._active[request])
 
 
-def _choose(requests: Sequence[Request], logprobs: Array) -> list[Choice | Exception]:
-    choices: list[Choice | Exception] = []
+def _choose(requests: Sequence[Request], logprobs: Array) -> list[SampledToken | Exception]:
+    choices: list[SampledToken | Exception] = []
     for request, row in zip(requests, logprobs, strict=True):
         try:
             choices.append(request.sampler.choose(row))

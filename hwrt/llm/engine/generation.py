@@ -58,9 +58,7 @@ class Generation:
 
     @property
     def logprobs(self) -> list[float]:
-        """The log-probability of each token under the model's own distribution, before temperature, top-k and
-        top-p.
-        """
+        """Each token's log-probability under the model, before temperature, top-k and top-p."""
         return [piece.logprob for piece in self._request.pieces]
 
     @property

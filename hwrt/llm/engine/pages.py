@@ -27,11 +27,11 @@ def pages_for(tokens: int) -> int:
 class CachedSequence:
     """One sequence's pages in the KV cache, and the digests by which it shares them."""
 
-    room: int
+    num_tokens: int
     """How many tokens it needs pages for."""
     pages: list[int] = field(default_factory=list)
     """Its page table. It is empty while the sequence waits."""
-    length: int = 0
+    num_computed: int = 0
     """How many of its tokens are in the cache."""
     prefix_root: bytes | None = None
     """The root of its page digests.
@@ -40,16 +40,16 @@ class CachedSequence:
     """
     digests: list[bytes] = field(default_factory=list)
     """The digest of each page that its tokens fill, whether or not they have been computed."""
-    shared: int = 0
+    num_shared_pages: int = 0
     """How many of its first pages are open to others."""
     was_preempted: bool = False
     refusal: Exception | None = None
     """Why it left the queue without pages."""
     scheduled: anyio.Event = field(default_factory=anyio.Event)
 
-    def cover(self, tokens: list[int]) -> None:
+    def update_tokens(self, tokens: list[int]) -> None:
         """Note that its tokens have grown to these."""
-        self.room = len(tokens)
+        self.num_tokens = len(tokens)
         if self.prefix_root is not None:
             for end in range((len(self.digests) + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
                 before = self.digests[-1] if self.digests else self.prefix_root
@@ -59,12 +59,12 @@ class CachedSequence:
     @property
     def reusable(self) -> int:
         """How many pages could come from others. The last token is computed, for the sake of its logits."""
-        return min(len(self.digests), (self.room - 1) // PAGE_SIZE)
+        return min(len(self.digests), (self.num_tokens - 1) // PAGE_SIZE)
 
     @property
     def next_digest(self) -> bytes | None:
         """The digest of the page that it would compute next, if that could come from another sequence."""
-        at = self.length // PAGE_SIZE
+        at = self.num_computed // PAGE_SIZE
         return self.digests[at] if at < self.reusable else None
 
 
@@ -103,7 +103,7 @@ class PagePool:
 
         It starts after as many of its tokens as the cache has already.
         """
-        if pages_for(sequence.room) > self.size:
+        if pages_for(sequence.num_tokens) > self.size:
             raise self._too_long(sequence)
         self._waiting.append(sequence)
         self.schedule()
@@ -120,7 +120,7 @@ class PagePool:
         """Start again with fewer pages and no cached prefixes. The `holder` gives up all the present ones."""
         self._free_pages(holder)
         self.size, self._free = pages, list(range(pages))
-        for sequence in [each for each in self._waiting if pages_for(each.room) > pages]:
+        for sequence in [each for each in self._waiting if pages_for(each.num_tokens) > pages]:
             self._refuse(sequence, self._too_long(sequence))
         self.schedule()
 
@@ -129,10 +129,8 @@ class PagePool:
             self._refuse(sequence, error)
 
     def grow(self, sequence: CachedSequence) -> bool:
-        """Give a running sequence the pages for its `room`, ahead of the waiting ones, if there are
-        enough.
-        """
-        lacking = pages_for(sequence.room) - len(sequence.pages)
+        """Allocate the pages that a running sequence lacks. Return whether there were enough."""
+        lacking = pages_for(sequence.num_tokens) - len(sequence.pages)
         if lacking <= 0:
             return True
         if lacking > self.size - self.used:
@@ -142,18 +140,20 @@ class PagePool:
 
     def catch_up(self, sequence: CachedSequence) -> int:
         """Skip the pages that others have computed by now, and return how many tokens that saves."""
-        before = sequence.length
+        before = sequence.num_computed
         while sequence.next_digest in self._by_digest:
-            sequence.length = (sequence.length // PAGE_SIZE + 1) * PAGE_SIZE
+            sequence.num_computed = (sequence.num_computed // PAGE_SIZE + 1) * PAGE_SIZE
             self.share(sequence)
-        return sequence.length - before
+        return sequence.num_computed - before
 
     def share(self, sequence: CachedSequence) -> None:
         """Open its full pages to others. For one that is there already, it gives up its own copy."""
-        for at in range(sequence.shared, min(sequence.length // PAGE_SIZE, len(sequence.digests))):
+        for at in range(
+            sequence.num_shared_pages, min(sequence.num_computed // PAGE_SIZE, len(sequence.digests))
+        ):
             digest, own = sequence.digests[at], sequence.pages[at]
             page = sequence.pages[at] = self._by_digest.setdefault(digest, own)
-            self._digest_of[page], sequence.shared = digest, at + 1
+            self._digest_of[page], sequence.num_shared_pages = digest, at + 1
             if page != own:
                 self._add_ref(page)
                 self._drop_ref(own)
@@ -181,13 +181,17 @@ class PagePool:
             sequence = self._waiting[0]
             known = self._known_pages(sequence)
             if (
-                pages_for(sequence.room) - sum(page in self._refcounts for page in known)
+                pages_for(sequence.num_tokens) - sum(page in self._refcounts for page in known)
                 > self.size - self.used
             ):
                 return
             for page in known:
                 self._add_ref(page)
-            sequence.pages, sequence.shared, sequence.length = known, len(known), len(known) * PAGE_SIZE
+            sequence.pages, sequence.num_shared_pages, sequence.num_computed = (
+                known,
+                len(known),
+                len(known) * PAGE_SIZE,
+            )
             self.grow(sequence)
             self._free_slots -= 1
             self._waiting.popleft().scheduled.set()
@@ -199,7 +203,7 @@ class PagePool:
 
     def _too_long(self, sequence: CachedSequence) -> ContextLengthError:
         return ContextLengthError(
-            f"{sequence.room:,} tokens do not fit a KV cache of {self.size * PAGE_SIZE:,}"
+            f"{sequence.num_tokens:,} tokens do not fit a KV cache of {self.size * PAGE_SIZE:,}"
         )
 
     def _known_pages(self, sequence: CachedSequence) -> list[int]:
@@ -209,7 +213,7 @@ class PagePool:
     def _free_pages(self, sequence: CachedSequence) -> None:
         for page in reversed(sequence.pages):  # So a prefix is given up from its end, and stays usable.
             self._drop_ref(page)
-        sequence.pages, sequence.length, sequence.shared = [], 0, 0
+        sequence.pages, sequence.num_computed, sequence.num_shared_pages = [], 0, 0
         self._free_slots += 1
 
     def _allocate(self) -> int:

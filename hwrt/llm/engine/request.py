@@ -7,7 +7,7 @@ from typing import Literal
 
 import anyio
 
-from hwrt.llm.engine.sampling import Choice, Sampler
+from hwrt.llm.engine.sampling import SampledToken, Sampler
 from hwrt.llm.text.stream import TextStream
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -60,7 +60,7 @@ class Request:
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()
 
-    def add(self, choice: Choice) -> None:
+    def add(self, choice: SampledToken) -> None:
         ended, full = choice.token in self.eos, len(self.pieces) + 1 >= self.max_tokens
         text = self.text.push(choice.token, ended or full, is_eos=ended)
         self.pieces.append(Piece(text, *choice, self.text.latest_bytes, self.text.latest_replaced))

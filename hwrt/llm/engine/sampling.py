@@ -18,7 +18,7 @@ _COLDEST = 1e-30
 """A lower temperature would be 0 in float32."""
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     """A token. The log-probabilities are the model's own, from before the bias and the temperature."""
 
     token: int
@@ -121,7 +121,7 @@ class Sampler:
         """Whether a choice takes only one pass over the row."""
         return not (self._temperature or self._top_logprobs or self._bias or self.processor)
 
-    def choose(self, row: Array) -> Choice:
+    def choose(self, row: Array) -> SampledToken:
         """Choose a token. `row` holds log-probabilities, or logits if the processor needs them."""
         processor = self.processor
         logprobs = log_softmax(row) if processor and processor.needs_logits else row
@@ -138,7 +138,7 @@ class Sampler:
             tokens = _at_least_the_best(logprobs, count)
             tokens = tokens[np.argsort(-logprobs[tokens], kind="stable")[:count]]
             likeliest = tuple(zip(tokens.tolist(), logprobs[tokens].tolist(), strict=True))
-        return Choice(token, logprobs.item(token), likeliest)
+        return SampledToken(token, logprobs.item(token), likeliest)
 
     def _draw(self, logprobs: Array) -> int:
         tokens = _at_least_the_best(logprobs, self._top_k) if self._top_k else None

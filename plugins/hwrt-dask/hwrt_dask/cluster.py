@@ -81,11 +81,11 @@ class Cluster:
     ) -> tuple[Connection, Any]:
         """Open a device. If its connection breaks and its worker lives on, it arrives again."""
 
-        def vacate() -> None:
+        def release_worker() -> None:
             self._taken.discard(target)
             self._met.discard(target.address)
 
-        connection = Connection(device_id, target.address, self.options, vacate)
+        connection = Connection(device_id, target.address, self.options, release_worker)
         limit = min(filter(None, (memory_limit, target.memory_limit)), default=None)
         found = self.call(connection.open, self.security, target.device_id, limit)
         self._portal.start_task_soon(connection.keep_watch)

@@ -101,7 +101,7 @@ class RemoteDevice:
             await queue.join()
 
     async def reset(self) -> None:
-        await self._open_queue().insist(lambda: (self._handles.clear(), self._ask("reset")))
+        await self._open_queue().call_uncancellable(lambda: (self._handles.clear(), self._ask("reset")))
 
     async def metrics(self) -> HardwareMetrics:
         self._open_queue()
@@ -118,7 +118,7 @@ class RemoteDevice:
         return await self._call(lambda: self._adopt(self._ask("allocate_tensor", spec)), self._free)
 
     async def free_memory(self, memory: DeviceMemory) -> None:
-        await self._open_queue().insist(lambda: self._free(memory))
+        await self._open_queue().call_uncancellable(lambda: self._free(memory))
 
     async def write(self, memory: DeviceMemory, array: Array, at: int = 0) -> None:
         await self._call(lambda: self._ask("write", self._handles.get(memory), array, at))

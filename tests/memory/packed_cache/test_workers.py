@@ -67,7 +67,7 @@ def test_of_four_workers_that_start_together_one_packs_and_all_map_one_file(fold
 def test_a_worker_that_is_killed_as_it_writes_holds_up_nobody(folder, cache, answer):
     killed = start(
         folder,
-        "import os; from hwrt.runtime import packed_file\n"
+        "import os; from hwrt.memory import packed_file\n"
         "packed_file.write = lambda file, *rest: (file.write(b'x' * 99999), os.kill(os.getpid(), 9))",
     )
     killed.communicate(timeout=120)

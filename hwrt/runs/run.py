@@ -7,7 +7,7 @@ from typing import Any
 from hwrt.bricks.assertions import Evidence
 from hwrt.bricks.budget import TokenBudget
 from hwrt.compiler.plan import LinkedSegment, Plan
-from hwrt.compiler.segments import NONE, Instrumentation
+from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation
 from hwrt.compiler.signature import Inputs
 from hwrt.compiler.specialization import Specialization
 from hwrt.devices.registry import DeviceRegistry
@@ -26,12 +26,12 @@ from hwrt.scheduling.placement import DeviceRequest
 from hwrt.values.dtypes import Array
 from hwrt.values.memory import Tensor
 
-_MOST_REPLACEMENTS = 2
+_MOST_RESCHEDULES = 2
 """How often a queued job is placed again because a better device may have turned up."""
 
 
 @dataclass(eq=False, slots=True)
-class PlacedCall:
+class PlacementDecision:
     """All that was decided for a call. Later calls with the same input layout and devices share it."""
 
     specialization: Specialization
@@ -47,16 +47,16 @@ class PlacedCall:
     """The expected time on each of its devices."""
     is_pinned: bool
     """Whether no other placement is possible, so that queues and other devices' times cannot change it."""
+    # The state of the devices, the scheduler and the history when this was decided.
     devices_version: int
     device_count: int
     epoch: int
     history_version: int
-    """These four say which state of the devices, the scheduler and the history it was decided in."""
     reuses_left: int = 0
     plan: Plan | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Run:
     """One call of a program, from its admission to its result. Each step of `dispatch` fills in its part."""
 
@@ -74,17 +74,18 @@ class Run:
     # Set by admission and placement.
     inputs: Inputs = field(init=False)
     hooks: Sequence["RunHook"] = ()
+    has_attached_hooks: bool = False
     dependency: Dependency | None = None
-    placed: PlacedCall = field(init=False)
+    decision: PlacementDecision = field(init=False)
     placed_at: float | None = None
     reserved: Sequence[DeviceSupervisor] = ()
     expected_us: float = 0.0
     is_alone: bool = True
     """Whether its devices had no other job when it was placed."""
-    replacements: int = 0
+    reschedules: int = 0
 
     # Set for each attempt. A hook's `before_run` may change the first four.
-    instrumentation: Instrumentation = NONE
+    instrumentation: Instrumentation = NO_INSTRUMENTATION
     segments: Sequence[LinkedSegment] | None = None
     listeners: Sequence["RunListener"] = ()
     budget: TokenBudget = field(init=False)
@@ -99,15 +100,22 @@ class Run:
     inline: InlineRun | None = None
     """Set if it ran on the loop's thread."""
     slot: Slot | None = None
-    """The slot of its last launch that called a user's references."""
+    """Set if its last launch ran a user's `reference`, which may outlive a cancelled call."""
     is_recorded: bool = True
     """Whether the history kept its time. Of very short runs it keeps only a sample."""
+
+    def __repr__(self) -> str:
+        return f"<run of {self.name}>"
+
+    def reset_attempt(self) -> None:
+        """Clear the state of an attempt, before the next."""
+        self.instrumentation, self.segments, self.listeners, self.run_us = NO_INSTRUMENTATION, None, (), {}
 
     @property
     def writes(self) -> frozenset[Tensor]:
         return frozenset(self.dependency.writes) if self.dependency else NOTHING
 
-    def start(self) -> bool:
+    def confirm_launch(self) -> bool:
         """Decide, as a launch leaves its queue, whether it runs. This is called from any thread.
 
         A job that has waited is sent back to be placed again if one of its kernels may have been
@@ -115,11 +123,13 @@ class Run:
         """
         if self.is_cancelled or (not self.run_us and self.plan.quarantines != self.devices.quarantines):
             return False
-        placed = self.placed
-        if not (self.is_alone or self.run_us or self.replacements >= _MOST_REPLACEMENTS):
-            has_learned = placed.history is not None and placed.history.version != placed.history_version
-            if len(self.devices) != placed.device_count or (has_learned and not placed.is_pinned):
-                self.replacements += 1
+        decision = self.decision
+        if not (self.is_alone or self.run_us or self.reschedules >= _MOST_RESCHEDULES):
+            has_learned = (
+                decision.history is not None and decision.history.version != decision.history_version
+            )
+            if len(self.devices) != decision.device_count or (has_learned and not decision.is_pinned):
+                self.reschedules += 1
                 return False
         if self.on_start is not None:
             self.on_start()
