@@ -296,7 +296,7 @@ class DeviceSupervisor:
 
         start = self._loop.now()
         linked = await (self._with_eviction(attempt) if may_evict else attempt())
-        self.last_link_s = self._loop.now() - start
+        self.last_link_s = self.driver_device.last_link_s if self.driver_device else self._loop.now() - start
         return linked
 
     @property

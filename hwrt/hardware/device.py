@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
 from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.linked import InlineRun, LinkedGraph
-from hwrt.hardware.linker import Linker
+from hwrt.hardware.linker import STEP_S, Linker
 from hwrt.hardware.loop import Loop
 from hwrt.hardware.lowering import parameter_refusal
 from hwrt.hardware.mapping import Image
@@ -84,6 +84,11 @@ class DriverDevice:
         self._allocations, self._counters = Allocations[Resource](device_id), Counters()
         self._opened_at = time.perf_counter()
         self._linkers: set[Linker] = set()
+        self.last_link_s = 0.0
+        """How long the driver worked on the latest link, without the time in the queue."""
+        self._link_step_s = 0.0
+        """How long a step of a link has lately held the device's thread."""
+        self._paused: set[Generator[bool, None, None]] = set()
         self._started: dict[Call, tuple[LinkedGraph, LaunchArguments]] = {}
         """The launches that have started and not ended."""
 
@@ -183,7 +188,7 @@ class DriverDevice:
         return self._metrics()
 
     async def synchronize(self) -> None:
-        await self._call(lambda: None)
+        await self._after_runs(lambda: None)
 
     async def allocate_memory(self, size: int) -> DeviceMemory:
         spec = Spec((size,), uint8)
@@ -202,7 +207,7 @@ class DriverDevice:
 
     async def trim(self) -> None:
         """Give the system the freed memory that the driver keeps for reuse."""
-        await self._call(lambda: self._memory.driver.trim())
+        await self._after_runs(lambda: self._memory.driver.trim())
 
     async def write(self, memory: DeviceMemory, array: Array, at: int = 0) -> None:
         is_safe, us = partial(self._is_unused, memory), array.nbytes / _COPIED_PER_US
@@ -224,13 +229,21 @@ class DriverDevice:
         def fits() -> bool:
             return self._fits(linker.held_bytes)
 
+        def next_step_us() -> float:
+            if linker.has_started:
+                return 1e6 * max(STEP_S, self._link_step_s)
+            # The first step is only checks if the compile thread does the rest.
+            return 0.0 if Feature.CONCURRENT_LINK in self.capabilities.features else 1e6 * self._link_step_s
+
         try:
-            while (handle := await self._call(advance, fits, self._free, linker.next_step_us)) is None:
+            while (handle := await self._call(advance, fits, self._free, next_step_us())) is None:
                 if linker.needs_compile:
                     await self._compile(linker)
         except BaseException:
             Loop().spawn(self._close_linker, linker)
             raise
+        self.last_link_s = linker.busy_s
+        self._link_step_s = max(linker.longest_step_s, self._link_step_s / 2)
         return handle
 
     async def launch(
@@ -349,6 +362,8 @@ class DriverDevice:
             steps.callback(self._memory.close)
             while self._linkers:
                 steps.callback(self._linkers.pop().close)
+            while self._paused:  # They free their buffers now, while the driver is still open.
+                steps.callback(self._paused.pop().close)
 
     def _refusal(self, node: Node, kernels: Sequence[ExtraKernel] = ()) -> str | None:
         capabilities = self.capabilities
@@ -384,6 +399,11 @@ class DriverDevice:
         call = Call(guarded, undo=undo, needs_room=True, may_preempt=may_preempt, expected_us=expected_us)
         result: T = await self.submit(call)
         return result
+
+    async def _after_runs(self, function: Callable[[], object]) -> None:
+        """Make a call that waits for paused runs, and that no later call depends on."""
+        guarded = partial(self._guarded, function)
+        await self.submit(Call(guarded, needs_room=True, may_preempt=_never, can_be_passed=True))
 
     def _guarded(self, function: Callable[[], T]) -> T:
         if self.state.lost is not None:
@@ -425,7 +445,9 @@ class DriverDevice:
             self._started[call] = linked, arguments
             with contextlib.closing(linked.run(call, *arguments[1:])) as steps:
                 for _ in steps:
+                    self._paused.add(steps)
                     yield True
+                    self._paused.discard(steps)
                     if self.state.lost is not None:
                         raise DeviceLostError(f"{self.device_id} is lost: {self.state.lost}")
         except Exception as error:

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -204,8 +204,20 @@ class Driver(ABC, Generic[Buffer]):
         return DeviceStatus(online=True)
 
 
-class KernelCache(weakref.WeakValueDictionary[Node, "KernelSequence[Any]"]):
+class KernelHolder(Protocol):
+    """An executable that has a kernel for each of some nodes."""
+
+    kernels: dict[Node, Kernel]
+
+
+class KernelCache(weakref.WeakValueDictionary[Node, KernelHolder]):
     """For each node, a live executable that has its kernel. A node is then lowered only once."""
+
+    def lower(self, node: Node, holder: KernelHolder, make: Callable[[], Kernel]) -> None:
+        """Give `holder` the node's kernel, which is made only if no live executable has it."""
+        earlier = self.get(node)
+        holder.kernels[node] = earlier.kernels[node] if earlier else make()
+        self.setdefault(node, holder)
 
 
 class KernelSequence(Executable[Buffer]):
@@ -228,9 +240,7 @@ class KernelSequence(Executable[Buffer]):
     def load(self) -> Iterator[None]:
         for node in self._graph.nodes:
             if node not in self.kernels:
-                holder = self._cache.get(node)
-                self.kernels[node] = holder.kernels[node] if holder else self._driver.lower(node)
-                self._cache.setdefault(node, self)
+                self._cache.lower(node, self, partial(self._driver.lower, node))
                 yield
 
     def aim(self, cells: Mapping[str, RouteCell]) -> None:

@@ -34,31 +34,35 @@ class Linker:
         self._compiling = threading.Lock()
         self._is_closed = False
         self.needs_compile = False
+        self.busy_s = self.longest_step_s = 0.0
 
     @property
     def held_bytes(self) -> int:
         return self._executable.held_bytes if self._executable else 0
 
     @property
-    def next_step_us(self) -> float:
-        """How long `advance` is expected to take. The first step of a link is usually only checks."""
-        return 1e6 * STEP_S if self._steps else 0.0
+    def has_started(self) -> bool:
+        return self._steps is not None
 
     def advance(self, memory: DriverMemory, kernels: KernelCache) -> DeviceMemory | None:
         if self._is_closed:
             raise UseAfterResetError(f"{memory.config.device_id} was reset while a program was being linked")
         self._steps = self._steps or self._link(memory, kernels)
-        deadline = time.perf_counter() + STEP_S
+        start = time.perf_counter()
         for _ in self._steps:
-            if self.needs_compile or time.perf_counter() > deadline:
-                return None
+            if self.needs_compile or time.perf_counter() > start + STEP_S:
+                break
+        seconds = time.perf_counter() - start
+        self.busy_s, self.longest_step_s = self.busy_s + seconds, max(self.longest_step_s, seconds)
         return self._handle
 
     def compile(self) -> None:
         with self._compiling:
+            start = time.perf_counter()
             if not self._is_closed:
                 self._build()
             self.needs_compile = False
+            self.busy_s += time.perf_counter() - start
 
     def close(self) -> None:
         """Release what an unfinished link has made. This waits for a `compile` that is running."""
@@ -96,9 +100,15 @@ class Linker:
         driver, graph, buffers = self._memory.driver, self._graph, self._buffers
         offered = self._memory.config.kernels
         if extras := {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}:
-            self._executable = SplicedExecutable(driver, graph, buffers, extras)
-        elif Feature.LOWERS in self._memory.capabilities.features:
-            sequence = KernelSequence(driver, graph, buffers, self._kernels)
-            self._executable = sequence.loaded() if self.needs_compile else sequence
+            self._executable = SplicedExecutable(
+                driver, graph, buffers, extras, self._link_part, self._kernels
+            )
         else:
-            self._executable = driver.link(graph, buffers)
+            self._executable = self._link_part(graph, buffers)
+
+    def _link_part(self, graph: Graph, buffers: Mapping[Value, Any]) -> Executable[Any]:
+        """Link nodes that the driver has its own kernels for."""
+        if Feature.LOWERS not in self._memory.capabilities.features:
+            return self._memory.driver.link(graph, buffers)
+        sequence = KernelSequence(self._memory.driver, graph, buffers, self._kernels)
+        return sequence.loaded() if self.needs_compile else sequence

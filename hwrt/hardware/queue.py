@@ -43,6 +43,8 @@ class Entry:
     """The expected time between the points at which it can pause, or `None` if it cannot."""
     may_preempt: Callable[[], bool] | None = None
     """Whether it is safe to start while others are paused. It is called on the device's thread."""
+    can_be_passed: bool = False
+    """Whether later in-order calls may preempt a run while this one still waits for its end."""
     interrupt: ctypes.c_int = field(default_factory=ctypes.c_int)
     """Nonzero asks it to pause at the next node boundary. Compiled code reads it without the GIL."""
     is_cancelled: bool = False
@@ -55,6 +57,13 @@ class Entry:
     credited_at: float = 0.0
     ticket: int = -1
 
+    def is_safe_to_start(self) -> bool:
+        """Whether it may start while others are paused."""
+        try:
+            return self.may_preempt is None or self.may_preempt()
+        except Exception:  # The call meets the same error in its own turn, where its caller gets it.
+            return False
+
     def yields_to(self, priority: Priority | None, expected_us: float, now: float) -> bool:
         """Whether this run should pause for another call: a more urgent one, or a far shorter one."""
         own = self.priority
@@ -62,7 +71,7 @@ class Entry:
             return False
         if priority is not None and priority[:2] < own[:2]:
             return True
-        if priority is not None and priority.negated_level > own.negated_level:
+        if (priority.negated_level if priority else 0) > own.negated_level:
             return False
         ran_us = 1e6 * (self.ran_s if self.started_at == math.inf else now - self.started_at)
         finish = now + (max(self.expected_us - ran_us, 0) + expected_us) / 1e6
@@ -147,7 +156,7 @@ class LaunchQueue(Generic[E]):
         if entry in self._paused:
             self._paused.remove(entry)
         elif entry.priority is None:
-            self._in_order.popleft()
+            self._in_order.remove(entry)
         else:
             del self._launches[entry.ticket]
         self.running, self._was_launch = entry, entry.priority is not None
@@ -174,14 +183,14 @@ class LaunchQueue(Generic[E]):
         last.credited_at = now
         if last.credit_s >= 0 and len(self._paused) <= MAX_PAUSED:
             for entry in self._preemptors(last, now):
-                if entry.may_preempt is None or entry.may_preempt():
+                if entry.is_safe_to_start():
                     return entry
         return last
 
     def _preemptors(self, run: E, now: float) -> list[E]:
         """Return the waiting entries that a run yields to, best first."""
         heads = self._first(), self._head(self._by_priority), self._head(self._by_length)
-        waiting = filter(None, (*heads, self._in_order[0] if self._in_order else None))
+        waiting = filter(None, (*heads, next((x for x in self._in_order if not x.can_be_passed), None)))
         return [each for each in waiting if run.yields_to(each.priority, each.expected_us, now)]
 
     def _head(self, heap: list[tuple[Priority, int]] | list[tuple[tuple[float, float], int]]) -> E | None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
-from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, call_kernel, run_to_end
+from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, KernelCache, call_kernel, run_to_end
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.values.dtypes import Array
 from hwrt.values.route_record import RouteCell
@@ -48,7 +48,12 @@ class SplicedExecutable(Executable[Any]):
         graph: Graph,
         constants: Mapping[Value, Any],
         extras: Mapping[Node, ExtraKernel],
+        link: Callable[[Graph, Mapping[Value, Any]], Executable[Any]] | None = None,
+        cache: KernelCache | None = None,
     ) -> None:
+        """`link` links the nodes between the extra kernels, and is by default the driver's."""
+        link, self._cache = link or driver.link, KernelCache() if cache is None else cache
+        self.kernels: dict[Node, Kernel] = {}
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
         self._extras, self._stages = extras, list[_Stage]()
         placed = [(str(at) if node in extras else "", node) for at, node in enumerate(graph.nodes)]
@@ -59,7 +64,7 @@ class SplicedExecutable(Executable[Any]):
                         _Stage(Graph(part.nodes[0].inputs, part.nodes, part.nodes[0].outputs))
                     )
                     continue
-                executable = driver.link(part, {value: self._constants[value] for value in part.constants})
+                executable = link(part, {value: self._constants[value] for value in part.constants})
                 cleanup.callback(executable.close)
                 self._stages.append(_Stage(part, executable))
             self._cleanup = cleanup.pop_all()
@@ -76,7 +81,8 @@ class SplicedExecutable(Executable[Any]):
             else:
                 extra = self._extras[node := stage.graph.nodes[0]]
                 call = self._on_arrays if extra.takes_arrays else self._on_buffers
-                stage.call = partial(call, node, extra.lower(node, self._driver))
+                self._cache.lower(node, self, partial(extra.lower, node, self._driver))
+                stage.call = partial(call, node, self.kernels[node])
                 yield
 
     def borrow(self, array: Array) -> _OnHost:

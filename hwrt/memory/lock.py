@@ -1,7 +1,7 @@
 """Exclusive access to several tensors, for reads and writes that no run may come between."""
 
 from collections.abc import Set
-from typing import Self
+from typing import Any, Self
 
 from hwrt.memory.tensors import Tensors
 from hwrt.values.dtypes import Array
@@ -39,8 +39,11 @@ class TensorLock:
     async def read(self, tensor: Tensor) -> Array:
         return await self._owner.read(self._locked(tensor))
 
-    async def write(self, tensor: Tensor, rows: Array, *, at: int = 0) -> None:
-        await self._owner.write(self._locked(tensor), await self._owner.plain(rows, tensor.dtype), at)
+    async def write(self, tensor: Tensor, rows: Any, *, at: int = 0) -> None:
+        owner = self._owner
+        await owner.write(
+            self._locked(tensor), await owner.plain(await owner.on_host(rows), tensor.dtype), at
+        )
 
     async def free(self, tensor: Tensor) -> None:
         await self._owner.free(self._locked(tensor))

@@ -178,4 +178,4 @@ class RunListener:
         """Called after the last segment, with the graph's outputs. An error that it raises fails the call."""
 
     def on_failure(self) -> None:
-        """Called if a segment fails."""
+        """Called if the attempt fails or is cancelled before `on_result` has returned."""

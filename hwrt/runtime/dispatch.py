@@ -85,7 +85,8 @@ class Dispatcher:
         finally:
             self._release(run)
         if run.inline is not None:
-            if failover is None and not run.has_attached_hooks:
+            # The fast path skips hooks, and one may have been attached since this run was admitted.
+            if failover is None and not self.session.attachments.hooks_of(self.key):
                 self.fast_path.remember(run, result)
             await self.session.loop.checkpoint()
         return result

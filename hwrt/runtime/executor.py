@@ -83,8 +83,13 @@ class Executor:
             placement=decision.placement,
             deadline_met=None if run.options.deadline is None else run.finished_at <= run.priority.deadline,
         )
-        for listener in run.listeners:
-            await listener.on_result(run, result, outputs)
+        for at, listener in enumerate(run.listeners):
+            try:
+                await listener.on_result(run, result, outputs)
+            except BaseException:
+                for unfinished in run.listeners[at:]:
+                    unfinished.on_failure()
+                raise
         return result
 
     async def _run_segment(self, run: Run, linked: LinkedSegment, values: Values) -> bool:

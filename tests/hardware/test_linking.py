@@ -1,13 +1,17 @@
 """Linking holds up no run, and has a timeout of its own."""
 
+import importlib
+
 import anyio
 import numpy as np
 import pytest
 
 import hwrt
-from hwrt import Feature, bricks
+from hwrt import Feature, bricks, hardware
 from hwrt.devices.supervisor import QUICK_LINK_S
+from hwrt.memory.tensors import Tensors
 from support import eventually, noise, stepped, used
+from support.bricks import Cube
 
 X = noise(64)
 ON = {"device": "stepped"}
@@ -127,3 +131,55 @@ async def test_no_request_waits_for_the_link_of_a_trial():
             controls.finish()
             while (await rt.run(program, x)).device_id != "stepped:0":
                 pass
+
+
+async def test_the_time_that_a_link_waits_in_the_queue_does_not_make_it_slow():
+    async with stepped.runtime(links=True) as (rt, controls):
+        job = await rt.start(stepped.powers(1), X, **ON)
+        await eventually(lambda: controls.kernels)
+        behind = await rt.start(additions, X, **ON)
+        await anyio.sleep(0.3)
+        controls.finish()
+        await job, await behind
+        assert rt._session.devices["stepped:0"].last_link_s < 0.3
+
+
+async def test_a_cancellation_during_an_output_check_does_not_end_the_checks(monkeypatch):
+    copies, host_copy = [], Tensors.host_copy
+
+    async def copy(tensors, value):
+        copies.append(value)
+        if len(copies) == 1:
+            scope.cancel()
+            await anyio.sleep(1)
+        return await host_copy(tensors, value)
+
+    monkeypatch.setattr(Tensors, "host_copy", copy)
+    async with stepped.runtime(links=True, checks=SAMPLING) as (rt, controls):
+        controls.link_s = 2 * QUICK_LINK_S
+        program = await rt.capture(additions, X, **ON)
+        for _ in range(20):
+            with anyio.CancelScope() as scope:
+                await rt.run(program, X)
+    assert len(copies) > 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "simd"])
+async def test_a_sample_does_not_lower_a_plugins_kernel_again(device, install_plugin):
+    install_plugin("cubes", "cubes_plugin", "HWRT_API_VERSION = 1")
+    lowered = []
+
+    class Kernel(hardware.ExtraKernel):
+        backend, brick = device, Cube
+
+        def lower(self, node, driver):
+            lowered.append(node)
+            return lambda x, out: np.power(x, 3, out)
+
+    importlib.import_module("cubes_plugin").hwrt_kernels = hardware.hookimpl(lambda: [Kernel()])
+    async with hwrt.Runtime(hwrt.Config(checks=SAMPLING)) as rt:
+        program = await rt.capture(lambda x: bricks.Softmax()(Cube()(bricks.Softmax()(x))), X, device=device)
+        for _ in range(30):
+            await rt.run(program, X)
+            await anyio.sleep(0.001)
+    assert len(lowered) == 1

@@ -73,7 +73,7 @@ async def test_a_lock_comes_after_earlier_calls_and_before_later_ones(rt):
     lock = rt.lock(tensor)
     later = await rt.start(bricks.Add(), tensor, tensor)
     async with lock:
-        await lock.write(tensor, await lock.read(tensor) + 1)
+        await lock.write(tensor, (await lock.read(tensor) + 1).tolist())
     np.testing.assert_array_equal((await earlier).output, X + X)
     np.testing.assert_array_equal((await later).output, (X + 1) + (X + 1))
     with pytest.raises(hwrt.InvalidInputError, match="not held"):
@@ -96,3 +96,15 @@ async def test_an_error_reporter_can_print_the_locals_of_a_call_that_was_refused
         await rt.run(bricks.Add(), X, "text")
     report = traceback.TracebackException.from_exception(raised.value, capture_locals=True).format()
     assert "<run of Add>" in "".join(report)
+
+
+async def test_a_call_from_before_a_hook_does_not_put_later_ones_on_the_fast_path(rt):
+    program = await rt.capture(bricks.Add(), X, X, device="cpu")
+    for _ in range(50):
+        await rt.run(program, X, X)
+    earlier = await rt.start(program, X, X)
+    with rt.attach(log := Log(), program):
+        await earlier
+        for _ in range(50):
+            await rt.run(program, X, X)
+    assert log.events.count("before") == 50

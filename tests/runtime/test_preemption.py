@@ -1,5 +1,7 @@
 """A long program gives way at a node boundary, and its results do not show it."""
 
+import asyncio
+
 import anyio
 import numpy as np
 import pytest
@@ -164,3 +166,60 @@ async def test_a_call_that_would_not_fit_beside_a_paused_run_waits_for_its_end()
         controls.finish()
         await urgent, await job
         assert controls.kernels == ["Add"] + ["Multiply"] * 5 + ["Add"]
+
+
+async def test_a_copy_preempts_a_run_even_after_another_job_was_cancelled():
+    async with stepped.runtime() as (rt, controls):
+        job = await started(rt, controls)
+        other = await rt.start(bricks.Add(), X, X, **ON, priority=-1)
+        await eventually(lambda: queued(rt) == 2)
+        other.cancel()
+        await anyio.sleep(0.05)
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: rt.zeros((4,), **ON))
+            await eventually(lambda: rt.device("stepped").worker.queue.running.interrupt.value)
+            controls.step()
+        assert job.status is hwrt.JobStatus.RUNNING
+        job.cancel()
+
+
+async def test_no_link_or_copy_preempts_a_run_of_a_high_priority():
+    async with stepped.runtime() as (rt, controls):
+        job = await started(rt, controls, priority=9)
+        await anyio.sleep(0.1)
+        other = await rt.start(lambda x: x + x + x, X, **ON)
+        await eventually(lambda: queued(rt) == 2)
+        assert not rt.device("stepped").worker.queue.running.interrupt.value
+        controls.finish()
+        await job, await other
+
+
+async def test_a_bad_call_during_a_run_fails_alone():
+    async with stepped.runtime() as (rt, controls):
+        job = await started(rt, controls)
+        await anyio.sleep(0.05)
+        bad = asyncio.ensure_future(rt.device("stepped").allocate_tensor("no spec"))
+        await eventually(lambda: queued(rt) == 2)
+        controls.finish()
+        with anyio.fail_after(10):
+            await job
+            with pytest.raises(hwrt.DeviceError):
+                await bad
+
+
+async def test_a_device_that_is_lost_frees_a_paused_runs_buffers_before_it_closes(monkeypatch):
+    def lose(*buffers):
+        raise hwrt.DeviceLostError("it fell off the bus")
+
+    events = []
+    monkeypatch.setattr(stepped.MinimalDriver, "free", lambda *_: events.append("free"))
+    monkeypatch.setattr(stepped.MinimalDriver, "close", lambda *_: events.append("close"))
+    async with stepped.runtime() as (rt, controls):
+        job, controls.add = await started(rt, controls), lose
+        urgent = await rt.start(bricks.Add(), X, X, **ON, priority=1)
+        await eventually(lambda: queued(rt) == 2)
+        controls.finish()
+        for each in (urgent, job):
+            with pytest.raises(hwrt.DeviceError):
+                await each
+    assert events.index("close") == len(events) - 1
