@@ -97,7 +97,7 @@ class Routers:
     def __init__(self, device):
         router, spec = bricks.TopKRouter(K), Spec((CAPACITY, EXPERTS), ragged="rows")
         graph = trace(lambda first, second: (*router(first), *router(second)), [spec, spec]).graph
-        self.device, self.executable = device, device.link(graph, {})
+        self.device, self.executable = device, device.link(graph, {}).loaded()
         self.names = [node.name for node in graph.nodes]
 
     def cell(self, words, offset=3):
@@ -150,7 +150,7 @@ def test_marks_accumulate_over_replays_as_they_do_in_numpy(routers):
         for turn, rows in enumerate([1, 0, CAPACITY, 9, 1]):
             outputs = routers.run(noise(rows, EXPERTS, seed=turn), timed=turn == 3)
             for words, cell, routed in zip(expected, cells, outputs, strict=True):
-                record.mark(words, EXPERTS, *routed)
+                record.mark_routes(words, EXPERTS, *routed)
                 assert routers.words(cell) == words.tolist(), f"{name}, run {turn}"
         assert expected[0][record.OVERFLOW] == (name == "a count that saturates")
 
@@ -160,7 +160,7 @@ def test_a_row_with_nan_poisons_the_record_and_sets_no_bit(routers):
     cell, logits[1, 37] = routers.cell(expected), np.nan
     routers.executable.aim({routers.names[0]: cell})
     for rows in (logits, logits[:1]):
-        record.mark(expected, EXPERTS, *routers.run(rows)[0])
+        record.mark_routes(expected, EXPERTS, *routers.run(rows)[0])
     bitmap, _ = record.cpu_bitmap(np.argsort(-logits[[0, 2]])[:, :K], EXPERTS)
     assert routers.words(cell) == expected.tolist()
     assert routers.words(cell)[record.OVERFLOW : record.HEADER_WORDS + 2] == [0, 1, 3 * K, *bitmap]
@@ -175,7 +175,7 @@ def test_only_the_nodes_aimed_at_mark_and_outputs_stay_the_same_bytes(routers):
             a.tobytes() for pair in plain for a in pair
         ]
         if aimed is not None:
-            record.mark(expected, EXPERTS, *plain[aimed])
+            record.mark_routes(expected, EXPERTS, *plain[aimed])
         assert routers.words(cell) == expected.tolist()
 
 

@@ -171,7 +171,7 @@ async def test_a_worker_without_the_plugin_is_told_from_one_with_a_bad_config(cl
         assert "is left out: its runtime: HWRT_DEVICE__QUEUE_DEPTH" in await reason()
     finally:
         on_workers(cluster, lambda: os.environ.pop("HWRT_DEVICE__QUEUE_DEPTH"))
-    monkeypatch.setattr("hwrt_dask.worker.install", Absent())
+    monkeypatch.setattr("hwrt_dask.cluster.install", Absent())
     assert re.search("it needs hwrt .*No module named 'nowhere'", await reason())
 
 

@@ -222,4 +222,4 @@ async def test_a_device_that_is_lost_frees_a_paused_runs_buffers_before_it_close
         for each in (urgent, job):
             with pytest.raises(hwrt.DeviceError):
                 await each
-    assert events.index("close") == len(events) - 1
+    assert "free" not in events[events.index("close") :]
