@@ -1,7 +1,6 @@
 """The host arrays that a traced function closed over, as they were when the program first met them."""
 
 import weakref
-import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -51,9 +50,7 @@ class ConstantStore:
         if snapshot and snapshot.tensor and not context.devices[snapshot.tensor.device_id].is_lost:
             return snapshot, snapshot.tensor
         plain = await context.tensors.plain(array, dtype)
-        checksum = await context.user_code.call(
-            lambda: zlib.crc32(plain.reshape(-1).view(np.uint8).data), None
-        )
+        checksum = await context.tensors.checksum(plain)
         if snapshot and snapshot.checksum != checksum:
             raise TensorLostError(
                 f"{self._origin.made_at} was lost with its device, and the array has changed since it was "

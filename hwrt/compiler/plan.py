@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import numpy as np
@@ -18,6 +19,8 @@ from hwrt.values.lru import Lru
 from hwrt.values.memory import DeviceMemory, Tensor
 
 _MOST_SEGMENT_SETS = 3
+_FEW_NODES = 16
+"""A plan of this many nodes is split on the loop, which is quicker than handing it to a thread."""
 
 
 @dataclass(eq=False)
@@ -112,9 +115,9 @@ class Plan:
 
     async def _link(self, instrumentation: Instrumentation, may_evict: bool) -> list[LinkedSegment]:
         context, linked = self._context, []
-        for segment in await context.user_code.call(
-            lambda: segments_of(self.graph, self.assignments, context.devices, instrumentation), None
-        ):
+        split = partial(segments_of, self.graph, self.assignments, context.devices, instrumentation)
+        is_small = len(self.assignments) <= _FEW_NODES
+        for segment in split() if is_small else await context.user_code.call(split, None):
             supervisor, handles, replicas = segment.supervisor, {}, []
             for value in segment.graph.constants:
                 tensor = self.constants[value]

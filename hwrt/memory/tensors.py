@@ -2,10 +2,13 @@
 
 import contextlib
 import weakref
+import zlib
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from hwrt.bricks.casts import Cast
@@ -132,6 +135,10 @@ class Tensors:
         if isinstance(operand, Tensor):
             return await self.read(operand)
         return operand.copy() if operand.size <= _INLINE_VALUES else await self._pool.call(operand.copy)
+
+    async def checksum(self, plain: Array) -> int:
+        compute = partial(zlib.crc32, plain.reshape(-1).view(np.uint8).data)
+        return compute() if plain.size <= _INLINE_VALUES else await self._pool.call(compute)
 
     async def zeros(self, spec: Spec, device_id: str, origin: Origin) -> Tensor:
         return self.adopt(await self.devices[device_id].allocate(spec), spec, origin)

@@ -1,5 +1,6 @@
 """What nodes cost, and how long that takes within a device's limits."""
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ class Load(NamedTuple):
         return limits.node_us + self.least_us(limits) + 1e6 * self.written / limits.fill
 
 
+_as_traced = weakref.WeakKeyDictionary[Node, Load]()
+"""The load of each node at its traced specs. Placement, budgets and sampling all ask for it."""
+
+
 def load_of(
     node: Node,
     rows: dict[str, int] | None = None,
@@ -43,6 +48,11 @@ def load_of(
             spec = spec.with_rows(spec.shape[0]) if rows is None else spec.live(rows)
         return Spec(spec.shape) if widened and spec.dtype.is_narrow_float else spec
 
+    is_as_traced = all(held(value.spec) is value.spec for value in (*node.inputs, *node.outputs)) and not (
+        values and depends_on_values(node)
+    )
+    if is_as_traced and node in _as_traced:
+        return _as_traced[node]
     specs = [held(spec) for spec in node.input_specs]
     written = sum(held(value.spec).nbytes for value in node.outputs)
     try:
@@ -50,7 +60,10 @@ def load_of(
     except Exception:  # Too few live rows for its shapes, or a fault that the run will report.
         cost = Cost(bytes=written + sum(spec.nbytes for spec in specs))
     narrowest = max((spec.dtype for spec in specs), key=lambda dtype: dtype.epsilon, default=float32)
-    return Load(cost, written, narrowest.name)
+    load = Load(cost, written, narrowest.name)
+    if is_as_traced:
+        _as_traced[node] = load
+    return load
 
 
 def depends_on_values(node: Node) -> bool:
