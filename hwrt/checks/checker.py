@@ -220,8 +220,9 @@ class Checker(RunHook):
 
     def _has_room(self, plan: Plan, checks: PlanChecks) -> bool:
         """A sample must not take the memory that a run is about to need."""
-        usages = (each.status().memory_usage for each in set(plan.supervisors.values()))
-        return all(x is None or x.free is None or x.free >= 3 * checks.working_bytes for x in usages)
+        size, supervisors = 3 * checks.working_bytes, set(plan.supervisors.values())
+        usages = (each.status().memory_usage for each in supervisors if not each.recently_had_room(size))
+        return all(x is None or x.free is None or x.free >= size for x in usages)
 
     async def _link_sample(self, plan: Plan, checks: PlanChecks, prepared: _Prepared) -> None:
         now = self.context.devices.loop.now

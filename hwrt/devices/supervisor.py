@@ -142,6 +142,10 @@ class DeviceSupervisor:
         except Exception as error:
             return DeviceStatus(self.device.is_available(), error=f"its `status` raised {describe(error)}")
 
+    def recently_had_room(self, size: int) -> bool:
+        """Whether a recent `status` showed room for `size` bytes. If not, only a new one can tell."""
+        return self.driver_device is not None and self.driver_device.recently_had_room(size)
+
     def supports(self, node: Node) -> str | None:
         if self.quarantined and (found := self.quarantined.get(kernel_of(node))):
             return f"its kernel is quarantined, as {found.reason}"

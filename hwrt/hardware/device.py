@@ -113,6 +113,9 @@ class DriverDevice:
             utilization=self._metrics().utilization if sensed.utilization is None else sensed.utilization,
         )
 
+    def recently_had_room(self, size: int) -> bool:
+        return self.is_available() and self._memory.quota.recently_had_room(size)
+
     @property
     def extra_operations(self) -> frozenset[str]:
         """The names of the bricks that other plugins have given it kernels for."""

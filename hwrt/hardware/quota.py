@@ -1,5 +1,6 @@
 """Whether an allocation fits: under the device's limit, and for host memory in what the machine has left."""
 
+import time
 import weakref
 from typing import Any
 
@@ -13,6 +14,7 @@ from hwrt.values.memory import MemoryType
 _ASKED_FROM = 16 << 20
 """The kernel is asked what is left once this much has been allocated, or a 16th of its last answer."""
 _KEPT_FREE = 128 << 20
+_RECENT_S = 1.0
 
 _on_host: "weakref.WeakSet[Quota]" = weakref.WeakSet()
 
@@ -26,6 +28,8 @@ class Quota:
         self.driver, self._device_id, self.allocations = driver, config.device_id, allocations
         self._unasked, self._asked_from = 0, _ASKED_FROM
         self._passed: tuple[int, int] | None = None
+        self._recent = 0.0, 0
+        """Until when the last reading of the host's memory holds, and what this device could then hold."""
         # A processor behind OpenCL has buffers of its own, but they are in the host's memory all the same.
         if driver.memory_type is MemoryType.HOST or driver.hardware_type == HardwareType.CPU:
             _on_host.add(self)
@@ -38,7 +42,14 @@ class Quota:
         bounds = (self.limit and self.limit - used, beside_others)
         free = min((bound for bound in bounds if bound is not None), default=None)
         host_free = beside_others if sensed is None else None
+        if host_free is not None and free is not None:
+            self._recent = time.monotonic() + _RECENT_S, used + free
         return MemoryUsage(self.limit, used, free, pooled / max(used + pooled, 1), pooled, host_free)
+
+    def recently_had_room(self, size: int) -> bool:
+        """Whether `size` more bytes fit by the last second's `usage`. A new reading takes milliseconds."""
+        until, most = self._recent
+        return time.monotonic() < until and self.allocations.used + size < most
 
     def has_room(self, size: int) -> bool:
         """Whether `size` more bytes fit under the limit, and in what the host has left."""

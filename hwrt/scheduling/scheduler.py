@@ -28,6 +28,8 @@ logger = logging.getLogger("hwrt")
 _LOGGED_FALLBACKS = 256
 _SMALL_BYTES = 1 << 20
 """Work that needs less memory is tried without asking what is free, unless the config sets a limit."""
+_AMPLE = 8
+"""Memory plays no part in a decision where this many times the call's need is free."""
 
 
 class DeviceView(Protocol):
@@ -44,6 +46,8 @@ class DeviceView(Protocol):
         """Bytes that programs hold there, and would give up if memory ran out."""
 
     def status(self) -> DeviceStatus: ...
+
+    def recently_had_room(self, size: int) -> bool: ...
 
     def queue_us(self, level: float, run_us: float) -> float:
         """Estimate how long a call of this priority and length would wait."""
@@ -236,14 +240,16 @@ class Scheduler:
         for id, view in self._views.items():
             if view.is_online:
                 device, forecast, free, power = view.device, survey.forecasts.get(id), None, None
-                if (forecast and forecast.memory > least) or survey.requirements.performance.power_limit:
+                needed = forecast.memory if forecast else 0
+                may_be_scarce = needed > least and not view.recently_had_room(_AMPLE * needed)
+                if may_be_scarce or survey.requirements.performance.power_limit:
                     status = view.status()
                     usage, power = status.memory_usage, status.power_consumption
                     free = None if usage is None else usage.total if is_fixed else usage.free
                     if forecast and free is not None and free < forecast.memory and not is_fixed:
                         free += view.reclaimable
                     # Ample room is as good as unknown room, and lets the decision be used again.
-                    free = None if free is None or not forecast or free > 8 * forecast.memory else free
+                    free = None if free is None or not forecast or free > _AMPLE * needed else free
                 run_us = learned[id].run_us if id in learned else forecast.run_us if forecast else math.inf
                 queue_us = 0.0 if is_fixed else view.queue_us(priority, run_us)
                 rank = weight(id, weight(backend_of(id), 1.0))

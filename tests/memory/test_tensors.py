@@ -83,6 +83,26 @@ async def test_more_than_the_host_has_left_is_an_error_before_it_is_touched(rt, 
         await rt.zeros([100 << 20], "uint8")
 
 
+async def test_placement_reads_the_hosts_memory_again_only_when_it_may_be_scarce(monkeypatch):
+    readings = []
+    monkeypatch.setattr("hwrt.hardware.quota._RECENT_S", 1000)
+    monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: readings.append(1) or 1 << 40)
+    config = hwrt.Config(device={"allow": ["cpu"], "memory_limit": {"cpu": 64 << 20}})
+    async with hwrt.Runtime(config) as rt:
+        x = np.ones(1 << 19, np.float32)
+        operation = await rt.capture(bricks.Exp(), x)
+
+        def readings_for_a_placement():
+            readings.clear()
+            rt.scheduler.schedule_operation(operation, [x])
+            return len(readings)
+
+        readings_for_a_placement()
+        assert readings_for_a_placement() == 0
+        held = await rt.zeros([56 << 20], "uint8")
+        assert (held.device_id, readings_for_a_placement()) == ("cpu:0", 1)
+
+
 async def test_a_processor_behind_opencl_is_held_to_the_hosts_memory(opencl, monkeypatch):
     async with hwrt.Runtime(hwrt.Config(backends={"opencl": {"kind": "cpu"}})) as rt:
         monkeypatch.setattr("hwrt.hardware.quota.host_available", lambda promised: 200 << 20)
