@@ -58,6 +58,13 @@ class Attachments:
     def __init__(self) -> None:
         self.attached: list[Attachment] = []
         self.compiling: list[ProgramKey] = []
+        self.added = 0
+        """The count of hooks that have ever been attached. The fast path skips hooks, and watches this."""
+
+    def add(self, attachment: Attachment) -> Attachment:
+        self.attached.append(attachment)
+        self.added += 1
+        return attachment
 
     def hooks_of(self, program: ProgramKey) -> list[RunHook]:
         return [each.hook for each in self.attached if each.applies_to(program)]

@@ -35,6 +35,7 @@ class InlineCall:
     budget_us: float
     history: history.KindHistory
     epoch: int
+    hooks_added: int
     repeats_left: int
     repeats: int = 0
     total_us: float = 0.0
@@ -85,6 +86,7 @@ class FastPath:
                 result.budget.us_per_token * max(run.tokens, 1),
                 decision.history,
                 session.scheduler.epoch,
+                session.attachments.added,
                 int(min(history.FAST_SAMPLE, 1 / (session.config.checks.shadow_rate or 1e-9))) - 1,
             ),
         )
@@ -96,7 +98,8 @@ class FastPath:
         session, supervisor, done = self._session, call.supervisor, None
         scheduler = session.scheduler
         is_idle = not (supervisor.jobs or session.tensors.dependencies.writers)
-        if is_idle and call.repeats_left > 0 and call.epoch == scheduler.epoch:
+        is_current = call.epoch == scheduler.epoch and call.hooks_added == session.attachments.added
+        if is_idle and is_current and call.repeats_left > 0:
             try:
                 done = call.execute(
                     list(map(convert, inputs, call.conversions)) if call.conversions else inputs

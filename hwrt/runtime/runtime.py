@@ -355,10 +355,7 @@ class Runtime:
     def attach(self, hook: RunHook, work: Callable[..., Any] | Program) -> Attachment:
         """Attach a hook to a program, or to every program that is made from a brick or a function."""
         require(isinstance(hook, RunHook), f"expected a RunHook, not {hook!r}")
-        session, attachment = self._session, self._attachment(hook, work)
-        session.attachments.attached.append(attachment)
-        session.scheduler.forget_decisions()  # The fast path skips hooks.
-        return attachment
+        return self._session.attachments.add(self._attachment(hook, work))
 
     def hooks(self, work: Callable[..., Any] | Program) -> list[RunHook]:
         """Return the attached hooks that see some of the runs that `attach` would cover for this work."""

@@ -80,15 +80,18 @@ async def test_a_lock_comes_after_earlier_calls_and_before_later_ones(rt):
         await lock.read(tensor)
 
 
-async def test_a_program_on_one_named_device_is_placed_once(rt, monkeypatch):
-    x, placed, place = noise(256, 256), [], Scheduler.place
-    monkeypatch.setattr(Scheduler, "place", lambda *args, **kw: placed.append(1) or place(*args, **kw))
-    program = await rt.capture(lambda y: y @ x @ x, x, device="cpu", fallback=False)
-    await rt.run(program, x)
-    before = len(placed)
-    for _ in range(200):
-        await rt.run(program, x)
-    assert len(placed) == before > 0
+@pytest.mark.parametrize("device", ["cpu", None])
+async def test_a_program_with_one_possible_device_is_placed_once_even_if_hooks_come_and_go(
+    monkeypatch, device
+):
+    x, placed, schedule = noise(64, 64), [], Scheduler.schedule
+    monkeypatch.setattr(Scheduler, "schedule", lambda *args: placed.append(1) or schedule(*args))
+    async with hwrt.Runtime(hwrt.Config(scheduler={"learn": False})) as rt:  # A new estimate places it again.
+        program = await rt.capture(lambda y: y @ x @ x, x, device=device, fallback=False)
+        for _ in range(200):
+            with rt.attach(hwrt.RunHook(), program):
+                await rt.run(program, x)
+    assert (len(placed) == 1) if device else (len(placed) > 1)
 
 
 async def test_an_error_reporter_can_print_the_locals_of_a_call_that_was_refused(rt):
