@@ -155,9 +155,7 @@ def _by_format(
 
 
 def _rounding(x: Value, norm_weight: Value | None, eps: float, formats: Sequence[DType]) -> KernelLaunch:
-    """Launch the kernel that rounds the activations for these formats of weights, with their scales
-    and sums.
-    """
+    """Launch the kernel that rounds the activations, with the scales and sums that these formats need."""
     rows, in_blocks = x.spec.size // x.spec.shape[-1], formats[0].block > 1
     rounded = Value(Spec(x.spec.shape, "int8" if in_blocks else formats[0], x.spec.ragged))
     with_sums = any(dtype.name in _WITH_MINIMA for dtype in formats)

@@ -93,9 +93,7 @@ class Target(NamedTuple):
     """The dtypes whose products go to tensor cores."""
 
     def blocks_for(self, items: int, per_block: int = 256) -> int:
-        """Return the blocks for a kernel that strides over its items: a thread for each, up to a few waves of
-        the GPU.
-        """
+        """Return the blocks for a strided kernel: a thread for each item, up to a few waves of the GPU."""
         return max(1, min(math.ceil(items / per_block), 32 * self.multiprocessors))
 
 

@@ -151,8 +151,9 @@ def _evaluate(node: Node, arrays: list[Array]) -> tuple[Array, ...]:
 
 
 def _fill(buffer: Buffer, result: Array) -> None:
-    """Store a copy of a result, since a reference may return an input, one array twice, or an array that it
-    keeps.
+    """Store a copy of a result.
+
+    A reference may return an input, one array twice, or an array that it keeps.
     """
     dtype = buffer.spec.dtype
     if dtype.block > 1:

@@ -61,9 +61,7 @@ def unwrapped(value: Any) -> Any:
 def waiting(
     method: Callable[Concatenate[Any, P], Awaitable[Any]], twin: Callable[[Any, Facade[Any]], T]
 ) -> Callable[Concatenate[Facade[Any], P], T]:
-    """Return the blocking form of a method whose result needs a `twin`, with the same signature and
-    docstring.
-    """
+    """Return the blocking form of a method whose result needs a `twin`. It keeps the signature."""
 
     @functools.wraps(method)
     def wait(self: Facade[Any], /, *args: P.args, **options: P.kwargs) -> T:

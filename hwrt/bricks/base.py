@@ -216,9 +216,7 @@ class Brick(ABC):
         return None
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
-        """Return what `reference` gives, always as a tuple of arrays, and failing only with an
-        `HwrtError`.
-        """
+        """Return what `reference` gives as a tuple of arrays. Any failure is an `HwrtError`."""
         try:
             outputs = self.reference(*inputs)
             if outputs is None:

@@ -143,9 +143,7 @@ class FusedConv2d(_Fused, Sliding):
         return self._carried(np.sqrt(squares), bias[:, None, None], *residual)
 
     def _shared_squares(self, x: Array, weight: Array) -> Array:
-        """Return the sum of the squared terms whose rounding may reach each output, given the
-        squared inputs.
-        """
+        """Given squared inputs, sum the squared terms whose rounding may reach each output."""
         product = Conv2d(groups=self.groups)
         weight = np.broadcast_to(weight.max((2, 3), keepdims=True), weight.shape)
         by_group = x.reshape(*x.shape[:-3], self.groups, weight.shape[1], *x.shape[-2:])

@@ -37,9 +37,7 @@ class View(Movement):
         return Spec(self._view(_stand_in(x.shape)).shape, moved(x.dtype))
 
     def strides(self, x: Spec) -> tuple[int, tuple[int, ...]]:
-        """Return where in `x` the output starts, and the step along each of the output's axes, in
-        elements.
-        """
+        """Return the output's offset into `x` and its strides, both in elements."""
         whole = _stand_in(x.shape)
         view = self._view(whole)
         return view.__array_interface__["data"][0] - whole.__array_interface__["data"][0], view.strides

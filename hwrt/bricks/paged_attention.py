@@ -149,9 +149,7 @@ class PagedAttention(Brick):
         return self._cost_of(q, keys, sum(seen), sum(lengths.values()))
 
     def _cost_of(self, q: Spec, keys: Spec, seen: int, slots: int) -> Cost:
-        """Return the cost of rows that see `seen` positions in all, which lie in `slots` different slots of
-        the cache.
-        """
+        """Return the cost of rows that see `seen` positions in all, in `slots` distinct cache slots."""
         _, kv_heads, head_dim, _ = keys.shape
         read = 2 * slots * kv_heads * head_dim * keys.dtype.storage.itemsize
         return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, head_dim), 2 * q.nbytes + read)

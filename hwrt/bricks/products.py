@@ -31,9 +31,7 @@ def _term_size(a: Array, b: Array) -> Array:
 
 
 def _projected_size(x: Array, weight: Array) -> Array:
-    """Like `_term_size` for `x @ weight.T`, but larger where an outlier coarsens the rounding of its whole
-    block.
-    """
+    """Like `_term_size` for `x @ weight.T`, but larger where an outlier coarsens its block's scale."""
     starts = np.arange(0, x.shape[-1], q8_0.block)
     peaks = np.maximum.reduceat(np.square(x), starts, -1)
     energies = np.add.reduceat(np.square(weight), starts, -1)

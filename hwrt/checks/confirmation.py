@@ -18,8 +18,7 @@ _TRIALS, _ULPS, _MARGIN = 4, 8, 4
 
 
 def disagreement(assertion: Assertion, run: Evidence) -> AssertionFailedError | None:
-    """Return the failure of a check that the runtime makes unasked, unless the inputs or the reference
-    explain it.
+    """Return the failure of a default check, unless the inputs or the reference explain it.
 
     They do if the reference fails too when it computes in float32, and for an element that is NaN or near to
     overflow, where the order of the operations decides it.
@@ -105,9 +104,7 @@ def _excusing(run: Evidence, plain: tuple[Array, ...], excused: list[Array]) -> 
 
 
 def _within_conditioning(run: Evidence) -> list[Array]:
-    """Return the elements whose error is no more than a change in the last digits of the inputs
-    would cause.
-    """
+    """Return the elements whose error a change in the inputs' last digits could cause."""
     random, step = np.random.default_rng(0), _ULPS * run.arithmetic.epsilon
     inputs = [widen(each, np.float64) for each in run.inputs]
     with np.errstate(all="ignore"):

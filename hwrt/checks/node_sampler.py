@@ -13,9 +13,7 @@ _CHECK_US, _US_PER_BYTE, _US_PER_OPERATION = 400, 0.004, 0.0005
 
 
 class NodeSampler:
-    """Takes the kinds of node in turn, so that a model's one logits step is checked as often as its
-    layers.
-    """
+    """Takes the kinds of node in turn, so that a model's one logits step is checked as often as a layer."""
 
     def __init__(self, nodes: Sequence[Node], max_bytes: int) -> None:
         nodes = [node for node in nodes if _size(node) <= max_bytes]

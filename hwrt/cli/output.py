@@ -19,9 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def inert(text: str) -> str:
-    """Return the text with its control characters spelled out, so that a terminal shows them and
-    obeys none.
-    """
+    """Return the text with its control characters escaped, so that a terminal obeys none."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
 
 

@@ -17,9 +17,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
 def draw(window: RouteWindow, residency: Sequence[Residency], path: Path) -> list[Path]:
-    """Draw the pictures: side by side if `path` is a picture's name, and else each into its own file in that
-    folder.
-    """
+    """Draw the pictures side by side if `path` names an image, or else as separate files in that folder."""
     pictures: dict[str, Callable[[FigureBase], None]] = {}
     if window.counts is not None:
         pictures["heat_map"] = lambda figure: _heat_map(figure, window)

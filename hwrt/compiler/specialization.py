@@ -342,9 +342,7 @@ def _require_rows_enough(node: Node, rows: dict[str, int]) -> None:
 
 
 def _operation_of(kinds: Kinds) -> str:
-    """Return a name that is the same at every size and in every process: the bricks, their options and
-    dtypes.
-    """
+    """Return a name made of the bricks, options and dtypes. It is the same at any size and in any process."""
     uses = Counter[str]()
     for node, count in zip(kinds.examples, kinds.counts, strict=True):
         options = [

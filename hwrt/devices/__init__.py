@@ -1,3 +1,1 @@
-"""The runtime's view of each device: its health, its watchdog, its measured limits, and user code's
-threads.
-"""
+"""The runtime's view of each device: its health, watchdog and measured limits, and user code's threads."""

@@ -24,9 +24,7 @@ class Floats(StrEnum):
 
     @classmethod
     def on_a_device(cls, specs: Iterable[Spec]) -> "Floats":
-        """Return the mode for work that is already typed, and must bring in no float64 that it does
-        not have.
-        """
+        """Return the mode for work that is already typed, and must gain no float64."""
         return cls.DOUBLE if any(spec.dtype is float64 for spec in specs) else cls.ROUNDED
 
     @property

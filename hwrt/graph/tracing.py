@@ -151,9 +151,7 @@ class Tracer:
         return self._values.setdefault(array_identity(array), Value(spec, array))
 
     def _operands(self, brick: Brick, inputs: Sequence[Any], name: str) -> tuple[tuple[Value, ...], bool]:
-        """Return the inputs' values in the dtypes that the brick is to get, and whether its results
-        are weak.
-        """
+        """Return the inputs in the dtypes that the brick gets, and whether its results are weak."""
         values = list(map(self.value_of, inputs))
         literal = [value.is_constant and is_weak(x) for x, value in zip(inputs, values, strict=True)]
         weak = [is_literal or value in self._weak for is_literal, value in zip(literal, values, strict=True)]
@@ -190,9 +188,7 @@ class Tracer:
         return cast
 
     def _typed(self, spec: Spec, is_weak: bool = False) -> Spec:
-        """Return the spec, with this trace's default precision if it has none of its own or may not
-        keep it.
-        """
+        """Return the spec, in this trace's default precision if it has none or may not keep its own."""
         if (is_weak and spec.dtype.is_float) or (spec.dtype is float64 and self._floats is Floats.ROUNDED):
             return replace(spec, dtype=self._floats.default)
         return spec

@@ -62,9 +62,7 @@ def read(path: Path, size: int = -1) -> str:
 
 
 def _folders(controller: str) -> list[Path]:
-    """Return the folder of this process's cgroup for a controller, and those of its ancestors that are
-    mounted.
-    """
+    """Return the folders of this process's cgroup and of its mounted ancestors, for one controller."""
     entries = [line.split(":", 2) for line in read(_ROOT / "proc/self/cgroup").split("\n") if line]
     groups = {name: PurePosixPath(path) for _, names, path in entries for name in names.split(",")}
     is_v1 = controller in groups  # A controller that no v1 hierarchy has belongs to v2, which has no name.

@@ -74,9 +74,7 @@ def _handles(kernel: ExtraKernel, brick: Brick) -> bool:
 
 
 def kernel_for(node: Node, kernels: Iterable[ExtraKernel]) -> ExtraKernel | None:
-    """Return the first kernel that takes the node, or the reference if those for its brick lack its
-    dtypes.
-    """
+    """Return the first kernel that takes the node, or the reference if its kernels lack the dtypes."""
     candidates = [each for each in kernels if each.brick is type(node.brick) and _handles(each, node.brick)]
     able = [
         each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE_DTYPES & node.dtypes)

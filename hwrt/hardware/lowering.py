@@ -1,6 +1,4 @@
-"""What backends share when they lower bricks to kernels: the table, parameter checks, dtype codes,
-strides.
-"""
+"""What backends share to lower bricks to kernels: the table, parameter checks, dtype codes and strides."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence

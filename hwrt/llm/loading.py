@@ -111,9 +111,7 @@ async def load_from_plan(rt: Runtime, plan: LoadPlan, show: bool) -> Model:
 
 @asynccontextmanager
 async def load_for_one_answer(rt: Runtime, plan: LoadPlan) -> AsyncIterator[Model]:
-    """Load by the shortest way to a first token: plans are made as needed, and the weights are cached
-    afterwards.
-    """
+    """Load for the earliest first token: make plans as needed, and cache the weights afterwards."""
     async with _built(rt, plan, True) as built:
         yield built.model
 

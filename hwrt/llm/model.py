@@ -200,8 +200,7 @@ class Model:
         prompt_name: str | None = None,
         max_document_tokens: int | None = None,
     ) -> Encoded:
-        """Return what `embed` gives, or with a `query` what `rerank` does, and how many tokens each text
-        took.
+        """Return what `embed` gives, or with a `query` what `rerank` does, and each text's token count.
 
         Without a query either kind of encoder will do, and a text may be token ids, which run as they are.
         With one, each document is first cut to its first `max_document_tokens` tokens.
@@ -210,9 +209,7 @@ class Model:
         return await encoder.encode(texts, query, truncate, dimensions, prompt_name, max_document_tokens)
 
     def activity(self) -> Activity:
-        """Return how many generations or calls run and wait, how full the KV cache is, and the
-        totals so far.
-        """
+        """Return the counts of running and waiting calls, the KV cache's use, and the totals so far."""
         return self._runner.activity()
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
@@ -305,9 +302,7 @@ class Model:
         return self._engine.decoder
 
     async def _logprobs(self, table: Array) -> Array:
-        """Return the log-probabilities of a step's rows, which are logits if the generation config needs
-        those.
-        """
+        """Return a step's log-probabilities. Its rows are logits if the generation config needs those."""
         if self.decoder.layout.generation.needs_logits:
             return await self._rt.to_thread(log_softmax, table)
         return table

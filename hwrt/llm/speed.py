@@ -107,9 +107,7 @@ class Timer:
                 pages.release(sequence)
 
     async def generate(self) -> float:
-        """Time from the call to the last piece, or with a `depth`, from when the last prompt has
-        been read.
-        """
+        """Time until the last piece, from the call or, with a `depth`, from the end of the last prompt."""
         work, arrivals = self._work, list[list[float]]()
 
         async def stream(prompt: list[int]) -> None:

@@ -57,9 +57,7 @@ class TraceEvent:
 
 
 def numbers_of(values: Any) -> Array:
-    """Return a float64 copy of anything that NumPy can read as real numbers, or of one of hwrt's block
-    formats.
-    """
+    """Return a float64 copy of anything that NumPy reads as real numbers, or of a block format."""
     try:
         array = np.asarray(values)
         if array.dtype.kind in "cOSUMm":

@@ -39,9 +39,7 @@ class Contest(NamedTuple):
         )
 
     def margin(self, row: int, experts: set[int]) -> float:
-        """Return how far apart the logits of these experts are, or infinity if one is not among the
-        leaders.
-        """
+        """Return the gap between these experts' logits, or infinity if one is not among the leaders."""
         logits = dict(zip(self.leaders[row].tolist(), self.logits[row].tolist(), strict=True))
         if len(experts) < 2 or not experts <= logits.keys():
             return np.inf
@@ -83,9 +81,7 @@ def find_flips(name: str, position: int, a: Contest, b: Contest, tolerance: floa
 
 
 def with_ties_settled(run: Evidence) -> Evidence:
-    """Return a routing step's run, with the reference's ids wherever the device's are as good but for
-    rounding.
-    """
+    """Return a routing step's run, with the reference's ids where only rounding made the device's differ."""
     logits, (chosen, gates) = widen(run.inputs[0], np.float64), run.outputs
     with np.errstate(all="ignore"):
         right, _ = run.brick.evaluate(logits)

@@ -57,8 +57,7 @@ async def trace_program(
 
 
 async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
-    """Return a checked trace of a prompt, whose last `decoded` tokens pass one at a time, as an answer's
-    would.
+    """Return a checked trace of a prompt. Its last `decoded` tokens pass one at a time, as in decoding.
 
     An encoder takes all of them in one pass.
     """

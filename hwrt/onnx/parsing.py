@@ -254,9 +254,7 @@ def _opset(imports: Iterable[OperatorSetIdProto], usual: int | None = None) -> i
 
 
 def _count_named(outputs: Sequence[str]) -> int:
-    """Return how many outputs a node has, without the optional ones at the end that an empty name
-    leaves out.
-    """
+    """Return a node's count of outputs, less the trailing ones that an empty name leaves out."""
     return max((count for count, name in enumerate(outputs, 1) if name), default=0)
 
 

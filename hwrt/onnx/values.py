@@ -92,9 +92,7 @@ def _number(number: float, beside: Sequence[Any]) -> Array:
 
 @lru_cache(1024)
 def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int, Sequence[int]]:
-    """Return the result, the bytes (or as much time) that the host would spend, and which inputs become
-    float64.
-    """
+    """Return the result, its cost to the host in bytes, and which inputs become float64."""
     doubled = _doubled(brick, inputs)
     [spec] = brick.output_specs(
         *(Spec(x.shape, "float64") if at in doubled else x for at, x in enumerate(inputs))
@@ -130,9 +128,7 @@ def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType, doubled: Sequence
 
 
 def shared(x: Value) -> Value:
-    """Return one array for all small constants that are equal, so that a new trace copies none to
-    the device.
-    """
+    """Return one array for all equal small constants, so that a new trace uploads none again."""
     if isinstance(x, Symbol) or x.size > SMALL:
         return x
     return _interned(x.tobytes(), x.dtype, x.shape)
@@ -144,9 +140,7 @@ def _interned(data: bytes, dtype: np.dtype[Any], shape: Ints) -> Array:
 
 
 def remembered(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Return what the node in hand last got from `function` for these constants, so that traces share its
-    memory.
-    """
+    """Cache `function`'s result for the current node and these constants, so that traces share it."""
     memo = _work.get().memo
     if (last := memo.get(function)) and all(map(_same, last[0], arguments)):
         return last[1]

@@ -25,9 +25,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(path: Path) -> tuple[ModelProto, dict[int, Array], int]:
-    """Return the model, the bytes that were taken out of it by the position of their initializer, and its
-    size.
-    """
+    """Return the model, the initializers' bytes that were taken out of it, by position, and its size."""
     try:
         found = path.stat()
         if not stat.S_ISREG(found.st_mode):

@@ -88,9 +88,7 @@ def _refusal(
 
 
 def _room(device: HardwareDevice, graphs: Sequence[Graph]) -> int | None:
-    """Return the bytes that a trace may take: half of what is free beside the largest run's inputs and
-    outputs.
-    """
+    """Return the bytes that a trace may take: half of what the largest run leaves free."""
     usage = device.status().memory_usage
     if usage is None or usage.free is None:
         return None

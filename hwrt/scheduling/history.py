@@ -69,9 +69,7 @@ class Timings:
         return True
 
     def is_cheaper_than(self, limit_us: float) -> bool:
-        """Whether runs usually take less than the limit, and have not lately taken far more again
-        and again.
-        """
+        """Whether runs usually take less than the limit, and few recent ones took far more."""
         overruns = sum(run_us > 4 * limit_us for run_us in self.runs)
         return bool(self.runs) and self.typical_us < limit_us and overruns < _DRIFT_RUNS
 

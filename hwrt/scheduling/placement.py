@@ -30,8 +30,7 @@ def place(work: Survey, state: SchedulerState, request: DeviceRequest = DeviceRe
 def names_for(
     work: Survey, state: SchedulerState, request: DeviceRequest, precision: DType
 ) -> tuple[str, ...]:
-    """Return the devices and backends that the user has named for this work, and whose precision is so
-    accepted.
+    """Return the devices and backends that the user named for this work, whatever their precision.
 
     `device.allow` names its devices only where it has left none that computes in `precision`.
     """

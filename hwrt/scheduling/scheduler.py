@@ -153,9 +153,7 @@ class Scheduler:
         return placement
 
     def named_below(self, precision: DType, survey: Survey, request: DeviceRequest) -> list[str]:
-        """Return the online devices that are named for this work, though they are less precise than
-        `precision`.
-        """
+        """Return the online devices that are named for this work, but compute below `precision`."""
         if not (request.devices or self._devices.prefer or self._devices.rules or self._devices.allow):
             return []
         state = self._state(Survey(survey.name, {}))

@@ -32,9 +32,7 @@ _STATE_KEY = "hwrt.connection"
 
 
 def connection_limit(requests: int) -> int:
-    """Return the most connections for a server that takes so many requests, within the limit on
-    open files.
-    """
+    """Return the most connections for so many requests, within the limit on open files."""
     free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/dev/fd"))
     return max(min(free - _SPARE_DESCRIPTORS, max(MAX_CONNECTIONS, 2 * requests)), 2)
 

@@ -14,9 +14,7 @@ _OPEN_TO_ALL = {("GET", "/health"), ("HEAD", "/health")}
 
 
 class RequestMiddleware:
-    """Checks the key, gives each POST a slot, cancels it when its client leaves, and turns errors into
-    responses.
-    """
+    """Checks the key, gives each POST a slot, cancels it if its client leaves, and reports errors."""
 
     def __init__(self, app: ASGIApp, service: Service, paths: frozenset[str]) -> None:
         self._app, self._service, self._paths = app, service, paths

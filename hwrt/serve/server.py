@@ -118,7 +118,8 @@ class Listener:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leave signals alone. uvicorn's own handler raises the signal again at the end, before the runtime
-        could close.
+        """Leave signals alone.
+
+        uvicorn's own handler raises the signal again at the end, before the runtime could close.
         """
         yield

@@ -33,9 +33,7 @@ class ServedModel:
         self.spelling = lru_cache(maxsize=1 << 16)(self._spelling)
 
     def under_its_name(self, text: str) -> str:
-        """Return an error's text, with the served name in place of the path that the model was
-        loaded from.
-        """
+        """Return an error's text, with the served name in place of the model's path."""
         return re.sub(rf"(?<![\w/.-]){re.escape(self.model.name)}(?![\w/-])", lambda _: self.name, text)
 
     def _spelling(self, token: int) -> bytes:

@@ -73,9 +73,7 @@ class Telemetry:
 
 
 class SpanHook(RunHook):
-    """Makes a span of one program's runs: of each failure, and of each recorded run unless the program is
-    hot.
-    """
+    """Makes a span of each failure of a program, and of each recorded run unless the program is hot."""
 
     def __init__(self, recorder: Telemetry) -> None:
         self._recorder, self._is_hot = recorder, False

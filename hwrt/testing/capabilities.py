@@ -42,9 +42,7 @@ def other_bricks(rt: Runtime, device: HardwareDevice) -> list[type[Brick]]:
 
 
 def case_of(kind: type[Brick], number: int, seed: int = 0) -> Case:
-    """Return a case of any brick: from the catalogue's own, from the brick's `example`, or else by
-    guessing.
-    """
+    """Return a case of any brick: from the catalogue, from the brick's `example`, or by guessing."""
     if kind.__name__ in CASES and getattr(bricks, kind.__name__) is kind:
         return case(kind.__name__, number, seed)
     draw = Draw(kind.__name__, number, seed)

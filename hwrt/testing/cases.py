@@ -51,9 +51,7 @@ def _elementwise(make: Callable[[Draw], Brick], count: int, draw: Draw) -> Drawn
 
 
 def _defined(brick: Brick, inputs: list[Array]) -> list[Array]:
-    """Return the inputs, with 1 in place of each value of the last for which the brick has no
-    integer result.
-    """
+    """Return the inputs, with 1 in the last one wherever the brick would have no integer result."""
     *_, last = inputs
     (output,) = brick.output_specs(*map(Spec.of, inputs))
     if isinstance(brick, Partial) and output.dtype.is_integer:

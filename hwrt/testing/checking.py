@@ -71,9 +71,7 @@ def _promoted(case: Case) -> Case:
 
 
 def _with_spare_rows(brick: bricks.Brick, specs: list[Spec]) -> list[Spec] | None:
-    """Return the specs with ragged rows and room for more, if the brick works row by row or reduces
-    its rows.
-    """
+    """Return the specs with ragged rows and spare capacity, if the brick maps or reduces rows."""
     first = specs[0]
     if first.ndim < 1 + (first.dtype.block > 1) or isinstance(brick, bricks.Slice) or brick.writes:
         return None

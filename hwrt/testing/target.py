@@ -48,9 +48,7 @@ class Target:
 
 
 def bare(config: Config, timeout: float, **device: Any) -> Config:
-    """Return the config, less all that would take a faulty kernel or device away before the kit has
-    seen it.
-    """
+    """Return the config, with all that could hide a faulty kernel or device from the kit turned off."""
     changes: dict[str, dict[str, Any]] = {
         "checks": {"assertions": "off", "shadow_rate": 0, "on_budget_miss": "record"},
         "health": {"failures": 10**9, "hang_timeout": timeout},

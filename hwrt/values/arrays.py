@@ -121,8 +121,6 @@ def unpack(array: Array) -> Array:
 
 
 def widen(array: Array, floats: DTypeLike) -> Array:
-    """Return the array as a reference takes it: narrower floats as `floats`, float64 and integers as they
-    are.
-    """
+    """Return the array as a reference takes it: narrower floats become `floats`, and the rest stays."""
     dtype = DType.of(array.dtype)
     return unpack(array).astype(floats, copy=False) if dtype.is_float and dtype is not float64 else array

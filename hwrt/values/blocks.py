@@ -127,8 +127,9 @@ def _centred(blocks: Array, half: int) -> tuple[Array, Array]:
 
 
 def _ranged(blocks: Array, top: int) -> tuple[Array, dict[str, Array], Array]:
-    """Return integers up to `top` that span each group's range. llama.cpp's search for a closer fit is left
-    out.
+    """Return integers up to `top` that span each group's range.
+
+    llama.cpp's search for a closer fit is left out.
     """
     groups = _split(blocks, 32)
     offset, minima = _multiples(np.maximum(-groups.min(-1), 0), 63)

@@ -43,9 +43,7 @@ class _Holder:
 
 
 def device_of(value: Any) -> tuple[int, int] | None:
-    """Return the type and index of the device that holds a DLPack producer, or `None` for anything on the
-    host.
-    """
+    """Return the type and index of a DLPack producer's device, or `None` if it is on the host."""
     if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()

@@ -30,8 +30,9 @@ Names = Annotated[
 
 
 def _whole_size(value: Any) -> Any:
-    """Refuse a size that is not a plain number with a unit. pydantic would read "4,096 MiB" as 4, and "50%"
-    as 50.
+    """Refuse a size that is not a plain number with a unit.
+
+    pydantic would read "4,096 MiB" as 4, and "50%" as 50.
     """
     if isinstance(value, bool) or (
         isinstance(value, str) and not re.fullmatch(r"\s*\d+(\.\d+)?\s*[A-Za-z]*\s*", value)

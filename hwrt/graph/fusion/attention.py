@@ -93,9 +93,7 @@ def _weighed(draft: Draft, weights: Value) -> _Scores | None:
 
 
 def _sources(draft: Draft, value: Value) -> Iterator[tuple[Value, float, Order | None]]:
-    """Yield the earlier values that `value` is a scaled view of, each with that scale and its elements'
-    order.
-    """
+    """Yield each earlier value that `value` is a scaled view of, with the scale and the element order."""
     scale, views = 1.0, list[Node]()
     for _ in range(_MOST_VIEWS):
         factor, value = unscaled(draft, value)

@@ -15,8 +15,9 @@ Order = list[tuple[int, int]]
 
 
 def order_after(views: Iterable[Node], size: int) -> Order | None:
-    """Return the order after a reshape or a transpose, or `None` if there are no elements or a transpose cuts
-    across a loop.
+    """Return the order after a reshape or a transpose.
+
+    It is `None` if there are no elements, or if a transpose cuts across a loop.
     """
     order: Order | None = _merged([(size, 1)]) if size else None
     for node in views:

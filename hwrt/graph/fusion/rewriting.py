@@ -121,9 +121,7 @@ class Draft:
         return True
 
     def _between(self, given: set[Value], last: Node) -> list[Node] | None:
-        """Return the nodes from `given` to `last`, in order, unless one must stay or a write comes between
-        them.
-        """
+        """Return the nodes from `given` to `last`, unless one must stay or a write comes between them."""
         found, waiting, uses = {self.position(last): last}, [last], Counter[Value]()
         while waiting:
             for value in waiting.pop().inputs:

@@ -31,8 +31,9 @@ def check_small_files(checkpoint: Checkpoint | EncoderFolder) -> None:
 
 
 def refuse_adapter(folder: Path) -> None:
-    """Refuse a model that has an adapter. transformers would apply it, so the weights beside it are not the
-    model that is meant.
+    """Refuse a model that has an adapter.
+
+    transformers would apply it, so the weights beside it are not the model that is meant.
     """
     for name in (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"):
         if os.path.lexists(folder / name):

@@ -77,9 +77,7 @@ class GenerationConfig(BaseModel):
         return self.repetition_penalty != 1
 
     def processor(self, prompt: Sequence[int], max_tokens: int, eos: Set[int]) -> "LogitsProcessor | None":
-        """Return the processor for one answer, or None if these settings leave the model's scores as they
-        are.
-        """
+        """Return the processor for one answer, or None if these settings change no score."""
         changed = self.model_dump(exclude_defaults=True).keys()
         is_needed = changed - {"vocab_size", "stop_strings", "repetition_window"}
         return LogitsProcessor(self, prompt, max_tokens, eos) if is_needed else None

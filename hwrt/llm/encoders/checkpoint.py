@@ -96,8 +96,9 @@ class EncoderFolder(WeightFiles):
         return name != WORDS and not name.startswith(self.architecture.layers)
 
     def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
-        """Read the transformer's settings. sentence-transformers obeys its own files only beside a
-        modules.json. A call may name a prompt.
+        """Read the transformer's settings.
+
+        sentence-transformers obeys its own files only beside a modules.json. A call may name a prompt.
         """
         settings = modules.read_settings(modules.ModelSettings, self.path / MODEL_SETTINGS)
         if not self._modules:

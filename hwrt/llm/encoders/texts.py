@@ -106,9 +106,7 @@ class Reader:
         return results
 
     def _prompt_length(self, prompt: str) -> int:
-        """Return how many of a text's first tokens count as its prompt, as sentence-transformers
-        counts them.
-        """
+        """Return how many leading tokens are the prompt's, as sentence-transformers counts them."""
         [own] = self._tokenize([prompt], ["the prompt"])
         tokens = self._framed(own, "the prompt", truncate=True).tokens.tolist()
         return len(tokens) - (bool(tokens) and tokens[-1] in self._special)

@@ -28,9 +28,7 @@ class Snapshot:
 
     @staticmethod
     def at(cache: Path, repository: str, revision: str | None) -> "Snapshot | None":
-        """Return the snapshot that a branch, tag or commit means in this cache, if the cache has any of its
-        files.
-        """
+        """Return the snapshot of a branch, tag or commit, if this cache has any of its files."""
         snapshot = Snapshot(cache, repository, revision or "main")
         try:
             if (reference := snapshot.root / "refs" / snapshot.commit).is_file():

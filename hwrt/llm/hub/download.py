@@ -79,9 +79,7 @@ class Downloader:
         return collect(_Commit(self, self._snapshot(commit)))
 
     def gguf(self, tag: str | None, file: str | None) -> Path:
-        """Return the GGUF model that a tag or a file's name means, or with neither, the repository's only
-        one.
-        """
+        """Return the GGUF model that a tag or a file name picks, or else the repository's only one."""
         if file is None:
             snapshot, file = self._choose(tag)
         else:

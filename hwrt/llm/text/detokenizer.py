@@ -52,9 +52,7 @@ class Detokenizer:
         return self.bytes_after(token, token)
 
     def bytes_after(self, previous: int | None, token: int) -> bytes:
-        """Return what a text token adds after another, or with None at the start, where a space may be
-        stripped.
-        """
+        """Return what a text token adds after another. With None it is first, and may lose a space."""
         decode = self._library.decode
         alone: str = decode([token])
         if _REPLACEMENT in alone:

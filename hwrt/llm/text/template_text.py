@@ -266,9 +266,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _filled(value: Any) -> Any:
-    """Return the value with a filler for each of the caller's characters, except white space and control
-    codes.
-    """
+    """Return the value with the caller's characters masked, except white space and control codes."""
     if isinstance(value, str) and not is_trusted(value):
         codes, is_kept = _codes(value), np.frombuffer(_mask_of(value), bool)
         filled = np.where(is_kept | (codes <= ord(" ")), codes, np.uint32(ord(_FILLER)))

@@ -50,8 +50,7 @@ class Tokenizer:
             model._resize_cache(0)  # noqa: SLF001 (the library has no public call for it)
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
-        """Encode with the tokenizer's defaults: it may add a BOS, and a special token's spelling is that
-        token.
+        """Encode with the tokenizer's defaults, which may add a BOS and do parse special tokens.
 
         A text that is plainly longer than `limit` tokens raises `TextTooLongError`.
         """

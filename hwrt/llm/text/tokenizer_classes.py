@@ -156,9 +156,7 @@ class AsStored:
 
 
 def _around(vocabulary: Vocabulary, **options: Any) -> tokenizers.Tokenizer:
-    """Return a new tokenizer with only the model, given these options, and the post-processor of the stored
-    one.
-    """
+    """Return a tokenizer with only the stored one's model, with these options, and its post-processor."""
     model = vocabulary.library.model
     if isinstance(model, models.BPE):
         off = {

@@ -98,9 +98,7 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
 
 
 def choose_class(settings: TokenizerSettings) -> type[AsStored]:
-    """Return the class that tokenizer_config.json names, or else config.json, or else that of the model's
-    type.
-    """
+    """Return the class that tokenizer_config.json or else config.json names, or that of the model type."""
     folder, config = settings.folder, settings.config
     model = read_json(folder / "config.json", optional=True)
     model_type, name = str(model.get("model_type")), config.tokenizer_class or model.get("tokenizer_class")

@@ -105,9 +105,7 @@ class TurnGuard:
         return ids
 
     def _forged(self, text: str, tokens: Tokens) -> set[int]:
-        """Return the indices of the markers that have a character of the caller's, apart from spaces around
-        them.
-        """
+        """Return the indices of the markers that hold a caller's character, other than outer spaces."""
         markers = {id for id in set(tokens.ids) if id in self._control or self._is_marker(id)}
         forged = set()
         for index, id in enumerate(tokens.ids):

@@ -107,9 +107,7 @@ def _as_bias(mask: Value, q: Value, keys: int) -> Value:
 
 
 def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float) -> tuple[Value, ...]:
-    """Return the scores as they are, capped, masked, and as weights, which are zeros for a query
-    with no key.
-    """
+    """Return the raw, capped and masked scores, and the weights. A query with no key has zero weights."""
     scores = multiply(matmul(q, turned(_for_each_head(k, q.shape[1]))), scale)
     capped = multiply(apply(bricks.Tanh(), divide(scores, softcap)), softcap) if softcap > 0 else scores
     if bias is None:

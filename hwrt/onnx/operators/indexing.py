@@ -90,9 +90,7 @@ def _scatter(x: Value, depth: int, rows: Value, updates: Value, reduction: Reduc
 
 
 def arrivals(targets: Array, count: int) -> Array:
-    """Return a column for each of `count` places, of the positions in `targets` that name it, and
-    then of -1.
-    """
+    """Return, for each of `count` places, a column of its positions in `targets`, padded with -1."""
     reserve(count)
     order, sizes = np.argsort(targets, kind="stable"), np.bincount(targets, minlength=count)
     reserve((depth := int(sizes.max(initial=1))) * count)
