@@ -110,11 +110,10 @@ class Draft:
 def _lock_of(partial: Path) -> filelock.BaseFileLock:
     """Return the lock of an entry that is being written.
 
-    Lock files are empty and are never removed, so they have a folder of their own.
+    Its file is empty, and is never removed. It lies beside the entry, since that folder may be the only
+    one that is writable, or that several containers share.
     """
-    folder = partial.parent.with_name("locks")
-    folder.mkdir(exist_ok=True)
-    return filelock.FileLock(folder / partial.stem, timeout=0, mode=0o666, thread_local=False)
+    return filelock.FileLock(partial.with_suffix(".lock"), timeout=0, mode=0o666, thread_local=False)
 
 
 def _evict(folder: Path, key: Key, limit: int) -> None:

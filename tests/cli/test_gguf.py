@@ -38,7 +38,7 @@ def test_run_packs_the_weights_after_its_answer_and_prepare_finds_them(hwrt, tmp
     first, second = hwrt(*arguments), hwrt(*arguments)
     assert first[:2] == second[:2]
     assert "Loading" in first[2] and "Loading" not in second[2]
-    (entry,) = tmp_path.glob("cache/packed/*")
+    (entry,) = tmp_path.glob("cache/packed/*.packed")
     assert json.loads(hwrt("prepare", "tiny.gguf", "--json")[1])[0]["packed"] == str(entry)
 
 

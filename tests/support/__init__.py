@@ -68,3 +68,8 @@ def files_in(page):
     for name, code in re.findall(r"^```python (\S+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
         files[name] = files.get(name, "") + code
     return files
+
+
+def packed_files(folder):
+    """What a folder of packed weights holds, apart from its empty lock files."""
+    return [path for path in folder.iterdir() if path.suffix != ".lock" or path.stat().st_size]

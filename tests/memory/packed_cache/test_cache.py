@@ -15,7 +15,7 @@ import hwrt
 from hwrt import bricks
 from hwrt.memory import packed_cache, packed_file, packed_store
 from hwrt_cpu import library
-from support import eventually, noise
+from support import eventually, noise, packed_files
 
 X = np.eye(64, dtype=np.float32)
 ENTRY_BYTES = 4096 + 12288 + 16
@@ -53,7 +53,7 @@ async def test_the_first_load_keeps_the_tensors_and_both_loads_map_them(rt, sour
     assert first.was_read and is_mapped(first.path)
     second = await load(rt, source)
     assert not second.was_read
-    assert list(cache.iterdir()) == [first.path] == [second.path]
+    assert packed_files(cache) == [first.path] == [second.path]
     assert not caplog.records
     await rt.free(first.w)
     await rt.free(second.w)
@@ -94,7 +94,7 @@ async def test_a_file_that_changes_while_it_is_read_leaves_no_entry(rt, source, 
 
     with pytest.raises(hwrt.FileFormatError, match="changed while"):
         await load(rt, source, meanwhile=replace)
-    assert not list(cache.iterdir())
+    assert not packed_files(cache)
 
 
 async def test_another_processor_or_build_packs_its_own_entry_beside_the_first(source, caplog, monkeypatch):
@@ -132,7 +132,7 @@ async def test_a_damaged_entry_is_replaced(rt, source, cache, caplog, damage):
     path.write_bytes(DAMAGE[damage](content))
     assert (await load(rt, source)).was_read
     assert ["cut short" in message for message in caplog.messages] == [True]
-    assert [each.read_bytes() for each in cache.iterdir()] == [content]
+    assert [each.read_bytes() for each in packed_files(cache)] == [content]
 
 
 async def test_an_entry_under_the_name_of_another_is_not_believed(rt, source, caplog):
@@ -155,7 +155,7 @@ async def test_a_full_disk_costs_a_warning_and_leaves_nothing(rt, source, cache,
         monkeypatch.setattr(packed_file, "write", write)
     assert (await load(rt, source)).path is None
     assert ["packs its own copy" in message for message in caplog.messages] == [True]
-    assert not list(cache.iterdir())
+    assert not packed_files(cache)
     monkeypatch.undo()
     assert (await load(rt, source)).path.exists()
 
@@ -170,7 +170,7 @@ async def test_the_least_recently_used_entries_make_room_and_their_users_go_on(t
         os.utime(second.path, (2, 2))
         await load(rt, sources[0])
         third = await load(rt, sources[2])
-        assert set(cache.iterdir()) == {first.path, third.path}
+        assert set(packed_files(cache)) == {first.path, third.path}
         np.testing.assert_array_equal((await rt.run(second.program, X)).output.T, np.load(sources[1]))
 
 
@@ -179,13 +179,13 @@ async def test_an_entry_past_the_bound_is_not_kept_and_evicts_nothing(source, ca
     np.save(source, noise(48, 64, seed=1))
     assert (await load_anew(source, "other", packed_cache_size=ENTRY_BYTES - 1)).path is None
     assert "packed_cache_size" in caplog.text
-    assert list(cache.iterdir()) == [kept]
+    assert packed_files(cache) == [kept]
 
 
 async def test_only_the_last_few_versions_of_a_title_are_kept(rt, source, cache):
     for version in range(packed_store.MAX_VERSIONS + 2):
         last = await load(rt, source, version=str(version))
-    assert len(list(cache.iterdir())) == packed_store.MAX_VERSIONS
+    assert len(packed_files(cache)) == packed_store.MAX_VERSIONS
     assert last.path.exists()
 
 
@@ -233,7 +233,7 @@ async def test_a_load_that_is_cancelled_as_it_writes_leaves_nothing(rt, source, 
             tasks.start_soon(load, rt, source)
             await eventually(is_writing.is_set)
             tasks.cancel_scope.cancel()
-    assert not list(cache.iterdir())
+    assert not packed_files(cache)
     assert (await load(rt, source)).path.exists()
 
 

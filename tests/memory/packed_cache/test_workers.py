@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import hwrt
-from support import without
+from support import packed_files, without
 
 WORKER = """
 import json, sys, hwrt
@@ -58,7 +58,7 @@ def obey_permissions():
 @pytest.mark.slow
 def test_of_four_workers_that_start_together_one_packs_and_all_map_one_file(folder, cache, answer):
     outcomes = [outcome_of(worker) for worker in [start(folder) for _ in range(4)]]
-    [entry] = cache.iterdir()
+    [entry] = packed_files(cache)
     assert sorted(outcome.pop("packed") for outcome in outcomes) == [False, False, False, True]
     assert outcomes == [{"tokens": answer, "inodes": [entry.stat().st_ino], "warnings": []}] * 4
 
@@ -72,12 +72,12 @@ def test_a_worker_that_is_killed_as_it_writes_holds_up_nobody(folder, cache, ans
     )
     killed.communicate(timeout=120)
     assert killed.returncode == -signal.SIGKILL
-    [left] = cache.iterdir()
+    [left] = packed_files(cache)
     assert left.suffix == ".partial"
     (cache / "of-another-model.partial").write_bytes(b"x")
     outcome = outcome_of(start(folder))
     assert (outcome["tokens"], outcome["warnings"]) == (answer, [])
-    assert [path.suffix for path in cache.iterdir()] == [".packed"]
+    assert [path.suffix for path in packed_files(cache)] == [".packed"]
 
 
 @pytest.mark.slow
@@ -88,7 +88,16 @@ def test_a_worker_whose_writes_the_system_refuses_goes_on(folder, cache, answer)
     outcome = outcome_of(start(folder, "sys.dont_write_bytecode = True", preexec_fn=limit_files))
     assert outcome["tokens"] == answer
     assert ["packs its own copy" in line for line in outcome["warnings"]] == [True]
-    assert not list(cache.iterdir())
+    assert not packed_files(cache)
+
+
+@pytest.mark.slow
+def test_a_writable_volume_in_a_read_only_cache_is_packed_into(folder, cache, answer):
+    cache.mkdir(parents=True, exist_ok=True)
+    cache.parent.chmod(0o555)
+    outcome = outcome_of(start(folder, preexec_fn=obey_permissions))
+    [entry] = packed_files(cache)
+    assert (outcome["tokens"], outcome["inodes"]) == (answer, [entry.stat().st_ino])
 
 
 @pytest.mark.slow
@@ -111,7 +120,7 @@ def test_a_prepared_image_starts_read_only_and_offline_with_no_home(folder, cach
     )
     folder.rename(tmp_path / "gone")
     image = cache.parent.rename(tmp_path / "image")
-    [entry] = (image / "packed").iterdir()
+    [entry] = packed_files(image / "packed")
     paths = [image, *image.rglob("*")]
     for path in paths:
         path.chmod(0o555)
