@@ -155,8 +155,11 @@ class Tracer:
         values = list(map(self.value_of, inputs))
         literal = [value.is_constant and is_weak(x) for x, value in zip(inputs, values, strict=True)]
         weak = [is_literal or value in self._weak for is_literal, value in zip(literal, values, strict=True)]
+        dtypes = {value.spec.dtype for value in values}
+        if dtypes and not any(weak) and all(each.is_float and each is not float64 for each in dtypes):
+            return tuple(values), False  # Most of a model's nodes are like this, and need no promotion.
         specs, shorts = [value.spec for value in values], list(map(self._short_type, values))
-        if any(spec.dtype is uint64 for spec in specs):  # uint16 fits it, though int32 does not.
+        if uint64 in dtypes:  # uint16 fits it, though int32 does not.
             weak = [was or short is np.uint16 for was, short in zip(weak, shorts, strict=True)]
         promoted = promote_operands(brick, specs, weak, list(map(bool, shorts)), self._floats)
         for at, dtype in promoted.dtypes.items():
