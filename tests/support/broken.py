@@ -204,7 +204,7 @@ class ReadsFreedConstants(Device):
 
     async def link(self, graph, constants):
         linked = await super().link(graph, constants)
-        self._linked(linked).constants = ()
+        self._resolve(linked).constants = ()
         return linked
 
 
@@ -368,7 +368,7 @@ class BindsOneWeightForAll(Driver):
 @fails("replay.an_input_that_does_not_fit_is_refused", "must raise InvalidInputError, but succeeded")
 class PadsItsInput(Device):
     async def launch(self, linked, inputs, **options):
-        [value] = self._linked(linked).graph.inputs
+        [value] = self._resolve(linked).graph.inputs
         return await super().launch(linked, [np.resize(inputs[0], value.spec.shape)], **options)
 
 
@@ -477,7 +477,7 @@ class RunsOnTheLoop(Device):
     async def launch(self, linked, inputs, *, rows, keep, on_start):
         await anyio.sleep(0)
         time.sleep(0.1)
-        list(self._linked(linked).run(call := Call(), inputs, rows, keep))
+        list(self._resolve(linked).run(call := Call(), inputs, rows, keep))
         return call.result
 
 
