@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import hwrt
 from support.onnx_files import one_node, save
@@ -142,6 +143,8 @@ async def test_each_operator_gives_what_onnx_runtime_gives_in_each_type(rt, tmp_
             outputs = session.run(None, {f"x{at}": x for at, x in enumerate(inputs)})
         except (errors.InvalidGraph, errors.NotImplemented, errors.Fail, errors.RuntimeException):
             continue  # It has no kernel for this type.
+        if (kind, dtype) == ("Sign", "float16"):  # Only in this type does it give 0 for NaN, unlike ONNX.
+            outputs = ReferenceEvaluator(model).run(None, {"x0": inputs[0]})
         compared += 1
         for way, given in ((model, inputs), (as_constants(model, inputs), [])):
             try:
