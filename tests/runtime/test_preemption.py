@@ -174,10 +174,11 @@ async def test_a_copy_preempts_a_run_even_after_another_job_was_cancelled():
         other = await rt.start(bricks.Add(), X, X, **ON, priority=-1)
         await eventually(lambda: queued(rt) == 2)
         other.cancel()
-        await anyio.sleep(0.05)
+        # The cancelled job leaves a call in the queue that waits for the end of the run.
+        await eventually(lambda: any(call.can_be_passed for call in rt.device("stepped").worker.calls))
         async with anyio.create_task_group() as group:
             group.start_soon(lambda: rt.zeros((4,), **ON))
-            await eventually(lambda: rt.device("stepped").worker.queue.running.interrupt.value)
+            await eventually(lambda: queued(rt) == 3)
             controls.step()
         assert job.status is hwrt.JobStatus.RUNNING
         job.cancel()
