@@ -154,6 +154,8 @@ def test_health_answers_with_more_stalled_clients_than_descriptors(tiny):
 
     unfinished_body = servers.raw_post("/v1/completions", {}, length=100)
     with servers.command(tiny, preexec_fn=lower_the_limit) as server, contextlib.ExitStack() as clients:
+        # Each request comes as a newcomer. A connection that was kept would be idle, and so the first to go.
+        server.http.headers["connection"] = "close"
         for data in (b"", PARTIAL, b"nonsense\r\n\r\n", unfinished_body):
             for _ in range(140):
                 clients.enter_context(socket.create_connection(server.address)).sendall(data)
