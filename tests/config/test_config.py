@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,16 @@ def file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
-async def test_each_shipped_config_opens_without_a_warning(path, caplog, monkeypatch):
-    if "cuda" in hwrt.Config.load(path).device.prefer:
+def shipped_configs():
+    for path in sorted((ROOT / "configs").glob("*.toml")):
+        prefers_cuda = "cuda" in tomllib.loads(path.read_text()).get("device", {}).get("prefer", [])
+        yield pytest.param(path, id=path.name, marks=[pytest.mark.cuda] if prefers_cuda else [])
+
+
+@pytest.mark.parametrize("path", list(shipped_configs()))
+async def test_each_shipped_config_opens_without_a_warning(path, caplog, request):
+    if request.node.get_closest_marker("cuda"):
         stand_in.provide_driver()
-        monkeypatch.delenv("HWRT_PLUGINS__DISABLE")
     async with hwrt.Runtime(hwrt.Config.load(path, cache_dir=stand_in.CACHE_DIR)) as rt:
         assert rt.devices
     assert not caplog.messages
