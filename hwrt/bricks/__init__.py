@@ -28,7 +28,7 @@ from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.casts import Cast, Quantize
 from hwrt.bricks.chain import ElementwiseChain
-from hwrt.bricks.experts import ExpertFeedForward, ExpertGatedLinear, ExpertLinear, TopKRouter
+from hwrt.bricks.experts import ExpertFeedForward, ExpertGatedLinear, ExpertLinear
 from hwrt.bricks.functions import (
     Abs,
     Ceil,
@@ -49,6 +49,7 @@ from hwrt.bricks.functions import (
     Tanh,
 )
 from hwrt.bricks.fused import FusedConv2d, FusedLinear
+from hwrt.bricks.gated import GatedFeedForward, GatedLinear
 from hwrt.bricks.indexing import Embedding, Take
 from hwrt.bricks.layer import TransformerLayer
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
@@ -71,10 +72,13 @@ from hwrt.bricks.logic import (
 from hwrt.bricks.naming import scope
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
-from hwrt.bricks.products import Dot, GatedFeedForward, GatedLinear, Linear, MatMul, QkvProjection
-from hwrt.bricks.ragged import RaggedAttention, RaggedPool
+from hwrt.bricks.products import Dot, MatMul
+from hwrt.bricks.projections import GroupedLinear, Linear, QkvProjection
+from hwrt.bricks.ragged import DisentangledAttention, RaggedAttention, RaggedPool
+from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rotary import Rope, RopeAngles
+from hwrt.bricks.routing import TopGroups, TopKRouter
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
@@ -94,12 +98,14 @@ __all__ = [
     "BrickVerification",
     "BroadcastTo",
     "Cast",
+    "CausalConv1d",
     "Ceil",
     "Clip",
     "Concatenate",
     "Conv2d",
     "Cos",
     "Cost",
+    "DisentangledAttention",
     "Divide",
     "Dot",
     "ElementwiseChain",
@@ -115,11 +121,13 @@ __all__ = [
     "FloorDivide",
     "FusedConv2d",
     "FusedLinear",
+    "GatedDeltaRule",
     "GatedFeedForward",
     "GatedLinear",
     "Gelu",
     "Greater",
     "GreaterEqual",
+    "GroupedLinear",
     "Hardsigmoid",
     "Hardswish",
     "Invert",
@@ -177,6 +185,7 @@ __all__ = [
     "Take",
     "Tanh",
     "TokenBudget",
+    "TopGroups",
     "TopKRouter",
     "TransformerLayer",
     "Transpose",

@@ -136,6 +136,13 @@ class Brick(ABC):
         """Return the positions of the inputs that are brought to one precision: by default, the floats."""
         return [] if self.sets_dtype else [at for at, spec in enumerate(inputs) if spec.dtype.is_float]
 
+    def later_features(self, *inputs: Spec) -> Sequence[str]:
+        """Name each use of these inputs that the brick gained after it was published, such as a new input.
+
+        A backend gets the node only if it declares each of these names, as it does a new parameter.
+        """
+        return ()
+
     def in_float64(self) -> Self:
         """Return the brick as it is applied to float64 inputs, for one whose reference rounds to float32."""
         return self

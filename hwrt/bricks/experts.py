@@ -1,64 +1,26 @@
-"""Mixture of experts: the router that chooses, and the feed-forward layers of those it chose.
+"""The feed-forward layers of the experts that a router chose.
 
 The weights of all experts are one stack, (experts, outputs, inputs), of which only the chosen are read.
 `experts` is (rows, k), and an id of -1 in it is no expert: one whose output is zero.
+Biases are optional. They follow the weights, one for each, as (experts, outputs).
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
-from hwrt.bricks.normalization import Softmax
+from hwrt.bricks.gated import GateActivation, GatedFeedForward, GatedLinear
 from hwrt.bricks.operands import require_floats, require_in_range, require_integers
-from hwrt.bricks.products import GatedFeedForward, GatedLinear, Linear
+from hwrt.bricks.projections import Linear
+from hwrt.bricks.routing import NO_EXPERT
 from hwrt.bricks.symbol import Symbol
 from hwrt.values.dtypes import Array, DType, float32
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
-
-NO_EXPERT = -1
-
-
-@dataclass(frozen=True)
-class TopKRouter(Brick):
-    """Each row's `k` experts of the highest logits, best first, and their gate weights.
-
-    A tie goes to the lower id. The weights are a softmax over the chosen logits, or over all of them
-    unless `normalize`. A row with a NaN has no expert, and weights of NaN.
-    """
-
-    k: int
-    normalize: bool = True
-
-    def infer(self, logits: Spec) -> tuple[Spec, Spec]:
-        require_floats(logits=logits)
-        require(logits.ndim == 2, f"logits must be (rows, experts), but are {logits}")
-        rows, count = logits.shape
-        require(
-            isinstance(self.k, Integral) and 1 <= self.k <= count,
-            f"k must be from 1 to the {count} experts, not {self.k!r}",
-        )
-        return Spec((rows, self.k), "int32"), Spec((rows, self.k))
-
-    def reference(self, logits: Array) -> tuple[Array, Array]:
-        experts = np.argsort(-logits, axis=-1, kind="stable")[:, : self.k]
-        if self.normalize:
-            gates = Softmax().reference(np.take_along_axis(logits, experts, -1))
-        else:
-            gates = np.take_along_axis(Softmax().reference(logits), experts, -1)
-        is_void = np.isnan(logits).any(-1, keepdims=True)
-        return np.where(is_void, NO_EXPERT, experts).astype(np.int32), np.where(is_void, np.nan, gates)
-
-    def reduction_length(self, *inputs: Spec) -> int:
-        return inputs[0].shape[1]
-
-    def cost(self, *inputs: Spec) -> Cost:
-        return Cost(16 * (self.k + 4) * inputs[0].size, super().cost(*inputs).bytes)
 
 
 def _groups(experts: Array, count: int) -> Iterator[tuple[int, Array, Array]]:
@@ -92,9 +54,16 @@ class _Experts(Brick):
 
     may_round_activations = True
 
-    _dense: Brick
     _first_stack: int
-    """The inputs from this one on are stacks of weights."""
+    """The inputs from this one on are stacks of weights, and then of biases."""
+    _weights: int
+
+    @property
+    def _dense(self) -> Brick:
+        raise NotImplementedError
+
+    def later_features(self, *inputs: Spec) -> Sequence[str]:
+        return ("biases",) if inputs[self._first_stack + self._weights :] else ()
 
     def _one_expert(self, x: Spec, experts: Spec, *rest: Spec) -> tuple[Spec, ...]:
         """Return the dense brick's inputs, for all routes and one expert's weights."""
@@ -103,8 +72,14 @@ class _Experts(Brick):
         require(experts.ndim == 2, f"experts must be (rows, k), but is {experts}")
         require(x.shape[:-1] == experts.shape[: x.ndim - 1], f"{experts} does not route the rows of {x}")
         require(
-            all(stack.ndim == 3 and stack.shape[0] == stacks[0].shape[0] for stack in stacks),
+            all(
+                stack.ndim == 3 and stack.shape[0] == stacks[0].shape[0] for stack in stacks[: self._weights]
+            ),
             "the weights must be stacks of (experts, outputs, inputs), with the same experts",
+        )
+        require(
+            all(bias.ndim == 2 and bias.shape[0] == stacks[0].shape[0] for bias in stacks[self._weights :]),
+            "the biases must be (experts, outputs), with the experts of the weights",
         )
         for gates in rest[: self._first_stack - 2]:
             require_floats(gates=gates)
@@ -140,59 +115,76 @@ class _Experts(Brick):
 class ExpertGatedLinear(_Experts):
     """`GatedLinear` of each row by each of its experts: (rows, k, outputs)."""
 
-    _dense = GatedLinear()
-    _first_stack = 2
+    activation: GateActivation = "silu"
+    limit: float = 7.0
 
-    def infer(self, x: Spec, experts: Spec, gate: Spec, up: Spec) -> Spec:
+    _first_stack, _weights = 2, 2
+
+    @property
+    def _dense(self) -> GatedLinear:
+        return GatedLinear(self.activation, self.limit)
+
+    def infer(self, x: Spec, experts: Spec, gate: Spec, up: Spec, *biases: Spec) -> Spec:
         _require_rank(x, 2, "(rows, inputs)")
-        return Spec((*experts.shape, self._width(x, experts, gate, up)))
+        return Spec((*experts.shape, self._width(x, experts, gate, up, *biases)))
 
-    def reference(self, x: Array, experts: Array, gate: Array, up: Array) -> Array:
-        return _by_slot(GatedLinear().reference, x, experts, gate, up)
+    def reference(self, x: Array, experts: Array, *stacks: Array) -> Array:
+        return _by_slot(self._dense.reference, x, experts, *stacks)
 
     def term_size(self, *inputs: Array) -> Array:
-        return _by_slot(GatedLinear().term_size, *inputs)
+        return _by_slot(self._dense.term_size, *inputs)
 
 
 @dataclass(frozen=True)
 class ExpertLinear(_Experts):
     """`Linear` of `x[row, slot]` by that slot's expert, summed over a row's slots with their `gates`."""
 
-    _dense = Linear()
-    _first_stack = 3
+    _first_stack, _weights = 3, 1
 
-    def infer(self, x: Spec, experts: Spec, gates: Spec, weight: Spec) -> Spec:
+    @property
+    def _dense(self) -> Linear:
+        return Linear()
+
+    def infer(self, x: Spec, experts: Spec, gates: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
         _require_rank(x, 3, "(rows, k, inputs)")
-        return Spec((x.shape[0], self._width(x, experts, gates, weight)))
+        return Spec((x.shape[0], self._width(x, experts, gates, weight, *([bias] if bias else []))))
 
-    def reference(self, x: Array, experts: Array, gates: Array, weight: Array) -> Array:
-        return _mixed(_by_slot(Linear().reference, x, experts, weight), gates)
+    def reference(self, x: Array, experts: Array, gates: Array, *stacks: Array) -> Array:
+        return _mixed(_by_slot(self._dense.reference, x, experts, *stacks), gates)
 
     def term_size(self, *inputs: Array) -> Array:
-        return _mixed_size(Linear(), inputs)
+        return _mixed_size(self._dense, inputs)
 
 
 @dataclass(frozen=True)
 class ExpertFeedForward(_Experts):
     """`GatedFeedForward` of each row by each of its experts, summed with their `gates`."""
 
-    _dense = GatedFeedForward()
-    _first_stack = 3
+    activation: GateActivation = "silu"
+    limit: float = 7.0
 
-    def infer(self, x: Spec, experts: Spec, gates: Spec, gate: Spec, up: Spec, down: Spec) -> Spec:
+    _first_stack, _weights = 3, 3
+
+    @property
+    def _dense(self) -> GatedFeedForward:
+        return GatedFeedForward(self.activation, self.limit)
+
+    def infer(
+        self, x: Spec, experts: Spec, gates: Spec, gate: Spec, up: Spec, down: Spec, *biases: Spec
+    ) -> Spec:
         _require_rank(x, 2, "(rows, inputs)")
-        return Spec((x.shape[0], self._width(x, experts, gates, gate, up, down)))
+        return Spec((x.shape[0], self._width(x, experts, gates, gate, up, down, *biases)))
 
     def reference(self, x: Array, experts: Array, gates: Array, *stacks: Array) -> Array:
-        return _mixed(_by_slot(GatedFeedForward().reference, x, experts, *stacks), gates)
+        return _mixed(_by_slot(self._dense.reference, x, experts, *stacks), gates)
 
-    def expand(
-        self, x: Symbol, experts: Symbol, gates: Symbol, gate: Symbol, up: Symbol, down: Symbol
-    ) -> Any:
-        return ExpertLinear()(ExpertGatedLinear()(x, experts, gate, up), experts, gates, down)
+    def expand(self, x: Symbol, experts: Symbol, gates: Symbol, *stacks: Symbol) -> Any:
+        gate, up, down, *biases = stacks
+        hidden = ExpertGatedLinear(self.activation, self.limit)(x, experts, gate, up, *biases[:2])
+        return ExpertLinear()(hidden, experts, gates, down, *biases[2:])
 
     def term_size(self, *inputs: Array) -> Array:
-        return _mixed_size(GatedFeedForward(), inputs)
+        return _mixed_size(self._dense, inputs)
 
 
 def _require_rank(x: Spec, rank: int, axes: str) -> None:

@@ -12,7 +12,7 @@ from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.functions import Clip, Tanh, Unary
 from hwrt.bricks.operands import require_floats
-from hwrt.bricks.products import Linear
+from hwrt.bricks.projections import Linear
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.windows import Conv2d, Pair, Sliding
 from hwrt.values.arrays import widen

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hwrt.bricks.arithmetic import Add
-from hwrt.bricks.experts import ExpertFeedForward, TopKRouter
+from hwrt.bricks.experts import ExpertFeedForward
+from hwrt.bricks.gated import GatedFeedForward
 from hwrt.bricks.layout import Reshape
 from hwrt.bricks.normalization import RmsNorm
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
-from hwrt.bricks.products import GatedFeedForward, Linear, QkvProjection
+from hwrt.bricks.projections import Linear, QkvProjection
 from hwrt.bricks.rotary import Rope
+from hwrt.bricks.routing import TopKRouter
 
 
 @dataclass(frozen=True)

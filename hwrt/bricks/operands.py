@@ -55,6 +55,15 @@ def require_finite(**parameters: Any) -> None:
         require(isinstance(value, Real) and math.isfinite(value), f"{name} must be finite, not {value!r}")
 
 
+def require_counts(**parameters: Any) -> None:
+    """Refuse a parameter that is neither `None` nor a whole number above zero."""
+    for name, value in parameters.items():
+        require(
+            value is None or (isinstance(value, Integral) and int(value) > 0),
+            f"{name} must be a whole number above 0, not {value!r}",
+        )
+
+
 def require_floats(**inputs: Spec | None) -> None:
     for name, spec in inputs.items():
         require(spec is None or spec.dtype.is_float, f"{name} must hold floats, but is {spec}")

@@ -1,7 +1,7 @@
 """Attention over a paged KV cache.
 
 The cache is two pools of pages: `keys` is (pages, kv_heads, head_dim, page_size) and `values` is
-(pages, kv_heads, page_size, head_dim), so both products of attention read along the last axis.
+(pages, kv_heads, page_size, value_dim), so both products of attention read along the last axis.
 Each row has a position and a sequence, and position p of sequence s lives in slot `p % page_size`
 of page `page_table[s, p // page_size]`.
 """
@@ -16,10 +16,18 @@ from hwrt.bricks.attention import score_effort, sum_of_seen
 from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.normalization import Softmax
-from hwrt.bricks.operands import require_finite, require_floats, require_in_range, require_integers
+from hwrt.bricks.operands import (
+    require_counts,
+    require_finite,
+    require_floats,
+    require_in_range,
+    require_integers,
+)
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
+
+_ROWS_AT_ONCE = 32  # bounds the size of the reference's scores
 
 
 def _cache_width(x: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, table: Spec) -> int:
@@ -28,11 +36,18 @@ def _cache_width(x: Spec, keys: Spec, values: Spec, positions: Spec, sequences: 
     require_integers(positions=positions, sequences=sequences, page_table=table)
     require(keys.ndim == 4 and all(keys.shape[1:]), "keys must be (pages, kv_heads, head_dim, page_size)")
     pages, kv_heads, head_dim, page_size = keys.shape
-    require(values.shape == (pages, kv_heads, page_size, head_dim), "values must be keys, transposed")
+    require(
+        values.shape[:-1] == (pages, kv_heads, page_size) and values.shape[3],
+        f"values must be ({pages}, {kv_heads}, {page_size}, value_dim), to go with the keys",
+    )
     require(keys.dtype == values.dtype and keys.dtype.block == 1, "keys and values need one plain dtype")
     require(x.ndim == table.ndim == 2, "the rows and the page table must be matrices")
     require(positions.shape == sequences.shape == x.shape[:1], "each row needs a position and a sequence")
     return kv_heads * head_dim
+
+
+def _value_dim_feature(keys: Spec, values: Spec) -> tuple[str, ...]:
+    return () if values.shape[3] == keys.shape[2] else ("value_dim",)
 
 
 def _require_in_table(positions: Array, sequences: Array, page_table: Array, page_size: int) -> None:
@@ -51,8 +66,15 @@ class StoreKv(Brick):
     ) -> tuple[()]:
         width = _cache_width(k, keys, values, positions, sequences, page_table)
         require_floats(v=v)
-        require(k.shape == v.shape == (k.shape[0], width), f"k and v must have rows of {width} values")
+        value_width = values.shape[1] * values.shape[3]
+        require(
+            k.shape[1] == width and v.shape == (k.shape[0], value_width),
+            f"k and v must have rows of {width} and {value_width} values",
+        )
         return ()
+
+    def later_features(self, *inputs: Spec) -> Sequence[str]:
+        return _value_dim_feature(*inputs[2:4])
 
     def reference(
         self,
@@ -70,18 +92,20 @@ class StoreKv(Brick):
         pages = page_table[sequences, entries]
         require_in_range(pages, len(keys))
         keys[pages, :, :, slots] = k.reshape(-1, kv_heads, head_dim)
-        values[pages, :, slots, :] = v.reshape(-1, kv_heads, head_dim)
+        values[pages, :, slots, :] = v.reshape(-1, kv_heads, values.shape[3])
 
     def effects(self, *inputs: Array) -> tuple[Array, ...]:
         """Return the rows' keys and values as the cache has them, whichever pages they are in."""
-        k, _, keys, values, positions, sequences, page_table = inputs
+        k, v, keys, values, positions, sequences, page_table = inputs
         entries, slots = np.divmod(positions.astype(np.int64), keys.shape[3])
-        pages, shape = page_table[sequences, entries], Spec.of(k).shape
-        return keys[pages, :, :, slots].reshape(shape), values[pages, :, slots, :].reshape(shape)
+        pages = page_table[sequences, entries]
+        stored_k, stored_v = keys[pages, :, :, slots], values[pages, :, slots, :]
+        return stored_k.reshape(Spec.of(k).shape), stored_v.reshape(Spec.of(v).shape)
 
     def cost(self, *inputs: Spec) -> Cost:
         k, v, keys, *_ = inputs
-        return Cost(32 * k.size, k.nbytes + v.nbytes + 2 * k.size * keys.dtype.storage.itemsize)
+        size = k.size + v.size
+        return Cost(16 * size, k.nbytes + v.nbytes + size * keys.dtype.storage.itemsize)
 
 
 @dataclass(frozen=True)
@@ -89,75 +113,131 @@ class PagedAttention(Brick):
     """Causal grouped-query attention: each row of `q` sees its sequence up to its own position.
 
     `q` is (rows, heads * head_dim), and neighbouring heads share a KV head. `scale` defaults to
-    1 / √head_dim.
+    1 / √head_dim. The result is (rows, heads * value_dim).
+
+    With a `window`, a row sees only that many positions, of which its own is the last. The page table's
+    entries for pages that no row sees are never used. With a `softcap`, each scaled score `s` becomes
+    `softcap * tanh(s / softcap)`. `sinks` has one more score for each head, which takes part in the softmax
+    as it is, and whose value is zero.
     """
 
     scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
 
     def infer(
-        self, q: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, page_table: Spec
+        self,
+        q: Spec,
+        keys: Spec,
+        values: Spec,
+        positions: Spec,
+        sequences: Spec,
+        page_table: Spec,
+        sinks: Spec | None = None,
     ) -> Spec:
         width = _cache_width(q, keys, values, positions, sequences, page_table)
         require(q.shape[1] and q.shape[1] % width == 0, f"rows of q must hold a multiple of {width} values")
-        require_finite(scale=self.scale_for(keys.shape[2]))
-        return Spec(q.shape)
+        require_finite(scale=self.scale_for(keys.shape[2]), softcap=self.softcap or 0)
+        require(self.softcap is None or self.softcap > 0, f"softcap must be above 0, not {self.softcap!r}")
+        require_counts(window=self.window)
+        require_floats(sinks=sinks)
+        heads = q.shape[1] // keys.shape[2]
+        require(
+            sinks is None or sinks.shape == (heads,), f"sinks must have a score for each of {heads} heads"
+        )
+        return Spec((q.shape[0], heads * values.shape[3]))
 
     def scale_for(self, head_dim: int) -> float:
         return 1 / math.sqrt(head_dim) if self.scale is None else self.scale
 
+    def later_features(self, *inputs: Spec) -> Sequence[str]:
+        return *_value_dim_feature(*inputs[1:3]), *(["sinks"] if inputs[6:] else [])
+
     def reference(
-        self, q: Array, keys: Array, values: Array, positions: Array, sequences: Array, page_table: Array
+        self,
+        q: Array,
+        keys: Array,
+        values: Array,
+        positions: Array,
+        sequences: Array,
+        page_table: Array,
+        sinks: Array | None = None,
     ) -> Array:
         _, kv_heads, head_dim, page_size = keys.shape
         _require_in_table(positions, sequences, page_table, page_size)
-        output = np.empty_like(q)
+        output = np.empty((len(q), q.shape[1] // head_dim * values.shape[3]), q.dtype)
         for sequence in np.unique(sequences):
             rows = np.flatnonzero(sequences == sequence)
-            length = int(positions[rows].max()) + 1
-            pages = page_table[sequence, : math.ceil(length / page_size)]
+            own = positions[rows].astype(np.int64)
+            entries = self._entries_seen(own, page_size)
+            pages = page_table[sequence, entries]
             require_in_range(pages, len(keys))
-            k = keys[pages].transpose(1, 2, 0, 3).reshape(kv_heads, head_dim, -1)[:, :, :length]
-            v = values[pages].transpose(1, 0, 2, 3).reshape(kv_heads, -1, head_dim)[:, :length]
-            for block in np.array_split(rows, math.ceil(len(rows) / 32)):  # bounds the scores' size
-                queries = q[block].reshape(len(block), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
-                seen = np.arange(length) <= positions[block, None]
-                scores = np.where(seen, queries @ k * self.scale_for(head_dim), -np.inf)
-                mixed = sum_of_seen(Softmax().reference(scores), v, scores)
-                output[block] = mixed.transpose(2, 1, 0, 3).reshape(len(block), -1)
+            places = (entries[:, None] * page_size + np.arange(page_size)).reshape(-1)
+            places = places[places <= own.max()]
+            k = keys[pages].transpose(1, 2, 0, 3).reshape(kv_heads, head_dim, -1)[:, :, : len(places)]
+            v = values[pages].transpose(1, 0, 2, 3).reshape(kv_heads, -1, values.shape[3])[:, : len(places)]
+            for block in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE)):
+                queries = q[rows[block]].reshape(len(block), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
+                seen = (self._first_seen(own[block, None]) <= places) & (places <= own[block, None])
+                scores = np.where(seen, self._capped(queries @ k * self.scale_for(head_dim)), -np.inf)
+                mixed = sum_of_seen(_softmax_beside(scores, sinks), v, scores)
+                output[rows[block]] = mixed.transpose(2, 1, 0, 3).reshape(len(block), -1)
         return output
 
+    def _first_seen(self, positions: Array) -> Array:
+        return np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
+
+    def _entries_seen(self, positions: Array, page_size: int) -> Array:
+        """Return the entries of one line of the page table that rows at these positions read, in order."""
+        spans = set(zip(self._first_seen(positions) // page_size, positions // page_size, strict=True))
+        return np.unique(np.concatenate([np.arange(first, last + 1) for first, last in spans]))
+
+    def _capped(self, scores: Array) -> Array:
+        return scores if self.softcap is None else self.softcap * np.tanh(scores / self.softcap)
+
     def _context(self, *inputs: Spec) -> int:
-        _, keys, *_, page_table = inputs
-        return page_table.shape[1] * keys.shape[3]
+        """Return the most positions that a row can see."""
+        whole = inputs[5].shape[1] * inputs[1].shape[3]
+        return min(whole, self.window or whole)
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[1].shape[2] + self._context(*inputs)
 
     def cost(self, *inputs: Spec) -> Cost:
         """Return an upper bound. The positions are data, so every sequence counts as full."""
-        q, keys, *_, page_table = inputs
-        rows, context = q.shape[0], self._context(*inputs)
-        return self._cost_of(q, keys, rows * context, min(rows, page_table.shape[0]) * context)
+        rows, context = inputs[0].shape[0], self._context(*inputs)
+        return self._cost_of(inputs, rows * context, min(rows, inputs[5].shape[0]) * context)
 
     def cost_given(self, specs: Sequence[Spec], values: Sequence[Array | None]) -> Cost:
-        q, keys, *_ = specs
         positions, sequences = values[3:5]
         if positions is None or sequences is None:
             return self.cost(*specs)
-        seen = [position + 1 for position in positions.tolist()]
+        context = self._context(*specs)
+        seen = [min(position + 1, context) for position in positions.tolist()]
         lengths = dict(sorted(zip(sequences.tolist(), seen, strict=True)))  # which keeps each one's longest
-        return self._cost_of(q, keys, sum(seen), sum(lengths.values()))
+        return self._cost_of(specs, sum(seen), sum(lengths.values()))
 
-    def _cost_of(self, q: Spec, keys: Spec, seen: int, slots: int) -> Cost:
+    def _cost_of(self, specs: Sequence[Spec], seen: int, slots: int) -> Cost:
         """Return the cost of rows that see `seen` positions in all, in `slots` distinct cache slots."""
-        _, kv_heads, head_dim, _ = keys.shape
-        read = 2 * slots * kv_heads * head_dim * keys.dtype.storage.itemsize
-        return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, head_dim), 2 * q.nbytes + read)
+        q, keys, values, *_ = specs
+        (_, kv_heads, head_dim, _), value_dim = keys.shape, values.shape[3]
+        read = slots * kv_heads * (head_dim + value_dim) * keys.dtype.storage.itemsize
+        return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, value_dim), 2 * q.nbytes + read)
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
         """Check the run in one portion, without the pages that no row can reach."""
-        q, keys, values, positions, sequences, table = inputs
+        q, keys, values, positions, sequences, table, *sinks = inputs
         reach = int(positions.max(initial=0)) // keys.shape[3] + 1
         pages, renumbered = np.unique(np.clip(table[:, :reach], 0, len(keys) - 1), return_inverse=True)
         shrunk = renumbered.reshape(table[:, :reach].shape)
-        yield Portion((q, keys[pages], values[pages], positions, sequences, shrunk) if len(keys) else inputs)
+        yield Portion(
+            (q, keys[pages], values[pages], positions, sequences, shrunk, *sinks) if len(keys) else inputs
+        )
+
+
+def _softmax_beside(scores: Array, sinks: Array | None) -> Array:
+    """Return the weights of `scores`, which are (group, kv_heads, rows, keys)."""
+    if sinks is None:
+        return Softmax().reference(scores)
+    column = np.broadcast_to(sinks.reshape(scores.shape[1], -1).T[..., None, None], (*scores.shape[:3], 1))
+    return Softmax().reference(np.concatenate([scores, column], -1))[..., :-1]

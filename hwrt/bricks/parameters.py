@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hwrt.bricks.base import Brick
+from hwrt.values.spec import Spec
 
 API_1_PARAMETERS: Mapping[str, tuple[str, ...]] = {
     "Argmax": ("axis", "keepdims"),
@@ -50,14 +51,20 @@ entry anywhere: it reaches such a backend only at its default value.
 """
 
 
-def unhandled_parameter(brick: Brick, declared: Mapping[str, Collection[str]]) -> str | None:
+def unhandled_parameter(
+    brick: Brick, declared: Mapping[str, Collection[str]], inputs: Sequence[Spec] = ()
+) -> str | None:
     """Name a parameter that is not at its default and that a backend does not handle, if there is one.
 
     `declared` has the parameters that the backend handles, by the name of the brick's class. Bricks that are
-    parameters of this one, as in a fused brick, are checked too.
+    parameters of this one, as in a fused brick, are checked too. So are the brick's `later_features`, if its
+    `inputs` are given.
     """
     kind = type(brick)
     handled = declared.get(kind.__name__, _assumed(kind))
+    for feature in brick.later_features(*inputs) if inputs else ():
+        if feature not in (handled or ()):
+            return f"{kind.__name__}.{feature}"
     for field in _fields(kind):
         value = getattr(brick, field.name)
         if handled is not None and field.name not in handled and not _is_default(field, value):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hwrt.bricks.assertions import Assertion
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
-from hwrt.bricks.experts import TopKRouter
+from hwrt.bricks.routing import TopKRouter
 from hwrt.checks.budgets import Budgets, RunBudget
 from hwrt.checks.inspection import Inspection, Sampling
 from hwrt.checks.node_sampler import NodeSampler

@@ -14,7 +14,7 @@ from hwrt.values.errors import locate
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
-    from hwrt.llm.loading import LoadPlan
+    from hwrt.llm.load_plan import LoadPlan
 
 T = TypeVar("T")
 

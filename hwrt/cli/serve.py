@@ -112,7 +112,7 @@ async def _load(
 
     A model that cannot have so long a context is loaded as if the flag had not been given.
     """
-    from hwrt.llm.loading import ContextLimitError
+    from hwrt.llm.load_plan import ContextLimitError
 
     try:
         return await load(rt, source, device, context=context, **options)

@@ -153,11 +153,7 @@ class DeviceSupervisor:
             refusal = self.device.supports(node)
         except Exception as error:
             return f"its `supports` raised {describe(error)}"
-        return (
-            refusal
-            if refusal or self.driver_device
-            else parameter_refusal(node.brick, self.device.capabilities)
-        )
+        return refusal if refusal or self.driver_device else parameter_refusal(node, self.device.capabilities)
 
     def footprint(self, spec: Spec) -> int:
         if self.driver_device:

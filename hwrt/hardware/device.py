@@ -377,7 +377,7 @@ class DriverDevice:
             return "it cannot run ragged rows"
         if kernels and kernel_for(node, kernels):
             return None
-        return self._memory.driver.supports(node) or parameter_refusal(node.brick, capabilities)
+        return self._memory.driver.supports(node) or parameter_refusal(node, capabilities)
 
     def _metrics(self) -> HardwareMetrics:
         counters, elapsed = self._counters, time.perf_counter() - self._opened_at

@@ -68,14 +68,14 @@ def _run_reference(node: Node, *arrays: Array) -> None:
                 given[at][...] = inputs[at]
 
 
-def _handles(kernel: ExtraKernel, brick: Brick) -> bool:
+def _handles(kernel: ExtraKernel, node: Node) -> bool:
     declared = {} if kernel.parameters is None else {kernel.brick.__name__: kernel.parameters}
-    return unhandled_parameter(brick, declared) is None
+    return unhandled_parameter(node.brick, declared, node.input_specs) is None
 
 
 def kernel_for(node: Node, kernels: Iterable[ExtraKernel]) -> ExtraKernel | None:
     """Return the first kernel that takes the node, or the reference if its kernels lack the dtypes."""
-    candidates = [each for each in kernels if each.brick is type(node.brick) and _handles(each, node.brick)]
+    candidates = [each for each in kernels if each.brick is type(node.brick) and _handles(each, node)]
     able = [
         each for each in candidates if all(dtype in each.wide_dtypes for dtype in WIDE_DTYPES & node.dtypes)
     ]

@@ -58,11 +58,12 @@ def rank_refusal(node: Node) -> str | None:
     return f"it takes at most {MAX_RANK} axes" if is_too_deep else None
 
 
-def parameter_refusal(brick: Brick, device: HardwareCapabilities) -> str | None:
+def parameter_refusal(node: Node, device: HardwareCapabilities) -> str | None:
     """Return a refusal if the brick sets a parameter that the device's kernel would ignore."""
-    if Feature.REFERENCE in device.features or not (name := unhandled_parameter(brick, device.parameters)):
+    if Feature.REFERENCE in device.features:
         return None
-    return f"its kernel does not declare the parameter {name}"
+    name = unhandled_parameter(node.brick, device.parameters, node.input_specs)
+    return f"its kernel does not declare the parameter {name}" if name else None
 
 
 class Axis(NamedTuple):

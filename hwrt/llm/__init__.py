@@ -8,7 +8,8 @@ for _module in ("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"
     if find_spec(_module) is None:
         raise MissingExtraError("llm", _module)
 
-from hwrt.llm.architectures.base import Architecture, Batch  # noqa: E402
+from hwrt.llm.architectures.base import Architecture  # noqa: E402
+from hwrt.llm.architectures.inputs import Batch, KvCache, RecurrentState  # noqa: E402
 from hwrt.llm.architectures.llama import Llama  # noqa: E402
 from hwrt.llm.encoders.engine import Encoded  # noqa: E402
 from hwrt.llm.engine.engine import Activity  # noqa: E402
@@ -23,9 +24,11 @@ __all__ = [
     "Batch",
     "Encoded",
     "Generation",
+    "KvCache",
     "Llama",
     "Model",
     "Piece",
+    "RecurrentState",
     "Score",
     "Usage",
     "load",

@@ -3,77 +3,31 @@
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from hwrt import DType, ModelError, OutOfMemoryError, Placement, Runtime, Spec, Tensor
+from hwrt import OutOfMemoryError, Placement, Runtime
 from hwrt.bricks import require
 from hwrt.llm import hub
-from hwrt.llm.architectures.base import EMBEDDING, HEAD, Architecture
-from hwrt.llm.architectures.bert import Bert
 from hwrt.llm.checkpoints.formats import open_checkpoint
-from hwrt.llm.checkpoints.stored import Checkpoint, WeightFiles
-from hwrt.llm.checkpoints.weights import FORMATS, Weight, allocate, main_format, match, upload
+from hwrt.llm.checkpoints.weights import FORMATS, allocate, main_format, match, upload
 from hwrt.llm.encoders.checkpoint import EncoderFolder
-from hwrt.llm.encoders.engine import EncoderEngine
-from hwrt.llm.encoders.network import Encoder, Network
-from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
-from hwrt.llm.engine.decoder import MAX_ROWS, Decoder, DecoderLayout
 from hwrt.llm.fitting import Demand, Fit, Fitter
+from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_advice import does_not_fit
 from hwrt.llm.memory_budget import FEWEST_TOKENS, MemoryBudget
 from hwrt.llm.model import Model
+from hwrt.llm.plan_decoder import plan_decoder
+from hwrt.llm.plan_encoder import plan_encoder
 
 logger = logging.getLogger("hwrt.llm")
-
-_Devices = str | Sequence[str] | None
-
-
-class ContextLimitError(ModelError):
-    """The `context` that was asked for is longer than the model's positions allow."""
-
-
-class _Built(NamedTuple):
-    model: Model
-    core: Decoder | Encoder
-
-
-_Builder = Callable[[dict[str, Tensor], Fit], Awaitable[_Built]]
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """The arguments of `load`, merged with the config's entry for the model."""
-
-    name: str
-    weights: str | None
-    device: _Devices
-    context: int | None
-    cache_tokens: int | None
-    may_move: bool
-    """Whether a brick may leave the model's devices, as when its kernel is quarantined."""
-
-
-@dataclass(frozen=True)
-class LoadPlan:
-    """A model that has been found, with none of its weights read."""
-
-    name: str
-    kind: str
-    checkpoint: WeightFiles
-    weights: dict[str, Weight]
-    stand_ins: dict[Weight, Spec]
-    measure: Callable[[], Awaitable[Demand]]
-    prepare: Callable[[], _Builder]
-    """Reads the tokenizer, which blocks, and gives what makes the model from its weights."""
 
 
 async def load(
@@ -165,98 +119,8 @@ async def plan_load(
         name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
     )
     if isinstance(checkpoint, EncoderFolder):
-        return await _plan_encoder(rt, checkpoint, options)
-    return await _plan_decoder(rt, checkpoint, options)
-
-
-def require_context(name: str, context: int | None, architecture: Architecture | Bert) -> None:
-    """Refuse a context that the model has no positions for. None stands for the model's own."""
-    if context is None:
-        return
-    if isinstance(architecture, Bert):
-        if not 0 < context <= (most := architecture.most_tokens):
-            raise ContextLimitError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
-    elif context > (trained := architecture.max_position_embeddings):
-        raise ContextLimitError(f"context is {context:,}, but {name} has max_position_embeddings {trained:,}")
-
-
-async def _plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
-    architecture, name = checkpoint.architecture, options.name
-    context = options.context or architecture.max_position_embeddings
-    require_context(name, context, architecture)
-    matched = await rt.to_thread(match, checkpoint, options.weights)
-
-    # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
-    cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
-    layout, specs = (
-        DecoderLayout(
-            architecture, context, options.cache_tokens or context, cache_dtype, checkpoint.generation
-        ),
-        _specs(matched),
-    )
-    stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
-    named = [setting for setting in ("cache_tokens", "context") if getattr(options, setting)]
-
-    async def place(sized: DecoderLayout | None) -> Placement:
-        return (await (sized or layout).place(rt, stand_ins, options.device))[0]
-
-    async def measure() -> Demand:
-        needs = await layout.memory_needs(rt, stand_ins, options.device)
-        return Demand(name, list(specs.values()), needs, layout, named, place)
-
-    def prepare() -> _Builder:
-        tokenizer, eos = checkpoint.read_vocabulary()
-
-        async def build(tensors: dict[str, Tensor], fit: Fit) -> _Built:
-            for key, array in architecture.computed_weights().items():
-                tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
-            sized = fit.layout or layout
-            homes = sized.cache_homes(fit.placement)
-            decoder = await Decoder.build(rt, sized, tensors, homes, options.may_move, name)
-            MemoryBudget.of(rt).add(decoder, has_default_cache=not named)
-            return _Built(Model(name, decoder, tokenizer, eos, fit.placement), decoder)
-
-        return build
-
-    return LoadPlan(name, "generation", checkpoint, matched, specs, measure, prepare)
-
-
-async def _plan_encoder(rt: Runtime, checkpoint: EncoderFolder, options: LoadOptions) -> LoadPlan:
-    name, context = options.name, int(options.context or await rt.to_thread(own_context, checkpoint))
-    require_context(name, context, checkpoint.architecture)
-    matched = await rt.to_thread(match, checkpoint, options.weights or "float32")
-    network, specs = Network(checkpoint.architecture, checkpoint.head, context), _specs(matched)
-    forward = network.forward({key: specs[weight] for key, weight in matched.items()})
-
-    async def place(layout: DecoderLayout | None) -> Placement:
-        return await rt.place(forward, *network.input_specs(MAX_ROWS), device=options.device)
-
-    async def measure() -> Demand:
-        needs = await rt.memory_needs(forward, *network.input_specs(MAX_ROWS), device=options.device)
-        # Working memory grows with the rows, and the largest pass has more than a placement is made for.
-        working = needs.working * network.most_rows // MAX_ROWS
-        needs = replace(needs, working=working, total={id: n + working for id, n in needs.total.items()})
-        return Demand(name, list(specs.values()), needs, None, (), place)
-
-    def prepare() -> _Builder:
-        tokenizer, reader = read_vocabulary(checkpoint, name, context)
-
-        async def build(tensors: dict[str, Tensor], fit: Fit) -> _Built:
-            encoder = await Encoder.build(rt, network, tensors, fit.placement.devices, options.may_move)
-            engine = EncoderEngine(name, encoder, reader, checkpoint)
-            return _Built(Model(name, engine, tokenizer, frozenset(), fit.placement), encoder)
-
-        return build
-
-    return LoadPlan(name, checkpoint.kind, checkpoint, matched, specs, measure, prepare)
-
-
-def _specs(weights: dict[str, Weight]) -> dict[Weight, Spec]:
-    """Return a spec for each weight.
-
-    Each weight stands as an object of its own, by which the placement knows it.
-    """
-    return {weight: Spec(weight.spec.shape, weight.spec.dtype) for weight in weights.values()}
+        return await plan_encoder(rt, checkpoint, options)
+    return await plan_decoder(rt, checkpoint, options)
 
 
 async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: bool) -> Fit:
@@ -275,11 +139,13 @@ async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: b
 
 
 async def _out_of_memory(rt: Runtime, plan: LoadPlan, demand: Demand) -> OutOfMemoryError:
-    return await does_not_fit(rt, demand, lambda format: _specs(match(plan.checkpoint, format)).values())
+    return await does_not_fit(
+        rt, demand, lambda format: stand_ins_for(match(plan.checkpoint, format)).values()
+    )
 
 
 @asynccontextmanager
-async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[_Built]:
+async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[Built]:
     """Size the model to the free memory, and load it. A load that fails leaves nothing allocated."""
     build = await rt.to_thread(plan.prepare)
     async with MemoryBudget.of(rt).loading:
@@ -297,9 +163,7 @@ async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[_Buil
 
 
 @asynccontextmanager
-async def _loaded(
-    rt: Runtime, plan: LoadPlan, build: _Builder, fit: Fit, show: bool
-) -> AsyncIterator[_Built]:
+async def _loaded(rt: Runtime, plan: LoadPlan, build: Builder, fit: Fit, show: bool) -> AsyncIterator[Built]:
     """Load the weights, and build the model. Weights that the packed cache lacks go into it at the end."""
     homes = {weight: fit.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
     held = await allocate(rt, plan.weights, homes)

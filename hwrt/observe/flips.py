@@ -84,7 +84,7 @@ def with_ties_settled(run: Evidence) -> Evidence:
     """Return a routing step's run, with the reference's ids where only rounding made the device's differ."""
     logits, (chosen, gates) = widen(run.inputs[0], np.float64), run.outputs
     with np.errstate(all="ignore"):
-        right, _ = run.brick.evaluate(logits)
+        right, _ = run.brick.evaluate(logits, *(widen(each, np.float64) for each in run.inputs[1:]))
         found, best = (np.take_along_axis(logits, ids % logits.shape[1], -1) for ids in (chosen, right))
         is_close = np.isclose(found, best, rtol=4 * run.precision.epsilon, atol=0)
     is_valid = (chosen >= 0) & (chosen < logits.shape[1]) & (np.diff(np.sort(chosen), prepend=-1) != 0)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from hwrt.bricks.assertions import Evidence, equiv_scalar
-from hwrt.bricks.experts import TopKRouter
+from hwrt.bricks.routing import TopKRouter
 from hwrt.checks.confirmation import disagreement
 from hwrt.checks.observer import Observer, Step
 from hwrt.observe.comparison import TraceComparison, compare

@@ -149,10 +149,19 @@ def _layer_norm(torch, brick, x, *affine):
     return torch.nn.functional.layer_norm(x, row, *affine, eps=brick.eps)
 
 
-def _gated(torch, _, x, gate, up, down=None):
-    linear = torch.nn.functional.linear
-    hidden = torch.nn.functional.silu(linear(x, gate)) * linear(x, up)
-    return hidden if down is None else linear(hidden, down)
+def _gated(torch, brick, x, gate, up, *rest):
+    """The dense and the experts' gated layers."""
+    functional = torch.nn.functional
+    down, *biases = rest if brick.name.endswith("FeedForward") else (None, *rest)
+    gates, ups = functional.linear(x, gate, *biases[:1]), functional.linear(x, up, *biases[1:2])
+    if brick.activation == "swiglu_oai":
+        gates, ups = gates.clamp(max=brick.limit), ups.clamp(-brick.limit, brick.limit)
+        hidden = (ups + 1) * gates * torch.sigmoid(1.702 * gates)
+    elif brick.activation == "silu":
+        hidden = functional.silu(gates) * ups
+    else:
+        hidden = functional.gelu(gates, approximate="none" if brick.activation == "gelu" else "tanh") * ups
+    return hidden if down is None else functional.linear(hidden, down, *biases[2:])
 
 
 def _conv2d(torch, brick, x, weight, *bias):

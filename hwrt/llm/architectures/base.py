@@ -3,12 +3,13 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 
 from hwrt import Array
 from hwrt.bricks import Symbol
+from hwrt.llm.architectures.inputs import Batch, KvCache, RecurrentState
 from hwrt.llm.architectures.rope import RopeSettings
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -50,18 +51,6 @@ def require_implemented(config: Mapping[str, Any], only: Mapping[str, tuple[Any,
     for key, implemented in only.items():
         if config.get(key) is not None and config[key] not in implemented:
             raise ValueError(f"{key} is {config[key]!r}, which hwrt does not implement")
-
-
-class Batch(NamedTuple):
-    """One forward pass. Prefill, decode and a mixture of both differ only in these values."""
-
-    tokens: Symbol
-    positions: Symbol
-    sequences: Symbol
-    """Each row's line of the page table."""
-    page_table: Symbol
-    wanted: Symbol
-    """The rows whose logits are computed."""
 
 
 class Architecture(BaseModel):
@@ -118,6 +107,18 @@ class Architecture(BaseModel):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def short_context(self) -> int | None:
+        """The length past which every token of a sequence is computed in another way, as with LongRoPE.
+
+        A sequence that outgrows it is computed again from its start.
+        """
+        return None
+
+    def cache_of(self, index: int) -> KvCache | RecurrentState:
+        """Return what a layer keeps between passes."""
+        return KvCache(self.kv_heads, self.head_size, self.head_size)
+
     def computed_weights(self) -> dict[str, Array]:
         """Return the constants that follow from the config."""
         return {FREQUENCIES: self.rope_parameters.frequencies(self.head_size)}
@@ -127,5 +128,5 @@ class Architecture(BaseModel):
         """Return the name and shape of each tensor that it reads from the checkpoint."""
 
     @abstractmethod
-    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]], batch: Batch) -> Symbol:
-        """Return the logits of the wanted rows. `cache` has the keys and the values of each layer."""
+    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, ...]], batch: Batch) -> Symbol:
+        """Return the logits of the wanted rows. `cache` has the tensors of each layer's `cache_of`."""

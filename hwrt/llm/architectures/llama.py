@@ -14,9 +14,9 @@ from hwrt.llm.architectures.base import (
     ONLY_IN_ANY_CONFIG,
     ROUTER,
     Architecture,
-    Batch,
     Shapes,
 )
+from hwrt.llm.architectures.inputs import Batch
 
 
 class Llama(Architecture):
@@ -96,7 +96,7 @@ class Llama(Architecture):
     def logits(self, x: Symbol, head: Any) -> Any:
         return Linear()(x, head, name="logits")
 
-    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]], batch: Batch) -> Symbol:
+    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, ...]], batch: Batch) -> Symbol:
         angles = RopeAngles()(batch.positions, weights[FREQUENCIES], name="rope_angles")
         x = self.embed(batch.tokens, weights[EMBEDDING])
         for index in range(self.num_hidden_layers):

@@ -13,7 +13,7 @@ from hwrt.llm.checkpoints.formats import check_small_files, open_checkpoint
 from hwrt.llm.checkpoints.weights import expected_tensors
 from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.cached_copy import CachedCopy
-from hwrt.llm.loading import require_context
+from hwrt.llm.load_plan import require_context
 
 
 def fetch(model: str, config: Config, progress: bool, plugins: Iterable[Plugin] = ()) -> Path:

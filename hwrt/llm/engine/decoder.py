@@ -14,7 +14,8 @@ import numpy as np
 
 from hwrt import Array, DType, Feature, HwrtError, MemoryNeeds, Placement, Program, Runtime, Spec, Tensor
 from hwrt.bricks import LogSoftmax, Symbol
-from hwrt.llm.architectures.base import Architecture, Batch
+from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.inputs import Batch
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
 from hwrt.llm.closing import ModelClosedError, free_all
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, PagePool, pages_for
