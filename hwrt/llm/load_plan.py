@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hwrt import ModelError, Spec, Tensor
 from hwrt.llm.architectures.base import Architecture
-from hwrt.llm.architectures.bert import Bert
+from hwrt.llm.architectures.encoders.bert import Bert
 from hwrt.llm.checkpoints.stored import WeightFiles
 from hwrt.llm.checkpoints.weights import Weight
 from hwrt.llm.encoders.network import Encoder

@@ -7,14 +7,15 @@ from typing import Any
 
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture, custom_code_fault
-from hwrt.llm.architectures.bert import Bert
-from hwrt.llm.architectures.distilbert import DistilBert
+from hwrt.llm.architectures.encoders import ENCODERS
+from hwrt.llm.architectures.encoders.bert import Bert
+from hwrt.llm.architectures.encoders.distilbert import DistilBert
+from hwrt.llm.architectures.encoders.mpnet import MpNet
+from hwrt.llm.architectures.encoders.roberta import Roberta, XlmRoberta
 from hwrt.llm.architectures.granitemoe import GraniteMoe
 from hwrt.llm.architectures.llama import Llama
-from hwrt.llm.architectures.mpnet import MpNet
 from hwrt.llm.architectures.qwen3 import Qwen3
 from hwrt.llm.architectures.qwen3_moe import Qwen3Moe
-from hwrt.llm.architectures.roberta import Roberta, XlmRoberta
 from hwrt.llm.checkpoints.files import validated
 
 BY_MODEL_TYPE: dict[str, type[Architecture]] = {
@@ -22,13 +23,6 @@ BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "granitemoe": GraniteMoe,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
-}
-ENCODERS: dict[str, type[Bert]] = {
-    "bert": Bert,
-    "distilbert": DistilBert,
-    "mpnet": MpNet,
-    "roberta": Roberta,
-    "xlm-roberta": XlmRoberta,
 }
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hwrt import ModelError
-from hwrt.llm.architectures import ENCODERS
-from hwrt.llm.architectures.bert import WORDS
+from hwrt.llm.architectures.encoders import ENCODERS
+from hwrt.llm.architectures.encoders.bert import WORDS
 from hwrt.llm.checkpoints.checkpoint import SINGLE_FILE, list_safetensors, shard_names
 from hwrt.llm.checkpoints.files import read_json, validated
 from hwrt.llm.checkpoints.stored import StoredTensor, WeightFiles

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwrt import Array, Program, Runtime, Spec, Tensor, TokenResult
 from hwrt.bricks import Concatenate, Symbol
-from hwrt.llm.architectures.bert import Bert, Rows
+from hwrt.llm.architectures.encoders.bert import Bert, Rows
 from hwrt.llm.closing import free_all
 from hwrt.llm.encoders.stages import Head, Spans, pool
 from hwrt.llm.encoders.texts import Text

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture
-from hwrt.llm.architectures.bert import Bert
+from hwrt.llm.architectures.encoders.bert import Bert
 from hwrt.llm.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,

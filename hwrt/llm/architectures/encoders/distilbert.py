@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import AliasChoices, Field, PositiveInt, field_validator
 
 from hwrt.bricks import Relu
-from hwrt.llm.architectures.bert import Bert, Classifier, Parts
+from hwrt.llm.architectures.encoders.bert import Bert, Classifier, Parts
 
 
 class DistilBert(Bert):

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from hwrt import Array
-from hwrt.llm.architectures.bert import Bert, Classifier
+from hwrt.llm.architectures.encoders.bert import Bert, Classifier
 
 
 class Roberta(Bert):

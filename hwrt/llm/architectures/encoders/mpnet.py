@@ -8,8 +8,8 @@ from pydantic import PositiveInt, field_validator
 
 from hwrt import Array
 from hwrt.bricks import Embedding, Symbol, Transpose
-from hwrt.llm.architectures.bert import Parts
-from hwrt.llm.architectures.roberta import Roberta
+from hwrt.llm.architectures.encoders.bert import Parts
+from hwrt.llm.architectures.encoders.roberta import Roberta
 
 _BIAS = "encoder.relative_attention_bias.weight"
 _BUCKETS, _REACH = 32, 128
