@@ -8,10 +8,6 @@ from typing import Any
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture, custom_code_fault
 from hwrt.llm.architectures.encoders import ENCODERS
-from hwrt.llm.architectures.encoders.bert import Bert
-from hwrt.llm.architectures.encoders.distilbert import DistilBert
-from hwrt.llm.architectures.encoders.mpnet import MpNet
-from hwrt.llm.architectures.encoders.roberta import Roberta, XlmRoberta
 from hwrt.llm.architectures.granitemoe import GraniteMoe
 from hwrt.llm.architectures.llama import Llama
 from hwrt.llm.architectures.qwen3 import Qwen3
