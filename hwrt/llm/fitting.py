@@ -4,6 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from hwrt import MemoryNeeds, OutOfMemoryError, Placement, Runtime, Spec
@@ -126,10 +127,13 @@ class Fitter:
 
     def cache_size(self, device: str) -> CacheSize:
         if (layout := self.demand.layout) is None:
-            return CacheSize(0, 0)
-        layer = sum(spec_on(self.rt, device, spec).nbytes for spec in layout.cache_specs())
-        size = layer * layout.architecture.num_hidden_layers
-        return CacheSize(layout.cache_tokens, size // pages_for(layout.cache_tokens))
+            return CacheSize(0, lambda _: 0)
+
+        def size_of(tokens: int) -> int:
+            specs = replace(layout, context=min(layout.context, tokens), cache_tokens=tokens).cache.specs()
+            return sum(spec_on(self.rt, device, spec).nbytes for spec in chain(*specs))
+
+        return CacheSize(layout.cache_tokens, size_of)
 
     async def _spread(self, limit: int, fewest: int) -> Fit:
         """Place a model that its first choice cannot hold. A small cache leaves more layers there."""

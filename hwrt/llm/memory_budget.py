@@ -8,14 +8,15 @@ import math
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import anyio
 
 from hwrt import Feature, Runtime
 from hwrt.llm.engine.decoder import Decoder
-from hwrt.llm.engine.pages import PAGE_SIZE, pages_for
+from hwrt.llm.engine.pages import PAGE_SIZE
 
 USEFUL_TOKENS = 4096
 """A default cache gets this many before it leaves memory for others, and takes them from larger ones."""
@@ -30,11 +31,12 @@ class CacheSize(NamedTuple):
     """A default cache, as far as it is on the devices in question."""
 
     tokens: int
-    page_bytes: int
+    size_of: Callable[[int], int]
+    """Gives the bytes for a count of tokens. They never fall as it grows, but are not in proportion to it."""
     fewest: int = 0
 
     def bytes_at(self, limit: int = UNLIMITED) -> int:
-        return pages_for(min(self.tokens, max(limit, self.fewest))) * self.page_bytes
+        return self.size_of(min(self.tokens, max(limit, self.fewest)))
 
 
 def token_limit(spare: float, caches: Sequence[CacheSize]) -> int:
@@ -77,9 +79,11 @@ class MemoryBudget:
 
     def default_caches(self, devices: Collection[str]) -> dict[Decoder, CacheSize]:
         return {
-            decoder: CacheSize(decoder.layout.cache_tokens, size, FEWEST_TOKENS)
+            decoder: CacheSize(
+                decoder.layout.cache_tokens, partial(decoder.cache_bytes_on, devices), FEWEST_TOKENS
+            )
             for decoder, is_default in list(self._decoders.items())
-            if is_default and (size := decoder.page_bytes_on(devices))
+            if is_default and decoder.has_cache_on(devices)
         }
 
     def output_bytes(self, devices: Collection[str]) -> int:
@@ -87,7 +91,7 @@ class MemoryBudget:
 
         A pass that lacks room waits for the others.
         """
-        present = (each for each in list(self._decoders) if each.page_bytes_on(devices))
+        present = (each for each in list(self._decoders) if each.has_cache_on(devices))
         return max((decoder.layout.output_bytes for decoder in present), default=0)
 
 

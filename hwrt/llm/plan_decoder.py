@@ -19,12 +19,15 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
 
     # Float32 weights ask for float32 throughout. Beside narrower ones, a float16 cache loses little.
     cache_dtype = DType.of("float32" if matched[HEAD].spec.dtype == "float32" else "float16")
-    layout, specs = (
-        DecoderLayout(
-            architecture, context, options.cache_tokens or context, cache_dtype, checkpoint.generation
-        ),
-        stand_ins_for(matched),
+    layout = DecoderLayout(
+        architecture,
+        context,
+        options.cache_tokens or context,
+        cache_dtype,
+        checkpoint.generation,
+        has_named_cache=bool(options.cache_tokens),
     )
+    specs = stand_ins_for(matched)
     stand_ins = {key: specs[weight] for key, weight in matched.items()} | architecture.computed_weights()
     named = [setting for setting in ("cache_tokens", "context") if getattr(options, setting)]
 

@@ -1,4 +1,4 @@
-"""A model's forward pass as one program over ragged rows, with its KV cache."""
+"""A model's forward pass as one program over ragged rows, with its cache."""
 
 import contextvars
 import logging
@@ -18,7 +18,9 @@ from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.inputs import Batch
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
 from hwrt.llm.closing import ModelClosedError, free_all
-from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, PagePool, pages_for
+from hwrt.llm.engine.cache_layout import CacheLayout
+from hwrt.llm.engine.cache_manager import CacheManager
+from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, pages_for
 from hwrt.routes import labelled
 
 logger = logging.getLogger("hwrt.llm")
@@ -49,38 +51,57 @@ class DecoderLayout:
     cache_tokens: int
     cache_dtype: DType
     generation: GenerationConfig = field(default_factory=GenerationConfig)
+    has_named_cache: bool = True
+    """Whether the user chose `cache_tokens`."""
+    max_sequences: int = MAX_SEQUENCES
+    """Fewer if there is no memory for so many recurrent states."""
+
+    @cached_property
+    def cache(self) -> CacheLayout:
+        return CacheLayout(
+            layers=tuple(map(self.architecture.cache_of, range(self.architecture.num_hidden_layers))),
+            dtype=self.cache_dtype,
+            context=self.context,
+            tokens=self.cache_tokens,
+            is_named=self.has_named_cache,
+            max_rows=MAX_ROWS,
+            max_sequences=self.max_sequences,
+        )
+
+    @cached_property
+    def extra_inputs(self) -> tuple[str, ...]:
+        """The optional fields of `Batch` that are inputs of the program, in their order."""
+        is_needed = {
+            "window_table": len(self.cache.pools) > 1,
+            "slots": self.cache.state_bytes > 0,
+            "lengths": self.architecture.short_context is not None,
+        }
+        return tuple(name for name in is_needed if is_needed[name])
 
     @property
     def output_bytes(self) -> int:
         """The size of the largest pass's logits."""
         return Spec((MAX_SEQUENCES, self.architecture.vocab_size)).nbytes
 
-    def cache_specs(self) -> tuple[Spec, Spec]:
-        pages, heads, head_size = (
-            pages_for(self.cache_tokens),
-            self.architecture.kv_heads,
-            self.architecture.head_size,
-        )
-        return (
-            Spec((pages, heads, head_size, PAGE_SIZE), self.cache_dtype),
-            Spec((pages, heads, PAGE_SIZE, head_size), self.cache_dtype),
-        )
-
-    def input_specs(self, rows: int) -> tuple[Spec, ...]:
+    def input_specs(self, rows: int, context: int | None = None) -> tuple[Spec, ...]:
         each_row, sequences = Spec((rows,), "int32", "rows"), min(rows, MAX_SEQUENCES)
-        page_table = Spec((sequences, pages_for(self.context)), "int32", "sequences")
-        return each_row, each_row, each_row, page_table, Spec((sequences,), "int32", "wanted")
+        table = Spec((sequences, pages_for(context or self.context)), "int32", "sequences")
+        extra = (table if name == "window_table" else each_row for name in self.extra_inputs)
+        return each_row, each_row, each_row, table, Spec((sequences,), "int32", "wanted"), *extra
 
-    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, Any]]) -> Any:
-        def forward(*batch: Symbol) -> Any:
-            logits = self.architecture.forward(weights, cache, Batch(*batch))
+    def forward(self, weights: Mapping[str, Any], cache: list[tuple[Any, ...]]) -> Any:
+        def forward(*inputs: Symbol) -> Any:
+            batch = Batch(*inputs[:5])
+            # With a single pool, one page table serves the layers with a window and those without.
+            extra = {"window_table": batch.page_table} | dict(zip(self.extra_inputs, inputs[5:], strict=True))
+            logits = self.architecture.forward(weights, cache, batch._replace(**extra))
             return logits if self.generation.needs_logits else LogSoftmax()(logits, name="logprobs")
 
         return forward
 
     async def place(
         self, rt: Runtime, weights: Mapping[str, Any], device: str | Sequence[str] | None
-    ) -> tuple[Placement, list[tuple[str, str]]]:
+    ) -> tuple[Placement, list[tuple[str, ...]]]:
         """Choose the model's devices before any of its tensors exist, and those of each layer's cache."""
         forward = self.forward(weights, self._stand_ins)
         placement = await rt.place(forward, *self.input_specs(MAX_ROWS), device=device)
@@ -91,20 +112,20 @@ class DecoderLayout:
     ) -> MemoryNeeds:
         forward = self.forward(weights, self._stand_ins)
         # The page table is left out, so that only the cache's part of the total depends on the context.
-        inputs = replace(self, context=PAGE_SIZE).input_specs(MAX_ROWS)
+        inputs = self.input_specs(MAX_ROWS, context=PAGE_SIZE)
         return await rt.memory_needs(forward, *inputs, device=device)
 
-    def cache_homes(self, placement: Placement) -> list[tuple[str, str]]:
-        """Return the devices of each layer's keys and values."""
-        return [(placement.device_of(keys), placement.device_of(values)) for keys, values in self._stand_ins]
+    def cache_homes(self, placement: Placement) -> list[tuple[str, ...]]:
+        """Return the devices of the tensors in each layer's cache."""
+        return [tuple(map(placement.device_of, specs)) for specs in self._stand_ins]
 
     @cached_property
-    def _stand_ins(self) -> list[tuple[Spec, Spec]]:
+    def _stand_ins(self) -> list[tuple[Spec, ...]]:
         """Specs for the cache's tensors.
 
         A placement knows each tensor of the cache by the identity of its spec.
         """
-        return [self.cache_specs() for _ in range(self.architecture.num_hidden_layers)]
+        return self.cache.specs()
 
 
 def spec_on(rt: Runtime, device: str, spec: Spec) -> Spec:
@@ -114,7 +135,7 @@ def spec_on(rt: Runtime, device: str, spec: Spec) -> Spec:
 
 
 class Decoder:
-    """Runs a model's forward pass. It owns the weights, the KV cache and the cache's `PagePool`."""
+    """Runs a model's forward pass. It owns the weights, the cache and its `CacheManager`."""
 
     def __init__(
         self,
@@ -122,12 +143,12 @@ class Decoder:
         program: Program,
         layout: DecoderLayout,
         weights: Sequence[Tensor],
-        cache: list[tuple[Tensor, Tensor]],
+        cache: list[tuple[Tensor, ...]],
         name: str,
     ) -> None:
         self.rt, self.program, self.layout, self.name = rt, program, layout, name
         self._weights, self._cache = weights, cache
-        self.pages = PagePool(pages_for(layout.cache_tokens), MAX_SEQUENCES)
+        self.pages = CacheManager(layout.cache)
         self.is_closed = False
 
     @classmethod
@@ -136,12 +157,12 @@ class Decoder:
         rt: Runtime,
         layout: DecoderLayout,
         weights: Mapping[str, Tensor],
-        homes: Sequence[tuple[str, str]],
+        homes: Sequence[tuple[str, ...]],
         fallback: bool,
         name: str = "the model",
     ) -> Self:
         held = list(dict.fromkeys(weights.values()))
-        cache = [await _allocate_layer(rt, layout, pair) for pair in homes]
+        cache = [await _allocate_layer(rt, *each) for each in zip(layout.cache.specs(), homes, strict=True)]
         program = await rt.capture(
             layout.forward(weights, cache),
             *layout.input_specs(_PLAN_ROWS[0]),
@@ -158,10 +179,17 @@ class Decoder:
     def context(self) -> int:
         return min(self.layout.context, self.layout.cache_tokens)
 
-    def page_bytes_on(self, devices: Collection[str]) -> int:
-        """Return what one page of the cache takes on some devices, over all layers."""
-        held = (tensor for tensor in chain(*self._cache) if tensor.device_id in devices)
-        return 0 if self.is_closed else sum(tensor.memory.size // tensor.shape[0] for tensor in held)
+    def has_cache_on(self, devices: Collection[str]) -> bool:
+        return not self.is_closed and any(tensor.device_id in devices for tensor in chain(*self._cache))
+
+    def cache_bytes_on(self, devices: Collection[str], tokens: int) -> int:
+        """Return what the cache would take on some devices, if it had this size."""
+        specs = replace(self.layout.cache, tokens=tokens).specs()
+        return sum(
+            tensor.memory.size // tensor.shape[0] * spec.shape[0]
+            for tensor, spec in zip(chain(*self._cache), chain(*specs), strict=True)
+            if tensor.device_id in devices
+        )
 
     async def warm(self) -> None:
         """Make plans that fit every pass, so that no request waits for one."""
@@ -171,7 +199,7 @@ class Decoder:
     async def shrink(self, tokens: int) -> None:
         """Replace the cache with a smaller one, once the sequences that are queued ahead have finished."""
         try:
-            holder = await self.pages.reserve(self.pages.size * PAGE_SIZE)
+            await self.pages.reserve_all()
         except ModelClosedError:
             return
         done = anyio.Event()
@@ -184,7 +212,7 @@ class Decoder:
                     logger.error("%s is closed, as its KV cache could not be replaced: %s", self.name, error)
                 await self.close()
             finally:
-                self.pages.shrink(holder, pages_for(tokens))
+                self.pages.restart(self.layout.cache)
                 done.set()
 
         # Neither a cancellation of the caller nor its `rt.scope()` may reach this model's new tensors.
@@ -194,10 +222,10 @@ class Decoder:
     async def _replace_cache(self, tokens: int) -> None:
         self.layout = replace(self.layout, cache_tokens=tokens)
         await self.program.clear()
-        for index, pair in enumerate(list(self._cache)):
+        for index, specs in enumerate(self.layout.cache.specs()):
             self.require_open()
-            await free_all(self.rt, pair)
-            self._cache[index] = await _allocate_layer(self.rt, self.layout, [t.device_id for t in pair])
+            await free_all(self.rt, old := self._cache[index])
+            self._cache[index] = await _allocate_layer(self.rt, specs, [tensor.device_id for tensor in old])
         await self.warm()
 
     async def close(self) -> None:
@@ -219,21 +247,34 @@ class Decoder:
         """
         self.require_open()
         tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()
-        page_table = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
         for index, (sequence, new, count, _) in enumerate(chunks):
             tokens += new
             positions += range(sequence.num_computed, sequence.num_computed + len(new))
             sequences += [index] * len(new)
             wanted += range(len(tokens) - count, len(tokens))
-            used = pages_for(sequence.num_computed + len(new))
-            page_table[index, :used] = sequence.pages[:used]
-        rows = [np.array(each, np.int32) for each in (tokens, positions, sequences)]
+        inputs = [np.array(each, np.int32) for each in (tokens, positions, sequences)]
+        inputs += self._page_table(chunks, 0), np.array(wanted, np.int32)
+        for name in self.layout.extra_inputs:
+            inputs.append(self._extra_input(name, chunks, sequences))
         with self._labels(chunks, sequences, positions):
-            result = await self.rt.run(self.program, *rows, page_table, np.array(wanted, np.int32))
+            result = await self.rt.run(self.program, *inputs)
         for chunk in chunks:
-            chunk.sequence.num_computed += len(chunk.tokens)
+            self.pages.advance(chunk.sequence, len(chunk.tokens))
         logprobs: Array = result.output
         return logprobs
+
+    def _page_table(self, chunks: Sequence[Chunk], pool: int) -> Array:
+        lines = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
+        for index, (sequence, new, _, _) in enumerate(chunks if self.pages.pools else ()):
+            table, end = sequence.tables[pool], pages_for(sequence.num_computed + len(new))
+            lines[index, table.first : end] = table.pages[: end - table.first]
+        return lines
+
+    def _extra_input(self, name: str, chunks: Sequence[Chunk], sequences: list[int]) -> Array:
+        if name == "window_table":
+            return self._page_table(chunks, 1)
+        values = [chunk.sequence.slot if name == "slots" else chunk.sequence.num_tokens for chunk in chunks]
+        return np.array([values[index] for index in sequences], np.int32)
 
     def _labels(
         self, chunks: Sequence[Chunk], indices: list[int], positions: list[int]
@@ -243,9 +284,6 @@ class Decoder:
         return labelled([chunks[index].request_id for index in indices], positions)
 
 
-async def _allocate_layer(rt: Runtime, layout: DecoderLayout, homes: Sequence[str]) -> tuple[Tensor, Tensor]:
-    specs = [spec_on(rt, home, spec) for spec, home in zip(layout.cache_specs(), homes, strict=True)]
-    keys, values = [
-        await rt.zeros(s.shape, s.dtype, device=home) for s, home in zip(specs, homes, strict=True)
-    ]
-    return keys, values
+async def _allocate_layer(rt: Runtime, specs: Sequence[Spec], homes: Sequence[str]) -> tuple[Tensor, ...]:
+    held = [(spec_on(rt, home, spec), home) for spec, home in zip(specs, homes, strict=True)]
+    return tuple([await rt.zeros(spec.shape, spec.dtype, device=home) for spec, home in held])

@@ -26,7 +26,7 @@ RETRY_S = 0.01
 
 @dataclass(frozen=True)
 class Activity:
-    """What a model's generations are doing now, and from `steps` on, the totals since it was loaded.
+    """What a model's generations are doing now, and from `steps` to `generated_tokens` the totals so far.
 
     An encoder counts its calls as `running` and `waiting`, and has no cache.
     """
@@ -37,7 +37,7 @@ class Activity:
     paused: int
     """Those that have been preempted, and wait for pages again."""
     cache_tokens: int
-    """The size of the KV cache."""
+    """The size of the KV cache, in the layers without a window if there are any."""
     used_tokens: int
     """The tokens in the pages that sequences hold."""
     kept_tokens: int
@@ -50,6 +50,13 @@ class Activity:
     cached_tokens: int = 0
     """Those of `prompt_tokens` that were found in the cache."""
     generated_tokens: int = 0
+    window_cache_tokens: int = 0
+    """Like `cache_tokens`, for the layers with a sliding window. Zero if none is shorter than the context."""
+    window_used_tokens: int = 0
+    window_kept_tokens: int = 0
+    state_slots: int = 0
+    """For how many sequences there is room for recurrent state. Zero if the model has no such state."""
+    used_state_slots: int = 0
 
 
 class Engine:
@@ -69,6 +76,7 @@ class Engine:
         """Limits concurrent generations. It is acquired before the prompt is tokenised."""
         self._waiting = 0
         self._running = False
+        self._short_context = decoder.layout.architecture.short_context
         self._colocation = Colocation(self._rt, self, decoder.tensors)
 
     @property
@@ -80,9 +88,17 @@ class Engine:
         return self.decoder.context
 
     def activity(self) -> Activity:
-        running, pages = sum(bool(sequence.pages) for sequence in self._active.values()), self._pages
-        sizes = (PAGE_SIZE * count for count in (pages.size, pages.used, pages.idle))
-        return Activity(running, self._waiting, len(self._active) - running, *sizes, **self._totals)
+        running, pages = sum(sequence.slot is not None for sequence in self._active.values()), self._pages
+        counts = Counter(self._totals)
+        sizes = [[PAGE_SIZE * count for count in (pool.size, pool.used, pool.idle)] for pool in pages.pools]
+        if pages.layout.window:
+            counts["window_cache_tokens"], counts["window_used_tokens"], counts["window_kept_tokens"] = sizes[
+                -1
+            ]
+        if pages.layout.state_bytes:
+            counts["state_slots"], counts["used_state_slots"] = pages.layout.slots, pages.used_slots
+        size, used, kept = sizes[0] if sizes else (0, 0, 0)
+        return Activity(running, self._waiting, len(self._active) - running, size, used, kept, **counts)
 
     async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
         """Wait for a slot, prepare the request, wait for KV pages, and add it to the batch."""
@@ -112,7 +128,7 @@ class Engine:
                 self._pages.release(sequence)
 
     async def _join(self, request: Request) -> None:
-        sequence = CachedSequence(0, prefix_root=self._prefix_root(request) if request.reuse_prefix else None)
+        sequence = CachedSequence(0, prefix_root=self._prefix_root(request))
         sequence.update_tokens(request.tokens)
         await self._pages.enter(sequence)
         try:
@@ -146,14 +162,17 @@ class Engine:
             request.finish("error", ModelClosedError.of(self.decoder.name))
         await self.decoder.close()
 
-    def _prefix_root(self, request: Request) -> bytes:
+    def _prefix_root(self, request: Request) -> bytes | None:
         """Return the root of a request's page digests. Only requests with the same root share pages.
 
-        It differs for each `cache_salt`. It also changes when a kernel is found to be wrong, so that nothing
-        that kernel computed is used again.
+        It differs for each `cache_salt`, and on the two sides of the architecture's `short_context`. It also
+        changes when a kernel is found to be wrong, so that nothing that kernel computed is used again.
         """
+        if not request.reuse_prefix or self._pages.layout.state_bytes:
+            return None
         quarantined = [len(device.quarantined) for device in self._rt.health().values()]
-        return json.dumps([quarantined, request.cache_salt]).encode()
+        is_long = self._short_context is not None and len(request.tokens) > self._short_context
+        return json.dumps([quarantined, request.cache_salt, is_long]).encode()
 
     def _count_cache_hit(self, request: Request, cached_tokens: int) -> None:
         request.cached_tokens += cached_tokens
@@ -186,16 +205,22 @@ class Engine:
     def _allocate_or_preempt(self) -> None:
         """Give each running request its next page, preempting the youngest if none is free."""
         for request, sequence in self._active.items():
-            if sequence.pages and (skipped := self._pages.catch_up(sequence)) and not sequence.was_preempted:
+            if sequence.slot is None:
+                continue
+            if (skipped := self._pages.catch_up(sequence)) and not sequence.was_preempted:
                 self._count_cache_hit(request, skipped)
-            while sequence.pages and not self._pages.grow(sequence):
-                self._pages.preempt(next(each for each in reversed(self._active.values()) if each.pages))
+            while sequence.slot is not None and not self._pages.grow(sequence):
+                self._pages.preempt(
+                    next(each for each in reversed(self._active.values()) if each.slot is not None)
+                )
                 self._totals["pauses"] += 1
         self._pages.schedule()
 
     def _next_batch(self) -> dict[Request, Chunk]:
         """Return each request's tokens for this step. Only a chunk that ends its sequence gets logits."""
-        owners = {sequence: request for request, sequence in self._active.items() if sequence.pages}
+        owners = {
+            sequence: request for request, sequence in self._active.items() if sequence.slot is not None
+        }
         batch = {}
         for sequence, rows in self._batcher.divide(list(owners), self._colocation.others_have_work()).items():
             request, end = owners[sequence], sequence.num_computed + rows
@@ -204,15 +229,13 @@ class Engine:
         return batch
 
     async def _step(self, batch: dict[Request, Chunk]) -> None:
-        """Run one forward pass, share its full pages, and sample. An error fails the whole batch."""
+        """Run one forward pass and sample. An error fails the whole batch."""
         rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
         try:
             logprobs = await self.decoder.step(list(batch.values()))
             self._batcher.record_step_time(rows, time.perf_counter() - began)
             self._totals["steps"] += 1
             self._totals["computed_tokens"] += rows
-            for chunk in batch.values():
-                self._pages.share(chunk.sequence)
             await self._sample([request for request, chunk in batch.items() if chunk.num_logits], logprobs)
         except QueueFullError:  # Other work has filled the runtime, but these were admitted before it.
             await anyio.sleep(RETRY_S)
@@ -236,8 +259,18 @@ class Engine:
     def _allocate_next_page(self, request: Request) -> None:
         """Allocate the request's next page now, before waiting requests can take it."""
         if request.finish_reason is None:
-            self._active[request].update_tokens(request.tokens)
-            self._pages.grow(self._active[request])
+            sequence = self._active[request]
+            if sequence.num_tokens == self._short_context:
+                self._start_again(request, sequence)
+            else:
+                sequence.update_tokens(request.tokens)
+                self._pages.grow(sequence)
+
+    def _start_again(self, request: Request, sequence: CachedSequence) -> None:
+        """Queue a request that has outgrown the `short_context`, to be computed from its start."""
+        self._pages.preempt(sequence)
+        sequence.prefix_root, sequence.digests = self._prefix_root(request), []
+        sequence.update_tokens(request.tokens)
 
 
 def _choose(requests: Sequence[Request], logprobs: Array) -> list[SampledToken | Exception]:

@@ -1,0 +1,83 @@
+"""The shapes of what the layers keep between passes: pools of KV pages, and slots of recurrent state."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from hwrt import DType, Spec
+from hwrt.llm.architectures.inputs import KvCache, RecurrentState
+from hwrt.llm.engine.pages import PAGE_SIZE, pages_for, window_pages
+
+_DEFAULT_SEQUENCES = 16
+"""How many windows, and how many large recurrent states, a cache holds unless `cache_tokens` is named."""
+_FEWEST_WINDOW_TOKENS = 4096
+"""A small cache is not cut to a quarter for wide windows, as few short requests would then fit."""
+_TOKENS_PER_SLOT = 128
+_SMALL_STATES_BYTES = 32 << 20
+"""Recurrent states may take this much however small the cache is."""
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """The sizes of a model's cache. It always holds one sequence of `tokens` tokens."""
+
+    layers: tuple[KvCache | RecurrentState, ...]
+    dtype: DType
+    context: int
+    tokens: int
+    is_named: bool
+    """Whether the user chose `tokens`. Any sequences that have so many together then fit at once."""
+    max_rows: int
+    max_sequences: int
+
+    @cached_property
+    def window(self) -> int | None:
+        """The largest window of any layer, unless it covers the context."""
+        windows = [layer.window for layer in self.layers if isinstance(layer, KvCache) and layer.window]
+        return max(windows) if windows and max(windows) < self.context else None
+
+    @cached_property
+    def pools(self) -> dict[int | None, int]:
+        """The count of pages in each pool, by its window. The pool without a window is first."""
+        windows = {self._pool_of(layer) for layer in self.layers if isinstance(layer, KvCache)}
+        return {window: self._pages(window) for window in sorted(windows, key=bool)}
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent state, over all layers."""
+        states = (layer for layer in self.layers if isinstance(layer, RecurrentState))
+        return sum(Spec(shape, "float32").nbytes for layer in states for shape in layer.shapes)
+
+    @cached_property
+    def slots(self) -> int:
+        """How many sequences can run at once."""
+        if not self.state_bytes:
+            return self.max_sequences
+        most = min(self.max_sequences, pages_for(self.tokens))
+        usual = min(_DEFAULT_SEQUENCES, self.tokens // _TOKENS_PER_SLOT)
+        return most if self.is_named else min(most, max(usual, _SMALL_STATES_BYTES // self.state_bytes, 1))
+
+    def specs_of(self, layer: KvCache | RecurrentState) -> tuple[Spec, ...]:
+        if isinstance(layer, RecurrentState):
+            return tuple(Spec((self.slots, *shape), "float32") for shape in layer.shapes)
+        pages = self.pools[self._pool_of(layer)]
+        return (
+            Spec((pages, layer.heads, layer.key_size, PAGE_SIZE), self.dtype),
+            Spec((pages, layer.heads, PAGE_SIZE, layer.value_size), self.dtype),
+        )
+
+    def specs(self) -> list[tuple[Spec, ...]]:
+        """Return new specs for the tensors of each layer."""
+        return [self.specs_of(layer) for layer in self.layers]
+
+    def _pool_of(self, layer: KvCache) -> int | None:
+        return self.window if layer.window else None
+
+    def _pages(self, window: int | None) -> int:
+        whole = pages_for(self.tokens)
+        if window is None:
+            return whole
+        decoding, prefilling = window_pages(window, 1), window_pages(window, self.max_rows)
+        if self.is_named:
+            return min(whole, prefilling + (self.max_sequences - 1) * decoding)
+        share = max(whole // 4, pages_for(_FEWEST_WINDOW_TOKENS), prefilling)
+        return min(whole, prefilling + (_DEFAULT_SEQUENCES - 1) * decoding, share)
