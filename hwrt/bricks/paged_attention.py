@@ -222,7 +222,8 @@ class PagedAttention(Brick):
         q, keys, values, *_ = specs
         (_, kv_heads, head_dim, _), value_dim = keys.shape, values.shape[3]
         read = slots * kv_heads * (head_dim + value_dim) * keys.dtype.storage.itemsize
-        return Cost(seen * q.shape[1] // head_dim * score_effort(head_dim, value_dim), 2 * q.nbytes + read)
+        operations = seen * q.shape[1] // head_dim * score_effort(head_dim, value_dim)
+        return Cost(operations, q.nbytes + self.infer(*specs).nbytes + read)
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
         """Check the run in one portion, without the pages that no row can reach."""

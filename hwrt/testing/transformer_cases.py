@@ -152,10 +152,11 @@ def _gated_delta_rule(draw: Draw) -> Drawn:
     key_heads, rows = draw.size(1, 3), len(slots)
     heads, key_dim = key_heads * draw.size(1, 3), draw.one([1, 8, 22, 64, 128])
     value_dim = draw.one([1, 16, 20, 80, 128])
-    qkv = draw.array((rows, 2 * key_heads * key_dim + heads * value_dim), draw.one(FLOATS))
+    scale = draw.one([1, 1, 1e-3, 1e5])
+    qkv = draw.array((rows, 2 * key_heads * key_dim + heads * value_dim), draw.one(FLOATS), scale)
     log_decay = -draw.random.exponential(draw.one([0.01, 1, 30]), (rows, heads)).astype(np.float32)
     beta = draw.random.random((rows, heads), np.float32)
-    state = draw.array((count, heads, key_dim, value_dim), scale=key_dim**-0.5)
+    state = draw.array((count, heads, key_dim, value_dim), scale=scale * key_dim**-0.5)
     brick = bricks.GatedDeltaRule(draw.one(("neighbours", "tiled")))
     return brick, [qkv, log_decay, beta, state, positions, slots]
 

@@ -17,7 +17,8 @@ def test_a_cost_lies_between_the_outputs_and_everything(name):
         specs = list(map(Spec.of, inputs))
         outputs, bound = brick.output_specs(*specs), brick.cost(*specs)
         cost, written = brick.cost_given(specs, inputs), sum(each.nbytes for each in outputs)
-        assert written <= cost.bytes <= written + sum(each.nbytes for each in specs)
+        in_place = sum(specs[at].nbytes for at in brick.writes)
+        assert written <= cost.bytes <= written + in_place + sum(each.nbytes for each in specs)
         assert cost.operations <= bound.operations and cost.bytes <= bound.bytes
         if all(each.size for each in (*specs, *outputs)):
             assert (cost.operations == 0) == (name in MOVE_ONLY)

@@ -9,6 +9,8 @@ ROWS, IMAGE, FILTERS = (3, 4), (1, 4, 5, 5), (6, 4, 3, 3)
 INDICES = Spec((3,), "int32")
 CACHE = [(2, 1, 4, 16), (2, 1, 16, 4), INDICES, INDICES, Spec((1, 2), "int32")]
 NAN = float("nan")
+STACKS = [Spec((3, 2), "int32"), (6, 5, 4), (6, 5, 4)]
+DELTA = [(3, 2), (3, 2), (1, 2, 4, 5), INDICES, INDICES]
 
 REFUSALS = [
     ("Add", {}, [ROWS], r"takes \(a, b\), but was given 1"),
@@ -52,6 +54,14 @@ REFUSALS = [
     ("Linear", {}, [Spec(ROWS, "int32"), (5, 4)], "x must hold floats"),
     ("GatedLinear", {}, [ROWS, (5, 4), (6, 4)], "gate and up must have one shape"),
     ("GatedFeedForward", {}, [ROWS, *[(5, 4)] * 3], r"weight must be \(outputs, inputs\)"),
+    ("GatedLinear", {"activation": "relu"}, [ROWS, (5, 4), (5, 4)], "activation is 'relu'"),
+    ("GatedLinear", {"limit": 0}, [ROWS, (5, 4), (5, 4)], "limit must be above 0"),
+    ("QkvProjection", {}, [ROWS, *[(5, 4)] * 3, (5,)], "a bias for each of its 3 weights, or none"),
+    ("GroupedLinear", {}, [ROWS, (2, 5, 4)], "must hold 2 groups of 4 values"),
+    ("ExpertGatedLinear", {}, [ROWS, *STACKS, (5,), (5,)], r"biases must be \(experts, outputs\)"),
+    ("TopKRouter", {"k": 2}, [ROWS, (3, 5)], "scores must have the shape of the logits"),
+    ("TopGroups", {"groups": 4, "keep": 1}, [ROWS], "equal groups of at least two"),
+    ("TopGroups", {"groups": 2, "keep": 3}, [ROWS], "keep must be from 1 to the 2 groups"),
     ("Conv2d", {"stride": 0}, [IMAGE, FILTERS], "stride must be one or two integers from 1"),
     ("Conv2d", {"padding": -1}, [IMAGE, FILTERS], "padding must be one or two integers from 0"),
     ("Conv2d", {"padding": "full"}, [IMAGE, FILTERS], "padding must be"),
@@ -66,9 +76,19 @@ REFUSALS = [
     ("RopeAngles", {}, [(3,), (2,)], "positions must hold integers"),
     ("Rope", {"pairs": "neox"}, [ROWS, (3, 2), (3, 2)], "pairs is 'neox'"),
     ("Rope", {}, [ROWS, (3, 3), (3, 3)], "whole heads"),
-    ("StoreKv", {}, [(3, 8), (3, 8), *CACHE], "rows of 4 values"),
+    ("StoreKv", {}, [(3, 8), (3, 8), *CACHE], "rows of 4 and 4 values"),
     ("PagedAttention", {}, [(3, 6), *CACHE], "a multiple of 4 values"),
     ("PagedAttention", {"scale": "1"}, [ROWS, *CACHE], "scale must be finite"),
+    ("Rope", {"head_dim": 2}, [ROWS, (3, 2), (3, 2)], "a head of 2 values has no 2 pairs"),
+    ("PagedAttention", {"window": 0}, [ROWS, *CACHE], "window must be"),
+    ("PagedAttention", {"softcap": -1}, [ROWS, *CACHE], "softcap must be above 0"),
+    ("PagedAttention", {}, [ROWS, *CACHE, (2,)], "a score for each of 1 heads"),
+    ("RaggedAttention", {"heads": 4}, [ROWS, (3, 3), (3, 3), INDICES], "a count of heads that divides 4"),
+    ("DisentangledAttention", {"heads": 2}, [*[ROWS] * 3, INDICES, ROWS, (2, 4), INDICES], "must both be"),
+    ("CausalConv1d", {}, [ROWS, (3, 4), (1, 3, 4), INDICES, INDICES], r"state must be \(slots, 2, 4\)"),
+    ("CausalConv1d", {}, [ROWS, (3, 4), Spec((1, 2, 4), "float16"), INDICES, INDICES], "must be float32"),
+    ("GatedDeltaRule", {}, [(3, 34), *DELTA], "where key_heads divides 2"),
+    ("GatedDeltaRule", {"sharing": "none"}, [(3, 18), *DELTA], "sharing is 'none'"),
     ("ScaledDotProductAttention", {}, [(3, 2, 4), (2, 2, 4), (2, 2, 4)], "multiple of kv_heads"),
     ("ScaledDotProductAttention", {}, [ROWS, ROWS, ROWS, (2, 3, 3)], r"mask must broadcast to \(3, 3\)"),
 ]

@@ -85,8 +85,9 @@ def _rope_angles(_, positions, frequencies):
 def _rope(brick, x, cos, sin):
     """Each pair is a complex number, and is multiplied by its turn."""
     rows, half = cos.shape
-    heads = x.reshape(rows, x.shape[1] // (2 * half), 2 * half).copy()
-    real, imaginary = (np.s_[:half], np.s_[half:]) if brick.pairs == "halves" else (np.s_[::2], np.s_[1::2])
+    head_dim, pairs = brick.head_dim or 2 * half, np.arange(half)
+    heads = x.reshape(rows, x.shape[1] // head_dim, head_dim).copy()
+    real, imaginary = (pairs, pairs + half) if brick.pairs == "halves" else (2 * pairs, 2 * pairs + 1)
     turned = (heads[..., real] + 1j * heads[..., imaginary]) * (cos + 1j * sin)[:, None]
     heads[..., real], heads[..., imaginary] = turned.real, turned.imag
     return heads.reshape(x.shape)
@@ -147,6 +148,15 @@ def _hardsigmoid(torch, _, x):
 def _layer_norm(torch, brick, x, *affine):
     row = brick.normalized_shape or affine[0].shape
     return torch.nn.functional.layer_norm(x, row, *affine, eps=brick.eps)
+
+
+def _qkv_projection(torch, _, x, *rest):
+    weights, biases = rest[:3], rest[3:] or [None] * 3
+    return tuple(torch.nn.functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
+
+
+def _grouped_linear(torch, _, x, weight):
+    return torch.einsum("rgi,goi->rgo", x.reshape(len(x), len(weight), weight.shape[2]), weight).flatten(1)
 
 
 def _gated(torch, brick, x, gate, up, *rest):
@@ -232,27 +242,111 @@ def _batch_norm(torch, brick, x, *by_channel):
     return torch.nn.functional.batch_norm(x, *by_channel, eps=brick.eps) if x.numel() else x
 
 
-def _paged_attention(torch, brick, q, keys, values, positions, sequences, table):
-    output = torch.empty_like(q)
-    for row, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
-        k = torch.cat(list(keys[table[sequence]]), -1).mT[:, : position + 1]
-        v = torch.cat(list(values[table[sequence]]), -2)[:, : position + 1]
-        grouped = q[row].reshape(len(k), -1, k.shape[-1])
-        mixed = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, scale=brick.scale)
-        output[row] = mixed.flatten()
+def _paged_attention(torch, brick, q, keys, values, positions, sequences, table, sinks=None):
+    """One row at a time, with Gemma 2's soft cap and gpt-oss's sinks as transformers applies them."""
+    _, kv_heads, head_dim, page_size = keys.shape
+    output = q.new_empty(len(q), q.shape[1] // head_dim * values.shape[3])
+    for row, (position, sequence) in enumerate(zip(positions.tolist(), sequences.tolist(), strict=True)):
+        seen = torch.arange(position + 1)[-(brick.window or 0) :]
+        pages, slots = table[sequence, seen // page_size], seen % page_size
+        grouped = q[row].reshape(kv_heads, -1, head_dim)
+        scores = torch.einsum("hgd,phd->hgp", grouped, keys[pages, :, :, slots])
+        scores = scores * (head_dim**-0.5 if brick.scale is None else brick.scale)
+        if brick.softcap:
+            scores = torch.tanh(scores / brick.softcap) * brick.softcap
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.reshape(kv_heads, -1, 1)], -1)
+        weights = scores.softmax(-1)[..., : len(seen)]
+        output[row] = torch.einsum("hgp,phd->hgd", weights, values[pages, :, slots]).flatten()
     return output
 
 
-def _ragged_attention(torch, brick, q, k, v, sequences, bias=None):
+def _sequences_in_slots(positions, slots):
+    """Yield each slot with the rows that go through it in one run, and whether that run starts from zeros."""
+    for slot in set(slots.tolist()):
+        rows = (slots.long() == slot).nonzero()[:, 0]
+        for run in rows.tensor_split((positions[rows] == 0).nonzero()[:, 0]):
+            if len(run):
+                yield slot, run, bool(positions[run[0]] == 0)
+
+
+def _causal_conv1d(torch, brick, x, weight, state, positions, slots, bias=None):
+    """A depthwise convolution over each whole run of rows, after the rows in the state."""
+    output = torch.empty_like(x)
+    for slot, rows, is_new in _sequences_in_slots(positions, slots) if x.numel() else ():
+        padded = torch.cat([torch.zeros_like(state[slot]) if is_new else state[slot], x[rows]])
+        output[rows] = torch.nn.functional.conv1d(padded.T, weight.T[:, None], bias, groups=x.shape[1]).T
+        state[slot] = padded[len(rows) :]
+    return torch.nn.functional.silu(output) if brick.activation else output
+
+
+def _gated_delta_rule(torch, brick, qkv, log_decay, beta, state, positions, slots):
+    """The parallel form, which solves one triangular system for a whole run of rows.
+
+    transformers' own functions compute in float32, which is too coarse to judge a reference.
+    """
+    _, heads, key_dim, value_dim = state.shape
+    width = (qkv.shape[1] - heads * value_dim) // 2
+    *both, values = qkv.split([width, width, heads * value_dim], 1)
+    both, group = torch.stack(both).unflatten(2, (width // key_dim, key_dim)), heads * key_dim // width
+    both = both * torch.rsqrt((both * both).sum(-1, keepdim=True) + 1e-6)
+    both = both.repeat(1, 1, group, 1) if brick.sharing == "tiled" else both.repeat_interleave(group, 2)
+    by_head = both[0] / key_dim**0.5, both[1], values.unflatten(1, (heads, value_dim))
+    output = torch.empty_like(values)
+    for slot, rows, is_new in _sequences_in_slots(positions, slots):
+        q, k, v = (each[rows].transpose(0, 1) for each in by_head)
+        total, rate = log_decay[rows].T.cumsum(1)[..., None], beta[rows].T[..., None]
+        before = torch.zeros_like(state[slot]) if is_new else state[slot]
+        decays = (total - total.mT).exp().tril()
+        system, known = rate * decays * (k @ k.mT), rate * (v - total.exp() * k @ before)
+        changes = torch.linalg.solve_triangular(system, known, upper=False, unitriangular=True)
+        output[rows] = (total.exp() * q @ before + decays * (q @ k.mT) @ changes).transpose(0, 1).flatten(1)
+        state[slot] = total[:, -1:].exp() * before + (decays[:, -1, :, None] * k).mT @ changes
+    return output
+
+
+def _within_sequences(torch, brick, q, k, v, sequences, added):
     """All rows as one sequence, under a mask."""
     runs = torch.unique_consecutive(sequences.long(), return_inverse=True)[1]
-    mask = torch.where(runs == runs[:, None], 0, -torch.inf).double()
-    if bias is not None:
-        places, reach = torch.arange(len(q)), bias.shape[1] // 2
-        mask = mask + bias[:, (places - places[:, None]).clamp(-reach, reach) + reach]
-    split = (x.unflatten(1, (brick.heads, -1)).transpose(0, 1) for x in (q, k, v))
-    mixed = torch.nn.functional.scaled_dot_product_attention(*split, mask, scale=brick.scale)
+    mask = torch.where(runs == runs[:, None], added, -torch.inf)
+    split = (x.unflatten(1, (-1, q.shape[1] // brick.heads)).transpose(0, 1) for x in (q, k, v))
+    mixed = torch.nn.functional.scaled_dot_product_attention(*split, mask, scale=brick.scale, enable_gqa=True)
     return mixed.transpose(0, 1).flatten(1)
+
+
+def _distances(torch, rows):
+    """How many rows each key is after each query."""
+    return torch.arange(rows) - torch.arange(rows)[:, None]
+
+
+def _ragged_attention(torch, brick, q, k, v, sequences, bias=None):
+    distances = _distances(torch, len(q))
+    added = q.new_zeros(distances.shape)
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        added = bias[:, distances.clamp(-reach, reach) + reach]
+    if brick.is_causal:
+        added = added.masked_fill(distances > 0, -torch.inf)
+    if brick.window:
+        added = added.masked_fill(distances.abs() >= brick.window, -torch.inf)
+    return _within_sequences(torch, brick, q, k, v, sequences, added)
+
+
+def _disentangled_attention(torch, brick, q, k, v, sequences, distance_queries, distance_keys, buckets):
+    """The terms of the distances are gathered as in transformers' DeBERTa."""
+    reach, dim = len(buckets) // 2, q.shape[1] // brick.heads
+    chosen = buckets.long()[_distances(torch, len(q)).clamp(-reach, reach) + reach].expand(
+        brick.heads, -1, -1
+    )
+
+    def by_distance(content, table):
+        return torch.einsum("rhd,bhd->hrb", *(x.unflatten(1, (brick.heads, dim)) for x in (content, table)))
+
+    added = by_distance(q, distance_keys).gather(2, chosen) + by_distance(k, distance_queries).mT.gather(
+        1, chosen
+    )
+    scale = dim**-0.5 if brick.scale is None else brick.scale
+    return _within_sequences(torch, brick, q, k, v, sequences, added * scale)
 
 
 def _ragged_pool(torch, brick, x, starts, ends):
@@ -263,18 +357,31 @@ def _ragged_pool(torch, brick, x, starts, ends):
     return output
 
 
-def _router(torch, brick, logits):
+def _router(torch, brick, logits, scores=None):
     experts = torch.sort(logits, stable=True, descending=True).indices[:, : brick.k]
     gates = logits.gather(1, experts).softmax(1) if brick.normalize else logits.softmax(1).gather(1, experts)
+    if scores is not None:
+        gates = scores.gather(1, experts)
+        gates = gates / (gates.sum(1, keepdim=True) + 1e-20) if brick.normalize else gates
     void = logits.isnan().any(1, keepdim=True)
     return experts.masked_fill(void, -1).int(), gates.masked_fill(void, np.nan)
+
+
+def _top_groups(torch, brick, logits):
+    """DeepSeek-V3's mask. hwrt defines what happens at a tie or a NaN."""
+    grouped = logits.unflatten(1, (brick.groups, -1))
+    sums = grouped.topk(2).values.sum(2)
+    best = sums.sort(stable=True, descending=True).indices[:, : brick.keep]
+    is_kept = torch.zeros_like(sums, dtype=bool).scatter(1, best, True)
+    kept = grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+    return kept.masked_fill(sums.isnan().any(1, keepdim=True), np.nan)
 
 
 def _experts(torch, brick, x, experts, *rest):
     """Every expert on every row, of which a one-hot mask keeps the chosen."""
     gates, *stacks = (None, *rest) if brick.name == "ExpertGatedLinear" else rest
     if brick.name == "ExpertLinear":
-        every = torch.einsum("rki,eoi->rkeo", x, stacks[0])
+        every = torch.einsum("rki,eoi->rkeo", x, stacks[0]) + sum(stacks[1:])
     else:
         dense = [_gated(torch, brick, x, *weights) for weights in zip(*stacks, strict=True)]
         every = torch.stack(dense, 1)[:, None]
@@ -300,10 +407,12 @@ PYTORCH |= {
     "LayerNorm": _layer_norm,
     "Embedding": lambda torch, _, indices, table: torch.nn.functional.embedding(indices.long(), table),
     "Linear": _functional("linear"),
-    "QkvProjection": lambda torch, _, x, *weights: tuple(torch.nn.functional.linear(x, w) for w in weights),
+    "QkvProjection": _qkv_projection,
+    "GroupedLinear": _grouped_linear,
     "GatedLinear": _gated,
     "GatedFeedForward": _gated,
     "TopKRouter": _router,
+    "TopGroups": _top_groups,
     "ExpertGatedLinear": _experts,
     "ExpertLinear": _experts,
     "ExpertFeedForward": _experts,
@@ -314,11 +423,14 @@ PYTORCH |= {
     "BatchNorm": _batch_norm,
     "MultiHeadAttention": _multi_head_attention,
     "RaggedAttention": _ragged_attention,
+    "DisentangledAttention": _disentangled_attention,
     "RaggedPool": _ragged_pool,
     "MaxPool2d": _pool,
     "AvgPool2d": _pool,
     "ScaledDotProductAttention": _attention,
     "PagedAttention": _paged_attention,
+    "CausalConv1d": _causal_conv1d,
+    "GatedDeltaRule": _gated_delta_rule,
 }
 
 
@@ -328,6 +440,9 @@ def expected(brick, inputs):
         outputs = NUMPY[brick.name](brick, *inputs)
     else:
         torch = pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
-        outputs = PYTORCH[brick.name](torch, brick, *(torch.tensor(each.copy()) for each in inputs))
+        tensors = [torch.tensor(each.copy()) for each in inputs]
+        outputs = PYTORCH[brick.name](torch, brick, *tensors)
+        for at in brick.writes:
+            inputs[at][...] = tensors[at].numpy()
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     return tuple(each.numpy() if hasattr(each, "numpy") else np.asarray(each) for each in outputs)
