@@ -1,14 +1,16 @@
 """Choose a model's devices and the size of its KV cache, so that it fits the memory that there is."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
 from hwrt import MemoryNeeds, OutOfMemoryError, Placement, Runtime, Spec
-from hwrt.llm.engine.decoder import DecoderLayout, spec_on
+from hwrt.llm.engine.decoder import MAX_SEQUENCES, DecoderLayout, spec_on
 from hwrt.llm.engine.pages import PAGE_SIZE, pages_for
 from hwrt.llm.memory_budget import (
     FEWEST_TOKENS,
@@ -21,6 +23,9 @@ from hwrt.llm.memory_budget import (
 )
 
 logger = logging.getLogger("hwrt.llm")
+
+_SHARE_FOR_MORE_SEQUENCES = 0.25
+"""How much of the memory that one sequence leaves may go to the windows and recurrent states of others."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +133,31 @@ class Fitter:
     def cache_size(self, device: str) -> CacheSize:
         if (layout := self.demand.layout) is None:
             return CacheSize(0, lambda _: 0)
+        return CacheSize(layout.cache_tokens, partial(self._cache_bytes, device, layout))
 
-        def size_of(tokens: int) -> int:
-            specs = replace(layout, context=min(layout.context, tokens), cache_tokens=tokens).cache.specs()
-            return sum(spec_on(self.rt, device, spec).nbytes for spec in chain(*specs))
+    def with_affordable_sequences(self) -> Demand:
+        """Return the demand with windows and recurrent states for no more sequences than memory allows."""
+        demand, home, layout = self.demand, self.demand.home, self.demand.layout
+        if layout is None or not (layout.cache.window or layout.cache.state_bytes):
+            return demand
+        tokens = min(demand.tokens, USEFUL_TOKENS) if demand.has_default_cache else demand.tokens
 
-        return CacheSize(layout.cache_tokens, size_of)
+        def size(sequences: int) -> int:
+            return self._cache_bytes(home, replace(layout, affordable=sequences), tokens)
+
+        if (spare := self.spare_bytes([home])) < 0:  # Its layers will be spread over several devices.
+            spare = self.spare_bytes(list(demand.needs.total))
+        room = size(1) + _SHARE_FOR_MORE_SEQUENCES * max(spare - size(1), 0)
+        fewer = replace(layout, affordable=bisect_right(range(1, MAX_SEQUENCES + 1), room, key=size))
+        total = {
+            id: total - self.cache_size(id).bytes_at() + self._cache_bytes(id, fewer, demand.tokens)
+            for id, total in demand.needs.total.items()
+        }
+        return replace(demand, layout=fewer, needs=replace(demand.needs, total=total))
+
+    def _cache_bytes(self, device: str, layout: DecoderLayout, tokens: int) -> int:
+        specs = replace(layout.cache, tokens=tokens).specs()
+        return sum(spec_on(self.rt, device, spec).nbytes for spec in chain(*specs))
 
     async def _spread(self, limit: int, fewest: int) -> Fit:
         """Place a model that its first choice cannot hold. A small cache leaves more layers there."""

@@ -19,8 +19,12 @@ async def does_not_fit(
     weights, cache, working = fitter.weight_bytes(home), fitter.cache_size(home), demand.needs.working
     tokens = min(cache.tokens, FEWEST_TOKENS) if demand.has_default_cache else cache.tokens
     parts = f"The weights take {weights:,} bytes"
-    if tokens:
-        parts += f", a KV cache of {tokens:,} tokens takes {cache.bytes_at(tokens):,},"
+    if demand.layout is not None:
+        layout = replace(demand.layout.cache, tokens=tokens)
+        state = layout.slots * layout.state_bytes
+        if layout.pools:
+            parts += f", a KV cache of {tokens:,} tokens takes {cache.bytes_at(tokens) - state:,}"
+        parts += f", the recurrent state takes {state:,}," if state else ","
     advice = [await _smaller_cache(rt, demand), await _narrower_weights(rt, demand, weights_as)]
     advice += _more_room(fitter)
     steps = ", or ".join(filter(None, advice)) or "use a smaller model, or a machine with more memory"

@@ -1,14 +1,19 @@
 """Plan the load of a model that generates text."""
 
+import logging
+from dataclasses import replace
+
 from hwrt import DType, Placement, Runtime, Tensor
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.checkpoints.stored import Checkpoint
 from hwrt.llm.checkpoints.weights import match
-from hwrt.llm.engine.decoder import Decoder, DecoderLayout
-from hwrt.llm.fitting import Demand, Fit
+from hwrt.llm.engine.decoder import MAX_SEQUENCES, Decoder, DecoderLayout
+from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_budget import MemoryBudget
 from hwrt.llm.model import Model
+
+logger = logging.getLogger("hwrt.llm")
 
 
 async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> LoadPlan:
@@ -36,7 +41,8 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
 
     async def measure() -> Demand:
         needs = await layout.memory_needs(rt, stand_ins, options.device)
-        return Demand(name, list(specs.values()), needs, layout, named, place)
+        demand = Demand(name, list(specs.values()), needs, layout, named, place)
+        return Fitter(rt, demand).with_affordable_sequences()
 
     def prepare() -> Builder:
         tokenizer, eos = checkpoint.read_vocabulary()
@@ -45,6 +51,13 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
             for key, array in architecture.computed_weights().items():
                 tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
             sized = fit.layout or layout
+            if sized.cache.slots < replace(sized, affordable=MAX_SEQUENCES).cache.slots:
+                logger.warning(
+                    "%s runs at most %d generations at once, as the recurrent state of each takes %s bytes",
+                    name,
+                    sized.cache.slots,
+                    f"{sized.cache.state_bytes:,}",
+                )
             homes = sized.cache_homes(fit.placement)
             decoder = await Decoder.build(rt, sized, tensors, homes, options.may_move, name)
             MemoryBudget.of(rt).add(decoder, has_default_cache=not named)

@@ -90,10 +90,17 @@ class Timer:
 
     async def decode(self) -> float:
         work, pages = self._work, self._decoder.pages
-        sequences = [await pages.reserve(work.stream_tokens) for _ in range(work.streams)]
+        require(
+            pages.layout.fits(work.streams, work.stream_tokens),
+            f"the cache of {self._model.name} cannot hold {work.streams} streams of {work.stream_tokens:,} "
+            f"tokens. Use fewer streams, or load it with cache_tokens={work.cache_tokens} and enough memory",
+        )
+        sequences = list[CachedSequence]()
         try:
-            for sequence in sequences:
-                await self._fill(sequence, self._tokens(work.depth))
+            for _ in range(work.streams):
+                sequences.append(await pages.reserve(work.stream_tokens))
+                await self._fill(sequences[-1], self._tokens(work.depth))
+                pages.limit_rows(sequences[-1], 1)
             steps = [
                 [Chunk(sequence, self._tokens(1), 1, "bench") for sequence in sequences]
                 for _ in range(work.generate)

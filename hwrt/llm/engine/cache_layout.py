@@ -10,8 +10,9 @@ from hwrt.llm.engine.pages import PAGE_SIZE, pages_for, window_pages
 _DEFAULT_SEQUENCES = 16
 """How many windows, and how many large recurrent states, a cache holds unless `cache_tokens` is named."""
 _FEWEST_WINDOW_TOKENS = 4096
-"""A small cache is not cut to a quarter for wide windows, as few short requests would then fit."""
+"""Those windows get at most a quarter of the cache's tokens, or this many, so that short requests fit."""
 _TOKENS_PER_SLOT = 128
+"""A cache that shrinks to fit the memory keeps one large recurrent state for so many tokens."""
 _SMALL_STATES_BYTES = 32 << 20
 """Recurrent states may take this much however small the cache is."""
 
@@ -25,9 +26,11 @@ class CacheLayout:
     context: int
     tokens: int
     is_named: bool
-    """Whether the user chose `tokens`. Any sequences that have so many together then fit at once."""
+    """Whether the user chose `tokens`. Any sequences that have so many together then get pages at once."""
     max_rows: int
     max_sequences: int
+    affordable: int
+    """For how many sequences there is memory for a recurrent state, and for a window unless `is_named`."""
 
     @cached_property
     def window(self) -> int | None:
@@ -52,11 +55,26 @@ class CacheLayout:
         """How many sequences can run at once."""
         if not self.state_bytes:
             return self.max_sequences
-        most = min(self.max_sequences, pages_for(self.tokens))
+        most = min(self.max_sequences, self.affordable, pages_for(self.tokens))
         usual = min(_DEFAULT_SEQUENCES, self.tokens // _TOKENS_PER_SLOT)
         return most if self.is_named else min(most, max(usual, _SMALL_STATES_BYTES // self.state_bytes, 1))
 
-    def specs_of(self, layer: KvCache | RecurrentState) -> tuple[Spec, ...]:
+    def fits(self, sequences: int, tokens: int) -> bool:
+        """Tell whether so many sequences of `tokens` can run at once, if they are prefilled one by one."""
+
+        def pages(window: int | None, rows: int) -> int:
+            return min(pages_for(tokens), window_pages(window or tokens, rows))
+
+        return sequences <= self.slots and all(
+            pages(window, self.max_rows) + (sequences - 1) * pages(window, 1) <= size
+            for window, size in self.pools.items()
+        )
+
+    def specs(self) -> list[tuple[Spec, ...]]:
+        """Return new specs for the tensors of each layer."""
+        return [self._specs_of(layer) for layer in self.layers]
+
+    def _specs_of(self, layer: KvCache | RecurrentState) -> tuple[Spec, ...]:
         if isinstance(layer, RecurrentState):
             return tuple(Spec((self.slots, *shape), "float32") for shape in layer.shapes)
         pages = self.pools[self._pool_of(layer)]
@@ -64,10 +82,6 @@ class CacheLayout:
             Spec((pages, layer.heads, layer.key_size, PAGE_SIZE), self.dtype),
             Spec((pages, layer.heads, PAGE_SIZE, layer.value_size), self.dtype),
         )
-
-    def specs(self) -> list[tuple[Spec, ...]]:
-        """Return new specs for the tensors of each layer."""
-        return [self.specs_of(layer) for layer in self.layers]
 
     def _pool_of(self, layer: KvCache) -> int | None:
         return self.window if layer.window else None
@@ -80,4 +94,4 @@ class CacheLayout:
         if self.is_named:
             return min(whole, prefilling + (self.max_sequences - 1) * decoding)
         share = max(whole // 4, pages_for(_FEWEST_WINDOW_TOKENS), prefilling)
-        return min(whole, prefilling + (_DEFAULT_SEQUENCES - 1) * decoding, share)
+        return min(whole, prefilling + (min(_DEFAULT_SEQUENCES, self.affordable) - 1) * decoding, share)

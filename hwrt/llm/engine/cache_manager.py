@@ -4,11 +4,23 @@ import heapq
 from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import NamedTuple
 
 from hwrt import ContextLengthError
 from hwrt.llm.engine.cache_layout import CacheLayout
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, PagePool, PageTable, pages_for
 from hwrt.llm.failures import without_frames
+
+_KEPT_STATES_BYTES = 128 << 20
+"""The most recurrent state that is kept for finished sequences, beyond that of the latest one."""
+
+
+class PoolUsage(NamedTuple):
+    """The tokens in a pool's pages: all of them, those that sequences hold, and those kept for a prefix."""
+
+    size: int = 0
+    used: int = 0
+    kept: int = 0
 
 
 class CacheManager:
@@ -17,6 +29,9 @@ class CacheManager:
     A sequence gets a slot and its pages in every pool at once, or waits with nothing. In a pool without a
     window it holds pages for all its tokens. In one with a window it holds those of the window and the next
     pass, so it needs no more of them later unless it gets more tokens or shares its pages.
+
+    Recurrent state exists only for a sequence's end. So such a model shares no pages, and a finished sequence
+    is kept whole instead, until a prompt continues it or its room is needed.
     """
 
     def __init__(self, layout: CacheLayout) -> None:
@@ -27,11 +42,21 @@ class CacheManager:
         self.layout = layout
         self.pools = [PagePool(size, window) for window, size in layout.pools.items()]
         self._free_slots = list(range(layout.slots))  # A heap, so that few states are ever committed.
+        self._finished = deque[CachedSequence]()
+        """The finished sequences that are kept for their recurrent state, oldest first."""
         self._is_held = False
 
     @property
     def used_slots(self) -> int:
-        return self.layout.slots - len(self._free_slots)
+        return self.layout.slots - len(self._free_slots) - len(self._finished)
+
+    def usage(self) -> list[PoolUsage]:
+        usages = []
+        for at, pool in enumerate(self.pools):
+            finished = sum(len(sequence.tables[at].pages) for sequence in self._finished)
+            pages = pool.size, pool.used - finished, pool.idle + finished
+            usages.append(PoolUsage(*(PAGE_SIZE * count for count in pages)))
+        return usages
 
     async def reserve(self, tokens: int) -> CachedSequence:
         """Wait for private pages, for a sequence that computes every token and is never preempted."""
@@ -80,8 +105,9 @@ class CacheManager:
             (pool, table, self._pages_needed(pool, table, sequence) - len(table.pages))
             for pool, table in self._tables(sequence)
         ]
-        if not all(pool.has_room(count, []) for pool, _, count in lacking):
-            return False
+        while not all(pool.has_room(count, []) for pool, _, count in lacking):
+            if not self._evict_finished():
+                return False
         for pool, table, count in lacking:
             table.pages += [pool.allocate() for _ in range(count)]
         sequence.capacity = pages_for(sequence.num_tokens) * PAGE_SIZE
@@ -111,6 +137,7 @@ class CacheManager:
             return 0
         if (known := self._known_pages(sequence)) * PAGE_SIZE <= before:
             return 0
+        sequence.branch_points = (known, *sequence.branch_points[1:])
         for pool, table in self._tables(sequence):
             self._slide(pool, table, sequence, known)
             cached = self._cached_table(pool, sequence, known).pages
@@ -147,13 +174,43 @@ class CacheManager:
             self._waiting.remove(sequence)
         self.schedule()
 
+    def finish(self, sequence: CachedSequence) -> None:
+        """Release a sequence whose last pass succeeded, or keep it for the sake of its recurrent state."""
+        if not sequence.has_state or sequence.prefix_root is None:
+            self.release(sequence)
+            return
+        self._finished.append(sequence)
+        if (len(self._finished) - 1) * self.layout.state_bytes > _KEPT_STATES_BYTES:
+            self._evict_finished()
+        self.schedule()
+
     def schedule(self) -> None:
         """Start the sequences at the head of the queue, for as long as there is room."""
-        while self._waiting and self._free_slots and not self._is_held and self._start(self._waiting[0]):
-            self._waiting.popleft().scheduled.set()
+        while self._waiting and not self._is_held:
+            if self._resume(sequence := self._waiting[0]) or self._start(sequence):
+                self._waiting.popleft().scheduled.set()
+            elif not self._evict_finished():
+                return
+
+    def _resume(self, sequence: CachedSequence) -> bool:
+        """Give a sequence the state and the pages of the longest finished one that it continues, if any."""
+        matches = filter(sequence.continues, self._finished)
+        if (kept := max(matches, key=lambda each: each.num_computed, default=None)) is None:
+            return False
+        self._finished.remove(kept)
+        sequence.slot, sequence.tables, sequence.num_computed = kept.slot, kept.tables, kept.num_computed
+        if not (has_room := self.grow(sequence)):
+            self._free(sequence)
+        return has_room
+
+    def _evict_finished(self) -> bool:
+        """Free the oldest of the finished sequences, and return whether there was one."""
+        if was_any := bool(self._finished):
+            self._free(self._finished.popleft())
+        return was_any
 
     def _start(self, sequence: CachedSequence) -> bool:
-        if sequence.is_exclusive and self.used_slots:
+        if not self._free_slots or (sequence.is_exclusive and self.used_slots):
             return False
         known = self._known_pages(sequence)
         tables = [self._cached_table(pool, sequence, known) for pool in self.pools]

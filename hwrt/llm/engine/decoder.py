@@ -53,8 +53,8 @@ class DecoderLayout:
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     has_named_cache: bool = True
     """Whether the user chose `cache_tokens`."""
-    max_sequences: int = MAX_SEQUENCES
-    """Fewer if there is no memory for so many recurrent states."""
+    affordable: int = MAX_SEQUENCES
+    """For how many sequences there is memory for a window and a recurrent state."""
 
     @cached_property
     def cache(self) -> CacheLayout:
@@ -65,7 +65,8 @@ class DecoderLayout:
             tokens=self.cache_tokens,
             is_named=self.has_named_cache,
             max_rows=MAX_ROWS,
-            max_sequences=self.max_sequences,
+            max_sequences=MAX_SEQUENCES,
+            affordable=self.affordable,
         )
 
     @cached_property
@@ -243,7 +244,9 @@ class Decoder:
     async def step(self, chunks: Sequence[Chunk]) -> Array:
         """Add the chunks to the cache in one pass, and return the wanted rows' log-probabilities.
 
-        If `layout.generation.needs_logits`, it returns their logits.
+        If `layout.generation.needs_logits`, it returns their logits. Only a `QueueFullError` leaves the
+        sequences as they were. After another error or a cancellation, part of their recurrent state may have
+        changed, so they must not go on.
         """
         self.require_open()
         tokens, positions, sequences, wanted = list[int](), list[int](), list[int](), list[int]()

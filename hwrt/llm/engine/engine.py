@@ -12,9 +12,10 @@ import anyio
 from hwrt import Array, ContextLengthError, HwrtError, QueueFullError, RuntimeStateError
 from hwrt.llm.closing import ModelClosedError
 from hwrt.llm.engine.batching import Batcher
+from hwrt.llm.engine.cache_manager import PoolUsage
 from hwrt.llm.engine.colocation import Colocation
 from hwrt.llm.engine.decoder import Chunk, Decoder
-from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence
+from hwrt.llm.engine.pages import CachedSequence
 from hwrt.llm.engine.request import Request
 from hwrt.llm.engine.sampling import SampledToken
 from hwrt.llm.failures import without_frames
@@ -64,7 +65,8 @@ class Engine:
 
     A request is admitted with KV pages for its prompt, and gets more as it grows. When none are free, the
     youngest is preempted and recomputed later. The cache holds one full context, so the oldest always
-    finishes. The task runs only while there are requests.
+    finishes. A preempted request loses its recurrent state too. The task runs only while there are
+    requests.
     """
 
     def __init__(self, decoder: Decoder) -> None:
@@ -89,16 +91,20 @@ class Engine:
 
     def activity(self) -> Activity:
         running, pages = sum(sequence.slot is not None for sequence in self._active.values()), self._pages
-        counts = Counter(self._totals)
-        sizes = [[PAGE_SIZE * count for count in (pool.size, pool.used, pool.idle)] for pool in pages.pools]
-        if pages.layout.window:
-            counts["window_cache_tokens"], counts["window_used_tokens"], counts["window_kept_tokens"] = sizes[
-                -1
-            ]
-        if pages.layout.state_bytes:
-            counts["state_slots"], counts["used_state_slots"] = pages.layout.slots, pages.used_slots
-        size, used, kept = sizes[0] if sizes else (0, 0, 0)
-        return Activity(running, self._waiting, len(self._active) - running, size, used, kept, **counts)
+        usages, has_state = pages.usage() or [PoolUsage()], bool(pages.layout.state_bytes)
+        window = usages[-1] if pages.layout.window else PoolUsage()
+        return Activity(
+            running,
+            self._waiting,
+            len(self._active) - running,
+            *usages[0],
+            **self._totals,
+            window_cache_tokens=window.size,
+            window_used_tokens=window.used,
+            window_kept_tokens=window.kept,
+            state_slots=pages.layout.slots if has_state else 0,
+            used_state_slots=pages.used_slots if has_state else 0,
+        )
 
     async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
         """Wait for a slot, prepare the request, wait for KV pages, and add it to the batch."""
@@ -128,7 +134,9 @@ class Engine:
                 self._pages.release(sequence)
 
     async def _join(self, request: Request) -> None:
-        sequence = CachedSequence(0, prefix_root=self._prefix_root(request))
+        sequence = CachedSequence(
+            0, self._prefix_root(request), has_state=bool(self._pages.layout.state_bytes)
+        )
         sequence.update_tokens(request.tokens)
         await self._pages.enter(sequence)
         try:
@@ -163,12 +171,12 @@ class Engine:
         await self.decoder.close()
 
     def _prefix_root(self, request: Request) -> bytes | None:
-        """Return the root of a request's page digests. Only requests with the same root share pages.
+        """Return the root of a request's page digests. Only requests with the same root share prefixes.
 
         It differs for each `cache_salt`, and on the two sides of the architecture's `short_context`. It also
         changes when a kernel is found to be wrong, so that nothing that kernel computed is used again.
         """
-        if not request.reuse_prefix or self._pages.layout.state_bytes:
+        if not request.reuse_prefix:
             return None
         quarantined = [len(device.quarantined) for device in self._rt.health().values()]
         is_long = self._short_context is not None and len(request.tokens) > self._short_context
@@ -198,7 +206,10 @@ class Engine:
     def _retire(self) -> bool:
         """Release what has finished, and tell whether anything is left."""
         for request in [request for request in self._active if request.finish_reason]:
-            self._pages.release(self._active.pop(request))
+            if request.finish_reason in ("stop", "length"):
+                self._pages.finish(self._active.pop(request))
+            else:
+                self._pages.release(self._active.pop(request))
             self._limiter.release()
         return bool(self._active)
 

@@ -42,8 +42,11 @@ class CachedSequence:
     prefix_root: bytes | None = None
     """The root of its page digests.
 
-    Only sequences with the same root share pages. Without one it shares none.
+    Only sequences with the same root reuse each other's prefixes. Without one it reuses none.
     """
+    has_state: bool = False
+    """Whether it has recurrent state. Its pages are of no use without that, so it shares none."""
+    tokens: list[int] = field(default_factory=list)
     slot: int | None = None
     """Its place among the running sequences, and in the recurrent state. It has none while it waits."""
     tables: list[PageTable] = field(default_factory=list)
@@ -67,12 +70,18 @@ class CachedSequence:
 
     def update_tokens(self, tokens: list[int]) -> None:
         """Note that its tokens have grown to these."""
-        self.num_tokens = len(tokens)
-        if self.prefix_root is not None:
+        self.tokens, self.num_tokens = tokens, len(tokens)
+        if self.prefix_root is not None and not self.has_state:
             for end in range((len(self.digests) + 1) * PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
                 before = self.digests[-1] if self.digests else self.prefix_root
                 page = array("i", tokens[end - PAGE_SIZE : end]).tobytes()
                 self.digests.append(hashlib.sha256(before + page).digest())
+
+    def continues(self, other: "CachedSequence") -> bool:
+        """Tell whether it starts with exactly the tokens that another has computed, and has more."""
+        count = other.num_computed
+        is_possible = self.prefix_root == other.prefix_root and count < self.num_tokens
+        return is_possible and self.tokens[:count] == other.tokens[:count]
 
     @property
     def reusable(self) -> int:
