@@ -17,6 +17,8 @@ _ELEMENTWISE = """
     BitwiseAnd BitwiseOr BitwiseXor Invert Where Negative Abs Sign Square Floor Ceil Round
     Reciprocal Sqrt Rsqrt Exp Log Tanh Erf Sin Cos Relu Sigmoid Silu Softplus Hardsigmoid Hardswish
 """
+_GATE_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+_GATING = ("activation", "limit", "biases")
 
 
 class KernelOptions(NamedTuple):
@@ -133,6 +135,25 @@ def _heads(brick: bricks.MultiHeadAttention, q: Spec, *others: Spec) -> KernelOp
     return _attention(brick.by_head, q.shape[2] // brick.heads, brick.heads)
 
 
+def _gating(brick: Any, *inputs: Spec) -> KernelOptions:
+    return KernelOptions([_GATE_ACTIVATIONS.index(brick.activation)], [brick.limit])
+
+
+def _window(brick: bricks.PagedAttention | bricks.RaggedAttention) -> int:
+    """Return the window, or 0 for none. A longer one than this hides nothing, and could overflow an int64."""
+    return min(brick.window or 0, 1 << 60)
+
+
+def _paged_attention(brick: bricks.PagedAttention, q: Spec, keys: Spec, *others: Spec) -> KernelOptions:
+    # A cap beyond these bounds acts as the bound does, and float32 would not hold its inverse.
+    softcap = min(max(brick.softcap, 1e-30), 1e30) if brick.softcap else 0
+    return KernelOptions([_window(brick)], [brick.scale_for(keys.shape[2]), softcap])
+
+
+def _delta_rule(brick: bricks.GatedDeltaRule, *inputs: Spec) -> KernelOptions:
+    return KernelOptions([brick.key_heads(inputs[0], inputs[3]), brick.sharing == "tiled"])
+
+
 def _odd_pages(node: Node) -> str | None:
     return f"it needs a page size divisible by {LANES}" if node.input_specs[1].shape[3] % LANES else None
 
@@ -165,11 +186,18 @@ LOWERINGS = LoweringTable[Recipe](
         bricks.MatMul: _kernel(),
         bricks.Linear: _kernel(weights=(1,)),
         bricks.FusedLinear: _kernel(lambda brick, *inputs: _activation(brick.activation), weights=(1,)),
-        bricks.GatedLinear: _kernel(weights=(1, 2)),
-        bricks.QkvProjection: _kernel(weights=(1, 2, 3)),
-        bricks.TopKRouter: _kernel(lambda brick, logits: KernelOptions([0, bool(brick.normalize)])),
-        bricks.ExpertGatedLinear: _kernel(weights=(2, 3)),
-        bricks.ExpertLinear: _kernel(weights=(3,)),
+        bricks.GatedLinear: _kernel(_gating, (1, 2), parameters=_GATING),
+        bricks.QkvProjection: _kernel(weights=(1, 2, 3), parameters=("biases",)),
+        bricks.GroupedLinear: _kernel(weights=(1,)),
+        bricks.TopKRouter: _kernel(
+            lambda brick, *inputs: KernelOptions([0, bool(brick.normalize)]),
+            parameters=("k", "normalize", "scores"),
+        ),
+        bricks.TopGroups: _kernel(
+            lambda brick, logits: KernelOptions([brick.groups, brick.keep]), parameters=("groups", "keep")
+        ),
+        bricks.ExpertGatedLinear: _kernel(_gating, (2, 3), parameters=_GATING),
+        bricks.ExpertLinear: _kernel(weights=(3,), parameters=("biases",)),
         **dict.fromkeys(
             (bricks.Conv2d, bricks.FusedConv2d), _kernel(_convolution, (1,), packs=_fills_panels)
         ),
@@ -179,13 +207,23 @@ LOWERINGS = LoweringTable[Recipe](
             lambda brick, q, *others: KernelOptions([brick.heads], [brick.scale_for(q.shape[1])])
         ),
         bricks.RaggedPool: _kernel(lambda brick, *inputs: KernelOptions([brick.mode == "max"])),
-        bricks.Rope: _kernel(lambda brick, *inputs: KernelOptions([brick.pairs == "neighbours"])),
+        bricks.Rope: _kernel(
+            lambda brick, x, cos, sin: KernelOptions(
+                [brick.pairs == "neighbours", brick.head_dim_for(cos.shape[1])]
+            ),
+            parameters=("pairs", "head_dim"),
+        ),
         bricks.RopeAngles: _kernel(),
-        bricks.StoreKv: _kernel(),
+        bricks.StoreKv: _kernel(parameters=("value_dim",)),
         bricks.PagedAttention: _kernel(
-            lambda brick, q, keys, *cache: KernelOptions(reals=[brick.scale_for(keys.shape[2])]),
+            _paged_attention,
+            parameters=("scale", "window", "softcap", "sinks", "value_dim"),
             refusal=_odd_pages,
         ),
+        bricks.CausalConv1d: _kernel(
+            lambda brick, *inputs: KernelOptions([brick.activation == "silu"]), parameters=("activation",)
+        ),
+        bricks.GatedDeltaRule: _kernel(_delta_rule, parameters=("sharing",)),
         bricks.MultiHeadAttention: _kernel(_heads, parameters=("heads", "scale", "fill", "softmax")),
         bricks.ScaledDotProductAttention: _kernel(
             lambda brick, q, *others: _attention(brick, q.shape[-1]),

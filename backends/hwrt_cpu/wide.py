@@ -34,7 +34,7 @@ class _MarkingKernel(ReferenceKernel):
         def kernel(*arrays: Array) -> None:
             reference(*arrays)
             if cell := self.cells.get(node.name):
-                logits, experts, gates = arrays
+                logits, *_, experts, gates = arrays
                 mark_routes(cell.buffer.array[cell.offset :], logits.shape[1], experts, gates)
 
         return kernel

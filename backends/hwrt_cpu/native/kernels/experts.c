@@ -2,7 +2,7 @@
 //
 // A route is one slot of one row. Routes are sorted by expert and cut into bands, so an expert's weights
 // are read once for all its rows, and not at all if it has none.
-#include "projection.h"
+#include "gating.h"
 
 enum { NO_EXPERT = -1 };
 
@@ -13,6 +13,7 @@ typedef struct {
     int64_t *routes;         // sorted
     Band *bands;             // their `first` is a place in `routes`
     int64_t band_count;
+    Gating gating;
     const float *gates;
     float *out;
 } Experts;
@@ -53,7 +54,7 @@ static void expert_gated_task(void *context, int64_t begin, int64_t end, int thr
         const Band *band = &job->bands[item / job->strips];
         const int64_t first = item % job->strips * job->projection.strip;
         const int64_t columns = min(job->projection.strip, job->width - first);
-        multiply_gated_strip(&job->projection, band, first, columns, thread, &products);
+        project_gated_strip(&job->projection, job->gating, band, first, columns, thread, &products);
         for (int64_t r = 0; r < band->rows; r++)
             store_products(job->out + job->routes[band->first + r] * job->width + first, products.values[r],
                            columns);
@@ -62,9 +63,12 @@ static void expert_gated_task(void *context, int64_t begin, int64_t end, int thr
 
 static void expert_gated_linear(Context *context, const Tensor *operands, const Options *options) {
     const Tensor *experts = &operands[1], *stacks = &operands[2];
-    Experts job = {.width = outputs_of(stacks), .out = (float *)operands[4].data};
+    Experts job = {.width = outputs_of(stacks),
+                   .gating = gating_of(options),
+                   .out = (float *)operands[options->inputs].data};
     if (!group_routes(context, &job, experts, stacks->shape[0], experts->shape[1])) return;
     if (!open_projection(context, &job.projection, &operands[0], stacks, 2, job.band_count)) return;
+    if (options->inputs > 4) job.projection.biases = &operands[4];
     for (int64_t route = 0; route < experts->size; route++)
         if (job.experts[route] == NO_EXPERT) memset(job.out + route * job.width, 0, 4 * (size_t)job.width);
     job.strips = ceil_div(job.width, job.projection.strip);
@@ -87,7 +91,7 @@ static void expert_mix_task(void *context, int64_t begin, int64_t end, int threa
             for (int64_t n = 0; n < columns; n++) job->out[row * job->width + first + n] = nothing;
         }
         for (const Band *band = job->bands; band < job->bands + job->band_count; band++) {
-            multiply_strip(&job->projection, 0, band, first, columns, thread, &products);
+            project_strip(&job->projection, 0, band, first, columns, thread, &products);
             for (int64_t r = 0; r < band->rows; r++) {
                 const int64_t route = job->routes[band->first + r];
                 const vf gate = vf_splat(job->gates[route]);
@@ -106,9 +110,10 @@ static void expert_linear(Context *context, const Tensor *operands, const Option
     const Tensor *stack = &operands[3];
     Experts job = {.width = outputs_of(stack),
                    .gates = as_floats(context, &operands[2]),
-                   .out = (float *)operands[4].data};
+                   .out = (float *)operands[options->inputs].data};
     if (!group_routes(context, &job, &operands[1], stack->shape[0], 1)) return;
     if (!open_projection(context, &job.projection, &operands[0], stack, 1, 1)) return;
+    if (options->inputs > 4) job.projection.biases = &operands[4];
     parallel_for(context->pool, ceil_div(job.width, job.projection.strip),
                  strips_in_task(&job.projection, operands[1].size), expert_mix_task, &job);
 }

@@ -1,13 +1,13 @@
-// The paged KV cache, as `hwrt.bricks.attention` lays it out.
+// The paged KV cache, as `hwrt.bricks.paged_attention` lays it out.
 #pragma once
 
 #include "convert.h"
 
 typedef struct {
     char *keys;    // [page][head][head_dim][page_size]
-    char *values;  // [page][head][page_size][head_dim]
+    char *values;  // [page][head][page_size][value_dim]
     DType dtype;
-    int64_t pages, heads, head_dim, page_size;
+    int64_t pages, heads, head_dim, page_size, value_dim;
     int64_t rows, table_width;
     const int64_t *positions, *sequences, *table;
 } Cache;
@@ -24,6 +24,7 @@ static bool open_cache(Context *context, const Tensor *operands, Cache *cache) {
         keys->shape[1],
         keys->shape[2],
         keys->shape[3],
+        operands[1].shape[3],
         operands[2].size,
         table->shape[1],
         as_integers(context, &operands[2]),
@@ -46,9 +47,8 @@ static inline int64_t page_of(const Cache *cache, int64_t row, int64_t position)
 // Where one head's key and value for that position start.
 static inline void locate(const Cache *cache, int64_t row, int64_t head, int64_t position, char **key,
                           char **value) {
-    const int64_t start =
-        (page_of(cache, row, position) * cache->heads + head) * cache->head_dim * cache->page_size;
+    const int64_t start = (page_of(cache, row, position) * cache->heads + head) * cache->page_size;
     const int64_t slot = position % cache->page_size;
-    *key = cache->keys + bytes_of(cache->dtype, start + slot);
-    *value = cache->values + bytes_of(cache->dtype, start + slot * cache->head_dim);
+    *key = cache->keys + bytes_of(cache->dtype, start * cache->head_dim + slot);
+    *value = cache->values + bytes_of(cache->dtype, (start + slot) * cache->value_dim);
 }

@@ -1,13 +1,13 @@
 // Linear, FusedLinear, QkvProjection and GatedLinear. Items go strip by strip within a band.
 #include "epilogue.h"
-#include "projection.h"
+#include "gating.h"
 
 typedef struct {
     Projection projection;
     const Tensor *outputs;
-    bool gated;      // one output, silu(first) * second
-    int64_t band;    // its rows
-    int64_t strips;  // in a band
+    const Gating *gating;  // if it is given, the two weights make one output
+    int64_t band;          // its rows
+    int64_t strips;        // in a band
     Epilogue epilogue;
 } Layer;
 
@@ -25,10 +25,10 @@ static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
             first -= round_up(weights[which++].shape[0], projection->strip);
         const int64_t width = weights[which].shape[0], columns = min(projection->strip, width - first);
 
-        if (job->gated)
-            multiply_gated_strip(projection, &band, first, columns, thread, &products);
+        if (job->gating)
+            project_gated_strip(projection, *job->gating, &band, first, columns, thread, &products);
         else
-            multiply_strip(projection, which, &band, first, columns, thread, &products);
+            project_strip(projection, which, &band, first, columns, thread, &products);
         Epilogue epilogue = job->epilogue;
         epilogue.out = (float *)job->outputs[which].data;
         finish_sums(&epilogue, (Sums){*products.values, WIDEST_STRIP, band.rows, columns, row * width + first,
@@ -36,16 +36,18 @@ static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
-static void project(Context *context, const Tensor *operands, const Options *options, int count, bool gated) {
+static void project(Context *context, const Tensor *operands, const Options *options, int count,
+                    const Gating *gating) {
     const Tensor *x = &operands[0], *weights = &operands[1];
     const int64_t rows = extent(x, 0, x->rank - 1), bands = ceil_div(rows, BAND);
-    Layer job = {.outputs = operands + options->inputs, .gated = gated, .band = BAND};
+    Layer job = {.outputs = operands + options->inputs, .gating = gating, .band = BAND};
     if (count == 1) job.epilogue = epilogue_of(context, operands, options, options->integers[0]);
     // A last band of a few rows would wait for all the weights once more.
     if (bands && !in_blocks(weights->dtype))
         job.band = min(BAND, round_up(ceil_div(rows, bands), FLOAT_TILE_ROWS));
     if (!open_projection(context, &job.projection, x, weights, count, bands)) return;
-    for (int i = 0; i < (gated ? 1 : count); i++)
+    if (count > 1 && options->inputs > 1 + count) job.projection.biases = weights + count;
+    for (int i = 0; i < (gating ? 1 : count); i++)
         job.strips += ceil_div(weights[i].shape[0], job.projection.strip);
     parallel_for(context->pool, ceil_div(rows, job.band) * job.strips, strips_in_task(&job.projection, rows),
                  layer_task, &job);
@@ -53,11 +55,12 @@ static void project(Context *context, const Tensor *operands, const Options *opt
 
 // Its integer is the activation.
 static void linear(Context *context, const Tensor *operands, const Options *options) {
-    project(context, operands, options, 1, false);
+    project(context, operands, options, 1, NULL);
 }
 static void gated_linear(Context *context, const Tensor *operands, const Options *options) {
-    project(context, operands, options, 2, true);
+    const Gating gating = gating_of(options);
+    project(context, operands, options, 2, &gating);
 }
 static void qkv_projection(Context *context, const Tensor *operands, const Options *options) {
-    project(context, operands, options, 3, false);
+    project(context, operands, options, 3, NULL);
 }

@@ -33,6 +33,7 @@ typedef struct {
     ActivationBlock *rounded[MOST_WEIGHTS];  // x again, for each weight that is in blocks
     char *spare;                             // for each thread: a band of x, and a strip of weights
     int64_t band_bytes, strip_bytes;
+    const Tensor *biases;  // one for each weight, or NULL
 } Projection;
 
 typedef struct {
@@ -48,29 +49,36 @@ static void round_activations_task(void *context, int64_t begin, int64_t end, in
             round_blocks(job->weights[i].dtype, job->x + begin * BLOCK, end - begin, job->rounded[i] + begin);
 }
 
-// Gets `x` ready for `count` weights, whose strips are shared out `bands` times over. False after a fault.
+// Chooses the strips of `count` weights, which are shared out `bands` times over. It leaves `rounded` unset.
+static Projection plan_projection(Context *context, const Tensor *x, const Tensor *weights, int count,
+                                  int64_t bands) {
+    const int threads = pool_threads(context->pool);
+    Projection job = {weights, count, as_floats(context, x), extent(x, 0, x->rank - 1), last_axis(weights)};
+    // Narrower strips where wide ones would leave threads idle.
+    job.strip = bands * outputs_of(weights) / threads >= 4 * WIDEST_STRIP ? WIDEST_STRIP : WIDEST_STRIP / 2;
+    for (const Tensor *weight = weights; weight < weights + count; weight++) {
+        if (!in_blocks(weight->dtype) && weight->rank > 2)
+            job.band_bytes = round_up(bytes_of(F32, BAND * job.depth), ALIGNMENT);
+        if (!weight->packed || outputs_of(weight) % LANES)
+            job.strip_bytes =
+                max(job.strip_bytes, round_up(job.strip * bytes_of(weight->dtype, job.depth), ALIGNMENT));
+    }
+    job.spare = temporary(context, (job.band_bytes + job.strip_bytes) * threads);
+    return job;
+}
+
+// The same, and rounds all of `x` for the weights that are in blocks. False after a fault.
 static bool open_projection(Context *context, Projection *job, const Tensor *x, const Tensor *weights,
                             int count, int64_t bands) {
-    const int threads = pool_threads(context->pool);
-    *job = (Projection){weights, count, as_floats(context, x), extent(x, 0, x->rank - 1), last_axis(x)};
-    // Narrower strips where wide ones would leave threads idle.
-    job->strip = bands * outputs_of(weights) / threads >= 4 * WIDEST_STRIP ? WIDEST_STRIP : WIDEST_STRIP / 2;
+    *job = plan_projection(context, x, weights, count, bands);
     bool rounds = false;
     for (int i = 0; i < count; i++) {
-        const Tensor *weight = &weights[i];
-        if (in_blocks(weight->dtype)) {
-            rounds = true;
-            job->rounded[i] = i && weight->dtype == weights[i - 1].dtype
-                                  ? job->rounded[i - 1]
-                                  : temporary(context, x->size / BLOCK * (int64_t)sizeof(ActivationBlock));
-        } else if (weight->rank > 2) {
-            job->band_bytes = round_up(bytes_of(F32, BAND * job->depth), ALIGNMENT);
-        }
-        if (!weight->packed || outputs_of(weight) % LANES)
-            job->strip_bytes =
-                max(job->strip_bytes, round_up(job->strip * bytes_of(weight->dtype, job->depth), ALIGNMENT));
+        if (!in_blocks(weights[i].dtype)) continue;
+        rounds = true;
+        job->rounded[i] = i && weights[i].dtype == weights[i - 1].dtype
+                              ? job->rounded[i - 1]
+                              : temporary(context, x->size / BLOCK * (int64_t)sizeof(ActivationBlock));
     }
-    job->spare = temporary(context, (job->band_bytes + job->strip_bytes) * threads);
     if (context->fault.kind) return false;
     if (rounds) parallel_for(context->pool, x->size / BLOCK, grain_for(BLOCK), round_activations_task, job);
     return true;
@@ -156,16 +164,19 @@ static void multiply_strip(const Projection *job, int which, const Band *band, i
     strip_product(product, band->rows, panels);
 }
 
-// The same for silu(first weight) * second weight.
-static void multiply_gated_strip(const Projection *job, const Band *band, int64_t first, int64_t columns,
-                                 int thread, Products *to) {
-    Products up;
-    multiply_strip(job, 0, band, first, columns, thread, to);
-    multiply_strip(job, 1, band, first, columns, thread, &up);
-    for (int64_t r = 0; r < band->rows; r++)
-        for (int64_t n = 0; n < columns; n += LANES)
-            vf_store(to->values[r] + n,
-                     vf_mul(vf_silu(vf_load(to->values[r] + n)), vf_load(up.values[r] + n)));
+// The same, plus that weight's bias if there is one.
+static void project_strip(const Projection *job, int which, const Band *band, int64_t first, int64_t columns,
+                          int thread, Products *to) {
+    multiply_strip(job, which, band, first, columns, thread, to);
+    if (!job->biases) return;
+    float buffer[WIDEST_STRIP];
+    const Tensor *biases = &job->biases[which];
+    const float *bias = values_at(F32, biases, band->matrix * last_axis(biases) + first, columns, buffer);
+    for (int64_t n = 0; n < columns; n += LANES) {
+        const vf added = vf_load_part(bias + n, columns - n, 0);
+        for (int64_t r = 0; r < band->rows; r++)
+            vf_store(to->values[r] + n, vf_add(vf_load(to->values[r] + n), added));
+    }
 }
 
 INLINE void store_products(float *to, const float *products, int64_t columns) {

@@ -26,7 +26,7 @@ static void rope_angles(Context *context, const Tensor *operands, const Options 
 typedef struct {
     const float *x, *cos, *sin;
     float *out;
-    int64_t width, half;
+    int64_t width, half, head_dim;
     bool neighbours;
 } Rotation;
 
@@ -40,10 +40,11 @@ INLINE void rotate(const float *x, const float *cos, const float *sin, float *re
 
 static void rope_task(void *context, int64_t begin, int64_t end, int thread) {
     const Rotation *job = context;
-    const int64_t half = job->half;
+    const int64_t half = job->half, kept = job->head_dim - 2 * half;
     for (int64_t row = begin; row < end; row++) {
         const float *cos = job->cos + row * half, *sin = job->sin + row * half;
-        for (int64_t head = row * job->width; head < (row + 1) * job->width; head += 2 * half) {
+        for (int64_t head = row * job->width; head < (row + 1) * job->width; head += job->head_dim) {
+            if (kept) memcpy(job->out + head + 2 * half, job->x + head + 2 * half, 4 * (size_t)kept);
             if (job->neighbours)
                 rotate(job->x + head, cos, sin, job->out + head, half, 2, 1);
             else
@@ -52,6 +53,7 @@ static void rope_task(void *context, int64_t begin, int64_t end, int thread) {
     }
 }
 
+// Its integers are whether pairs are neighbours, and the size of a head.
 static void rope(Context *context, const Tensor *operands, const Options *options) {
     const Tensor *x = &operands[0];
     Rotation job = {
@@ -61,6 +63,7 @@ static void rope(Context *context, const Tensor *operands, const Options *option
         (float *)operands[3].data,
         x->shape[1],
         operands[1].shape[1],
+        options->integers[1],
         options->integers[0] != 0,
     };
     if (!context->fault.kind) parallel_for(context->pool, x->shape[0], grain_for(job.width), rope_task, &job);

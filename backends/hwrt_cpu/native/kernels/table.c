@@ -2,9 +2,12 @@
 // The build names the table, as in -DTABLE=kernels_avx2.
 #include "attention.c"
 #include "casts.c"
+#include "causal_convolution.c"
 #include "chain.c"
 #include "convolution.c"
+#include "delta_rule.c"
 #include "experts.c"
+#include "grouped_linear.c"
 #include "indexing.c"
 #include "layout.c"
 #include "linear.c"
@@ -17,6 +20,7 @@
 #include "rotary.c"
 #include "routing.c"
 #include "searches.c"
+#include "store_kv.c"
 
 const NamedKernel TABLE[] = {
     {"Abs", run_Abs},
@@ -30,6 +34,7 @@ const NamedKernel TABLE[] = {
     {"BitwiseXor", run_BitwiseXor},
     {"BroadcastTo", copy_view},
     {"Cast", cast},
+    {"CausalConv1d", causal_convolution},
     {"Ceil", run_Ceil},
     {"Clip", run_Clip},
     {"Concatenate", concatenate},
@@ -48,10 +53,12 @@ const NamedKernel TABLE[] = {
     {"FloorDivide", run_FloorDivide},
     {"FusedConv2d", fused_convolution},
     {"FusedLinear", linear},
+    {"GatedDeltaRule", gated_delta_rule},
     {"GatedLinear", gated_linear},
     {"Gelu", run_Gelu},
     {"Greater", run_Greater},
     {"GreaterEqual", run_GreaterEqual},
+    {"GroupedLinear", grouped_linear},
     {"Hardsigmoid", run_Hardsigmoid},
     {"Hardswish", run_Hardswish},
     {"Invert", run_Invert},
@@ -106,6 +113,7 @@ const NamedKernel TABLE[] = {
     {"Sum", reduce_sum},
     {"Take", take},
     {"Tanh", run_Tanh},
+    {"TopGroups", top_groups},
     {"TopKRouter", top_k_router},
     {"Transpose", copy_view},
     {"Where", run_Where},
