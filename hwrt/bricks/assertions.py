@@ -107,11 +107,15 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
             with np.errstate(all="ignore"):
                 scale, expected = brick.term_size(*inputs), brick.evaluate(*inputs)
             scales = scale if isinstance(scale, tuple) else (scale,) * len(expected)
+            scales, of_written = (
+                scales[: len(expected)],
+                scales[len(expected) :] or (None,) * len(run.written),
+            )
             for found, right, size in zip(run.outputs, expected, scales, strict=True):
                 if mismatch := compare(found[index], right, limit, size, as_rounding=tolerance is None):
                     return mismatch.within(found.shape, index)
-            for found, position in zip(run.written, brick.writes, strict=True):
-                if mismatch := compare(found, inputs[position], limit + DType.of(found.dtype).epsilon):
+            for found, position, size in zip(run.written, brick.writes, of_written, strict=True):
+                if mismatch := compare(found, inputs[position], limit + DType.of(found.dtype).epsilon, size):
                     return mismatch
         return None
 

@@ -170,7 +170,7 @@ class Brick(ABC):
     def term_size(self, *inputs: Array) -> Array | tuple[Array, ...] | None:
         """Return the size of the summed terms, for a brick whose outputs may cancel.
 
-        A tuple has one for each output.
+        A tuple has one for each output, and may go on with one for each input in `writes`.
         """
         return None
 

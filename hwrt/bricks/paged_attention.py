@@ -9,6 +9,7 @@ of page `page_table[s, p // page_size]`.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,22 @@ from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
 _ROWS_AT_ONCE = 32  # bounds the size of the reference's scores
+_NO_WINDOW = 1 << 62
+_LEAST_WEIGHT = 1e-30  # Float32 loses a weight that is much smaller.
+
+
+class _Block(NamedTuple):
+    """Some rows of one sequence, with the positions that any of the sequence's rows sees."""
+
+    rows: Array
+    queries: Array
+    """(group, kv_heads, rows, head_dim)"""
+    k: Array
+    """(kv_heads, head_dim, positions)"""
+    v: Array
+    """(kv_heads, positions, value_dim)"""
+    seen: Array
+    """(rows, positions)"""
 
 
 def _cache_width(x: Spec, keys: Spec, values: Spec, positions: Spec, sequences: Spec, table: Spec) -> int:
@@ -163,9 +180,36 @@ class PagedAttention(Brick):
         page_table: Array,
         sinks: Array | None = None,
     ) -> Array:
+        output = np.empty((len(q), q.shape[1] // keys.shape[2] * values.shape[3]), q.dtype)
+        for block in self._blocks(q, keys, values, positions, sequences, page_table):
+            scores = self._scores(block)
+            output[block.rows] = _by_row(sum_of_seen(_softmax_beside(scores, sinks), block.v, scores))
+        return output
+
+    def term_size(self, *inputs: Array) -> Array:
+        """Estimate the size of the weighted values.
+
+        A score's rounding grows with its size, and moves weight from one value to another.
+        """
+        q, keys, values = inputs[:3]
+        sizes = np.empty((len(q), q.shape[1] // keys.shape[2] * values.shape[3]))
+        for block in self._blocks(*inputs[:6]):
+            weights = (
+                np.maximum(_softmax_beside(self._scores(block), *inputs[6:]), _LEAST_WEIGHT) * block.seen
+            )
+            terms = np.sqrt(_finite_squares(block.queries) @ _finite_squares(block.k)) * block.seen
+            score = terms.max(-1, keepdims=True) * abs(self.scale_for(keys.shape[2]))
+            squares = _finite_squares(weights) @ _finite_squares(block.v)
+            sizes[block.rows] = _by_row(
+                np.maximum(score, 1) * np.sqrt(squares + squares.mean(-1, keepdims=True))
+            )
+        return sizes
+
+    def _blocks(
+        self, q: Array, keys: Array, values: Array, positions: Array, sequences: Array, page_table: Array
+    ) -> Iterator[_Block]:
         _, kv_heads, head_dim, page_size = keys.shape
         _require_in_table(positions, sequences, page_table, page_size)
-        output = np.empty((len(q), q.shape[1] // head_dim * values.shape[3]), q.dtype)
         for sequence in np.unique(sequences):
             rows = np.flatnonzero(sequences == sequence)
             own = positions[rows].astype(np.int64)
@@ -176,24 +220,28 @@ class PagedAttention(Brick):
             places = places[places <= own.max()]
             k = keys[pages].transpose(1, 2, 0, 3).reshape(kv_heads, head_dim, -1)[:, :, : len(places)]
             v = values[pages].transpose(1, 0, 2, 3).reshape(kv_heads, -1, values.shape[3])[:, : len(places)]
-            for block in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE)):
-                queries = q[rows[block]].reshape(len(block), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
-                seen = (self._first_seen(own[block, None]) <= places) & (places <= own[block, None])
-                scores = np.where(seen, self._capped(queries @ k * self.scale_for(head_dim)), -np.inf)
-                mixed = sum_of_seen(_softmax_beside(scores, sinks), v, scores)
-                output[rows[block]] = mixed.transpose(2, 1, 0, 3).reshape(len(block), -1)
-        return output
+            for some in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _ROWS_AT_ONCE)):
+                queries = q[rows[some]].reshape(len(some), kv_heads, -1, head_dim).transpose(2, 1, 0, 3)
+                seen = (self._first_seen(own[some, None]) <= places) & (places <= own[some, None])
+                yield _Block(rows[some], queries, k, v, seen)
+
+    def _scores(self, block: _Block) -> Array:
+        scores = block.queries @ block.k * self.scale_for(block.k.shape[1])
+        scores = scores if self.softcap is None else self.softcap * np.tanh(scores / self.softcap)
+        return np.where(block.seen, scores, -np.inf)
+
+    @property
+    def _reach(self) -> int:
+        """The window, as a count that int64 holds."""
+        return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
     def _first_seen(self, positions: Array) -> Array:
-        return np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
+        return np.maximum(positions + 1 - self._reach, 0)
 
     def _entries_seen(self, positions: Array, page_size: int) -> Array:
         """Return the entries of one line of the page table that rows at these positions read, in order."""
         spans = set(zip(self._first_seen(positions) // page_size, positions // page_size, strict=True))
         return np.unique(np.concatenate([np.arange(first, last + 1) for first, last in spans]))
-
-    def _capped(self, scores: Array) -> Array:
-        return scores if self.softcap is None else self.softcap * np.tanh(scores / self.softcap)
 
     def _context(self, *inputs: Spec) -> int:
         """Return the most positions that a row can see."""
@@ -236,7 +284,16 @@ class PagedAttention(Brick):
         )
 
 
-def _softmax_beside(scores: Array, sinks: Array | None) -> Array:
+def _by_row(mixed: Array) -> Array:
+    """Return (group, kv_heads, rows, value_dim) as rows of the output."""
+    return mixed.transpose(2, 1, 0, 3).reshape(mixed.shape[2], -1)
+
+
+def _finite_squares(x: Array) -> Array:
+    return np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64)
+
+
+def _softmax_beside(scores: Array, sinks: Array | None = None) -> Array:
     """Return the weights of `scores`, which are (group, kv_heads, rows, keys)."""
     if sinks is None:
         return Softmax().reference(scores)

@@ -17,16 +17,29 @@ from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
+_QUERIES_AT_ONCE = 256  # bounds the size of the reference's scores
+
 
 def _runs(sequences: Array) -> list[slice]:
     changes = (np.flatnonzero(sequences[1:] != sequences[:-1]) + 1).tolist()
     return [slice(*bounds) for bounds in pairwise([0, *changes, len(sequences)]) if len(sequences)]
 
 
-def _by_distance(table: Array, length: int) -> Array:
-    """Look up each (query, key) of a sequence in a table whose last axis is centred on a distance of 0."""
-    places, reach = np.arange(length), table.shape[-1] // 2
-    return table[..., np.clip(places - places[:, None], -reach, reach) + reach]
+def _query_blocks(run: slice) -> list[slice]:
+    return [
+        slice(at, min(at + _QUERIES_AT_ONCE, run.stop)) for at in range(run.start, run.stop, _QUERIES_AT_ONCE)
+    ]
+
+
+def _distances(queries: slice, keys: slice) -> Array:
+    """Return how many rows each key is after each query."""
+    return np.arange(keys.start, keys.stop) - np.arange(queries.start, queries.stop)[:, None]
+
+
+def _by_distance(table: Array, distances: Array) -> Array:
+    """Look up distances in a table whose last axis is centred on a distance of 0."""
+    reach = table.shape[-1] // 2
+    return table[..., np.clip(distances, -reach, reach) + reach]
 
 
 @dataclass(frozen=True)
@@ -122,16 +135,19 @@ class RaggedAttention(_WithinSequences):
     def reference(self, q: Array, k: Array, v: Array, sequences: Array, bias: Array | None = None) -> Array:
         output = np.empty_like(q)
         for run in _runs(sequences):
-            output[run] = self._attend(q[run], k[run], v[run], self._mask(run.stop - run.start, bias))
+            before = min(self.window or len(q), len(q)) - 1
+            after = 0 if self.is_causal else before
+            for queries in _query_blocks(run):
+                keys = slice(max(run.start, queries.start - before), min(run.stop, queries.stop + after))
+                mask = self._mask(_distances(queries, keys), before, after, bias)
+                output[queries] = self._attend(q[queries], k[keys], v[keys], mask)
         return output
 
-    def _mask(self, length: int, bias: Array | None) -> Array | None:
-        added = None if bias is None else _by_distance(bias, length)
+    def _mask(self, distances: Array, before: int, after: int, bias: Array | None) -> Array | None:
+        added = None if bias is None else _by_distance(bias, distances)
         if not (self.is_causal or self.window):
             return added
-        reach = min(self.window or length, length) - 1
-        seen = np.tri(length, k=0 if self.is_causal else reach, dtype=bool)
-        seen &= ~np.tri(length, k=-reach - 1, dtype=bool)
+        seen = (-before <= distances) & (distances <= after)
         return seen if added is None else np.where(seen, added, -np.inf)
 
     def _scores(self, length: int, specs: Sequence[Spec]) -> int:
@@ -184,13 +200,16 @@ class DisentangledAttention(_WithinSequences):
         require_in_range(buckets, len(distance_keys))
         output, width = np.empty_like(q), q.shape[1]
         for run in _runs(sequences):
-            chosen, places = _by_distance(buckets, run.stop - run.start), np.arange(run.stop - run.start)
             by_query, by_key = (
                 self._split(content[run], width) @ self._split(distances, width).swapaxes(1, 2)
                 for content, distances in ((q, distance_keys), (k, distance_queries))
             )
-            added = (by_query[:, places[:, None], chosen] + by_key[:, places, chosen]) * self.scale_for(width)
-            output[run] = self._attend(q[run], k[run], v[run], added)
+            places = np.arange(run.stop - run.start)
+            for queries in _query_blocks(run):
+                chosen = _by_distance(buckets, _distances(queries, run))
+                own = places[queries.start - run.start : queries.stop - run.start, None]
+                added = (by_query[:, own, chosen] + by_key[:, places, chosen]) * self.scale_for(width)
+                output[queries] = self._attend(q[queries], k[run], v[run], added)
         return output
 
     def term_size(self, *inputs: Array) -> Array:

@@ -20,6 +20,8 @@ from hwrt.values.errors import require
 from hwrt.values.spec import Spec
 
 _NORM_EPS = 1e-6
+_LEAST_DECAY = 1e-20
+"""Terms count as decaying by no more than this, so that a kernel may take a far smaller decay for zero."""
 
 
 def _require_rows(x: Spec, state: Spec, positions: Spec, slots: Spec) -> None:
@@ -167,7 +169,21 @@ class GatedDeltaRule(Brick):
 
     def reduction_length(self, *inputs: Spec) -> int:
         """Rounding stays in the state, so each row may add to it."""
-        return 2 * inputs[3].shape[2] + inputs[0].shape[0]
+        return 2 * inputs[3].shape[2] + 4 * inputs[0].shape[0]
+
+    def term_size(self, *inputs: Array) -> tuple[Array, Array]:
+        """Estimate the length of each column of the state, as if nothing that was added to it had cancelled.
+
+        Heads and columns differ too much in size for one root mean square to stand for them all.
+        """
+        qkv, log_decay, beta, state, positions, slots = inputs
+        require_in_range(slots, len(state))
+        lengths, added = np.linalg.norm(state, axis=2), self._heads(qkv, state)[2] * beta[..., None]
+        decays, sizes = np.maximum(np.exp(log_decay), _LEAST_DECAY)[..., None], np.empty_like(added)
+        for row, (position, slot) in enumerate(zip(positions.tolist(), slots.tolist(), strict=True)):
+            sizes[row] = lengths[slot] = np.hypot(lengths[slot] * decays[row] if position else 0, added[row])
+        by_row = sizes.reshape(len(qkv), state.shape[1] * state.shape[3]) / math.sqrt(state.shape[2])
+        return by_row, np.nan_to_num(lengths[:, :, None], nan=0, posinf=0)
 
     def cost(self, *inputs: Spec) -> Cost:
         qkv, state = inputs[0], inputs[3]

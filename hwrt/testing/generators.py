@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hwrt import Array, DType, convert
+from hwrt import Array, Brick, DType, convert
 
 T = TypeVar("T")
+Drawn = tuple[Brick, list[Array]]
 
 TILES = (4, 8, 16, 32, 48, 64, 128, 192, 256)
 """The widths of vectors and tiles."""
