@@ -150,6 +150,10 @@ def _paged_attention(brick: bricks.PagedAttention, q: Spec, keys: Spec, *others:
     return KernelOptions([_window(brick)], [brick.scale_for(keys.shape[2]), softcap])
 
 
+def _ragged_attention(brick: bricks.RaggedAttention, q: Spec, *others: Spec) -> KernelOptions:
+    return KernelOptions([brick.heads, bool(brick.is_causal), _window(brick)], [brick.scale_for(q.shape[1])])
+
+
 def _delta_rule(brick: bricks.GatedDeltaRule, *inputs: Spec) -> KernelOptions:
     return KernelOptions([brick.key_heads(inputs[0], inputs[3]), brick.sharing == "tiled"])
 
@@ -204,7 +208,11 @@ LOWERINGS = LoweringTable[Recipe](
         bricks.MaxPool2d: _kernel(lambda brick, x: _windows(brick.slides(x))),
         bricks.AvgPool2d: _kernel(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),
         bricks.RaggedAttention: _kernel(
-            lambda brick, q, *others: KernelOptions([brick.heads], [brick.scale_for(q.shape[1])])
+            _ragged_attention, parameters=("heads", "scale", "is_causal", "window", "kv_heads")
+        ),
+        bricks.DisentangledAttention: _kernel(
+            lambda brick, q, *others: KernelOptions([brick.heads], [brick.scale_for(q.shape[1])]),
+            parameters=("heads", "scale"),
         ),
         bricks.RaggedPool: _kernel(lambda brick, *inputs: KernelOptions([brick.mode == "max"])),
         bricks.Rope: _kernel(

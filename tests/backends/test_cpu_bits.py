@@ -15,6 +15,7 @@ ROW_INPUTS = {
         name: [0] for name in ("Exp", "Gelu", "Silu", "Sin", "LayerNorm", "RmsNorm", "LogSoftmax", "Quantize")
     },
     **{name: [0] for name in ("Linear", "GatedFeedForward", "Conv2d", "AvgPool2d", "BatchNorm")},
+    **{name: [0] for name in ("GroupedLinear", "TopGroups")},
     **{name: [0, 3] for name in ("FusedLinear", "FusedConv2d")},
     "PagedAttention": [0, 3, 4],
     "Rope": [0, 1, 2],

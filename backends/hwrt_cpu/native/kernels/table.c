@@ -15,7 +15,8 @@
 #include "normalization.c"
 #include "paged_attention.c"
 #include "pooling.c"
-#include "ragged.c"
+#include "ragged_attention.c"
+#include "ragged_pool.c"
 #include "reductions.c"
 #include "rotary.c"
 #include "routing.c"
@@ -40,6 +41,7 @@ const NamedKernel TABLE[] = {
     {"Concatenate", concatenate},
     {"Conv2d", convolve},
     {"Cos", run_Cos},
+    {"DisentangledAttention", disentangled_attention},
     {"Divide", run_Divide},
     {"ElementwiseChain", elementwise_chain},
     {"Elu", run_Elu},
