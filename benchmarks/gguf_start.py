@@ -26,7 +26,7 @@ from typing import NamedTuple
 import make_gguf
 
 from hwrt.hardware import processor_name
-from hwrt.llm.gguf.checkpoint import GgufFile
+from hwrt.llm.gguf.checkpoint import GgufFile, read_headers
 
 ROOT = Path(__file__).parents[1]
 QUESTION = "Why is the sky blue?"
@@ -80,7 +80,7 @@ def main() -> None:
         path = make_gguf.provide(name, args.folder)
         long = in_each_state(path, LONG_PROMPT, "--json")  # It also brings the file into the page cache.
         rounds = [in_each_state(path, QUESTION) for _ in range(args.rounds)]
-        answer, model = json.loads(long[0].output), GgufFile(path).architecture
+        answer, model = json.loads(long[0].output), GgufFile(read_headers(path)).architecture
         values = 2 * model.num_hidden_layers * model.kv_heads * model.head_size
         limit = (
             1.15 * path.stat().st_size + 2 * values * len(answer["prompt_tokens"] + answer["tokens"]) + 250e6

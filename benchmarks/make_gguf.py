@@ -55,7 +55,7 @@ def tensors(checkpoint: Folder, family: gguf.MODEL_ARCH) -> Iterator[tuple[str, 
     model = checkpoint.architecture
     names = gguf.get_tensor_name_map(family, model.num_hidden_layers)
     pairs_neighbours = family in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.GRANITE_MOE)
-    for key, stored in checkpoint.list_tensors().items():
+    for key, stored in sorted(checkpoint.list_tensors().items(), key=lambda item: (item[1].name, item[0])):
         value = stored.read(range(stored.shape[0])).astype(np.float32)
         if pairs_neighbours and key.endswith(("q_proj.weight", "k_proj.weight")):
             value = pair_rotary_rows(value, model.head_size)

@@ -51,7 +51,6 @@ from hwrt.bricks.functions import (
 from hwrt.bricks.fused import FusedConv2d, FusedLinear
 from hwrt.bricks.gated import GatedFeedForward, GatedLinear
 from hwrt.bricks.indexing import Embedding, Take
-from hwrt.bricks.layer import TransformerLayer
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
 from hwrt.bricks.logic import (
     BitwiseAnd,
@@ -80,6 +79,7 @@ from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.routing import TopGroups, TopKRouter
 from hwrt.bricks.symbol import Symbol
+from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
 

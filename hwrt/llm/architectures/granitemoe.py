@@ -1,55 +1,58 @@
-"""Granite 3 with experts.
+"""Granite 3 with experts, and Granite 4 as far as all its layers have attention."""
 
-Granite scales what each layer adds to the residual stream by `residual_multiplier`. Only norms read
-that stream, and a norm ignores scale but for its epsilon. So the stream is held divided by the
-multiplier, with an epsilon to match, and the layers need no step for it.
-"""
-
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, ClassVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from hwrt.bricks import Multiply, Symbol, TopKRouter, TransformerLayer
-from hwrt.llm.architectures.base import Shapes
-from hwrt.llm.architectures.llama import Llama
+from hwrt.llm.architectures.base import Only, Shapes
+from hwrt.llm.architectures.granite import Granite
+from hwrt.llm.architectures.mixture import Mixture
+from hwrt.llm.architectures.shapes import gated_shapes
+from hwrt.llm.checkpoints.arrangement import Arrangement
+from hwrt.llm.gguf.settings import GgufSettings
 
 
-class GraniteMoe(Llama):
-    """The Granite 3 decoder with experts."""
+class GraniteMoe(Mixture, Granite):
+    """The Granite decoder with experts, and perhaps a shared one."""
 
-    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **Llama.only,
-        "architectures": (["GraniteMoeForCausalLM"],),
-        "shared_intermediate_size": (0,),
-    }
+    only: ClassVar[Only] = Granite.only_as("GraniteMoeForCausalLM", "GraniteMoeSharedForCausalLM")
+    gguf_name: ClassVar[str | None] = "granitemoe"
 
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
-    embedding_multiplier: PositiveFloat = 1
-    attention_multiplier: PositiveFloat = 1
-    residual_multiplier: PositiveFloat = 1
-    logits_scaling: PositiveFloat = 1
+    shared_intermediate_size: NonNegativeInt = 0
 
-    @property
-    def experts(self) -> int:
-        return self.num_local_experts
+    @classmethod
+    def gguf_config(cls, file: GgufSettings) -> dict[str, Any]:
+        shared = file.optional({"expert_shared_feed_forward_length": "shared_intermediate_size"})
+        return super().gguf_config(file) | shared
 
-    @property
-    def eps(self) -> float:
-        return self.rms_norm_eps / self.residual_multiplier / self.residual_multiplier
+    def arrange_safetensors(self, tensors: Arrangement) -> None:
+        super().arrange_safetensors(tensors)
+        shared = "mlp.shared_expert" if self.experts else "mlp"
+        tensors.halve("shared_mlp.input_linear", f"{shared}.gate_proj", f"{shared}.up_proj")
+        tensors.rename({"shared_mlp.output_linear": f"{shared}.down_proj"})
 
-    def feed_forward_shapes(self, index: int) -> Shapes:
-        return self.expert_shapes(self.intermediate_size)
+    def shared_expert_shapes(self) -> Shapes:
+        size = self.shared_intermediate_size
+        return gated_shapes("mlp.shared_expert", self.hidden_size, size) if size else {}
 
-    def layer(self, index: int) -> TransformerLayer:
-        router = TopKRouter(self.num_experts_per_tok)
-        return replace(super().layer(index), scale=self.attention_multiplier, router=router)
 
-    def embed(self, tokens: Symbol, table: Any) -> Any:
-        factor = self.embedding_multiplier / self.residual_multiplier
-        return Multiply()(super().embed(tokens, table), factor, name="embedding_scale")
+class Granite4(GraniteMoe):
+    """The Granite 4 decoder without Mamba layers. If it has no experts, its shared one is all that it has."""
 
-    def logits(self, x: Symbol, head: Any) -> Any:
-        return super().logits(Multiply()(x, 1 / self.logits_scaling, name="logits_scale"), head)
+    only: ClassVar[Only] = Granite.only_as("GraniteMoeHybridForCausalLM")
+    gguf_name: ClassVar[str | None] = None  # llama.cpp's converter writes it as granite or granitemoe.
+
+    shared_intermediate_size: PositiveInt = 1024
+
+    @classmethod
+    def standard_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        own = {
+            "layer_types": config.get("layer_types") or config.get("layers_block_type") or ["mamba"],
+            "has_rope": config.get("position_embedding_type") == "rope",
+        }
+        if config.get("num_local_experts") == 0:
+            own |= {
+                "num_experts_per_tok": 1,
+                "intermediate_size": config.get("shared_intermediate_size", 1024),
+            }
+        return config | own

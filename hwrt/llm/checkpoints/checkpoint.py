@@ -1,6 +1,6 @@
 """A folder of safetensors files, with transformers' config and tokenizer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -13,10 +13,12 @@ from safetensors import SafetensorError, safe_open
 from hwrt import Array, ModelError, Plugin, Spec
 from hwrt.llm.architectures import architecture_of
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
-from hwrt.llm.checkpoints.expert_weights import stack_names, with_stacks
+from hwrt.llm.architectures.multimodal import is_multimodal, keep_text_model
+from hwrt.llm.checkpoints.arrangement import Arrangement
 from hwrt.llm.checkpoints.files import read_json, require_content, validated
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
-from hwrt.llm.checkpoints.stored import Checkpoint, StoredTensor, unused_tensor
+from hwrt.llm.checkpoints.stored import Checkpoint, unused_tensor
+from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.text.tokenizer import Tokenizer
 from hwrt.llm.text.tokenizer_files import has_tokenizer, read_tokenizer
 
@@ -47,7 +49,9 @@ class Folder(Checkpoint):
 
     def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
         self.path = path
-        self.architecture = architecture_of(read_json(path / CONFIG), path / CONFIG, plugins)
+        config = read_json(path / CONFIG)
+        self.architecture = architecture_of(config, path / CONFIG, plugins)
+        self._is_multimodal = is_multimodal(config)
         # Before generation_config.json existed, its settings were kept in config.json.
         source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else CONFIG)
         ours = {"vocab_size": self.architecture.vocab_size, "repetition_window": None}
@@ -57,15 +61,21 @@ class Folder(Checkpoint):
         return [self.path / name for name in (CONFIG, *shard_names(self.path))]
 
     def list_tensors(self) -> dict[str, StoredTensor]:
-        tensors = list_safetensors(self.path)
-        return with_stacks({n: t for n, t in tensors.items() if not n.endswith(_COMPUTED)})
+        stored = list_safetensors(self.path)
+        return self._arranged(stored, stored).tensors()
+
+    def _arranged(self, names: Iterable[str], stored: Mapping[str, StoredTensor]) -> Arrangement:
+        tensors = Arrangement(self.path, (n for n in names if not n.endswith(_COMPUTED)), stored.__getitem__)
+        if self._is_multimodal:
+            keep_text_model(tensors)
+        self.architecture.arrange_safetensors(tensors)
+        return tensors
 
     def check_index(self) -> None:
         """Refuse a sharded model whose index shows a tensor too many or too few, without opening a shard."""
         if not (is_index(name := weights_name(self.path)) and (self.path / name).exists()):
             return
-        listed = (each for each in _weight_map(self.path / name) if not each.endswith(_COMPUTED))
-        stored = {ours: theirs for theirs in listed for ours in stack_names(theirs)}
+        stored = self._arranged(_weight_map(self.path / name), {}).stored_names()
         if self.architecture.tie_word_embeddings and stored.keys() & {EMBEDDING, HEAD}:
             stored |= {EMBEDDING: EMBEDDING, HEAD: HEAD}
         for weight, _ in self.weight_shapes():
@@ -78,7 +88,10 @@ class Folder(Checkpoint):
         tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
         eos: set[int] = set()
         for path in (self.path / CONFIG, self.path / GENERATION_CONFIG):
-            value = read_json(path, optional=True).get("eos_token_id")
+            settings = read_json(path, optional=True)
+            value = settings.get("eos_token_id")
+            if value is None and is_multimodal(settings):
+                value = settings["text_config"].get("eos_token_id")
             ids = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(id, int) for id in ids):
                 raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
@@ -99,6 +112,10 @@ class _Tensor(StoredTensor):
                 f"{self.path}: {self.name} is stored as {self.format}, which hwrt does not implement"
             )
         return Spec(self.shape, _DTYPES[self.format])
+
+    @property
+    def holds_bytes(self) -> bool:
+        return self.format == "U8"
 
     def read(self, rows: range) -> Array:
         # The file is opened for each chunk, because pages that stay mapped count as the process's memory.

@@ -2,98 +2,62 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 
-from hwrt import Array, ModelError, Spec
-from hwrt.llm.architectures.base import EXPERTS, ROUTER
-from hwrt.llm.checkpoints.stored import StoredTensor
+from hwrt import ModelError
+from hwrt.llm.checkpoints.arrangement import Arrangement
+from hwrt.llm.checkpoints.tensor import Derived, StoredTensor
 
+ROUTER = "mlp.router"
+EXPERTS = "mlp.experts"
+
+_ONE_EXPERT = re.compile(
+    r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.experts\.(0|[1-9][0-9]{0,8})\.(\w+)\.weight"
+)
+_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_NAMES = {
+    "gate.weight": f"{ROUTER}.weight",
+    "router.layer.weight": f"{ROUTER}.weight",
+    "router.weight": f"{ROUTER}.weight",
+    "input_linear.weight": f"{EXPERTS}.gate_up_proj.weight",
+    "output_linear.weight": f"{EXPERTS}.down_proj.weight",
+    "experts.gate_up_proj": f"{EXPERTS}.gate_up_proj.weight",
+    "experts.down_proj": f"{EXPERTS}.down_proj.weight",
+}
 _IN_FEED_FORWARD = re.compile(r"(model\.layers\.\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
-_ONE_EXPERT = re.compile(r"experts\.(0|[1-9][0-9]{0,8})\.(\w+)\.weight")
-_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
-_FUSED = ("experts.gate_up_proj", "input_linear.weight")
-_DOWN = ("experts.down_proj", "output_linear.weight")
 
 
-@dataclass(frozen=True)
-class _Half(StoredTensor):
-    """The gates or the ups of a stack that holds, for each expert, the one and then the other."""
-
-    fused: StoredTensor
-    index: int
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(self.shape, self.fused.spec.dtype)
-
-    def read(self, rows: range) -> Array:
-        return np.split(self.fused.read(rows), 2, axis=1)[self.index]
-
-
-@dataclass(frozen=True)
-class _Stack(StoredTensor):
-    experts: tuple[StoredTensor, ...]
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(self.shape, self.experts[0].spec.dtype)
-
-    def read(self, rows: range) -> Array:
-        return np.stack([self.experts[row].read(range(self.shape[1])) for row in rows])
-
-
-def with_stacks(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Return the same tensors, with each layer's router and three stacks under the architectures' names."""
-    tensors: dict[str, StoredTensor] = {}
-    apart = defaultdict[str, dict[int, StoredTensor]](dict)
-
-    def add(name: str, tensor: StoredTensor) -> None:
-        if (first := tensors.setdefault(name, tensor)) is not tensor:
-            raise ModelError(f"{tensor.path}: {tensor.name} and {first.name} are the same weight")
-
-    for name, tensor in stored.items():
-        names, found = stack_names(name), _IN_FEED_FORWARD.fullmatch(name)
-        if found and (one := _ONE_EXPERT.fullmatch(found[2])):
-            apart[names[0]][int(one[1])] = tensor
-        else:
-            for index, ours in enumerate(names):
-                add(ours, _half(tensor, index) if names[1:] else tensor)
+def stack_experts(tensors: Arrangement) -> None:
+    """Give each layer's router and three stacks of experts the names that the architectures read."""
+    tensors.rename_each(_stack_name)
+    split_gates_from_ups(tensors)
+    apart = defaultdict[str, dict[int, str]](dict)
+    for name in tensors.stored_names():
+        if one := _ONE_EXPERT.fullmatch(name):
+            apart[f"{one[1]}.{EXPERTS}.{_MIXTRAL.get(one[3], one[3])}.weight"].setdefault(int(one[2]), name)
     for name, experts in apart.items():
-        add(name, _stack(name, experts))
-    return tensors
+        if (
+            absent := next((index for index in range(len(experts)) if index not in experts), None)
+        ) is not None:
+            raise ModelError(f"{tensors.path} lacks expert {absent} of {name}")
+        tensors.join(name, [experts[index] for index in range(len(experts))], _stack)
 
 
-def stack_names(name: str) -> list[str]:
-    """Return what the architectures call the weights that a stored tensor holds, or is one expert of."""
-    layer, part = found.groups() if (found := _IN_FEED_FORWARD.fullmatch(name)) else ("", "")
-    if part in _ROUTERS:
-        return [f"{layer}.{ROUTER}.weight"]
-    if part in _DOWN:
-        return [f"{layer}.{EXPERTS}.down_proj.weight"]
-    if part in _FUSED:
-        return [f"{layer}.{EXPERTS}.{half}.weight" for half in ("gate_proj", "up_proj")]
-    if one := _ONE_EXPERT.fullmatch(part):
-        return [f"{layer}.{EXPERTS}.{one[2]}.weight"]
-    return [name]
+def split_gates_from_ups(tensors: Arrangement) -> None:
+    """Split the stacks that hold, for each expert, its gate and then its up projection."""
+    tensors.halve(f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.gate_proj", f"{EXPERTS}.up_proj", axis=1)
 
 
-def _half(fused: StoredTensor, index: int) -> _Half:
-    if len(fused.shape) != 3 or fused.shape[1] % 2:
-        raise ModelError(
-            f"{fused.path}: {fused.name} has the shape {fused.shape}, not (experts, 2 * outputs, inputs)"
-        )
-    experts, outputs, inputs = fused.shape
-    return _Half(f"half of {fused.name}", fused.path, (experts, outputs // 2, inputs), fused, index)
+def _stack_name(name: str) -> str:
+    found = _IN_FEED_FORWARD.fullmatch(name)
+    return f"{found[1]}.{_NAMES[found[2]]}" if found and found[2] in _NAMES else name
 
 
-def _stack(name: str, experts: dict[int, StoredTensor]) -> _Stack:
-    first = experts[min(experts)]
-    for index in range(len(experts)):
-        if (expert := experts.get(index)) is None:
-            raise ModelError(f"{first.path.parent} lacks expert {index} of {name}")
+def _stack(first: StoredTensor, *others: StoredTensor) -> StoredTensor:
+    for expert in others:
         if expert.spec != first.spec:
             raise ModelError(f"{expert.path}: {expert.name} is {expert.spec}, but expert 0 is {first.spec}")
-    ordered = tuple(experts[index] for index in sorted(experts))
-    return _Stack(name, first.path, (len(experts), *first.shape), ordered)
+    experts, whole = (first, *others), range(first.shape[0] if first.shape else 0)
+    shape = (len(experts), *first.shape)
+    return Derived.of(first, shape, lambda rows: np.stack([experts[row].read(whole) for row in rows]))

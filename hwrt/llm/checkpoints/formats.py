@@ -9,12 +9,12 @@ from hwrt.llm.checkpoints.checkpoint import ADAPTER_CONFIG, Folder, adapter_erro
 from hwrt.llm.checkpoints.stored import Checkpoint
 from hwrt.llm.encoders.checkpoint import EncoderFolder, is_encoder, transformer_folder
 from hwrt.llm.encoders.vocabulary import own_context, read_vocabulary
-from hwrt.llm.gguf.checkpoint import GgufFile
+from hwrt.llm.gguf.checkpoint import GgufFile, read_headers
 
 
 def open_checkpoint(path: Path, plugins: Iterable[Plugin] = ()) -> Checkpoint | EncoderFolder:
     if not path.is_dir():
-        return GgufFile(path)
+        return GgufFile(read_headers(path), plugins)
     refuse_adapter(path)
     if not is_encoder(path):
         return Folder(path, plugins)

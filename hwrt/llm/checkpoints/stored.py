@@ -2,49 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from hwrt import Array, ModelError, Spec
-from hwrt.llm.architectures.base import EMBEDDING, HEAD, ROUTER, Architecture
+from hwrt import ModelError
+from hwrt.llm.architectures.base import EMBEDDING, HEAD, Architecture
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
+from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.text.tokenizer import Tokenizer
-
-_CHUNK_VALUES = 1 << 20
-
-
-@dataclass(frozen=True)
-class StoredTensor(ABC):
-    """A tensor on disk, read a few rows at a time. A row of a stack is one expert."""
-
-    name: str
-    """As its file spells it."""
-    path: Path
-    shape: tuple[int, ...]
-
-    @property
-    @abstractmethod
-    def spec(self) -> Spec:
-        """How it is held unless the user asks otherwise."""
-
-    @property
-    def foreign_type(self) -> str | None:
-        """Its type in the file, if that is narrower than any in which hwrt can hold it."""
-        return None
-
-    @abstractmethod
-    def read(self, rows: range) -> Array: ...
-
-    def chunks(self, times: int = 1) -> list[range]:
-        step = max(1, times * _CHUNK_VALUES * self.shape[0] // self.spec.size)
-        return [range(start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step)]
-
-    def equals(self, other: "StoredTensor") -> bool:
-        return self.shape == other.shape and all(
-            np.array_equal(self.read(r), other.read(r)) for r in self.chunks()
-        )
 
 
 def unused_tensor(path: Path, name: str, described_by: str) -> ModelError:
@@ -101,8 +65,7 @@ class Checkpoint(WeightFiles):
         return self.architecture.weight_shapes()
 
     def is_delicate(self, name: str) -> bool:
-        """Keep routers in float32. A router is small, and a rounded one would choose other experts."""
-        return name.endswith(f".{ROUTER}.weight")
+        return self.architecture.is_delicate(name)
 
     def tie(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         shared = stored.get(EMBEDDING) or stored.get(HEAD)

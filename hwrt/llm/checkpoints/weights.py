@@ -9,7 +9,8 @@ import anyio
 
 import hwrt
 from hwrt import Array, InvalidInputError, ModelError, Runtime, Spec, Tensor
-from hwrt.llm.checkpoints.stored import StoredTensor, WeightFiles, unused_tensor
+from hwrt.llm.checkpoints.stored import WeightFiles, unused_tensor
+from hwrt.llm.checkpoints.tensor import StoredTensor
 
 logger = logging.getLogger("hwrt.llm")
 

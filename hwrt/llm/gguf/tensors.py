@@ -1,7 +1,6 @@
-"""The tensors of a GGUF file: their types, and their names and order of rows in the architectures."""
+"""The tensors of a GGUF file, and their types."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,8 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from hwrt import Array, DType, ModelError, Spec, convert
-from hwrt.llm.architectures.base import EMBEDDING, EXPERTS, HEAD, ROUTER
-from hwrt.llm.checkpoints.stored import StoredTensor
+from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.gguf.header import Header, TensorInfo, damaged
 
 FALLBACK = "q8_0"
@@ -18,25 +16,6 @@ FALLBACK = "q8_0"
 
 _DTYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
 _DTYPES |= {8: "q8_0", 2: "q4_0", 6: "q5_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
-
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": EMBEDDING,
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": HEAD,
-}
-_IN_LAYERS = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": ROUTER,
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_exps": f"{EXPERTS}.{part}_proj" for part in ("gate", "up", "down")},
-}
 
 
 @dataclass(frozen=True)
@@ -135,32 +114,6 @@ class FileTensor(StoredTensor):
         return values // self.encoding.block * self.encoding.block_bytes
 
 
-@dataclass(frozen=True)
-class Halved(StoredTensor):
-    """Queries or keys that were stored for rope to pair neighbours, reordered for it to pair halves."""
-
-    paired: FileTensor
-    head_size: int
-
-    @property
-    def spec(self) -> Spec:
-        return self.paired.spec
-
-    @property
-    def foreign_type(self) -> str | None:
-        return self.paired.foreign_type
-
-    def read(self, rows: range) -> Array:
-        size = self.head_size
-        first = rows.start // size * size
-        heads = self.paired.read(range(first, -(-rows.stop // size) * size))
-        head, within = np.divmod(np.arange(rows.start, rows.stop) - first, size)
-        half, pair = np.divmod(within, size // 2)
-        # As bytes, since NumPy copies records field by field.
-        data: Array = heads.view(np.uint8)[head * size + 2 * pair + half]
-        return data.view(heads.dtype)
-
-
 def tensors_of(header: Header) -> list[FileTensor]:
     """List a file's tensors.
 
@@ -187,7 +140,7 @@ def _tensor(header: Header, entry: TensorInfo) -> FileTensor:
     return tensor
 
 
-def with_factors(tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
+def with_factors(tensors: Mapping[str, FileTensor], has_values: bool = True) -> dict[str, FileTensor]:
     """Attach scale factors to their matrices.
 
     NVFP4 keeps a matrix's factor in a tensor beside it. Any that does not fit stays, and is refused.
@@ -203,18 +156,8 @@ def with_factors(tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
             and matrix.foreign_type
             and scale.shape == (matrix.shape[:-2] or (1,))
         ):
-            factors = convert(kept.pop(scale.name).read(range(scale.shape[0])), "float32")
-            kept[name] = replace(matrix, factors=tuple(factors.tolist()))
+            del kept[scale.name]
+            if has_values:
+                factors = convert(scale.read(range(scale.shape[0])), "float32")
+                kept[name] = replace(matrix, factors=tuple(factors.tolist()))
     return kept
-
-
-def our_name(name: str) -> str | None:
-    if (found := re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name)) and found[2] in _IN_LAYERS:
-        return f"model.layers.{found[1]}.{_IN_LAYERS[found[2]]}.weight"
-    return _OUTSIDE_LAYERS.get(name)
-
-
-def their_name(name: str) -> str:
-    theirs = {ours: theirs for theirs, ours in (_OUTSIDE_LAYERS | _IN_LAYERS).items()}
-    found = re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name)
-    return f"blk.{found[1]}.{theirs[found[2]]}.weight" if found else theirs[name]

@@ -91,7 +91,7 @@ class Downloader:
                 parse_header(Path(self.repository, part), _open_remote(snapshot, part, size), size)
                 for part, size in zip(parts, sizes, strict=True)
             )
-            self.check(check_headers(headers))
+            self.check(check_headers(headers, self.plugins))
         for part in parts:
             self.fetch(snapshot, part, self.progress)
         snapshot.add_reference(self.revision or "main")

@@ -170,7 +170,7 @@ async def test_an_adapter_beside_the_weights_is_refused_however_they_are_named(r
 
 @pytest.mark.parametrize(
     ("family", "key", "value"),
-    [(GRANITE, "granitemoe.rope.scaling.finetuned", False), (QWEN3_MOE, "qwen3moe.expert_group_count", 2)],
+    [(GRANITE, "granitemoe.attention.sliding_window", 8), (QWEN3_MOE, "qwen3moe.expert_group_count", 2)],
 )
 def test_a_gguf_setting_that_changes_the_logits_of_llama_cpp_is_refused(tmp_path, family, key, value):
     with pytest.raises(hwrt.ModelError, match=f"{key} is {value}"):

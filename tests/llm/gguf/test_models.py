@@ -9,7 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import hwrt
-from hwrt.llm.checkpoints import stored
+from hwrt.llm.checkpoints import tensor as stored_tensor
 from hwrt.llm.checkpoints.formats import open_checkpoint
 from hwrt.llm.checkpoints.weights import match
 from support import oracle, peer, stand_in
@@ -136,13 +136,13 @@ async def test_fused_projections_another_alignment_and_chunks_that_cut_heads(rt,
         writer.add_tensor("blk.1.attn_qkv.weight", np.concatenate(parts))
 
     path = write_gguf(tmp_path, change=change, metadata={"llama.attention.head_count_kv": [2, 2]})
-    monkeypatch.setattr(stored, "_CHUNK_VALUES", 64 * 21)
+    monkeypatch.setattr(stored_tensor, "_CHUNK_VALUES", 64 * 21)
     score = await (await hwrt.llm.load(rt, path.rename(tmp_path / "no suffix"))).score(IDS)
     assert oracle.distance(score.logprobs, oracle.recorded()["plain"]) <= 1e-4
 
 
 def test_blocks_that_are_only_copied_go_in_larger_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "_CHUNK_VALUES", 64 * 10)
+    monkeypatch.setattr(stored_tensor, "_CHUNK_VALUES", 64 * 10)
     file = open_checkpoint(
         write_gguf(tmp_path, lambda _, values: (gguf.quantize(values, Type.Q8_0), Type.Q8_0))
     )

@@ -104,7 +104,7 @@ def test_any_damage_to_the_header_gives_a_model_or_a_model_error(whole, tmp_path
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"general.architecture": "mamba"}, "general.architecture is 'mamba'.*llama, granitemoe"),
+        ({"general.architecture": "mamba"}, "general.architecture is 'mamba'.*granitemoe, lfm2, llama"),
         ({"general.architecture": None}, "lacks the setting general.architecture"),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"general.alignment": 0}, "general.alignment is 0"),
@@ -128,9 +128,9 @@ def test_any_damage_to_the_header_gives_a_model_or_a_model_error(whole, tmp_path
         ),
         ({"llama.expert_count": 8}, "llama.expert_count is 8"),
         ({"llama.attention.sliding_window": 16}, "sliding_window is 16"),
-        ({"llama.rope.dimension_count": 8}, "dimension_count is 8"),
+        ({"llama.rope.dimension_count": 18}, "dimension_count is 18"),
         ({"llama.rope.freq_base": float("nan")}, "llama.rope.freq_base is nan"),
-        ({"llama.rope.scaling.type": "yarn"}, "scaling.type is 'yarn'"),
+        ({"llama.rope.scaling.type": "other"}, "scaling.type is 'other'"),
         ({"llama.rope.scaling.factor": -1.0}, "must be above 0"),
     ],
 )
