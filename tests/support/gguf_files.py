@@ -135,6 +135,43 @@ def sentencepiece(spans_words=False, more=()):
     return vocabulary | {"tokenizer.ggml.scores": [-float(id * 7 % 11) for id in range(count)]}
 
 
+def characters(pre):
+    """BPE over characters, with bytes for those that it lacks."""
+    lines = [line for text in AWKWARD[:4] for line in text.replace(" ", "▁").split("\n")]
+    merges = [("\n", "\n"), ("\n\n", "\n"), *_learn(tuple(lines), 150)]
+    raw = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    tokens = [*raw, "\n", *sorted(set("".join(lines))), *map("".join, merges), "<mask>"]
+    vocabulary = _vocabulary("gpt2", tokens, raw | {"<mask>": TokenType.CONTROL})
+    return vocabulary | {"tokenizer.ggml.merges": list(map(" ".join, merges)), "tokenizer.ggml.pre": pre}
+
+
+def word_pieces(**flags):
+    """The pieces that start a word are marked, as the converter has them. Some words have no pieces."""
+    text = "".join(AWKWARD)
+    letters = sorted(set(text + text.lower() + "ᄒᄀ") - set(" \0▁ไr"))
+    pieces = [*letters, *map("".join, _learn(tuple(text.lower().split()), 60))]
+    tokens = [*pieces, *(f"▁{piece}" for piece in pieces), "▁three"]
+    return (
+        _vocabulary("bert", tokens, {"▁three": TokenType.USER_DEFINED})
+        | {"tokenizer.ggml.unknown_token_id": 0, "tokenizer.ggml.seperator_token_id": 2}
+        | {f"tokenizer.ggml.normalizer.{name}": value for name, value in flags.items()}
+    )
+
+
+def unigram(**flags):
+    """Its pieces span words, and some characters are unknown."""
+    texts = [text.replace(" ", "▁") for text in AWKWARD[:4]]
+    vocabulary = _vocabulary(
+        "t5", [*sorted(set("".join(texts))), *map("".join, _learn(tuple(texts), 150))], {}
+    )
+    scores = np.random.default_rng(0).uniform(-9, -2, len(vocabulary["tokenizer.ggml.tokens"])).astype("f")
+    return (
+        vocabulary
+        | {"tokenizer.ggml.scores": scores.tolist(), "tokenizer.ggml.unknown_token_id": 0}
+        | {f"tokenizer.ggml.{name}": value for name, value in flags.items()}
+    )
+
+
 def write_vocabulary(folder, vocabulary):
     size = len(vocabulary["tokenizer.ggml.tokens"])
     return write_gguf(folder, metadata=vocabulary, vocab_size=size, num_hidden_layers=1)

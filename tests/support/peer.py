@@ -7,13 +7,24 @@ llama-cpp-python installed, records them again.
 import json
 import tempfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from hwrt.llm.gguf.pretokenizers import CUTTINGS
+from hwrt.llm.gguf.pretokenizers import PRETOKENIZERS
 from support.checkpoints import IDS, KINDS
-from support.gguf_files import AWKWARD, byte_level, sentencepiece, to_nvfp4, write_gguf, write_vocabulary
+from support.gguf_files import (
+    AWKWARD,
+    byte_level,
+    characters,
+    sentencepiece,
+    to_nvfp4,
+    unigram,
+    word_pieces,
+    write_gguf,
+    write_vocabulary,
+)
 
 MODELS = {
     **{kind: KINDS[kind] for kind in ("plain", "tied", "own head_dim", "llama3 rope_scaling")},
@@ -24,7 +35,16 @@ MODELS = {
     "nvfp4": KINDS["granitemoe"] | {"intermediate_size": 64, "change": to_nvfp4},
 }
 VOCABULARIES = {
-    **{name: lambda name=name: byte_level(name) for name in CUTTINGS},
+    **{
+        name: partial(byte_level if each.on_bytes else characters, name)
+        for name, each in PRETOKENIZERS.items()
+    },
+    "word pieces": word_pieces,
+    "word pieces with case": partial(word_pieces, lowercase=False),
+    "word pieces with accents": partial(word_pieces, strip_accents=False),
+    "unigram": unigram,
+    "unigram with a prefix": partial(unigram, add_space_prefix=True, add_bos_token=True),
+    "unigram without extra spaces": partial(unigram, remove_extra_whitespaces=True, add_eos_token=False),
     "unnamed": lambda: byte_level(None),
     "sentencepiece": sentencepiece,
     "sentencepiece across words": lambda: sentencepiece(spans_words=True),

@@ -14,7 +14,7 @@ from support.encoders import write_json
 
 TEXTS = [
     "",
-    "The cat, don't . Café cafe\u0301 東京 ``ﬁ''",
+    "The cat, don't . Café cafe\u0301 q\u0301 東京 ``ﬁ''",
     "  two  1 12\n\n1.\tend ",
     "<s>a </s> b<unk> <mask> c [MASK] [mask] [SEP]<|endoftext|> <pad>",
     "a [QRY] b[qry]c <role> d<role>e Zorb zorbs zorb <image> <absent> <s>NOTUSED",
@@ -26,17 +26,28 @@ TEMPLATE = (
 
 CLASSES = {
     "pieces": ["Llama", "CodeLlama", "Gemma", "Herbert"],
-    "bytes": ["GPT2", "GPTNeoX", "Qwen2", "Roberta", "Bart", "Longformer", "Llama", "Bloom"],
+    "bytes": ["GPT2", "GPTNeoX", "Qwen2", "Qwen3_5", "Roberta", "Bart", "Longformer", "Llama", "Bloom"],
     "words": ["Bert", "DistilBert", "MPNet", "Electra", "LayoutLM", "MobileBert", "SqueezeBert"],
     "unigram": ["XLMRoberta", "Camembert", "Albert", "DebertaV2"],
 }
 """For each kind of vocabulary, the classes that go with it."""
 
 _MODEL_TYPES = {
-    "pieces": ["llama", "granitemoe"],
-    "bytes": ["llama", "qwen3", "qwen3_moe", "roberta", "granitemoe"],
-    "words": ["bert", "distilbert", "mpnet"],
-    "unigram": ["xlm-roberta"],
+    "pieces": ["llama", "granitemoe", "mistral", "mixtral", "phi3", "gemma2", "gemma3", "gemma3_text"],
+    "bytes": [
+        *("llama", "qwen3", "qwen3_moe", "roberta", "granitemoe", "granite", "granitemoehybrid", "mistral3"),
+        *("qwen2", "qwen2_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "phi3"),
+        *("smollm3", "olmoe", "gpt_oss", "deepseek_v3", "lfm2", "modernbert"),
+    ],
+    "words": ["bert", "distilbert", "mpnet", "nomic_bert"],
+    "unigram": ["xlm-roberta", "deberta-v2"],
+}
+_NEED_TOKENIZER_JSON = ("granite", "mistral", "mixtral", "phi3", "modernbert", "qwen3_5")
+_SENTENCEPIECE_FILES = {
+    ("pieces", "Llama"): ("tokenizer.model", "bpe"),
+    ("pieces", "CodeLlama"): ("tokenizer.model", "bpe"),
+    ("unigram", "XLMRoberta"): ("sentencepiece.bpe.model", "unigram"),
+    ("unigram", "DebertaV2"): ("spm.model", "unigram"),
 }
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _UNKNOWN_IDS = {"Albert": 1, "DebertaV2": 6}
@@ -65,7 +76,7 @@ def tiny_library(kind, unk_id=3):
         library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         library.decoder = decoders.Metaspace()
     elif kind == "bytes":
-        merges += [("Ġ", "Ġ"), ("Ċ", "Ċ"), ("Ġ", "cat")]
+        merges += [("Ġ", "Ġ"), ("Ċ", "Ċ"), ("Ġ", "cat"), ("q", "Ì")]
         pieces = numbered([*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)])
         library = tokenizers.Tokenizer(models.BPE(pieces, merges))
         library.pre_tokenizer, library.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
@@ -134,7 +145,9 @@ def write_random_folder(folder, seed):
     rng = random.Random(seed)
     choices = [(kind, name) for kind, names in CLASSES.items() for name in (*names, "PreTrained", None)]
     kind, name = choices[seed % len(choices)]
-    model_type, library = rng.choice(_MODEL_TYPES[kind]), tiny_library(kind, _UNKNOWN_IDS.get(name, 3))
+    model_type = rng.choice(_MODEL_TYPES[kind])
+    default = "DebertaV2" if model_type == "deberta-v2" else None
+    library = tiny_library(kind, _UNKNOWN_IDS.get(name or default, 3))
 
     def token(content, **flags):
         return {"content": content, **{flag: rng.random() < 0.4 for flag in _FLAGS}, **flags}
@@ -179,11 +192,10 @@ def write_random_folder(folder, seed):
     if rng.random() < 0.5:
         write_json(folder / "added_tokens.json", {text: size + at for at, text in enumerate(some(_ADDED))})
 
-    if rng.random() < 0.4 and model_type != "granitemoe" and name != "PreTrained":
-        if (kind, name) in (("pieces", "Llama"), ("pieces", "CodeLlama"), ("unigram", "XLMRoberta")):
-            file, algorithm = (
-                ("tokenizer.model", "bpe") if kind == "pieces" else ("sentencepiece.bpe.model", kind)
-            )
+    needs_json = model_type.startswith(_NEED_TOKENIZER_JSON) or name in ("PreTrained", "Qwen3_5")
+    if rng.random() < 0.4 and not needs_json:
+        if (kind, name) in _SENTENCEPIECE_FILES:
+            file, algorithm = _SENTENCEPIECE_FILES[kind, name]
             (folder / "tokenizer.json").unlink()
             (folder / file).write_bytes(_sentencepiece(algorithm))
         elif kind == "words" or (kind == "bytes" and name not in ("Llama", "Bloom", None)):

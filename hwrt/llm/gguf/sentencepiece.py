@@ -7,6 +7,7 @@ the leftmost goes first. Llama's runs of spaces are such pieces.
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 SPACE = "▁"
 _CACHED_WORDS = 1 << 14
@@ -20,8 +21,11 @@ class Merger:
         """`pieces` are the tokens that stand for their own spelling. No other token is merged."""
         self._pieces, self._scores = pieces, scores
         self._ids = {piece: id for id, piece in pieces.items()}
-        spans_words = any(SPACE in piece.lstrip(SPACE) for piece in self._ids)
-        self._space = None if spans_words else self._ids.get(SPACE)
+        self._space = self._ids.get(SPACE)
+        spanning = [piece for piece in self._ids if SPACE in piece[1:]]
+        before_space = {before for piece in spanning for before, after in pairwise(piece) if after == SPACE}
+        self._joins_space = {self._ids.get(character) for character in before_space}
+        """The characters after which some piece has a space."""
         self._merge_short = lru_cache(_CACHED_WORDS)(self._merge)
 
     def __call__(self, characters: Sequence[int]) -> list[int]:
@@ -36,7 +40,8 @@ class Merger:
         start = 0
         for at in range(1, len(characters)):
             before, id = characters[at - 1], characters[at]
-            if (id == self._space != before) or id not in self._pieces or before not in self._pieces:
+            starts_word = id == self._space and before not in self._joins_space
+            if starts_word or id not in self._pieces or before not in self._pieces:
                 yield characters[start:at]
                 start = at
         yield characters[start:]

@@ -65,6 +65,23 @@ class ChatTemplate:
 
         It is a `TemplateText`, which tells the template's own characters from those of the messages.
         """
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
+        return self._render(messages)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it shows content only as a list of parts, as some multimodal models' templates do."""
+
+        def shows(message: Message) -> bool:
+            with contextlib.suppress(InvalidInputError):
+                return "\0" in self._render([message])
+            return False
+
+        probe = {"role": "user", "content": "\0"}
+        return not shows(probe) and shows(_with_parts(probe))
+
+    def _render(self, messages: Sequence[Message]) -> str:
         template, _ = self._compiled
         try:
             text = template.render(
@@ -110,6 +127,12 @@ class _GenerationTag(Extension):
         return jinja2.nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
         )
+
+
+def _with_parts(message: Message) -> Message:
+    if "content" not in message:
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _refuse(message: str) -> NoReturn:

@@ -5,6 +5,7 @@ of tokenizer_config.json. Unlike in transformers 5, a further step in tokenizer.
 was trained with it: SmolLM2 names GPT-2's class, but splits off digits first.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
@@ -21,6 +22,7 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35_WORDS = _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _FURTHER_NORMALIZERS = (normalizers.NFC, normalizers.NFKC, normalizers.Nmt)
 _FURTHER_SPLITS = (
     pre_tokenizers.Digits,
@@ -281,8 +283,9 @@ class GptNeoX(Gpt2):
         return self.bos_and_eos(library, self.config.add_bos_token, self.config.add_eos_token)
 
 
-class Qwen2(Gpt2):
+class _Qwen(Gpt2):
     default_tokens: ClassVar[Mapping[str, str]] = dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>")
+    words: ClassVar[str]
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library = super().assemble(vocabulary)
@@ -291,7 +294,22 @@ class Qwen2(Gpt2):
 
     def usual_words(self) -> pre_tokenizers.PreTokenizer:
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=self.prefixes_space(False), use_regex=False)
-        return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), to_bytes])
+        return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(self.words), "isolated"), to_bytes])
+
+
+class Qwen35(_Qwen):
+    words = _QWEN35_WORDS
+
+    def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+        """A model that Qwen2's class saved has that one's words, which it was not trained with."""
+        splits = steps_of(vocabulary.library.pre_tokenizer, pre_tokenizers.Split)
+        if [json.loads(split.__getstate__())["pattern"] for split in splits] == [{"Regex": _QWEN_WORDS}]:
+            vocabulary.library.pre_tokenizer = None
+        return super().assemble(vocabulary)
+
+
+class Qwen2(_Qwen):
+    words = _QWEN_WORDS
 
     def add_tokens(self, library: tokenizers.Tokenizer, vocabulary: Vocabulary) -> None:
         """Each special token is added again with the default flags, whatever the files give it."""
@@ -419,7 +437,11 @@ class Albert(XlmRoberta):
 class DebertaV2(AsStored):
     model = models.Unigram
     default_tokens: ClassVar[Mapping[str, str]] = _BERT_TOKENS | {"bos": "[CLS]", "eos": "[SEP]"}
+    old_files = ("spm.model",)
     has_token_types = True
+
+    def read_old_layout(self) -> Vocabulary:
+        return vocabularies.read_unigram_pieces(self.settings.folder / self.old_files[0])
 
     def assemble(self, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
         library, scheme = _around(vocabulary), "always" if self.prefixes_space(True) else "first"
@@ -448,6 +470,7 @@ _FAMILIES: dict[str, type[AsStored]] = {
     "GPT2": Gpt2,
     "GPTNeoX": GptNeoX,
     "Qwen2": Qwen2,
+    "Qwen3_5": Qwen35,
     "Bert Electra LayoutLM MobileBert SqueezeBert": Bert,
     "DistilBert": DistilBert,
     "MPNet": MpNet,

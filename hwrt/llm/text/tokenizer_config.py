@@ -68,6 +68,7 @@ class TokenizerConfig(BaseModel):
     tokenize_chinese_chars: bool = True
     split_by_punct: bool = False
     split_special_tokens: bool = False
+    fix_mistral_regex: bool = False
     model_max_length: float | None = None
     max_len: float | None = None
     truncation_side: Literal["left", "right"] | None = None

@@ -1,10 +1,12 @@
 """Read the tokenizer in a model's folder, as transformers' AutoTokenizer does."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import models
+from tokenizers import Regex, models, pre_tokenizers
 
 from hwrt import ModelError
 from hwrt.llm.checkpoints.files import read_json, read_text
@@ -24,22 +26,35 @@ from hwrt.llm.text.tokenizer_vocabularies import Vocabulary, read_tokenizer_json
 
 _TEMPLATE_FILES = ("additional_chat_templates/default.jinja", "chat_template.jinja")
 """The first that exists replaces the template in tokenizer_config.json."""
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+"""A multimodal model may have its template only in one of these."""
 
-SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, *_TEMPLATE_FILES)
+SETTINGS_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, *_TEMPLATE_FILES, *_PROCESSOR_FILES)
 VOCABULARY_FILES = tuple(dict.fromkeys(name for kind in CLASSES.values() for name in kind.old_files))
 """The files of the old layout, which are read only where there is no tokenizer.json."""
 
 _DEFAULT_CLASSES: dict[str, type[AsStored]] = {
-    **dict.fromkeys(("llama", "granitemoe"), AsStored),
-    **dict.fromkeys(("qwen3", "qwen3_moe"), classes.Qwen2),
-    **dict.fromkeys(("bert", "distilbert"), classes.Bert),
+    **dict.fromkeys(("llama", "smollm3", "gpt_oss", "deepseek_v3", "lfm2", "lfm2_moe", "lfm2_vl"), AsStored),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), classes.Qwen2),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), classes.Qwen35),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), classes.Gemma),
+    **dict.fromkeys(("bert", "distilbert", "nomic_bert"), classes.Bert),
+    "olmoe": classes.GptNeoX,
+    "deberta-v2": classes.DebertaV2,
     "mpnet": classes.MpNet,
     "roberta": classes.Roberta,
     "xlm-roberta": classes.XlmRoberta,
 }
 """By `model_type`, for files that name no class."""
-_ALWAYS_AS_STORED = ("granite", "mistral", "mixtral", "phi3")
+_ALWAYS_AS_STORED = ("granite", "mistral", "ministral", "mixtral", "phi3", "modernbert")
 """How the model types start for which transformers passes over the class that the files name."""
+_ALWAYS_DEFAULT = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+"""The model types that get their default class whatever the files name."""
+_TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _AS_STORED_ADVICE = (
     f"If the model's {TOKENIZER_JSON} is the whole tokenizer, set tokenizer_class to TokenizersBackend"
 )
@@ -53,6 +68,8 @@ class LoadedTokenizer(NamedTuple):
     eos: int | None
     truncates_left: bool
     has_token_types: bool
+    merge: Callable[[list[int]], list[int]] | None = None
+    """If set, `library` gives a token for each character, and this joins them into the model's tokens."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -79,6 +96,8 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
             f"{settings.folder}: {TOKENIZER_CONFIG} sets add_prefix_space, but {TOKENIZER_JSON} does not. "
             "Make them agree"
         )
+    if config.fix_mistral_regex:
+        _fix_mistral_regex(library, settings.folder)
     library.no_truncation()
     library.no_padding()
 
@@ -111,6 +130,8 @@ def choose_class(settings: TokenizerSettings) -> type[AsStored]:
         )
     if model_type.startswith(_ALWAYS_AS_STORED) and (not kind or (folder / TOKENIZER_JSON).exists()):
         return AsStored
+    if model_type in _ALWAYS_DEFAULT and not code:
+        return _DEFAULT_CLASSES[model_type]
     if name and not kind and model_type in _DEFAULT_CLASSES:
         raise ModelError(
             f"{folder / (TOKENIZER_CONFIG if config.tokenizer_class else 'config.json')}: tokenizer_class is "
@@ -125,12 +146,30 @@ def find_template(settings: TokenizerSettings) -> tuple[object, Path]:
     for path in (settings.folder / name for name in _TEMPLATE_FILES):
         if path.exists():
             return read_text(path), path
-    source: Any = settings.config.chat_template
+    if source := _default_template(settings.config.chat_template):
+        return source, settings.folder / TOKENIZER_CONFIG
+    for path in (settings.folder / name for name in _PROCESSOR_FILES):
+        if source := _default_template(read_json(path, optional=True).get("chat_template")):
+            return source, path
+    return None, settings.folder
+
+
+def _default_template(source: Any) -> object:
     if isinstance(source, list):
         source = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}
-    if isinstance(source, dict):
-        source = source.get("default")
-    return source, settings.folder / TOKENIZER_CONFIG if source else settings.folder
+    return source.get("default") if isinstance(source, dict) else source
+
+
+def _fix_mistral_regex(library: tokenizers.Tokenizer, folder: Path) -> None:
+    """Give a Tekken vocabulary the words that it was trained with. Before transformers 5 it got Llama 3's."""
+    model = read_json(folder / "config.json", optional=True)
+    is_old = not re.match(r"[5-9]\.|\d\d", str(model.get("transformers_version")))
+    is_tekken = (
+        model.get("model_type") in ("mistral", "mistral3", "ministral") and library.get_vocab_size() > 1e5
+    )
+    if is_old and is_tekken and len(steps := classes.steps_of(library.pre_tokenizer)) > 1:
+        words = pre_tokenizers.Split(Regex(_TEKKEN_WORDS), "isolated")
+        library.pre_tokenizer = pre_tokenizers.Sequence([words, *steps[1:]])
 
 
 def _read_vocabulary(settings: TokenizerSettings) -> tuple[AsStored, Vocabulary]:

@@ -13,7 +13,7 @@ from hwrt.llm.checkpoints.files import MAX_TEXT_BYTES, read_json, read_text, req
 from hwrt.llm.text.tokenizer_config import Token
 
 _UNIGRAM, _BPE = 1, 2
-_NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = range(1, 5)
 
 
 class Vocabulary(NamedTuple):
@@ -79,7 +79,21 @@ def read_fairseq_pieces(path: Path, first: list[str], last: str) -> Vocabulary:
     """Read a SentencePiece unigram model. `first` replaces its first three pieces, and `last` is added."""
     pieces, character_map = _read_sentencepiece(path, _UNIGRAM)
     scored = [*((text, 0.0) for text in first), *((p.text, p.score) for p in pieces[3:]), (last, 0.0)]
-    library = tokenizers.Tokenizer(models.Unigram(scored, unk_id=3))
+    return _unigram(path, scored, 3, pieces, character_map)
+
+
+def read_unigram_pieces(path: Path) -> Vocabulary:
+    """Read a SentencePiece unigram model, whose pieces keep their ids."""
+    pieces, character_map = _read_sentencepiece(path, _UNIGRAM)
+    if (unknown := next((id for id, piece in enumerate(pieces) if piece.type == _UNKNOWN), None)) is None:
+        raise _damaged(path, "it has no piece for unknown characters")
+    return _unigram(path, [(piece.text, piece.score) for piece in pieces], unknown, pieces, character_map)
+
+
+def _unigram(
+    path: Path, scored: list[tuple[str, float]], unknown: int, pieces: list["_Piece"], character_map: bytes
+) -> Vocabulary:
+    library = tokenizers.Tokenizer(models.Unigram(scored, unk_id=unknown))
     if character_map:
         try:
             library.normalizer = normalizers.Precompiled(character_map)

@@ -108,7 +108,7 @@ def test_any_damage_to_the_header_gives_a_model_or_a_model_error(whole, tmp_path
         ({"general.architecture": None}, "lacks the setting general.architecture"),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
         ({"general.alignment": 0}, "general.alignment is 0"),
-        ({"tokenizer.ggml.model": "bert"}, "tokenizer.ggml.model is 'bert'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer.ggml.model is 'rwkv'"),
         ({"tokenizer.ggml.pre": "chameleon"}, "tokenizer.ggml.pre is 'chameleon'"),
         ({TOKENS: None}, f"lacks the setting {TOKENS}"),
         ({TOKENS: [1, 2]}, f"{TOKENS} must be a list of texts"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import hwrt
 from hwrt.llm.gguf.header import Header
-from hwrt.llm.gguf.vocabulary import read_vocabulary
+from hwrt.llm.gguf.vocabulary import load_tokenizer, read_vocabulary
 from hwrt.llm.text.stream import TextStream
 from support import oracle, peer
 from support.checkpoints import IDS
@@ -19,16 +19,20 @@ BOS, EOS, IM_END, THINK, PAD, FIM_PAD = range(1, 7)
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
-def vocabulary_of(settings):
+def header_of(settings):
     settings = {
         key: np.array(value) if key.endswith(("token_type", "scores")) else value
         for key, value in (settings | {"tokenizer.chat_template": TEMPLATE}).items()
         if value is not None
     }
-    return read_vocabulary(Header(Path("tiny.gguf"), 0, settings, []), 10_000)
+    return Header(Path("tiny.gguf"), 0, settings, [])
 
 
-@pytest.fixture(scope="module", params=["llama-bpe", "sentencepiece"])
+def vocabulary_of(settings):
+    return read_vocabulary(header_of(settings), 10_000)
+
+
+@pytest.fixture(scope="module", params=["llama-bpe", "sentencepiece", "gemma4"])
 def tokenizer(request):
     return vocabulary_of(peer.VOCABULARIES[request.param]())[0]
 
@@ -62,6 +66,30 @@ def test_added_tokens_are_text_but_control_and_unused_ones_are_not(tokenizer):
 def test_an_answer_ends_at_each_named_token_and_at_those_known_by_their_spelling():
     named = {"tokenizer.ggml.eos_token_id": 300, "tokenizer.ggml.eot_token_id": 301}
     assert vocabulary_of(byte_level("qwen2") | named)[1] == {300, 301, EOS, IM_END, FIM_PAD}
+
+
+def test_gemma_ends_with_its_turn_and_gpt_oss_goes_on_after_a_message():
+    more = ["<end_of_turn>", "<|return|>", "<|call|>", "<|end|>", "<|channel|>"]
+    vocabulary = sentencepiece(more=more) | {"tokenizer.ggml.add_space_prefix": False}
+    ids = list(map(vocabulary["tokenizer.ggml.tokens"].index, more))
+    tokenizer, endings = vocabulary_of(vocabulary)
+    assert endings == {EOS, IM_END, FIM_PAD, *ids[:3]}
+    assert tokenizer.decode(ids) == "<|end|><|channel|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "types"),
+    [
+        ("word pieces", "<s> a </s> b </s>", [0, 0, 0, 1, 1]),
+        ("unigram", "a </s> </s> b </s>", [0] * 5),
+        ("roberta-bpe", "a </s> b", [0] * 3),
+    ],
+)
+def test_a_pair_of_texts_is_framed_as_llama_cpp_frames_it(name, tokens, types):
+    separator = {"tokenizer.ggml.seperator_token_id": EOS, "tokenizer.ggml.add_sep_token": True}
+    library = load_tokenizer(header_of(peer.VOCABULARIES[name]() | separator), 10_000).library
+    pair = library.encode("a", "b")
+    assert (" ".join(map(library.id_to_token, pair.ids)), pair.type_ids) == (tokens, types)
 
 
 def test_code_ends_where_its_file_does():
