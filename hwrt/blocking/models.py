@@ -1,7 +1,7 @@
 """The blocking wrappers of a model and its answers."""
 
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +13,7 @@ from hwrt.blocking.routes import RouteRecorder
 
 if TYPE_CHECKING:
     from hwrt import llm
+    from hwrt.llm.encoders.labels import Aggregation
     from hwrt.llm.model import Prompt
 
 
@@ -122,6 +123,28 @@ class Model(Closable["llm.Model"]):
             self._inner.rerank, query, documents, truncate=truncate, prompt_name=prompt_name
         )
         return scores
+
+    def classify(
+        self,
+        texts: Sequence[str | Sequence[str]],
+        *,
+        truncate: bool = False,
+        raw_scores: bool = False,
+        prompt_name: str | None = None,
+        aggregation: "Aggregation | None" = None,
+        ignore_labels: Collection[str] | None = None,
+    ) -> list["llm.Classification"]:
+        """Return the label or the entities of each text. See `hwrt.llm.Model.classify`."""
+        results: list[llm.Classification] = self._call(
+            self._inner.classify,
+            texts,
+            truncate=truncate,
+            raw_scores=raw_scores,
+            prompt_name=prompt_name,
+            aggregation=aggregation,
+            ignore_labels=ignore_labels,
+        )
+        return results
 
     def routes(self, *, counts: bool = True, trace: int = 0) -> RouteRecorder:
         """Record, inside `with`, which experts its tokens use. See `hwrt.llm.Model.routes`."""

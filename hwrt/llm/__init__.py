@@ -12,6 +12,7 @@ from hwrt.llm.architectures.base import Architecture  # noqa: E402
 from hwrt.llm.architectures.inputs import Batch, KvCache, RecurrentState  # noqa: E402
 from hwrt.llm.architectures.llama import Llama  # noqa: E402
 from hwrt.llm.encoders.engine import Encoded  # noqa: E402
+from hwrt.llm.encoders.labels import Classification, Entity  # noqa: E402
 from hwrt.llm.engine.engine import Activity  # noqa: E402
 from hwrt.llm.engine.generation import Generation, Usage  # noqa: E402
 from hwrt.llm.engine.request import Piece  # noqa: E402
@@ -22,7 +23,9 @@ __all__ = [
     "Activity",
     "Architecture",
     "Batch",
+    "Classification",
     "Encoded",
+    "Entity",
     "Generation",
     "KvCache",
     "Llama",

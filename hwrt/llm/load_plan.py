@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hwrt import ModelError, Spec, Tensor
 from hwrt.llm.architectures.base import Architecture
-from hwrt.llm.architectures.encoders.bert import Bert
+from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.checkpoints.stored import WeightFiles
 from hwrt.llm.checkpoints.weights import Weight
 from hwrt.llm.encoders.network import Encoder
@@ -56,11 +56,11 @@ class LoadPlan:
     """Reads the tokenizer, which blocks, and gives what makes the model from its weights."""
 
 
-def require_context(name: str, context: int | None, architecture: Architecture | Bert) -> None:
+def require_context(name: str, context: int | None, architecture: Architecture | EncoderArchitecture) -> None:
     """Refuse a context that the model has no positions for. None stands for the model's own."""
     if context is None:
         return
-    if isinstance(architecture, Bert):
+    if isinstance(architecture, EncoderArchitecture):
         if not 0 < context <= (most := architecture.most_tokens):
             raise ContextLimitError(f"context is {context:,}, but {name} has positions for {most:,} tokens")
     elif context > (trained := architecture.max_position_embeddings):

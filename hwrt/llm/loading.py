@@ -18,7 +18,7 @@ from hwrt.bricks import require
 from hwrt.llm import hub
 from hwrt.llm.checkpoints.formats import open_checkpoint
 from hwrt.llm.checkpoints.weights import FORMATS, allocate, main_format, match, upload
-from hwrt.llm.encoders.checkpoint import EncoderFolder
+from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
 from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_advice import does_not_fit
@@ -118,7 +118,7 @@ async def plan_load(
     options = LoadOptions(
         name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
     )
-    if isinstance(checkpoint, EncoderFolder):
+    if isinstance(checkpoint, EncoderCheckpoint):
         return await plan_encoder(rt, checkpoint, options)
     return await plan_decoder(rt, checkpoint, options)
 

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
@@ -12,10 +12,12 @@ from typing import Any, Literal
 import numpy as np
 
 from hwrt import Array, ContextLengthError, InvalidInputError, ModelError, Placement
-from hwrt.bricks import require
+from hwrt.bricks import Sigmoid, require
 from hwrt.llm.checkpoints.generation_config import log_softmax
 from hwrt.llm.closing import ModelClosedError
+from hwrt.llm.encoders.checkpoint import Kind
 from hwrt.llm.encoders.engine import Encoded, EncoderEngine
+from hwrt.llm.encoders.labels import Aggregation, Classification
 from hwrt.llm.encoders.network import Encoder
 from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.engine.engine import Activity, Engine
@@ -33,6 +35,14 @@ Prompt = str | Sequence[Message] | Sequence[int] | Array
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 4096
+
+_METHODS = {
+    "generation": "generate",
+    "embedding": "embed",
+    "reranking": "rerank",
+    "classification": "classify",
+    "token_classification": "classify",
+}
 
 
 @dataclass(frozen=True)
@@ -60,16 +70,18 @@ class Model:
         placement: Placement,
     ) -> None:
         self.name, self.placement = name, placement
-        self.kind: Literal["generation", "embedding", "reranking"]
+        self.kind: Literal["generation"] | Kind
         self.width: int
         """The length of an embedding.
 
-        It is 1 for a reranking model, and the hidden size for one that generates.
+        For a classifier or a reranker it counts the labels. For a model that generates it is the hidden size.
         """
         self.experts = 0
         """How many each of its routers chooses among. Zero for a dense model."""
         self.gives_probabilities = False
         """Whether a reranking model's scores have been through a sigmoid. Otherwise they are logits."""
+        self.labels: tuple[str, ...] = ()
+        """What `classify` chooses among. A model that cannot classify has none."""
         self._runner: Engine | EncoderEngine
         held: Decoder | Encoder
         if isinstance(core, Decoder):
@@ -77,9 +89,9 @@ class Model:
             self.width = layout.architecture.hidden_size
             self.vocab_size, self.experts = layout.architecture.vocab_size, layout.architecture.experts
         else:
-            held, self._runner, self.kind, self.width = core.encoder, core, core.kind, core.width
+            held, self._runner, self.kind, self.width = core.encoder, core, core.task.kind, core.width
             self.vocab_size = held.network.architecture.vocab_size
-            self.gives_probabilities = held.network.head.gives_probabilities
+            self.gives_probabilities, self.labels = core.task.rank_activation == Sigmoid(), core.task.labels
         self.devices = tuple(dict.fromkeys(tensor.device_id for tensor in held.tensors))
         """The devices that hold its layers, in the layers' order."""
         self.device_id = self.devices[0]
@@ -190,6 +202,25 @@ class Model:
         require(query is not None, "query must be a string, not None")
         return (await encoder.encode(documents, query, truncate, None, prompt_name)).output
 
+    async def classify(
+        self,
+        texts: Sequence[str | Sequence[str]],
+        *,
+        truncate: bool = False,
+        raw_scores: bool = False,
+        prompt_name: str | None = None,
+        aggregation: Aggregation | None = None,
+        ignore_labels: Collection[str] | None = None,
+    ) -> list[Classification]:
+        """Return the label of each text or pair of texts, or from a token classifier each text's entities.
+
+        Scores are those of transformers' pipelines, or with `raw_scores` the logits. A token classifier reads
+        a text that is longer than `context` in overlapping windows, unless `truncate` is set. It groups
+        tokens by `aggregation`, which defaults to "simple", and leaves out `ignore_labels`, by default "O".
+        """
+        encoder = self._encoder("classification")
+        return await encoder.classify(texts, truncate, raw_scores, prompt_name, aggregation, ignore_labels)
+
     async def encode(
         self,
         texts: Sequence[str | Sequence[int]],
@@ -202,8 +233,8 @@ class Model:
     ) -> Encoded:
         """Return what `embed` gives, or with a `query` what `rerank` does, and each text's token count.
 
-        Without a query either kind of encoder will do, and a text may be token ids, which run as they are.
-        With one, each document is first cut to its first `max_document_tokens` tokens.
+        Without a query any kind of encoder will do, and a text may be token ids, which run as they are. A
+        classifier gives its logits. With a query, each document is first cut to `max_document_tokens`.
         """
         encoder = self._encoder(None if query is None else "reranking")
         return await encoder.encode(texts, query, truncate, dimensions, prompt_name, max_document_tokens)
@@ -307,16 +338,15 @@ class Model:
             return await self._rt.to_thread(log_softmax, table)
         return table
 
-    def _encoder(self, kind: Literal["embedding", "reranking"] | None) -> EncoderEngine:
-        if not isinstance(self._runner, EncoderEngine) or kind not in (None, self.kind):
-            raise self._wrong_work(
-                {"embedding": "embed", "reranking": "rerank", None: "embed or rerank"}[kind]
-            )
+    def _encoder(self, kind: Kind | None) -> EncoderEngine:
+        is_able = self.labels if kind == "classification" else kind in (None, self.kind)
+        if not (isinstance(self._runner, EncoderEngine) and is_able):
+            raise self._wrong_work(_METHODS[kind] if kind else "embed or rerank")
         return self._runner
 
     def _wrong_work(self, asked: str) -> ModelError:
-        method = {"generation": "generate", "embedding": "embed", "reranking": "rerank"}[self.kind]
-        return ModelError(f"{self.name} is a model for {self.kind}, so it cannot {asked}. It can {method}")
+        kind, method = self.kind.replace("_", " "), _METHODS[self.kind]
+        return ModelError(f"{self.name} is a model for {kind}, so it cannot {asked}. It can {method}")
 
     def _encode_prompt(self, prompt: Prompt, needs_answer: bool = True) -> list[int]:
         """Encode a prompt that must fit the context, with work that the context bounds where it can."""

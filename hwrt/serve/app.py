@@ -12,13 +12,13 @@ from hwrt import Runtime
 from hwrt.bricks import require
 from hwrt.llm import Model
 from hwrt.routes import RouteError
-from hwrt.serve import completions, embeddings, status
+from hwrt.serve import classification, completions, embeddings, status
 from hwrt.serve.errors import ApiError, logger
 from hwrt.serve.expert_stats import ExpertStats
 from hwrt.serve.middleware import RequestMiddleware
 from hwrt.serve.service import ServedModel, Service
 
-_ROUTERS = (completions.router, embeddings.router, status.router)
+_ROUTERS = (completions.router, embeddings.router, classification.router, status.router)
 _PATHS = frozenset(getattr(route, "path", "") for router in _ROUTERS for route in router.routes)
 
 

@@ -1,6 +1,8 @@
-"""The endpoints of encoders: embeddings and reranking."""
+"""The endpoints for embeddings and reranking."""
 
 import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,12 @@ from hwrt.serve.service import ServedModel, service_of
 router = APIRouter()
 
 _BYTES_A_NUMBER = 20
-_SUBJECTS = {"the query": "query", "prompt_name": "prompt_name"}
+_SUBJECTS = {
+    "the query": "query",
+    "prompt_name": "prompt_name",
+    "aggregation": "aggregation_strategy",
+    "ignore_labels": "ignore_labels",
+}
 """The field at fault, by how an encoder's error begins."""
 
 
@@ -74,16 +81,27 @@ async def _rerank(request: Request, kind: type[RerankBody], as_probabilities: bo
     return json_response(service.rt, head | {"results": map(item, best)}, size)
 
 
-async def _encode(
-    request: Request, served: ServedModel, body: EncodingBody, param: str, **options: Any
-) -> tuple[Array, dict[str, int]]:
-    """Run an encoder. `param` is the field that holds the texts."""
-    options |= {"truncate": body.truncates_at(served.model.context), "prompt_name": body.prompt_name}
+@contextmanager
+def encoding(
+    request: Request, served: ServedModel, body: EncodingBody, param: str
+) -> Iterator[dict[str, Any]]:
+    """Admit a call of an encoder, and yield the options that all such calls have.
+
+    An error in the call names the field at fault. `param` is the one that holds the texts.
+    """
+    options = {"truncate": body.truncates_at(served.model.context), "prompt_name": body.prompt_name}
     request.scope["hwrt.slot"].move_to(served.quota, 1)
     try:
-        encoded = await served.model.encode(getattr(body, param), **options)
+        yield options
     except (ContextLengthError, InvalidInputError) as error:
         named = (field for start, field in _SUBJECTS.items() if str(error).startswith(start))
         raise api_error_for(error, next(named, param)) from None
+
+
+async def _encode(
+    request: Request, served: ServedModel, body: EncodingBody, param: str, **options: Any
+) -> tuple[Array, dict[str, int]]:
+    with encoding(request, served, body, param) as shared:
+        encoded = await served.model.encode(getattr(body, param), **options, **shared)
     tokens = sum(encoded.token_counts)
     return encoded.output, {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -23,7 +23,7 @@ class Json(JSONResponse):
         return _encode(content)
 
 
-def json_response(rt: Runtime, content: dict[str, Any], size: int) -> Response:
+def json_response(rt: Runtime, content: dict[str, Any] | Iterator[Any], size: int) -> Response:
     """Return a response of about `size` bytes.
 
     Each iterator in it is an array, whose items are made as needed.

@@ -3,11 +3,20 @@
 import codecs
 import hashlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError, from_json, to_json
 
+from hwrt.llm.encoders.labels import Aggregation
 from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from hwrt.serve.errors import ApiError
 from hwrt.serve.nesting import require_simple
@@ -285,7 +294,7 @@ class CompletionBody(GenerationBody):
 
 
 class EncodingBody(Body):
-    """The fields that the embedding and the reranking endpoints share."""
+    """The fields that the endpoints of encoders share."""
 
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
         "add_special_tokens": [True],
@@ -361,3 +370,65 @@ class CohereRerankBody(RerankBody):
     """In version 2 of Cohere's protocol, a long document is cut and not refused."""
 
     truncate: bool = True
+
+
+class LabellingBody(EncodingBody):
+    """The fields that the endpoints of classifiers share."""
+
+    IGNORED = EncodingBody.IGNORED | {"request_id", "rid"}
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
+        **EncodingBody.NEUTRAL,
+        "truncation_direction": ["right", "Right"],
+    }
+
+    raw_scores: bool = False
+    use_activation: bool = True
+    activation: bool = True
+    """vLLM's earlier name for `use_activation`."""
+    aggregation_strategy: Aggregation | None = None
+    ignore_labels: list[str] | None = Field(None, max_length=MAX_TEXTS, fail_fast=True)
+
+    @property
+    def wants_logits(self) -> bool:
+        return self.raw_scores or not (self.use_activation and self.activation)
+
+
+def _is_text_or_pair(given: Any) -> bool:
+    return isinstance(given, list) and len(given) in (1, 2) and all(isinstance(each, str) for each in given)
+
+
+def _texts_or_pairs(given: Any) -> list[Any]:
+    texts = _texts(given)
+    if not (isinstance(texts, list) and 0 < len(texts) <= MAX_TEXTS):
+        raise ValueError(f"expected a text, or a list of 1 to {MAX_TEXTS:,} texts or pairs of texts")
+    for at, text in enumerate(texts):
+        if not (isinstance(text, str) or _is_text_or_pair(text)):
+            raise ValueError(f"item {at} is neither a text nor a list of one or two texts")
+    return [text[0] if isinstance(text, list) and len(text) == 1 else text for text in texts]
+
+
+class ClassifyBody(LabellingBody):
+    """A request to `/classify`."""
+
+    input: Annotated[list[Any], PlainValidator(_texts_or_pairs)]
+
+
+class PredictInputs(NamedTuple):
+    texts: list[Any]
+    is_batch: bool
+
+
+def _predict_inputs(given: Any) -> PredictInputs:
+    """Read the inputs as Text Embeddings Inference does, for which a list of two strings is one pair."""
+    if isinstance(given, str) or _is_text_or_pair(given):
+        return PredictInputs(_texts_or_pairs([given]), False)
+    texts = _texts_or_pairs(given)
+    if any(isinstance(each, str) for each in given):
+        raise ValueError('a batch is a list of lists, each of a text or a pair: [["a"], ["b", "c"]]')
+    return PredictInputs(texts, True)
+
+
+class PredictBody(LabellingBody):
+    """A request to `/predict`."""
+
+    inputs: Annotated[PredictInputs, PlainValidator(_predict_inputs)]

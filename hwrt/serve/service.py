@@ -18,7 +18,13 @@ from hwrt.serve.schemas import Body
 
 B = TypeVar("B", bound=Body)
 
-ENDPOINTS = {"generation": "/v1/chat/completions", "embedding": "/v1/embeddings", "reranking": "/v1/rerank"}
+ENDPOINTS = {
+    "generation": "/v1/chat/completions",
+    "embedding": "/v1/embeddings",
+    "reranking": "/v1/rerank",
+    "classification": "/classify",
+    "token_classification": "/classify",
+}
 
 _INLINE_BYTES = 16 << 10
 """A body of this size is checked in less time than the hop to a thread takes."""
@@ -31,6 +37,10 @@ class ServedModel:
         self.name, self.model, self.quota = name, model, quota
         self.routes: ExpertStats | None = None
         self.spelling = lru_cache(maxsize=1 << 16)(self._spelling)
+
+    def can_do(self, kind: str) -> bool:
+        """Whether it answers at the endpoint of that kind. A reranker can classify too."""
+        return bool(self.model.labels) if kind == "classification" else self.model.kind == kind
 
     def under_its_name(self, text: str) -> str:
         """Return an error's text, with the served name in place of the model's path."""
@@ -66,13 +76,15 @@ class Service:
 
     def choose(self, request: Request, name: str | None, kind: str) -> ServedModel:
         """Return the model that is to answer. A request may leave the name out where only one could."""
-        able = [each for each in self.models.values() if each.model.kind == kind]
+        able = [each for each in self.models.values() if ENDPOINTS[each.model.kind] == ENDPOINTS[kind]]
+        able = able or [each for each in self.models.values() if each.can_do(kind)]
         others = f"For {kind} there is {_names(able)}" if able else f"No model here serves {ENDPOINTS[kind]}"
         if name is None and len(able) != 1:
             raise ApiError(404, "model_not_found", f"the request names no model. {others}", "model")
         served = able[0] if name is None else self.find(name)
         request.scope["hwrt.served"] = served
-        if (its_own := served.model.kind) != kind:
+        if not served.can_do(kind):
+            its_own = served.model.kind
             message = f"{served.name!r} is for {its_own}, at {ENDPOINTS[its_own]}. {others}"
             raise ApiError(400 if able else 404, "wrong_kind_of_model", message, "model")
         return served

@@ -62,6 +62,7 @@ def _card(service: Service, served: ServedModel) -> dict[str, Any]:
         "owned_by": "hwrt",
         "kind": served.model.kind,
         "max_model_len": served.model.context,
+        **({"labels": served.model.labels} if served.model.labels else {}),
     }
 
 

@@ -1,10 +1,10 @@
 """The one task that runs the texts of all of an encoder's callers, in passes that they share."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 import anyio.lowlevel
@@ -12,7 +12,8 @@ import numpy as np
 
 from hwrt import Array, ComputeError, Limiter, ModelError, QueueFullError, RuntimeStateError
 from hwrt.bricks import require
-from hwrt.llm.encoders.checkpoint import EncoderFolder
+from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
+from hwrt.llm.encoders.labels import Aggregation, Classification, EntityFinder, activated, label_texts
 from hwrt.llm.encoders.network import MAX_ROWS, Encoder
 from hwrt.llm.encoders.request import EncodeRequest, divide
 from hwrt.llm.encoders.texts import Reader, TextFormat
@@ -26,6 +27,8 @@ _PASS_SECONDS = 0.05
 """About how long a pass may take. A newcomer waits for the one that is running."""
 _LEAST_ROWS = 128
 """With fewer, a pass would spend its time reading the weights."""
+_INLINE_SCORES = 256
+"""So many are labelled in less time than the hop to a thread takes."""
 _BRIEF, _SLICE = 1 << 12, 1 << 14
 """In characters. Calls up to the first are tokenised together, and one hop to a thread takes the second."""
 
@@ -35,7 +38,10 @@ class Encoded:
     """What `Model.encode` returns."""
 
     output: Array
-    """A vector for each text, or from a reranking model a score."""
+    """A vector for each text, or from a reranking model a score.
+
+    A classifier gives the logits of each text, and a token classifier those of each token, text after text.
+    """
     token_counts: list[int]
     """How many tokens the model read for each: with the special ones and the query, and after truncation."""
 
@@ -47,10 +53,10 @@ class EncoderEngine:
     that itself, in slices. The brief ones are done between two passes, in one hop to a thread for all.
     """
 
-    def __init__(self, name: str, encoder: Encoder, reader: Reader, checkpoint: EncoderFolder) -> None:
-        self.kind, self._prompts = checkpoint.kind, checkpoint.prompts
-        self._default_prompt = checkpoint.settings.default_prompt_name
-        self.width = min(checkpoint.head.width, checkpoint.settings.truncate_dim or checkpoint.head.width)
+    def __init__(self, name: str, encoder: Encoder, reader: Reader, checkpoint: EncoderCheckpoint) -> None:
+        self.task, self._prompts = checkpoint.task, checkpoint.prompts
+        cut = checkpoint.truncate_dim if self.task.kind == "embedding" else None
+        self.width = min(self.task.head.width, cut or self.task.head.width)
         self.encoder, self._name, self._rt, self.context = encoder, name, encoder.rt, encoder.network.context
         self._open_reader: Reader | None = reader
         self._calls: dict[EncodeRequest, None] = {}
@@ -60,7 +66,7 @@ class EncoderEngine:
         """Long calls take turns, and leave the other threads to the brief ones."""
         self._rows, self._totals = _LEAST_ROWS, Counter[str]()
         self._unfinished = 0
-        self._running = self._short_went_last = False
+        self._running = self._short_went_last = self._gave_way = False
         Colocation(self._rt, self, encoder.tensors)
 
     @property
@@ -80,11 +86,6 @@ class EncoderEngine:
         prompt_name: Any,
         max_document_tokens: Any = None,
     ) -> Encoded:
-        if self._is_closed:
-            raise self._closed()
-        require(
-            isinstance(truncate, bool | np.bool_), f"truncate must be True or False, not {truncate!r:.80}"
-        )
         require(
             query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
         )
@@ -93,24 +94,84 @@ class EncoderEngine:
             f"dimensions must be from 1 to {self.width}, not {dimensions!r:.80}",
         )
         require(
+            dimensions is None or self.task.kind != "token_classification",
+            "a token classifier has no dimensions",
+        )
+        require(
             max_document_tokens is None or (_is_count(max_document_tokens) and query is not None),
             f"max_document_tokens must be 1 or more, and needs a query. It is {max_document_tokens!r:.80}",
         )
-        name = self._default_prompt if prompt_name is None else prompt_name
-        require(
-            name is None or (isinstance(name, str) and name in self._prompts),
-            f"prompt_name: {self._name} has no prompt named {name!r:.80}. "
-            f"It has {', '.join(map(repr, self._prompts)) or 'none'}",
+        text_format = self._format(truncate, prompt_name)._replace(
+            query=query, max_document_tokens=max_document_tokens
         )
-        given = _listed(texts, "texts" if query is None else "documents")
-        width, head = int(dimensions or self.width), self.encoder.network.head
-        prompt = "" if name is None else self._prompts[name]
-        text_format = TextFormat(query, prompt, bool(truncate), max_document_tokens)
+        call = await self._compute(
+            _listed(texts, "texts" if query is None else "documents"), text_format, dimensions
+        )
+        if self.task.kind == "reranking":
+            return Encoded(activated(call.output[:, 0], self.task.rank_activation), call.token_counts)
+        return Encoded(np.concatenate(call.by_token) if call.by_token else call.output, call.token_counts)
+
+    async def classify(
+        self,
+        texts: Any,
+        truncate: Any,
+        raw_scores: Any,
+        prompt_name: Any,
+        aggregation: Any,
+        ignore_labels: Any,
+    ) -> list[Classification]:
+        task, text_format = self.task, self._format(truncate, prompt_name)
+        _require_flag(raw_scores=raw_scores)
+        given, activation = _listed(texts, "texts"), None if raw_scores else task.label_activation
+        if task.kind != "token_classification":
+            for option, value in (("aggregation", aggregation), ("ignore_labels", ignore_labels)):
+                require(
+                    value is None,
+                    f"{option} is for token classification, and {self._name} labels whole texts",
+                )
+            call = await self._compute(given, text_format._replace(takes_pairs=True))
+
+            def label() -> list[Classification]:
+                return label_texts(activated(call.output, activation), task.labels, call.token_counts)
+
+            return label() if call.output.size <= _INLINE_SCORES else await self._rt.to_thread(label)
+
+        known, ignored = (
+            get_args(Aggregation),
+            ["O"] if ignore_labels is None else _listed(ignore_labels, "ignore_labels", True),
+        )
+        require(
+            aggregation is None or (isinstance(aggregation, str) and aggregation in known),
+            f"aggregation must be one of {', '.join(known)}, not {aggregation!r:.80}",
+        )
+        require(all(isinstance(each, str) for each in ignored), "ignore_labels must be a list of strings")
+        require(prompt_name is None, "prompt_name: a token classifier takes no prompt")
+        call = await self._compute(given, TextFormat(truncate=text_format.truncate, in_windows=True))
+        finder = EntityFinder(task.labels, activation, aggregation or "simple", frozenset(ignored))
+        return await self._rt.to_thread(finder.find, given, call.texts, call.by_token)
+
+    def _format(self, truncate: Any, prompt_name: Any) -> TextFormat:
+        if self._is_closed:
+            raise self._closed()
+        _require_flag(truncate=truncate)
+        name, prompts = self._prompts.default if prompt_name is None else prompt_name, self._prompts.texts
+        require(
+            name is None or (isinstance(name, str) and name in prompts),
+            f"prompt_name: {self._name} has no prompt named {name!r:.80}. "
+            f"It has {', '.join(map(repr, prompts)) or 'none'}",
+        )
+        return TextFormat(prompt="" if name is None else prompts[name], truncate=bool(truncate))
+
+    async def _compute(
+        self, given: Sequence[Any], text_format: TextFormat, dimensions: int | None = None
+    ) -> EncodeRequest:
+        width, head = int(dimensions or self.width), self.task.head
         # The model's own `truncate_dim` only cuts, as in sentence-transformers.
         rescales = dimensions is not None and head.normalizes and width < head.width
-        call = EncodeRequest(given, text_format, np.empty((len(given), width), np.float32), rescales)
+        output = np.empty((len(given) if head.modes else 0, width), np.float32)
+        call = EncodeRequest(given, text_format, output, rescales)
         await (self._admit(call) if given else anyio.lowlevel.checkpoint())
-        return Encoded(call.output[:, 0] if self.kind == "reranking" else call.output, call.token_counts)
+        return call
 
     async def _admit(self, call: EncodeRequest) -> None:
         """Wait for a slot, and then until the call's output is complete."""
@@ -189,7 +250,13 @@ class EncoderEngine:
         self._short_went_last = bool(short) and not (long and self._short_went_last)
         # A queue of short calls drains sooner in longer passes, as each pass has a fixed cost.
         rows = self._rows if long else min(2 * self._rows, MAX_ROWS)
-        return divide(short if self._short_went_last else long, rows)
+        calls, limit = short if self._short_went_last else long, self.encoder.network.most_rows
+        shares = divide(calls, rows, limit)
+        if calls and (shortest := min(calls, key=lambda call: call.rows_left)) not in shares:
+            # The oldest call's text leaves no room for it, so the two take turns.
+            self._gave_way = not self._gave_way
+            return divide([shortest], rows, limit) if self._gave_way else shares
+        return shares
 
     async def _read_brief_calls(self) -> None:
         def read() -> dict[EncodeRequest, Exception]:
@@ -219,32 +286,46 @@ class EncoderEngine:
             for call in shares:
                 call.fail(error)
             return
-        rows, first = sum(len(text.tokens) for text in texts), 0
+        rows = sum(len(text.tokens) for text in texts)
         self._totals.update(steps=1, computed_tokens=rows, prompt_tokens=rows)
         if rows >= _LEAST_ROWS // 2:
             self._rows = min(
                 max(int(rows * _PASS_SECONDS * 1e6 / max(result.run_us, 1)), _LEAST_ROWS), MAX_ROWS
             )
-        is_finite = np.isfinite(result.output).all(1).tolist()
+        self._hand_out(shares, result.output)
+
+    def _hand_out(self, shares: Mapping[EncodeRequest, int], output: Array) -> None:
+        """Give each call its rows of a pass."""
+        is_finite, first, is_pooled = np.isfinite(output).min(1), 0, bool(self.task.head.modes)
         for call, count in shares.items():
-            if all(own := is_finite[first : first + count]):
-                call.add(result.output[first : first + count])
-            else:
-                at = call.done + own.index(False)
+            sizes = [1] * count if is_pooled else call.token_counts[call.done : call.done + count]
+            own = slice(first, first := first + sum(sizes))
+            if not is_finite[own].all():
+                at = call.done + int(np.searchsorted(np.cumsum(sizes), is_finite[own].argmin(), "right"))
+                at = window.text if (window := call.texts[at].window) else at
                 call.fail(ComputeError(f"text {at} gives NaN or infinity: {self._name} has damaged weights"))
-            first += count
+            elif is_pooled:
+                call.add(output[own])
+            else:
+                call.add_tokens(output[own], count)
+
+
+def _require_flag(**flags: Any) -> None:
+    for name, value in flags.items():
+        require(isinstance(value, bool | np.bool_), f"{name} must be True or False, not {value!r:.80}")
 
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _listed(texts: Any, what: str) -> list[Any]:
+def _listed(texts: Any, what: str, may_be_a_set: bool = False) -> list[Any]:
     """Copy the texts, so that the caller may change its own list."""
     require(not isinstance(texts, str), f"{what} must be a list of strings. Put a single one in a list")
     require(
         isinstance(texts, Collection)
-        and not isinstance(texts, Mapping | Set | bytes | bytearray)
+        and not isinstance(texts, Mapping | bytes | bytearray)
+        and (may_be_a_set or not isinstance(texts, Set))
         # A data frame would give the names of its columns. An array's rows may be token ids.
         and getattr(texts, "ndim", 1) in ((1, 2) if isinstance(texts, np.ndarray) else (1,)),
         f"{what} must be a list of strings, not {type(texts).__name__}",

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from hwrt import ModelError, bricks
+from hwrt.llm.architectures.encoders import stages
+from hwrt.llm.architectures.encoders.stages import Head, Mode, Stage
 from hwrt.llm.checkpoints.files import read_json, read_json_list, validated
-from hwrt.llm.encoders import stages
-from hwrt.llm.encoders.stages import Head, Mode, Stage
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -20,7 +20,7 @@ TRANSFORMER_SETTINGS = [
 ]
 MAX_MODULES = 64
 
-_KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
+_KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
 _ACTIVATIONS: dict[str, bricks.Brick | None] = {
     "Identity": None,
     "Tanh": bricks.Tanh(),
@@ -75,6 +75,15 @@ class _Whole(BaseModel):
 class _Text(_Whole):
     method: Literal["forward"]
     method_output_name: Literal["last_hidden_state", "logits"]
+    format: Literal["auto", "flat", "structured"] = "auto"
+
+
+class _TemplateArguments(_Whole):
+    add_generation_prompt: bool = False
+
+
+class _Processing(_Whole):
+    chat_template: _TemplateArguments = _TemplateArguments()
 
 
 class _ConfigArguments(_Whole):
@@ -101,11 +110,13 @@ class TransformerSettings(_Whole):
 
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
-    transformer_task: Literal["feature-extraction", "sequence-classification"] | None = None
-    modality_config: dict[Literal["text"], _Text] = {}
-    module_output_name: Literal["token_embeddings", "scores"] | None = None
+    transformer_task: Literal["feature-extraction", "sequence-classification", "text-generation"] | None = (
+        None
+    )
+    modality_config: dict[Literal["text", "message"], _Text] = {}
+    module_output_name: Literal["token_embeddings", "scores", "causal_logits"] | None = None
     unpad_inputs: bool | None = None
-    processing_kwargs: _Nothing = None
+    processing_kwargs: Annotated[_Processing, BeforeValidator(lambda value: value or {})] = _Processing()
     query_length: _Nothing = None
     document_length: _Nothing = None
     query_expansion: _Nothing = None
@@ -155,6 +166,12 @@ class _Dense(_OnVectors):
     use_residual: Literal[False] = False
 
 
+class _LogitScore(_Whole):
+    true_token_id: NonNegativeInt
+    false_token_id: NonNegativeInt | None = None
+    module_input_name: Literal["causal_logits"] = "causal_logits"
+
+
 def read_modules(folder: Path) -> list[Module]:
     """Read modules.json, whose first entry is the transformer.
 
@@ -190,6 +207,24 @@ def read_settings(kind: type[_Settings], *candidates: Path) -> _Settings:
     return kind()
 
 
+def takes_messages(transformer: Path) -> bool:
+    """Whether the transformer module asks for the chat template."""
+    candidates = (transformer / name for name in TRANSFORMER_SETTINGS)
+    return "message" in read_settings(TransformerSettings, *candidates).modality_config
+
+
+def read_answer_tokens(folder: Path, modules: list[Module], vocab_size: int) -> tuple[int, ...]:
+    """Return the tokens that a LogitScore compares. `modules` are those after the transformer."""
+    if len(modules) > 1:
+        raise ModelError(f"{folder / MODULES}: hwrt implements a LogitScore only as the last module")
+    path = folder / modules[0].folder / "config.json"
+    score = validated(_LogitScore, read_json(path), path)
+    tokens = tuple(id for id in (score.true_token_id, score.false_token_id) if id is not None)
+    if max(tokens) >= vocab_size:
+        raise ModelError(f"{path}: token id {max(tokens)} is out of range for a vocabulary of {vocab_size:,}")
+    return tokens
+
+
 def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bool) -> Head:
     """Return what the modules after the transformer do. Their weights are named `FOLDER/TENSOR`."""
     first, *others = [module for module in modules if module.kind != "Dropout"] or [Module("none", "")]
@@ -209,7 +244,9 @@ def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bo
                     f"{path}: in_features is {dense.in_features}, but it is given {width} values"
                 )
             steps += [stages.Dense(f"{module.folder}/linear", (dense.out_features, width), dense.bias)]
-            steps, width = steps + activation(dense.activation_function, path), dense.out_features
+            if brick := activation(dense.activation_function, path):
+                steps.append(stages.Activation(brick))
+            width = dense.out_features
         elif module.kind == "LayerNorm":
             steps.append(stages.LayerNorm(f"{module.folder}/norm", width))
         elif module.kind == "Normalize":
@@ -217,17 +254,19 @@ def read_head(folder: Path, modules: list[Module], hidden: int, gives_scores: bo
                 read_settings(_OnVectors, path).check_output(path, may_score)
             steps.append(stages.Normalize())
         else:
-            raise ModelError(f"{folder / MODULES} has a second {module.kind}, which hwrt does not implement")
+            raise ModelError(
+                f"{folder / MODULES} has a {module.kind} after its Pooling, which hwrt does not implement"
+            )
     return Head(pooling.pooling_mode, tuple(steps), width, pooling.include_prompt)
 
 
-def activation(name: object, path: Path) -> list[Stage]:
-    """Return the stage, if any, for the name of one of PyTorch's classes."""
+def activation(name: object, path: Path) -> bricks.Brick | None:
+    """Return the brick, if any, for the name of one of PyTorch's classes."""
     kind = name.rpartition(".")[2] if isinstance(name, str) and name.startswith("torch.nn.") else ""
     if kind not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
         raise ModelError(f"{path} has the activation {name!r}, and hwrt implements only torch.nn's {known}")
-    return [stages.Activation(brick)] if (brick := _ACTIVATIONS[kind]) else []
+    return _ACTIVATIONS[kind]
 
 
 def _with_mode(config: Mapping[str, Any]) -> dict[str, Any]:

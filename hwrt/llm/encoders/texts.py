@@ -8,6 +8,7 @@ import numpy as np
 import tokenizers
 
 from hwrt import Array, ContextLengthError, InvalidInputError, ModelError
+from hwrt.llm.text.tokenizer_files import LoadedTokenizer
 
 MAX_CHARACTERS = 1 << 20
 """No more of one text is ever tokenised."""
@@ -18,6 +19,18 @@ _UNSETTLED = 128
 """So many tokens at a sample's cut may change with the rest of the text. WordPiece's longest word has 100."""
 
 
+class Window(NamedTuple):
+    """The tokens that one run of a token classifier labels. A long text has several."""
+
+    text: int
+    """Its index in the call."""
+    rows: slice
+    offsets: Array
+    """For each of those rows, where its token starts and ends in the text."""
+    continues: Array
+    """For each of those rows, whether its token continues a word."""
+
+
 class Text(NamedTuple):
     """What the model reads for one text or one pair."""
 
@@ -25,13 +38,16 @@ class Text(NamedTuple):
     second_at: int
     """The place from which on its tokens have the second type."""
     prompt_tokens: int = 0
+    window: Window | None = None
 
 
-class _Read(NamedTuple):
+class Tokenized(NamedTuple):
     """A text's own tokens."""
 
     tokens: list[int]
     characters: int
+    sampled: int
+    """How many of its characters were read."""
     is_whole: bool
 
 
@@ -43,37 +59,38 @@ class TextFormat(NamedTuple):
     truncate: bool = False
     max_document_tokens: int | None = None
     """Each document is cut to its first so many tokens before it is paired with the query."""
+    takes_pairs: bool = False
+    """Whether a text may be two strings."""
+    in_windows: bool = False
 
 
 class Reader:
     """Tokenises an encoder's texts. Its work blocks, so use it off the loop. Threads may share it."""
 
-    def __init__(
-        self,
-        name: str,
-        library: tokenizers.Tokenizer,
-        context: int,
-        vocab_size: int,
-        has_types: bool,
-        truncates_left: bool = False,
-    ) -> None:
-        self._truncates_left = truncates_left
+    def __init__(self, name: str, tokenizer: LoadedTokenizer, context: int, vocab_size: int) -> None:
+        library, has_types = tokenizer.library, tokenizer.has_token_types
+        self._truncates_left, self._merge = tokenizer.truncates_left, tokenizer.merge or (lambda ids: ids)
         self._special = {id for id, token in library.get_added_tokens_decoder().items() if token.special}
         self._name, self._library, self._context, self._vocab_size = name, library, context, vocab_size
         self._sample = _SAMPLE_CHARACTERS * (context + _UNSETTLED)
-        single, pair = library.encode("a"), library.encode("a", "a")
+        try:
+            single, pair = library.encode("a"), library.encode("a", "a")
+            second = pair.sequence_ids.index(1)
+        except Exception as error:  # The library raises nothing more exact.
+            raise ModelError(f"the tokenizer of {name} cannot encode a pair of texts: {error}") from None
         self._single, self._pair = _frame(single, 1), _frame(pair, 2)
-        second = pair.sequence_ids.index(1)
         self._early = sum(pair.type_ids[:second]) if has_types and pair.type_ids[second] else None
         """If a pair's second text has a type of its own: how many special tokens before it share that."""
 
     def effort(self, text: Any) -> int:
         """Estimate the most work that a text can take, in characters."""
+        if is_pair(text):
+            return sum(map(self.effort, text))
         return 32 + (min(len(text), MAX_CHARACTERS) if isinstance(text, str) else self._context)
 
     def read(self, texts: Sequence[Any], first: int, text_format: TextFormat) -> list[Text]:
         """Tokenise texts. `first` is the index of the first of these texts in their call."""
-        query, prompt, truncate, most = text_format
+        query, prompt, truncate, most = text_format[:4]
         noun = "text" if query is None else "document"
         labels = {at: f"{noun} {first + at}" for at, text in enumerate(texts) if isinstance(text, str)}
         before = prompt if query is None else ""
@@ -88,22 +105,31 @@ class Reader:
         results = []
         for at, text in enumerate(texts):
             label = f"{noun} {first + at}"
-            if at not in read:
+            if text_format.takes_pairs and is_pair(text):
+                [one] = self._tokenize(text[:1], [label], prompt, from_end)
+                [other] = self._tokenize(text[1:], [label], "", from_end)
+                result = self._paired(one, other, label, truncate)
+            elif at not in read:
                 tokens = self._given(text, label, text_format)
                 result = Text(np.array(tokens, np.int64), len(tokens))
             elif asked is None:
                 result = self._framed(read[at], label, truncate)._replace(prompt_tokens=skipped)
             else:
-                result = self._paired(asked, read[at], label, truncate)
-            if not len(result.tokens):
-                raise InvalidInputError(f"{label} has no tokens")
-            if (largest := result.tokens.max()) >= self._vocab_size:
-                raise ModelError(
-                    f"{label} has the token {largest}, but {self._name} has only {self._vocab_size:,} "
-                    "embeddings: its tokenizer does not match its weights"
-                )
-            results.append(result)
+                if not truncate:
+                    self._require_fit("the query", sum(map(len, self._pair)), asked)
+                result = self._paired(asked, read[at], f"{label} with the query", truncate)
+            results.append(self._checked(result, label))
         return results
+
+    def _checked(self, text: Text, label: str) -> Text:
+        if not len(text.tokens):
+            raise InvalidInputError(f"{label} has no tokens")
+        if (largest := text.tokens.max()) >= self._vocab_size:
+            raise ModelError(
+                f"{label} has the token {largest}, but {self._name} has only {self._vocab_size:,} "
+                "embeddings: its tokenizer does not match its weights"
+            )
+        return text
 
     def _prompt_length(self, prompt: str) -> int:
         """Return how many leading tokens are the prompt's, as sentence-transformers counts them."""
@@ -118,7 +144,7 @@ class Reader:
         prompt: str = "",
         from_end: bool = False,
         most: int | None = None,
-    ) -> list[_Read]:
+    ) -> list[Tokenized]:
         """Tokenise a text.
 
         Of a long one, read no more than about four times what it takes to fill the context.
@@ -138,34 +164,42 @@ class Reader:
                 size = min(4 * size, MAX_CHARACTERS)
                 [tokens] = self._encode([sample(text, size)], [label])
             is_cut = most is not None and len(tokens) > most
-            results.append(_Read(tokens[:most], len(text), is_cut or size >= len(text)))
+            results.append(Tokenized(tokens[:most], len(text), size, is_cut or size >= len(text)))
         return results
 
     def _encode(self, texts: Sequence[str], labels: Any) -> list[list[int]]:
+        return [self._merge(encoding.ids) for encoding in self._encodings(texts, labels)]
+
+    def _encodings(
+        self, texts: Sequence[str], labels: Any, with_offsets: bool = False
+    ) -> list[tokenizers.Encoding]:
         for text, label in zip(texts, labels, strict=True):
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise InvalidInputError(f"{label} is not valid Unicode: {error}") from None
+            self._require_unicode(text, label)
+        # Unlike `encode`, the batch forms release the GIL.
+        encode = self._library.encode_batch if with_offsets else self._library.encode_batch_fast
         try:
-            # Unlike `encode`, the batch form releases the GIL.
-            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
+            return list(encode(list(texts), add_special_tokens=False))
         except Exception as error:  # The library raises nothing more exact.
             raise ModelError(f"the tokenizer of {self._name} failed: {error}") from None
-        return [encoding.ids for encoding in encodings]
 
-    def _framed(self, text: _Read, label: str, truncate: bool) -> Text:
+    @staticmethod
+    def _require_unicode(text: str, label: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidInputError(f"{label} is not valid Unicode: {error}") from None
+
+    def _framed(self, text: Tokenized, label: str, truncate: bool) -> Text:
         (before, after), frame = self._single, sum(map(len, self._single))
         if not truncate:
             self._require_fit(label, frame, text)
         tokens = [*before, *self._kept(text.tokens, self._room(frame)), *after]
         return Text(np.array(tokens, np.int32), len(tokens))
 
-    def _paired(self, query: _Read, document: _Read, label: str, truncate: bool) -> Text:
+    def _paired(self, query: Tokenized, document: Tokenized, label: str, truncate: bool) -> Text:
         (before, between, after), frame = self._pair, sum(map(len, self._pair))
         if not truncate:
-            self._require_fit("the query", frame, query)
-            self._require_fit(f"{label} with the query", frame, query, document)
+            self._require_fit(label, frame, query, document)
         asked, answered = _shares(len(query.tokens), len(document.tokens), self._room(frame))
         first = [*before, *self._kept(query.tokens, asked), *between]
         tokens = [*first, *self._kept(document.tokens, answered), *after]
@@ -179,6 +213,7 @@ class Reader:
         tokens = list(self._kept(text, self._context)) if is_list else []
         if text_format.query is not None or not is_list or not all(isinstance(id, Integral) for id in tokens):
             allowed = "a string" if text_format.query is not None else "a string or a list of token ids"
+            allowed = "a string or a pair of strings" if text_format.takes_pairs else allowed
             raise InvalidInputError(f"{label} must be {allowed}, not this {type(text).__name__}")
         if len(text) > self._context and not text_format.truncate:
             raise self._too_long(label, f"{len(text):,} tokens")
@@ -199,7 +234,7 @@ class Reader:
             )
         return self._context - frame
 
-    def _require_fit(self, label: str, frame: int, *parts: _Read) -> None:
+    def _require_fit(self, label: str, frame: int, *parts: Tokenized) -> None:
         count, characters = frame + sum(len(p.tokens) for p in parts), sum(p.characters for p in parts)
         if all(part.is_whole for part in parts):
             if count > self._context:
@@ -214,6 +249,11 @@ class Reader:
             f"{label} has {size}, but {self._name} takes at most {limit or f'{self._context:,}'}. "
             "Split it, or set truncate"
         )
+
+
+def is_pair(text: Any) -> bool:
+    is_list = isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1)
+    return is_list and len(text) == 2 and all(isinstance(each, str) for each in text)
 
 
 def _frame(encoding: tokenizers.Encoding, texts: int) -> list[list[int]]:

@@ -5,11 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from hwrt import ModelError, Plugin
-from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.checkpoints.arrangement import Arrangement
 from hwrt.llm.checkpoints.stored import Checkpoint
 from hwrt.llm.checkpoints.tensor import StoredTensor
-from hwrt.llm.checkpoints.weights import expected_tensors
 from hwrt.llm.gguf.family import family_of, read_architecture, require_whole_model
 from hwrt.llm.gguf.generation import read_generation
 from hwrt.llm.gguf.header import Header, damaged, read_header
@@ -79,11 +77,3 @@ def tensors_in(headers: Iterable[Header]) -> dict[str, FileTensor]:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise damaged(header.path, f"{tensor.name} is stored twice")
     return tensors
-
-
-def check_headers(headers: Iterable[Header], plugins: Iterable[Plugin] = ()) -> Architecture:
-    """Refuse a model for what the headers of its parts show, without reading any tensor's values."""
-    checkpoint = GgufFile(list(headers), plugins, has_values=False)
-    checkpoint.read_vocabulary()
-    expected_tensors(checkpoint)
-    return checkpoint.architecture

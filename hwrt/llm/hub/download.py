@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.base import Architecture
-from hwrt.llm.architectures.encoders.bert import Bert
+from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -18,15 +18,14 @@ from hwrt.llm.checkpoints.checkpoint import (
     adapter_error,
     no_weights,
 )
-from hwrt.llm.checkpoints.formats import check_small_files, open_checkpoint
+from hwrt.llm.checkpoints.formats import check_headers, check_small_files, open_checkpoint
 from hwrt.llm.encoders.modules import MODULES
-from hwrt.llm.gguf.checkpoint import check_headers
 from hwrt.llm.gguf.header import parse_header
 from hwrt.llm.gguf.shards import choose, models_among, part_names
 from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.model_files import Source, collect
 
-Check: TypeAlias = Callable[[Architecture | Bert], None]
+Check: TypeAlias = Callable[[Architecture | EncoderArchitecture], None]
 
 _FIRST_RANGE = 64 << 10
 _LARGEST_RANGE = 4 << 20

@@ -19,7 +19,8 @@ from hwrt.llm.checkpoints.checkpoint import (
 )
 from hwrt.llm.checkpoints.files import read_json
 from hwrt.llm.encoders import modules
-from hwrt.llm.encoders.checkpoint import is_encoder, transformer_folder
+from hwrt.llm.encoders.folder import names_an_encoder, transformer_folder
+from hwrt.llm.encoders.tasks import saved_class
 from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.text.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from hwrt.llm.text.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
@@ -73,12 +74,10 @@ def collect(source: Source) -> Path | None:
         raise adapter_error(source.snapshot.repository)
     source.optional(CONFIG, expected=not source.snapshot.holds(modules.MODULES))
     config = read_json(folder / CONFIG, optional=True)
-    if is_encoder(folder) or "model_type" not in config:
-        # Without modules.json an embedder would pool in the wrong way. Few rerankers have one.
-        source.optional(
-            modules.MODULES, expected="ForSequenceClassification" not in str(config.get("architectures"))
-        )
-    encodes = is_encoder(folder)
+    # Without modules.json an embedder would pool in the wrong way. Few classifiers and chat models have one.
+    may_embed = names_an_encoder(config) or "model_type" not in config
+    source.optional(modules.MODULES, expected=may_embed and "Classification" not in saved_class(config))
+    encodes = names_an_encoder(config) or (folder / modules.MODULES).exists()
     transformer = transformer_folder(folder) if encodes else folder
     prefix = "" if transformer == folder else f"{transformer.relative_to(folder).as_posix()}/"
     if prefix:
@@ -98,7 +97,7 @@ def collect(source: Source) -> Path | None:
         shards = [*_collect_modules(source, prefix), *shards]
     else:
         source.optional(GENERATION_CONFIG, expected=True)
-    _collect_tokenizer_settings(source, prefix, chats=not encodes)
+    _collect_tokenizer_settings(source, prefix, chats=not encodes or modules.takes_messages(transformer))
     source.check_settings()
     _collect_vocabulary(source, prefix)
     for shard in shards:
@@ -133,7 +132,7 @@ def _collect_modules(source: Source, prefix: str) -> list[str]:
         source.optional(names[0], expected=True)
     for module in listed[1:]:
         name = Path(module.folder, CONFIG).as_posix()
-        if module.kind in ("Pooling", "Dense"):
+        if module.kind in ("Pooling", "Dense", "LogitScore"):
             source.required(name)
         else:
             source.optional(name)

@@ -14,7 +14,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
     ("setting", "cause"),
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "architectures"),
         ({"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn.q_proj.bias"),
         ({"mlp_bias": True}, "lacks the tensor model.layers.0.mlp.gate_proj.bias"),

@@ -41,7 +41,7 @@ async def test_each_file_is_named_when_it_is_cut_short_or_missing(rt, tmp_path):
 async def test_what_is_not_implemented_is_refused_by_name(rt, tmp_path):
     for index, (kind, change, cause) in enumerate(
         (
-            ("embedding", merge(CONFIG, model_type="modernbert"), "model_type is 'modernbert'"),
+            ("embedding", merge(CONFIG, model_type="albert"), "model_type is 'albert'"),
             (
                 "embedding",
                 merge(CONFIG, position_embedding_type="alibi"),
@@ -62,7 +62,7 @@ async def test_what_is_not_implemented_is_refused_by_name(rt, tmp_path):
             ("embedding", module(2, type="own_code.Dense"), "the module 'own_code.Dense'"),
             ("embedding", module(2, path="../other"), "not in the model's own folder"),
             ("embedding", module(1, type="sentence_transformers.models.Dense"), "must be a Pooling"),
-            ("reranking", merge(CONFIG, id2label={"0": "no", "1": "yes"}), "into 2 labels"),
+            ("reranking", merge(CONFIG, id2label={"0": "no", "2": "yes"}), "each label from 0 to 1"),
             ("reranking", merge(CONFIG, architectures=["BertForQuestionAnswering"]), "ForQuestionAnswering"),
         )
     ):

@@ -1,35 +1,41 @@
-"""BERT. The other encoders differ from it in names and in details."""
+"""BERT. Several other encoders differ from it only in names and in details."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, cast
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from hwrt import Array
-from hwrt.bricks import Embedding, FusedLinear, Gelu, LayerNorm, RaggedAttention, Relu, Silu, Symbol, Tanh
-from hwrt.llm.architectures.base import ONLY_IN_ANY_CONFIG, custom_code_fault, require_implemented
+from hwrt.bricks import Embedding, RaggedAttention, Symbol, Tanh
+from hwrt.bricks.layers import Weights
+from hwrt.llm.architectures.encoders.base import EncoderArchitecture, Rows
+from hwrt.llm.architectures.encoders.layers import (
+    ACTIVATIONS,
+    biased_linear,
+    layer_norm,
+    part_of,
+    shapes_of,
+    wanted_rows,
+)
+from hwrt.llm.architectures.encoders.stages import Activation, Dense, Head
+from hwrt.llm.checkpoints.arrangement import Arrangement
+from hwrt.llm.gguf.settings import GgufSettings
 
-WORDS = "embeddings.word_embeddings.weight"
 POSITIONS = "embeddings.position_embeddings.weight"
 TYPES = "embeddings.token_type_embeddings.weight"
 EMBEDDING_NORM = "embeddings.LayerNorm"
-
-_ACTIVATIONS: dict[str, Any] = {
-    **dict.fromkeys(("gelu", "gelu_python"), Gelu()),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), Gelu("tanh")),
-    **dict.fromkeys(("silu", "swish"), Silu()),
-    "relu": Relu(),
+GGUF_EMBEDDINGS = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "position_embd": "embeddings.position_embeddings",
+    "token_embd_norm": EMBEDDING_NORM,
 }
 
 
-class Rows(NamedTuple):
-    """The tokens of one pass, text after text."""
-
-    tokens: Symbol
-    positions: Symbol
-    types: Symbol
-    """Tells a pair's second text from its first."""
-    sequences: Symbol
+def gguf_settings(file: GgufSettings) -> dict[str, Any]:
+    """Return the settings that GGUF files of BERT and of its close relatives have besides their sizes."""
+    shape = file.shape_of("token_types.weight") if file.has("token_types.weight") else (0, 0)
+    types = {"type_vocab_size": shape[0] if shape[1:] else 1}
+    return file.required({"attention.layer_norm_epsilon": "layer_norm_eps"}) | types
 
 
 class Parts(NamedTuple):
@@ -52,24 +58,25 @@ class Classifier(NamedTuple):
     activation: Any = Tanh()
     second: str = "classifier"
 
+    def head(self, width: int, labels: int) -> Head:
+        first, second = Dense(self.first, (width, width)), Dense(self.second, (labels, width))
+        return Head(("cls",), (first, Activation(self.activation), second), labels)
 
-class Bert(BaseModel):
-    """The BERT encoder. A config.json, with transformers' names and defaults."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class Bert(EncoderArchitecture):
+    """The BERT encoder."""
 
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **ONLY_IN_ANY_CONFIG,
-        **dict.fromkeys(("hidden_act", "activation"), tuple(_ACTIVATIONS)),
+        **EncoderArchitecture.only,
+        **dict.fromkeys(("hidden_act", "activation"), tuple(ACTIVATIONS)),
         "position_embedding_type": ("absolute",),
         "is_decoder": (False,),
         "add_cross_attention": (False,),
         "pruned_heads": ({},),
-        "is_causal": (False,),
     }
     prefix: ClassVar[str] = "bert."
-    """Stands before the encoder's tensors in a checkpoint that has a head too."""
     layers: ClassVar[str] = "encoder.layer"
+    gguf_name: ClassVar[str] = "bert"
     parts: ClassVar[Parts] = Parts()
     classifier: ClassVar[Classifier] = Classifier()
 
@@ -80,86 +87,85 @@ class Bert(BaseModel):
     intermediate_size: PositiveInt = 3072
     hidden_act: str = "gelu"
     max_position_embeddings: PositiveInt = 512
-    type_vocab_size: int = Field(2, ge=1)
+    type_vocab_size: int = Field(2, ge=0)
     layer_norm_eps: NonNegativeFloat = 1e-12
 
-    @model_validator(mode="before")
     @classmethod
-    def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
-        require_implemented(config, cls.only)
-        if fault := custom_code_fault(config):
-            raise ValueError(fault)
-        return config
+    def gguf_config(cls, file: GgufSettings) -> dict[str, Any]:
+        return super().gguf_config(file) | gguf_settings(file)
 
-    @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError("hidden_size must be a multiple of num_attention_heads")
-        return self
+    @property
+    def gguf_names(self) -> Mapping[str, str]:
+        parts = ("q", "k", "v", "output", "output_norm")
+        in_layer = (*(f"attn_{part}" for part in parts), "ffn_up", "ffn_down", "layer_output_norm")
+        return GGUF_EMBEDDINGS | dict(zip(in_layer, self.parts, strict=True))
+
+    def arrange_gguf(self, tensors: Arrangement) -> None:
+        tensors.split("attn_qkv", dict.fromkeys(self.parts[:3], self.hidden_size))
+        tensors.rename_each(lambda name: name.replace("model.layers", self.layers))
 
     @property
     def types(self) -> int:
-        """How many types of token it has embeddings for."""
         return self.type_vocab_size
 
-    @property
-    def most_tokens(self) -> int:
-        return self.max_position_embeddings
+    def parts_of(self, index: int) -> Parts:
+        return Parts(*(f"{self.layers}.{index}.{part}" for part in self.parts))
 
-    def positions(self, tokens: Array, places: Array) -> Array:
-        """Return each row's line of the position embeddings.
-
-        `places` count the rows of each text from zero.
-        """
-        return places
-
-    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        width, inner = self.hidden_size, self.intermediate_size
-        yield WORDS, (self.vocab_size, width)
+    def embedding_shapes(self, width: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield self.words, (self.vocab_size, width)
         yield POSITIONS, (self.max_position_embeddings, width)
         if self.types:
             yield TYPES, (self.types, width)
-        yield from with_bias(EMBEDDING_NORM, (width,))
+
+    def weight_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        width, inner = self.hidden_size, self.intermediate_size
+        yield from self.embedding_shapes(width)
+        yield from shapes_of(EMBEDDING_NORM, (width,))
         shapes = [*[(width, width)] * 4, (width,), (inner, width), (width, inner), (width,)]
         for index in range(self.num_hidden_layers):
-            for part, shape in zip(self.parts, shapes, strict=True):
-                yield from with_bias(f"{self.layers}.{index}.{part}", shape)
+            for part, shape in zip(self.parts_of(index), shapes, strict=True):
+                yield from shapes_of(part, shape)
 
-    def distance_bias(self, weights: Mapping[str, Any]) -> tuple[Symbol, ...]:
-        """Return what attention adds for the distance between two tokens, if anything."""
+    def sequence_head(self, labels: int) -> Head:
+        return self.classifier.head(self.hidden_size, labels)
+
+    def embed(self, w: Weights, rows: Rows) -> Any:
+        x = Embedding()(rows.tokens, w.word_embeddings.weight, name="embedding")
+        if self.types:
+            x = x + Embedding()(rows.types, w.token_type_embeddings.weight, name="type_embedding")
+        if "position_embeddings" in w:
+            x = x + Embedding()(rows.positions, w.position_embeddings.weight, name="position_embedding")
+        return x
+
+    def shared_by_layers(self, w: Weights) -> tuple[Any, ...]:
+        """Return what the attention of every layer takes for the distance between two tokens, if anything."""
         return ()
 
+    def attend(self, w: Weights, index: int, *inputs: Any) -> Any:
+        """`inputs` are the queries, keys, values and sequences, and then `shared_by_layers`."""
+        return RaggedAttention(self.num_attention_heads)(*inputs, name=f"layer{index}_attention")
+
+    def layer(self, x: Any, w: Weights, rows: Rows, index: int, shared: Any, wanted: Symbol | None) -> Any:
+        own, eps = w.labelled(f"layer{index}"), self.layer_norm_eps
+        query, key, value, output, attention_norm, up, down, ffn_norm = (
+            part_of(own, name) for name in self.parts_of(index)
+        )
+        q, k, v = (
+            biased_linear(x, query, "q_proj"),
+            biased_linear(x, key, "k_proj"),
+            biased_linear(x, value, "v_proj"),
+        )
+        h, x = wanted_rows(wanted, self.attend(w, index, q, k, v, rows.sequences, *shared), x)
+        x = layer_norm(biased_linear(h, output, "o_proj", x), attention_norm, eps, "attn_norm")
+        h = biased_linear(x, up, "ffn_up", activation=ACTIVATIONS[self.hidden_act])
+        return layer_norm(biased_linear(h, down, "ffn_down", x), ffn_norm, eps, "ffn_norm")
+
     def forward(self, weights: Mapping[str, Any], rows: Rows, wanted: Symbol | None = None) -> Symbol:
-        """Return the last layer's rows, or only the `wanted` ones."""
-
-        def of(part: str) -> tuple[Any, Any]:
-            return weights[f"{part}.weight"], weights[f"{part}.bias"]
-
-        norm, linear = LayerNorm(self.layer_norm_eps), FusedLinear()
-        x = Embedding()(rows.tokens, weights[WORDS], name="embedding")
-        if self.types:
-            x = x + Embedding()(rows.types, weights[TYPES], name="type_embedding")
-        x = x + Embedding()(rows.positions, weights[POSITIONS], name="position_embedding")
-        x, bias = norm(x, *of(EMBEDDING_NORM), name="embedding_norm"), self.distance_bias(weights)
-
+        w, last = Weights.of(weights), self.num_hidden_layers - 1
+        x = layer_norm(
+            self.embed(w.embeddings, rows), w.embeddings.LayerNorm, self.layer_norm_eps, "embedding_norm"
+        )
+        shared = self.shared_by_layers(w)
         for index in range(self.num_hidden_layers):
-            step, own = f"layer{index}", Parts(*(f"{self.layers}.{index}.{part}" for part in self.parts))
-            q = linear(x, *of(own.query), name=f"{step}_q_proj")
-            k = linear(x, *of(own.key), name=f"{step}_k_proj")
-            v = linear(x, *of(own.value), name=f"{step}_v_proj")
-            attend = RaggedAttention(self.num_attention_heads)
-            h = attend(q, k, v, rows.sequences, *bias, name=f"{step}_attention")
-            if wanted is not None and index == self.num_hidden_layers - 1:  # No later step mixes rows.
-                h, x = (Embedding()(wanted, each, name="wanted_rows") for each in (h, x))
-            h = linear(h, *of(own.output), x, name=f"{step}_o_proj")
-            x = norm(h, *of(own.attention_norm), name=f"{step}_attn_norm")
-            h = FusedLinear(_ACTIVATIONS[self.hidden_act])(x, *of(own.up), name=f"{step}_ffn_up")
-            h = linear(h, *of(own.down), x, name=f"{step}_ffn_down")
-            x = norm(h, *of(own.ffn_norm), name=f"{step}_ffn_norm")
-        last: Symbol = x
-        return last
-
-
-def with_bias(part: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield f"{part}.weight", shape
-    yield f"{part}.bias", shape[:1]
+            x = self.layer(x, w, rows, index, shared, wanted if index == last else None)
+        return cast(Symbol, x)

@@ -8,7 +8,9 @@ from pydantic import PositiveInt, field_validator
 
 from hwrt import Array
 from hwrt.bricks import Embedding, Symbol, Transpose
+from hwrt.bricks.layers import Weights
 from hwrt.llm.architectures.encoders.bert import Parts
+from hwrt.llm.architectures.encoders.layers import part_of
 from hwrt.llm.architectures.encoders.roberta import Roberta
 
 _BIAS = "encoder.relative_attention_bias.weight"
@@ -47,8 +49,8 @@ class MpNet(Roberta):
         yield from super().weight_shapes()
         yield _BIAS, (_BUCKETS, self.num_attention_heads)
 
-    def distance_bias(self, weights: Mapping[str, Any]) -> tuple[Symbol, ...]:
-        return (Transpose()(Embedding()(_buckets(), weights[_BIAS]), name="distance_bias"),)
+    def shared_by_layers(self, w: Weights) -> tuple[Symbol, ...]:
+        return (Transpose()(Embedding()(_buckets(), part_of(w, _BIAS)), name="distance_bias"),)
 
 
 def _buckets() -> Array:

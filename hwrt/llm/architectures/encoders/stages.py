@@ -1,13 +1,16 @@
-"""What follows an encoder's last layer, and turns a text's rows into one vector or one score."""
+"""What follows an encoder's last layer, and turns a text's rows into a vector or into logits."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from hwrt import bricks
 from hwrt.bricks import Symbol
 from hwrt.llm.architectures.base import Shapes
+from hwrt.llm.architectures.encoders.layers import shapes_of
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -56,8 +59,7 @@ class Dense(Stage):
     has_bias: bool = True
 
     def weight_shapes(self) -> Shapes:
-        bias: Shapes = {f"{self.part}.bias": self.shape[:1]} if self.has_bias else {}
-        return {f"{self.part}.weight": self.shape} | bias
+        return dict(shapes_of(self.part, self.shape, self.has_bias))
 
     def __call__(self, x: Any, weights: Mapping[str, Any]) -> Any:
         return bricks.Linear()(x, *(weights[name] for name in self.weight_shapes()), name="dense")
@@ -79,12 +81,24 @@ class LayerNorm(Stage):
 
     part: str
     width: int
+    eps: float = 1e-5
+    has_bias: bool = True
 
     def weight_shapes(self) -> Shapes:
-        return dict.fromkeys((f"{self.part}.weight", f"{self.part}.bias"), (self.width,))
+        return dict(shapes_of(self.part, (self.width,), self.has_bias))
 
     def __call__(self, x: Any, weights: Mapping[str, Any]) -> Any:
-        return bricks.LayerNorm()(x, *(weights[name] for name in self.weight_shapes()), name="pooled_norm")
+        return bricks.LayerNorm(self.eps)(
+            x, *(weights[name] for name in self.weight_shapes()), name="pooled_norm"
+        )
+
+
+@dataclass(frozen=True)
+class Difference(Stage):
+    """The first of two logits less the second."""
+
+    def __call__(self, x: Any, weights: Mapping[str, Any]) -> Any:
+        return bricks.Sum(-1, keepdims=True)(x * np.array([1, -1], np.float32), name="difference")
 
 
 @dataclass(frozen=True)
@@ -100,7 +114,7 @@ class Normalize(Stage):
 class Head:
     """Pools a text's rows and applies the stages.
 
-    The modes' vectors stand side by side, and go through the stages.
+    The modes' vectors stand side by side, and go through the stages. With no modes, each row does.
     """
 
     modes: tuple[Mode, ...]
@@ -108,14 +122,12 @@ class Head:
     width: int
     """Of what the last stage gives."""
     pools_prompt: bool = True
+    padding: int | None = None
+    """A token that is not pooled at the end of a text."""
 
     @property
     def normalizes(self) -> bool:
         return self.stages[-1:] == (Normalize(),)
-
-    @property
-    def gives_probabilities(self) -> bool:
-        return self.stages[-1:] == (Activation(bricks.Sigmoid()),)
 
     def weight_shapes(self) -> Shapes:
         return {name: shape for stage in self.stages for name, shape in stage.weight_shapes().items()}
