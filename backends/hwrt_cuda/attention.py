@@ -1,23 +1,57 @@
 """Launches for attention, the KV cache and rotary embedding."""
 
 import math
+from typing import NamedTuple
 
 from hwrt import Spec, bricks
-from hwrt.graph import Node
+from hwrt.graph import Node, Value
 from hwrt.hardware import broadcast_strides
 from hwrt_cuda.steps import SQUARE_SIDE, WARP, KernelLaunch, Lowerings, Target
 from hwrt_cuda.walks import Walk, merged
 
-_MAX_HEAD_DIM, _QUERIES_A_WARP, _MAX_SPLITS = 256, 4, 64
+_MAX_SPLITS = 64
+
+
+class _Tiling(NamedTuple):
+    """How a kernel of paged attention shares out its work."""
+
+    longest_key: int
+    longest_value: int
+    queries: int
+    """How many queries of one row and KV head make one item of work."""
+    chunk: int
+    """How many positions an item takes at once."""
+    threads: int
+    items_a_block: int
+    items_a_multiprocessor: int
+
+
+_BY_WARPS = _Tiling(256, 256, 4, WARP, 4 * WARP, 4, 16)  # `kernels/warp_attention.cuh`
+_BY_BLOCKS = _Tiling(576, 512, 16, 128, 256, 1, 2)  # `kernels/latent_attention.cu`
+
+
+def _cache_of(node: Node) -> tuple[Value, ...]:
+    """Return the keys, the values, the positions, the sequences and the page table."""
+    return node.inputs[2:] if type(node.brick) is bricks.StoreKv else node.inputs[1:6]
+
+
+def _tiling_for(keys: Spec, values: Spec) -> _Tiling | None:
+    for tiling in (_BY_WARPS, _BY_BLOCKS):
+        if keys.shape[2] <= tiling.longest_key and values.shape[3] <= tiling.longest_value:
+            return tiling
+    return None
 
 
 def cache_refusal(node: Node) -> str | None:
-    keys, *_, page_table = node.input_specs[-5:]
-    _, _, head_dim, page_size = keys.shape
+    keys, values, *_, page_table = (value.spec for value in _cache_of(node))
+    page_size = keys.shape[3]
     if page_table.shape[1] * page_size > 2**30:
         return "it takes at most 2³⁰ positions"
-    if type(node.brick) is bricks.PagedAttention and (head_dim > _MAX_HEAD_DIM or page_size % 8):
-        return f"it needs a head_dim of at most {_MAX_HEAD_DIM}, and a page size divisible by 8"
+    if type(node.brick) is bricks.PagedAttention and (page_size % 8 or not _tiling_for(keys, values)):
+        return (
+            f"it needs a head_dim of at most {_BY_BLOCKS.longest_key}, a value_dim of at most "
+            f"{_BY_BLOCKS.longest_value}, and a page size divisible by 8"
+        )
     return None
 
 
@@ -26,41 +60,69 @@ def _rope_angles(node: Node, target: Target) -> list[KernelLaunch]:
 
 
 def _rope(node: Node, target: Target) -> list[KernelLaunch]:
-    launch = KernelLaunch.of(node, "rotary", "rope", target.blocks_for(node.input_specs[0].size // 2))
-    return [launch._replace(options=[vars(node.brick)["pairs"] == "neighbours"])]
+    assert isinstance(node.brick, bricks.Rope)
+    size, pairs = node.input_specs[0].size, node.input_specs[1].shape[1]
+    head_dim = int(node.brick.head_dim_for(pairs))
+    kernel, items = ("rope", size // 2) if head_dim == 2 * pairs else ("partial_rope", size)
+    launch = KernelLaunch.of(node, "rotary", kernel, target.blocks_for(items))
+    return [launch._replace(options=[node.brick.pairs == "neighbours", head_dim])]
 
 
 def _store_kv(node: Node, target: Target) -> list[KernelLaunch]:
     k, v, *cache = node.inputs
+    check = KernelLaunch("paged_attention", "check_slots", target.blocks_for(k.spec.shape[0]), 256, cache)
+    blocks = target.blocks_for(max(k.spec.size, v.spec.size))
     return [
-        KernelLaunch("paged_attention", "check_slots", target.blocks_for(k.spec.shape[0]), 256, cache),
-        KernelLaunch("paged_attention", "store_kv", target.blocks_for(k.spec.size), 256, [*cache, k, v]),
+        check._replace(depends_on=(cache[0].spec, *cache[2:])),
+        KernelLaunch("paged_attention", "store_kv", blocks, 256, [*cache, k, v]),
     ]
 
 
 def _paged_attention(node: Node, target: Target) -> list[KernelLaunch]:
     """Launch attention over the KV cache.
 
-    The context is split as finely as it takes to give every multiprocessor its warps.
+    What a row can see is split as finely as it takes to give every multiprocessor its work.
     """
-    assert isinstance(node.brick, bricks.PagedAttention)
-    (q, *cache), (out,) = node.inputs, node.outputs
-    _, kv_heads, head_dim, page_size = cache[0].spec.shape
-    rows, heads = q.spec.shape[0], q.spec.shape[1] // head_dim
-    warps = max(1, rows * kv_heads * math.ceil(heads // kv_heads / _QUERIES_A_WARP))
-    chunks = math.ceil(cache[-1].spec.shape[1] * page_size / WARP)
-    splits = max(1, min(16 * target.multiprocessors // warps, chunks, _MAX_SPLITS))
-    launch = KernelLaunch(
-        "paged_attention",
-        f"attend_{cache[0].spec.dtype}",
-        math.ceil(warps * splits / 4),
-        4 * WARP,
-        [*cache, q, out],
-        [out],
-        [node.brick.scale_for(head_dim)],
-        [splits],
+    brick, q, cache, sinks, (out,) = (
+        node.brick,
+        node.inputs[0],
+        _cache_of(node),
+        node.inputs[6:],
+        node.outputs,
     )
-    return _with_merge(launch, "merge_splits", splits, head_dim, target)
+    keys, values = cache[0].spec, cache[1].spec
+    (_, kv_heads, head_dim, page_size), value_dim, tiling = (
+        keys.shape,
+        values.shape[3],
+        _tiling_for(keys, values),
+    )
+    assert isinstance(brick, bricks.PagedAttention)
+    assert tiling is not None
+    room = cache[-1].spec.shape[1] * page_size
+    window = min(int(brick.window or room), room)
+    if tiling is _BY_BLOCKS:
+        family = kernel = "latent_attention"
+    elif window < room or brick.softcap or sinks or value_dim != head_dim:
+        family = kernel = "general_attention"
+    else:
+        family, kernel = "paged_attention", "attend"
+
+    rows, group = q.spec.shape[0], q.spec.shape[1] // head_dim // kv_heads
+    items = max(1, rows * kv_heads * math.ceil(group / tiling.queries))
+    chunks = math.ceil(window / tiling.chunk) + (window < room)  # A window may start inside a chunk.
+    splits = max(1, min(tiling.items_a_multiprocessor * target.multiprocessors // items, chunks, _MAX_SPLITS))
+    launch = KernelLaunch(
+        family,
+        f"{kernel}_{keys.dtype}",
+        math.ceil(items * splits / tiling.items_a_block),
+        tiling.threads,
+        [*cache, q, out, *(sinks or [None])],
+        [out],
+        [brick.scale_for(head_dim), brick.softcap or 0],
+        [splits, window, tiling.chunk],
+    )
+    first, *merge = _with_merge(launch, "merge_splits", splits, value_dim, target)
+    return [first, *(each._replace(family="paged_attention") for each in merge)]
 
 
 def _attention(node: Node, target: Target) -> list[KernelLaunch]:

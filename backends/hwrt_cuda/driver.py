@@ -39,7 +39,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
 
     hardware_type = HardwareType.GPU
     memory_type = MemoryType.LOCAL
-    operations = lowering.OPERATIONS
+    operations = lowering.LOWERINGS.operations
 
     @classmethod
     def count(cls, options: Any) -> int:

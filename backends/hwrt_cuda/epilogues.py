@@ -2,16 +2,21 @@
 
 from hwrt import bricks
 from hwrt.graph import Node, Value
+from hwrt_cuda import projections
+from hwrt_cuda.steps import Target
 
-FUSED_PRODUCTS = frozenset({bricks.FusedConv2d, bricks.FusedLinear})
+FUSED_PRODUCTS: tuple[type[bricks.Brick], ...] = (bricks.FusedConv2d, bricks.FusedLinear)
 
 
-def apart(node: Node) -> list[Node]:
-    """Return the nodes that have kernels. Any other node is its own only part."""
+def apart(node: Node, target: Target) -> list[Node]:
+    """Return the nodes whose kernels run a fused product."""
     brick = node.brick
-    if type(brick) not in FUSED_PRODUCTS:
-        return [node]
     assert isinstance(brick, bricks.FusedConv2d | bricks.FusedLinear)
+    if isinstance(brick, bricks.FusedLinear) and brick.activation is None:
+        projection = bricks.FusedProjection(brick.product, adds_residual=len(node.inputs) > 3)
+        whole = Node(node.name, projection, node.inputs, node.outputs)
+        if projections.refusal(whole, target) is None:
+            return [whole]
     taken = 3 if isinstance(brick, bricks.FusedConv2d) else 2  # A convolution's kernel adds its bias.
     factors, addends = node.inputs[:taken], node.inputs[taken:]
 

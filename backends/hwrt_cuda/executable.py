@@ -24,8 +24,8 @@ from hwrt.graph import Graph, Node, Value, plan_memory
 from hwrt.hardware import Executable, RouteCell
 from hwrt_cuda import steps
 from hwrt_cuda.api import call
-from hwrt_cuda.fusion import launches_of
 from hwrt_cuda.gpu import Gpu
+from hwrt_cuda.launches import launches_of
 from hwrt_cuda.pool import Block, Pool, aligned
 from hwrt_cuda.staging import HALF, Staging, from_device_layout, to_device_layout
 from hwrt_cuda.steps import FAULT_WORDS, WARP, KernelLaunch, Place, Target
@@ -102,8 +102,10 @@ class CudaExecutable(Executable[Buffer]):
         self._steps: list[tuple[KernelLaunch, Array]] = []
         for number, (node, launch) in enumerate(self._launches, 1):
             operands = [
-                None if v is None else steps.operand(v.spec, places[v], axes.get(v.spec.ragged or "", -1))
-                for v in launch.operands
+                None
+                if v is None
+                else steps.operand(launch.views.get(at, v.spec), places[v], axes.get(v.spec.ragged or "", -1))
+                for at, v in enumerate(launch.operands)
             ]
             if launch.marks:
                 operands.append(steps.operand(Spec((0,), "uint32"), cells[node]))

@@ -4,57 +4,74 @@ from collections.abc import Callable
 
 from hwrt import bricks
 from hwrt.graph import Node
-from hwrt.hardware import Lowering, LoweringTable, rank_refusal
+from hwrt.hardware import Lowering, LoweringTable
 from hwrt_cuda import (
     attention,
     elementwise,
     experts,
     layout,
     normalization,
+    products,
     projections,
     ragged,
+    recurrent,
     reductions,
     windows,
 )
 from hwrt_cuda.epilogues import FUSED_PRODUCTS, apart
-from hwrt_cuda.projections import PROJECTIONS, fast_family
-from hwrt_cuda.steps import Lower, Target
+from hwrt_cuda.steps import KernelLaunch, Lower, Target
 
 _REFUSALS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
-    bricks.Linear: projections.bias_refusal,
+    bricks.CausalConv1d: recurrent.refusal,
+    bricks.GatedDeltaRule: recurrent.refusal,
     bricks.PagedAttention: attention.cache_refusal,
     bricks.Slice: layout.slice_refusal,
     bricks.StoreKv: attention.cache_refusal,
-    bricks.TopKRouter: experts.refusal,
+    bricks.TopKRouter: experts.router_refusal,
     **dict.fromkeys(windows.LOWERINGS, windows.refusal),
 }
 _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
+    bricks.CausalConv1d: ("activation",),
+    bricks.DisentangledAttention: ("heads", "scale"),
+    bricks.ExpertGatedLinear: ("activation", "limit", "biases"),
+    bricks.ExpertLinear: ("biases",),
+    bricks.FusedProjection: ("projection", "eps", "adds_residual", "biases"),
+    bricks.GatedDeltaRule: ("sharing",),
+    bricks.GatedLinear: ("activation", "limit", "biases"),
     bricks.MultiHeadAttention: ("heads", "scale", "fill", "softmax"),
+    bricks.PagedAttention: ("scale", "window", "softcap", "sinks", "value_dim"),
+    bricks.QkvProjection: ("biases",),
+    bricks.RaggedAttention: ("heads", "scale", "is_causal", "window", "kv_heads"),
+    bricks.Rope: ("pairs", "head_dim"),
     bricks.ScaledDotProductAttention: ("is_causal", "scale", "fill", "softmax"),
+    bricks.StoreKv: ("value_dim",),
+    bricks.TopGroups: ("groups", "keep"),
+    bricks.TopKRouter: ("k", "normalize", "scores"),
 }
-_FAMILIES = attention, elementwise, experts, layout, normalization, projections, ragged, reductions, windows
-
-# `fusion.py` lowers the fast projections and the experts' products, which are not in this table.
-LOWERINGS = LoweringTable[Lower](
-    (kind, Lowering(lower, _PARAMETERS.get(kind), _REFUSALS.get(kind)))
-    for family in _FAMILIES
-    for kind, lower in family.LOWERINGS.items()
+_FAMILIES = (
+    *(attention, elementwise, experts, layout, normalization, products),
+    *(projections, ragged, recurrent, reductions, windows),
 )
-OPERATIONS = tuple(sorted(brick.__name__ for brick in LOWERINGS.keys() | PROJECTIONS | FUSED_PRODUCTS))
+
+
+def _in_parts(node: Node, target: Target) -> list[KernelLaunch]:
+    parts = apart(node, target)
+    return [launch for part in parts for launch in LOWERINGS[type(part.brick)].lower(part, target)]
+
+
+LOWERINGS: LoweringTable[Lower] = LoweringTable(
+    (kind, Lowering(lower, _PARAMETERS.get(kind), _REFUSALS.get(kind)))
+    for table in (*(family.LOWERINGS for family in _FAMILIES), dict.fromkeys(FUSED_PRODUCTS, _in_parts))
+    for kind, lower in table.items()
+)
 
 
 def refusal(node: Node, target: Target) -> str | None:
     if "float64" in node.dtypes and node.brick != bricks.Cast("float32"):
         return "it can only round float64 to float32"
-    return next(filter(None, (_refusal(part, target) for part in apart(node))), None)
-
-
-def _refusal(node: Node, target: Target) -> str | None:
-    kind = type(node.brick)
-    if kind in experts.EXPERT_PRODUCTS:
-        return experts.refusal(node)
-    if kind in PROJECTIONS and kind not in LOWERINGS:
-        if not fast_family(node, target):
-            return "its fused kernel does not take these operands"
-        return rank_refusal(node)
-    return LOWERINGS.refusal(node)
+    if type(node.brick) in FUSED_PRODUCTS:
+        return next(filter(None, (refusal(part, target) for part in apart(node, target))), None)
+    reason = LOWERINGS.refusal(node)
+    return reason or (
+        projections.refusal(node, target) if type(node.brick) in projections.LOWERINGS else None
+    )

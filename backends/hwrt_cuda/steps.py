@@ -1,19 +1,21 @@
 """Kernel launches, and the `Step` of `kernels/prelude.cuh` that each takes."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hwrt import Array, Spec
 from hwrt.bricks import Brick
 from hwrt.graph import Node, Value
-from hwrt.hardware import DTYPE_CODES, MAX_RANK
+from hwrt.hardware import DTYPE_CODES, MAX_RANK, Axis
 from hwrt_cuda.api import call
 from hwrt_cuda.walks import Walk
 
-MAX_OPERANDS, WARP = 13, 32
+MAX_OPERANDS, WARP = 16, 32
 SQUARE_SIDE = 64
 """Of the outputs that a block makes in `kernels/squares.cuh`."""
 DTYPES = (*DTYPE_CODES, "float64")
@@ -21,32 +23,12 @@ DTYPES = (*DTYPE_CODES, "float64")
 FAULT_WORDS = 4
 
 _MAX_PARAMETERS, _MAX_OPTIONS, _MAX_WALKED = 2, 26, 7
-_OPERAND = np.dtype(
-    [
-        ("address", "u8"),
-        ("slot", "i4"),
-        ("axis", "i4"),
-        ("dtype", "i4"),
-        ("rank", "i4"),
-        ("row_size", "i8"),
-        ("shape", "i8", MAX_RANK),
-    ]
-)
-_WALK = np.dtype(
-    [("rank", "i4"), ("run", "i4"), ("sizes", "i8", MAX_RANK), ("strides", "i8", (_MAX_WALKED, MAX_RANK))]
-)
-_STEP = np.dtype(
-    [
-        ("mailbox", "u8"),
-        ("node", "u8"),
-        ("stamp", "u8"),
-        ("parameters", "f8", _MAX_PARAMETERS),
-        ("options", "i8", _MAX_OPTIONS),
-        ("operands", _OPERAND, MAX_OPERANDS),
-        ("walk", _WALK),
-    ]
-)
-_ABSENT = (0, -1, -1, -1, 0, 0, (0,) * MAX_RANK)
+# A `Step` is a head, its operands and a walk. An `Operand` says where a value is, and then what it is.
+_HEAD = struct.Struct(f"3Q{_MAX_PARAMETERS}d{_MAX_OPTIONS}q")  # mailbox, node, stamp, parameters, options
+_WHERE = struct.Struct("Qii")  # address, slot, axis
+_WHAT = struct.Struct(f"iiq{MAX_RANK}q")  # dtype, rank, row_size, shape
+_ABSENT = _WHERE.pack(0, -1, -1) + _WHAT.pack(-1, 0, 0, *[0] * MAX_RANK)
+_STAMP_WORD = 2
 
 
 class KernelLaunch(NamedTuple):
@@ -64,11 +46,22 @@ class KernelLaunch(NamedTuple):
     walk: Walk = Walk()
     marks: bool = False
     """Whether its node's route record follows its operands."""
+    views: Mapping[int, Spec] = {}
+    """By position, the operands that the kernel is to see in another shape."""
+    depends_on: tuple[Hashable, ...] | None = None
+    """For work that a model's layers would repeat: the values and sizes that alone decide its result."""
 
     @staticmethod
     def of(node: Node, family: str, kernel: str, blocks: int, threads: int = 256) -> "KernelLaunch":
         """Return a kernel that takes the node's inputs and then its outputs."""
         return KernelLaunch(family, kernel, blocks, threads, node.inputs + node.outputs, node.outputs)
+
+    def replacing(self, values: Mapping[Any, Value]) -> "KernelLaunch":
+        """Return the same launch, reading other values in place of some."""
+        depends_on = self.depends_on and tuple(values.get(each, each) for each in self.depends_on)
+        return self._replace(
+            operands=[values.get(each, each) for each in self.operands], depends_on=depends_on
+        )
 
     def merged_by(self, kernel: str, partials: Spec, target: "Target") -> list["KernelLaunch"]:
         """This launch with `partials` as a last operand, and then one that merges those into its output."""
@@ -110,32 +103,42 @@ def threads_for(items: int) -> int:
     return min(1024, max(WARP, power_of_two(items)))
 
 
-def operand(spec: Spec, place: Place, axis: int = -1) -> tuple[object, ...]:
+def operand(spec: Spec, place: Place, axis: int = -1) -> bytes:
+    return _WHERE.pack(*place, axis) + _described(spec)
+
+
+@functools.lru_cache(4096)
+def _described(spec: Spec) -> bytes:
     shape = spec.shape or (1,)
-    padded = _filled(shape, MAX_RANK)
-    return *place, axis, DTYPES.index(spec.dtype.name), spec.ndim, math.prod(shape[1:]), padded
+    return _WHAT.pack(
+        DTYPES.index(spec.dtype.name), spec.ndim, math.prod(shape[1:]), *_filled(shape, MAX_RANK)
+    )
 
 
-def pack(
-    launch: KernelLaunch, mailbox: int, node: int, operands: Sequence[tuple[object, ...] | None]
-) -> Array:
-    padded = [each or _ABSENT for each in (*operands, *[None] * (MAX_OPERANDS - len(operands)))]
+def pack(launch: KernelLaunch, mailbox: int, node: int, operands: Sequence[bytes | None]) -> Array:
     parameters, options = _filled(launch.parameters, _MAX_PARAMETERS), _filled(launch.options, _MAX_OPTIONS)
-    return np.array([(mailbox, node, 0, parameters, options, padded, _packed_walk(launch.walk))], _STEP)
+    parts = [
+        _HEAD.pack(mailbox, node, 0, *parameters, *map(int, options)),
+        *(each or _ABSENT for each in operands),
+        _ABSENT * (MAX_OPERANDS - len(operands)),
+        _packed_walk(tuple(launch.walk.axes), launch.walk.run),
+    ]
+    return np.frombuffer(bytearray().join(parts), np.uint64)
 
 
 def stamping(step: Array, address: int) -> Array:
     """Return the same step, for a kernel that notes at `address` when it starts."""
     step = step.copy()
-    step["stamp"] = address
+    step[_STAMP_WORD] = address
     return step
 
 
-def _packed_walk(walk: Walk) -> tuple[object, ...]:
-    strides = np.zeros((_MAX_WALKED, MAX_RANK), np.int64)
-    for index, axis in enumerate(walk.axes):
-        strides[: len(axis.strides), index] = axis.strides
-    return len(walk.axes), walk.run, _filled([axis.size for axis in walk.axes], MAX_RANK), strides
+@functools.lru_cache(256)
+def _packed_walk(axes: tuple[Axis, ...], run: int) -> bytes:
+    table = np.zeros((1 + _MAX_WALKED, MAX_RANK), np.int64)  # the sizes, and then each operand's strides
+    for index, axis in enumerate(axes):
+        table[: 1 + len(axis.strides), index] = axis.size, *axis.strides
+    return struct.pack("ii", len(axes), run) + table.tobytes()
 
 
 def _filled(numbers: Sequence[float], count: int) -> tuple[float, ...]:

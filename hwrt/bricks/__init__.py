@@ -49,6 +49,7 @@ from hwrt.bricks.functions import (
     Tanh,
 )
 from hwrt.bricks.fused import FusedConv2d, FusedLinear
+from hwrt.bricks.fused_projection import FusedProjection
 from hwrt.bricks.gated import GatedFeedForward, GatedLinear
 from hwrt.bricks.indexing import Embedding, Take
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
@@ -121,6 +122,7 @@ __all__ = [
     "FloorDivide",
     "FusedConv2d",
     "FusedLinear",
+    "FusedProjection",
     "GatedDeltaRule",
     "GatedFeedForward",
     "GatedLinear",

@@ -115,7 +115,9 @@ class Plan:
 
     async def _link(self, instrumentation: Instrumentation, may_evict: bool) -> list[LinkedSegment]:
         context, linked = self._context, []
-        split = partial(segments_of, self.graph, self.assignments, context.devices, instrumentation)
+        split = partial(
+            segments_of, self.graph, self.assignments, context.devices, instrumentation, context.config.fusion
+        )
         is_small = len(self.assignments) <= _FEW_NODES
         for segment in split() if is_small else await context.user_code.call(split, None):
             supervisor, handles, replicas = segment.supervisor, {}, []

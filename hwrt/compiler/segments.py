@@ -1,6 +1,6 @@
 """Split a plan into per-device segments, with extra splits where a hook needs an intermediate value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from hwrt.devices.sources import Source
 from hwrt.devices.supervisor import DeviceSupervisor
+from hwrt.graph.fusion import fuse_segment
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
 from hwrt.hardware.types import Feature
@@ -63,6 +64,7 @@ def segments_of(
     placed: Sequence[tuple[str, Node]],
     devices: Mapping[str, DeviceSupervisor],
     instrumentation: Instrumentation,
+    may_fuse: bool,
 ) -> list[Segment]:
     spans, nodes, wanted = spans_of(placed), [node for _, node in placed], instrumentation.nodes
     exposed = {
@@ -81,13 +83,15 @@ def segments_of(
 
     kept = {value for values in exposed.values() for value in values}
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    segments = []
+    segments, segment_at = [], []
     for id, part in split(graph, placed, {nodes[at] for at in borders if at < len(nodes)}, kept):
-        device, origins = devices[id], np.array([positions[node.origin] for node in part.nodes], np.intp)
+        device = devices[id]
+        linked = _fused_for(device, part) if may_fuse and device.has(Feature.FUSES) else part
+        origins = np.array([positions[node.origin] for node in linked.nodes], np.intp)
         can_detach = device.driver_device is not None and device.has(Feature.REENTRANT)
         references = device.references_in(part.nodes) if can_detach else None
-        segments.append(Segment(device, part, [], [], [], origins, references))
-    segment_at = [segment for segment in segments for _ in segment.graph.nodes]
+        segments.append(Segment(device, linked, [], [], [], origins, references))
+        segment_at += [segments[-1]] * len(part.nodes)
     for node in exposed:
         segment_at[spans[node].start].read_before.extend([node] * (node in stateful))
         segment_at[spans[node].stop - 1].exposed.append(node)
@@ -101,3 +105,18 @@ def segments_of(
         if not (value.is_constant or value in returned):
             segment.expiring.append(value)
     return segments
+
+
+def _fused_for(device: DeviceSupervisor, part: Graph) -> Graph:
+    """Fuse what the device has a kernel for, but no brick that a plugin has given it another kernel for."""
+    extras = device.driver_device.extra_operations if device.driver_device else ()
+    answers: dict[Hashable, bool] = {}
+
+    def takes(node: Node) -> bool:
+        """Ask once for all the layers of a model."""
+        kind = node.brick, node.input_specs, *(value.is_constant for value in node.inputs)
+        if (answer := answers.get(kind)) is None:
+            answer = answers[kind] = device.supports(node) is None
+        return answer
+
+    return fuse_segment(part, lambda node: type(node.brick).__name__ in extras, takes)

@@ -34,9 +34,9 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     part_of: "Node | None" = None
-    """The traced node, if this one comes from its expansion."""
+    """The traced node, if this one comes from its expansion, or stands for it in a linked segment."""
     is_named: bool = False
-    """Whether the function chose its name, which keeps it from being fused."""
+    """Whether the function chose its name, which keeps it in the graph that observers see."""
     pieces: "tuple[Node, ...]" = ()
     """The nodes that it was fused from, which a device without its kernel runs instead."""
 

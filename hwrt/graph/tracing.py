@@ -215,14 +215,23 @@ def outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
 
     A model asks the same in each layer, and again for each device that has to expand its nodes.
     """
+    parameters = _plain_parameters(brick)
+    return _infer(brick, inputs) if parameters is None else _remembered(brick, parameters, inputs)
+
+
+def _plain_parameters(brick: Brick) -> Hashable | None:
+    """Return a brick's parameters with their types, if all are plain values or bricks that have only such."""
     parameters = vars(brick)
-    if isinstance(brick, Hashable) and _PLAIN.issuperset(map(type, parameters.values())):
-        return _remembered(brick, repr(parameters), inputs)
-    return _infer(brick, inputs)
+    kinds: list[Any] = [type(each) for each in parameters.values()]
+    if not _PLAIN.issuperset(kinds):
+        kinds = [_plain_parameters(x) if isinstance(x, Brick) else type(x) for x in parameters.values()]
+        if not all(kind in _PLAIN or type(kind) is tuple for kind in kinds):
+            return None
+    return None if type(brick).__hash__ is None else (*parameters.items(), *kinds)
 
 
 @lru_cache(1024)
-def _remembered(brick: Brick, parameters: str, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
+def _remembered(brick: Brick, parameters: Hashable, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
     """Cache `_infer`. `parameters` tells apart bricks that are equal only as 1 and 1.0 are."""
     return _infer(brick, inputs)
 

@@ -11,6 +11,7 @@ from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
 from hwrt.bricks.arithmetic import Binary, Partial
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
+from hwrt.bricks.fused_projection import PROJECTIONS
 from hwrt.testing import transformer_cases
 from hwrt.testing.generators import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
 
@@ -226,6 +227,16 @@ def _fused(product: Callable[[Draw], Drawn], draw: Draw) -> Drawn:
     return getattr(bricks, f"Fused{plain.name}")(**vars(plain), activation=activation), [x, weight, *added]
 
 
+def _fused_projection(draw: Draw) -> Drawn:
+    brick, inputs = transformer_cases.CASES[draw.one(PROJECTIONS).__name__](draw)
+    specs = list(map(Spec.of, inputs))
+    out, *others = brick.output_specs(*specs)
+    eps, adds_residual = draw.one([1e-5, 1e-2, None]), not others and draw.one([True, True, False])
+    shapes = [specs[0].shape[-1:]] * (eps is not None) + [out.shape] * adds_residual
+    added = [draw.array(shape, draw.one(["float32", "float32", *FLOATS])) for shape in shapes]
+    return bricks.FusedProjection(brick, eps, adds_residual), [*inputs, *added]
+
+
 def _chain(draw: Draw) -> Drawn:
     """Draw a chain. Each step takes the one before, and the inputs that are left or any earlier result."""
     count, length = draw.one([1, 2, 2, 3, MAX_INPUTS]), draw.one([1, 2, 3, 3, 5, MAX_STEPS])
@@ -313,6 +324,7 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, _any_conv2d),
     "FusedLinear": partial(_fused, transformer_cases.CASES["Linear"]),
+    "FusedProjection": _fused_projection,
     "ElementwiseChain": _chain,
     "BatchNorm": _batch_norm,
     "MaxPool2d": partial(_pool, True),

@@ -130,7 +130,7 @@ async def test_no_read_is_moved_past_a_write(rt):
     np.testing.assert_array_equal(result.output, X * 2 + 1)
 
 
-@pytest.mark.parametrize("name", ["FusedLinear", "FusedConv2d", "ElementwiseChain"])
+@pytest.mark.parametrize("name", ["FusedLinear", "FusedConv2d", "FusedProjection", "ElementwiseChain"])
 def test_a_reproducer_holds_the_bricks_inside_a_fused_one(name, tmp_path):
     for number in range(10):
         brick = case(name, number).brick

@@ -8,10 +8,8 @@ import pytest
 
 import hwrt
 from hwrt import Spec, bricks
-from hwrt.graph.tracing import trace
-from hwrt_cuda.fusion import launches_of
-from hwrt_cuda.steps import Target
 from support import noise
+from support.launches import kernels_of
 
 gguf = pytest.importorskip("gguf")
 
@@ -78,7 +76,7 @@ async def test_so_is_a_product_of_experts(rt, dtype, rows):
 
 @pytest.mark.parametrize("dtype", FORMATS[2:])
 async def test_so_are_wide_tiles(rt, monkeypatch, dtype):
-    monkeypatch.setattr("hwrt_cuda.projections.fast_family", lambda node, target: "wide_tiles")
+    monkeypatch.setattr("hwrt_cuda.projections._fast_family", lambda given, target: "wide_tiles")
     x, (weight, values) = exact_rows(18, 256), random_blocks(dtype, 130, 256)
     assert_close((await rt.run(bricks.Linear(), x, weight)).output, bricks.Linear(), x, values)
 
@@ -89,6 +87,5 @@ async def test_q_k_and_v_in_two_formats_share_one_rounding(rt, rows, family):
     made = [random_blocks(dtype, size, 256) for dtype, size in (("q6_k", 20), ("q4_k", 9), ("q6_k", 7))]
     weights, values = zip(*made, strict=True)
     assert_close((await rt.run(brick, x, *weights)).output, brick, x, *values)
-    graph = trace(brick, list(map(Spec.of, (x, *weights)))).graph
-    kernels = [launch.kernel for _, launch in launches_of(graph, Target(100, frozenset(FORMATS)))]
+    kernels = kernels_of(brick, list(map(Spec.of, (x, *weights))), FORMATS)
     assert kernels == ["round_rows", f"{family}_q6_k", f"{family}_q4_k"]

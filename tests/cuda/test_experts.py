@@ -11,9 +11,8 @@ from hwrt.graph.tracing import trace
 from hwrt.hardware import HardwareConfig, RouteCell
 from hwrt.values import route_record as record
 from hwrt_cuda.driver import CudaDriver
-from hwrt_cuda.fusion import launches_of
-from hwrt_cuda.steps import Target
 from support import noise, stand_in
+from support.launches import kernels_of
 
 pytestmark = pytest.mark.cuda
 
@@ -50,9 +49,7 @@ def rows_of(capacity):
     ],
 )
 def test_a_layer_groups_its_routes_once_and_takes_in_its_residual(rows, dtype, kernels):
-    graph = trace(layer, [*rows_of(rows), *map(Spec.of, stacks(dtype))]).graph
-    launches = launches_of(graph, Target(100, frozenset({"float16"})))
-    assert [launch.kernel for _, launch in launches] == kernels.split()
+    assert kernels_of(layer, [*rows_of(rows), *map(Spec.of, stacks(dtype))]) == kernels.split()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "q4_0"])

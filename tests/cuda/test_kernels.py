@@ -76,6 +76,44 @@ def paged_attention(head_dim, dtype):
     return Case(bricks.PagedAttention(), [noise(3, 10 * head_dim), keys, values, *indices])
 
 
+def latent_attention(heads, dtype, *sinks, **options):
+    keys, values = convert(noise(19, 1, 576, 16), dtype), convert(noise(19, 1, 16, 512), dtype)
+    table = np.arange(19)[None, ::-1].copy()
+    table[0, : 7 if options else 0] = -1
+    inputs = noise(2, heads * 576), keys, values, np.array([300, 255]), np.zeros(2, int), table
+    return Case(bricks.PagedAttention(0.07, **options), [*inputs, *sinks])
+
+
+def delta_rule(key_dim, slots=(1, 0, 1)):
+    rows, state = len(slots), noise(2, 2, key_dim, 40) / 16
+    inputs = (
+        noise(rows, 2 * key_dim + 80),
+        -np.abs(noise(rows, 2)),
+        np.full((rows, 2), 0.5, np.float32),
+        state,
+    )
+    return Case(bricks.GatedDeltaRule(), [*inputs, np.arange(rows), np.array(slots)])
+
+
+def convolution(positions, slots):
+    inputs = noise(len(slots), 5), noise(4, 5), noise(2, 3, 5), np.array(positions), np.array(slots)
+    return Case(bricks.CausalConv1d(), list(inputs))
+
+
+def grouped_linear(rows, dtype):
+    return Case(bricks.GroupedLinear(), [noise(rows, 3 * 64), convert(noise(3, 70, 64), dtype)])
+
+
+def disentangled_attention(buckets):
+    rows, tables = [noise(70, 16, seed=i) for i in range(3)], [noise(40, 16, seed=i) for i in (3, 4)]
+    return Case(bricks.DisentangledAttention(2), [*rows, np.zeros(70, int), *tables, buckets])
+
+
+def biased(brick, rows, dtype, count):
+    weights = [convert(noise(70, 64, seed=i) / 4, dtype) for i in range(count)]
+    return Case(brick, [noise(rows, 64), *weights, *(noise(70, seed=i) for i in range(count))])
+
+
 def linear(rows, dtype):
     return Case(bricks.Linear(), [noise(rows, 2080), convert(noise(9, 2080), dtype)])
 
@@ -85,6 +123,14 @@ BEYOND_THE_DRAWS = {
     "a causal band that spans heads": lambda: attention(70, 140, 16, 16, is_causal=True),
     "heads of 128": lambda: paged_attention(128, "float16"),
     "heads of 256": lambda: paged_attention(256, "bfloat16"),
+    "128 heads on one latent head": lambda: latent_attention(128, "float16"),
+    "latent heads in a window": lambda: latent_attention(17, "float32", noise(17), window=140, softcap=2.0),
+    "a state with keys of 256": lambda: delta_rule(256),
+    "sequences that restart within a run": lambda: convolution([7, 0, 3, 1, 4, 2, 0], [0, 0, 1, 0, 1, 0, 0]),
+    "groups in tiles": lambda: grouped_linear(9, "q8_0"),
+    "distances across squares": lambda: disentangled_attention(np.arange(131) % 40),
+    "biases in tiles": lambda: biased(bricks.QkvProjection(), 9, "float16", 3),
+    "a clipped gate in tiles": lambda: biased(bricks.GatedLinear("swiglu_oai", 1.0), 9, "q8_0", 2),
     "q4_0 rows that a warp laps": lambda: linear(2, "q4_0"),
     "q4_0 tiles with half a stage left": lambda: linear(17, "q4_0"),
     "a row that a block laps": lambda: Case(bricks.LogSoftmax(), [noise(2, 8196)]),
@@ -189,6 +235,45 @@ async def test_cache_indices_out_of_range_are_errors_and_write_nothing(rt, where
     assert not any([(await rt.get(tensor)).any() for tensor in cache])
 
 
+@pytest.mark.parametrize("wrong", [-1, 2, 2**32])
+async def test_a_slot_out_of_range_is_an_error_and_writes_no_state(rt, wrong):
+    for brick, inputs in (delta_rule(8, [0, wrong]), convolution([1, 1], [0, wrong])):
+        [at] = brick.writes
+        state = await rt.put(inputs[at])
+        with pytest.raises(hwrt.InvalidInputError, match=f"index {wrong} is out of range for size 2"):
+            await rt.run(brick, *inputs[:at], state, *inputs[at + 1 :])
+        np.testing.assert_array_equal(await rt.get(state), inputs[at])
+
+
+async def test_a_bucket_out_of_range_is_an_error(rt):
+    brick, inputs = disentangled_attention(np.array([0, 40, 1]))
+    with pytest.raises(hwrt.InvalidInputError, match="index 40 is out of range for size 40"):
+        await rt.run(brick, *inputs)
+
+
+async def test_a_sequence_starts_from_zeros_whatever_its_slot_holds(rt):
+    for drawn in (delta_rule(8, [1, 1]), convolution([0, 1], [1, 1])):
+        drawn.inputs[drawn.brick.writes[0]][1] = np.nan
+        await check(rt, "cuda", drawn)
+
+
+@pytest.mark.parametrize("options", [{"window": 3}, {"is_causal": True}], ids=str)
+async def test_a_row_that_ragged_attention_does_not_see_has_no_effect(rt, options):
+    q, k, v = (noise(70, 8, seed=i) for i in range(3))
+    k[66], v[60], v[63, 2] = np.nan, np.inf, np.nan
+    await check(rt, "cuda", Case(bricks.RaggedAttention(2, **options), [q, k, v, np.zeros(70, int)]))
+
+
+@pytest.mark.parametrize("head_dim", [16, 264])
+async def test_attention_ignores_what_is_before_its_window(rt, head_dim):
+    keys, values = noise(2, 1, head_dim, 16), noise(2, 1, 16, 16)
+    inputs = noise(1, head_dim), keys, values, [148], [0], [[2**40] * 8 + [0, 1]]
+    clean = (await rt.run(bricks.PagedAttention(window=10), *inputs)).output
+    keys[0, ..., :11], values[0, :, :11], keys[1, ..., 5:], values[1, :, 5:] = np.nan, np.inf, np.nan, np.nan
+    assert np.isfinite(clean).all()
+    np.testing.assert_array_equal((await rt.run(bricks.PagedAttention(window=10), *inputs)).output, clean)
+
+
 async def test_attention_ignores_what_earlier_users_left_in_a_page(rt):
     keys, values = noise(2, 1, 16, 32), noise(2, 1, 32, 16)
     inputs = noise(3, 32), keys, values, [33, 34, 35], [0, 0, 0], [[0, 1, -1]]
@@ -201,7 +286,8 @@ async def test_attention_ignores_what_earlier_users_left_in_a_page(rt):
     ("make", "reason"),
     [
         (lambda: Case(bricks.Relu(), [noise(*[1] * 9)]), "at most 8 axes"),
-        (lambda: paged_attention(264, "float32"), "head_dim of at most 256"),
+        (lambda: paged_attention(584, "float32"), "head_dim of at most 576"),
+        (lambda: delta_rule(264), "key_dim of at most 256"),
     ],
 )
 async def test_what_has_no_kernel_is_declined_with_the_reason(rt, make, reason):

@@ -5,13 +5,12 @@ import pytest
 
 import hwrt
 from hwrt import Spec, bricks
-from hwrt.graph.tracing import trace
-from hwrt_cuda import staging
-from hwrt_cuda.fusion import launches_of
-from hwrt_cuda.steps import Target
+from hwrt_cuda import executable, staging
+from hwrt_cuda.launches import launches_of
 from support import eventually, noise, oracle, stand_in, used
 from support.bricks import Cube
 from support.checkpoints import IDS, KINDS, write_checkpoint
+from support.launches import kernels_of
 
 pytestmark = pytest.mark.cuda
 
@@ -129,8 +128,51 @@ def test_norms_activations_and_residuals_are_fused_into_the_products(rows, dtype
         Spec((96, 64), dtype),
         Spec((64, 96), dtype),
     ]
-    launches = launches_of(trace(feed_forward, specs).graph, Target(100, frozenset({"float16"})))
-    assert [launch.kernel for _, launch in launches] == kernels
+    assert kernels_of(feed_forward, specs) == kernels
+
+
+def test_a_bias_costs_no_launch():
+    x, weight, bias = Spec((1, 64)), Spec((64, 64), "float16"), Spec((64,))
+    for brick, *inputs in (
+        (bricks.QkvProjection(), *[weight] * 3, *[bias] * 3),
+        (bricks.GatedLinear("gelu_tanh"), weight, weight, bias, bias),
+        (bricks.Linear(), weight, bias),
+        (bricks.FusedLinear(), weight, bias, x),
+    ):
+        assert kernels_of(brick, [x, *inputs]) == ["project_rows_float16"]
+
+
+def test_layers_share_the_work_that_depends_on_their_indices_alone():
+    def layers(x, weight, state, indices, stack):
+        for _ in range(2):
+            x = bricks.CausalConv1d()(x, weight, state, indices, indices)
+            x = bricks.GroupedLinear()(bricks.RaggedAttention(2)(x, x, x, indices), stack)
+        return x
+
+    specs = Spec((3, 64)), Spec((4, 64)), Spec((5, 3, 64)), Spec((3,), "int32"), Spec((2, 32, 32))
+    shared, own = ["sort_by_slot", "find_spans", "choose_all"], ["causal_convolution", "attend_within"]
+    assert sorted(kernels_of(layers, specs)) == sorted(shared + 2 * [*own, "project_rows_float32"])
+
+
+async def test_a_dense_layer_decodes_in_nine_launches(rt, tmp_path, monkeypatch):
+    linked = []
+    monkeypatch.setattr(
+        executable, "launches_of", lambda *each: linked.append(launches_of(*each)) or linked[-1]
+    )
+    await hwrt.llm.load(rt, write_checkpoint(tmp_path))
+    steps = (
+        "qkv",
+        "rope_q",
+        "rope_k",
+        "store_kv",
+        "attention",
+        "attention",
+        "o_proj",
+        "ffn/GatedLinear",
+        "ffn",
+    )
+    layers = [[node.name for node, _ in launches if node.name.startswith("layer1_")] for launches in linked]
+    assert [f"layer1_{step}" for step in steps] in layers
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "q8_0", "q4_0"])

@@ -230,6 +230,15 @@ def _fused(product, torch, brick, x, weight, bias, residual=0):
     return sums if brick.activation is None else expected(brick.activation, [sums.numpy()])
 
 
+def _fused_projection(torch, brick, x, *rest):
+    *rest, residual = rest if brick.adds_residual else (*rest, None)
+    if brick.eps is not None:
+        *rest, weight = rest
+        x = torch.nn.functional.rms_norm(x, weight.shape, weight, brick.eps)
+    projected = PYTORCH[brick.projection.name](torch, brick.projection, x, *rest)
+    return projected if residual is None else projected + residual
+
+
 def _chain(brick, *inputs):
     values = list(_floats(*inputs))
     for step, *operands in brick.steps:
@@ -419,6 +428,7 @@ PYTORCH |= {
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, "Conv2d"),
     "FusedLinear": partial(_fused, "Linear"),
+    "FusedProjection": _fused_projection,
     "ElementwiseChain": lambda torch, brick, *inputs: _chain(brick, *(each.numpy() for each in inputs)),
     "BatchNorm": _batch_norm,
     "MultiHeadAttention": _multi_head_attention,

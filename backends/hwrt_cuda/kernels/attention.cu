@@ -26,45 +26,6 @@ DEVICE float masked(float score, const Tensor &mask, i64 at, float fill_limit) {
     return entry <= fill_limit ? entry : score + entry;
 }
 
-DEVICE bool is_finite(float x) { return fabsf(x) < infinity(); }
-
-// What remains of the weights so far when the largest score rises from `before` to `peak`.
-DEVICE float fading(float before, float peak) { return before == peak ? 1 : expf(before - peak); }
-
-// The values as the right factor. Zero times a NaN is NaN, so the safe softmax withholds those that are not
-// finite from the product, and then adds them for the queries that see them.
-struct Values {
-    Lines<float> lines;
-    bool withholds;
-    bool &has_withheld;
-
-    __device__ Share share() const { return lines.share(); }
-    __device__ void fetch(i64 key, float (&to)[EACH]) const {
-        lines.fetch(key, to);
-#pragma unroll
-        for (int i = 0; i < EACH; i++)
-            if (withholds && !is_finite(to[i])) to[i] = 0, has_withheld = true;
-    }
-};
-
-// A hidden key has the weight -0.
-DEVICE void add_withheld(const Lines<float> &values, const float (*weights)[SIDE + 1], i64 count,
-                         float (&sums)[EACH][EACH]) {
-#pragma unroll 1
-    for (int key = 0; key < count; key++)
-#pragma unroll
-        for (int j = 0; j < EACH; j++) {
-            if (own_column() + j >= values.count) continue;
-            const float value =
-                load(values.tensor, values.start + key * values.depth_stride + own_column() + j);
-#pragma unroll
-            for (int i = 0; i < EACH; i++) {
-                const float weight = weights[own_row() + i][key];
-                if (!is_finite(value) && !(__float_as_uint(weight) >> 31)) sums[i][j] += weight * value;
-            }
-        }
-}
-
 // A NaN among a query's weights is kept in their `total` alone.
 DEVICE float output_of(const Step &step, float sum, float total) {
     if (step.options[SOFTMAX] == NAN_TO_ZERO && total != total) return sum * 0;
@@ -135,7 +96,7 @@ DEVICE void attend(const Step &step) {
                 for (int j = 0; j < EACH; j++) {
                     const float weight = expf(scores[i][j] - shift_for(peak));
                     totals[i] += weight;
-                    weights[row][own_column() + j] = scores[i][j] == -infinity() ? -0.0f : fmaxf(weight, 0);
+                    weights[row][own_column() + j] = marked(weight, scores[i][j]);
 #pragma unroll
                     for (int strip = 0; strip < strips; strip++) sums[strip][i][j] *= kept;
                 }

@@ -36,6 +36,13 @@ KERNEL(group_routes, 256) {
     }
 }
 
+// GroupedLinear runs as a product of experts, in which each row chooses all of them in their order.
+KERNEL(choose_all, 256) {
+    const Tensor experts = operand(step, 0);
+    for (i64 i = thread_index(); i < experts.size; i += thread_count())
+        ((int *)experts.data)[i] = (int)(i % experts.last());
+}
+
 // `x` has a row for each route. Sums those of each row of the output by their gates, in a fixed order.
 KERNEL(mix_routes, 256) {
     const Tensor x = operand(step, 0), gates = operand(step, 1), residual = operand(step, 2),
@@ -83,10 +90,15 @@ KERNEL(expert_squares, SQUARE_THREADS) {
         float sums[EACH][EACH] = {};
         multiply_square(rows, Lines<float>{weight, start, strip.width - strip.column, depth, 1}, band.count,
                         depth, sums);
+        float biases[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            biases[i] = bias_of(step, strip, up, band.expert, strip.column + own_column() + i);
 #pragma unroll
         for (int i = 0; i < EACH * EACH; i++) {
             float &total = totals[i / EACH][i % EACH];
-            total = (up ? sigmoid_weighted(total) : 1) * sums[i / EACH][i % EACH];
+            const float sum = sums[i / EACH][i % EACH] + biases[i % EACH];
+            total = up ? gated_output(step, total, sum) : sum;
         }
     }
 #pragma unroll

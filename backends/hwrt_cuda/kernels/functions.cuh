@@ -1,4 +1,4 @@
-// The functions of one float, for `unary.cu` and `chain.cu`.
+// The functions of one float, for `unary.cu`, `chain.cu` and the gates of projections.
 #pragma once
 
 #include "prelude.cuh"

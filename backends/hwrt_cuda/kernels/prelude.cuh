@@ -9,18 +9,19 @@ typedef unsigned short u16;
 
 #define DEVICE static __device__ __forceinline__
 
-// Every kernel begins by noting the time, if its step asks for that.
-#define KERNEL(name, threads)                                                                       \
-    DEVICE void name##_body(const Step &step);                                                      \
-    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Step step) { \
-        if (step.stamp && blockIdx.x == 0 && threadIdx.x == 0) *step.stamp = nanoseconds();         \
-        name##_body(step);                                                                          \
-    }                                                                                               \
+// Every kernel begins by noting the time, if its step asks for that. After its name come its launch bounds:
+// the most threads in a block, and optionally how many blocks must fit on a multiprocessor.
+#define KERNEL(name, ...)                                                                               \
+    DEVICE void name##_body(const Step &step);                                                          \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Step step) { \
+        if (step.stamp && blockIdx.x == 0 && threadIdx.x == 0) *step.stamp = nanoseconds();             \
+        name##_body(step);                                                                              \
+    }                                                                                                   \
     DEVICE void name##_body(const Step &step)
 
 #include "instructions.cuh"
 
-enum { WARP = 32, MAX_RANK = 8, MAX_OPERANDS = 13, MAX_OPTIONS = 26, MAX_WALKED = 7 };
+enum { WARP = 32, MAX_RANK = 8, MAX_OPERANDS = 16, MAX_OPTIONS = 26, MAX_WALKED = 7 };
 enum { NO_EXPERT = -1 };
 
 enum DType {

@@ -42,8 +42,9 @@ DEVICE Pair dot_floats(const Step &step, const Work &work) {
             first += a[i] * values[i], second += b[i] * values[i];
         }
     }
-    return summed(first, second,
-                  normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / depth + (float)step.parameters[0]) : 1);
+    return summed(
+        first, second,
+        normed ? 1 / sqrtf(warp_reduce<Sum>(squares) / depth + (float)step.parameters[NORM_EPS]) : 1);
 }
 
 DEVICE int dot_sixteen(const uint4 &w, const uint4 &x) {
@@ -127,6 +128,20 @@ DEVICE Pair mixed(Pair own) {
     return own;
 }
 
+// The two biases of a row, mixed over its `slots` routes if there are gates. The whole warp must call it.
+DEVICE Pair mixed_biases(const Step &step, const Strip &strip, u32 row, u32 slots) {
+    const Tensor experts = operand(step, EXPERTS), gates = operand(step, GATES);
+    float first = 0, second = 0;
+#pragma unroll 1
+    for (u32 route = row * slots + lane_index(); route < (row + 1) * slots; route += WARP) {
+        const i64 expert = experts.dtype == ABSENT ? 0 : expert_of(step, experts, route, strip.first.rows);
+        const float gate = gates.dtype == ABSENT ? 1 : load(gates, route);
+        first += gate * bias_of(step, strip, false, expert, strip.column);
+        second += gate * bias_of(step, strip, strip.gated, expert, strip.column + !strip.gated);
+    }
+    return summed(first, second, 1);
+}
+
 template <int dtype>
 DEVICE void project(const Step &step) {
     const Tensor x = operand(step, X), experts = operand(step, EXPERTS), gates = operand(step, GATES);
@@ -150,15 +165,20 @@ DEVICE void project(const Step &step) {
         total.first += gate * found.first, total.second += gate * found.second;
     }
     if (mixes) total = mixed(total);
-    if (mixes ? threadIdx.x : lane_index()) return;
-    emit(strip, row, strip.column, strip.gated ? sigmoid_weighted(total.first) * total.second : total.first);
+    if (mixes && warp) return;
+    if (step.operands[BIASES].dtype != ABSENT) {
+        const Pair biases = mixed_biases(step, strip, row, slots);
+        total.first += biases.first, total.second += biases.second;
+    }
+    if (lane_index()) return;
+    emit(strip, row, strip.column, strip.gated ? gated_output(step, total.first, total.second) : total.first);
     if (!strip.gated) emit(strip, row, strip.column + 1, total.second);
 }
 
 KERNEL(project_rows_float32, WARPS *WARP) { project<F32>(step); }
 KERNEL(project_rows_float16, WARPS *WARP) { project<F16>(step); }
 KERNEL(project_rows_bfloat16, WARPS *WARP) { project<BF16>(step); }
-KERNEL(project_rows_q8_0, WARPS *WARP) { project<Q8_0>(step); }
+KERNEL(project_rows_q8_0, WARPS *WARP, 8) { project<Q8_0>(step); }
 KERNEL(project_rows_q4_0, WARPS *WARP) { project<Q4_0>(step); }
 KERNEL(project_rows_q5_0, WARPS *WARP) { project<Q5_0>(step); }
 KERNEL(project_rows_q4_k, WARPS *WARP) { project<Q4_K>(step); }

@@ -6,10 +6,23 @@
 // one slot of one row. Few rows come with the EXPERTS of their routes, and many with BANDS.
 #pragma once
 
-#include "prelude.cuh"
+#include "functions.cuh"
 
-enum { X, X_SCALES, NORM, RESIDUAL, WEIGHTS, OUTPUTS = WEIGHTS + 3, EXPERTS = OUTPUTS + 3, GATES, BANDS };
+enum { X, X_SCALES, NORM, RESIDUAL, WEIGHTS, OUTPUTS = WEIGHTS + 3, BIASES = OUTPUTS + 3 };  // operands
+enum { EXPERTS = BIASES + 3, GATES, BANDS };
 enum { GATED, MOST_ROWS, ROUTES_A_ROW };  // options; the last is how many routes share a row of X
+enum { NORM_EPS, GATE_LIMIT };            // parameters
+enum { UNGATED, SILU_GATE, GELU_GATE, GELU_TANH_GATE, SWIGLU_OAI };  // what GATED may be
+
+// The output of a gated product, from its two sums.
+DEVICE float gated_output(const Step &step, float gate, float up) {
+    const int activation = (int)step.options[GATED];
+    if (activation == SILU_GATE) return sigmoid_weighted(gate) * up;
+    if (activation == GELU_GATE) return of_float(GELU, gate, 0, 0) * up;
+    if (activation == GELU_TANH_GATE) return of_float(GELU_TANH, gate, 0, 0) * up;
+    const float limit = (float)step.parameters[GATE_LIMIT], clipped = smaller(gate, limit);
+    return clipped / (1 + expf(-1.702f * clipped)) * (of_float(CLIP, up, -limit, limit) + 1);
+}
 
 // X_SCALES has a row of scales. For weights with minima, a second row has the sum of each block's values.
 DEVICE float *block_sums(const Tensor &scales) { return scales.floats() + scales.last(); }
@@ -32,6 +45,7 @@ struct Strip {
     Tensor first, second;  // the weight twice, or the gate and the up weight
     Tensor out, residual;
     i64 column, width;  // where the strip starts, and the width of `out`
+    int which;          // the number of the first weight
     bool gated;
 };
 
@@ -51,7 +65,17 @@ DEVICE Strip find_strip(const Step &step, i64 index, int columns) {
             operand(step, RESIDUAL),
             index * columns,
             weight.dim(weight.rank - 2),
+            which,
             gated};
+}
+
+// The bias of one column of the strip's weight, or with `up` of its up weight. It may be absent, and so zero.
+DEVICE float bias_of(const Step &step, const Strip &strip, bool up, i64 expert, i64 column) {
+    if (step.operands[BIASES].dtype == ABSENT || expert == NO_EXPERT || column >= strip.width) return 0;
+    const Tensor bias = operand(step, BIASES + strip.which + up);
+    const i64 at = expert * strip.width + column;
+    // A bias is never in blocks, and the call that `load` has for those would cost the products registers.
+    return bias.dtype == F32 ? bias.floats()[at] : widen(bias.dtype, ((const u16 *)bias.data)[at]);
 }
 
 DEVICE void emit(const Strip &strip, i64 row, i64 column, float value) {

@@ -35,7 +35,7 @@ KERNEL(round_rows, 1024) {
         }
     }
     if (norm.dtype != ABSENT)
-        scale = 1 / sqrtf(block_reduce<Sum>(squares) / x.last() + (float)step.parameters[0]);
+        scale = 1 / sqrtf(block_reduce<Sum>(squares) / x.last() + (float)step.parameters[NORM_EPS]);
 
     if (out.dtype != I8) {
         largest = out.dtype == F16 ? block_reduce<Max>(largest) * scale : 0;

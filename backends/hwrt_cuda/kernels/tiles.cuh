@@ -2,13 +2,15 @@
 //
 // A block multiplies 64 rows of activations by some rows of weights, of which each of its four warps takes
 // `across` tiles of 8. For a gated product half of a warp's are the gate's and half are the same rows of
-// the up weight's, so both factors of an output end up in one thread.
+// the up weight's.
 //
 // The depth goes through shared memory in stages of two pieces, three stages in flight. A piece is the
 // 32 bytes of a row that one tile multiplies, which for Q8_0 is one block. A lane reads its 8 bytes of a
 // piece in one load: that reorders the depth, but alike in both operands, and meets no bank conflict.
 // A block of Q4_0 fills only half of its piece, and becomes int8 on its way from there to the registers.
 // Q5_0 and the K formats become int8 before that, on their way into shared memory.
+//
+// The sums leave through shared memory too, so that each thread finishes one column and stores coalesce.
 #pragma once
 
 #include "projection.cuh"
@@ -88,6 +90,22 @@ DEVICE void multiply_groups(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2
 #pragma unroll
     for (int i = 0; i < 4; i++)
         sum[i] += scaled_dots<dtype>(first[i], last[i], factors[i % 2], x_scales[i / 2], x_sums[i / 2]);
+}
+
+// Adds the biases, applies the gate and stores. `sums` has a column for each of the block's rows of weights.
+template <int half, int stride>
+DEVICE void finish(const Step &step, const Strip &strip, const Rows &rows, const float (*sums)[stride]) {
+    const int columns = strip.gated ? 4 * half : 8 * half, own = threadIdx.x % columns;
+    const int at = strip.gated ? own / half * 2 * half + own % half : own;
+    const i64 column = strip.column + own;
+    const float bias = bias_of(step, strip, false, rows.expert, column);
+    const float up_bias = strip.gated ? bias_of(step, strip, true, rows.expert, column) : 0;
+#pragma unroll 4
+    for (int line = threadIdx.x / columns; line < rows.count; line += THREADS / columns) {
+        const float value = sums[line][at] + bias;
+        emit(strip, rows.of_out[line], column,
+             strip.gated ? gated_output(step, value, sums[line][at + half] + up_bias) : value);
+    }
 }
 
 template <class Format, int dtype, int across>
@@ -203,15 +221,20 @@ DEVICE void project(const Step &step) {
         finish_fetch(turn + STAGES - 1);
     }
     await_copies<0>();
+    __syncthreads();  // Every copy has landed, and everyone has left the stages.
 
+    constexpr int STRIDE = TILE_WEIGHTS + 8;  // The padding spreads a tile's rows over the banks.
+    static_assert(sizeof(float[TILE_ROWS][STRIDE]) <= sizeof(stages), "the sums must fit in the stages");
+    const auto sums = (float (*)[STRIDE])stages;
 #pragma unroll
-    for (int each = 0; each < 4 * across * 4; each++) {
-        const int m = each / 4 / across, n = each / 4 % across, i = each % 4;
-        const int line = 16 * m + g + i / 2 * 8;
-        if (line >= rows.count || (strip.gated && n >= across / 2)) continue;
+    for (int each = 0; each < 4 * 2; each++) {
+        const int m = each / 2, lower = each % 2, line = 16 * m + g + 8 * lower;
         const float unit = packed ? 1.0f / NIBBLE_GAIN : quantized ? 1 : scales.floats()[rows.of_x[line]];
-        const float value = sum[m][n][i] * unit;
-        emit(strip, rows.of_out[line], column_of(strip, own + 8 * n + 2 * t + i % 2, HALF),
-             strip.gated ? sigmoid_weighted(value) * (sum[m][n | across / 2][i] * unit) : value);
+#pragma unroll
+        for (int n = 0; n < across; n++)
+            *(float2 *)&sums[line][own + 8 * n + 2 * t] = {sum[m][n][2 * lower] * unit,
+                                                           sum[m][n][2 * lower + 1] * unit};
     }
+    __syncthreads();
+    finish<HALF>(step, strip, rows, sums);
 }

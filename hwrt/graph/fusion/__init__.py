@@ -1,6 +1,7 @@
 """Replace groups of nodes by single bricks that do the same in fewer passes over memory.
 
-It knows no device. A fused node keeps the nodes that it replaced, for a device that cannot run it.
+`fuse` rewrites a traced graph, and knows no device. `fuse_segment` rewrites the nodes that one device is
+about to link. A fused node keeps the nodes that it replaced, for a device that cannot run it.
 """
 
 from collections.abc import Callable
@@ -8,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from hwrt.bricks.base import Brick
-from hwrt.graph.fusion import activations, attention, chains, norms, products
+from hwrt.graph.fusion import activations, attention, chains, norms, products, projections
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.fusion.rewriting import Draft
-from hwrt.graph.graph import Graph
+from hwrt.graph.graph import Graph, Node
 
-__all__ = ["Folds", "fuse"]
+__all__ = ["Folds", "fuse", "fuse_segment"]
 
 
 @np.errstate(all="ignore")
@@ -24,7 +25,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     """
     if len(graph.nodes) == 1 and not graph.constants:
         return graph
-    draft = Draft(graph, folds, spares)
+    draft = Draft(graph, folds, lambda node: node.is_named or spares(node.brick))
     draft.sweep(activations.RULES, takes_float64=True)
     draft.sweep(norms.RULES)
     draft.sweep(attention.WITH_HEADS)
@@ -32,4 +33,15 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.BARE_CONVOLUTIONS)
     draft.sweep(chains.RULES, backwards=True)
+    return draft.graph()
+
+
+def fuse_segment(graph: Graph, spares: Callable[[Node], bool], takes: Callable[[Node], bool]) -> Graph:
+    """Return a segment with the groups fused that its device `takes`, whether their nodes are named or not.
+
+    Checks and observers go on seeing the traced nodes. A value that one of them wants is among the segment's
+    outputs, so it is never inside a group. Each fused node has the name and the origin of its product.
+    """
+    draft = Draft(graph, Folds(), spares, takes)
+    draft.sweep(projections.RULES)
     return draft.graph()

@@ -1,7 +1,8 @@
 """A graph that is being rewritten, and the checks that every rule's proposal must pass."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +16,14 @@ from hwrt.values.spec import Spec
 
 
 class Replacement:
-    """What a rule proposes in place of a node. A call among the inputs becomes a small node before it."""
+    """What a rule proposes in place of a node. A call among the inputs becomes a small node before it.
 
-    def __init__(self, brick: Brick, *inputs: "Operand | None") -> None:
+    The new node is named after the last one that it replaces, unless it `stands_for` another of them.
+    """
+
+    def __init__(self, brick: Brick, *inputs: "Operand | None", stands_for: Node | None = None) -> None:
         self.brick, self.inputs = brick, tuple(each for each in inputs if each is not None)
+        self.stands_for = stands_for
 
 
 Operand = Value | Array | Replacement
@@ -33,21 +38,32 @@ class Draft:
     A rule only says what a node computes from which earlier values. All between them is replaced.
     """
 
-    def __init__(self, graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> None:
-        self.folds, self._graph, self._spares = folds, graph, spares
+    def __init__(
+        self,
+        graph: Graph,
+        folds: Folds,
+        spares: Callable[[Node], bool],
+        takes: Callable[[Node], bool] = lambda node: True,
+    ) -> None:
+        """The nodes that it `spares` stay as they are, and it makes only fused nodes that it `takes`."""
+        self.folds, self._graph, self._spares, self._takes = folds, graph, spares, takes
         self.uses = Counter([*(value for node in graph.nodes for value in node.inputs), *graph.outputs])
         self._slots = [[node] for node in graph.nodes]
         """What stands in each traced node's place."""
         self._open: dict[Value, int] = {}
-        """The slot of each value whose node may be fused."""
+        """The slot of each node that may be fused, by its first output."""
         self._writes_before, writes = [], 0
         for slot, node in enumerate(graph.nodes):
             self._writes_before.append(writes := writes + bool(node.brick.writes))
             if self._may_fuse(node):
                 self._open[node.outputs[0]] = slot
-        self._arrays = {
+
+    @cached_property
+    def _arrays(self) -> dict[Hashable, Value]:
+        """The constants that are host arrays, so that a rule which names one again gets the same value."""
+        return {
             (array_identity(array), value.spec.dtype): value
-            for value in graph.constants
+            for value in self._graph.constants
             if (array := host_array(value)) is not None
         }
 
@@ -84,15 +100,12 @@ class Draft:
                         break
 
     def _may_fuse(self, node: Node) -> bool:
-        """Whether a node may be fused away.
-
-        What the user named or asked to have checked must stay to be seen.
-        """
-        brick, outputs = node.brick, [value.spec.dtype for value in node.outputs]
-        is_single = outputs in ([float32], [bool_]) and WIDE_DTYPES.isdisjoint(node.dtypes)
-        is_double = outputs == [float64] and node.dtypes == {float64}
+        """Whether a node may be fused away. What the user asked to have checked must stay to be seen."""
+        brick, outputs = node.brick, {value.spec.dtype for value in node.outputs}
+        is_single = outputs in ({float32}, {bool_}) and WIDE_DTYPES.isdisjoint(node.dtypes)
+        is_double = outputs == {float64} and node.dtypes == {float64}
         return (
-            not (node.is_named or brick.writes or brick.budget or self._spares(brick))
+            not (brick.writes or brick.budget or self._spares(node))
             and brick.assertions is Brick.assertions
             and (is_single or is_double)
         )
@@ -106,33 +119,42 @@ class Draft:
         replaced = self._between(given, last)
         if not replaced or fused.outputs[0].spec != last.outputs[0].spec:
             return False
+        pieces = tuple(piece for node in replaced for piece in node.pieces or (node,))
+        name, origin = (
+            (call.stands_for.name, call.stands_for.origin) if call.stands_for else (last.name, None)
+        )
+        fused = Node(name, fused.brick, fused.inputs, last.outputs, origin, pieces=pieces)
+        if not self._takes(fused):
+            return False
 
         slot = self.position(last)
         for node in replaced:
-            self.uses.subtract(node.inputs)
+            self._count_uses(node, -1)
             self._slots[self._open.pop(node.outputs[0])].pop()
-        pieces = tuple(piece for node in replaced for piece in node.pieces or (node,))
-        fused = Node(last.name, fused.brick, fused.inputs, last.outputs, pieces=pieces)
         for node in (*helpers, fused):
-            self.uses.update(node.inputs)
+            self._count_uses(node, 1)
             self._slots[slot].append(node)
         if self._may_fuse(fused):
             self._open[last.outputs[0]] = slot
         return True
 
+    def _count_uses(self, node: Node, change: int) -> None:
+        for value in node.inputs:
+            self.uses[value] += change
+
     def _between(self, given: set[Value], last: Node) -> list[Node] | None:
         """Return the nodes from `given` to `last`, unless one must stay or a write comes between them."""
-        found, waiting, uses = {self.position(last): last}, [last], Counter[Value]()
+        found, waiting, inner = {self.position(last): last}, [last], []
         while waiting:
             for value in waiting.pop().inputs:
                 if value in given or host_array(value) is not None:
                     continue
-                if value not in self._open:
+                if value not in self._open or len(self._slots[self._open[value]][-1].outputs) > 1:
                     return None
-                uses[value] += 1
+                inner.append(value)
                 if (slot := self._open[value]) not in found:
                     waiting.append(found.setdefault(slot, self._slots[slot][-1]))
-        is_closed = all(self.uses[value] == count for value, count in uses.items())
+        is_closed = all(self.uses[value] == inner.count(value) for value in inner)
         if not is_closed or self._writes_before[min(found)] != self._writes_before[max(found)]:
             return None
         return [found[slot] for slot in sorted(found)]
