@@ -120,7 +120,7 @@ class Executor:
             routes = listener.before_launch(run, supervisor.id, graph) or routes
         keep = run.keep is not None and run.segments is not None and linked is run.segments[-1]
         # A segment of one traced node is timed by `run_us`.
-        is_timed = run.node_us is not None and origins[0] != origins[-1]
+        is_timed = run.node_us is not None and bool((origins != origins[0]).any())
         arguments = LaunchArguments(linked.handle, inputs, rows, keep, is_timed, routes)
         if references is not None:  # The segment calls a user's Python `reference`.
             with self._user_code.slot(references, run.priority) as run.slot:
