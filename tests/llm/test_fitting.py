@@ -8,6 +8,7 @@ from hwrt.llm.memory_budget import FEWEST_TOKENS, USEFUL_TOKENS
 from support import eventually, used
 from support.checkpoints import IDS, write_checkpoint
 from support.encoders import write_encoder
+from support.families import write_family
 
 MB = 1 << 20
 LONG = 1 << 20
@@ -162,3 +163,47 @@ async def test_nothing_is_advised_that_cannot_help(rt, heavy, monkeypatch):
         hwrt.OutOfMemoryError, match="To load it, use a smaller model, or a machine with more"
     ):
         await hwrt.llm.load(rt, heavy, context=4096)
+
+
+async def test_a_window_lets_a_long_context_fit_and_gives_up_other_sequences_windows_first(tmp_path, caplog):
+    folder = write_family(
+        tmp_path, "mistral with a window", max_position_embeddings=LONG, sliding_window=4096
+    )
+    sizes = []
+    for limit in (160 * MB, 24 * MB):
+        async with limited(limit) as rt:
+            model = await hwrt.llm.load(rt, folder, device="cpu", context=LONG // 16)
+            assert await answer(model)
+            sizes.append(model.activity().cache_tokens)
+    assert (LONG // 64 == sizes[0] > sizes[1] > 4096, caplog.messages) == (True, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+async def test_windows_and_states_count_in_a_default_cache_as_it_is_sized_and_as_it_gives_way(
+    tmp_path, heavy, family
+):
+    folder = write_family(tmp_path, family, max_position_embeddings=LONG)
+    async with limited(24 * MB) as rt:
+        model = await hwrt.llm.load(rt, folder, device="cpu")
+        before, expected = used(rt, "cpu"), await answer(model)
+        assert 10 * MB < before < 14 * MB
+        other = await hwrt.llm.load(rt, heavy, device="cpu", context=1024)
+        assert await answer(model) == expected
+        await other.close()
+        assert used(rt, "cpu") < before / 2
+
+
+@pytest.mark.slow
+async def test_fewer_states_are_held_where_memory_is_short_and_the_advice_counts_them(tmp_path, caplog):
+    folder, options = write_family(tmp_path, "qwen3_5"), {"device": "cpu", "cache_tokens": 2048}
+    async with limited(MB) as rt:
+        with pytest.raises(hwrt.OutOfMemoryError, match="the recurrent state takes 16,896, and") as caught:
+            await hwrt.llm.load(rt, folder, **options)
+    limit = int(re.search(r"raise device.memory_limit for cpu:0 to (\d+)", str(caught.value))[1])
+    for more, slots in ((0, 1), (4 * 3 * 16_896 + 100, 4)):
+        async with limited(limit + more) as rt:
+            model = await hwrt.llm.load(rt, folder, **options)
+            assert model.activity().state_slots == slots
+            assert f"runs at most {slots} generations at once" in caplog.messages[-1]
+            assert await asyncio.gather(*map(answer, [model] * 5)) == [await answer(model)] * 5

@@ -131,6 +131,7 @@ def test_random_traffic_reads_only_its_own_tokens_keeps_the_pools_whole_and_drai
     assert not (ends or left or manager.used_slots or any(usage.used for usage in manager.usage()))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("layers", [(windowed(128),), (windowed(128), FULL)], ids=["windowed", "mixed"])
 async def test_a_long_sequence_leaves_the_ends_of_other_chats_and_of_its_own_prompt_cached(layers):
     simulation = Simulation(layout_of(*layers, tokens=16_384))
