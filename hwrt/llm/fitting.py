@@ -141,11 +141,12 @@ class Fitter:
         if layout is None or not (layout.cache.window or layout.cache.state_bytes):
             return demand
         tokens = min(demand.tokens, USEFUL_TOKENS) if demand.has_default_cache else demand.tokens
+        fewest = min(tokens, FEWEST_TOKENS) if demand.has_default_cache else tokens
 
-        def size(sequences: int) -> int:
+        def size(sequences: int, tokens: int = tokens) -> int:
             return self._cache_bytes(home, replace(layout, affordable=sequences), tokens)
 
-        if (spare := self.spare_bytes([home])) < 0:  # Its layers will be spread over several devices.
+        if (spare := self.spare_bytes([home])) < size(1, fewest):  # Its layers will be spread over devices.
             spare = self.spare_bytes(list(demand.needs.total))
         room = size(1) + _SHARE_FOR_MORE_SEQUENCES * max(spare - size(1), 0)
         fewer = replace(layout, affordable=bisect_right(range(1, MAX_SEQUENCES + 1), room, key=size))
@@ -192,7 +193,12 @@ class Fitter:
         """Shrink the other models' default caches, and return whether any was larger."""
         tokens = max(limit, FEWEST_TOKENS)
         caches = self._budget.default_caches(devices) if self._may_shrink_others else {}
-        larger = {decoder: cache.tokens for decoder, cache in caches.items() if cache.tokens > tokens}
+        # If every layer has a window, a shorter context may free nothing.
+        larger = {
+            decoder: cache.tokens
+            for decoder, cache in caches.items()
+            if cache.bytes_at() > cache.bytes_at(tokens)
+        }
         for decoder, before in larger.items():
             await decoder.shrink(tokens)
             logger.warning(

@@ -92,10 +92,10 @@ async def test_windows_reserve_little_and_a_long_sequence_holds_only_its_window(
     layer_bytes = (1 << 17) * 2 * 2 * 16 * 4
     assert 0 < used(rt, "cpu") - layer_bytes * (kind == "mixed windows") < layer_bytes / 10
     watch_steps(model, lambda chunks: held.append(model.activity().window_used_tokens))
-    answer = await ask(model, prompt := ids(1400), 40)
+    answer = await ask(model, prompt := ids(2000), 40)
     assert (max(held), held[-1]) == (held[0], (2 if kind == "mixed windows" else 3) * PAGE_SIZE)
     assert (await model.score(prompt + answer.tokens)).logprobs[-40:] == answer.logprobs
-    assert max(held) < 400 < model.activity().window_cache_tokens < 1400
+    assert max(held) < 400 < model.activity().window_cache_tokens < 2000
 
 
 @pytest.mark.sample(3)
