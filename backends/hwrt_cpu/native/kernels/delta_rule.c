@@ -58,47 +58,52 @@ static void load_delta_run(const DeltaRule *job, int64_t head, int64_t first, De
 }
 
 // Takes the strip at `column` through the run's rows. Only `columns` of its columns exist.
+//
+// Decoding waits for memory, so the first two passes each prefetch half of this strip's share of the next
+// state.
 INLINE void advance_strip(const DeltaRule *job, const DeltaRun *run, int64_t column, int64_t columns) {
     const int64_t key_dim = job->key_dim, value_dim = job->value_dim;
     float *const state = run->state + column, *const strip = run->strip;
     const float *const first_key = run->keys, *const wanted = run->next_state + column * key_dim;
-    const bool is_new = run->is_new;
+    const bool is_new = run->is_new, is_whole = columns == DELTA_STRIP;
     vf recalled[PANELS_AT_ONCE];
     UNROLL for (int n = 0; n < PANELS_AT_ONCE; n++) recalled[n] = vf_splat(0);
-    for (int64_t i = 0; i < key_dim; i++)
+    for (int64_t i = 0; i < key_dim; i++) {
+        prefetch(wanted, 2 * i * DELTA_STRIP);
         UNROLL for (int n = 0; n < PANELS_AT_ONCE; n++) {
             const int64_t left = columns - n * LANES;
             const vf held = is_new || left <= 0 ? vf_splat(0) : vf_load_part(state + i * value_dim + n * LANES, left, 0);
             vf_store(strip + i * DELTA_STRIP + n * LANES, held);
             recalled[n] = vf_fma(vf_splat(first_key[i]), held, recalled[n]);
         }
+    }
 
     for (int64_t r = 0; r < run->rows; r++) {
         const float *q = run->queries + r * key_dim, *k = run->keys + r * key_dim;
-        const float *next_key = r + 1 < run->rows ? k + key_dim : k;
-        float *values = run->values + r * job->padded + column;
+        const bool is_last = r + 1 == run->rows;
+        const float *next_key = is_last ? k : k + key_dim;
+        float *values = run->values + r * job->padded + column, *to = is_last && is_whole ? state : strip;
+        const int64_t pitch = to == state ? value_dim : DELTA_STRIP;
         const vf decay = vf_splat(run->decay[r]);
         vf change[PANELS_AT_ONCE], read[PANELS_AT_ONCE];
         UNROLL for (int n = 0; n < PANELS_AT_ONCE; n++) {
             change[n] = vf_mul(vf_splat(run->beta[r]), vf_sub(vf_load(values + n * LANES), vf_mul(decay, recalled[n])));
             read[n] = recalled[n] = vf_splat(0);
         }
-        for (int64_t i = 0; i < key_dim; i++) {
+        for (int64_t i = 0; i < key_dim; i++, to += pitch) {
             const vf key = vf_splat(k[i]), query = vf_splat(q[i]), next = vf_splat(next_key[i]);
+            if (!r) prefetch(wanted, 2 * (key_dim + i) * DELTA_STRIP);
             UNROLL for (int n = 0; n < PANELS_AT_ONCE; n++) {
-                float *at = strip + i * DELTA_STRIP + n * LANES;
-                const vf held = vf_fma(key, change[n], vf_mul(decay, vf_load(at)));
-                if (!r) prefetch(wanted, 4 * (i * DELTA_STRIP + n * LANES));
-                vf_store(at, held);
+                const vf held = vf_fma(key, change[n], vf_mul(decay, vf_load(strip + i * DELTA_STRIP + n * LANES)));
+                vf_store(to + n * LANES, held);
                 read[n] = vf_fma(query, held, read[n]), recalled[n] = vf_fma(next, held, recalled[n]);
             }
         }
         UNROLL for (int n = 0; n < PANELS_AT_ONCE; n++) vf_store(values + n * LANES, read[n]);
     }
 
-    for (int64_t i = 0; i < key_dim; i++)
-        for (int64_t n = 0; n < columns; n += LANES)
-            vf_store_part(state + i * value_dim + n, columns - n, vf_load(strip + i * DELTA_STRIP + n));
+    for (int64_t i = 0; !is_whole && i < key_dim; i++)
+        memcpy(state + i * value_dim, strip + i * DELTA_STRIP, 4 * (size_t)columns);
 }
 
 static float *state_of(const DeltaRule *job, int64_t row, int64_t head) {

@@ -8,6 +8,7 @@
 // see.
 #include "distance_scores.h"
 #include "exponentiate.h"
+#include "folds.h"
 #include "functions.h"
 
 enum { RAGGED_BAND = 192, RAGGED_TILE = 12, MASKED_SPAN = 256 };
@@ -29,6 +30,7 @@ typedef struct {
     int64_t reach;                                // of the bias
     int64_t before, after;                        // how many keys a row sees on each side of itself
     int64_t span, tile;                           // the most keys and queries at a time
+    bool is_masked;
     const RaggedBand *bands;
     float *scratch;
     int64_t scratch_floats;  // for each thread
@@ -48,7 +50,7 @@ typedef struct {
     float *keys, *values;      // [panel][dim][16] and [panel][key][16]
     float *scores, *totals;    // [row of a tile][pitch] and [row of the band][padded]
     float *by_key, *by_query;  // for the distances' scores
-    bool has_finite_values;
+    bool is_careful;           // whether a value that a row does not see could spoil it
     float largest[RAGGED_BAND], weights[RAGGED_BAND];
 } OpenBand;
 
@@ -62,17 +64,18 @@ static void load_keys(const RaggedAttention *job, OpenBand *band, int64_t start)
     const int64_t dim = job->dim, width = job->kv_width, count = band->loaded.end - band->loaded.first;
     const int64_t at = (start + band->loaded.first) * width + band->head / (job->width / width) * dim;
     load_key_panels(job->k + at, width, count, dim, job->scale, band->keys);
-    vf zeros = vf_splat(0);
-    for (int64_t key = 0; key < count; key++) {
-        vf of_key = vf_splat(0);
-        for (int64_t n = 0; n < dim; n += LANES) {
-            const vf value = vf_load_part(job->v + at + key * width + n, dim - n, 0);
-            vf_store(band->values + n * band->pitch + key * LANES, value);
-            of_key = vf_fma(value, vf_splat(0), of_key);
-        }
-        zeros = vf_add(zeros, of_key);
+    for (int64_t key = 0; key < count; key++)
+        for (int64_t n = 0; n < dim; n += LANES)
+            vf_store(band->values + n * band->pitch + key * LANES,
+                     vf_load_part(job->v + at + key * width + n, dim - n, 0));
+}
+
+static bool has_finite_values(const RaggedAttention *job, const OpenBand *band) {
+    for (int64_t n = 0; n < job->padded; n += LANES) {
+        const float *panel = band->values + n * band->pitch;
+        if (!isfinite(sum_of(panel, (band->loaded.end - band->loaded.first) * LANES))) return false;
     }
-    band->has_finite_values = vf_sum(zeros) == 0;
+    return true;
 }
 
 // `middle` is the bias of a key at the query's own place. The scores are those of the keys `seen`.
@@ -85,42 +88,39 @@ static void add_distances(const float *middle, int64_t reach, int64_t query, Row
     for (int64_t key = far; key < count; key++) scores[key] += middle[reach];
 }
 
-// Turns a tile's scores into weights, and scales what each row has so far to match them. A key that the tile
-// sees and a row does not gets a weight of zero.
-static void weigh_tile(const RaggedAttention *job, OpenBand *band, int64_t query, int64_t rows,
-                       RowRange keys) {
-    const int64_t row = query - band->queries.first;
-    float found[TALL_TILE];
-    // Each step goes over all rows before the next, so that the rows' chains of latency overlap.
+// Turns the scores of a tile that sees its whole sequence into weights. Each step goes over all rows before
+// the next, so that the rows' chains of latency overlap.
+static void weigh_whole_tile(OpenBand *band, int64_t row, int64_t rows) {
+    float largest[TALL_TILE];
+    for (int64_t r = 0; r < rows; r++) largest[r] = largest_of(band->scores + r * band->pitch, band->length);
     for (int64_t r = 0; r < rows; r++) {
-        const RowRange seen = keys_seen(job, query + r, query + r + 1, keys);
-        found[r] = -INFINITY;
-        if (seen.first >= seen.end) continue;
-        float *scores = band->scores + r * band->pitch + (seen.first - band->loaded.first);
-        if (job->bias)
-            add_distances(job->bias + band->head * (2 * job->reach + 1) + job->reach, job->reach, query + r,
-                          seen, scores);
-        found[r] = largest_of(scores, seen.end - seen.first);
+        float *scores = band->scores + r * band->pitch;
+        band->weights[row + r] =
+            exponentiate(scores, band->length, largest[r] == -INFINITY ? 0 : largest[r], scores);
     }
-    for (int64_t r = 0; r < rows; r++) {
-        const RowRange seen = keys_seen(job, query + r, query + r + 1, keys);
-        const int64_t count = keys.end - keys.first, first = min(seen.first - keys.first, count);
-        const int64_t end = max(first, seen.end - keys.first);
-        float *scores = band->scores + r * band->pitch + (keys.first - band->loaded.first);
-        const float before = band->largest[row + r], largest = found[r] > before ? found[r] : before;
-        const float sum =
-            exponentiate(scores + first, end - first, largest == -INFINITY ? 0 : largest, scores + first);
-        if (first) memset(scores, 0, 4 * (size_t)first);
-        if (end < count) memset(scores + end, 0, 4 * (size_t)(count - end));
-        if (largest > before && before > -INFINITY) {
-            const float kept = exponential(before - largest);
-            float *total = band->totals + (row + r) * job->padded;
-            for (int64_t n = 0; n < job->padded; n += LANES)
-                vf_store(total + n, vf_mul(vf_load(total + n), vf_splat(kept)));
-            band->weights[row + r] *= kept;
-        }
-        band->largest[row + r] = largest, band->weights[row + r] += sum;
+}
+
+// The same for one query under a mask, and scales what it has so far to match. `keys` are those that its tile
+// sees, of which the ones that it does not see get a weight of zero.
+static void weigh_masked_row(const RaggedAttention *job, OpenBand *band, int64_t query, RowRange keys,
+                             float *scores) {
+    const RowRange seen = keys_seen(job, query, query + 1, keys);
+    const int64_t row = query - band->queries.first, count = keys.end - keys.first;
+    const int64_t first = min(seen.first - keys.first, count), end = max(first, seen.end - keys.first);
+    const float before = band->largest[row], found = largest_of(scores + first, end - first);
+    const float largest = found > before ? found : before;
+    const float sum =
+        exponentiate(scores + first, end - first, largest == -INFINITY ? 0 : largest, scores + first);
+    if (first) memset(scores, 0, 4 * (size_t)first);
+    if (end < count) memset(scores + end, 0, 4 * (size_t)(count - end));
+    if (largest > before && before > -INFINITY) {
+        const float kept = exponential(before - largest);
+        float *total = band->totals + row * job->padded;
+        for (int64_t n = 0; n < job->padded; n += LANES)
+            vf_store(total + n, vf_mul(vf_load(total + n), vf_splat(kept)));
+        band->weights[row] *= kept;
     }
+    band->largest[row] = largest, band->weights[row] += sum;
 }
 
 // Adds the weighted values of the loaded keys to the totals of the queries [query, query + rows).
@@ -137,10 +137,18 @@ static void attend_loaded(const RaggedAttention *job, OpenBand *band, int64_t qu
             job->distances,
             (DistanceTile){q, band->head, query, rows, band->length, band->by_key, band->by_query},
             band->scores, band->pitch);
-    weigh_tile(job, band, query, rows, keys);
+    float *scores = band->scores + (keys.first - band->loaded.first);
+    for (int64_t r = 0; job->bias && r < rows; r++)
+        add_distances(job->bias + band->head * (2 * job->reach + 1) + job->reach, job->reach, query + r, keys,
+                      scores + r * band->pitch);
+    if (job->is_masked)
+        for (int64_t r = 0; r < rows; r++)
+            weigh_masked_row(job, band, query + r, keys, scores + r * band->pitch);
+    else
+        weigh_whole_tile(band, query - band->queries.first, rows);
 
     // Zero times a NaN is NaN, so where a value is not finite, each row takes only the keys that it sees.
-    const int64_t together = band->has_finite_values ? rows : 1;
+    const int64_t together = band->is_careful ? 1 : rows;
     for (int64_t r = 0; r < rows; r += together) {
         const RowRange seen = keys_seen(job, query + r, query + r + together, keys);
         if (seen.first >= seen.end) continue;
@@ -171,13 +179,14 @@ static void attend_within(const RaggedAttention *job, RaggedBand place, int64_t 
     band.scores = band.values + band.pitch * padded, band.totals = band.scores + job->tile * band.pitch;
     band.by_query = band.totals + RAGGED_BAND * padded;
     band.by_key = band.by_query + (job->distances ? job->tile * job->distances->padded : 0);
-    for (int64_t r = 0; r < rows; r++) band.largest[r] = -INFINITY, band.weights[r] = 0;
+    for (int64_t r = 0; job->is_masked && r < rows; r++) band.largest[r] = -INFINITY, band.weights[r] = 0;
     if (job->span < place.length) memset(band.totals, 0, 4 * (size_t)(rows * padded));
 
     const RowRange seen = keys_seen(job, queries.first, queries.end, (RowRange){0, place.length});
     for (int64_t first = seen.first; first < seen.end; first = band.loaded.end) {
         band.loaded = (RowRange){first, min(seen.end, (first / job->span + 1) * job->span)};
         load_keys(job, &band, place.start);
+        band.is_careful = job->is_masked && !has_finite_values(job, &band);
         if (job->distances)
             score_keys_by_distance(job->distances, head, band.keys, place.length, queries.first, queries.end,
                                    band.by_key);
@@ -244,11 +253,12 @@ static void attend_sequences(Context *context, const Tensor *operands, const Opt
                  : window  ? window - 1
                            : rows,
         .span = is_causal || window ? MASKED_SPAN : round_up(longest, LANES),
+        .is_masked = is_causal || window,
         .bands = bands,
     };
     job.reach = job.bias ? last_axis(&operands[4]) / 2 : 0;
-    job.tile = !is_causal && !window && job.span * (job.dim + job.padded) > CACHED_SPAN_FLOATS ? TALL_TILE
-                                                                                               : RAGGED_TILE;
+    job.tile =
+        !job.is_masked && job.span * (job.dim + job.padded) > CACHED_SPAN_FLOATS ? TALL_TILE : RAGGED_TILE;
     job.scratch_floats = job.span * (job.dim + job.padded + job.tile + tables.count) +
                          RAGGED_BAND * job.padded + job.tile * tables.padded;
     job.scratch = temporary(context, 4 * job.scratch_floats * pool_threads(context->pool));
