@@ -16,8 +16,8 @@ def _whole_blocks(size: int, dtypes: list[str]) -> int:
 
 def _gating(draw: Draw) -> tuple[Any, float]:
     """Draw the activation of a gated product, and its limit."""
-    activation = draw.one(["silu", "silu", "silu", "gelu", "gelu_tanh", "swiglu_oai"])
-    return activation, draw.one([7.0, 0.5]) if activation == "swiglu_oai" else 7.0
+    activation = draw.one(["silu", "silu", "gelu", "gelu_tanh", "swiglu_oai", "swiglu_oai"])
+    return activation, draw.one([2.0, 0.25]) if activation == "swiglu_oai" else 7.0
 
 
 def _projection(brick: Brick, count: int, draw: Draw) -> Drawn:

@@ -11,6 +11,7 @@ from hwrt_minimal import MinimalDriver
 import hwrt
 from hwrt import bricks, hardware
 from hwrt.bricks import parameters
+from hwrt_simd.driver import SimdDriver
 from support import noise
 
 X = noise(3, 8)
@@ -67,6 +68,55 @@ async def test_a_backend_gets_an_undeclared_parameter_only_at_its_default(declar
                 hwrt.UnsupportedError, match=f"does not declare the parameter Scale.{refused}"
             ):
                 await rt.run(brick, X, device="scales", fallback=False)
+
+
+ROWS = [np.zeros(3, int), np.zeros(3, int), np.zeros((1, 1), int)]
+KEYS, VALUES, SHORT_VALUES = noise(1, 1, 8, 16), noise(1, 1, 16, 8), noise(1, 1, 16, 4)
+WEIGHT, STACK, EXPERTS = noise(8, 8), noise(2, 8, 8), np.zeros((3, 1), int)
+LATER_FEATURES = [
+    (bricks.GatedLinear(), "biases", [X, WEIGHT, WEIGHT, X[0], X[0]]),
+    (bricks.GatedFeedForward(), "biases", [X, *[WEIGHT] * 3, *X]),
+    (bricks.QkvProjection(), "biases", [X, *[WEIGHT] * 3, *X]),
+    (bricks.ExpertGatedLinear(), "biases", [X, EXPERTS, STACK, STACK, X[:2], X[:2]]),
+    (bricks.ExpertLinear(), "biases", [X[:, None], EXPERTS, X[:, :1], STACK, X[:2]]),
+    (bricks.ExpertFeedForward(), "biases", [X, EXPERTS, X[:, :1], *[STACK] * 3, *[X[:2]] * 3]),
+    (bricks.TopKRouter(2), "scores", [X, X]),
+    (bricks.StoreKv(), "value_dim", [X, X[:, :4], KEYS, SHORT_VALUES, *ROWS]),
+    (bricks.PagedAttention(), "value_dim", [X, KEYS, SHORT_VALUES, *ROWS]),
+    (bricks.PagedAttention(), "sinks", [X, KEYS, VALUES, *ROWS, noise(1)]),
+    (bricks.RaggedAttention(2), "kv_heads", [X, X[:, :4], X[:, :4], ROWS[0]]),
+]
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize(
+    ("brick", "feature", "inputs"), LATER_FEATURES, ids=[f"{b.name}.{f}" for b, f, _ in LATER_FEATURES]
+)
+async def test_a_backend_gets_a_later_feature_only_if_it_declares_it(brick, feature, inputs, is_declared):
+    class Eager(SimdDriver):
+        """It says yes to any node of the brick, as a backend that was written before the feature does."""
+
+        def __init__(self, config):
+            super().__init__(config)
+            declared = {brick.name: {feature, *vars(brick)}} if is_declared else {}
+            self.capabilities = dataclasses.replace(
+                self.capabilities, features=frozenset(), parameters=declared
+            )
+
+        def supports(self, node):
+            return None if node.brick == brick else "it has one kernel"
+
+    async with hwrt.Runtime(backends=[hardware.DriverBackend("eager", "1", Eager)]) as rt:
+        tensors = [await rt.put(each, device="eager") for each in inputs]
+        if is_declared:
+            assert (await rt.run(brick, *tensors, device="eager")).devices == ("eager:0",)
+        else:
+            assert (
+                parameters.unhandled_parameter(brick, {}, [x.spec for x in tensors])
+                == f"{brick.name}.{feature}"
+            )
+            with pytest.raises(hwrt.UnsupportedError):
+                await rt.run(brick, *tensors, device="eager")
 
 
 @pytest.fixture
