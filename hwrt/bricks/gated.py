@@ -66,6 +66,8 @@ class GatedLinear(Projection):
         """
         x, *weights = inputs
         gate_size, up_size = projected_size(x, weights[0]), projected_size(x, weights[1])
+        if biases := weights[2:]:  # Adding one rounds only once, but that shows where `u + 1` cancels.
+            gate_size, up_size = np.hypot(gate_size, biases[0] / 16), np.hypot(up_size, biases[1] / 16)
         gates = Linear().reference(x, *weights[::2])
         activated, ups = self._factors(gates, Linear().reference(x, *weights[1::2]))
         # This is about the steepest slope nearby. The other activations turn sooner than silu.
