@@ -52,7 +52,7 @@ async def test_a_kernel_agrees_with_its_reference(rt, seed, name):
     await check_cases(rt, name, range(4), seed)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(4)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 async def test_a_kernel_agrees_with_its_reference_at_more_sizes(rt, seed, name):

@@ -37,6 +37,11 @@ DEVICE i64 find_page(const Step &step, const Cache &cache, i64 line, int positio
     return in_range(step, page, cache.keys.rows) ? (page * cache.heads + head) * cache.page_size : -1;
 }
 
+template <int dtype>
+DEVICE float load_one(const char *data, i64 at) {
+    return dtype == F32 ? ((const float *)data)[at] : widen(dtype, ((const u16 *)data)[at]);
+}
+
 // Attention goes through a row's context in chunks, with an online softmax. Each of SPLITS takes every
 // SPLITSth chunk from the first that the row sees. With several splits, each leaves a partial for each query
 // (value_dim weighted values, the largest score, the sum of the weights) for merge_splits.

@@ -10,11 +10,6 @@ enum { QUERIES = 16, MAX_HEAD_DIM = 576, THREADS = 256, POSITIONS_AT_ONCE = 128 
 enum { COLUMNS = 2 };  // of the values for each thread, THREADS apart
 enum { QUERIES_A_WARP = QUERIES * WARP / THREADS };
 
-template <int dtype>
-DEVICE float load_one(const char *data, i64 at) {
-    return dtype == F32 ? ((const float *)data)[at] : widen(dtype, ((const u16 *)data)[at]);
-}
-
 // Two neighbours from an even place on.
 template <int dtype>
 DEVICE float2 load_two(const char *data, i64 first) {

@@ -107,7 +107,9 @@ DEVICE void attend(const Step &step) {
             } else {
 #pragma unroll
                 for (int d = 0; d < 8; d++)
-                    value[d] = first_dim + d < value_dim ? load(cache.values, values[at] + first_dim + d) : 0;
+                    value[d] = first_dim + d < value_dim
+                                   ? load_one<dtype>(cache.values.data, values[at] + first_dim + d)
+                                   : 0;
             }
 #pragma unroll
             for (int i = 0; i < QUERIES * 8; i++) sums[i / 8][i % 8] += weights[i / 8][at] * value[i % 8];
