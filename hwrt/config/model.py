@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 import platformdirs
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveInt,
@@ -35,11 +36,16 @@ from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, Size
 logger = logging.getLogger("hwrt")
 
 
+def _one_or_many(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
 class ModelSettings(Section):
     """A `[models.NAME]` table: what `hwrt.llm.load(rt, NAME)` loads, and how."""
 
     source: str = Field(min_length=1)
     revision: str | None = None
+    adapter: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
     weights: Annotated[Literal["float32", "float16", "bfloat16", "q8_0", "q4_0"], AnyCase] | None = None
     context: PositiveInt | None = None
     cache_tokens: PositiveInt | None = None

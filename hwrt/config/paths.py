@@ -17,7 +17,7 @@ def is_path(key: Key) -> bool:
     The core does not know the keys of backends and plugins, so it goes by their names.
     """
     match key:
-        case ("cache_dir",) | ("models", _, "source"):
+        case ("cache_dir",) | ("models", _, "source" | "adapter"):
             return True
         case ("backends" | "plugins", _, *_, name):
             return name.endswith(("_file", "_dir"))
@@ -50,6 +50,8 @@ def resolve(key: Key, value: Any, folder: Path | None) -> Any:
 
     `folder` is that of the file that set it, if a file did.
     """
+    if key[0] == "models" and isinstance(value, list | tuple):
+        return [resolve(key, each, folder) for each in value]
     if not isinstance(value, str | os.PathLike):
         return value
     path = expand(os.fspath(value))

@@ -68,7 +68,8 @@ class Layers:
                 logger.warning("%s is ignored, as it is no setting. %s", name, suggest(key, top_level_keys))
                 continue
             # A secret, a path or an IPv6 address may begin with a bracket, and is no list.
-            setting = {key: text if is_text or key == "host" else _parse_variable(name, text)}
+            is_single = key == "host" or (is_text and key != "adapter")
+            setting = {key: text if is_single else _parse_variable(name, text)}
             for table in reversed(tables):
                 setting = {table: setting}
             self.add(setting, name)

@@ -54,6 +54,8 @@ class LoadPlan:
     measure: Callable[[], Awaitable[Demand]]
     prepare: Callable[[], Builder]
     """Reads the tokenizer, which blocks, and gives what makes the model from its weights."""
+    adapters: Sequence[str] = ()
+    """As the caller named them."""
 
 
 def require_context(name: str, context: int | None, architecture: Architecture | EncoderArchitecture) -> None:

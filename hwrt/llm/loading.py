@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from typing import TypeAlias
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -15,8 +16,7 @@ from rich.table import Column
 
 from hwrt import OutOfMemoryError, Placement, Runtime
 from hwrt.bricks import require
-from hwrt.llm import hub
-from hwrt.llm.checkpoints.formats import open_checkpoint
+from hwrt.llm.checkpoints.finding import find_checkpoint
 from hwrt.llm.checkpoints.weights import FORMATS, allocate, main_format, match, upload
 from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
 from hwrt.llm.fitting import Demand, Fit, Fitter
@@ -29,11 +29,14 @@ from hwrt.llm.plan_encoder import plan_encoder
 
 logger = logging.getLogger("hwrt.llm")
 
+Adapters: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+
 
 async def load(
     rt: Runtime,
     model: str | os.PathLike[str],
     *,
+    adapter: Adapters = None,
     weights: str | None = None,
     device: str | Sequence[str] | None = None,
     context: int | None = None,
@@ -45,6 +48,8 @@ async def load(
 
     Arguments override the config's. On the hub a GGUF file is "owner/model/file.gguf" or "owner/model:Q8_0".
 
+    `adapter` is a LoRA adapter in PEFT's format or a list of several, each a folder or a hub name. They are
+    merged into the weights in their order. If `model` holds only an adapter, its base model is loaded.
     `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype, or for
     an encoder to float32.
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
@@ -53,7 +58,7 @@ async def load(
     `progress` shows bars on stderr, by default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, show)
+    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, show, adapter)
     return await load_from_plan(rt, plan, show)
 
 
@@ -74,6 +79,7 @@ async def place(
     rt: Runtime,
     model: str | os.PathLike[str],
     *,
+    adapter: Adapters = None,
     weights: str | None = None,
     device: str | Sequence[str] | None = None,
     context: int | None = None,
@@ -81,7 +87,7 @@ async def place(
     cache_tokens: int | None = None,
 ) -> Placement:
     """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
-    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens)
+    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, adapter=adapter)
     return (await _fit(rt, plan, await plan.measure(), may_shrink_others=False)).placement
 
 
@@ -94,12 +100,15 @@ async def plan_load(
     revision: str | None = None,
     cache_tokens: int | None = None,
     show: bool = False,
+    adapter: Adapters = None,
 ) -> LoadPlan:
     require(isinstance(model, str | os.PathLike), f"a model is a name or a path, not {model!r}")
     name = source = os.fspath(model)
+    adapters = _adapter_names(adapter)
     if named := rt.config.models.get(name.lower()):
         source, revision, device = named.source, revision or named.revision, device or named.device
         weights, context = weights or named.weights, named.context if context is None else context
+        adapters = list(named.adapter) if adapter is None else adapters
         cache_tokens = named.cache_tokens if cache_tokens is None else cache_tokens
     weights = None if weights is None else str(weights).lower()
     require(weights in (None, *FORMATS), f"weights must be one of {', '.join(FORMATS)}, not {weights!r}")
@@ -113,14 +122,25 @@ async def plan_load(
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
     check = partial(require_context, name, context)
-    path = await rt.to_thread(hub.locate, source, revision, rt.config, show, rt.plugins.values(), check)
-    checkpoint = await rt.to_thread(open_checkpoint, path, rt.plugins.values())
+    checkpoint = await rt.to_thread(
+        find_checkpoint, source, revision, adapters, rt.config, show, rt.plugins.values(), check
+    )
     options = LoadOptions(
         name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
     )
     if isinstance(checkpoint, EncoderCheckpoint):
-        return await plan_encoder(rt, checkpoint, options)
-    return await plan_decoder(rt, checkpoint, options)
+        return replace(await plan_encoder(rt, checkpoint, options), adapters=adapters)
+    return replace(await plan_decoder(rt, checkpoint, options), adapters=adapters)
+
+
+def _adapter_names(adapter: Adapters) -> list[str]:
+    given = [] if adapter is None else adapter if isinstance(adapter, list | tuple) else [adapter]
+    names = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
+    require(
+        all(isinstance(name, str) for name in names),
+        f"adapter is a folder or a hub name, or a list of those, not {adapter!r:.80}",
+    )
+    return list(map(str, names))
 
 
 async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: bool) -> Fit:
@@ -172,7 +192,7 @@ async def _loaded(rt: Runtime, plan: LoadPlan, build: Builder, fit: Fit, show: b
         async with rt.cached(
             tensors,
             sources=await rt.to_thread(plan.checkpoint.files),
-            title=f"{plan.name} ({main_format(plan.weights)})",
+            title=f"{' + '.join([plan.name, *plan.adapters])} ({main_format(plan.weights)})",
         ) as entry:
             missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
             total = sum(weight.spec.size for weight in missing)

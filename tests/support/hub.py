@@ -31,9 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
             return 200, {}, json.dumps({"id": "owner/m", "sha": hub.commit, "siblings": siblings}).encode()
-        revision, name = re.fullmatch(r".*/resolve/(\w+)/(.+)", self.path).groups()
+        repository, revision, name = re.fullmatch(r"/(.*)/resolve/(\w+)/(.+)", self.path).groups()
         commit = revision if len(revision) == 40 else hub.commit
-        files = (hub.history | {hub.commit: hub.files}).get(commit)
+        files = (hub.history | {hub.commit: hub.repositories.get(repository, hub.files)}).get(commit)
         headers = {"X-Repo-Commit": commit}
         if (body := (files or {}).get(name)) is None:
             code = "RevisionNotFound" if files is None else "EntryNotFound"
@@ -51,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """It serves `files` as the newest commit of every repository."""
+    """It serves `files` as the newest commit of every repository, except for those in `repositories`."""
 
     is_mirror = False
     """A mirror's 404 has no error code, so clients note no absences."""
@@ -62,7 +62,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.commit, self.history = {}, "a" * 40, {}
-        self.requests, self.sent = [], {}
+        self.requests, self.sent, self.repositories = [], {}, {}
         self.after_download = lambda name: None
 
     def push(self, files):

@@ -26,7 +26,6 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 
 ONNX_ADVICE = (
     "Give the path of an ONNX file on disk to hwrt.onnx.load, or to hwrt profile, parity or explain. "
@@ -54,8 +53,7 @@ class Folder(Checkpoint):
         self._is_multimodal = is_multimodal(config)
         # Before generation_config.json existed, its settings were kept in config.json.
         source = path / (GENERATION_CONFIG if (path / GENERATION_CONFIG).exists() else CONFIG)
-        ours = {"vocab_size": self.architecture.vocab_size, "repetition_window": None}
-        self.generation = validated(GenerationConfig, read_json(source) | ours, source)
+        self.generation = read_generation_config(source, self.architecture.vocab_size)
 
     def files(self) -> list[Path]:
         return [self.path / name for name in (CONFIG, *shard_names(self.path))]
@@ -86,19 +84,27 @@ class Folder(Checkpoint):
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
         tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
-        eos: set[int] = set()
-        for path in (self.path / CONFIG, self.path / GENERATION_CONFIG):
-            settings = read_json(path, optional=True)
-            value = settings.get("eos_token_id")
-            if value is None and is_multimodal(settings):
-                value = settings["text_config"].get("eos_token_id")
-            ids = [] if value is None else value if isinstance(value, list) else [value]
-            if not all(isinstance(id, int) for id in ids):
-                raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
-            eos.update(ids)
+        eos = {*eos_tokens_in(self.path / CONFIG), *eos_tokens_in(self.path / GENERATION_CONFIG)}
         if not eos and its_eos is not None:
             eos.add(its_eos)
         return tokenizer, frozenset(eos)
+
+
+def read_generation_config(path: Path, vocab_size: int) -> GenerationConfig:
+    ours = {"vocab_size": vocab_size, "repetition_window": None}
+    return validated(GenerationConfig, read_json(path) | ours, path)
+
+
+def eos_tokens_in(path: Path) -> list[int]:
+    """Return the `eos_token_id` of a config.json or a generation_config.json, if there is one."""
+    settings = read_json(path, optional=True)
+    value = settings.get("eos_token_id")
+    if value is None and is_multimodal(settings):
+        value = settings["text_config"].get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(isinstance(id, int) for id in ids):
+        raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")
+    return ids
 
 
 @dataclass(frozen=True)
@@ -128,14 +134,18 @@ def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
     if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
         files = [*folder.glob("*"), *folder.glob("onnx/*")]
         raise no_weights(str(folder), [file.relative_to(folder).as_posix() for file in files])
-    tensors: dict[str, StoredTensor] = {}
-    for path in (folder / name for name in names):
-        require_content(path)
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
-                piece = file.get_slice(name)
-                tensors[name] = _Tensor(name, path, tuple(piece.get_shape()), piece.get_dtype())
-    return tensors
+    return {name: tensor for file in names for name, tensor in tensors_in_file(folder / file).items()}
+
+
+def tensors_in_file(path: Path) -> dict[str, StoredTensor]:
+    require_content(path)
+    with _opened(path) as file:
+        pieces = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 (it is no dict)
+        return {name: _Tensor(name, path, tuple(each.get_shape()), each.get_dtype()) for name, each in pieces}
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any((folder / name).exists() for name in weight_candidates(folder))
 
 
 def no_weights(where: str, files: Iterable[str]) -> ModelError:
@@ -192,14 +202,6 @@ def _within_folder(name: object, subject: str) -> str:
         if path.parts and not path.anchor and ".." not in path.parts:
             return path.as_posix()
     raise ModelError(f"{subject} names {name!r}, which is not a file in the model's own folder")
-
-
-def adapter_error(where: object, file: str = ADAPTER_CONFIG) -> ModelError:
-    return ModelError(
-        f"{where} has {file}, a PEFT adapter, which hwrt does not apply. Merge it into its base "
-        "model with PEFT's merge_and_unload(), save that and its tokenizer to a new folder, and load it. "
-        "If the weights include it already, keep them in a folder without it"
-    )
 
 
 @contextmanager

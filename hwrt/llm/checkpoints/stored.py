@@ -33,6 +33,9 @@ class WeightFiles(ABC):
     def list_tensors(self) -> dict[str, StoredTensor]:
         """Return the stored tensors, by the names that the architectures give them."""
 
+    def check_index(self) -> None:
+        """Refuse a model for what the index of its shards shows, before those are at hand."""
+
     def spelling(self, name: str) -> str:
         """Return what these files would call a tensor that the architecture names."""
         return name

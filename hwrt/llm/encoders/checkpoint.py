@@ -1,5 +1,6 @@
 """What loading needs of an encoder's files, whatever their format."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,9 @@ from typing import Literal
 from hwrt.bricks import Brick
 from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.architectures.encoders.stages import Head
+from hwrt.llm.checkpoints.arrangement import Arrangement
 from hwrt.llm.checkpoints.stored import WeightFiles
+from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.encoders.texts import Reader
 from hwrt.llm.text.tokenizer import Tokenizer
 
@@ -53,6 +56,16 @@ class EncoderCheckpoint(WeightFiles):
 
     def is_delicate(self, name: str) -> bool:
         return self.architecture.is_delicate(name)
+
+    def arranged(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Return tensors of the transformer under the architecture's names, without the spare ones."""
+        architecture, of_head = self.architecture, self.task.head.weight_shapes()
+        spare = re.compile(architecture.spare_tensors)
+        named = {architecture.our_name(name): tensor for name, tensor in stored.items()}
+        kept = (name for name in named if name in of_head or not spare.fullmatch(name))
+        tensors = Arrangement(self.path, kept, named.__getitem__)
+        architecture.arrange_safetensors(tensors)
+        return tensors.tensors()
 
     @abstractmethod
     def own_context(self) -> int:

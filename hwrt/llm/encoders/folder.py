@@ -1,7 +1,7 @@
 """An encoder's folder, as transformers or sentence-transformers wrote it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from hwrt import ModelError, Plugin
 from hwrt.llm.architectures.encoders import ENCODERS
 from hwrt.llm.architectures.encoders.decoder import ENCODER_CLASS, DecoderAsEncoder
 from hwrt.llm.architectures.encoders.stages import Head
-from hwrt.llm.checkpoints.arrangement import Arrangement
 from hwrt.llm.checkpoints.checkpoint import SINGLE_FILE, list_safetensors, shard_names
 from hwrt.llm.checkpoints.files import read_json, read_text, validated
 from hwrt.llm.checkpoints.tensor import StoredTensor
@@ -60,16 +59,26 @@ class EncoderFolder(EncoderCheckpoint):
 
     described_by = "config.json"
 
-    def __init__(self, path: Path, plugins: Iterable[Plugin] = ()) -> None:
-        self.path, self.transformer, self._modules = path, transformer_folder(path), read_modules(path)
+    def __init__(
+        self,
+        path: Path,
+        plugins: Iterable[Plugin] = (),
+        transformer: Path | None = None,
+        tokenizer: Path | None = None,
+        config_changes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With an adapter, the modules (in `path`), the transformer and the tokenizer may lie apart."""
+        self.path, self._modules = path, read_modules(path)
+        self.transformer = transformer or transformer_folder(path)
         self._config_path = self.transformer / "config.json"
-        config = read_json(self._config_path)
+        config = read_json(self._config_path) | dict(config_changes or {})
         if kind := ENCODERS.get(str(config.get("model_type"))):
             self.architecture, self.default_weights = validated(kind, config, self._config_path), "float32"
         else:
             self.architecture = DecoderAsEncoder.read(config, self._config_path, plugins)
         self.settings, self.text_settings = self._read_settings()
-        self.tokenizer_settings = read_settings(self.transformer, self.text_settings.tokenizer_overrides())
+        overrides = self.text_settings.tokenizer_overrides()
+        self.tokenizer_settings = read_settings(tokenizer or self.transformer, overrides, self.transformer)
         self.prompts = Prompts(
             {name: text or "" for name, text in self.settings.prompts.items()},
             self.settings.default_prompt_name,
@@ -89,18 +98,12 @@ class EncoderFolder(EncoderCheckpoint):
         shards = [self.transformer / name for name in shard_names(self.transformer)]
         return [*sorted({path for path in small if path.is_file()}), *weights, *shards]
 
-    def arranged(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """Return tensors of the transformer under the architecture's names, without the spare ones."""
-        architecture, of_head = self.architecture, self.task.head.weight_shapes()
-        spare = re.compile(architecture.spare_tensors)
-        named = {architecture.our_name(name): tensor for name, tensor in stored.items()}
-        kept = (name for name in named if name in of_head or not spare.fullmatch(name))
-        tensors = Arrangement(self.path, kept, named.__getitem__)
-        architecture.arrange_safetensors(tensors)
-        return tensors.tensors()
+    def transformer_tensors(self) -> dict[str, StoredTensor]:
+        """Return the transformer's stored tensors, under the architecture's names."""
+        return self.arranged(list_safetensors(self.transformer))
 
     def list_tensors(self) -> dict[str, StoredTensor]:
-        tensors = with_computed(self.architecture, self.arranged(list_safetensors(self.transformer)), self)
+        tensors = with_computed(self.architecture, self.transformer_tensors(), self)
         if stage := token_logits(self.task.head):
             tensors = with_token_rows(stage, tensors, self)
         for module in self._modules:
@@ -135,7 +138,7 @@ class EncoderFolder(EncoderCheckpoint):
         if not self._modules:
             kept = modules.ModelSettings(model_type=settings.model_type, prompts=settings.prompts)
             return kept, modules.TransformerSettings()
-        candidates = (self.transformer / name for name in TRANSFORMER_SETTINGS)
+        candidates = (transformer_folder(self.path) / name for name in TRANSFORMER_SETTINGS)
         return settings, modules.read_settings(modules.TransformerSettings, *candidates)
 
     def _read_head(self, config: dict[str, Any]) -> Head | None:

@@ -1,38 +1,27 @@
 """Find a model's folder or GGUF file: on disk, in a cache, or on the Hugging Face hub."""
 
+import functools
 import logging
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from hwrt import Config, ModelError, Plugin
-from hwrt.llm.checkpoints.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, weight_candidates
-from hwrt.llm.checkpoints.formats import refuse_adapter
+from hwrt.llm.adapters.adapter import Adapter
+from hwrt.llm.adapters.config import ADAPTER_CONFIG
+from hwrt.llm.adapters.files import ADAPTER_WEIGHTS, has_adapter
+from hwrt.llm.checkpoints.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, has_safetensors
 from hwrt.llm.gguf.shards import choose, is_gguf, models_among, part_names
 from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.cached_copy import CachedCopy
 from hwrt.llm.hub.download import Check, Downloader, ask, is_served
+from hwrt.llm.hub.model_files import collect, collect_adapter
+from hwrt.llm.hub.names import AdapterName, ModelName
+from hwrt.llm.hub.own_copy import copy_to_own_cache
 
 logger = logging.getLogger("hwrt.llm")
-
-_WORD = r"\w[\w.-]*"
-_HUB_NAME = re.compile(rf"({_WORD}/{_WORD}|{_WORD}$)(?::({_WORD})|/((?:{_WORD}/)*\w[^/\\]*\.(?i:gguf)))?")
-
-
-class _Name(NamedTuple):
-    """`owner/model`, and for a GGUF file `owner/model:TAG` or `owner/model/FILE.gguf`."""
-
-    repository: str
-    tag: str | None
-    file: str | None
-
-    @property
-    def is_bare(self) -> bool:
-        return not (self.tag or self.file)
 
 
 def locate(
@@ -42,12 +31,15 @@ def locate(
     progress: bool,
     plugins: Iterable[Plugin] = (),
     check: Check = lambda architecture: None,
+    adapters: Sequence[Adapter] = (),
+    copies: bool = False,
 ) -> Path:
     """Find a model's files, and download them if necessary.
 
     A copy that is on disk stays at its commit, so a model never changes unasked.
 
-    `check` is called before any weights are downloaded, so that the caller can refuse the model too.
+    Before any weights are downloaded, `check` is called so that the caller can refuse the model too, and
+    `adapters` must fit. With `copies`, a model in the user's Hugging Face cache is copied into hwrt's.
     """
     path = Path(os.path.expanduser(source))
     if source.lower().endswith(".onnx") and not os.path.isdir(path):
@@ -55,24 +47,42 @@ def locate(
     if source and (os.path.isdir(path) or os.path.isfile(path)):
         if revision is not None:
             raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
-        if path.is_dir() and models_among(files := _files_in(path, "*")) and not _has_safetensors(path):
-            refuse_adapter(path)
-            return path / choose(source, files)
-        if not path.is_dir():
-            refuse_adapter(path.parent)
+        if path.is_dir() and not (has_safetensors(path) or has_adapter(path)):
+            return path / choose(source, files) if models_among(files := _files_in(path, "*")) else path
         return path
 
-    found = _HUB_NAME.fullmatch(source)
-    if is_gguf(source) and not (found and found[3] and not os.path.isdir(os.path.dirname(source))):
+    name = ModelName.parse(source)
+    if is_gguf(source) and not (name and name.file and not os.path.isdir(os.path.dirname(source))):
         raise ModelError(f"there is no file {source}. One on the hub is named as 'owner/model/file.gguf'")
-    if not found:
+    if not name:
         raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
-    name, ours = _Name(*found.groups()), config.cache_dir / "hub"
-    downloader = Downloader(name.repository, revision, ours, progress, list(plugins), check)
-    return _from_hub(source, name, config, downloader)
+    ours = config.cache_dir / "hub"
+    downloader = Downloader(name.repository, revision, ours, progress, list(plugins), check, adapters)
+    path = _from_hub(source, name, config, downloader)
+    return copy_to_own_cache(path, downloader) if copies else path
 
 
-def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) -> Path:
+def locate_adapter(source: str, config: Config, progress: bool, copies: bool = False) -> Path:
+    """Find an adapter's folder as `locate` finds a model's. One of its files may stand for the folder."""
+    path = Path(os.path.expanduser(source))
+    if is_gguf(source) and not os.path.isdir(path):
+        raise ModelError(f"{source} is a GGUF file, and hwrt reads adapters only in the format of PEFT")
+    if source and os.path.isdir(path):
+        return path
+    if os.path.isfile(path) and path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        return path.parent
+    if os.path.exists(path) or not (name := AdapterName.parse(source)):
+        raise ModelError(f"the adapter {source!r} is neither a folder nor a hub name such as 'owner/adapter'")
+    downloader = Downloader(
+        *(name.repository, name.revision, config.cache_dir / "hub", progress),
+        collect=functools.partial(collect_adapter, prefix=name.prefix),
+        landmarks=[name.prefix + ADAPTER_CONFIG],
+    )
+    path = _from_hub(source, ModelName(name.repository), config, downloader)
+    return copy_to_own_cache(path, downloader) if copies else path
+
+
+def _from_hub(source: str, name: ModelName, config: Config, downloader: Downloader) -> Path:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     ours, revision = downloader.cache, downloader.revision
@@ -82,13 +92,13 @@ def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) 
         snapshot = Snapshot.at(cache, name.repository, revision)
         # Small files alone are not worth staying at their commit for.
         if snapshot and name.is_bare and (ban or any(snapshot.folder.rglob("*.safetensors"))):
-            copy = CachedCopy(snapshot, ours)
+            copy = CachedCopy(snapshot, ours, downloader.collect)
             if copy.folder and (ban or _is_confirmed(copy, ours)):
                 return copy.folder
             if copy.folder or copy.missing:
                 partial.append(copy)
         with suppress(OSError):
-            if file := _cached_gguf(name, revision, cache):
+            if downloader.collect is collect and (file := _cached_gguf(name, revision, cache)):
                 return file
 
     absent = _describe_absence(source, config, partial)
@@ -105,6 +115,8 @@ def _from_hub(source: str, name: _Name, config: Config, downloader: Downloader) 
         # A partial copy is completed at its own commit, which spares the download of its weights.
         commit = next((copy.snapshot.commit for copy in partial if is_served(copy.snapshot)), None)
         folder = downloader.folder(commit) if name.is_bare else None
+        if folder is None and downloader.collect is not collect:
+            raise ModelError(f"{source} is not on disk, and has no {ADAPTER_CONFIG} on the hub")
         return folder or downloader.gguf(name.tag, name.file)
     except ModelError:
         raise
@@ -139,7 +151,7 @@ def _describe_absence(source: str, config: Config, partial: list[CachedCopy]) ->
     if partial:
         copy = max(partial, key=lambda each: len(each.files))
         return f"the copy of {source} in {copy.snapshot.cache} lacks {copy.missing}"
-    if not config.models or any(each.source == source for each in config.models.values()):
+    if not config.models or any(source in (each.source, *each.adapter) for each in config.models.values()):
         return f"{source} is not on disk"
     return f"{source} is not a model of the config ({', '.join(config.models)}), is not on disk"
 
@@ -148,11 +160,7 @@ def _files_in(folder: Path, pattern: str) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.glob(pattern) if os.path.isfile(file)]
 
 
-def _has_safetensors(folder: Path) -> bool:
-    return any((folder / name).exists() for name in weight_candidates(folder))
-
-
-def _cached_gguf(name: _Name, revision: str | None, cache: Path) -> Path | None:
+def _cached_gguf(name: ModelName, revision: str | None, cache: Path) -> Path | None:
     """Find a GGUF model in a cache.
 
     Each download moves a branch to its newest commit, so the copy may lie under an earlier one.

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hwrt.llm.checkpoints.checkpoint import ADAPTER_CONFIG, CONFIG, is_index
+from hwrt.llm.adapters.config import ADAPTER_CONFIG
+from hwrt.llm.checkpoints.checkpoint import CONFIG, is_index
 from hwrt.llm.hub.cache import Snapshot
-from hwrt.llm.hub.model_files import Source, collect
+from hwrt.llm.hub.model_files import Collect, Source
 from hwrt.llm.text.tokenizer_files import SETTINGS_FILES
 
 
@@ -21,13 +22,16 @@ class CachedCopy(Source):
     note no absences behind a mirror. Such a file counts as missing if models of this kind usually have it.
     """
 
-    def __init__(self, snapshot: Snapshot, ours: Path) -> None:
-        """`ours` is hwrt's own cache, which has the hub's answers about copies in other caches too."""
+    def __init__(self, snapshot: Snapshot, ours: Path, collect: Collect) -> None:
+        """`ours` is hwrt's own cache, which has the hub's answers about copies in other caches too.
+
+        `collect` asks for the files of a model, or for those of an adapter.
+        """
         self.snapshot = snapshot
         self._records: Sequence[Snapshot] = (snapshot, Snapshot(ours, snapshot.repository, snapshot.commit))
-        # Every download notes that there is no adapter. A copy in hwrt's cache without that note was made
+        # Every download notes whether there is an adapter. A copy in hwrt's cache without that note was made
         # from a copy that was accepted, or by a release that noted nothing, and got its weights last.
-        self.is_vouched_for = snapshot.cache == ours and not snapshot.is_marked_absent(ADAPTER_CONFIG)
+        self.is_vouched_for = snapshot.cache == ours and snapshot.exists_on_hub(ADAPTER_CONFIG) is None
         self.files: dict[str, None] = {}
         """The model's files that it holds, in order, with the weights last."""
         self.absent: set[str] = set()

@@ -7,23 +7,19 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from hwrt import ModelError, Plugin
+from hwrt.llm.adapters.adapter import Adapter
+from hwrt.llm.adapters.config import ADAPTER_CONFIG
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.encoders.base import EncoderArchitecture
-from hwrt.llm.checkpoints.checkpoint import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    INDEX,
-    SINGLE_FILE,
-    Folder,
-    adapter_error,
-    no_weights,
-)
+from hwrt.llm.checkpoints.checkpoint import CONFIG, INDEX, SINGLE_FILE, no_weights
 from hwrt.llm.checkpoints.formats import check_headers, check_small_files, open_checkpoint
+from hwrt.llm.checkpoints.stored import Checkpoint
+from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
 from hwrt.llm.encoders.modules import MODULES
 from hwrt.llm.gguf.header import parse_header
 from hwrt.llm.gguf.shards import choose, models_among, part_names
 from hwrt.llm.hub.cache import Snapshot, shared_cache
-from hwrt.llm.hub.model_files import Source, collect
+from hwrt.llm.hub.model_files import Collect, Source, collect
 
 Check: TypeAlias = Callable[[Architecture | EncoderArchitecture], None]
 
@@ -50,7 +46,9 @@ def is_served(snapshot: Snapshot) -> bool:
     """Whether the hub still has a cached commit. If not, a mirror would call each of its files absent."""
     from huggingface_hub.errors import RevisionNotFoundError
 
-    held = next((file for file in (CONFIG, MODULES, SINGLE_FILE) if snapshot.holds(file)), CONFIG)
+    held = next(
+        (file for file in (CONFIG, MODULES, SINGLE_FILE, ADAPTER_CONFIG) if snapshot.holds(file)), CONFIG
+    )
     try:
         return ask(snapshot.repository, held, snapshot.commit) is not None
     except RevisionNotFoundError:
@@ -65,17 +63,22 @@ class Downloader:
     revision: str | None
     cache: Path
     progress: bool
-    plugins: Sequence[Plugin]
-    check: Check
+    plugins: Sequence[Plugin] = ()
+    check: Check = lambda architecture: None
+    adapters: Sequence[Adapter] = ()
+    """Those that the model is to get. It is refused before its weights if one does not fit."""
+    collect: Collect = collect
+    landmarks: Sequence[str] = (CONFIG, MODULES, ADAPTER_CONFIG)
+    """Files of which the repository must have one. The hub's answer about it names the commit."""
 
     def folder(self, commit: str | None = None) -> Path | None:
         """Return the safetensors model of `commit`, or else of the revision. None if there is none."""
         if commit is None:
-            answers = (ask(self.repository, file, self.revision) for file in (CONFIG, MODULES))
+            answers = (ask(self.repository, file, self.revision) for file in self.landmarks)
             if (metadata := next(filter(None, answers), None)) is None:
                 return None
             commit = metadata.commit_hash
-        return collect(_Commit(self, self._snapshot(commit)))
+        return self.collect(_Commit(self, self._snapshot(commit)))
 
     def gguf(self, tag: str | None, file: str | None) -> Path:
         """Return the GGUF model that a tag or a file name picks, or else the repository's only one."""
@@ -90,7 +93,7 @@ class Downloader:
                 parse_header(Path(self.repository, part), _open_remote(snapshot, part, size), size)
                 for part, size in zip(parts, sizes, strict=True)
             )
-            self.check(check_headers(headers, self.plugins))
+            self.check(check_headers(headers, self.plugins, self.adapters))
         for part in parts:
             self.fetch(snapshot, part, self.progress)
         snapshot.add_reference(self.revision or "main")
@@ -121,11 +124,8 @@ class Downloader:
 
         info = model_info(self.repository, revision=self.revision)
         snapshot, files = self._snapshot(info.sha), [each.rfilename for each in info.siblings or ()]
-        if tag is None:
-            if ADAPTER_CONFIG in files:
-                raise adapter_error(self.repository)
-            if not models_among(files):
-                raise no_weights(self.repository, files)
+        if tag is None and not models_among(files):
+            raise no_weights(self.repository, files)
         file = choose(self.repository, files, tag)
         if tag is None:  # These marks let the bare name find the file offline.
             snapshot.mark_absent(SINGLE_FILE)
@@ -150,7 +150,6 @@ class _Commit(Source):
         self.snapshot, self._downloader = snapshot, downloader
         self._other = replace(snapshot, cache=shared_cache())
         self._found: set[str] = set()
-        self._is_at_weights = False
 
     def exists(self, file: str, expected: bool = False) -> bool:
         snapshot = self.snapshot
@@ -158,26 +157,29 @@ class _Commit(Source):
             return True
         if not snapshot.is_marked_absent(file) and ask(snapshot.repository, file, snapshot.commit):
             self._found.add(file)
-            if file.endswith(ADAPTER_CONFIG):  # With it in the cache, an offline load is refused too.
-                self.fetch(file)
             return True
         snapshot.mark_absent(file)
         return False
 
     def fetch(self, file: str) -> None:
-        self._downloader.fetch(self.snapshot, file, self._downloader.progress and self._is_at_weights)
+        self._downloader.fetch(
+            self.snapshot, file, self._downloader.progress and file.endswith(".safetensors")
+        )
 
     def check_settings(self) -> None:
-        self._downloader.check(open_checkpoint(self.snapshot.folder, self._downloader.plugins).architecture)
+        self._downloader.check(self._open().architecture)
 
     def check_small_files(self) -> None:
-        checkpoint = open_checkpoint(self.snapshot.folder, self._downloader.plugins)
-        if isinstance(checkpoint, Folder):
-            checkpoint.check_index()
+        checkpoint = self._open()
+        checkpoint.check_index()
         check_small_files(checkpoint)
+
+    def accept(self) -> None:
         # A model that was refused leaves no reference, so the next attempt sees a corrected commit.
         self.snapshot.add_reference(self._downloader.revision or "main")
-        self._is_at_weights = True
+
+    def _open(self) -> Checkpoint | EncoderCheckpoint:
+        return open_checkpoint(self.snapshot.folder, self._downloader.plugins, self._downloader.adapters)
 
 
 class _RemoteFile(io.RawIOBase):

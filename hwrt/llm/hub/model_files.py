@@ -4,15 +4,17 @@ The same steps examine a cached copy and download a new one, so that the two agr
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 from hwrt import ModelError
+from hwrt.llm.adapters.config import ADAPTER_CONFIG, read_config
+from hwrt.llm.adapters.files import ADAPTER_WEIGHTS, PICKLED_WEIGHTS, no_adapter_weights
 from hwrt.llm.checkpoints.checkpoint import (
-    ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
     SINGLE_FILE,
-    adapter_error,
     is_index,
     shards_in,
     weight_candidates,
@@ -22,6 +24,7 @@ from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.folder import names_an_encoder, transformer_folder
 from hwrt.llm.encoders.tasks import saved_class
 from hwrt.llm.hub.cache import Snapshot
+from hwrt.llm.hub.names import is_other_repository
 from hwrt.llm.text.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from hwrt.llm.text.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES
 
@@ -50,6 +53,9 @@ class Source(ABC):
     def check_small_files(self) -> None:
         """Called once all but the weights are in the folder."""
 
+    def accept(self) -> None:
+        """Called when the checks have passed, and only weights are left to fetch."""
+
     def records_absences(self, prefix: str) -> bool:
         """Whether a library that read the tokenizer would have left a mark for each file that is absent."""
         return False
@@ -64,14 +70,20 @@ class Source(ABC):
             raise ModelError(f"{self.snapshot.repository} has no {file}, which its model needs")
 
 
+Collect: TypeAlias = Callable[[Source], Path | None]
+
+
 def collect(source: Source) -> Path | None:
     """Fetch the model's files, with the weights last, and return their folder.
 
-    It is None if the repository has no safetensors model, and so may have one in GGUF.
+    It is None if the repository has no safetensors model, and so may have one in GGUF. Of one with an adapter
+    for another repository's model, only the adapter is fetched.
     """
     folder = source.snapshot.folder
-    if source.exists(ADAPTER_CONFIG):
-        raise adapter_error(source.snapshot.repository)
+    if has_adapter := source.exists(ADAPTER_CONFIG):
+        collect_adapter(source)
+        if is_other_repository(read_config(folder).base_model_name_or_path, source.snapshot.repository):
+            return folder
     source.optional(CONFIG, expected=not source.snapshot.holds(modules.MODULES))
     config = read_json(folder / CONFIG, optional=True)
     # Without modules.json an embedder would pool in the wrong way. Few classifiers and chat models have one.
@@ -82,10 +94,10 @@ def collect(source: Source) -> Path | None:
     prefix = "" if transformer == folder else f"{transformer.relative_to(folder).as_posix()}/"
     if prefix:
         if source.exists(prefix + ADAPTER_CONFIG):
-            raise adapter_error(f"{source.snapshot.repository}/{prefix[:-1]}")
+            collect_adapter(source, prefix)
         source.required(prefix + CONFIG)
     if (weights := _find_weights(source, prefix)) is None:
-        return None
+        return folder if has_adapter else None
 
     source.required(prefix + CONFIG)
     if is_index(weights):
@@ -104,8 +116,29 @@ def collect(source: Source) -> Path | None:
         if not source.exists(shard, expected=True):
             raise ModelError(f"{source.snapshot.repository} has no {shard}, which its model needs")
     source.check_small_files()
+    source.accept()
     for shard in shards:
         source.fetch(shard)
+    return folder
+
+
+def collect_adapter(source: Source, prefix: str = "") -> Path:
+    """Fetch an adapter's files, with the weights last, and return their folder. All but two are optional."""
+    folder, where = source.snapshot.folder / prefix, f"{source.snapshot.repository}/{prefix}"[:-1]
+    if not source.optional(prefix + ADAPTER_CONFIG, expected=True):
+        raise ModelError(f"{where} has no {ADAPTER_CONFIG}, which PEFT saves with each adapter")
+    read_config(folder)
+    if not source.exists(prefix + ADAPTER_WEIGHTS, expected=True):
+        raise no_adapter_weights(where, source.exists(prefix + PICKLED_WEIGHTS))
+    for name in (CONFIG, GENERATION_CONFIG, *SETTINGS_FILES):
+        source.optional(prefix + name)
+    if not source.optional(prefix + TOKENIZER_JSON):
+        for name in VOCABULARY_FILES:
+            source.optional(prefix + name)
+    weights = _collect_modules(source, prefix, prefix) if source.optional(prefix + modules.MODULES) else []
+    source.accept()
+    for name in (*weights, prefix + ADAPTER_WEIGHTS):
+        source.required(name)
     return folder
 
 
@@ -123,20 +156,23 @@ def _find_weights(source: Source, prefix: str) -> str | None:
     return None
 
 
-def _collect_modules(source: Source, prefix: str) -> list[str]:
-    """Fetch sentence-transformers' settings, and return the names of its modules' weight files."""
-    listed = modules.read_modules(source.snapshot.folder)
-    source.optional(modules.MODEL_SETTINGS, expected=bool(listed) and source.records_absences(prefix))
+def _collect_modules(source: Source, prefix: str, root: str = "") -> list[str]:
+    """Fetch sentence-transformers' settings, and return the names of its modules' weight files.
+
+    `root` is where its modules.json is, and `prefix` where the transformer is.
+    """
+    listed = modules.read_modules(source.snapshot.folder / root)
+    source.optional(root + modules.MODEL_SETTINGS, expected=bool(listed) and source.records_absences(prefix))
     names = [prefix + name for name in modules.TRANSFORMER_SETTINGS]
     if listed and not any(source.optional(name) for name in names):
         source.optional(names[0], expected=True)
     for module in listed[1:]:
-        name = Path(module.folder, CONFIG).as_posix()
+        name = Path(root, module.folder, CONFIG).as_posix()
         if module.kind in ("Pooling", "Dense", "LogitScore"):
             source.required(name)
         else:
             source.optional(name)
-    return [Path(module.folder, SINGLE_FILE).as_posix() for module in listed if module.has_weights]
+    return [Path(root, module.folder, SINGLE_FILE).as_posix() for module in listed if module.has_weights]
 
 
 def _collect_tokenizer_settings(source: Source, prefix: str, chats: bool) -> None:

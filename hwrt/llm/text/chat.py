@@ -39,13 +39,18 @@ class ChatTemplate:
 
         With `adds_bos` or `adds_eos`, a chat starts or ends with that token even if the template omits it.
         """
-        self._source, self._path = source, path
+        self.source, self.path = source, path
         self._special_tokens = {name: trusted(text) for name, text in special_tokens.items()}
         self.omitted = (
             special_tokens["bos_token"] if adds_bos else "",
             special_tokens["eos_token"] if adds_eos else "",
         )
         """What `render` leaves out at the start and the end, because the tokenizer adds it to every chat."""
+
+    def with_source(self, source: object, path: Path) -> "ChatTemplate":
+        """Return another template for the same special tokens."""
+        bos, eos = map(bool, self.omitted)
+        return ChatTemplate(source, path, self._special_tokens, adds_bos=bos, adds_eos=eos)
 
     @property
     def literals(self) -> set[str]:
@@ -92,17 +97,15 @@ class ChatTemplate:
                 **self._special_tokens,
             )
         except jinja2.exceptions.SecurityError as error:
-            raise ModelError(f"the chat template in {self._path} is not safe to run: {error}") from None
+            raise ModelError(f"the chat template in {self.path} is not safe to run: {error}") from None
         except Exception as error:
             raise InvalidInputError(f"the model's chat template refused the messages: {error}") from error
         return text.removeprefix(self.omitted[0]).removesuffix(self.omitted[1])
 
     @cached_property
     def _compiled(self) -> tuple[jinja2.Template, set[str]]:
-        if not isinstance(self._source, str) or not self._source:
-            raise ModelError(
-                f"{self._path} has no chat template. Give the prompt as text (--raw in the CLI)."
-            )
+        if not isinstance(self.source, str) or not self.source:
+            raise ModelError(f"{self.path} has no chat template. Give the prompt as text (--raw in the CLI).")
         filters = {"tojson": lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)}
         environment = TrackingEnvironment(
             filters, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -112,9 +115,9 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         try:
-            return environment.compile_tracked(self._source, helpers)
+            return environment.compile_tracked(self.source, helpers)
         except (jinja2.TemplateSyntaxError, RecursionError) as error:
-            raise ModelError(f"the chat template in {self._path} is not valid: {error}") from None
+            raise ModelError(f"the chat template in {self.path} is not valid: {error}") from None
 
 
 class _GenerationTag(Extension):
@@ -130,7 +133,7 @@ class _GenerationTag(Extension):
 
 
 def _with_parts(message: Message) -> Message:
-    if "content" not in message:
+    if not isinstance(message.get("content"), str):
         return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 

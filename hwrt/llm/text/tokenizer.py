@@ -1,7 +1,9 @@
 """Text and conversations to token ids, and back."""
 
+import copy
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property
+from pathlib import Path
 from typing import cast
 
 import tokenizers
@@ -43,11 +45,18 @@ class Tokenizer:
         may write them. `merge` joins the tokens of single characters that `tokenizer` gives into pieces.
         `cleans_spaces` is transformers' `clean_up_tokenization_spaces`.
         """
-        self._tokenizer, self._template, self._control, self._merge = tokenizer, template, control, merge
+        self._tokenizer, self.template, self._control, self._merge = tokenizer, template, control, merge
         self.detokenizer = Detokenizer(tokenizer, unused, cleans_spaces)
         if isinstance(model := tokenizer.model, tokenizers.models.BPE | tokenizers.models.Unigram):
             # Each thread would keep 10,000 words, of up to several KB each.
             model._resize_cache(0)  # noqa: SLF001 (the library has no public call for it)
+
+    def with_template(self, source: object, path: Path) -> "Tokenizer":
+        """Return the same tokenizer with the chat template that is `source`, from the file at `path`."""
+        other = copy.copy(self)
+        other.template = self.template.with_source(source, path)
+        vars(other).pop("_guard", None)
+        return other
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Encode with the tokenizer's defaults, which may add a BOS and do parse special tokens.
@@ -62,9 +71,9 @@ class Tokenizer:
 
         Only the template can write a special token or mark a turn. A message's spelling stays text.
         """
-        text = self._template.render([normalize(message) for message in messages])
+        text = self.template.render([normalize(message) for message in messages])
         self._check(text, limit)
-        omitted = (self._tokenizer.token_to_id(each) if each else None for each in self._template.omitted)
+        omitted = (self._tokenizer.token_to_id(each) if each else None for each in self.template.omitted)
         bos, eos = ([] if id is None else [id] for id in omitted)
         return [*bos, *self._guard.encode(text, self._encode), *eos]
 
@@ -77,7 +86,7 @@ class Tokenizer:
 
     @cached_property
     def _guard(self) -> TurnGuard:
-        return TurnGuard(self._tokenizer, self.detokenizer, self._template, self._control)
+        return TurnGuard(self._tokenizer, self.detokenizer, self.template, self._control)
 
     def _check(self, text: str, limit: int | None) -> None:
         may_be_too_long = limit is not None and len(text) > max(_USUAL_CHARACTERS * limit, _WINDOW)

@@ -89,6 +89,8 @@ class TokenizerSettings:
     """A tokenizer's config and its special tokens, from all of its files."""
 
     folder: Path
+    model: Path
+    """The folder with the model's config.json, which is another one for an adapter's tokenizer."""
     config: TokenizerConfig
     named: Mapping[str, Token | None]
     """The special tokens by role, such as `eos_token`. None removes the default of the class."""
@@ -100,9 +102,11 @@ class TokenizerSettings:
     """The older list in special_tokens_map.json, which counts only where no other does."""
 
 
-def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> TokenizerSettings:
+def read_settings(
+    folder: Path, overrides: Mapping[str, Any] | None = None, model: Path | None = None
+) -> TokenizerSettings:
     """Read the settings. `overrides` are arguments to the tokenizer, which replace those in the files."""
-    path, overrides = folder / TOKENIZER_CONFIG, overrides or {}
+    path, overrides, model = folder / TOKENIZER_CONFIG, overrides or {}, model or folder
     stated = read_json(path, optional=True)
     if (folder / TOKENIZER_JSON).exists():  # Its post-processor says which tokens surround a text.
         stated |= {"add_bos_token": None, "add_eos_token": None}
@@ -111,7 +115,7 @@ def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> T
     key = _ADDITIONAL if _ADDITIONAL in stated and not stated.get(_EXTRA) else _EXTRA
     extra = _token_list(stated, key, path)
     if config.added_tokens_decoder is not None:  # It replaced the other two files.
-        return TokenizerSettings(folder, config, named, extra, config.added_tokens_decoder)
+        return TokenizerSettings(folder, model, config, named, extra, config.added_tokens_decoder)
 
     path = folder / SPECIAL_TOKENS_MAP
     mapped = {key: value for key, value in read_json(path, optional=True).items() if not overrides.get(key)}
@@ -123,7 +127,9 @@ def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> T
     special = {token.content for token in (*map(named.get, ROLES), *(extra or ())) if token}
     ids = validated(_Ids, read_json(folder / ADDED_TOKENS, optional=True), folder / ADDED_TOKENS).root
     added = {id: Token(content=text, special=text in special) for text, id in ids.items()}
-    return TokenizerSettings(folder, config, named, extra, added, _token_list(mapped, _ADDITIONAL, path))
+    return TokenizerSettings(
+        folder, model, config, named, extra, added, _token_list(mapped, _ADDITIONAL, path)
+    )
 
 
 _Ids = RootModel[dict[str, NonNegativeInt]]

@@ -97,7 +97,7 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
             "Make them agree"
         )
     if config.fix_mistral_regex:
-        _fix_mistral_regex(library, settings.folder)
+        _fix_mistral_regex(library, settings.model)
     library.no_truncation()
     library.no_padding()
 
@@ -118,8 +118,8 @@ def load_tokenizer(settings: TokenizerSettings) -> LoadedTokenizer:
 
 def choose_class(settings: TokenizerSettings) -> type[AsStored]:
     """Return the class that tokenizer_config.json or else config.json names, or that of the model type."""
-    folder, config = settings.folder, settings.config
-    model = read_json(folder / "config.json", optional=True)
+    folder, config, model_config = settings.folder, settings.config, settings.model / "config.json"
+    model = read_json(model_config, optional=True)
     model_type, name = str(model.get("model_type")), config.tokenizer_class or model.get("tokenizer_class")
     kind = CLASSES.get(str(name).removesuffix("Fast"))
     code = config.auto_map.get("AutoTokenizer") if isinstance(config.auto_map, dict) else config.auto_map
@@ -134,7 +134,7 @@ def choose_class(settings: TokenizerSettings) -> type[AsStored]:
         return _DEFAULT_CLASSES[model_type]
     if name and not kind and model_type in _DEFAULT_CLASSES:
         raise ModelError(
-            f"{folder / (TOKENIZER_CONFIG if config.tokenizer_class else 'config.json')}: tokenizer_class is "
+            f"{folder / TOKENIZER_CONFIG if config.tokenizer_class else model_config}: tokenizer_class is "
             f"{name!r:.80}, which hwrt does not implement. {_AS_STORED_ADVICE}"
         )
     default = _DEFAULT_CLASSES.get(model_type, AsStored)

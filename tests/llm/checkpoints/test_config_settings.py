@@ -1,7 +1,6 @@
 """Each setting of a model's files that changes the result is obeyed or refused, and no other is refused."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -135,7 +134,7 @@ async def test_a_models_own_stop_strings_end_an_answer_unless_eos_is_ignored(rt,
         ("generation_config.json", {"guidance_scale": 1.5}, "guidance_scale"),
         ("generation_config.json", {"repetition_penalty": 0}, "repetition_penalty"),
         ("generation_config.json", {"bad_words_ids": [[260]]}, "bad_words_ids.*only 260 tokens"),
-        ("adapter_config.json", {}, "PEFT adapter"),
+        ("adapter_config.json", {}, "peft_type is None"),
     ],
 )
 def test_a_decoders_setting_that_is_not_implemented_is_refused_by_name(folder, file, settings, cause):
@@ -149,23 +148,13 @@ def test_a_decoders_setting_that_is_not_implemented_is_refused_by_name(folder, f
     [
         ("config.json", {"is_causal": True}, "is_causal is True"),
         ("config.json", {"architectures": ["OwnModel"], "auto_map": {"AutoModel": "a.OwnModel"}}, "auto_map"),
-        ("adapter_config.json", {}, "PEFT adapter"),
+        ("adapter_config.json", {}, "peft_type is None"),
     ],
 )
 def test_an_encoders_setting_that_is_not_implemented_is_refused_by_name(tmp_path, file, settings, cause):
     update_json(write_encoder(tmp_path) / file, **settings)
     with pytest.raises(hwrt.ModelError, match=cause):
         open_checkpoint(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
-async def test_an_adapter_beside_the_weights_is_refused_however_they_are_named(rt, tmp_path, name):
-    file, folder = write_gguf(tmp_path / "gguf"), tmp_path / "folder"
-    shutil.move(file.parent / "source", folder)
-    for path in (file, file.parent, folder):
-        (path.parent if path == file else path).joinpath(name).write_text("{}")
-        with pytest.raises(hwrt.ModelError, match=f"has {name}, a PEFT adapter"):
-            await hwrt.llm.load(rt, path)
 
 
 @pytest.mark.parametrize(

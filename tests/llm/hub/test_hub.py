@@ -46,7 +46,7 @@ async def test_parts_are_downloaded_and_then_used_offline(hub, tmp_path, name):
     # An image gets its own copy of what lies in the user's cache.
     (tmp_path / "ours").rename(tmp_path / "theirs")
     config = hwrt.Config.load().model_copy(update={"offline": True})
-    assert fetch(name, config, False) == path
+    assert fetch(name, config, False) == min(path.parent.iterdir())
     (tmp_path / "theirs").rename(tmp_path / "gone")
     async with hwrt.Runtime(config) as rt:
         score = await (await hwrt.llm.load(rt, name)).score(IDS)
@@ -260,9 +260,9 @@ def with_bias_in_index(files):
             ),
             ("decoder", lambda files: files | {"tokenizer.json": b"{}"}, r"tokenizer\.json"),
             ("decoder", lambda files: files | {"model-1.safetensors": None}, r"has no model-1\.safetensors"),
-            ("decoder", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
-            ("decoder", lambda files: {"adapter_config.json": b"{}", "m.gguf": b"?"}, "PEFT adapter"),
-            ("embedding", lambda files: files | {"adapter_config.json": b"{}"}, "PEFT adapter"),
+            ("decoder", lambda files: files | {"adapter_config.json": b"{}"}, "peft_type is None"),
+            ("decoder", lambda files: {"adapter_config.json": b"{}", "m.gguf": b"?"}, "peft_type is None"),
+            ("embedding", lambda files: files | {"adapter_config.json": b"{}"}, "peft_type is None"),
             ("embedding", lambda files: edited(files, "config.json", is_decoder=True), "is_decoder"),
             (
                 "embedding",
@@ -402,8 +402,8 @@ def test_the_listing_of_a_snapshot_download_tells_what_is_missing_and_what_is_ab
 def test_an_adapter_that_a_cached_copy_lacks_is_found_on_the_hub_and_remembered(hub, tmp_path):
     hub.files = decoder_files(tmp_path / "source") | {"adapter_config.json": b"{}"}
     cache_as_a_library_would(hub, but=["adapter_config.json"])
-    for offline in (False, True):
-        with pytest.raises(hwrt.ModelError, match="PEFT adapter"):
+    for offline, cause in ((False, "peft_type is None"), (True, "lacks adapter_config.json")):
+        with pytest.raises(hwrt.ModelError, match=cause):
             find("owner/m", offline=offline)
 
 
