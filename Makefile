@@ -29,7 +29,7 @@ test-slow: oracles
 test-all: oracles
 	$(PYTEST)
 
-# PyTorch, transformers, sentence-transformers and ONNX Runtime. The tests that need them skip without them.
+# PyTorch, transformers, sentence-transformers, PEFT and ONNX Runtime. The tests that need them skip without them.
 oracles: .venv/oracles
 
 lint: .venv/dev
@@ -96,7 +96,7 @@ $(BIN)/python:
 	@touch $@ .venv/product
 
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) torch transformers sentence-transformers onnxruntime onnxscript sentencepiece httpx
+	$(INSTALL) torch transformers sentence-transformers peft onnxruntime onnxscript sentencepiece httpx
 	@touch $@
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.

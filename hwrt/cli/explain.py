@@ -13,6 +13,7 @@ import hwrt
 from hwrt.bricks import require
 from hwrt.cli.onnx_inputs import InputFile, Shapes, load_with_inputs
 from hwrt.cli.options import (
+    Adapters,
     ConfigFile,
     Context,
     Device,
@@ -48,6 +49,7 @@ def explain(
     shape: Shapes = None,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     context: Context = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -59,7 +61,7 @@ def explain(
     )
 
     async def place_file(rt: hwrt.Runtime) -> hwrt.Placement:
-        refuse_options("an ONNX file", set=options, weights=weights, context=context)
+        refuse_options("an ONNX file", set=options, weights=weights, adapter=adapter, context=context)
         program, arrays = await load_with_inputs(rt, work, inputs, [*(shapes or ()), *(shape or ())])
         for _ in range(runs):
             await rt.run(program, arrays, device=several(device))
@@ -68,12 +70,14 @@ def explain(
     async def place_model(rt: hwrt.Runtime) -> hwrt.Placement:
         refuse_options("a language model", set=options, runs=runs or None, inputs=inputs, shape=shape)
         placement: hwrt.Placement = await hwrt.llm.place(
-            rt, work, weights=weights, device=several(device), context=context
+            rt, work, weights=weights, adapter=adapter, device=several(device), context=context
         )
         return placement
 
     async def place_brick(rt: hwrt.Runtime) -> hwrt.Placement:
-        refuse_options("a brick", weights=weights, context=context, inputs=inputs, shape=shape)
+        refuse_options(
+            "a brick", weights=weights, adapter=adapter, context=context, inputs=inputs, shape=shape
+        )
         brick, specs = _brick(work, options or []), list(map(_spec, shapes or ()))
         require(
             not runs or sum(spec.nbytes for spec in specs) <= _MOST_BYTES,

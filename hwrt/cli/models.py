@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import hwrt
-from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelName, Weights, read_text
+from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, ModelName, Weights, read_text
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import load_generator, measure_only_to_choose, plan_generator, with_runtime
 
@@ -31,6 +31,7 @@ def run(
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     context: Context = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -69,7 +70,7 @@ def run(
         from hwrt.llm.loading import load_for_one_answer
 
         measure_only_to_choose(rt, device)
-        plan = await plan_generator(rt, model, device, weights=weights, context=context)
+        plan = await plan_generator(rt, model, device, weights=weights, adapter=adapter, context=context)
         async with load_for_one_answer(rt, plan) as loaded:
             await answer(loaded)
 
@@ -81,6 +82,7 @@ def score(
     file: Annotated[Path, Argument(help="One UTF-8 text.")],
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     context: Context = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -95,7 +97,7 @@ def score(
         else:
             show(f"{loaded.device_id}: perplexity {result.perplexity:.4f}, {len(result.tokens):,} tokens")
 
-    _with_model(report, config, model, device=device, weights=weights, context=context)
+    _with_model(report, config, model, device=device, weights=weights, adapter=adapter, context=context)
 
 
 def bench(
@@ -107,6 +109,7 @@ def bench(
     repeat: Annotated[int, Option(help="Each figure is the median of this many.")] = 3,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -123,7 +126,9 @@ def bench(
             rows = [(name.removesuffix("_tokens_per_s"), f"{value:,.1f}") for name, value in figures.items()]
             show_table((loaded.device_id, "tokens/s"), rows)
 
-    _with_model(report, config, model, device=device, weights=weights, cache_tokens=work.cache_tokens)
+    _with_model(
+        report, config, model, device=device, weights=weights, adapter=adapter, cache_tokens=work.cache_tokens
+    )
 
 
 def _with_model(

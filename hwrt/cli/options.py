@@ -22,6 +22,10 @@ Device = Annotated[
     str | None, Option(help="A backend or a device's id, or several with commas. Default: automatic.")
 ]
 Weights = Annotated[str | None, Option(help="float32, float16, bfloat16, q8_0 or q4_0. Default: as stored.")]
+Adapters = Annotated[
+    list[str] | None,
+    Option("--adapter", help="A LoRA adapter to merge: a folder or a hub name. May be repeated."),
+]
 Context = Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's own.")]
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub name, a folder, a GGUF file, or a model named in the config.")
@@ -31,9 +35,13 @@ ModelNames = Annotated[
 ]
 
 
-def models_meant(given: list[str] | None, config: hwrt.Config) -> list[str]:
+def models_meant(given: list[str] | None, config: hwrt.Config, adapters: list[str] | None) -> list[str]:
     names = given or list(config.models)
     require(names, "name a MODEL, or give a config that has a [models.NAME] table")
+    require(
+        not (adapters and names[1:]),
+        "--adapter is for one MODEL. With several, give each its adapter in its [models.NAME] table",
+    )
     return names
 
 

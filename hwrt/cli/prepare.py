@@ -8,7 +8,7 @@ import anyio
 from typer import Exit, Option
 
 import hwrt
-from hwrt.cli.options import ConfigFile, Json, ModelNames, Weights, models_meant
+from hwrt.cli.options import Adapters, ConfigFile, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json, show_table, size_text
 from hwrt.cli.running import blaming
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
@@ -26,6 +26,7 @@ class _Prepared:
 def prepare(
     models: ModelNames = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     pack: Annotated[bool, Option(help="Pack the weights for cpu. A GPU has no use for that.")] = True,
     offline: Annotated[bool, Option("--offline", help="Download nothing.")] = False,
     config: ConfigFile = None,
@@ -41,12 +42,12 @@ def prepare(
             "scheduler": SchedulerSettings.parse({"measure": False, "persist": False}),
         }
     )
-    names = models_meant(models, settings)
+    names = models_meant(models, settings, adapter)
     if pack and not settings.packed_cache_size:
         raise hwrt.ConfigError(
             "packed_cache_size is 0, so nothing can be packed. Raise it, or pass --no-pack"
         )
-    rows = anyio.run(_prepare, settings, names, weights, pack)
+    rows = anyio.run(_prepare, settings, names, weights, adapter, pack)
     if json:
         show_json([asdict(row) for row in rows])
     else:
@@ -55,7 +56,9 @@ def prepare(
         note(f"The cache is {settings.cache_dir}")
 
 
-async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, pack: bool) -> list[_Prepared]:
+async def _prepare(
+    config: hwrt.Config, names: list[str], weights: str | None, adapter: list[str] | None, pack: bool
+) -> list[_Prepared]:
     from hwrt import llm
     from hwrt.llm.checkpoints.fetching import fetch
 
@@ -66,11 +69,18 @@ async def _prepare(config: hwrt.Config, names: list[str], weights: str | None, p
         plugins, rows = rt.plugins.values(), []
         for name in names:
             with blaming(name):
-                rows.append(_Prepared(name, str(await rt.to_thread(fetch, name, config, True, plugins))))
+                path = await rt.to_thread(fetch, name, config, True, plugins, adapter)
+            rows.append(_Prepared(name, str(path)))
         for row in rows if pack else ():
             with blaming(row.model):
                 model = await llm.load(
-                    rt, row.model, weights=weights, device="cpu", cache_tokens=1, progress=True
+                    rt,
+                    row.model,
+                    weights=weights,
+                    adapter=adapter,
+                    device="cpu",
+                    cache_tokens=1,
+                    progress=True,
                 )
             await model.close()
             if (entry := model.packed_file) is None:

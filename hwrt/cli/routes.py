@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import ConfigFile, Context, Device, Json, Weights, read_text
+from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, Weights, read_text, refuse_options
 from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
 from hwrt.cli.running import load_generator, with_runtime
 from hwrt.values.errors import describe
@@ -44,6 +44,7 @@ def routes(
     trace: Annotated[int, Option(min=0, help="The most tokens to keep in order, for the replay.")] = 16384,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     context: Context = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -63,7 +64,7 @@ def routes(
             raise hwrt.MissingExtraError("viz", error.name) from error
 
     async def record(rt: hwrt.Runtime) -> RouteWindow:
-        model = await load_generator(rt, source, device, weights=weights, context=context)
+        model = await load_generator(rt, source, device, weights=weights, adapter=adapter, context=context)
         if not model.experts:
             raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
         tokens = await model.tokenize(text)
@@ -77,6 +78,7 @@ def routes(
             os.path.isfile(source) and not source.lower().endswith(".gguf"),
             f"{source} is no saved recording. After a model, give a text file",
         )
+        refuse_options("a saved recording", adapter=adapter)
         window = RouteWindow.load(source)
     else:
         text = read_text(file)

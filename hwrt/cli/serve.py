@@ -12,7 +12,7 @@ from typer import Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import ConfigFile, Context, Device, Json, ModelNames, Weights, models_meant
+from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json
 from hwrt.cli.running import blaming, load
 
@@ -40,6 +40,7 @@ def serve(
     access_log: Annotated[bool, Option("--access-log", help="Log a line for each request.")] = False,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     context: Context = None,
     config: ConfigFile = None,
     json: Json = False,
@@ -54,7 +55,7 @@ def serve(
     )
     if access_log:
         logging.getLogger("hwrt.serve").setLevel(logging.INFO)
-    sources = _by_name(models_meant(models, settings), name)
+    sources = _by_name(models_meant(models, settings, adapter), name)
 
     async def main(listener: Listener) -> None:
         async with hwrt.Runtime(settings) as rt:
@@ -62,7 +63,13 @@ def serve(
             for alias, source in sources.items():
                 with blaming(alias):
                     loaded[alias] = await _load(
-                        rt, source, device, context, weights=weights, cache_tokens=cache_tokens
+                        rt,
+                        source,
+                        device,
+                        context,
+                        weights=weights,
+                        adapter=adapter,
+                        cache_tokens=cache_tokens,
                     )
                     await _try_out(loaded[alias])
 

@@ -15,7 +15,7 @@ from typer import Argument, Option
 import hwrt
 from hwrt.bricks import require
 from hwrt.cli.observing import fixed_tokens
-from hwrt.cli.options import ConfigFile, Device, Weights
+from hwrt.cli.options import Adapters, ConfigFile, Device, Weights
 from hwrt.cli.output import show_json, show_view
 from hwrt.cli.running import load, with_runtime
 
@@ -40,6 +40,7 @@ def top(
     ] = None,
     device: Device = None,
     weights: Weights = None,
+    adapter: Adapters = None,
     config: ConfigFile = None,
     json: Annotated[bool, Option("--json", help="Print the status of URL as one JSON value.")] = False,
 ) -> None:
@@ -47,7 +48,10 @@ def top(
     if _HOST_AND_PORT.fullmatch(target) and not Path(target).exists():
         target = f"http://{target}"
     if target.lower().startswith(("http://", "https://")):
-        require(streams == 1 and not (device or weights), "--streams, --device and --weights are for a MODEL")
+        require(
+            streams == 1 and not (device or weights or adapter),
+            "--streams, --device, --weights and --adapter are for a MODEL",
+        )
         settings = hwrt.Config.load(config, serve={} if api_key is None else {"api_key": api_key})
         _watch_server(target, settings, seconds, screenshot, json)
         return
@@ -57,7 +61,7 @@ def top(
 
     async def main(rt: hwrt.Runtime) -> None:
         room = streams * (_PROMPT_TOKENS + _ANSWER_TOKENS)
-        model = await load(rt, target, device, weights=weights, cache_tokens=room)
+        model = await load(rt, target, device, weights=weights, adapter=adapter, cache_tokens=room)
         prompt = fixed_tokens(model, _PROMPT_TOKENS)[: model.context // 2]
         await ModelTop(rt, model, seconds, screenshot).show_answers(prompt, _ANSWER_TOKENS, streams)
 
