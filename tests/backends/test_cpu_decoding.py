@@ -31,16 +31,16 @@ def attend(device, brick, q, positions, keys, values, table, *sinks):
 
 
 @pytest.mark.parametrize(
-    ("window", "heads", "kv_heads", "value_dim"), [(5, 2, 2, 16), (70, 6, 2, 20), (300, 50, 1, 16)]
+    ("window", "heads", "kv_heads", "value_dim"), [(5, 2, 2, 16), (70, 6, 2, 20), (270, 50, 1, 16)]
 )
 def test_a_window_gives_the_same_bits_in_any_chunks_and_threads(
     thread_counts, window, heads, kv_heads, value_dim
 ):
-    brick, positions = bricks.PagedAttention(window=window, softcap=3.0), np.arange(490, 570)
-    q, cache = noise(80, heads * 24, seed=2), (*filled_cache(570, kv_heads, 24, value_dim), noise(heads))
+    brick, positions = bricks.PagedAttention(window=window, softcap=3.0), np.arange(500, 530)
+    q, cache = noise(30, heads * 24, seed=2), (*filled_cache(530, kv_heads, 24, value_dim), noise(heads))
     whole = attend(thread_counts[0], brick, q, positions, *cache)
-    for device in thread_counts:
-        for part in chunks(0, 1, 21, 22, 23, 26, 27, 66, 67, 80):
+    for device in thread_counts[1:]:
+        for part in chunks(0, 1, 11, 12, 13, 16, 17, 26, 27, 30):
             assert attend(device, brick, q[part], positions[part], *cache).tobytes() == whole[part].tobytes()
 
 

@@ -41,7 +41,7 @@ async def test_neon_is_chosen_only_where_the_processor_has_dot_products(
 def test_the_neon_kernels_agree_with_the_references(built):
     tests = [
         f"backends/test_{name}.py"
-        for name in ("kernels", "cpu_bits", "cpu_experts", "cpu_functions", "cpu_shapes")
+        for name in ("kernels", "cpu_bits", "cpu_decoding", "cpu_experts", "cpu_functions", "cpu_shapes")
     ]
     tests += ["llm/test_tiny_models.py"]
     chosen = ["-m", "not exhaustive", "-k", "(neon and not drawn) or (what_transformers_gives and cpu)"]

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 TESTS = [
     "backends/test_kernels.py",
     "backends/test_cpu_bits.py",
+    "backends/test_cpu_decoding.py",
     "backends/test_cpu_functions.py",
+    "backends/test_cpu_ragged_attention.py",
     "backends/test_cpu_shapes.py",
     "runtime/test_ragged.py",
     "llm/test_tiny_models.py",
