@@ -31,7 +31,7 @@ def timed(context: llama.llama_context_p, steps: list[list[Row]]) -> float:
     for rows in steps:
         batch.n_tokens = len(rows)
         for i, (stream, position, wants_logits) in enumerate(rows):
-            batch.token[i] = random.randrange(100, 40_000)
+            batch.token[i] = random.randrange(100, 32_000)
             batch.pos[i] = position
             batch.n_seq_id[i] = 1
             batch.seq_id[i][0] = stream

@@ -9,10 +9,12 @@ whose speed drifts favours neither. It exits with status 1 if a ratio is below i
 
 import argparse
 import asyncio
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -36,7 +38,7 @@ TITLES = {
     "135m": "SmolLM2-135M",
     "360m": "SmolLM2-360M",
     "granite": "Granite 1B-A400M",
-    "wide": "Llama-3-8B's widths",
+    **{family: f"{layout['title']}'s widths" for family, layout in random_gguf.LAYOUTS.items()},
 }
 REST_S = 0.05
 """Before a turn, so that the other side's threads have stopped spinning."""
@@ -67,7 +69,14 @@ def both(file: str, prefill: float, decode: float, vnni_prefill: float | None = 
     ]
 
 
-BRIEF = Workload(prompt=256, generate=32)
+def at_real_widths(file: str, prefill: float, decode: float) -> list[Row]:
+    brief = Workload(prompt=256, generate=32)
+    return [
+        Row(file, "prefill of 256", "prefill", prefill, work=brief),
+        Row(file, "decode of 32", "decode", decode, work=brief),
+    ]
+
+
 ROWS = (
     *both("135m-q8_0", 1.5, 1.25, 2.5),
     Row("135m-q8_0", "decode of 16 streams", "decode", 1.5, 2.5, Workload(streams=16)),
@@ -76,30 +85,37 @@ ROWS = (
     *both("granite-q8_0", 1.5, 1.25, 2.5),
     *both("360m-q4_0", 1.5, 1.2),
     *both("granite-q4_k_m", 1.5, 1.2),
-    Row("wide-q8_0", "prefill of 256", "prefill", 1, work=BRIEF),
-    Row("wide-q8_0", "decode of 32", "decode", 1, work=BRIEF),
-    Row("wide-q4_k_m", "prefill of 256", "prefill", 1, work=BRIEF),
-    Row("wide-q4_k_m", "decode of 32", "decode", 1, work=BRIEF),
+    *at_real_widths("llama-q4_k_m", 1, 1),
     Row("135m-q8_0", "`generate`, against own decode", "generate", 0.85),
     Row("135m-q8_0", "beside a busy core, against own decode", "busy", 1 / 3),
+    *(row for family in random_gguf.LAYOUTS for row in at_real_widths(f"{family}-q8_0", 1.5, 1.15)),
 )
 
 
-def provide(name: str, folder: Path) -> Path:
-    return (make_gguf.provide if name in make_gguf.COMPARED else random_gguf.provide)(name, folder)
+@contextmanager
+def provided(name: str, folder: Path, config: hwrt.Config) -> Iterator[tuple[Path, hwrt.Config]]:
+    """Give a file, and the config to load it with. One of random weights is large, so it is not kept."""
+    if name in make_gguf.COMPARED:
+        yield make_gguf.provide(name, folder), config
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        yield random_gguf.write(name, Path(scratch)), config.model_copy(update={"cache_dir": Path(scratch)})
 
 
 def bytes_per_token(model: Model, work: Workload) -> float:
     """What a step of one stream must read: the weights that it uses, and the cache at its mean length."""
     layout, specs = model.decoder.layout, [tensor.spec for tensor in model.decoder.tensors]
     shape = layout.architecture
-    used = {
-        3: getattr(shape, "num_experts_per_tok", 0) / max(shape.experts, 1),
-        4: (work.depth + work.generate / 2) / layout.cache_tokens,
-    }
+
+    def used(spec: hwrt.Spec) -> float:
+        if spec.ndim == 3 and spec.shape[0] == shape.experts:
+            return shape.num_experts_per_tok / shape.experts
+        return (work.depth + work.generate / 2) / layout.cache_tokens if spec.ndim == 4 else 1
+
     tables = [spec for spec in specs if spec.shape == (shape.vocab_size, shape.hidden_size)]
     looked_up = min(table.nbytes for table in tables) if len(tables) > 1 else 0
-    return float(sum(spec.nbytes * used.get(spec.ndim, 1) for spec in specs) - looked_up)
+    return float(sum(spec.nbytes * used(spec) for spec in specs) - looked_up)
 
 
 @contextmanager
@@ -174,7 +190,6 @@ async def main(args: argparse.Namespace) -> bool:
     rows = [row for row in ROWS if re.search(args.only, f"{row.file} {row.title}")]
     if not rows:
         raise SystemExit(f"no row's file and title match {args.only!r}")
-    paths = {row.file: provide(row.file, args.folder) for row in rows}
     config = hwrt.Config(backends={"cpu": {"threads": args.threads}})
     memory, met = Bandwidth(args.threads), True
     async with hwrt.Runtime(config) as rt:
@@ -183,12 +198,14 @@ async def main(args: argparse.Namespace) -> bool:
     print("| model | work | hwrt, tokens/s | against | ratio | range | floor | memory bandwidth |")
     print("|---" * 8 + "|")
     for (file, work), group in groupby(rows, lambda row: (row.file, row.work)):
-        async with hwrt.Runtime(config) as rt:
-            model = await hwrt.llm.load(
-                rt, paths[file], device="cpu", cache_tokens=work.cache_tokens, progress=False
-            )
-            for row in group:
-                met &= await report(row, model, paths[file], args, memory)
+        with provided(file, args.folder, config) as (path, its_config):
+            async with hwrt.Runtime(its_config) as rt:
+                model = await hwrt.llm.load(
+                    rt, path, device="cpu", cache_tokens=work.cache_tokens, progress=False
+                )
+                os.sync()  # Writing the files back would take a share of the rounds' processor time.
+                for row in group:
+                    met &= await report(row, model, path, args, memory)
     return met
 
 

@@ -65,8 +65,9 @@ class GptOss(Mixture, Windowed):
         config = super().gguf_config(file) | file.optional(
             {"expert_feed_forward_length": "intermediate_size"}
         )
-        if (rope := config["rope_parameters"]) | _YARN == rope | {"truncate": False}:
-            rope.setdefault("truncate", False)
+        untruncated = {"truncate": False} | config["rope_parameters"]
+        if all(untruncated[key] == value for key, value in _YARN.items()):
+            config["rope_parameters"] = untruncated
         return config
 
     def arrange_safetensors(self, tensors: Arrangement) -> None:
