@@ -31,6 +31,7 @@ from bandwidth import Bandwidth
 
 import hwrt
 from hwrt.hardware import host_cores
+from hwrt.llm import KvCache
 from hwrt.llm.model import Model
 from hwrt.llm.speed import Timer, Workload
 
@@ -105,17 +106,20 @@ def provided(name: str, folder: Path, config: hwrt.Config) -> Iterator[tuple[Pat
 
 def bytes_per_token(model: Model, work: Workload) -> float:
     """What a step of one stream must read: the weights that it uses, and the cache at its mean length."""
-    layout, specs = model.decoder.layout, [tensor.spec for tensor in model.decoder.tensors]
-    shape = layout.architecture
-
-    def used(spec: hwrt.Spec) -> float:
-        if spec.ndim == 3 and spec.shape[0] == shape.experts:
-            return shape.num_experts_per_tok / shape.experts
-        return (work.depth + work.generate / 2) / layout.cache_tokens if spec.ndim == 4 else 1
-
-    tables = [spec for spec in specs if spec.shape == (shape.vocab_size, shape.hidden_size)]
+    shape, cache = model.decoder.layout.architecture, model.decoder.layout.cache
+    weights = [tensor.spec for tensor in model.decoder.tensors[: -sum(map(len, cache.specs()))]]
+    length, chosen = work.depth + work.generate / 2, shape.num_experts_per_tok / max(shape.experts, 1)
+    kept = 2 * cache.state_bytes + sum(
+        2 * layer.heads * (layer.key_size + layer.value_size) * min(length, layer.window or length)
+        for layer in cache.layers
+        if isinstance(layer, KvCache)
+    )
+    read = sum(
+        spec.nbytes * (chosen if spec.ndim == 3 and spec.shape[0] == shape.experts else 1) for spec in weights
+    )
+    tables = [spec for spec in weights if spec.shape == (shape.vocab_size, shape.hidden_size)]
     looked_up = min(table.nbytes for table in tables) if len(tables) > 1 else 0
-    return float(sum(spec.nbytes * used(spec) for spec in specs) - looked_up)
+    return float(read + kept - looked_up)
 
 
 @contextmanager

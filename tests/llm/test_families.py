@@ -34,3 +34,51 @@ async def test_a_family_gives_what_transformers_gives_in_prefill_and_decode(rt, 
 async def test_a_gguf_file_gives_what_llama_cpp_gives(rt, tmp_path, name, device):
     model = await hwrt.llm.load(rt, families.write_family_gguf(tmp_path, name), device=device)
     assert worst((await model.score(IDS)).logprobs, recorded()[name]["gguf"]) <= LIMIT
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", families.WITH_EXPERTS)
+async def test_the_routes_are_those_of_transformers(rt, tmp_path, name):
+    model = await hwrt.llm.load(rt, families.write_family(tmp_path, name), device="cpu", weights="float32")
+    async with model.routes() as recorder:
+        await model.score(IDS)
+    assert recorder.last.counts.tolist() == recorded()[name]["routes"]
+
+
+@pytest.mark.slow
+@pytest.mark.sample(5)
+@pytest.mark.parametrize("weights", ["bfloat16", "q8_0"])
+@pytest.mark.parametrize("name", FAMILIES)
+async def test_narrow_weights_give_nearly_the_same(rt, tmp_path, name, weights):
+    """The median is judged, since rounding sends a few tokens to other experts."""
+    model = await hwrt.llm.load(rt, families.write_family(tmp_path, name), device="cpu", weights=weights)
+    errors = np.abs(np.subtract((await model.score(IDS)).logprobs, recorded()[name]["logprobs"]))
+    assert np.median(errors) <= 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.sample(9)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_recorded_figures_are_what_transformers_gives(tmp_path, name):
+    live = family_oracle.ask(families.write_family(tmp_path, name))
+    assert worst(live["logprobs"], recorded()[name]) <= LIMIT / 4
+    assert (live["routes"], live["answer"]["tokens"]) == (
+        recorded()[name]["routes"],
+        recorded()[name]["answer"]["tokens"],
+    )
+
+
+@pytest.mark.exhaustive
+async def test_a_file_of_llama_cpps_converter_gives_what_its_source_and_llama_cpp_give(rt, tmp_path):
+    names = [*IN_BOTH_FORMATS, "gpt_oss in mxfp4"]
+    paths = family_oracle.convert([families.write_family(tmp_path / name, name) for name in names])
+    for name, path in zip(names, paths, strict=True):
+        logprobs = (
+            await (await hwrt.llm.load(rt, path, device="cpu", weights="float32")).score(IDS)
+        ).logprobs
+        if name in IN_BOTH_FORMATS:
+            assert worst(logprobs, recorded()[name]) <= LIMIT, name
+            assert worst(logprobs, family_oracle.ask_peer(path)) <= LIMIT, name
+        else:  # GGUF has no place for its swiglu_limit.
+            source = families.write_family(tmp_path / name, name, swiglu_limit=7.0)
+            assert worst(logprobs, family_oracle.ask(source)) <= LIMIT

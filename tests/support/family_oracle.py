@@ -40,14 +40,14 @@ for folder, target, kind in zip(jobs[::3], jobs[1::3], jobs[2::3]):
 """
 
 
-def _class_of(config):
+def class_of(config):
     return getattr(import_transformers(), config["architectures"][0])
 
 
 def saved_shapes(config, folder):
     """The tensors in which transformers saves a model of this config."""
     kind, plain = (
-        _class_of(config),
+        class_of(config),
         {key: value for key, value in config.items() if key != "quantization_config"},
     )
     kind(kind.config_class(**copy.deepcopy(plain))).save_pretrained(folder)
@@ -62,7 +62,7 @@ def saved_shapes(config, folder):
 
 def load(folder):
     """transformers' model in float32. Only its eager attention has soft caps."""
-    kind = _class_of(json.loads((folder / "config.json").read_text()))
+    kind = class_of(json.loads((folder / "config.json").read_text()))
     import torch
 
     model, report = kind.from_pretrained(
