@@ -1,10 +1,11 @@
 """Every decoder family, against what transformers and llama.cpp give for a tiny random model of it."""
 
+import gguf
 import numpy as np
 import pytest
 
 import hwrt
-from support import families
+from support import families, family_oracle
 from support.checkpoints import IDS
 from support.families import ANSWER_TOKENS, FAMILIES, IN_BOTH_FORMATS, PROMPT_TOKENS, recorded
 
@@ -45,15 +46,28 @@ async def test_the_routes_are_those_of_transformers(rt, tmp_path, name):
     assert recorder.last.counts.tolist() == recorded()[name]["routes"]
 
 
+def in_blocks(name, shape):
+    values, kind = families.random_tensor(name, shape), gguf.GGMLQuantizationType.Q8_0
+    is_kept = len(shape) == 1 or shape[-1] % 32 or name.endswith(("gate_inp.weight", ".bias"))
+    return (values, None) if is_kept else (gguf.quantize(values, kind), kind)
+
+
+def decoded(name, shape):
+    array, kind = in_blocks(name, shape)
+    return gguf.dequantize(array, kind) if kind else array, None
+
+
 @pytest.mark.slow
-@pytest.mark.sample(5)
-@pytest.mark.parametrize("weights", ["bfloat16", "q8_0"])
-@pytest.mark.parametrize("name", FAMILIES)
-async def test_narrow_weights_give_nearly_the_same(rt, tmp_path, name, weights):
-    """The median is judged, since rounding sends a few tokens to other experts."""
-    model = await hwrt.llm.load(rt, families.write_family(tmp_path, name), device="cpu", weights=weights)
-    errors = np.abs(np.subtract((await model.score(IDS)).logprobs, recorded()[name]["logprobs"]))
-    assert np.median(errors) <= 0.15
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("name", IN_BOTH_FORMATS)
+async def test_tensors_in_blocks_are_split_and_reordered_as_their_values_are(rt, tmp_path, name):
+    async def logprobs(values, device):
+        path = families.write_family_gguf(tmp_path / values.__name__, name, values=values)
+        return np.array((await (await hwrt.llm.load(rt, path, device=device)).score(IDS)).logprobs)
+
+    exact = await logprobs(decoded, "cpu")
+    assert np.abs(await logprobs(in_blocks, "simd") - exact).max() <= LIMIT
+    assert np.median(np.abs(await logprobs(in_blocks, "cpu") - exact)) <= 0.25  # It rounds the activations.
 
 
 @pytest.mark.slow
@@ -78,7 +92,7 @@ async def test_a_file_of_llama_cpps_converter_gives_what_its_source_and_llama_cp
         ).logprobs
         if name in IN_BOTH_FORMATS:
             assert worst(logprobs, recorded()[name]) <= LIMIT, name
-            assert worst(logprobs, family_oracle.ask_peer(path)) <= LIMIT, name
+            assert worst(logprobs, family_oracle.ask_peer(path)) <= 0.02, name  # Its GELU is in float16.
         else:  # GGUF has no place for its swiglu_limit.
             source = families.write_family(tmp_path / name, name, swiglu_limit=7.0)
             assert worst(logprobs, family_oracle.ask(source)) <= LIMIT

@@ -294,6 +294,10 @@ def random_tensor(name, shape):
     return values.astype(np.float32)
 
 
+def in_float32(name, shape):
+    return random_tensor(name, shape), None
+
+
 def write_model(folder, config, shapes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -308,9 +312,9 @@ def write_family(folder, name, **settings):
     return write_model(folder, FAMILIES[name] | settings, layouts["expanded"](recorded()[name]["shapes"]))
 
 
-def write_family_gguf(folder, name, metadata=None):
+def write_family_gguf(folder, name, metadata=None, values=in_float32):
     """A GGUF file of one of IN_BOTH_FORMATS. It has other values than the folder, and no tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     layout = recorded()[name]["gguf"]
     layout = layout | {"settings": layout["settings"] | (metadata or {})}
-    return layouts["write"](folder / "tiny.gguf", layout, lambda *tensor: (random_tensor(*tensor), None))
+    return layouts["write"](folder / "tiny.gguf", layout, values)

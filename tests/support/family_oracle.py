@@ -162,7 +162,7 @@ def _record(root):
         )
     for name, path in zip(IN_BOTH_FORMATS, convert([root / name for name in IN_BOTH_FORMATS]), strict=True):
         layout = layouts["read"](path)
-        layouts["write"](path, layout, lambda *tensor: (families.random_tensor(*tensor), None))
+        layouts["write"](path, layout, families.in_float32)
         found[name]["gguf"] = layout | ask_peer(path)
     lines = [f"{json.dumps(name)}: {json.dumps(each, separators=(',', ':'))}" for name, each in found.items()]
     families.RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
