@@ -1,6 +1,7 @@
 """What a plugin can bring beside backends. The plugin `extras` is the one in the manual."""
 
 import importlib
+import re
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ import hwrt
 from hwrt import bricks
 from support import files_in, noise, without
 from support.checkpoints import IDS, write_checkpoint
+from support.gguf_files import write_gguf
 
 EXTRAS = files_in("docs/plugins.md")["hwrt_extras.py"]
 CAPPED = {"model_type": "capped_llama", "architectures": ["CappedLlamaForCausalLM"], "logit_cap": 0.5}
@@ -116,6 +118,22 @@ async def test_its_architecture_loads_and_computes_what_it_says(install, tmp_pat
         before, after = await plain.next_logprobs(IDS), await capped.next_logprobs(IDS)
     assert np.ptp(before) > 1 >= np.ptp(after) > 0.5
     assert (np.diff(after[np.argsort(before)]) > -1e-6).all()
+
+
+async def test_its_architecture_loads_from_gguf_with_its_own_settings(install, tmp_path):
+    def renamed(writer):
+        settings = writer.kv_data[0]
+        writer.kv_data[0] = {re.sub(r"^llama\.", "capped_llama.", key): settings[key] for key in settings}
+
+    install()
+    metadata = {"general.architecture": "capped_llama", "llama.logit_cap": 0.5}
+    file = write_gguf(tmp_path, metadata=metadata, change=renamed, num_hidden_layers=1)
+    folder = write_checkpoint(tmp_path / "capped", num_hidden_layers=1, **CAPPED)
+    async with hwrt.Runtime() as rt:
+        found, expected = [
+            await (await hwrt.llm.load(rt, each)).next_logprobs(IDS) for each in (file, folder)
+        ]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import hwrt
 from support import families, family_oracle
 from support.checkpoints import IDS
-from support.families import longrope
+from support.families import FAMILIES, SIGLIP, longrope, with_images
 
 CLASSES = {
     "llama": "Llama",
@@ -96,6 +96,41 @@ CHOICES = {
 """A family gets those that its class in transformers has a field for."""
 
 
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "embed_dim": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 64,
+}
+SECTIONS = {"mrope_section": [2, 3, 3]}
+WITH_IMAGES = {
+    "mistral3": with_images(
+        "mistral3",
+        "Mistral3",
+        FAMILIES["mistral"],
+        SIGLIP | {"model_type": "pixtral"},
+        tie_word_embeddings=False,
+    ),
+    "lfm2_vl": with_images("lfm2_vl", "Lfm2Vl", FAMILIES["lfm2"], SIGLIP, projector_hidden_size=16),
+    "qwen3_vl": with_images(
+        "qwen3_vl",
+        "Qwen3VL",
+        families.config("qwen3_vl_text", "", head_dim=16, rope_scaling=SECTIONS | {"rope_type": "default"}),
+        QWEN_VISION | {"deepstack_visual_indexes": []},
+    ),
+    "qwen3_5_moe": with_images("qwen3_5_moe", "Qwen3_5Moe", FAMILIES["qwen3_5_moe"], QWEN_VISION),
+    **{
+        model_type: families.config(
+            model_type, "", rope_scaling=SECTIONS | {"type": "mrope"}, vision_config=QWEN_VISION
+        )
+        | {"architectures": [f"{saved_from}ForConditionalGeneration"]}
+        for model_type, saved_from in (("qwen2_vl", "Qwen2VL"), ("qwen2_5_vl", "Qwen2_5_VL"))
+    },
+}
+
+
 def draw_rope(dice, model_type, size):
     yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
     kinds = [{"rope_type": "default"}, longrope(size // 2) | {"original_max_position_embeddings": 50}]
@@ -110,7 +145,7 @@ def draw_rope(dice, model_type, size):
 
 
 def draw_config(model_type, seed):
-    dice, config = random.Random(f"{model_type} {seed}"), families.config(model_type, CLASSES[model_type])
+    dice, config = random.Random(f"{seed} {model_type}"), families.config(model_type, CLASSES[model_type])
     fields = family_oracle.class_of(config).config_class.__dataclass_fields__
     config |= {name: dice.choice(values) for name, values in CHOICES.items() if name in fields}
     config |= {"num_hidden_layers": LAYERS, "rope_theta": dice.choice([100.0, 1e4])}
@@ -138,10 +173,20 @@ def draw_config(model_type, seed):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("model_type", CLASSES)
 async def test_a_family_obeys_its_settings_as_transformers_does(rt, tmp_path, model_type, seed):
-    config = draw_config(model_type, seed)
+    await compare(rt, tmp_path, draw_config(model_type, seed), as_saved=seed % 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("as_saved", [False, True])
+@pytest.mark.parametrize("name", WITH_IMAGES)
+async def test_a_multimodal_checkpoint_gives_what_its_text_model_gives(rt, tmp_path, name, as_saved):
+    await compare(rt, tmp_path, WITH_IMAGES[name], as_saved)
+
+
+async def compare(rt, tmp_path, config, as_saved):
     shapes = family_oracle.saved_shapes(config, tmp_path / "saved")
     folder = families.write_model(tmp_path / "model", config, shapes)
-    if seed % 2:  # transformers writes the settings in its own spelling.
+    if as_saved:  # transformers writes the settings in its own spelling.
         (tmp_path / "saved" / "config.json").replace(folder / "config.json")
     ours, theirs = await hwrt.llm.load(rt, folder, device="cpu"), family_oracle.load(folder)
     for ids in (IDS[:45], IDS):

@@ -15,6 +15,7 @@ async def check(rt, name, expected, device, weights, limit):
     print(
         f"{name} on {device}, {weights or 'as stored'}: {oracle.distance(score.logprobs, expected):.6f} nats"
     )
+    await model.close()
     assert (score.tokens, answer.prompt_tokens) == (expected["tokens"], expected["prompt"])
     assert oracle.distance(score.logprobs, expected) <= limit
     if weights is None:
@@ -27,11 +28,23 @@ async def test_the_135m_model_agrees_with_transformers(rt, device, weights, limi
     await check(rt, oracle.SMALL, oracle.recorded()[oracle.SMALL], device, weights, limit)
 
 
+@pytest.mark.slow
+async def test_granite_4_agrees_with_transformers(rt):
+    await check(rt, oracle.GRANITE_4, oracle.recorded()[oracle.GRANITE_4], *LIMITS[1])
+
+
 @pytest.mark.exhaustive
 async def test_the_360m_model_agrees_with_transformers(rt):
     expected = oracle.ask_about(oracle.LARGER)
     for setup in LIMITS:
         await check(rt, oracle.LARGER, expected, *setup)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["ibm-granite/granite-3.3-2b-instruct", "HuggingFaceTB/SmolLM3-3B"])
+async def test_a_larger_model_agrees_with_transformers(rt, name):
+    """transformers needs up to 19 GB of memory for it."""
+    await check(rt, name, oracle.ask_about(name), *LIMITS[1])
 
 
 @pytest.mark.slow
@@ -52,7 +65,7 @@ async def test_granite_agrees_with_transformers_and_takes_the_same_routes(rt):
 
 @pytest.mark.sample(4)
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*KINDS, oracle.SMALL, oracle.GRANITE])
+@pytest.mark.parametrize("name", [*KINDS, oracle.SMALL, oracle.GRANITE, oracle.GRANITE_4])
 def test_the_recorded_figures_are_what_transformers_gives(name):
     live, recorded = oracle.ask_about(name), oracle.recorded()[name]
     assert oracle.distance(live.pop("logprobs"), recorded) < 5e-5

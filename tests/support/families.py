@@ -101,7 +101,7 @@ _DEEPSEEK = {
     "rms_norm_eps": 1e-6,
     "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
-_SIGLIP = {
+SIGLIP = {
     "hidden_size": 16,
     "intermediate_size": 16,
     "num_hidden_layers": 1,
@@ -124,7 +124,7 @@ def config(model_type, saved_from, **settings):
     return {"model_type": model_type, "architectures": [f"{saved_from}ForCausalLM"]} | _SIZES | settings
 
 
-def _with_images(model_type, saved_from, text, vision, **settings):
+def with_images(model_type, saved_from, text, vision, **settings):
     text = {key: value for key, value in text.items() if key != "architectures"}
     whole = {"model_type": model_type, "architectures": [f"{saved_from}ForConditionalGeneration"]}
     return whole | {"text_config": text, "vision_config": vision} | settings
@@ -165,7 +165,9 @@ IN_BOTH_FORMATS = {
     ),
     "mixtral": config("mixtral", "Mixtral", num_local_experts=4, num_experts_per_tok=2),
     "qwen2_moe": config("qwen2_moe", "Qwen2Moe", **_QWEN_EXPERTS),
-    "olmoe": config("olmoe", "Olmoe", num_key_value_heads=4, num_experts=6, num_experts_per_tok=3),
+    "olmoe": config(
+        "olmoe", "Olmoe", rms_norm_eps=1e-5, num_key_value_heads=4, num_experts=6, num_experts_per_tok=3
+    ),
     "gpt_oss": config("gpt_oss", "GptOss", **_GPT_OSS),
     "deepseek_v3": config("deepseek_v3", "DeepseekV3", **_DEEPSEEK),
     "lfm2": config(
@@ -228,7 +230,7 @@ FAMILIES = IN_BOTH_FORMATS | {
         rope_interleave=False,
         attention_bias=True,
     ),
-    "gemma3 with images": _with_images(
+    "gemma3 with images": with_images(
         "gemma3",
         "Gemma3",
         config(
@@ -237,10 +239,10 @@ FAMILIES = IN_BOTH_FORMATS | {
             **_GEMMA_3 | {"num_hidden_layers": 2, "query_pre_attn_scalar": 20},
             sliding_window_pattern=2,
         ),
-        _SIGLIP,
+        SIGLIP,
         mm_tokens_per_image=4,
     ),
-    "qwen3_5 with images": _with_images(
+    "qwen3_5 with images": with_images(
         "qwen3_5",
         "Qwen3_5",
         config(

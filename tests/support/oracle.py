@@ -1,6 +1,6 @@
 """What transformers gives in float32.
 
-Its figures for the tiny checkpoints, the 135M model and Granite are kept in recorded.json, so that
+Its figures for the tiny checkpoints, the 135M model and two Granites are kept in recorded.json, so that
 `make test` checks them without PyTorch. `python -m support.oracle`, run in tests/, records them again.
 """
 
@@ -18,6 +18,7 @@ from support.checkpoints import IDS, KINDS, write_checkpoint
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 TEXT = Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
 CHAT = [{"role": "user", "content": "Name 3 rivers of Europe, and the 2 longest in Asia."}]
 ANSWER_TOKENS = 24
@@ -73,13 +74,14 @@ def ask(folder, ids=None):
         answer = model.generate(
             torch.tensor([prompt]), attention_mask=mask, do_sample=False, max_new_tokens=ANSWER_TOKENS
         )
+    has_experts = getattr(model.config, "num_experts_per_tok", 0)
     logprobs = table[np.arange(len(tokens) - 1), tokens[1:]].round(5).tolist()
     return {
         "tokens": tokens,
         "logprobs": logprobs,
         "prompt": prompt,
         "answer": answer[0, len(prompt) :].tolist(),
-    } | ({"routes": count_routes(model, tokens)} if "moe" in model.config.model_type else {})
+    } | ({"routes": count_routes(model, tokens)} if has_experts else {})
 
 
 def ask_about(name):
@@ -100,5 +102,7 @@ def distance(logprobs, expected):
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(name)}: {json.dumps(ask_about(name))}" for name in (*KINDS, SMALL, GRANITE)]
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(ask_about(name))}" for name in (*KINDS, SMALL, GRANITE, GRANITE_4)
+    ]
     _RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -76,7 +76,10 @@ class Gemma2(Windowed):
         config, scalar = super().gguf_config(file), cls.gguf_head_size(file)
         if file.count("block_count") == cls.layers_at_27b:
             scalar = file.count("embedding_length") // (file.count("attention.head_count") or 1)
-        return config | {"query_pre_attn_scalar": scalar}
+        return config | {
+            "query_pre_attn_scalar": scalar,
+            "sliding_window": file.get("attention.sliding_window", 4096),
+        }
 
     def arrange_safetensors(self, tensors: Arrangement) -> None:
         """These files hold each norm's weight less one."""

@@ -59,7 +59,7 @@ class Gemma3(Gemma2):
     @classmethod
     def gguf_config(cls, file: GgufSettings) -> dict[str, Any]:
         config = super().gguf_config(file)
-        if not config["sliding_window"]:
+        if not file.get("attention.sliding_window"):
             config |= {"layer_types": None, "sliding_window_pattern": 1}
         size = config["rope_parameters"]["rotary_size"]
         return config | {

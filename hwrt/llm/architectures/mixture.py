@@ -31,8 +31,8 @@ class Mixture(Llama):
         counts = file.required(
             {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
         )
-        if "moe_intermediate_size" in cls.model_fields:
-            counts |= file.required({"expert_feed_forward_length": "moe_intermediate_size"})
+        if file.has("ffn_down_exps.weight"):  # Older files have no setting for this size.
+            counts["moe_intermediate_size"] = file.inputs_of("ffn_down_exps.weight")
         return super().gguf_config(file) | counts
 
     @property

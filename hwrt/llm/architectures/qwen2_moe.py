@@ -48,7 +48,8 @@ class WithGatedSharedExpert(QwenMixture):
 
     @classmethod
     def gguf_config(cls, file: GgufSettings) -> dict[str, Any]:
-        size = file.required({"expert_shared_feed_forward_length": "shared_expert_intermediate_size"})
+        file.get("expert_shared_feed_forward_length")  # Older files lack it.
+        size = {"shared_expert_intermediate_size": file.inputs_of("ffn_down_shexp.weight")}
         return super().gguf_config(file) | size
 
     def arrange_gguf(self, tensors: Arrangement) -> None:

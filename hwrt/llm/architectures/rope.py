@@ -77,6 +77,7 @@ class RopeSettings(BaseModel):
         if not isinstance(table, dict | RopeSettings):
             raise ValueError(f"{key} must be an object, not {table!r}")
         kind = table.get("rope_type") or table.get("type") if isinstance(table, dict) else table.rope_type
+        kind = "default" if kind == "mrope" else kind
         if kind is not None and kind not in types:
             raise ValueError(f"{key} has the rope_type {kind!r}, and hwrt implements only {', '.join(types)}")
         if isinstance(table, RopeSettings):

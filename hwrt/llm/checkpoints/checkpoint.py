@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from hwrt import Array, ModelError, Plugin, Spec
 from hwrt.llm.architectures import architecture_of
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
-from hwrt.llm.architectures.multimodal import is_multimodal, keep_text_model
+from hwrt.llm.architectures.multimodal import is_multimodal, keep_text_model, text_config
 from hwrt.llm.checkpoints.arrangement import Arrangement
 from hwrt.llm.checkpoints.files import read_json, require_content, validated
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
@@ -100,7 +100,7 @@ def eos_tokens_in(path: Path) -> list[int]:
     settings = read_json(path, optional=True)
     value = settings.get("eos_token_id")
     if value is None and is_multimodal(settings):
-        value = settings["text_config"].get("eos_token_id")
+        value = text_config(settings).get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(id, int) for id in ids):
         raise ModelError(f"{path}: eos_token_id must be an id or a list of ids, not {value!r}")

@@ -97,7 +97,8 @@ class GgufSettings:
 
     def refuse_unread(self) -> None:
         """Refuse a setting that would change the result, and that the architecture has not read."""
-        for key, implemented in _UNLESS_READ.items():
+        one_base = {"rope.freq_base_swa": (self._own.get("rope.freq_base"),)}
+        for key, implemented in (_UNLESS_READ | one_base).items():
             if key not in self._read:
                 self.require_among(key, implemented)
 
@@ -109,6 +110,11 @@ class GgufSettings:
         if name not in self._tensors:
             raise ModelError(f"{self.path} lacks the tensor {name}")
         return self._tensors[name].shape
+
+    def inputs_of(self, end: str) -> int:
+        """Return how long the rows are in the tensors that have this name within their layers."""
+        name = next((name for name in self._tensors if name.endswith(f".{end}")), f"blk.0.{end}")
+        return self.shape_of(name)[-1]
 
     def factors(self, name: str, count: int) -> tuple[float, ...] | None:
         """Return the values of a vector of factors, if the file has it. Before a download they are ones."""
