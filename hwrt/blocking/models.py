@@ -108,19 +108,31 @@ class Model(Closable["llm.Model"]):
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        prompt: str | None = None,
     ) -> hwrt.Array:
         """Return a vector for each text. See `hwrt.llm.Model.embed`."""
         vectors: hwrt.Array = self._call(
-            self._inner.embed, texts, truncate=truncate, dimensions=dimensions, prompt_name=prompt_name
+            self._inner.embed,
+            texts,
+            truncate=truncate,
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            prompt=prompt,
         )
         return vectors
 
     def rerank(
-        self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
     ) -> hwrt.Array:
         """Return a score for each document, in their order. See `hwrt.llm.Model.rerank`."""
         scores: hwrt.Array = self._call(
-            self._inner.rerank, query, documents, truncate=truncate, prompt_name=prompt_name
+            self._inner.rerank, query, documents, truncate=truncate, prompt_name=prompt_name, prompt=prompt
         )
         return scores
 

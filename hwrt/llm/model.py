@@ -179,28 +179,36 @@ class Model:
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        prompt: str | None = None,
     ) -> Array:
         """Return a float32 vector for each text, with the model's own pooling and normalisation.
 
         A text that is longer than `context` is a `ContextLengthError`, or with `truncate` loses its end.
         `dimensions` keeps so many of each vector's first values, and normalises them again if the model
-        normalises. `prompt_name` picks one of the model's own prompts to stand before each text.
+        normalises. `prompt_name` picks one of the model's own prompts to stand before each text, or
+        `prompt` gives another.
         """
-        return (
-            await self._encoder("embedding").encode(texts, None, truncate, dimensions, prompt_name)
-        ).output
+        encoder = self._encoder("embedding")
+        return (await encoder.encode(texts, None, truncate, dimensions, prompt_name, None, prompt)).output
 
     async def rerank(
-        self, query: str, documents: Sequence[str], *, truncate: bool = False, prompt_name: str | None = None
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
     ) -> Array:
         """Return a score for each document, in their order. A higher one is a better match for the query.
 
         The query and a document share the `context`. With `truncate`, the longer of them loses its end.
-        `prompt_name` picks one of the model's own prompts to stand before the query.
+        `prompt_name` picks one of the model's own prompts to stand before the query, or `prompt` gives
+        another. A model that has a template takes it as its instruction.
         """
         encoder = self._encoder("reranking")
         require(query is not None, "query must be a string, not None")
-        return (await encoder.encode(documents, query, truncate, None, prompt_name)).output
+        return (await encoder.encode(documents, query, truncate, None, prompt_name, None, prompt)).output
 
     async def classify(
         self,
@@ -229,6 +237,7 @@ class Model:
         truncate: bool = False,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        prompt: str | None = None,
         max_document_tokens: int | None = None,
     ) -> Encoded:
         """Return what `embed` gives, or with a `query` what `rerank` does, and each text's token count.
@@ -237,7 +246,9 @@ class Model:
         classifier gives its logits. With a query, each document is first cut to `max_document_tokens`.
         """
         encoder = self._encoder(None if query is None else "reranking")
-        return await encoder.encode(texts, query, truncate, dimensions, prompt_name, max_document_tokens)
+        return await encoder.encode(
+            texts, query, truncate, dimensions, prompt_name, max_document_tokens, prompt
+        )
 
     def activity(self) -> Activity:
         """Return the counts of running and waiting calls, the KV cache's use, and the totals so far."""

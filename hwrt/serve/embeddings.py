@@ -61,7 +61,13 @@ async def _rerank(request: Request, kind: type[RerankBody], as_probabilities: bo
     body = await service.parse(kind, await request.body())
     served = service.choose(request, body.model, "reranking")
     scores, usage = await _encode(
-        request, served, body, "documents", query=body.query, max_document_tokens=body.max_tokens_per_doc
+        request,
+        served,
+        body,
+        "documents",
+        query=body.query,
+        prompt=body.instruction or None,
+        max_document_tokens=body.max_tokens_per_doc,
     )
     best = np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
     if as_probabilities and not served.model.gives_probabilities:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError, from_json, to_json
 
+from hwrt.llm.encoders.engine import MAX_PROMPT_CHARACTERS
 from hwrt.llm.encoders.labels import Aggregation
 from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from hwrt.serve.errors import ApiError
@@ -358,6 +359,7 @@ class RerankBody(EncodingBody):
 
     query: str
     documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(max_length=MAX_TEXTS, fail_fast=True)
+    instruction: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
     max_tokens_per_doc: int | None = Field(None, ge=1)

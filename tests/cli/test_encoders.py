@@ -1,4 +1,4 @@
-"""The commands on models that embed or rerank."""
+"""The commands on models that embed, rerank or classify."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from support.encoders import write_encoder
 def _encoders(hwrt):
     write_encoder(Path("embedder"))
     write_encoder(Path("ranker"), "reranking")
+    write_encoder(Path("tagger"), "token_classification")
 
 
 def test_a_command_that_generates_says_what_an_encoder_is_for(hwrt):
@@ -32,8 +33,8 @@ def test_a_command_that_generates_says_what_an_encoder_is_for(hwrt):
         assert "this command" not in cause or "Loading" not in error
 
 
-@pytest.mark.sample(2)
-@pytest.mark.parametrize(("model", "prompt"), [("embedder", ["the cat sat"]), ("ranker", [])])
+@pytest.mark.sample(3)
+@pytest.mark.parametrize(("model", "prompt"), [("embedder", ["the cat sat"]), ("ranker", []), ("tagger", [])])
 def test_an_encoder_is_explained_compared_and_profiled(hwrt, model, prompt):
     assert f"{model} would run on cpu:0" in hwrt("explain", model)[1]
     report = json.loads(hwrt("parity", model, *prompt, "--device", "cpu", "--json")[1])

@@ -67,6 +67,11 @@ async def test_both_protocols_give_the_models_own_scores(classifier, ranker):
         ):
             error = (await post(path, **body))["error"]
             assert (error["code"], error["param"]) == (code, param), error
+        asked = {"query": "a", "documents": ["the cat"]}
+        instructed = await post("/v1/rerank", instruction="what is ", **asked)
+        assert (
+            instructed["results"] == (await post("/v1/rerank", **asked | {"query": "what is a"}))["results"]
+        )
         cards = (await server.http.get("/v1/models")).json()["data"]
         assert (cards[0]["kind"], tuple(cards[0]["labels"])) == ("classification", LABELS["classification"])
         assert (

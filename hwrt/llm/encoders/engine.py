@@ -22,6 +22,7 @@ from hwrt.llm.engine.engine import RETRY_S, Activity
 from hwrt.llm.failures import without_frames
 
 MAX_TEXTS_IN_A_CALL = 1 << 20
+MAX_PROMPT_CHARACTERS = 4096
 
 _PASS_SECONDS = 0.05
 """About how long a pass may take. A newcomer waits for the one that is running."""
@@ -85,6 +86,7 @@ class EncoderEngine:
         dimensions: Any,
         prompt_name: Any,
         max_document_tokens: Any = None,
+        prompt: Any = None,
     ) -> Encoded:
         require(
             query is None or isinstance(query, str), f"query must be a string, not {type(query).__name__}"
@@ -101,7 +103,7 @@ class EncoderEngine:
             max_document_tokens is None or (_is_count(max_document_tokens) and query is not None),
             f"max_document_tokens must be 1 or more, and needs a query. It is {max_document_tokens!r:.80}",
         )
-        text_format = self._format(truncate, prompt_name)._replace(
+        text_format = self._format(truncate, prompt_name, prompt)._replace(
             query=query, max_document_tokens=max_document_tokens
         )
         call = await self._compute(
@@ -150,10 +152,17 @@ class EncoderEngine:
         finder = EntityFinder(task.labels, activation, aggregation or "simple", frozenset(ignored))
         return await self._rt.to_thread(finder.find, given, call.texts, call.by_token)
 
-    def _format(self, truncate: Any, prompt_name: Any) -> TextFormat:
+    def _format(self, truncate: Any, prompt_name: Any, prompt: Any = None) -> TextFormat:
         if self._is_closed:
             raise self._closed()
         _require_flag(truncate=truncate)
+        if prompt is not None:
+            require(prompt_name is None, "prompt_name cannot be used together with a prompt")
+            require(
+                isinstance(prompt, str) and len(prompt) <= MAX_PROMPT_CHARACTERS,
+                f"prompt must be a string of up to {MAX_PROMPT_CHARACTERS:,} characters, not {prompt!r:.80}",
+            )
+            return TextFormat(prompt=prompt, truncate=bool(truncate))
         name, prompts = self._prompts.default if prompt_name is None else prompt_name, self._prompts.texts
         require(
             name is None or (isinstance(name, str) and name in prompts),

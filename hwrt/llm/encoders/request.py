@@ -43,7 +43,7 @@ class EncodeRequest:
         """Return how many unread texts it takes to pass `effort`, or all of them, and what they come to."""
         end, spent = self.read_count, reader.effort(self.text_format.query or "")
         while end < len(self.given) and (spent <= effort or end == self.read_count):
-            end, spent = end + 1, spent + reader.effort(self.given[end])
+            end, spent = end + 1, spent + reader.effort(self.given[end]) + len(self.text_format.prompt)
         return end - self.read_count, spent
 
     def read(self, reader: Reader, effort: int) -> None:

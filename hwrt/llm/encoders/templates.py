@@ -57,10 +57,11 @@ def is_for_reranking(source: object, path: Path) -> bool:
 
 
 def format_template(source: str) -> Template:
-    """Return the template of a GGUF reranker, which has `{query}` and `{document}` in it."""
+    """Return the template of a GGUF reranker. It has no place for a prompt, which goes before the query."""
 
     def render(given: Sequence[str], prompt: str) -> str:
-        return re.sub(r"\{(query|document)\}", lambda found: given[found[1] == "document"], source)
+        texts = {"{query}": prompt + given[0], "{document}": given[1]}
+        return re.sub(r"\{query}|\{document}", lambda found: texts[found[0]], source)
 
     return Template(2, render)
 

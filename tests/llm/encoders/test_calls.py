@@ -17,6 +17,7 @@ from hwrt.llm.engine.decoder import MAX_ROWS
 from hwrt.llm.engine.pages import PAGE_SIZE
 from support import eventually, used
 from support.checkpoints import write_checkpoint
+from support.encoder_oracle import write_case
 from support.encoders import CONTEXT, WORDS, write_encoder
 
 FULL = "word " * (CONTEXT - 2)
@@ -142,6 +143,32 @@ async def test_among_long_calls_the_oldest_advances_and_the_shortest_ends_first(
         passes.open()
     assert passes.lengths[1] == [31, 31, 29, 29]
     assert ended[0] == 40
+
+
+@pytest.mark.slow
+async def test_texts_that_fill_a_long_context_take_turns_with_a_shorter_call(rt, tmp_path, small_passes):
+    folder = write_encoder(tmp_path, family="modernbert", context=8192, layer_types=["sliding_attention"] * 2)
+    model = await hwrt.llm.load(rt, folder, device="cpu")
+    passes = Passes(model, is_shut=True)
+    long = asyncio.ensure_future(model.embed(["a" * 8190] * 4))
+    await eventually(lambda: passes.lengths)
+    shorter = asyncio.ensure_future(model.embed(["a" * 998]))
+    await eventually(lambda: counts(model) == (2, 0) or counts(model) == (1, 1))
+    passes.open()
+    await asyncio.gather(long, shorter)
+    assert passes.lengths == [[8192], [1000], [8192], [8192], [8192]]
+
+
+@pytest.mark.slow
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "name", ["deberta with a convolution", "modernbert", "qwen3 reranking", "gemma embedding"]
+)
+async def test_a_text_of_a_newer_family_has_the_same_bits_in_any_company(rt, tmp_path, name):
+    model = await hwrt.llm.load(rt, write_case(tmp_path, name), device="cpu", weights="q8_0")
+    texts, options = sentences(9), {"query": "a cat" if model.kind == "reranking" else None, "truncate": True}
+    alone = [(await model.encode([text], **options)).output for text in texts]
+    assert np.array_equal((await model.encode(texts, **options)).output, np.concatenate(alone))
 
 
 @pytest.mark.slow

@@ -51,6 +51,10 @@ async def test_the_template_counts_towards_the_context_and_a_document_can_be_cut
     assert (huge.token_counts, huge.output[0]) == ([CONTEXT] * 2, huge.output[1])
     cut = await model.encode(["abcdef"], query=QUERY, max_document_tokens=3)
     assert cut.output == await model.rerank(QUERY, ["abc"])
+    own = [await model.rerank(QUERY, ["abc"], prompt=prompt) for prompt in ("Rank", "Sort")]
+    assert own[0] == cut.output != own[1]
+    with pytest.raises(hwrt.InvalidInputError, match="together with a prompt"):
+        await model.rerank(QUERY, ["abc"], prompt="Rank", prompt_name="query")
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from hwrt.llm.architectures.encoders.layers import HEAD_ACTIVATIONS, layer_norm,
 from hwrt.llm.architectures.encoders.stages import Head
 
 _CONV, _CONV_NORM, _PROJECTION = "encoder.conv.conv", "encoder.conv.LayerNorm", "embeddings.embed_proj"
+_LONGEST_TEXT = 8192
 _TERMS = {"p2c": "query", "c2p": "key"}
 """The terms that a score may have besides that of the contents, each with the distances' role in it."""
 
@@ -66,6 +67,11 @@ class DebertaV2(Bert):
         if self.taps and (self.conv_kernel_size % 2 == 0 or self.hidden_size % self.conv_groups):
             raise ValueError("conv_kernel_size must be odd, and conv_groups must divide hidden_size")
         return self
+
+    @property
+    def most_tokens(self) -> int:
+        """Without embeddings for positions, it can read more than it was trained on."""
+        return max(self.max_position_embeddings, 0 if self.position_biased_input else _LONGEST_TEXT)
 
     @property
     def terms(self) -> list[str]:
@@ -184,7 +190,10 @@ class DebertaV2(Bert):
                 far = np.nan_to_num(np.ceil(logs[:-1] / logs[-1] * np.float32(near - 1)) + near)
             before = np.where(size <= near, before, far * np.sign(before))
         buckets: Array = np.clip(before + self.span, 0, 2 * self.span - 1).astype(np.int32)
-        return buckets
+        # The table need not reach past the last distance at which a bucket changes.
+        changes = np.flatnonzero(np.diff(buckets))
+        spare = min(changes[0], len(buckets) - 2 - changes[-1]) if len(changes) else 0
+        return buckets[spare : len(buckets) - spare]
 
 
 def _projected(eps: float, table: Array, weight: Array, bias: Array, *norm: Array) -> Array:

@@ -77,7 +77,8 @@ class ModernBert(EncoderArchitecture):
             ropes[kind] = RopeSettings.gather(
                 own, config.get("max_position_embeddings", 8192), 10_000, ROPE_TYPES
             )
-        reach = config.get("sliding_window")
+        if not isinstance(reach := config.get("sliding_window"), int | None):
+            raise ValueError(f"sliding_window must be a whole number, not {reach!r:.60}")
         return config | {"rope_parameters": ropes} | ({"local_attention": 2 * reach} if reach else {})
 
     @classmethod
