@@ -199,4 +199,6 @@ def _mixed_size(dense: Any, inputs: Sequence[Array]) -> Array:
     x, experts, gates, *stacks = inputs
     repeats = (experts[:, :, None] == experts[:, None, :]).sum(-1)
     sizes = _by_slot(dense.term_size, x, experts, *stacks)
+    if stacks[-1].ndim == 2:  # The last biases of a row's experts may cancel, after each sum was rounded.
+        sizes = np.hypot(sizes, _by_slot(lambda rows, bias: bias / 4, x, experts, stacks[-1]))
     return np.sqrt(_mixed(np.square(sizes), np.square(gates) * repeats))

@@ -290,7 +290,8 @@ def _by_row(mixed: Array) -> Array:
 
 
 def _finite_squares(x: Array) -> Array:
-    return np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64)
+    squares: Array = np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64)
+    return squares
 
 
 def _softmax_beside(scores: Array, sinks: Array | None = None) -> Array:
