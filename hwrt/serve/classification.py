@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 
 from hwrt.llm import Classification
 from hwrt.serve.embeddings import encoding
+from hwrt.serve.encoder_schemas import ClassifyBody, LabellingBody, PredictBody
 from hwrt.serve.errors import ApiError
 from hwrt.serve.responses import json_response
-from hwrt.serve.schemas import ClassifyBody, LabellingBody, PredictBody
 from hwrt.serve.service import ServedModel, service_of
 
 MAX_TAGGED_CHARACTERS = 1 << 20

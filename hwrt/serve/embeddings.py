@@ -9,9 +9,9 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from hwrt import Array, ContextLengthError, InvalidInputError
+from hwrt.serve.encoder_schemas import CohereRerankBody, EmbeddingBody, EncodingBody, RerankBody
 from hwrt.serve.errors import ApiError, api_error_for
 from hwrt.serve.responses import json_response
-from hwrt.serve.schemas import CohereRerankBody, EmbeddingBody, EncodingBody, RerankBody
 from hwrt.serve.service import ServedModel, service_of
 
 router = APIRouter()

@@ -3,21 +3,18 @@
 import codecs
 import hashlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainValidator,
     ValidationError,
     model_validator,
 )
 from pydantic_core import PydanticCustomError, from_json, to_json
 
-from hwrt.llm.encoders.engine import MAX_PROMPT_CHARACTERS
-from hwrt.llm.encoders.labels import Aggregation
 from hwrt.llm.model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from hwrt.serve.errors import ApiError
 from hwrt.serve.nesting import require_simple
@@ -27,7 +24,6 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 1_000_000
 """In one unstreamed answer: choices x tokens x (1 + alternatives)."""
 MAX_MESSAGES = 10_000
-MAX_TEXTS = 2048
 MAX_TOP_LOGPROBS = 20
 
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
@@ -36,7 +32,7 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
-def _unsupported(field: str, what: str = "this parameter") -> PydanticCustomError:
+def unsupported(field: str, what: str = "this parameter") -> PydanticCustomError:
     return PydanticCustomError(
         "unsupported", "hwrt does not implement {what}", {"field": field, "what": what}
     )
@@ -62,7 +58,7 @@ class Fields(BaseModel):
             if key in known and value is not None:
                 sifted[key] = int(value) if isinstance(value, float) and value.is_integer() else value
             elif key not in cls.IGNORED and value not in (None, "", [], {}, *cls.NEUTRAL.get(key, ())):
-                raise _unsupported(key[:80])
+                raise unsupported(key[:80])
         return sifted
 
     @classmethod
@@ -208,7 +204,7 @@ def _joined(content: Any) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if isinstance(kind, str) and kind != "text":
-            raise _unsupported("type", f"parts of the type {kind!r:.80}")
+            raise unsupported("type", f"parts of the type {kind!r:.80}")
         if kind != "text" or not isinstance(part.get("text"), str):
             raise ValueError('a part is {"type": "text", "text": ...}')
     return "\n".join(part["text"] for part in content)
@@ -282,7 +278,7 @@ class CompletionBody(GenerationBody):
     @model_validator(mode="after")
     def _echoes_text_alone(self) -> Self:
         if self.echo and self.logprobs is not None:
-            raise _unsupported("echo", "this together with logprobs")
+            raise unsupported("echo", "this together with logprobs")
         return self
 
     @property
@@ -292,145 +288,3 @@ class CompletionBody(GenerationBody):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens
-
-
-class EncodingBody(Body):
-    """The fields that the endpoints of encoders share."""
-
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        "add_special_tokens": [True],
-        "max_chunks_per_doc": [1],
-        "priority": [0],
-        "rank_fields": [["text"]],
-        "stream": [False],
-    }
-
-    prompt_name: str | None = Field(None, max_length=256)
-    truncate: bool = False
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    """As vLLM's clients ask for it. With -1 they mean the model's length."""
-
-    def truncates_at(self, context: int) -> bool:
-        """Whether long texts are cut at the model's length."""
-        param, tokens = "truncate_prompt_tokens", self.truncate_prompt_tokens
-        if tokens is not None and 0 <= tokens < context:
-            message = f"{param}: hwrt does not implement a cut before the model's length, {context:,} tokens"
-            raise ApiError(400, "unsupported_parameter", message, param)
-        return self.truncate or tokens is not None
-
-
-def _texts(given: Any) -> Any:
-    """Refuse token ids in place of texts.
-
-    Clients that send ids take them from OpenAI's tokenizer, so they would mean other words here.
-    """
-    first = given[0] if isinstance(given, list) and given else None
-    if type(first[0] if isinstance(first, list) and first else first) is int:
-        raise PydanticCustomError(
-            "unsupported",
-            "hwrt does not implement token ids here. Send text: "
-            "in LangChain, set check_embedding_ctx_length=False",
-        )
-    return [given] if isinstance(given, str) else given
-
-
-class EmbeddingBody(EncodingBody):
-    """A request to `/v1/embeddings`."""
-
-    input: Annotated[
-        list[str], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(_texts)
-    ]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
-
-
-def _text_of(document: Any) -> Any:
-    """Return a document's text. Its other fields are the caller's own, as they are for Cohere."""
-    if isinstance(document, dict) and "image" in document:
-        raise _unsupported("image", "images")
-    text = document.get("text") if isinstance(document, dict) else document
-    if not isinstance(text, str):
-        raise ValueError('a document is a string or {"text": ...}')
-    return text
-
-
-class RerankBody(EncodingBody):
-    """A request to `/v1/rerank`."""
-
-    query: str
-    documents: list[Annotated[str, BeforeValidator(_text_of)]] = Field(max_length=MAX_TEXTS, fail_fast=True)
-    instruction: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
-    top_n: int = Field(0, ge=0)
-    return_documents: bool = True
-    max_tokens_per_doc: int | None = Field(None, ge=1)
-
-    def truncates_at(self, context: int) -> bool:
-        return super().truncates_at(context) or self.max_tokens_per_doc is not None
-
-
-class CohereRerankBody(RerankBody):
-    """In version 2 of Cohere's protocol, a long document is cut and not refused."""
-
-    truncate: bool = True
-
-
-class LabellingBody(EncodingBody):
-    """The fields that the endpoints of classifiers share."""
-
-    IGNORED = EncodingBody.IGNORED | {"request_id", "rid"}
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        **EncodingBody.NEUTRAL,
-        "truncation_direction": ["right", "Right"],
-    }
-
-    raw_scores: bool = False
-    use_activation: bool = True
-    activation: bool = True
-    """vLLM's earlier name for `use_activation`."""
-    aggregation_strategy: Aggregation | None = None
-    ignore_labels: list[str] | None = Field(None, max_length=MAX_TEXTS, fail_fast=True)
-
-    @property
-    def wants_logits(self) -> bool:
-        return self.raw_scores or not (self.use_activation and self.activation)
-
-
-def _is_text_or_pair(given: Any) -> bool:
-    return isinstance(given, list) and len(given) in (1, 2) and all(isinstance(each, str) for each in given)
-
-
-def _texts_or_pairs(given: Any) -> list[Any]:
-    texts = _texts(given)
-    if not (isinstance(texts, list) and 0 < len(texts) <= MAX_TEXTS):
-        raise ValueError(f"expected a text, or a list of 1 to {MAX_TEXTS:,} texts or pairs of texts")
-    for at, text in enumerate(texts):
-        if not (isinstance(text, str) or _is_text_or_pair(text)):
-            raise ValueError(f"item {at} is neither a text nor a list of one or two texts")
-    return [text[0] if isinstance(text, list) and len(text) == 1 else text for text in texts]
-
-
-class ClassifyBody(LabellingBody):
-    """A request to `/classify`."""
-
-    input: Annotated[list[Any], PlainValidator(_texts_or_pairs)]
-
-
-class PredictInputs(NamedTuple):
-    texts: list[Any]
-    is_batch: bool
-
-
-def _predict_inputs(given: Any) -> PredictInputs:
-    """Read the inputs as Text Embeddings Inference does, for which a list of two strings is one pair."""
-    if isinstance(given, str) or _is_text_or_pair(given):
-        return PredictInputs(_texts_or_pairs([given]), False)
-    texts = _texts_or_pairs(given)
-    if any(isinstance(each, str) for each in given):
-        raise ValueError('a batch is a list of lists, each of a text or a pair: [["a"], ["b", "c"]]')
-    return PredictInputs(texts, True)
-
-
-class PredictBody(LabellingBody):
-    """A request to `/predict`."""
-
-    inputs: Annotated[PredictInputs, PlainValidator(_predict_inputs)]

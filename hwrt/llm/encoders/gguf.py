@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hwrt import ModelError, Plugin
 from hwrt.bricks import Sigmoid, Softmax
-from hwrt.llm.architectures.encoders import ENCODERS
+from hwrt.llm.architectures.encoders import GGUF_ENCODERS, GGUF_GEMMA
 from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.architectures.encoders.decoder import DecoderAsEncoder
 from hwrt.llm.architectures.encoders.layers import HEAD_ACTIVATIONS
@@ -42,8 +42,6 @@ from hwrt.llm.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("hwrt.llm")
 
-_FAMILIES = {name: kind for kind in ENCODERS.values() if (name := vars(kind).get("gguf_name"))}
-_GEMMA = "gemma-embedding"
 _MODES: dict[int, Mode] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _NO_POOLING, _RANK = 0, 4
 _CLASSIFIER = "cls.output"
@@ -51,7 +49,7 @@ _CLASSIFIER = "cls.output"
 
 def is_gguf_encoder(header: Header) -> bool:
     name = header.get("general.architecture", str)
-    return name in (*_FAMILIES, _GEMMA) or bool(header.get(f"{name}.pooling_type", int))
+    return name in (*GGUF_ENCODERS, GGUF_GEMMA) or bool(header.get(f"{name}.pooling_type", int))
 
 
 class EncoderGguf(EncoderCheckpoint):
@@ -108,8 +106,8 @@ class EncoderGguf(EncoderCheckpoint):
 
     def _read_architecture(self, plugins: Iterable[Plugin]) -> EncoderArchitecture:
         file = self._file
-        if (kind := _FAMILIES.get(file.architecture)) is None:
-            is_gemma = file.architecture == _GEMMA
+        if (kind := GGUF_ENCODERS.get(file.architecture)) is None:
+            is_gemma = file.architecture == GGUF_GEMMA
             is_causal = bool(file.get("attention.causal", True)) and not is_gemma
             decoder = read_architecture(file, Gemma3 if is_gemma else family_of(file, plugins))
             if is_gemma:  # Its window spans both directions.

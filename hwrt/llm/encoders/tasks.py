@@ -30,6 +30,15 @@ class _Labels(BaseModel):
         Literal["regression", "single_label_classification", "multi_label_classification"] | None
     ) = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """id2label gives the count if it is there. The id of a single label does not matter."""
+        if isinstance(named := config.get("id2label"), dict) and named:
+            only = {0: str(*named.values())} if len(named) == 1 else named
+            config = config | {"id2label": only, "num_labels": None}
+        return {key: value for key, value in config.items() if value is not None}
+
     @model_validator(mode="after")
     def _check_ids(self) -> Self:
         if self.id2label and sorted(self.id2label) != list(range(len(self.id2label))):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hwrt import ModelError, Plugin
 from hwrt.llm.architectures import known_families
 from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.encoders import GGUF_ENCODERS, GGUF_GEMMA
 from hwrt.llm.architectures.rope import RopeSettings
 from hwrt.llm.checkpoints.files import validated
 from hwrt.llm.gguf.header import Header
@@ -34,7 +35,8 @@ def family_of(file: GgufSettings, plugins: Iterable[Plugin] = ()) -> type[Archit
             known.append(name)
     raise ModelError(
         f"{file.path}: general.architecture is {file.architecture!r:.60}, "
-        f"and hwrt implements only: {', '.join(dict.fromkeys(known))}{''.join(faults)}"
+        f"and hwrt implements only: {', '.join(dict.fromkeys(known))}"
+        f", and the encoders {', '.join([*GGUF_ENCODERS, GGUF_GEMMA])}{''.join(faults)}"
     )
 
 

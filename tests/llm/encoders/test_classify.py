@@ -57,6 +57,8 @@ async def test_a_reranker_classifies_too_and_an_embedder_does_not(rt, model, ran
         await model.classify(["a"])
     repeats = write_encoder(tmp_path / "repeats", "classification", id2label={2: "a", 0: "a", 1: "b"})
     assert (await hwrt.llm.load(rt, repeats, device="cpu")).labels == ("a", "b", "a_2")
+    single = write_encoder(tmp_path / "single", "reranking", id2label={1: "match"}, num_labels=None)
+    assert (await hwrt.llm.load(rt, single, device="cpu")).labels == ("match",)
 
 
 async def test_each_token_of_a_long_text_is_labelled_once_from_the_window_that_surrounds_it_best(tagger):

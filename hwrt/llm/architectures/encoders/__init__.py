@@ -19,3 +19,7 @@ ENCODERS: dict[str, type[EncoderArchitecture]] = {
     "roberta": Roberta,
     "xlm-roberta": XlmRoberta,
 }
+GGUF_ENCODERS = {name: kind for kind in ENCODERS.values() if (name := vars(kind).get("gguf_name"))}
+"""By their `general.architecture`."""
+GGUF_GEMMA = "gemma-embedding"
+"""That of EmbeddingGemma, which is made of a decoder."""
