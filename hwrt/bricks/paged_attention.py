@@ -236,7 +236,8 @@ class PagedAttention(Brick):
         return min(self.window or _NO_WINDOW, _NO_WINDOW)
 
     def _first_seen(self, positions: Array) -> Array:
-        return np.maximum(positions + 1 - self._reach, 0)
+        first: Array = np.maximum(positions + 1 - self._reach, 0)
+        return first
 
     def _entries_seen(self, positions: Array, page_size: int) -> Array:
         """Return the entries of one line of the page table that rows at these positions read, in order."""
@@ -290,8 +291,7 @@ def _by_row(mixed: Array) -> Array:
 
 
 def _finite_squares(x: Array) -> Array:
-    squares: Array = np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64)
-    return squares
+    return np.square(np.where(np.isfinite(x), x, 0), dtype=np.float64)
 
 
 def _softmax_beside(scores: Array, sinks: Array | None = None) -> Array:
