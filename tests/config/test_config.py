@@ -264,3 +264,15 @@ def test_the_configs_own_path_expands_and_is_never_empty(tmp_path, monkeypatch):
 def test_any_other_empty_variable_counts_as_unset(monkeypatch):
     monkeypatch.setenv("HWRT_SERVE__PORT", "")
     assert hwrt.Config.load().serve.port == 8000
+
+
+def test_adapters_are_paths_or_hub_names_alone_or_in_a_list(tmp_path, monkeypatch):
+    (file := tmp_path / "hwrt.toml").write_text(
+        '[models.a]\nsource = "o/m"\nadapter = ["./near", "o/a@v1"]\n'
+    )
+    assert hwrt.Config(file).models["a"].adapter == (str(tmp_path / "near"), "o/a@v1")
+    for text, adapters in (("o/b", ("o/b",)), ('["o/b", "o/c"]', ("o/b", "o/c")), ("[]", ())):
+        monkeypatch.setenv("HWRT_MODELS__A__ADAPTER", text)
+        assert hwrt.Config(file).models["a"].adapter == adapters
+    with pytest.raises(hwrt.ConfigError, match=r"models\.a\.adapter.*empty"):
+        hwrt.Config(file, models={"a": {"adapter": [""]}})

@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     NonNegativeInt,
     PositiveInt,
     model_validator,
@@ -42,12 +43,19 @@ _WITHOUT_EFFECT = (
 """These matter only in training, or for which tensors are saved."""
 
 
+def _check_name(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("a name cannot have control characters")
+    return name
+
+
 def _check_revision(revision: str | None) -> str | None:
     if revision and not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
         raise ValueError("that is not the name of a branch, a tag or a commit")
     return revision or None
 
 
+_Alpha = Annotated[float, Field(ge=-1e9, le=1e9)]
 _OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
@@ -56,14 +64,14 @@ class LoraConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    base_model_name_or_path: str = ""
+    base_model_name_or_path: Annotated[str, Field(max_length=1024), AfterValidator(_check_name)] = ""
     revision: Annotated[str | None, AfterValidator(_check_revision)] = None
     task_type: str | None = None
     auto_mapping: dict[str, Any] = {}
     r: PositiveInt = 8
-    lora_alpha: float = 8
+    lora_alpha: _Alpha = 8
     rank_pattern: Annotated[dict[str, PositiveInt], AfterValidator(Patterns)] = {}
-    alpha_pattern: Annotated[dict[str, float], AfterValidator(Patterns)] = {}
+    alpha_pattern: Annotated[dict[str, _Alpha], AfterValidator(Patterns)] = {}
     use_rslora: bool = False
     use_dora: bool = False
     lora_bias: bool = False

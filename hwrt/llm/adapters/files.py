@@ -15,6 +15,8 @@ from hwrt.llm.checkpoints.tensor import StoredTensor
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 
+_LONGEST_NAME = 512
+
 
 def has_adapter(folder: Path) -> bool:
     """Whether a folder holds an adapter, or a part of one."""
@@ -66,6 +68,8 @@ def list_adapter(folder: Path) -> dict[str, AdapterTensor]:
         header = json.loads(file.read(size))
     tensors = {}
     for name, tensor in stored.items():
+        if len(name) > _LONGEST_NAME or not name.isprintable():
+            raise ModelError(f"{path} has a tensor named {name!r:.80}, which is no name of a weight")
         tensor.require_shape("that of a weight", bool(tensor.shape) and all(tensor.shape))
         start, stop = header[name]["data_offsets"]
         spec = tensor.spec if stop - start == tensor.spec.nbytes else Spec(tensor.shape, "float64")

@@ -30,6 +30,9 @@ def arrange_for_decoder(architecture: Architecture, tensors: Tensors) -> Tensors
     keep_text_model(arrangement)
     arrangement.rename_each(lambda name: f"model.{name}" if name.startswith(_WITHOUT_A_HEAD) else name)
     architecture.arrange_safetensors(arrangement)
+    # In GGUF, Granite 4 without experts is a dense Granite, which does not know these names.
+    arrangement.halve("shared_mlp.input_linear", "mlp.gate_proj", "mlp.up_proj")
+    arrangement.rename({"shared_mlp.output_linear": "mlp.down_proj"})
     if isinstance(architecture, Qwen35) and architecture.linear_head_sharing == "tiled":
         _tile_heads(architecture, arrangement)
     return arrangement.tensors()

@@ -36,6 +36,7 @@ def check(model, *adapters):
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"rank_pattern": {"(?!x)q_proj": 4}}, "rank_pattern.*look-around"),
         ({"revision": "../../main"}, "revision"),
+        ({"base_model_name_or_path": "~\0"}, "control characters"),
         ({"use_dora": True}, "no lora_magnitude_vector"),
         ({"target_modules": ["q_proj", "v_proj"]}, "down_proj.*target_modules"),
         ({"layers_to_transform": 0}, r"layers\.1.*layers_to_transform"),
