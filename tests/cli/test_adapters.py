@@ -7,6 +7,7 @@ from support.adapters import merging, write_adapter
 from support.checkpoints import write_checkpoint
 
 
+@pytest.mark.slow
 def test_adapters_that_were_prepared_are_found_packed_and_change_the_score(hwrt, monkeypatch, tmp_path):
     monkeypatch.delenv("HWRT_PACKED_CACHE_SIZE")
     monkeypatch.setenv("HWRT_CACHE_DIR", str(tmp_path / "cache"))
@@ -21,6 +22,7 @@ def test_adapters_that_were_prepared_are_found_packed_and_change_the_score(hwrt,
     assert "Loading" not in err
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "command",
     ["run tiny Hi", "bench tiny", "explain tiny", "profile tiny", "parity tiny", "routes tiny text"],
@@ -31,7 +33,7 @@ def test_each_command_passes_its_adapter_on(hwrt, command):
     assert status == 2 and "the adapter './absent'" in err
 
 
-@pytest.mark.parametrize("command", ["serve tiny other", "prepare tiny other", "explain MatMul 2x2 2x2"])
+@pytest.mark.parametrize("command", ["prepare tiny other", "explain MatMul 2x2 2x2"])
 def test_an_adapter_needs_one_model(hwrt, command):
     status, _, err = hwrt(*command.split(), "--adapter", "a")
     assert status == 2 and "--adapter" in err

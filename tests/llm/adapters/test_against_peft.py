@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hwrt
-from support import oracle
+from support import family_oracle, oracle
 from support.adapters import train
 from support.checkpoints import IDS, VOCABULARY
 from support.families import FAMILIES, write_family
@@ -90,6 +90,18 @@ async def test_a_decoder_scores_as_in_peft(rt, tmp_path, case):
     before, expected = logprobs_of(theirs), logprobs_of(train(theirs, tmp_path / "adapter", **settings))
     score = await (await hwrt.llm.load(rt, base, adapter=tmp_path / "adapter")).score(IDS)
     assert np.abs(score.logprobs - expected).max() < 1e-3 < 0.01 < np.abs(before - expected).max()
+
+
+@pytest.mark.exhaustive
+async def test_an_adapter_fits_the_files_of_llama_cpps_converter(rt, tmp_path):
+    """Each of these has another order of rows or other names in GGUF."""
+    names = ("llama with biases", "gemma3", "granite4", "gpt_oss", "deepseek_v3", "qwen3_5")
+    folders = [write_family(tmp_path / name, name) for name in names]
+    for folder, file in zip(folders, family_oracle.convert(folders, "f32"), strict=True):
+        adapter = tmp_path / "adapters" / folder.name
+        expected = logprobs_of(train(open_in_transformers(folder), adapter, target_modules="all-linear"))
+        score = await (await hwrt.llm.load(rt, file, adapter=adapter)).score(IDS)
+        assert np.abs(score.logprobs - expected).max() < 1e-3, folder.name
 
 
 @pytest.mark.sample(2)

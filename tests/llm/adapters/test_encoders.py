@@ -16,6 +16,7 @@ def sampled(usual, further):
     return [*usual, *(pytest.param(case, marks=pytest.mark.exhaustive) for case in further)]
 
 
+@pytest.mark.slow
 async def test_an_adapter_fits_an_encoder_in_gguf_and_in_safetensors(rt, tmp_path):
     path, source = write_case_gguf(tmp_path / "gguf", "bert"), tmp_path / "gguf" / "source"
     adapter = write_adapter(tmp_path / "adapter", source, ["query", "intermediate.dense"], size=0.3)

@@ -55,6 +55,7 @@ async def test_an_adapter_is_merged_by_argument_by_config_by_its_own_name_and_be
     assert_same_weights(weights_of(both), weights_of(folder, adapter))
 
 
+@pytest.mark.slow
 async def test_packed_weights_are_not_reused_for_another_adapter(tmp_path, folder, adapter):
     async def packed(**options):
         async with hwrt.Runtime(hwrt.Config.load(cache_dir=tmp_path, packed_cache_size="1 GiB")) as rt:

@@ -40,6 +40,7 @@ def weight_files(name, *adapters, offline=False):
     return ["/".join([path[0], *path[3:]]) for path in paths]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("is_mirror", [False, True])
 def test_an_adapter_brings_its_base_model_and_both_are_then_used_offline(hub, adapter_files, is_mirror):
     merged = {"config.json": hub.files["config.json"], "model.safetensors": b"merged", "m.gguf": b"merged"}
@@ -67,6 +68,7 @@ def test_an_adapter_may_be_in_a_folder_of_a_commit(hub, adapter_files):
         weight_files("owner/m", "owner/a")
 
 
+@pytest.mark.slow
 def test_prepare_copies_an_adapter_from_the_users_cache(hub, tmp_path, adapter_files):
     hub.repositories["owner/a"] = adapter_files()
     for name in hub.repositories["owner/a"]:
