@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 import hwrt
-from support.encoder_oracle import answers, recorded, write_case
+from support.encoder_oracle import CASES, answers, recorded, write_case
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
+SAMPLE = ["bert reranking", "mpnet", "modes as switches", "modernbert", "deberta-v2 token_classification"]
 
-@pytest.mark.parametrize("name", ["bert reranking", "mpnet", "modes as switches", "weightedmean"])
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.exhaustive) for name in CASES]
+)
 async def test_an_encoder_gives_what_sentence_transformers_gives(rt, tmp_path, name):
     model = await hwrt.llm.load(rt, write_case(tmp_path, name), device="cuda")
     np.testing.assert_allclose(await answers(model), recorded()[name], rtol=1e-4, atol=1e-4)
