@@ -98,14 +98,21 @@ def compare(a: Sequence[TraceEvent], b: Sequence[TraceEvent], tolerance: float) 
     if not (first or second):
         return TraceComparison((TraceDiff("(no step)", 0, "both traces are empty"),), 0, tolerance)
     diffs, largest, least, keys = list[TraceDiff](), 0.0, 1.0, _merged(list(first), list(second))
-    flips, latest = list[RouteFlip](), None
+    flips, latest, regrouped = list[RouteFlip](), None, set[int]()
     for key in keys:
         one, other = first.get(key), second.get(key)
         diff = _compare(one, other, key, tolerance)
         if one and other and one.contest and other.contest and not math.isnan(diff.distance):
-            found = find_flips(*key[:2], one.contest, other.contest, tolerance)
+            # A row whose groups flipped on a near tie had other experts to choose from.
+            found = [
+                replace(flip, of_groups=one.chooses_groups)
+                for flip in find_flips(*key[:2], one.contest, other.contest, tolerance)
+                if flip.row not in regrouped
+            ]
             flips += found
-            diff, latest = _judge_routes(diff, found)
+            diff, flipped = _judge_routes(diff, found)
+            latest = flipped or (latest if regrouped else None)
+            regrouped = {flip.row for flip in found if flip.of_groups and flip.is_near_tie}
         if diff.reason:
             is_explained = diff.verdict != "wrong" and not math.isnan(diff.distance)
             if latest and is_explained and not diffs and latest.position == diff.position:

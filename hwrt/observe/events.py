@@ -50,6 +50,8 @@ class TraceEvent:
     """All of them, flat and in float64, if the tracer is verbose."""
     contest: Any = field(default=None, repr=False, compare=False)
     """Of a routing step, each row's experts and their closest rivals. Its values are the gate weights."""
+    chooses_groups: bool = field(default=False, repr=False)
+    """Whether the contest is among groups of experts. Its values are then the kept groups' ranking sums."""
 
     @property
     def length(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from hwrt.bricks.assertions import Evidence
 from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array
+from hwrt.values.spec import Spec
 
 
 class Contest(NamedTuple):
@@ -61,11 +62,14 @@ class RouteFlip:
     """Between the logits of those experts, on the side where it is wider."""
     is_near_tie: bool
     """Whether the margin is within the tolerance, as a share of the spread of the row's logits."""
+    of_groups: bool = False
+    """Whether the ids are those of groups of experts, which `TopGroups` chose."""
 
     def __str__(self) -> str:
         a, b = (" and ".join(map(str, experts)) for experts in (self.only_a, self.only_b))
         margin = f"a margin of {self.margin:.2g}" if np.isfinite(self.margin) else "a wide margin"
-        return f"row {self.row} takes expert {a} in a, and {b} in b, by {margin}"
+        kind = "group" if self.of_groups else "expert"
+        return f"row {self.row} takes {kind} {a} in a, and {b} in b, by {margin}"
 
 
 def find_flips(name: str, position: int, a: Contest, b: Contest, tolerance: float) -> list[RouteFlip]:
@@ -78,6 +82,22 @@ def find_flips(name: str, position: int, a: Contest, b: Contest, tolerance: floa
         is_near = bool(margin <= tolerance * max(a.spreads[row], b.spreads[row]))
         flips.append(RouteFlip(name, position, row, (*sorted(only_a),), (*sorted(only_b),), margin, is_near))
     return flips
+
+
+def group_contest(run: Evidence) -> tuple[Contest, Array]:
+    """Return the contest of a `TopGroups` step, and the sums by which it ranks the groups that it kept."""
+    groups, keep = vars(run.brick)["groups"], vars(run.brick)["keep"]
+    shape = len(run.inputs[0]), groups, Spec.of(run.inputs[0]).shape[1] // groups
+    with np.errstate(all="ignore"):
+        given, kept = (
+            np.sort(widen(each, np.float64).reshape(shape))[..., -2:].sum(-1)
+            for each in (run.inputs[0], run.outputs[0])
+        )
+        chosen = np.argsort(-kept, axis=-1, kind="stable")[:, :keep]
+        # The spread stays that of the logits, since a few groups' sums may all be close.
+        spreads = Contest.of(run.inputs[0], chosen).spreads
+        contest = Contest.of(given.astype(np.float32), chosen)._replace(spreads=spreads)
+    return contest, np.take_along_axis(kept, chosen, -1)
 
 
 def with_ties_settled(run: Evidence) -> Evidence:

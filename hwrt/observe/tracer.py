@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from hwrt.bricks.assertions import Evidence, equiv_scalar
-from hwrt.bricks.routing import TopKRouter
+from hwrt.bricks.routing import TopGroups, TopKRouter
 from hwrt.checks.confirmation import disagreement
 from hwrt.checks.observer import Observer, Step
 from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
-from hwrt.observe.flips import Contest, with_ties_settled
+from hwrt.observe.flips import Contest, group_contest, with_ties_settled
 from hwrt.values.archive import read_archive, write_archive
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import BrickError, InvalidInputError, require
@@ -132,13 +132,17 @@ class BrickTracer(Observer):
         if isinstance(run.brick, TopKRouter):
             contest, parts = Contest.of(run.inputs[0], run.outputs[0]), parts[1:]
             run = with_ties_settled(run)
+        if chooses_groups := isinstance(run.brick, TopGroups):
+            contest, *parts = group_contest(run)
         values = (
             parts[0]
             if len(parts) == 1
             else np.concatenate([np.empty(0), *(each.reshape(-1) for each in parts)])
         )
         is_checked, fault = _judge(run) if self.sees == "inputs" else (False, None)
-        event = summarize(step.name, step.position, values, self.verbose)
+        event = replace(
+            summarize(step.name, step.position, values, self.verbose), chooses_groups=chooses_groups
+        )
         self._add(
             replace(event, device_id=step.device_id, is_checked=is_checked, fault=fault, contest=contest)
         )

@@ -8,7 +8,13 @@ from support.encoder_oracle import CASES, answers, recorded, write_case
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
-SAMPLE = ["bert reranking", "mpnet", "modes as switches", "modernbert", "deberta-v2 token_classification"]
+SAMPLE = [
+    "bert reranking",
+    "mpnet",
+    "modernbert with biases",
+    "deberta with a convolution",
+    "qwen3 reranking",
+]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A tiny model of every decoder family on a GPU, against transformers and llama.cpp."""
 
+from contextlib import nullcontext
+
 import anyio
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import hwrt
 from support import families
 from support.checkpoints import IDS
-from support.families import ANSWER_TOKENS, FAMILIES, IN_BOTH_FORMATS, PROMPT_TOKENS, recorded
+from support.families import ANSWER_TOKENS, FAMILIES, IN_BOTH_FORMATS, PROMPT_TOKENS, WITH_EXPERTS, recorded
 
 pytestmark = pytest.mark.cuda
 
@@ -31,7 +33,9 @@ async def assert_all_ran_on_the_gpu(rt, model):
 async def test_a_family_gives_what_transformers_gives_in_prefill_and_decode(rt, tmp_path, name):
     model = await hwrt.llm.load(rt, families.write_family(tmp_path, name), weights="float32")
     expected = recorded()[name]
-    np.testing.assert_allclose((await model.score(IDS)).logprobs, expected["logprobs"], atol=LIMIT)
+    async with model.routes() if name in WITH_EXPERTS else nullcontext() as recorder:
+        np.testing.assert_allclose((await model.score(IDS)).logprobs, expected["logprobs"], atol=LIMIT)
+    assert recorder is None or recorder.last.counts.tolist() == expected["routes"]
     answer = await model.generate(IDS[:PROMPT_TOKENS], max_tokens=ANSWER_TOKENS, ignore_eos=True)
     assert answer.tokens == expected["answer"]["tokens"]
     np.testing.assert_allclose(answer.logprobs, expected["answer"]["logprobs"], atol=LIMIT)

@@ -36,7 +36,8 @@ def choosing(*experts):
 
 async def compared(plant, row, work=mixture):
     logits = np.array([[1, 0, -3, 2], row], np.float32)
-    async with hwrt.Runtime(hwrt.Config(checks={"shadow_rate": 0}), backends=[faulty_backend(plant)]) as rt:
+    backend = faulty_backend(plant, parameters={"TopGroups": frozenset({"groups", "keep"})})
+    async with hwrt.Runtime(hwrt.Config(checks={"shadow_rate": 0}), backends=[backend]) as rt:
         return await parity(rt, work, X, logits, devices=["simd", "faulty"])
 
 
@@ -50,6 +51,29 @@ async def test_a_near_tie_is_reported_as_a_flip_with_its_margin():
         first
     )
     assert {diff.verdict for diff in comparison.diffs} == {"flip", "drift"}
+
+
+def in_groups(x, logits):
+    kept = bricks.TopGroups(2, 1)(bricks.Add()(logits, 0.0, name="router"), name="groups")
+    return bricks.ExpertFeedForward()(x, *bricks.TopKRouter(2)(kept, name="route"), *STACKS, name="ffn")
+
+
+async def test_a_near_tie_between_groups_is_a_flip_too_and_explains_the_routes_after_it():
+    comparison = await compared(nudged(3e-6), [1.5, 1 + 1e-6, 2, 0.5], in_groups)
+    first, [flip] = comparison.first_divergence(), comparison.flips
+    assert (first.name, first.verdict, flip.of_groups) == ("groups", "flip", True)
+    assert "row 1 takes group 0 in a, and 1 in b, by a margin of " in str(first)
+    assert {diff.verdict for diff in comparison.diffs} == {"flip", "drift"}
+
+
+async def test_a_trace_of_grouped_routing_is_saved_and_loaded(rt, tmp_path):
+    program = await rt.capture(in_groups, X, noise(2, 4))
+    with program.attach(tracer := BrickTracer(check=True)):
+        await rt.run(program, X, noise(2, 4))
+    tracer.save(tmp_path / "saved.trace")
+    loaded = BrickTracer.load(tmp_path / "saved.trace")
+    assert [event.name for event in loaded.events if event.chooses_groups] == ["groups"]
+    assert BrickTracer.compare(tracer, loaded).is_equivalent()
 
 
 async def test_a_router_that_settles_an_exact_tie_the_other_way_is_not_broken():
