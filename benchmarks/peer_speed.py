@@ -80,12 +80,14 @@ class Timer:
 
     def decode(self) -> float:
         work, streams = self._work, range(self._work.streams)
-        if not self._is_filled:
+        # A recurrent state cannot be taken back to an earlier token.
+        if not (
+            work.depth and self._is_filled and llama.llama_memory_seq_rm(self._memory, -1, work.depth, -1)
+        ):
             llama.llama_memory_clear(self._memory, False)
             for stream in streams:
                 timed(self._context, prompt_steps(stream, work.depth))
             self._is_filled = True
-        llama.llama_memory_seq_rm(self._memory, -1, work.depth, -1)
         steps = [[(stream, work.depth + i, True) for stream in streams] for i in range(work.generate)]
         return len(steps) * len(streams) / timed(self._context, steps)
 

@@ -38,6 +38,10 @@ def probe(machine: Machine) -> list[Array]:
         np.sin(np.arange(7 * 64.0) ** 2).reshape(7, 64),
         np.cos(np.arange(40 * 64.0) ** 2).reshape(40, 64),
     )
+    # These are enough rows for the tiles that share unpacked weights. The paths choose the steps of rounded
+    # activations in different ways, and this pattern gives them all a step of 1.
+    long_rows = 63 * np.tile(x, (2, 4))
+    long_rows[:, ::16], long_rows[:, 1::16] = 127, 0
     arrays = [
         convert(x, "float32"),
         *(convert(weight, dtype) for dtype in ("float16", "bfloat16")),
@@ -46,7 +50,7 @@ def probe(machine: Machine) -> list[Array]:
         np.arange(7, dtype=np.int32),
         np.zeros(7, np.int32),
         np.zeros((1, 1), np.int32),
-        convert(np.tile(x, (2, 4)), "float32"),  # enough rows for the tiles that share unpacked weights
+        convert(long_rows, "float32"),
         *(convert(weight.reshape(10, 256), dtype) for dtype in BLOCK_FORMATS),
     ]
 

@@ -44,7 +44,7 @@ def test_quantize_rounds_as_gguf_does(path):
     assert path.run(bricks.Quantize(), x).tobytes() == convert(x, "q8_0").tobytes()
 
 
-@pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("dtype", BLOCK_FORMATS)
 def test_the_largest_sum_of_a_block_does_not_overflow(path, dtype, byte):
     weight = convert(np.zeros((16, 256), np.float32), dtype)
@@ -67,6 +67,9 @@ def test_every_bit_of_a_record_counts_in_a_product_and_a_lookup(path, dtype):
         weight[field] = random.standard_normal(weight.shape)
     x = random.integers(-127, 128, (19, 768)).astype(np.float32)
     x[:, ::32] = 127
+    if dtype == "q8_0":  # AVX2 has a scale for each half of a block, which also bounds the sums of pairs.
+        x //= 2
+        x[:, ::16], x[:, 1::16] = 127, 0
     values, tensor = widen(weight, np.float32), path.put(weight)
     expected = x.astype(np.float64) @ values.T
 
@@ -76,6 +79,16 @@ def test_every_bit_of_a_record_counts_in_a_product_and_a_lookup(path, dtype):
         np.testing.assert_array_equal(path.run(bricks.Linear(), x[:count], tensor), found[:count])
     np.testing.assert_array_equal(path.run(bricks.Embedding(), np.arange(83), tensor), values)
     assert path.get(tensor).tobytes() == weight.tobytes()
+
+
+@pytest.mark.parametrize("tail", [0, 1], ids=["normal", "with outliers"])
+def test_rounded_activations_err_about_as_q8_0_does_against_the_largest_weights(path, tail):
+    random = np.random.default_rng(0)
+    x = (random.standard_normal((200, 256)) * np.exp(tail * random.standard_normal(256))).astype(np.float32)
+    weight = convert(random.choice([-1.0, 1.0], (64, 256)), "q8_0")
+    values = widen(weight, np.float64).T
+    own, usual = path.run(bricks.Linear(), x, weight), widen(convert(x, "q8_0"), np.float64) @ values
+    assert (own - x @ values).std() <= (1.02 if tail else 1.2) * (usual - x @ values).std()
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])

@@ -8,9 +8,10 @@ typedef struct {
         Activation values[BLOCK];  // against Q8_0
         int8_t bytes[BLOCK];       // against the others
     };
-    float scale;
+    float scales[2];    // the second is for `has_half_scales`
     float total;        // of the rounded values, which the weights' offset multiplies
     int32_t starts[2];  // of each group's dot product: they take the weights' bias out of it
+    float correction;   // which does that with `has_half_scales`, and saves an addition for each group
 } ActivationBlock;
 
 // The narrow sum of `-bias` times each of these whole numbers.
@@ -20,8 +21,30 @@ INLINE int32_t narrow_start(vf integers, int bias) {
     return narrow_sum(-bias * front, -bias * (all - front));
 }
 
+INLINE vf magnitudes(vf x) { return vf_max(x, vf_sub(vf_splat(0), x)); }
+
+// Rounds one half of a block, in steps of which no value has over 127 and no pair's sum over 128. Rounding
+// keeps both limits, since it sends ties to the even side. The bound is held halved, as a sum may overflow.
+INLINE void round_half(const float *x, int half, ActivationBlock *to) {
+    const vf values = vf_load(x + half * LANES), halved = vf_mul(values, vf_splat(0.5f)),
+             rounder = vf_splat(ROUNDER);
+    const vf pairs = vf_mul(vf_pair_sums(halved), vf_splat(127.0f / 128));
+    const float bound = vf_largest(vf_max(magnitudes(halved), magnitudes(pairs)));
+    const vf steps =
+        vf_sub(vf_add(vf_mul(values, vf_splat(bound > 1e-36f ? 63.5f / bound : 0)), rounder), rounder);
+    const float sum = vf_sum(steps);
+    const bool is_finite = fabsf(sum) <= 127 * LANES && !isnan(bound);
+    vf_store_activations(to->values + half * LANES, is_finite ? steps : vf_splat(0));
+    to->scales[half] = is_finite ? bound / 63.5f : NAN;  // A NaN or an infinity must show in the output.
+    to->correction = (half ? to->correction : 0) - (float)VQ_BIAS * sum * to->scales[half];
+}
+
 // `dtype` is that of the weights.
 INLINE void round_block(DType dtype, const float *x, ActivationBlock *to) {
+    if (has_half_scales(dtype)) {
+    UNROLL for (int half = 0; half < 2; half++) round_half(x, half, to);
+        return;
+    }
     const vf rounder = vf_splat(ROUNDER);
     vf halves[2] = {vf_load(x), vf_load(x + LANES)};
     const float largest =
@@ -32,10 +55,10 @@ INLINE void round_block(DType dtype, const float *x, ActivationBlock *to) {
     const vf both = vf_add(halves[0], halves[1]);
     const float sum = vf_sum(both);
     if (!(fabsf(sum) <= 127 * BLOCK) || isnan(largest)) {
-        *to = (ActivationBlock){.scale = NAN};  // A NaN or an infinity must show in the output.
+        *to = (ActivationBlock){.scales = {NAN}};  // A NaN or an infinity must show in the output.
         return;
     }
-    to->scale = largest / 127, to->total = sum * to->scale;
+    to->scales[0] = largest / 127, to->total = sum * to->scales[0];
     if (dtype == Q8_0) {
         UNROLL for (int half = 0; half < 2; half++) vf_store_activations(to->values + half * LANES, halves[half]);
         to->starts[0] = -VQ_BIAS * (int32_t)sum;

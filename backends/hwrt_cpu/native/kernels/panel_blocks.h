@@ -13,8 +13,12 @@ typedef struct {
     vf scales[2], offset;
 } Factors;
 
-// Q6_K has a scale for each half of a block.
-INLINE int groups_of(DType dtype) { return dtype == Q6_K ? 2 : 1; }
+// Whether the activations that meet these weights have a scale for each half of a block. That makes up for
+// the coarser steps of a limit on their pairs.
+INLINE bool has_half_scales(DType dtype) { return dtype == Q8_0 && HAS_PAIR_LIMIT; }
+
+// The parts of a block that are scaled apart. Q6_K has a scale for each half.
+INLINE int groups_of(DType dtype) { return dtype == Q6_K || has_half_scales(dtype) ? 2 : 1; }
 
 // What centres the integers enough for a group's sum to stay narrow; see `vi_dot_small`.
 INLINE int bias_of(DType dtype) {

@@ -73,11 +73,13 @@ INLINE void prefetch_share(TileKind kind, BlockSource from, int n, int quad) {
 INLINE void add_block(TileKind kind, vf sum[][STREAMS], const ActivationBlock *const *a, BlockSource from) {
     const DType dtype = kind.dtype;
     const int quads = QUADS / groups_of(dtype);
+    const bool by_half = has_half_scales(dtype);
+    vf front[QUANTIZED_TILE_ROWS][STREAMS];  // the first half's products, before the weights' scale
     UNROLL for (int group = 0; group < groups_of(dtype); group++) {
         vi dot[QUANTIZED_TILE_ROWS][STREAMS];
         UNROLL for (int r = 0; r < kind.rows; r++)
             UNROLL for (int n = 0; n < kind.panels; n++)
-                dot[r][n] = vi_splat(bias_of(dtype) ? a[r]->starts[group] : 0);
+                dot[r][n] = vi_splat(bias_of(dtype) && !by_half ? a[r]->starts[group] : 0);
 
         UNROLL for (int quad = group * quads; quad < (group + 1) * quads; quad++)
             UNROLL for (int n = 0; n < kind.panels; n++) {
@@ -100,7 +102,13 @@ INLINE void add_block(TileKind kind, vf sum[][STREAMS], const ActivationBlock *c
             const Factors *factors = kind.spread ? &from.spread[n].factors : &read;
             UNROLL for (int r = 0; r < kind.rows; r++) {
                 const vf whole = vi_to_floats(dtype == Q8_0 ? dot[r][n] : vi_widen(dot[r][n]));
-                sum[r][n] = vf_fma(whole, vf_mul(factors->scales[group], vf_splat(a[r]->scale)), sum[r][n]);
+                const vf scale = vf_splat(a[r]->scales[by_half ? group : 0]);
+                if (!by_half)
+                    sum[r][n] = vf_fma(whole, vf_mul(factors->scales[group], scale), sum[r][n]);
+                else if (group == 0)
+                    front[r][n] = vf_fma(whole, scale, vf_splat(a[r]->correction));
+                else
+                    sum[r][n] = vf_fma(vf_fma(whole, scale, front[r][n]), factors->scales[0], sum[r][n]);
                 if (has_offsets(dtype)) sum[r][n] = vf_fma(factors->offset, vf_splat(a[r]->total), sum[r][n]);
             }
         }
@@ -173,7 +181,8 @@ INLINE void spread_tiles(DType dtype, const QuantizedProduct *p, int64_t rows, i
 
 INLINE void quantized_tiles(DType dtype, const QuantizedProduct *p, int64_t rows, int64_t panel, const int panels) {
     const BlockRun whole = {panel, 0, p->blocks};
-    const bool is_ready = dtype == Q8_0 && sizeof(vq) == sizeof(vi);  // There is nothing to take apart.
+    // There is nothing to take apart. With AVX2 a copy still pays, since its tiles fetch the next run meanwhile.
+    const bool is_ready = dtype == Q8_0 && sizeof(vq) == sizeof(vi) && !HAS_PAIR_LIMIT;
     int64_t row = 0;
     if (!is_ready && p->blocks && rows >= SPREAD_TILES * QUANTIZED_TILE_ROWS) {
         row = rows - rows % QUANTIZED_TILE_ROWS;

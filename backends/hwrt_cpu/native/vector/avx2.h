@@ -1,12 +1,13 @@
 // The primitives on AVX2, with FMA and F16C. A vector is two registers.
 //
-// The byte multiply of AVX2 saturates on 8-bit values, so weights are split into even and odd bytes
-// and multiplied as 16-bit ones. A quad of activations is stored in the order 0, 2, 1, 3 to match.
+// The byte multiply of AVX2 adds two neighbouring products in 16 bits, and saturates. Against Q8_0's weights
+// it is exact only while two neighbouring activations sum to within ±128, so they are rounded to keep that.
 #pragma once
 
 #include "x86.h"
 
 enum { PANELS_AT_ONCE = 1 };
+#define BOUNDS_PAIRS
 
 typedef struct {
     __m256 low, high;
@@ -14,10 +15,8 @@ typedef struct {
 typedef struct {
     __m256i low, high;
 } vi;
-typedef struct {
-    vi even, odd;
-} vq;
-typedef int16_t Activation;
+typedef vi vq;
+typedef int8_t Activation;
 
 #define BOTH(operation, a, b) {operation(a.low, b.low), operation(a.high, b.high)}
 
@@ -84,6 +83,11 @@ INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }
 INLINE vf vf_div(vf a, vf b) { return (vf)BOTH(_mm256_div_ps, a, b); }
 INLINE vf vf_max(vf a, vf b) { return (vf)BOTH(_mm256_max_ps, a, b); }
 INLINE vf vf_min(vf a, vf b) { return (vf)BOTH(_mm256_min_ps, a, b); }
+// The sum of each two neighbours, twice and in some order.
+INLINE vf vf_pair_sums(vf x) {
+    const __m256 sums = _mm256_hadd_ps(x.low, x.high);
+    return (vf){sums, sums};
+}
 INLINE vf vf_max_or_nan(vf a, vf b) { return (vf)BOTH(max_or_nan, a, b); }
 INLINE vf vf_fma(vf a, vf b, vf c) {
     return (vf){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
@@ -109,37 +113,27 @@ INLINE __m256i to_words(vf x) {
                                     0xD8);
 }
 
-INLINE void vf_store_activations(Activation *to, vf x) {
-    _mm256_storeu_si256((__m256i *)to,
-                        _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(to_words(x), 0xD8), 0xD8));
-}
-
 INLINE void vf_store_bytes(int8_t *to, vf x) {
     const __m256i words = to_words(x);
     _mm_storeu_si128((__m128i *)to,
                      _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
+INLINE void vf_store_activations(Activation *to, vf x) { vf_store_bytes(to, x); }
+
 INLINE vi vi_splat(int32_t x) { return (vi){_mm256_set1_epi32(x), _mm256_set1_epi32(x)}; }
 INLINE vf vi_to_floats(vi x) { return (vf){_mm256_cvtepi32_ps(x.low), _mm256_cvtepi32_ps(x.high)}; }
 
-INLINE vq vq_load(const uint8_t *from) {
-    const __m256i low = load_256(from), high = load_256(from + 32), mask = _mm256_set1_epi16(0xFF);
-    return (vq){{_mm256_and_si256(low, mask), _mm256_and_si256(high, mask)},
-                {_mm256_srli_epi16(low, 8), _mm256_srli_epi16(high, 8)}};
-}
+INLINE vq vq_load(const uint8_t *from) { return (vq){load_256(from), load_256(from + 32)}; }
 
-INLINE vi add_pairs(vi sum, vi weights, const Activation *pair) {
-    const vi a = vi_splat(four_bytes(pair)), products = BOTH(_mm256_madd_epi16, weights, a);
+INLINE vi vi_dot(vi sum, vq w, const Activation *quad) {
+    const vi a = vi_splat(four_bytes(quad)), ones = vi_splat(0x00010001);
+    const vi pairs = BOTH(_mm256_maddubs_epi16, w, a), products = BOTH(_mm256_madd_epi16, pairs, ones);
     sum = (vi)BOTH(_mm256_add_epi32, sum, products);
     __asm__ volatile(""
                      : "+x"(sum.low),
                        "+x"(sum.high));  // Else the compiler reorders the sums, and spills them.
     return sum;
-}
-
-INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
-    return add_pairs(add_pairs(sum, w.even, a), w.odd, a + 2);
 }
 
 INLINE vi vi_load(const void *from) { return (vi){load_256(from), load_256((const char *)from + 32)}; }

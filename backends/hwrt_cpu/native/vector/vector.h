@@ -46,6 +46,14 @@ INLINE float float_of(uint32_t bits) {
 #include "avx2.h"
 #endif
 
+// Whether `vi_dot` needs each pair of neighbouring activations to sum to within ±128.
+#ifdef BOUNDS_PAIRS
+enum { HAS_PAIR_LIMIT = 1 };
+#else
+enum { HAS_PAIR_LIMIT = 0 };
+INLINE vf vf_pair_sums(vf x) { return x; }
+#endif
+
 // Loads the first `count` lanes, and gives the others `fill`. It touches no memory beyond them.
 INLINE vf vf_load_part(const float *from, int64_t count, float fill) {
     return count >= LANES ? vf_load(from) : vf_load_few(from, (int)count, fill);
