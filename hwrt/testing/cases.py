@@ -13,9 +13,7 @@ from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.bricks.fused_projection import PROJECTIONS
 from hwrt.testing import transformer_cases
-from hwrt.testing.generators import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw
-
-Drawn = tuple[Brick, list[Array]]
+from hwrt.testing.generators import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw, Drawn
 
 
 class Case(NamedTuple):

@@ -72,7 +72,7 @@ def test_threads_change_no_bit(thread_counts, brick, shapes):
     [
         pytest.param(name, marks=[] if name in ("PagedAttention", "GatedFeedForward") else pytest.mark.slow)
         for name in CASES
-        if name != "StoreKv"
+        if not getattr(bricks, name).writes
     ],
 )
 def test_threads_change_no_bit_of_a_drawn_case(thread_counts, name):

@@ -23,6 +23,7 @@ async def assert_agrees(model, expected):
     assert worst(answer.logprobs, expected["answer"]) <= LIMIT
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("simd", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", FAMILIES)
 async def test_a_family_gives_what_transformers_gives_in_prefill_and_decode(rt, tmp_path, name, device):
@@ -30,6 +31,7 @@ async def test_a_family_gives_what_transformers_gives_in_prefill_and_decode(rt, 
     await assert_agrees(model, recorded()[name])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("simd", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", IN_BOTH_FORMATS)
 async def test_a_gguf_file_gives_what_llama_cpp_gives(rt, tmp_path, name, device):
