@@ -143,10 +143,15 @@ class LoraConfig(BaseModel):
         return None
 
     def tokens_of(self, module: str) -> list[int]:
-        """Return the rows of an embedding or a head that were trained."""
+        """Return the rows of an embedding or a head that were trained.
+
+        PEFT also saves the embedding's rows for a head that is tied to it, without listing that head.
+        """
         if isinstance(indices := self.trainable_token_indices, list):
             return indices
-        return next((rows for name, rows in indices.items() if ends_with_any(module, [name])), [])
+        listed = {name.rpartition(".")[2]: rows for name, rows in indices.items()}
+        shared = listed.get("embed_tokens", []) if ends_with_any(module, ["lm_head"]) else []
+        return next((rows for name, rows in indices.items() if ends_with_any(module, [name])), shared)
 
 
 def ends_with_any(name: str, endings: list[str]) -> bool:

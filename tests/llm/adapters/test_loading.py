@@ -97,6 +97,22 @@ def test_dora_gives_each_output_its_length_in_chunks_of_any_size(tmp_path, monke
     np.testing.assert_allclose(np.linalg.norm(weights[f"{words}.weight"][0], axis=0), lengths, 1e-5)
 
 
+def test_a_tied_head_gets_the_trained_tokens_that_are_listed_only_for_the_embedding(tmp_path):
+    base, rows = (
+        write_checkpoint(tmp_path / "base", **KINDS["tied"]),
+        np.arange(128, dtype="f").reshape(2, 64),
+    )
+    modules = ("model.embed_tokens", "lm_head")
+    trained = {f"{PREFIX}{module}.token_adapter.trainable_tokens_delta": rows for module in modules}
+    indices = {"trainable_token_indices": {"embed_tokens": [7, 3]}}
+    adapter = write_adapter(
+        tmp_path / "adapter", base, edit=lambda tensors: tensors.update(trained), **indices
+    )
+    weights = weights_of(base, adapter)
+    for module in modules:
+        np.testing.assert_array_equal(weights[f"{module}.weight"][0][[7, 3]], rows)
+
+
 @pytest.mark.parametrize("format", [None, "float32", "q8_0"])
 def test_a_small_delta_on_bfloat16_is_rounded_only_once(tmp_path, format):
     base = write_checkpoint(tmp_path / "base", "bfloat16")
