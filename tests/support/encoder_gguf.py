@@ -62,7 +62,7 @@ _RECORDED = Path(__file__).with_suffix(".json")
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output", "head.dense": "cls", "head.norm": "cls.norm"}
 
 
-def write_case_gguf(folder, name, **metadata):
+def write_case_gguf(folder, name, has_dense=True, **metadata):
     """`metadata` has further settings, by their keys without the architecture's name."""
     case, architecture, settings = CASES[name]
     source = write_case(folder / "source", case)
@@ -82,6 +82,8 @@ def write_case_gguf(folder, name, **metadata):
             "dense_3_feat_in": INNER,
             "dense_3_feat_out": WIDTH,
         }
+    if not has_dense:
+        tensors = {tensor: values for tensor, values in tensors.items() if not tensor.startswith("dense_")}
     if name == "qwen3 reranking":
         tensors["cls.output.weight"] = tensors["token_embd.weight"][[TOKENS.index("yes"), TOKENS.index("no")]]
         vocabulary["tokenizer.chat_template.rerank"] = RERANK

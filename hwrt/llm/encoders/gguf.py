@@ -132,6 +132,12 @@ class EncoderGguf(EncoderCheckpoint):
                 outputs = self._file.shape_of(f"{part}.weight")[0]
                 stages.append(Dense(part, (outputs, width), self._file.has(f"{part}.bias")))
                 width = outputs
+        if self._file.architecture == GGUF_GEMMA and not stages:
+            logger.warning(
+                "%s lacks EmbeddingGemma's dense layers, so its vectors are not those of the original model. "
+                "llama.cpp's converter keeps them only with --sentence-transformers-dense-modules",
+                self.path,
+            )
         return Task("embedding", Head((mode,), (*stages, Normalize()), width))
 
     def _classifier(self) -> Task:

@@ -14,6 +14,8 @@ from hwrt.llm.text.chat import ChatTemplate
 
 _ROLES = {1: ("user",), 2: ("query", "document")}
 _PROBES = ("probe of the first text", "probe of the second text")
+_INSTRUCTION = re.compile(r"(?<=<Instruct>: )[^\n{]*(?=\n)")
+_PLACEHOLDER = re.compile(r"\{(prompt|query|document)}")
 
 
 class Template(NamedTuple):
@@ -57,11 +59,16 @@ def is_for_reranking(source: object, path: Path) -> bool:
 
 
 def format_template(source: str) -> Template:
-    """Return the template of a GGUF reranker. It has no place for a prompt, which goes before the query."""
+    """Return the template of a GGUF reranker.
+
+    A prompt replaces the instruction in Qwen3's template, and in any other it goes before the query.
+    """
+    with_prompt, count = _INSTRUCTION.subn("{prompt}", source, 1)
+    with_prompt = with_prompt if count else source.replace("{query}", "{prompt}{query}")
 
     def render(given: Sequence[str], prompt: str) -> str:
-        texts = {"{query}": prompt + given[0], "{document}": given[1]}
-        return re.sub(r"\{query}|\{document}", lambda found: texts[found[0]], source)
+        texts = {"prompt": prompt, "query": given[0], "document": given[1]}
+        return _PLACEHOLDER.sub(lambda found: texts[found[1]], with_prompt if prompt else source)
 
     return Template(2, render)
 

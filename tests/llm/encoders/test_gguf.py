@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import hwrt
+from hwrt.llm.checkpoints.formats import open_checkpoint
+from hwrt.llm.encoders.templates import format_template
 from support import encoder_gguf
 from support.encoder_gguf import CASES, TEXTS, answers, write_case_gguf
 from support.hub import serving
@@ -16,6 +18,29 @@ async def test_it_gives_what_llama_cpp_gives(rt, tmp_path, name):
     # llama.cpp takes GELU from a table in float16, and holds keys and values so.
     np.testing.assert_allclose(await answers(model), encoder_gguf.recorded()[name], atol=3e-3)
     assert model.labels == {"classification": ("bad", "fair", "good")}.get(model.kind, model.labels)
+
+
+@pytest.mark.parametrize(
+    ("source", "plain", "prompted"),
+    [
+        (
+            "<Instruct>: Judge\n{query}|{document}",
+            "<Instruct>: Judge\nq|{query}",
+            "<Instruct>: \\1 {document}\nq|{query}",
+        ),
+        ("Q: {query}|{document}", "Q: q|{query}", "Q: \\1 {document}q|{query}"),
+    ],
+)
+def test_a_prompt_replaces_a_rerankers_instruction_or_else_goes_before_the_query(source, plain, prompted):
+    render = format_template(source).render
+    assert [render(["q", "{query}"], prompt) for prompt in ("", "\\1 {document}")] == [plain, prompted]
+
+
+def test_embedding_gemma_without_its_dense_layers_gets_a_warning(tmp_path, caplog):
+    open_checkpoint(write_case_gguf(tmp_path / "whole", "gemma-embedding"))
+    assert not caplog.text
+    open_checkpoint(write_case_gguf(tmp_path, "gemma-embedding", has_dense=False))
+    assert "lacks EmbeddingGemma's dense layers" in caplog.text
 
 
 @pytest.mark.slow
