@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from hwrt import ModelError, Plugin
+from hwrt.llm.architectures import BY_MODEL_TYPE
 from hwrt.llm.architectures.encoders import ENCODERS
-from hwrt.llm.architectures.encoders.decoder import ENCODER_CLASS, DecoderAsEncoder
+from hwrt.llm.architectures.encoders.decoder import DecoderAsEncoder
 from hwrt.llm.architectures.encoders.stages import Head
+from hwrt.llm.architectures.multimodal import is_multimodal
 from hwrt.llm.checkpoints.checkpoint import SINGLE_FILE, list_safetensors, shard_names
 from hwrt.llm.checkpoints.files import read_json, read_text, validated
 from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.checkpoint import EncoderCheckpoint, Prompts
 from hwrt.llm.encoders.modules import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, read_modules
-from hwrt.llm.encoders.tasks import find_task, saved_class, token_logits
+from hwrt.llm.encoders.tasks import CLASSIFIERS, find_task, saved_class, token_logits
 from hwrt.llm.encoders.templates import Template, TemplateReader, chat_template, is_for_reranking
 from hwrt.llm.encoders.tensors import with_computed, with_token_rows
 from hwrt.llm.encoders.texts import Reader
@@ -49,9 +51,14 @@ def is_encoder(folder: Path) -> bool:
 
 
 def names_an_encoder(config: dict[str, Any]) -> bool:
-    """Whether a config.json alone shows that its model does not generate."""
-    is_headless = config.get("architectures") and ENCODER_CLASS.search(saved_class(config))
-    return str(config.get("model_type")) in ENCODERS or bool(is_headless)
+    """Whether a config.json alone shows that its model does not generate.
+
+    A plugin's class may generate although its name ends in "Model", as GPT2LMHeadModel does.
+    """
+    model_type, saved = str(config.get("model_type")), saved_class(config)
+    is_built_in = model_type in BY_MODEL_TYPE or is_multimodal(config)
+    is_headless = is_built_in and bool(config.get("architectures")) and saved.endswith("Model")
+    return model_type in ENCODERS or is_headless or saved.endswith(CLASSIFIERS)
 
 
 class EncoderFolder(EncoderCheckpoint):
@@ -125,9 +132,8 @@ class EncoderFolder(EncoderCheckpoint):
         if self.task.kind == "token_classification":
             unknown = special_tokens(self.tokenizer_settings).get("unk_token")
             return loaded.tokenizer, WindowReader(unknown, *arguments)
-        return loaded.tokenizer, TemplateReader(self._template, *arguments) if self._template else Reader(
-            *arguments
-        )
+        reader = TemplateReader(self._template, *arguments) if self._template else Reader(*arguments)
+        return loaded.tokenizer, reader
 
     def _read_settings(self) -> tuple[modules.ModelSettings, modules.TransformerSettings]:
         """Read the transformer's settings.
@@ -156,9 +162,8 @@ class EncoderFolder(EncoderCheckpoint):
 
     def _yes_and_no(self) -> tuple[int, ...]:
         """Return the tokens that a reranker answers with if its files name none."""
-        if not has_tokenizer(
-            self.transformer
-        ):  # A download checks the settings before it has the vocabulary.
+        # A download checks the settings before it has the vocabulary.
+        if not has_tokenizer(self.transformer):
             return (0, 0)
         library = load_for_encoder(self.tokenizer_settings, False).library
         ids = [library.token_to_id(word) for word in ("yes", "no")]

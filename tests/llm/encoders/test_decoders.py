@@ -1,10 +1,15 @@
 """Encoders that are made of decoders. test_agreement.py compares their results with sentence-transformers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import hwrt
-from support.encoder_decoders import CHAT, RERANK, write_decoder
+from hwrt.llm.checkpoints.formats import open_checkpoint
+from hwrt.llm.encoders.folder import is_encoder
+from hwrt.llm.encoders.texts import TextFormat
+from support.encoder_decoders import CHAT, RERANK, TOKENS, write_decoder
 from support.encoder_oracle import QUERY, TEXTS, merge, write_case
 from support.encoders import CONTEXT
 from support.hub import contents, serving
@@ -14,6 +19,32 @@ from support.hub import contents, serving
 async def test_a_chat_model_generates_even_if_its_template_speaks_of_queries_and_documents(rt, tmp_path):
     model = await hwrt.llm.load(rt, write_decoder(tmp_path, template=CHAT + RERANK), device="cpu")
     assert model.kind == "generation"
+
+
+def test_a_plugins_model_generates_even_if_the_name_of_its_class_ends_in_model(tmp_path):
+    for model_type, saved, encodes in (
+        ("gpt2", "GPT2LMHeadModel", False),
+        ("chatglm", "ChatGLMModel", False),
+        ("gpt2", "GPT2ForSequenceClassification", True),
+        ("qwen3", "Qwen3Model", True),
+    ):
+        merge("config.json", model_type=model_type, architectures=[saved])(tmp_path)
+        assert is_encoder(tmp_path) == encodes
+
+
+def test_the_manuals_template_makes_a_reranker_of_a_chat_model(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/encoders.md").read_text()
+    source = manual.partition("```jinja\n")[2].partition("```")[0]
+    (write_decoder(tmp_path) / "chat_template.jinja").write_text(source)
+    checkpoint = open_checkpoint(tmp_path)
+    _, reader = checkpoint.read_vocabulary("tiny", 1024)
+    [text] = reader.read(["d"], 0, TextFormat(query="q", prompt="Sort"))
+    written = "".join(TOKENS[id] for id in text.tokens).translate({ord("Ġ"): " ", ord("Ċ"): "\n"})
+    assert checkpoint.task.kind == "reranking" and written.startswith("<|im_start|>system\nJudge")
+    assert written.endswith(
+        "<Instruct>: Sort\n<Query>: q\n<Document>: d<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
 
 
 async def test_what_an_encoder_cannot_run_is_refused_by_name(rt, tmp_path):

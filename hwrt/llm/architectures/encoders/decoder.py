@@ -20,7 +20,7 @@ from hwrt.llm.architectures.llama import Llama
 from hwrt.llm.architectures.multimodal import is_multimodal
 from hwrt.llm.checkpoints.arrangement import Arrangement
 
-ENCODER_CLASS = re.compile(r"(Text)?(Model|For(Sequence|Token)Classification)$")
+_ENCODER_CLASS = re.compile(r"(Text)?(Model|For(Sequence|Token)Classification)$")
 """How the names of transformers' classes end that use a decoder's layers and do not generate."""
 
 _CHECKED_LAYERS = 1024
@@ -62,7 +62,7 @@ class DecoderAsEncoder(EncoderArchitecture):
             if isinstance(window := config.get("sliding_window", 4096), int):  # It spans both directions.
                 own["sliding_window"] = window // 2
         if isinstance(saved := config.get("architectures"), list):
-            own["architectures"] = [ENCODER_CLASS.sub("ForCausalLM", str(name)) for name in saved]
+            own["architectures"] = [_ENCODER_CLASS.sub("ForCausalLM", str(name)) for name in saved]
         try:
             decoder = architecture_of(own, path, plugins)
         except ModelError as error:
