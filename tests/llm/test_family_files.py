@@ -12,6 +12,7 @@ import hwrt
 from hwrt.llm.checkpoints.formats import open_checkpoint
 from hwrt.llm.checkpoints.weights import expected_tensors
 from support import families
+from support.checkpoints import CONFIG, EOS
 from support.families import layouts, longrope, recorded, write_family, write_family_gguf
 
 
@@ -126,6 +127,33 @@ def test_yarn_that_is_added_to_a_config_lengthens_the_context(tmp_path):
     )
 
 
+def test_yarns_attn_factor_has_no_effect_as_in_transformers_and_llama_cpp(tmp_path):
+    def scale(path):
+        return open_checkpoint(path).architecture.rope_parameters.scale
+
+    table = families.FAMILIES["qwen2"]["rope_scaling"] | {"attn_factor": 0.8}
+    file = rewritten(tmp_path, "qwen2", len, **{"rope.scaling.yarn_attn_factor": 0.8})
+    expected = pytest.approx(1 + 0.1 * np.log(16))
+    assert (scale(write_family(tmp_path, "qwen2", rope_scaling=table)), scale(file)) == (expected, expected)
+
+
+def test_the_tokenizers_eos_ends_an_answer_unless_generation_config_names_others(tmp_path):
+    assert open_checkpoint(write_family(tmp_path, "qwen2", eos_token_id=7)).read_vocabulary()[1] == {7, EOS}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')
+    assert open_checkpoint(tmp_path).read_vocabulary()[1] == {7, 9}
+
+
+@pytest.mark.parametrize("setting", [{"hidden_act": "gelu"}, {"rope_scaling": {"type": "yarn", "factor": 2}}])
+def test_a_subclass_with_its_own_forward_pass_is_refused_what_it_would_pass_over(setting):
+    class Own(hwrt.llm.Llama):
+        def forward(self, weights, cache, batch):
+            raise NotImplementedError
+
+    assert Own.model_validate(CONFIG)
+    with pytest.raises(ValueError, match="needs Llama's own forward"):
+        Own.model_validate(CONFIG | setting)
+
+
 def test_gguf_files_that_lack_a_setting_get_that_of_the_published_model(tmp_path):
     gemma = open_checkpoint(
         rewritten(tmp_path, "gemma2", len, **{"attention.sliding_window": None, "context_length": 8192})
@@ -157,6 +185,7 @@ def test_gguf_files_that_lack_a_setting_get_that_of_the_published_model(tmp_path
         ("deepseek_v3", {"n_group": 3}, "n_group is 3"),
         ("deepseek_v3", {"topk_group": 5}, "topk_group is 5"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "multiple of linear_num_key_heads"),
+        ("qwen2", {"quantization": {"bits": 4}}, "quantization is"),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
     ],
 )

@@ -40,9 +40,10 @@ _GGUF_OPTIONAL = {
 ONLY_IN_ANY_CONFIG: Only = {
     "configuration_files": (),
     "per_layer_config": ({},),
+    "quantization": (),
     "quantization_config": (),
 }
-"""Settings that transformers obeys whatever the model type, each with the values that are implemented."""
+"""Settings that change the result whatever the model type, each with the values that are implemented."""
 
 
 def custom_code_fault(config: Mapping[str, Any]) -> str | None:

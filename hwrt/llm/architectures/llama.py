@@ -88,10 +88,24 @@ class Llama(Architecture):
                 f"partial_rotary_factor is {rope.partial_rotary_factor}, which transformers does not obey "
                 "for this model"
             )
+        if type(self).forward is not Llama.forward and (setting := self._setting_in_layers()):
+            raise ValueError(f"{setting} needs Llama's own forward, which {type(self).__name__} replaces")
         if rope.rope_type == "yarn":  # People add YaRN to a config.json, and leave the context as it was.
             reach = int(min(rope.factor * rope.original_max_position_embeddings, 2**31 - 1))
             object.__setattr__(self, "max_position_embeddings", max(self.max_position_embeddings, reach))
         return self
+
+    def _setting_in_layers(self) -> str | None:
+        """Name a setting that a forward pass of plain `TransformerLayer`s would silently pass over."""
+        rope = self.rope_parameters
+        used = {
+            "attention_bias": self.attention_bias,
+            "mlp_bias": self.mlp_bias,
+            f"hidden_act {self.hidden_act!r}": ACTIVATIONS.get(self.hidden_act, "silu") != "silu",
+            f"rope_type {rope.rope_type!r}": rope.scale != 1 or rope.short_context,
+            "partial rotary": rope.rotated(self.head_size) < self.head_size,
+        }
+        return next((name for name, is_used in used.items() if is_used), None)
 
     @classmethod
     def gguf_config(cls, file: GgufSettings) -> dict[str, Any]:

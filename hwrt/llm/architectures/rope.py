@@ -23,8 +23,8 @@ _NEEDED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor", "long_factor"),
 }
-_WITHOUT_EFFECT = ("type", "finetuned", "mrope_section", "mrope_interleaved")
-"""A text's three positions in multimodal rope are all the same, so its sections change nothing."""
+_WITHOUT_EFFECT = ("type", "finetuned", "attn_factor", "mrope_section", "mrope_interleaved")
+"""transformers reads none of these for a text. Its three positions in multimodal rope are all the same."""
 _FROM_GGUF = ("rotary_size", "divisors", "magnitude")
 
 

@@ -84,10 +84,9 @@ class Folder(Checkpoint):
 
     def read_vocabulary(self) -> tuple[Tokenizer | None, frozenset[int]]:
         tokenizer, its_eos = read_tokenizer(self.path) if has_tokenizer(self.path) else (None, None)
-        eos = {*eos_tokens_in(self.path / CONFIG), *eos_tokens_in(self.path / GENERATION_CONFIG)}
-        if not eos and its_eos is not None:
-            eos.add(its_eos)
-        return tokenizer, frozenset(eos)
+        # A chat model without a generation_config.json may name the end of its turn only in its tokenizer.
+        eos = eos_tokens_in(self.path / GENERATION_CONFIG) or ([] if its_eos is None else [its_eos])
+        return tokenizer, frozenset([*eos, *eos_tokens_in(self.path / CONFIG)])
 
 
 def read_generation_config(path: Path, vocab_size: int) -> GenerationConfig:

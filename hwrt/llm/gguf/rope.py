@@ -39,10 +39,9 @@ def read_rope(file: GgufSettings, head_size: int) -> dict[str, Any]:
     }
     if kind == "yarn":
         rope |= {"rope_type": "yarn", **file.optional(_YARN)}
-        own = yarn_magnitude(factor) / yarn_magnitude(
-            factor, file.number("rope.scaling.yarn_log_multiplier", 0)
-        )
-        magnitude *= file.number("rope.scaling.yarn_attn_factor", own)
+        # yarn_attn_factor is left unread, as in llama.cpp. The converter writes two unlike settings to it.
+        mscale = file.number("rope.scaling.yarn_log_multiplier", 0)
+        magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, mscale)
     elif not divisors and (short or long):
         rope |= {"rope_type": "longrope", "short_factor": short, "long_factor": long, "divisors": (factor,)}
     return rope | {"magnitude": magnitude}
