@@ -51,7 +51,7 @@ async def load(
     `adapter` is a LoRA adapter in PEFT's format or a list of several, each a folder or a hub name. They are
     merged into the weights in their order. If `model` holds only an adapter, its base model is loaded.
     `weights` is "float32", "float16", "bfloat16", "q8_0" or "q4_0", and defaults to the stored dtype, or for
-    an encoder to float32.
+    a BERT-like encoder in safetensors to float32.
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
     `cache_tokens` is the size of the KV cache that concurrent requests share, and defaults to one `context`;
     an encoder has none. If neither is given, the context is the model's own, or less where memory is short.

@@ -250,7 +250,7 @@ def with_bias_in_index(files):
                 lambda files: edited(files, "config.json", model_type="gpt2"),
                 "model_type is 'gpt2'",
             ),
-            ("decoder", lambda files: edited(files, "config.json", mlp_bias=True), "mlp_bias"),
+            ("decoder", lambda files: edited(files, "config.json", hidden_act="relu2"), "hidden_act"),
             ("decoder", lambda files: edited(files, "config.json", num_hidden_layers=3), "lacks the tensor"),
             ("decoder", with_bias_in_index, r"has lm_head\.bias"),
             (
@@ -272,8 +272,8 @@ def with_bias_in_index(files):
             ("embedding", lambda files: files | {"2_Dense/model.safetensors": None}, "has no 2_Dense/model"),
             (
                 "reranking",
-                lambda files: edited(files, "config.json", id2label={"0": "a", "1": "b"}),
-                "2 labels",
+                lambda files: edited(files, "config.json", hidden_act="other"),
+                "hidden_act",
             ),
         ],
         quick=(0, 3, 6, 9),
@@ -296,7 +296,7 @@ def test_what_the_small_files_show_is_refused_before_any_weights(hub, tmp_path, 
         [
             ({"metadata": {"general.architecture": "gemma"}}, "general.architecture is 'gemma'"),
             ({"metadata": {"general.type": "adapter"}}, "so it is an adapter"),
-            ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "yarn"),
+            ({"metadata": {"llama.rope.scaling.type": "other"}}, "scaling.type"),
             ({"metadata": {"tokenizer.ggml.pre": "chameleon"}}, "chameleon"),
             (
                 {"change": lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(64, "f"))},
