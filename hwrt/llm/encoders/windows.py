@@ -30,7 +30,7 @@ class WindowReader(Reader):
             label = f"text {index}"
             if not isinstance(text, str):
                 raise InvalidInputError(f"{label} must be a string, not this {type(text).__name__}")
-            keeps_start = text_format.truncate and self._kept(range(2), 1).start == 0
+            keeps_start = text_format.truncate and not self._truncates_left
             if len(text) > MAX_CHARACTERS and not keeps_start:
                 raise self._too_long(label, f"{len(text):,} characters", f"{MAX_CHARACTERS:,}")
             [encoding] = self._encodings([text[:MAX_CHARACTERS]], [label], with_offsets=True)
