@@ -99,10 +99,24 @@ async def compare_models(rt, folder, peer="simd", **options):
     return observe.BrickTracer.compare(*traces, DRIFT)
 
 
-@pytest.mark.parametrize(("weights", "peer"), [("float32", "simd"), ("bfloat16", "cpu"), ("q8_0", "cpu")])
+@pytest.mark.parametrize(("weights", "peer"), [("float32", "simd"), ("bfloat16", "cpu")])
 async def test_a_tiny_model_traces_as_it_does_on_the_host(rt, tmp_path, weights, peer):
     comparison = await compare_models(rt, write_checkpoint(tmp_path), peer, weights=weights)
     assert comparison.is_equivalent(), str(comparison)
+    assert comparison.steps > 60
+
+
+async def test_a_q8_0_model_traces_as_on_a_cpu_that_rounds_activations_in_the_same_blocks(rt, tmp_path):
+    """The `avx2` path has smaller blocks, so its rounding is independent of cuda's."""
+    async with hwrt.Runtime(hwrt.Config(backends={"cpu": {"isa": "scalar"}})) as scalar:
+        comparison = await compare_models(scalar, write_checkpoint(tmp_path), "cpu", weights="q8_0")
+    assert comparison.is_equivalent(), str(comparison)
+    assert comparison.steps > 60
+
+
+async def test_a_q8_0_model_at_most_drifts_from_the_fastest_cpu_path(rt, tmp_path):
+    comparison = await compare_models(rt, write_checkpoint(tmp_path), "cpu", weights="q8_0")
+    assert {diff.verdict for diff in comparison.diffs} <= {"drift"}, str(comparison)
     assert comparison.steps > 60
 
 
