@@ -31,6 +31,7 @@ from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
 from hwrt.values.arrays import convert
+from hwrt.values.direct_io import DirectFile
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import (
     AssertionFailedError,
@@ -88,6 +89,7 @@ __all__ = [
     "DeviceLostError",
     "DeviceReport",
     "DeviceUnavailableError",
+    "DirectFile",
     "DoubleFreeError",
     "Feature",
     "FileFormatError",
