@@ -1,8 +1,6 @@
 """`hwrt routes`."""
 
 import os
-import pkgutil
-import runpy
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
@@ -16,7 +14,6 @@ from hwrt.bricks import require
 from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, Weights, read_text, refuse_options
 from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
 from hwrt.cli.running import load_generator, with_runtime
-from hwrt.values.errors import describe
 
 if TYPE_CHECKING:
     from hwrt.routes import Residency, RouteWindow
@@ -51,9 +48,10 @@ def routes(
 ) -> None:
     """Show which experts a text uses, and how many of them must stay in fast memory."""
     from hwrt.routes import POLICIES, RouteWindow, ZeroExpertsError, replay
+    from hwrt.routes.policies import policy_class
     from hwrt.routes.reading import first_tokens
 
-    policies, sizes = [*POLICIES, *map(_policy_named, policy or ())], _counts(slots)
+    policies, sizes = list(dict.fromkeys([*POLICIES, *map(policy_class, policy or ())])), _counts(slots)
     if save:  # A recording may take minutes, and must not be lost to a slip in its path.
         require(os.path.isdir(save.parent), f"cannot write {save}: {save.parent} is no folder")
         require(not os.path.isdir(save), f"cannot write {save}: it is a folder")
@@ -96,21 +94,6 @@ def routes(
         _show_residency(window, residency)
     if plot:
         note(f"Wrote {' and '.join(map(str, draw(window, residency, plot)))}")
-
-
-def _policy_named(name: str) -> Any:
-    from hwrt.routes import Policy
-
-    where, _, kind = name.rpartition(":")
-    require(where and kind, f"--policy takes module:Class or file.py:Class, not {name!r}")
-    try:
-        found = runpy.run_path(where)[kind] if where.endswith(".py") else pkgutil.resolve_name(name)
-    except Exception as error:
-        raise hwrt.InvalidInputError(f"cannot load the policy {name}: {describe(error)}") from None
-    require(
-        isinstance(found, type) and issubclass(found, Policy), f"{name} is no subclass of hwrt.routes.Policy"
-    )
-    return found
 
 
 def _counts(text: str | None) -> list[int] | None:

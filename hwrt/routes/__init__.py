@@ -13,14 +13,17 @@ from hwrt.routes.errors import (
     TopKRangeError,
     ZeroExpertsError,
 )
+from hwrt.routes.live import LivePolicy, live_policy_class, warm_routes
 from hwrt.routes.operation import RouteTelemetry
+from hwrt.routes.policies import DEFAULT_POLICY, POLICIES, Lfu, Lru, Optimum, Pinned, Policy
 from hwrt.routes.recorder import RouteRecorder, labelled, record
-from hwrt.routes.residency import POLICIES, Lfu, Lru, Optimum, Pinned, Policy, Residency, replay
+from hwrt.routes.residency import Residency, replay
 from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
 from hwrt.routes.window import Balance, RouteTrace, RouteWindow
 from hwrt.values.route_record import cpu_bitmap
 
 __all__ = [
+    "DEFAULT_POLICY",
     "POLICIES",
     "AlreadyArmedError",
     "ArmError",
@@ -30,6 +33,7 @@ __all__ = [
     "EpochExhaustedError",
     "HotSet",
     "Lfu",
+    "LivePolicy",
     "Lru",
     "Optimum",
     "Pinned",
@@ -51,6 +55,8 @@ __all__ = [
     "consume_and_validate",
     "cpu_bitmap",
     "labelled",
+    "live_policy_class",
     "record",
     "replay",
+    "warm_routes",
 ]

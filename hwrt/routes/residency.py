@@ -4,85 +4,16 @@ Each layer has room for the same number of experts, and starts with none. An exp
 that is not there is moved in. After the token, those that the policy values most stay.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
 
-from hwrt import Array, HwrtError, InvalidInputError
+from hwrt import Array, InvalidInputError
 from hwrt.bricks import require
+from hwrt.routes.policies import POLICIES, Policy, naming_failures, policy_class
 from hwrt.routes.window import RouteWindow
-from hwrt.values.errors import describe
-
-
-class Policy(ABC):
-    """Decides which experts stay in fast memory.
-
-    One is made for each replay. `routes` is the whole trace, as (tokens, layers, k) ids.
-    """
-
-    def __init__(self, routes: Array, experts: int, slots: int) -> None:
-        self.routes, self.slots = routes, slots
-        self.layers = np.arange(routes.shape[1])[:, None]
-        """`self.table[self.layers, self.routes[token]]` are the entries of the experts that a token uses."""
-        self.table = np.zeros((routes.shape[1], experts))
-        """Zeros at first, and the policy's to keep."""
-
-    @abstractmethod
-    def worth(self, token: int) -> Array:
-        """Return the worth of each layer's experts after this token.
-
-        One that is worth -inf does not stay even if there is room.
-        """
-
-
-class Pinned(Policy):
-    """The hottest experts of the whole trace, and no others."""
-
-    def worth(self, token: int) -> Array:
-        if token == 0:
-            np.add.at(self.table, (self.layers, self.routes), 1)
-            self.table[self.layers, np.argsort(-self.table, kind="stable")[:, self.slots :]] = -np.inf
-        return self.table
-
-
-class Lru(Policy):
-    """The most recently used. Of one token's experts, those with the higher gate weights."""
-
-    def worth(self, token: int) -> Array:
-        k = self.routes.shape[2]
-        self.table[self.layers, self.routes[token, :, ::-1]] = token * k + np.arange(1, k + 1)
-        return self.table
-
-
-class Lfu(Policy):
-    """The most often used so far, and among equals the most recently used."""
-
-    def worth(self, token: int) -> Array:
-        used = self.layers, self.routes[token]
-        self.table[used] = np.floor(self.table[used]) + 1 + token / len(self.routes)
-        return self.table
-
-
-class Optimum(Policy):
-    """Those that are needed soonest. It sees the future, and so bounds what any policy can do."""
-
-    def __init__(self, routes: Array, experts: int, slots: int) -> None:
-        super().__init__(routes, experts, slots)
-        self._next = np.empty(routes.shape, np.int32)
-        upcoming = np.full(self.table.shape, len(routes), np.int32)
-        for token in reversed(range(len(routes))):
-            self._next[token] = upcoming[self.layers, routes[token]]
-            upcoming[self.layers, routes[token]] = token
-
-    def worth(self, token: int) -> Array:
-        self.table[self.layers, self.routes[token]] = -self._next[token]
-        return self.table
-
-
-POLICIES: tuple[type[Policy], ...] = (Pinned, Lru, Lfu, Optimum)
 
 
 @dataclass(frozen=True)
@@ -99,25 +30,26 @@ class Residency:
 
 
 def replay(
-    window: RouteWindow, policies: Iterable[type[Policy]] = POLICIES, slots: Iterable[int] | None = None
+    window: RouteWindow, policies: Iterable[type[Policy] | str] = POLICIES, slots: Iterable[int] | None = None
 ) -> list[Residency]:
     """Replay a trace against each policy at each size. The sizes default to eighths of the experts."""
     require(
         isinstance(window, RouteWindow), f"expected a window, such as a recorder's `last`, not {window!r}"
     )
-    require(isinstance(policies, Iterable), f"policies must be a list, not {policies!r}")
+    require(
+        isinstance(policies, Iterable) and not isinstance(policies, str),
+        f"policies must be a list, not {policies!r}",
+    )
     require(slots is None or isinstance(slots, Iterable), f"slots must be a list of counts, not {slots!r}")
-    routes, sizes = _routes_of(window)
+    routes, sizes = routes_of(window)
     experts = max(each.experts for each in window.routers.values())
-    policies = list(policies)
+    kinds = list(map(policy_class, policies))
     counts = sorted({-(-experts * eighths // 8) for eighths in range(1, 9)}) if slots is None else list(slots)
-    for kind in policies:
-        require(isinstance(kind, type) and issubclass(kind, Policy), f"{kind!r} is not a subclass of Policy")
     for count in counts:
         require(isinstance(count, Integral) and count >= 0, f"slots must be counts, not {count!r}")
     needed = int((np.diff(np.sort(routes), prepend=-1) != 0).sum())
     results = []
-    for kind in policies:
+    for kind in kinds:
         for count in counts:
             misses = _misses(kind, routes, experts, min(count, experts))
             memory = sum(min(count, each.experts) * each.expert_bytes for each in window.routers.values())
@@ -128,7 +60,7 @@ def replay(
     return results
 
 
-def _routes_of(window: RouteWindow) -> tuple[Array, Array]:
+def routes_of(window: RouteWindow) -> tuple[Array, Array]:
     """Return (tokens, layers, k) ids, and the bytes of one expert in each layer.
 
     A smaller k repeats its last.
@@ -152,7 +84,7 @@ def _misses(kind: type[Policy], routes: Array, experts: int, slots: int) -> Arra
     """Count the misses in each layer."""
     layers = np.arange(routes.shape[1])[:, None]
     held, misses = np.zeros((len(layers), experts), bool), np.zeros(len(layers), np.int64)
-    try:
+    with naming_failures(kind):
         policy = kind(routes, experts, slots)
         for token, chosen in enumerate(routes):
             misses -= held.sum(-1)
@@ -161,8 +93,4 @@ def _misses(kind: type[Policy], routes: Array, experts: int, slots: int) -> Arra
             worth = np.where(held, np.broadcast_to(policy.worth(token), held.shape), -np.inf)
             held = worth > -np.inf
             held[layers, np.argsort(-worth, kind="stable")[:, slots:]] = False
-    except HwrtError:
-        raise
-    except Exception as error:
-        raise InvalidInputError(f"the policy {kind.__name__} failed: {describe(error)}") from error
     return misses
