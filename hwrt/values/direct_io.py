@@ -51,6 +51,8 @@ class DirectFile:
             if error.errno != errno.EINVAL:
                 raise
             self.descriptor, self._is_direct = os.open(path, flags), False
+            with contextlib.suppress(AttributeError, OSError):  # What is read ahead would stay in the cache.
+                os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         if sys.platform == "darwin":
             import fcntl
 

@@ -1,6 +1,5 @@
 """An adapter's folder, and the tensors in its safetensors file."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,16 +61,11 @@ class AdapterTensor(StoredTensor):
 def list_adapter(folder: Path) -> dict[str, AdapterTensor]:
     if not (path := folder / ADAPTER_WEIGHTS).exists():
         raise no_adapter_weights(folder, (folder / PICKLED_WEIGHTS).exists())
-    stored = tensors_in_file(path)  # It checks the header, which has the offsets.
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
     tensors = {}
-    for name, tensor in stored.items():
+    for name, tensor in tensors_in_file(path).items():
         if len(name) > _LONGEST_NAME or not name.isprintable():
             raise ModelError(f"{path} has a tensor named {name!r:.80}, which is no name of a weight")
         tensor.require_shape("that of a weight", bool(tensor.shape) and all(tensor.shape))
-        start, stop = header[name]["data_offsets"]
-        spec = tensor.spec if stop - start == tensor.spec.nbytes else Spec(tensor.shape, "float64")
-        tensors[name] = AdapterTensor(name, path, tensor.shape, spec, 8 + size + start)
+        spec = Spec(tensor.shape, "float64") if tensor.format == "F64" else tensor.spec
+        tensors[name] = AdapterTensor(name, path, tensor.shape, spec, tensor.offset)
     return tensors

@@ -1,7 +1,8 @@
 """A folder of safetensors files, with transformers' config and tokenizer."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import json
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
@@ -15,8 +16,9 @@ from hwrt.llm.architectures import architecture_of
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.architectures.multimodal import is_multimodal, keep_text_model, text_config
 from hwrt.llm.checkpoints.arrangement import Arrangement
-from hwrt.llm.checkpoints.files import read_json, require_content, validated
+from hwrt.llm.checkpoints.files import damaged, read_json, require_content, validated
 from hwrt.llm.checkpoints.generation_config import GenerationConfig
+from hwrt.llm.checkpoints.reading import read_bytes
 from hwrt.llm.checkpoints.stored import Checkpoint, unused_tensor
 from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.text.tokenizer import Tokenizer
@@ -107,8 +109,11 @@ def eos_tokens_in(path: Path) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Tensor(StoredTensor):
+class SafetensorsTensor(StoredTensor):
+    """A tensor in a safetensors file."""
+
     format: str
+    offset: int
 
     @property
     def spec(self) -> Spec:
@@ -122,10 +127,18 @@ class _Tensor(StoredTensor):
     def holds_bytes(self) -> bool:
         return self.format == "U8"
 
+    @property
+    def storage(self) -> np.dtype[Any]:
+        """The type of its values in the file."""
+        if self.holds_bytes:
+            return np.dtype(np.uint8)
+        return np.dtype(np.float64) if self.format == "F64" else self.spec.dtype.storage
+
     def read(self, rows: range) -> Array:
-        # The file is opened for each chunk, because pages that stay mapped count as the process's memory.
-        with _opened(self.path) as file:
-            return np.asarray(file.get_slice(self.name)[rows.start : rows.stop])
+        rows, storage = range(self.shape[0])[rows.start : rows.stop], self.storage
+        row_bytes = math.prod(self.shape[1:]) * storage.itemsize
+        data = read_bytes(self.path, self.offset + rows.start * row_bytes, len(rows) * row_bytes, self.name)
+        return data.view(storage).reshape(len(rows), *self.shape[1:])
 
 
 def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
@@ -136,11 +149,25 @@ def list_safetensors(folder: Path) -> dict[str, StoredTensor]:
     return {name: tensor for file in names for name, tensor in tensors_in_file(folder / file).items()}
 
 
-def tensors_in_file(path: Path) -> dict[str, StoredTensor]:
+def tensors_in_file(path: Path) -> dict[str, SafetensorsTensor]:
     require_content(path)
-    with _opened(path) as file:
-        pieces = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118 (it is no dict)
-        return {name: _Tensor(name, path, tuple(each.get_shape()), each.get_dtype()) for name, each in pieces}
+    try:
+        with safe_open(
+            path, "np"
+        ) as checked:  # The library checks the header, but does not tell its offsets.
+            names = checked.keys()
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        entries = ((name, header[name]) for name in names)
+        return {
+            name: SafetensorsTensor(
+                name, path, tuple(x["shape"]), x["dtype"], 8 + size + x["data_offsets"][0]
+            )
+            for name, x in entries
+        }
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise damaged(path, str(error)) from None
 
 
 def has_safetensors(folder: Path) -> bool:
@@ -201,14 +228,3 @@ def _within_folder(name: object, subject: str) -> str:
         if path.parts and not path.anchor and ".." not in path.parts:
             return path.as_posix()
     raise ModelError(f"{subject} names {name!r}, which is not a file in the model's own folder")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "np") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(
-            f"{path} is damaged or was cut short ({error}). Delete it and fetch it again."
-        ) from None

@@ -14,6 +14,10 @@ _LFS_POINTER = b"version https://git-lfs"
 _Settings = TypeVar("_Settings", bound=BaseModel)
 
 
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"{path} is damaged or was cut short ({cause}). Delete it and fetch it again.")
+
+
 def require_content(path: Path) -> None:
     """Refuse a file that is missing, or that only stands in for its content."""
     try:

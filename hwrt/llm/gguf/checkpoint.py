@@ -6,11 +6,12 @@ from pathlib import Path
 
 from hwrt import ModelError, Plugin
 from hwrt.llm.checkpoints.arrangement import Arrangement
+from hwrt.llm.checkpoints.files import damaged
 from hwrt.llm.checkpoints.stored import Checkpoint
 from hwrt.llm.checkpoints.tensor import StoredTensor
 from hwrt.llm.gguf.family import family_of, read_architecture, require_whole_model
 from hwrt.llm.gguf.generation import read_generation
-from hwrt.llm.gguf.header import Header, damaged, read_header
+from hwrt.llm.gguf.header import Header, read_header
 from hwrt.llm.gguf.names import our_name, their_name
 from hwrt.llm.gguf.rope import ROPE_TENSORS
 from hwrt.llm.gguf.settings import GgufSettings

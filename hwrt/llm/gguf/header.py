@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from hwrt import ModelError
-from hwrt.llm.checkpoints.files import require_content
+from hwrt.llm.checkpoints.files import damaged, require_content
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 64 << 20
@@ -68,10 +68,6 @@ class Header:
         if (value := self.get(key, kind)) is None:
             raise ModelError(f"{self.path} lacks the setting {key}")
         return value
-
-
-def damaged(path: Path, cause: str) -> ModelError:
-    return ModelError(f"{path} is damaged or was cut short ({cause}). Delete it and fetch it again.")
 
 
 def read_header(path: Path) -> Header:

@@ -8,8 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from hwrt import Array, DType, ModelError, Spec, convert
+from hwrt.llm.checkpoints.files import damaged
+from hwrt.llm.checkpoints.reading import read_bytes
 from hwrt.llm.checkpoints.tensor import StoredTensor
-from hwrt.llm.gguf.header import Header, TensorInfo, damaged
+from hwrt.llm.gguf.header import Header, TensorInfo
 
 FALLBACK = "q8_0"
 """Holds each type that hwrt has no dtype for. None of them has more than 32 steps in a group."""
@@ -86,17 +88,8 @@ class FileTensor(StoredTensor):
     def read(self, rows: range) -> Array:
         """Read some rows. A vector is read whole."""
         part = self.part(rows)
-        data = np.empty((*part.shape[:-1], self._bytes_of(part.shape[-1])), np.uint8)
-        try:
-            # It is not mapped, because pages that stay mapped count as the process's memory.
-            with self.path.open("rb") as file:
-                file.seek(part.offset)
-                count = file.readinto(data.data)
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
-        if count < data.nbytes:
-            raise damaged(self.path, f"it shrank while {self.name} was read")
-        values = self.encoding.decode(data)
+        data = read_bytes(self.path, part.offset, part.nbytes, self.name)
+        values = self.encoding.decode(data.reshape(*part.shape[:-1], self._bytes_of(part.shape[-1])))
         return (
             values * np.array(part.factors, np.float32).reshape(-1, *[1] * (values.ndim - 1))
             if self.factors

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from hwrt import Array
-from hwrt.llm.gguf.header import Header, damaged
+from hwrt.llm.checkpoints.files import damaged
+from hwrt.llm.gguf.header import Header
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ROLES = {role: role for role in ("bos", "eos", "eot", "eom", "mask")} | {

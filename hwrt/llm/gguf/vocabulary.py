@@ -10,7 +10,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from hwrt import ModelError
-from hwrt.llm.gguf.header import Header, damaged
+from hwrt.llm.checkpoints.files import damaged
+from hwrt.llm.gguf.header import Header
 from hwrt.llm.gguf.pretokenizers import PRETOKENIZERS, Pretokenizer
 from hwrt.llm.gguf.sentencepiece import SPACE, Merger
 from hwrt.llm.gguf.tokens import BYTE, CONTROL, NORMAL, ROLES, UNKNOWN, UNUSED, USER_DEFINED, TokenTable
