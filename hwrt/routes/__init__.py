@@ -15,7 +15,7 @@ from hwrt.routes.errors import (
 )
 from hwrt.routes.live import LivePolicy, live_policy_class, warm_routes
 from hwrt.routes.operation import RouteTelemetry
-from hwrt.routes.policies import DEFAULT_POLICY, POLICIES, Lfu, Lru, Optimum, Pinned, Policy
+from hwrt.routes.policies import DEFAULT_POLICY, POLICIES, Lfu, Lrfu, Lru, Optimum, Pinned, Policy
 from hwrt.routes.recorder import RouteRecorder, labelled, record
 from hwrt.routes.residency import Residency, replay
 from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
@@ -34,6 +34,7 @@ __all__ = [
     "HotSet",
     "Lfu",
     "LivePolicy",
+    "Lrfu",
     "Lru",
     "Optimum",
     "Pinned",

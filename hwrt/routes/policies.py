@@ -82,6 +82,30 @@ class Lfu(Policy):
         return self.table
 
 
+class Lrfu(Policy):
+    """The most often used of late, with a bonus for the latest token's experts.
+
+    A use counts half as much every `half_life` tokens, so the worth follows a change of topic.
+    """
+
+    half_life = 40.0
+    bonus = 0.25
+    """Of the latest token's best expert. It falls to a quarter of this for the last of the k."""
+
+    def __init__(self, routes: Array, experts: int, slots: int) -> None:
+        super().__init__(routes, experts, slots)
+        self._decay = 0.5 ** (1 / self.half_life)
+        self._bonuses = self.bonus * np.linspace(1, 0.25, routes.shape[2])
+
+    def worth(self, token: int) -> Array:
+        used = self.layers, self.routes[token]
+        self.table *= self._decay
+        self.table[used] += 1 - self._decay  # The table is the share of recent tokens that used each expert.
+        worth = self.table.copy()
+        worth[used] += self._bonuses
+        return worth
+
+
 class Optimum(Policy):
     """Those that are needed soonest. It sees the future, and so bounds what any policy can do."""
 
@@ -100,9 +124,9 @@ class Optimum(Policy):
         return self.table
 
 
-POLICIES: tuple[type[Policy], ...] = (Pinned, Lru, Lfu, Optimum)
+POLICIES: tuple[type[Policy], ...] = (Pinned, Lru, Lfu, Lrfu, Optimum)
 
-DEFAULT_POLICY: type[Policy] = Lru
+DEFAULT_POLICY: type[Policy] = Lrfu
 """What a running model uses unless it is given another."""
 
 

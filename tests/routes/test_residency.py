@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hwrt
-from hwrt.routes import POLICIES, Lfu, Lru, Optimum, Pinned, Policy, RouteTrace, RouteWindow, replay
+from hwrt.routes import POLICIES, Lfu, Lrfu, Lru, Optimum, Pinned, Policy, RouteTrace, RouteWindow, replay
 from hwrt.values.route_record import Router
 
 
@@ -61,6 +61,21 @@ def test_pinned_and_lfu_keep_the_often_used():
     routes = [0, 0, 1, 2, 0, 1, 1, 1, 1, 0]
     assert misses(routes, 3, Pinned, 1) == 6  # All but the last four uses of 1.
     assert misses(routes, 3, Lfu, 1) == 6  # 0 stays until 1 has been used as often.
+
+
+def test_lrfu_is_worth_the_halving_sum_of_uses_and_a_bonus_by_rank():
+    routes = random_routes(100, 8, 4, seed=0)
+    policy = Lrfu(routes[:, None], 8, 4)
+    worth = [policy.worth(token) for token in range(100)][-1][0]
+    weights = 0.5 ** (np.arange(100)[::-1] / 40) * (1 - 0.5 ** (1 / 40))
+    expected = np.bincount(routes.ravel(), np.repeat(weights, 4), 8)
+    expected[routes[-1]] += [4 / 16, 3 / 16, 2 / 16, 1 / 16]
+    assert worth == pytest.approx(expected)
+
+
+def test_lrfu_beats_lru_and_lfu_when_the_topic_changes():
+    routes = np.vstack([random_routes(300, 16, 2, seed=0), 15 - random_routes(300, 16, 2, seed=1)])
+    assert misses(routes, 16, Lrfu, 6) < min(misses(routes, 16, each, 6) for each in (Lru, Lfu))
 
 
 def test_a_users_policy_is_replayed_and_named_if_it_fails():
