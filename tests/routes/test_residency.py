@@ -2,12 +2,25 @@
 
 import functools
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hwrt
-from hwrt.routes import POLICIES, Lfu, Lrfu, Lru, Optimum, Pinned, Policy, RouteTrace, RouteWindow, replay
+from hwrt.routes import (
+    DEFAULT_POLICY,
+    POLICIES,
+    Lfu,
+    Lrfu,
+    Lru,
+    Optimum,
+    Pinned,
+    Policy,
+    RouteTrace,
+    RouteWindow,
+    replay,
+)
 from hwrt.values.route_record import Router
 
 
@@ -73,9 +86,10 @@ def test_lrfu_is_worth_the_halving_sum_of_uses_and_a_bonus_by_rank():
     assert worth == pytest.approx(expected)
 
 
-def test_lrfu_beats_lru_and_lfu_when_the_topic_changes():
-    routes = np.vstack([random_routes(300, 16, 2, seed=0), 15 - random_routes(300, 16, 2, seed=1)])
-    assert misses(routes, 16, Lrfu, 6) < min(misses(routes, 16, each, 6) for each in (Lru, Lfu))
+def test_the_default_beats_the_other_live_policies_on_real_text():
+    """The file has one layer's routes as Granite 3.1 1B-A400M wrote a story, then code, then German."""
+    routes = np.load(Path(__file__).with_name("granite-layer-12.npy"))
+    assert misses(routes, 32, DEFAULT_POLICY, 13) < min(misses(routes, 32, x, 13) for x in (Pinned, Lru, Lfu))
 
 
 def test_a_users_policy_is_replayed_and_named_if_it_fails():
