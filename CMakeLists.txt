@@ -25,8 +25,9 @@ add_compile_options(-fno-trapping-math)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
 if(HWRT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  add_compile_options(${sanitizers} -O1 -g1 -Werror)
-  add_compile_definitions(HWRT_SANITIZE)
+  # With -O1, or with the tiles inlined, the checks take five times as long to compile and run hardly faster.
+  add_compile_options(${sanitizers} -Og -g1 -Werror)
+  add_compile_definitions(HWRT_SANITIZE always_inline=unused)
   add_link_options(${sanitizers})
 endif()
 
