@@ -1,7 +1,7 @@
 """`hwrt routes`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
@@ -13,9 +13,10 @@ import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, Weights, read_text, refuse_options
 from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
-from hwrt.cli.running import load_generator, with_runtime
+from hwrt.cli.running import plan_generator, with_runtime
 
 if TYPE_CHECKING:
+    from hwrt.cli.route_speeds import Prediction
     from hwrt.routes import Residency, RouteWindow
 
 
@@ -39,6 +40,10 @@ def routes(
         Option(help="Also replay this, as module:Class or file.py:Class. May be repeated."),
     ] = None,
     trace: Annotated[int, Option(min=0, help="The most tokens to keep in order, for the replay.")] = 16384,
+    disk_rate: Annotated[
+        str | None,
+        Option(metavar="SIZE", help='What the disk reads in a second, such as "3 GB". Default: measured.'),
+    ] = None,
     device: Device = None,
     weights: Weights = None,
     adapter: Adapters = None,
@@ -46,12 +51,14 @@ def routes(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Show which experts a text uses, and how many of them must stay in fast memory."""
+    """Show which experts a text uses, and how fast it would run with only some of them in memory."""
+    from hwrt.cli.route_speeds import parse_disk_rate, predict
     from hwrt.routes import POLICIES, RouteWindow, ZeroExpertsError, replay
     from hwrt.routes.policies import policy_class
     from hwrt.routes.reading import first_tokens
 
     policies, sizes = list(dict.fromkeys([*POLICIES, *map(policy_class, policy or ())])), _counts(slots)
+    rate = parse_disk_rate(disk_rate)
     if save:  # A recording may take minutes, and must not be lost to a slip in its path.
         require(os.path.isdir(save.parent), f"cannot write {save}: {save.parent} is no folder")
         require(not os.path.isdir(save), f"cannot write {save}: it is a folder")
@@ -61,15 +68,26 @@ def routes(
         except ModuleNotFoundError as error:
             raise hwrt.MissingExtraError("viz", error.name) from error
 
-    async def record(rt: hwrt.Runtime) -> RouteWindow:
-        model = await load_generator(rt, source, device, weights=weights, adapter=adapter, context=context)
+    async def record(rt: hwrt.Runtime) -> tuple[RouteWindow, list[Path]]:
+        """Return the recording, and the model's files if its experts would be read from those."""
+        from hwrt.llm.loading import load_from_plan
+
+        plan = await plan_generator(rt, source, device, weights=weights, adapter=adapter, context=context)
+        model = await load_from_plan(rt, plan, show=True)
         if not model.experts:
             raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
         tokens = await model.tokenize(text)
         require(tokens, f"{file} has no tokens")
         async with model.routes(trace=min(trace, len(tokens))) as recorder:
             await (model.score if len(tokens) > 1 else model.next_logprobs)(tokens)
-            return replace(await recorder.window(), tokens=tuple(tokens))
+            window = replace(await recorder.window(), tokens=tuple(tokens))
+        return window, [] if model.packed_file else plan.checkpoint.files()
+
+    async def record_and_predict(rt: hwrt.Runtime) -> tuple[RouteWindow, "Prediction | str | None"]:
+        window, own_files = await record(rt) if saved is None else (saved, [])
+        if save:
+            await rt.to_thread(window.save, save)
+        return window, await predict(rt, window, rate, own_files) if window.trace and trace else None
 
     if file is None:
         require(
@@ -77,23 +95,26 @@ def routes(
             f"{source} is no saved recording. After a model, give a text file",
         )
         refuse_options("a saved recording", adapter=adapter)
-        window = RouteWindow.load(source)
+        saved = RouteWindow.load(source)
     else:
-        text = read_text(file)
+        saved, text = None, read_text(file)
         require(text, f"{file} is empty")
-        window = with_runtime(record, config)
-    if save:
-        window.save(save)
+    window, outcome = with_runtime(record_and_predict, config)
+    prediction = None if isinstance(outcome, str) else outcome
     if window.trace:
         window = replace(window, trace=first_tokens(window.trace, trace))
     residency = replay(window, policies, sizes) if window.trace else []
     if json:
-        show_json(_as_json(window, residency))
+        show_json(_as_json(window, residency, prediction))
     else:
         _show_load(window)
         _show_residency(window, residency)
+        if prediction:
+            _show_speeds(prediction, residency)
+    if isinstance(outcome, str):
+        note(f"There is no prediction of speed: {outcome}")
     if plot:
-        note(f"Wrote {' and '.join(map(str, draw(window, residency, plot)))}")
+        note(f"Wrote {' and '.join(map(str, draw(window, residency, prediction, plot)))}")
 
 
 def _counts(text: str | None) -> list[int] | None:
@@ -107,7 +128,9 @@ def _counts(text: str | None) -> list[int] | None:
     return sorted(set(map(int, words)))
 
 
-def _as_json(window: "RouteWindow", residency: Sequence["Residency"]) -> dict[str, Any]:
+def _as_json(
+    window: "RouteWindow", residency: Sequence["Residency"], prediction: "Prediction | None"
+) -> dict[str, Any]:
     counts = window.counts
     return {
         "model": window.name,
@@ -119,6 +142,25 @@ def _as_json(window: "RouteWindow", residency: Sequence["Residency"]) -> dict[st
         "balance": None if counts is None else [each._asdict() for each in window.balance()],
         "dropped": None if window.trace is None else window.trace.dropped,
         "residency": list(map(asdict, residency)),
+        "prediction": prediction and _prediction_as_json(prediction, residency),
+    }
+
+
+def _prediction_as_json(prediction: "Prediction", residency: Sequence["Residency"]) -> dict[str, Any]:
+    return {
+        "bandwidth": prediction.bandwidth,
+        "disk_rate": prediction.disk_rate,
+        "dense_bytes": prediction.window.dense_bytes,
+        "resident_tokens_per_second": prediction.speed(None),
+        "speeds": [
+            {
+                "policy": x.policy,
+                "slots": x.slots,
+                "memory": x.memory,
+                "tokens_per_second": prediction.speed(x),
+            }
+            for x in residency
+        ],
     }
 
 
@@ -159,17 +201,27 @@ def _show_residency(window: "RouteWindow", residency: Sequence["Residency"]) -> 
     dropped = window.trace.dropped if window.trace else 0
     cut = f" The trace had no room for the last {dropped // len(window.layers):,} tokens." * bool(dropped)
     show(f"\nHit rate, and bytes moved a token, if each layer keeps so many experts.{cut}")
+    _show_by_size(residency, lambda each: f"{each.hit_rate:.1%} {size_text(round(each.bytes_per_token)):>10}")
+
+
+def _show_speeds(prediction: "Prediction", residency: Sequence["Residency"]) -> None:
+    bandwidth = (
+        f"{prediction.bandwidth / 1e9:.1f} GB/s{'' if prediction.is_bandwidth_measured else ', assumed'}"
+    )
+    show(
+        f"\nPredicted tokens a second on cpu, reading from memory ({bandwidth}) and misses from the disk "
+        f"({prediction.disk_rate / 1e9:.3g} GB/s)."
+    )
+    _show_by_size(residency, lambda each: f"{prediction.speed(each):,.1f}")
+    if prediction.window.dense_bytes is None:
+        show("The recording lacks the dense weights' size, so this leaves them out and is too high.")
+
+
+def _show_by_size(residency: Sequence["Residency"], cell: Callable[["Residency"], str]) -> None:
     by_size = sorted(residency, key=lambda each: each.slots)
     lines = [list(line) for _, line in groupby(by_size, lambda each: each.slots)]
     show_table(
         ("experts", "memory", *(each.policy for each in lines[0])),
-        [
-            (
-                str(line[0].slots),
-                size_text(line[0].memory),
-                *(f"{each.hit_rate:.1%} {size_text(round(each.bytes_per_token)):>10}" for each in line),
-            )
-            for line in lines
-        ],
+        [(str(line[0].slots), size_text(line[0].memory), *map(cell, line)) for line in lines],
         figures=2 + len(lines[0]),
     )

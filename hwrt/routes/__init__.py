@@ -1,5 +1,6 @@
 """Which experts a model uses, and how many of them must stay in fast memory."""
 
+from hwrt.routes.disk_rate import measure_disk_rate
 from hwrt.routes.errors import (
     AlreadyArmedError,
     ArmError,
@@ -19,6 +20,7 @@ from hwrt.routes.policies import DEFAULT_POLICY, POLICIES, Lfu, Lrfu, Lru, Optim
 from hwrt.routes.recorder import RouteRecorder, labelled, record
 from hwrt.routes.residency import Residency, replay
 from hwrt.routes.snapshot import HotSet, Reason, RouteSnapshot, WholeBank, consume_and_validate
+from hwrt.routes.speed import predict_speed
 from hwrt.routes.window import Balance, RouteTrace, RouteWindow
 from hwrt.values.route_record import cpu_bitmap
 
@@ -57,6 +59,8 @@ __all__ = [
     "cpu_bitmap",
     "labelled",
     "live_policy_class",
+    "measure_disk_rate",
+    "predict_speed",
     "record",
     "replay",
     "warm_routes",

@@ -51,6 +51,16 @@ def _expert_bytes(graph: Graph, router: Node) -> int:
     return sum(value.spec.nbytes // max(value.spec.shape[0], 1) for value in stacks)
 
 
+def dense_bytes(graph: Graph) -> int:
+    """Return the bytes of the weights that every token reads in full.
+
+    That leaves out experts, tables in which rows are only looked up, and what is written, such as a KV cache.
+    """
+    partly_read = (*_EXPERT_BRICKS, bricks.Embedding, bricks.Take)
+    read = {value for node in graph.nodes if not isinstance(node.brick, partly_read) for value in node.inputs}
+    return sum(value.spec.nbytes for value in read - graph.written if value.is_constant)
+
+
 def choose_devices(
     rt: Runtime, name: str, bound: Sequence[str], graph: Graph, named: Sequence[HardwareDevice] | None
 ) -> list[str]:

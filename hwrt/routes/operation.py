@@ -30,8 +30,8 @@ from hwrt.hardware import OperationHandle, Worker
 from hwrt.routes import arming, errors
 from hwrt.routes.reading import read_records, read_trace
 from hwrt.routes.recording import RecordingHook, Tally
-from hwrt.routes.snapshot import device_number
-from hwrt.routes.window import RouteWindow
+from hwrt.routes.snapshot import RouteSnapshot, device_number
+from hwrt.routes.window import RouteTrace, RouteWindow
 from hwrt.values.route_record import MOST, RecordLayout
 
 _ids = itertools.count(1)
@@ -44,10 +44,18 @@ class Armed(OperationHandle):
     """
 
     def __init__(
-        self, rt: Runtime, attachment: Attachment, hook: RecordingHook, name: str, id: int, request: int
+        self,
+        rt: Runtime,
+        attachment: Attachment,
+        hook: RecordingHook,
+        name: str,
+        id: int,
+        request: int,
+        dense_bytes: int,
     ) -> None:
         super().__init__(id, next(iter(hook.records)), f"routes of {name}", time.time(), JobStatus.RUNNING)
         self.request, self.epoch = request, 1
+        self._dense_bytes = dense_bytes
         self._rt, self._attachment, self._hook, self._name = rt, attachment, hook, name
 
     @property
@@ -113,8 +121,13 @@ class Armed(OperationHandle):
         return ended
 
     def unreadable(self) -> RouteWindow:
+        return self._window({layer: {} for layer in self._hook.layout.routers}, None)
+
+    def _window(self, records: dict[str, dict[str, RouteSnapshot]], trace: RouteTrace | None) -> RouteWindow:
         routers = self._hook.layout.routers
-        return RouteWindow(self._name, self.request, self.epoch, routers, {layer: {} for layer in routers})
+        return RouteWindow(
+            self._name, self.request, self.epoch, routers, records, trace, dense_bytes=self._dense_bytes
+        )
 
     def _lock(self) -> TensorLock:
         if self.status is JobStatus.CANCELLED:
@@ -129,7 +142,7 @@ class Armed(OperationHandle):
         def assemble() -> RouteWindow:
             records = read_records(layout, words, tally)
             trace = read_trace(layout, words, tally) if layout.capacity else None
-            return RouteWindow(self._name, self.request, self.epoch, layout.routers, records, trace)
+            return self._window(records, trace)
 
         tally = hook.tally
         # Runs wait for the lock, so this must not queue behind the application's work in `rt.to_thread`.
@@ -237,7 +250,7 @@ class RouteTelemetry:
             layout, {x: await arming.allocate(rt, name, graphs, layout, x, request) for x in devices}
         )
         self._require_unarmed(name)  # Another task may have armed it meanwhile.
-        return Armed(rt, rt.attach(hook, work), hook, name, id, request)
+        return Armed(rt, rt.attach(hook, work), hook, name, id, request, arming.dense_bytes(graph))
 
     async def status(self, handle: OperationHandle) -> JobStatus:
         """Return running while armed, cancelled once disarmed, and failed if a record has been lost."""

@@ -72,6 +72,8 @@ class RouteWindow:
     trace: RouteTrace | None = field(default=None, repr=False)
     tokens: tuple[int, ...] | None = field(default=None, repr=False)
     """The text's ids, in a recording of one text."""
+    dense_bytes: int | None = field(default=None, repr=False)
+    """The weights that every token reads, beside its experts. Older recordings lack it."""
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -132,6 +134,7 @@ class RouteWindow:
             },
             trace=None if self.trace is None else (self.trace.request_ids, self.trace.dropped),
             tokens=self.tokens,
+            dense_bytes=self.dense_bytes,
         )
         write_archive(Path(path), _KIND, FORMAT, stored.model_dump(), arrays)
 
@@ -195,6 +198,7 @@ class _Stored(BaseModel):
     records: dict[str, dict[str, _StoredRecord]]
     trace: tuple[tuple[str, ...], NonNegativeInt] | None
     tokens: tuple[int, ...] | None
+    dense_bytes: NonNegativeInt | None = None
 
 
 def _build(header: dict[str, Any], arrays: list[Array]) -> RouteWindow:
@@ -221,4 +225,6 @@ def _build(header: dict[str, Any], arrays: list[Array]) -> RouteWindow:
             and ((experts >= -1) & (experts < limits[layer, None])).all(),
             "its trace does not fit its layers",
         )
-    return RouteWindow(stored.name, stored.request, stored.epoch, routers, records, trace, stored.tokens)
+    return RouteWindow(
+        stored.name, stored.request, stored.epoch, routers, records, trace, stored.tokens, stored.dense_bytes
+    )

@@ -26,6 +26,8 @@ async def test_a_window_comes_back_whole(rt, program, tmp_path):
         assert (window.trace.request_ids, window.trace.dropped) == (("a", "b"), 1)
         for name, column in window.trace.columns.items():
             assert column == pytest.approx(recorder.last.trace.columns[name])
+    assert RouteWindow.load(tmp_path / "window").dense_bytes == 0
+    assert RouteWindow.load(STORED).dense_bytes is None
 
 
 async def test_a_window_that_failed_closed_still_does_when_loaded(rt, program, tmp_path):
