@@ -19,9 +19,11 @@ from hwrt.hardware import (
     Placement,
 )
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.hardware.experts.types import ExpertLayer, ExpertPass, ExpertStack
 from hwrt.hardware.limiter import Limiter
 from hwrt.hardware.plugin import Plugin
 from hwrt.memory.cache_entry import CacheEntry
+from hwrt.memory.expert_cache import ExpertCache, ExpertNeeds
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Scope
 from hwrt.runs.attachments import Attachment
@@ -46,6 +48,7 @@ from hwrt.values.errors import (
     DeviceLostError,
     DeviceUnavailableError,
     DoubleFreeError,
+    ExpertReadError,
     FileFormatError,
     HandleError,
     HwrtError,
@@ -65,6 +68,7 @@ from hwrt.values.errors import (
     WrongDeviceError,
 )
 from hwrt.values.memory import Tensor
+from hwrt.values.settings import parse_size
 from hwrt.values.spec import Spec
 from hwrt.values.version import VERSION as __version__
 
@@ -91,6 +95,12 @@ __all__ = [
     "DeviceUnavailableError",
     "DirectFile",
     "DoubleFreeError",
+    "ExpertCache",
+    "ExpertLayer",
+    "ExpertNeeds",
+    "ExpertPass",
+    "ExpertReadError",
+    "ExpertStack",
     "Feature",
     "FileFormatError",
     "HandleError",
@@ -137,6 +147,7 @@ __all__ = [
     "convert",
     "graph",
     "hardware",
+    "parse_size",
 ]
 
 _LOADED_ON_ACCESS = ("blocking", "llm", "observe", "onnx", "routes", "serve", "testing")

@@ -36,6 +36,12 @@ class Stored:
             self._repack(self.array, pack=True)
             self.packed = True
 
+    def fill(self, array: Array, packed: bool) -> None:
+        """Replace all of the values."""
+        _bytes(self.array)[:], self.packed = _bytes(np.ascontiguousarray(array)), False
+        if packed:
+            self.pack()
+
     def expose(self) -> Image:
         """Return the tensor's bytes as they are laid out.
 

@@ -18,8 +18,8 @@ from hwrt.hardware import (
     HardwareCapabilities,
     HardwareConfig,
     Image,
-    MappingDriver,
     Section,
+    SlotDriver,
     host_cores,
     host_memory,
     processor_name,
@@ -50,7 +50,7 @@ class CpuOptions(Section):
     """The widest vector path to use."""
 
 
-class CpuDriver(Driver[Any], MappingDriver[Stored]):
+class CpuDriver(Driver[Any], SlotDriver[Stored]):
     """Runs whole programs in compiled C kernels, on a pool of threads and without the GIL."""
 
     options = CpuOptions
@@ -124,6 +124,18 @@ class CpuDriver(Driver[Any], MappingDriver[Stored]):
         self._memory.disown(buffer.array)
         buffer.adopt(image)
         self._machine.packings += 1
+
+    def slots_of(self, buffer: Stored) -> Array:
+        buffer.packed = buffer.array.ndim == 3
+        return buffer.expose().data.reshape(len(buffer.array), -1)
+
+    def pack_slot(self, array: Array, slot: Array) -> None:
+        Stored(slot.view(array.dtype).reshape(array.shape)).fill(array, packed=array.ndim == 3)
+
+    def unpack_slot(self, slot: Array, spec: Spec) -> Array:
+        array = np.empty(spec.storage_shape, spec.dtype.storage)
+        Stored(slot.view(array.dtype).reshape(array.shape), packed=array.ndim == 3).read_into(array)
+        return array
 
     def pooled_bytes(self) -> int:
         return self._memory.idle_bytes

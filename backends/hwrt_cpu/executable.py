@@ -35,8 +35,10 @@ class Machine:
 class _Frame:
     """The state of one run: its scratch memory, the arrays in its slots, and the step that it is at."""
 
-    def __init__(self, machine: Machine, steps: Array, slots: int, axes: int, scratch_bytes: int) -> None:
-        self.arena = Stored(machine.memory.zeros(Spec([scratch_bytes], "uint8")))
+    def __init__(
+        self, machine: Machine, steps: Array, slots: int, axes: int, size: int, arena: Stored | None = None
+    ) -> None:
+        self.arena = arena or Stored(machine.memory.zeros(Spec([size], "uint8")))
         self.slots = memoryview(bytearray(16 * slots)).cast("q")
         """For each slot the id of its array, then whether that is packed."""
         self.rows = (ctypes.c_int64 * axes)()
@@ -60,6 +62,7 @@ class CpuExecutable(Executable[Buffer]):
     """
 
     _frame: _Frame
+    _scratch: Stored | None = None
 
     def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Stored]) -> None:
         self._machine, self._graph = machine, graph
@@ -81,6 +84,10 @@ class CpuExecutable(Executable[Buffer]):
             _Frame, machine, self._steps, len(own_slots) + 1, len(self._axes), plan.size
         )
 
+    def use_scratch(self, buffer: Buffer) -> None:
+        assert isinstance(buffer, Stored)
+        self._scratch = buffer
+
     def load(self) -> Iterator[None]:
         """Pack the weights in place, a few at a time."""
         machine = self._machine
@@ -90,7 +97,7 @@ class CpuExecutable(Executable[Buffer]):
             yield
         for buffer in self._written:
             advise(buffer.array, "MADV_NOHUGEPAGE")  # A KV cache is committed a page at a time.
-        self._frame = self._new_frame()
+        self._frame = self._new_frame(self._scratch)
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
         frame = self._new_frame() if self._frame.is_paused else self._frame

@@ -81,13 +81,18 @@ class CudaExecutable(Executable[Buffer]):
         self.held_bytes, self._constants = self._memory.size, constants
         self._images = machine.gpu.compile(launch.family for _, launch in self._launches)
         self._replay = self._timed_replay = None
+        self._scratch: Block | None = None
+
+    def use_scratch(self, buffer: Buffer) -> None:
+        self._scratch = buffer.block
 
     def load(self) -> Iterator[None]:
         machine, graph, memory, constants = self._machine, self._graph, self._memory, self._constants
         machine.gpu.load(self._images)
         self._images = {}
         yield
-        self._scratch = machine.pool.allocate(memory.size) if memory.size else None
+        if self._scratch is None and memory.size:
+            self._scratch = machine.pool.allocate(memory.size)
         scratch = self._scratch.address if self._scratch else 0
 
         ends = (*graph.inputs, *graph.outputs)

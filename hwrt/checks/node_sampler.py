@@ -16,7 +16,8 @@ class NodeSampler:
     """Takes the kinds of node in turn, so that a model's one logits step is checked as often as a layer."""
 
     def __init__(self, nodes: Sequence[Node], max_bytes: int) -> None:
-        nodes = [node for node in nodes if _size(node) <= max_bytes]
+        # To check a node with an expert cache, all of its experts would have to be read into memory.
+        nodes = [x for x in nodes if _size(x) <= max_bytes and not any(value.tiered_on for value in x.inputs)]
         self._kinds = [[nodes[at] for at in members] for members in Kinds(nodes).members]
         self._turns, self._random = itertools.cycle(self._kinds), random.Random(0)
         self.upcoming: list[Node] = []

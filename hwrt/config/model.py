@@ -50,6 +50,9 @@ class ModelSettings(Section):
     context: PositiveInt | None = None
     cache_tokens: PositiveInt | None = None
     device: Name | None = None
+    expert_memory: Size | None = None
+    expert_policy: str | None = Field(None, min_length=1)
+    expert_routes: str | None = Field(None, min_length=1)
 
     @model_validator(mode="before")
     @classmethod

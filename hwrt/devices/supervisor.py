@@ -18,8 +18,9 @@ from hwrt.devices.sources import Source, source_of
 from hwrt.devices.tasks import BackgroundTasks
 from hwrt.devices.user_code import Slot
 from hwrt.devices.watchdog import Watchdog
+from hwrt.graph.expansion import expand
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.hardware.device import DriverDevice, LaunchArguments
+from hwrt.hardware.device import DriverDevice
 from hwrt.hardware.limiter import Limiter
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.linked import InlineRun
@@ -27,6 +28,7 @@ from hwrt.hardware.loop import Loop
 from hwrt.hardware.lowering import parameter_refusal
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.queue import Entry, Priority
+from hwrt.hardware.started_runs import LaunchArguments
 from hwrt.hardware.state import DeviceState, cause_of, typed_error
 from hwrt.hardware.types import DeviceStatus, Feature, Launch
 from hwrt.hardware.worker import Call
@@ -147,8 +149,12 @@ class DeviceSupervisor:
         return self.driver_device is not None and self.driver_device.recently_had_room(size)
 
     def supports(self, node: Node) -> str | None:
-        if self.quarantined and (found := self.quarantined.get(kernel_of(node))):
-            return f"its kernel is quarantined, as {found.reason}"
+        if self.quarantined:
+            # An expert cache takes the node whole, and runs the kernels of its parts.
+            parts = expand(node) if any(value.tiered_on for value in node.inputs) else None
+            for each in (node, *(parts or ())):
+                if found := self.quarantined.get(kernel_of(each)):
+                    return f"its kernel is quarantined, as {found.reason}"
         try:
             refusal = self.device.supports(node)
         except Exception as error:

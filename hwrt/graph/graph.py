@@ -24,6 +24,12 @@ class Value:
     def is_constant(self) -> bool:
         return self.constant is not None
 
+    @property
+    def tiered_on(self) -> str | None:
+        """The device of the `ExpertCache` that it is a stack of, if it is one."""
+        constant = self.constant
+        return constant.device_id if isinstance(constant, Tensor) and constant.is_tiered else None
+
 
 @dataclass(frozen=True, eq=False)
 class Node:

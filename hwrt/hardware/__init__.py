@@ -7,6 +7,7 @@ from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
+from hwrt.hardware.experts.types import SlotDriver
 from hwrt.hardware.extra_kernel import ExtraKernel, ReferenceKernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
@@ -120,6 +121,7 @@ __all__ = [
     "SharingDevice",
     "SharingDriver",
     "Slide",
+    "SlotDriver",
     "SplicedExecutable",
     "Survey",
     "View",

@@ -3,14 +3,16 @@
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, KernelCache
 from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
+from hwrt.hardware.experts.executable import tiered_refusal
 from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.linked import InlineRun, LinkedGraph
@@ -19,6 +21,7 @@ from hwrt.hardware.loop import Loop
 from hwrt.hardware.lowering import parameter_refusal
 from hwrt.hardware.mapping import Image
 from hwrt.hardware.measuring import LimitsBenchmark
+from hwrt.hardware.started_runs import LaunchArguments, StartedRuns
 from hwrt.hardware.state import DeviceState, cause_of, typed_error
 from hwrt.hardware.types import (
     DeviceStatus,
@@ -52,17 +55,6 @@ _COPIED_PER_US = 2000
 _measured: dict[Hashable, Limits] = {}
 
 
-class LaunchArguments(NamedTuple):
-    """The arguments of one launch, as `HardwareDevice.launch` describes them."""
-
-    handle: DeviceMemory
-    inputs: Sequence[Array | DeviceMemory]
-    rows: dict[str, int]
-    keep: bool
-    timed: bool = False
-    routes: RouteMarks | None = None
-
-
 class DriverDevice:
     """A `HardwareDevice` that makes its driver's calls on one thread, one at a time.
 
@@ -89,8 +81,7 @@ class DriverDevice:
         self._link_step_s = 0.0
         """How long a step of a link has lately held the device's thread."""
         self._paused: set[Generator[bool, None, None]] = set()
-        self._started: dict[Call, tuple[LinkedGraph, LaunchArguments]] = {}
-        """The launches that have started and not ended."""
+        self._started = StartedRuns()
 
     def __repr__(self) -> str:
         return f"<device {self.device_id}>"
@@ -127,6 +118,8 @@ class DriverDevice:
         return Feature.LOWERS in self.capabilities.features
 
     def supports(self, node: Node) -> str | None:
+        if any(value.tiered_on == self.device_id for value in node.inputs):
+            return tiered_refusal(node, self._memory)
         return self._refusal(node, self._memory.config.kernels)
 
     def footprint(self, spec: Spec) -> int:
@@ -135,11 +128,12 @@ class DriverDevice:
 
     def held_bytes(self) -> int:
         """Return the bytes that are allocated, plus those that started runs have taken."""
-        return self._allocations.used + self._bytes_of_started_runs()
+        return self._allocations.used + self._started.allocated()
 
     async def initialize(self, config: HardwareConfig) -> None:
         if self.is_open:
             return
+        self._loop = Loop()
         self.worker = Worker(self.device_id, depth=config.queue_depth)
         self._compiler = Worker(f"{self.device_id} compiler")
         try:
@@ -206,18 +200,20 @@ class DriverDevice:
 
     async def free_memory(self, memory: DeviceMemory) -> None:
         free = partial(self._guarded, lambda: self._memory.free(memory))
-        await self.submit(Call(free, may_preempt=partial(self._is_unused, memory)), cancellable=False)
+        await self.submit(
+            Call(free, may_preempt=partial(self._started.leave_unused, memory)), cancellable=False
+        )
 
     async def trim(self) -> None:
         """Give the system the freed memory that the driver keeps for reuse."""
         await self._after_runs(lambda: self._memory.driver.trim())
 
     async def write(self, memory: DeviceMemory, array: Array, at: int = 0) -> None:
-        is_safe, us = partial(self._is_unused, memory), array.nbytes / _COPIED_PER_US
+        is_safe, us = partial(self._started.leave_unused, memory), array.nbytes / _COPIED_PER_US
         await self._call(lambda: self._memory.write(memory, array, at), is_safe, expected_us=us)
 
     async def read(self, memory: DeviceMemory) -> Array:
-        is_safe, us = partial(self._is_unused, memory), getattr(memory, "size", 0) / _COPIED_PER_US
+        is_safe, us = partial(self._started.leave_unused, memory), getattr(memory, "size", 0) / _COPIED_PER_US
         return await self._call(lambda: self._memory.read(memory), is_safe, expected_us=us)
 
     async def link(self, graph: Graph, constants: Mapping[Value, DeviceMemory]) -> DeviceMemory:
@@ -243,7 +239,7 @@ class DriverDevice:
                 if linker.needs_compile:
                     await self._compile(linker)
         except BaseException:
-            Loop().spawn(self._close_linker, linker)
+            self._loop.spawn(self._close_linker, linker)
             raise
         self.last_link_s = linker.busy_s
         self._link_step_s = max(linker.longest_step_s, self._link_step_s / 2)
@@ -345,13 +341,31 @@ class DriverDevice:
         return await self._call(lambda: self._memory.mapping.image_layout(), None)
 
     async def expose(self, memory: DeviceMemory) -> Image:
-        is_safe = partial(self._is_unused, memory)
+        is_safe = partial(self._started.leave_unused, memory)
         return await self._call(
             lambda: self._memory.mapping.expose(self._memory.stored(memory).buffer), is_safe
         )
 
     async def adopt(self, images: Mapping[DeviceMemory, Image]) -> None:
         await self._call(lambda: self._memory.adopt(images))
+
+    async def with_memory(self, function: Callable[[DriverMemory], T]) -> T:
+        """Call `function` on the device's thread, after the runs that have started."""
+        return await self._call(lambda: function(self._memory))
+
+    def call_from_thread(self, function: Callable[[], T], may_preempt: bool) -> Future[T]:
+        """Queue a short call from any thread. Its result does not wait for the loop."""
+        future = Future[T]()
+
+        async def call() -> None:
+            try:
+                await self._call(lambda: future.set_result(function()), None if may_preempt else _never)
+            except Exception as error:
+                if not future.done():
+                    future.set_exception(error)
+
+        self._loop.call_soon(self._loop.spawn, call)
+        return future
 
     def _open(self, config: HardwareConfig) -> DriverMemory:
         driver = self._driver_type(config)
@@ -476,42 +490,16 @@ class DriverDevice:
             if isinstance(output, DeviceMemory):
                 self._memory.free(output)
 
-    def _bytes_of_started_runs(self) -> int:
-        total, seen = 0, set[LinkedGraph]()
-        for linked, arguments in list(self._started.values()):
-            total += linked.sizes(arguments.rows).allocated + (linked in seen) * linked.executable.held_bytes
-            seen.add(linked)
-        return total
-
     def _fits(self, size: int) -> bool:
-        """Whether `size` more bytes can be allocated while the paused runs hold theirs."""
-        return self._memory.quota.has_room(size + self._bytes_of_started_runs())
-
-    def _is_unused(self, handle: DeviceMemory) -> bool:
-        """Whether no paused run uses this tensor or linked graph."""
-        return not any(
-            handle == run.handle
-            or handle in linked.constants
-            or any(isinstance(each, DeviceMemory) and each == handle for each in run.inputs)
-            or (run.routes is not None and handle == run.routes.memory)
-            for linked, run in list(self._started.values())
-        )
+        return self._started.leave_room(self._memory.quota, size)
 
     def _may_launch_now(self, arguments: LaunchArguments) -> bool:
-        """Whether a launch can start beside the paused runs. The runtime has ordered their tensors."""
         try:
             linked = self._resolve(arguments.handle)
             size = linked.bytes_needed(arguments.inputs, linked.sizes(arguments.rows))
         except HwrtError:  # It will fail at once.
             return True
-        paused = list(self._started.values())
-        # Routes are recorded in the order of the runs, and an executable has one target for them.
-        if any(run.routes and (arguments.routes or other is linked) for other, run in paused):
-            return False
-        is_repeat = any(other is linked for other, _ in paused)
-        return not (is_repeat and arguments.routes) and self._fits(
-            size + is_repeat * linked.executable.held_bytes
-        )
+        return self._started.allow(self._memory.quota, linked, arguments, size)
 
 
 def _never() -> bool:

@@ -45,6 +45,13 @@ class Executable(ABC, Generic[Buffer]):
         """
         return iter(())
 
+    def use_scratch(self, buffer: Buffer) -> None:
+        """Work in this buffer of at least `held_bytes` bytes, and allocate none. It is called before `load`.
+
+        Implement it so that the parts of a model with an expert cache share their scratch memory. The buffer
+        outlasts the executable, and none of its runs is paused.
+        """
+
     def loaded(self) -> Self:
         """Do all of `load` now, for an executable that is used without the core."""
         for _ in self.load():
@@ -284,7 +291,7 @@ NEVER = ctypes.c_int(0)
 """The interrupt of a run that is not to pause."""
 
 
-def run_to_end(steps: Generator[int, None, T], on_pause: Callable[[], object] = lambda: None) -> T:
+def run_to_end(steps: Generator[Any, None, T], on_pause: Callable[[], object] = lambda: None) -> T:
     """Resume the generator from `Executable.run_steps` until it ends, and return its outputs."""
     try:
         while True:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver
+from hwrt.hardware.experts.types import SlotDriver
 from hwrt.hardware.mapping import Image, MappingDriver
 from hwrt.hardware.quota import Quota
 from hwrt.hardware.sharing import SharingDriver
@@ -32,6 +33,17 @@ class Stored:
     driver: Driver[Any]
     buffer: Any
     spec: Spec
+
+    @property
+    def operand(self) -> Any:
+        """What an executable gets for it."""
+        return self.buffer
+
+    def read(self) -> Array:
+        return self.driver.read(self.buffer)
+
+    def write(self, array: Array, at: int) -> None:
+        self.driver.write(self.buffer, array, at)
 
     def close(self) -> None:
         self.driver.free(self.buffer)
@@ -122,13 +134,13 @@ class DriverMemory:
         require(0 <= at <= room - rows, f"{rows} rows at {at} do not fit {target}")
         if target.ndim == 1:
             require(at % target.dtype.block == 0, f"{at} is inside a block of {target}")
-        self.driver.write(stored.buffer, array, at)
+        stored.write(array, at)
         self.counters.bytes_moved += array.nbytes
 
     def read(self, handle: DeviceMemory) -> Array:
         stored = self.stored(handle)
         self.quota.require(0, passing=stored.spec.nbytes)
-        array = self.driver.read(stored.buffer)
+        array = stored.read()
         self.counters.bytes_moved += array.nbytes
         return array
 
@@ -143,7 +155,7 @@ class DriverMemory:
         stored = self.stored(handle)
         if stored.spec != spec:
             raise InvalidInputError(f"the graph needs {spec}, but the tensor is {stored.spec}")
-        return stored.buffer
+        return stored.operand
 
     @property
     def sharing(self) -> SharingDriver[Any]:
@@ -175,4 +187,6 @@ def _capabilities_of(driver: Driver[Any]) -> HardwareCapabilities:
         features.add(Feature.DLPACK)
     if isinstance(driver, MappingDriver):
         features.add(Feature.MAPPING)
+    if isinstance(driver, SlotDriver):
+        features.add(Feature.EXPERT_SLOTS)
     return replace(driver.capabilities, features=frozenset(features))

@@ -50,12 +50,14 @@ class LinkedGraph:
         executable: Executable[Any],
         graph: Graph,
         constants: Sequence[DeviceMemory],
+        spliced: SplicedExecutable | None = None,
     ) -> None:
+        """`spliced` is the executable again, if it is the core's and not the driver's."""
         self.executable, self.graph, self.constants = executable, graph, constants
         self._memory, features = memory, memory.driver.capabilities.features
-        is_spliced = type(executable) is SplicedExecutable
-        self.runs_inline = not is_spliced and memory.driver.runs_inline(graph)
-        self._buffer_owner: Any = executable if is_spliced else memory.driver
+        self._spliced = spliced
+        self.runs_inline = not spliced and memory.driver.runs_inline(graph)
+        self._buffer_owner: Any = spliced or memory.driver
         """The object whose `borrow`, `take` and `free` suit the executable's buffers."""
         self._copies_inputs = Feature.ZERO_COPY not in features
         self._makes_temporaries = Feature.REFERENCE in features
@@ -69,6 +71,9 @@ class LinkedGraph:
 
     def close(self) -> None:
         self.executable.close()
+
+    def exclusive_handles(self) -> set[DeviceMemory]:
+        return self._spliced.exclusive_handles() if self._spliced else set()
 
     def check_constants(self) -> None:
         allocations = self._memory.allocations
@@ -118,6 +123,15 @@ class LinkedGraph:
             self._set_route_targets(routes)
         temporary: list[Any] = []
         seconds, start, node_us = 0.0, time.perf_counter(), None
+        if self._spliced is not None:
+
+            def on_stall(stalled_s: float) -> None:
+                """Like a pause, a wait counts neither against the run's budget nor as a hang."""
+                nonlocal seconds
+                seconds -= stalled_s
+                call.started_at += stalled_s
+
+            self._spliced.on_stall = on_stall
         try:
             buffers = self._buffers(inputs, sizes.inputs, temporary)
             if timed:
@@ -148,10 +162,25 @@ class LinkedGraph:
         finally:
             for buffer in temporary:
                 owner.free(buffer)
+            if self._spliced is not None:
+                self._spliced.on_stall = lambda stalled_s: None
             seconds += time.perf_counter() - start
             counters.busy_s += seconds
         counters.done += 1
         call.result = Launch(outputs, 1e6 * seconds, node_us)
+
+    def run_nested(self, inputs: Sequence[Array], rows: dict[str, int]) -> list[Array]:
+        """Run within another run, which has allowed for the memory. The inputs are not checked."""
+        owner, temporary = self._buffer_owner, []
+        try:
+            for array in inputs:
+                temporary.append(owner.borrow(array))
+            results = self.executable.run(temporary, rows, False)
+            temporary += results
+            return list(map(owner.take, results))
+        finally:
+            for buffer in temporary:
+                owner.free(buffer)
 
     def inline(
         self, inputs: Sequence[Array | DeviceMemory], rows: dict[str, int], keep: bool, busy: set[Any]

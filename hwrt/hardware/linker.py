@@ -8,6 +8,7 @@ from typing import Any
 from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.driver import Executable, KernelCache, KernelSequence
 from hwrt.hardware.driver_memory import DriverMemory
+from hwrt.hardware.experts.executable import TieredExecutable, TieredStack
 from hwrt.hardware.extra_kernel import kernel_for
 from hwrt.hardware.linked import LinkedGraph
 from hwrt.hardware.splicing import SplicedExecutable
@@ -30,6 +31,7 @@ class Linker:
         self._graph, self._constants = graph, constants
         self._steps: Generator[None, None, None] | None = None
         self._executable: Executable[Any] | None = None
+        self._spliced: SplicedExecutable | None = None
         self._handle: DeviceMemory | None = None
         self._compiling = threading.Lock()
         self._is_closed = False
@@ -89,7 +91,7 @@ class Linker:
                 memory.quota.require(executable.held_bytes)
                 yield from executable.load()
                 memory.quota.require(executable.held_bytes)  # Other calls may have allocated meanwhile.
-                linked = LinkedGraph(memory, executable, graph, handles)
+                linked = LinkedGraph(memory, executable, graph, handles, self._spliced)
             except BaseException:
                 if self._executable is not None:
                     self._executable.close()
@@ -99,10 +101,12 @@ class Linker:
     def _build(self) -> None:
         driver, graph, buffers = self._memory.driver, self._graph, self._buffers
         offered = self._memory.config.kernels
-        if extras := {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}:
-            self._executable = SplicedExecutable(
-                driver, graph, buffers, extras, self._link_part, self._kernels
-            )
+        extras = {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}
+        is_tiered = any(isinstance(buffer, TieredStack) for buffer in buffers.values())
+        if extras or is_tiered:
+            kind = TieredExecutable if is_tiered else SplicedExecutable
+            self._spliced = kind(driver, graph, buffers, extras, self._link_part, self._kernels)
+            self._executable = self._spliced
         else:
             self._executable = self._link_part(graph, buffers)
 

@@ -2,11 +2,11 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,24 +15,29 @@ from hwrt.graph.segments import split
 from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, KernelCache, call_kernel, run_to_end
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.values.dtypes import Array
+from hwrt.values.memory import DeviceMemory
 from hwrt.values.route_record import RouteCell
 from hwrt.values.spec import Spec
 
+T = TypeVar("T")
 
-@dataclass
-class _OnHost:
+
+@dataclass(slots=True)
+class OnHost:
     """A value that no buffer of the driver's holds yet."""
 
     array: Array
 
 
 @dataclass
-class _Stage:
+class Stage:
     """Either one node with a plugin's kernel, or the nodes between two such, as the driver linked them."""
 
     graph: Graph
     executable: Executable[Any] | None = None
     call: Callable[[Sequence[Any], Sequence[Spec]], Sequence[Any]] | None = None
+    expiring: list[Value] = field(default_factory=list)
+    """What a stage has made and no later one needs."""
 
 
 class SplicedExecutable(Executable[Any]):
@@ -50,49 +55,63 @@ class SplicedExecutable(Executable[Any]):
         extras: Mapping[Node, ExtraKernel],
         link: Callable[[Graph, Mapping[Value, Any]], Executable[Any]] | None = None,
         cache: KernelCache | None = None,
+        apart: Collection[Node] = (),
     ) -> None:
-        """`link` links the nodes between the extra kernels, and is by default the driver's."""
+        """`link` links the nodes between the extra kernels, and is by default the driver's.
+
+        The nodes in `apart` are stages of their own too, which a subclass runs.
+        """
         link, self._cache = link or driver.link, KernelCache() if cache is None else cache
         self.kernels: dict[Node, Kernel] = {}
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
-        self._extras, self._stages = extras, list[_Stage]()
-        placed = [(str(at) if node in extras else "", node) for at, node in enumerate(graph.nodes)]
+        self._extras, self._stages = extras, list[Stage]()
+        self.on_stall: Callable[[float], None] = lambda seconds: None
+        """The next run tells this the seconds of each wait for something other than its device."""
+        placed = [(str(at) if x in extras or x in apart else "", x) for at, x in enumerate(graph.nodes)]
         with ExitStack() as cleanup:
             for label, part in split(graph, placed):
                 if label:
-                    self._stages.append(
-                        _Stage(Graph(part.nodes[0].inputs, part.nodes, part.nodes[0].outputs))
-                    )
+                    self._stages.append(Stage(Graph(part.nodes[0].inputs, part.nodes, part.nodes[0].outputs)))
                     continue
                 executable = link(part, {value: self._constants[value] for value in part.constants})
                 cleanup.callback(executable.close)
-                self._stages.append(_Stage(part, executable))
+                self._stages.append(Stage(part, executable))
             self._cleanup = cleanup.pop_all()
-        self._last_use = {v: each for each in self._stages for v in (*each.graph.inputs, *each.graph.outputs)}
+        last_use = {v: each for each in self._stages for v in (*each.graph.inputs, *each.graph.outputs)}
+        live = crossing = 0
+        for stage in self._stages:
+            for value in stage.graph.outputs:
+                live += driver.footprint(value.spec)
+                if value not in graph.outputs:
+                    last_use[value].expiring.append(value)
+            crossing = max(crossing, live)
+            live -= sum(driver.footprint(value.spec) for value in stage.expiring)
         linked = [each.executable for each in self._stages if each.executable]
-        crossing = sum(driver.footprint(value.spec) for each in self._stages for value in each.graph.outputs)
         self.held_bytes = sum(each.held_bytes for each in linked)
         self.transient_bytes = crossing + max((each.transient_bytes for each in linked), default=0)
+
+    def exclusive_handles(self) -> set[DeviceMemory]:
+        """Return the memory that a run uses beside its constants. It is the run's alone while it pauses."""
+        return set()
 
     def load(self) -> Iterator[None]:
         for stage in self._stages:
             if stage.executable is not None:
                 yield from stage.executable.load()
-            else:
-                extra = self._extras[node := stage.graph.nodes[0]]
+            elif extra := self._extras.get(node := stage.graph.nodes[0]):
                 call = self._on_arrays if extra.takes_arrays else self._on_buffers
                 self._cache.lower(node, self, partial(extra.lower, node, self._driver))
                 stage.call = partial(call, node, self.kernels[node])
                 yield
 
-    def borrow(self, array: Array) -> _OnHost:
-        return _OnHost(array)
+    def borrow(self, array: Array) -> OnHost:
+        return OnHost(array)
 
     def take(self, held: Any) -> Array:
-        return held.array if isinstance(held, _OnHost) else self._driver.read(held)
+        return held.array if isinstance(held, OnHost) else self._driver.read(held)
 
     def free(self, held: Any) -> None:
-        if not isinstance(held, _OnHost):
+        if not isinstance(held, OnHost):
             self._driver.free(held)
 
     def run(self, inputs: Sequence[Any], rows: dict[str, int], keep: bool) -> Sequence[Any]:
@@ -116,7 +135,7 @@ class SplicedExecutable(Executable[Any]):
                 stage.executable.aim({name: cells[name] for name in names if name in cells})
 
     def close(self) -> None:
-        self._stages, self._last_use = [], {}  # The stages' calls refer back to this object.
+        self._stages = []  # The stages' calls refer back to this object.
         self._cleanup.close()
 
     def _run(
@@ -138,10 +157,10 @@ class SplicedExecutable(Executable[Any]):
                 results = yield from self._run_stage(stage, operands, rows, interrupt, node_us, done)
                 made.update(zip(stage.graph.outputs, results, strict=True))
                 done += len(stage.graph.nodes)
-                for value in [each for each in made if self._last_use[each] is stage and each not in outputs]:
+                for value in stage.expiring:
                     self.free(made.pop(value))
             for value in outputs:
-                if keep and isinstance(made[value], _OnHost):
+                if keep and isinstance(made[value], OnHost):
                     made[value] = self._stored(made[value].array)
             return [made.pop(value) for value in outputs]
         finally:
@@ -150,7 +169,7 @@ class SplicedExecutable(Executable[Any]):
 
     def _run_stage(
         self,
-        stage: _Stage,
+        stage: Stage,
         operands: Sequence[Any],
         rows: dict[str, int],
         interrupt: ctypes.c_int,
@@ -164,24 +183,31 @@ class SplicedExecutable(Executable[Any]):
             if node_us is not None:
                 node_us.append(1e6 * (time.perf_counter() - start))
             return outputs
-        with ExitStack() as loans:
+        loans: list[Any] = []
+        try:
             buffers = self._as_buffers(operands, self._driver.borrow, loans)
             if node_us is not None:
                 outputs, times = stage.executable.run_timed(buffers, rows, True)
                 node_us.extend(times)
                 return outputs
-            steps = loans.enter_context(closing(stage.executable.run_steps(buffers, rows, True, interrupt)))
-            try:
-                while True:
-                    yield done_before + next(steps)
-            except StopIteration as end:
-                results: Sequence[Any] = end.value
-            return results
+            if interrupt is NEVER:
+                return stage.executable.run(buffers, rows, True)
+            with closing(stage.executable.run_steps(buffers, rows, True, interrupt)) as steps:
+                return (yield from counting_nodes(steps, lambda done: done_before + done))
+        finally:
+            for buffer in loans:
+                self._driver.free(buffer)
+
+    def _on_host(self, held: Any) -> Array:
+        if type(held) is OnHost:
+            return held.array
+        view = self._driver.view(held)
+        return self._driver.read(held) if view is None else view
 
     def _on_arrays(
         self, node: Node, kernel: Kernel, operands: Sequence[Any], specs: Sequence[Spec]
     ) -> list[Any]:
-        views = [each.array if isinstance(each, _OnHost) else self._driver.view(each) for each in operands]
+        views = [each.array if isinstance(each, OnHost) else self._driver.view(each) for each in operands]
         arrays = [
             self._driver.read(held) if view is None else view.view()
             for held, view in zip(operands, views, strict=True)
@@ -193,30 +219,47 @@ class SplicedExecutable(Executable[Any]):
         for at in node.brick.writes:
             if views[at] is None:
                 self._driver.write(operands[at], arrays[at], 0)
-        return list(map(_OnHost, outputs))
+        return list(map(OnHost, outputs))
 
     def _on_buffers(
         self, node: Node, kernel: Kernel, operands: Sequence[Any], specs: Sequence[Spec]
     ) -> list[Any]:
-        with ExitStack() as loans, ExitStack() as unless_done:
-            buffers, outputs = self._as_buffers(operands, self._stored, loans), []
+        loans: list[Any] = []
+        outputs: list[Any] = []
+        try:
+            buffers = self._as_buffers(operands, self._stored, loans)
             for spec in specs:
                 outputs.append(self._driver.allocate(spec))
-                unless_done.callback(self._driver.free, outputs[-1])
             call_kernel(kernel, [*buffers, *outputs], node)
-            unless_done.pop_all()
-            return outputs
+        except BaseException:
+            loans += outputs
+            raise
+        finally:
+            for buffer in loans:
+                self._driver.free(buffer)
+        return outputs
 
     def _as_buffers(
-        self, operands: Sequence[Any], lend: Callable[[Array], Any], loans: ExitStack
+        self, operands: Sequence[Any], lend: Callable[[Array], Any], loans: list[Any]
     ) -> list[Any]:
+        """Return a buffer for each operand. Those that are made for host arrays are added to `loans`."""
         buffers = list(operands)
         for at, held in enumerate(operands):
-            if isinstance(held, _OnHost):
+            if type(held) is OnHost:
                 buffers[at] = lend(held.array)
-                loans.callback(self._driver.free, buffers[at])
+                loans.append(buffers[at])
         return buffers
 
     def _stored(self, array: Array) -> Any:
         """Return a buffer like any tensor's, which what a driver's own `borrow` gives need not be."""
         return Driver.borrow(self._driver, array)
+
+
+def counting_nodes(steps: Generator[Any, None, T], count: Callable[[Any], int]) -> Generator[int, None, T]:
+    """Pass on a stage's pauses, each as the count of the whole graph's nodes that are done."""
+    try:
+        while True:
+            yield count(next(steps))
+    except StopIteration as end:
+        result: T = end.value
+        return result

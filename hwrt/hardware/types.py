@@ -59,6 +59,8 @@ class Feature(StrEnum):
     """Its driver is a `SharingDriver`. The core declares this."""
     MAPPING = "mapping"
     """Its driver is a `MappingDriver`. The core declares this."""
+    EXPERT_SLOTS = "expert-slots"
+    """Its driver is a `SlotDriver`. The core declares this."""
     ZERO_COPY = "zero-copy"
     """Its driver's `borrow` uses a host array as it is, so a run's inputs take none of its memory."""
 

@@ -16,6 +16,7 @@ from hwrt.llm.encoders.labels import Classification, Entity  # noqa: E402
 from hwrt.llm.engine.engine import Activity  # noqa: E402
 from hwrt.llm.engine.generation import Generation, Usage  # noqa: E402
 from hwrt.llm.engine.request import Piece  # noqa: E402
+from hwrt.llm.experts.activity import ExpertActivity, ExpertTraffic  # noqa: E402
 from hwrt.llm.loading import load, place  # noqa: E402
 from hwrt.llm.model import Model, Score  # noqa: E402
 
@@ -26,6 +27,8 @@ __all__ = [
     "Classification",
     "Encoded",
     "Entity",
+    "ExpertActivity",
+    "ExpertTraffic",
     "Generation",
     "KvCache",
     "Llama",

@@ -1,17 +1,20 @@
 """Choose a model's devices and the size of its KV cache, so that it fits the memory that there is."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from hwrt import MemoryNeeds, OutOfMemoryError, Placement, Runtime, Spec
+from hwrt.llm.engine.cache_layout import Backing
 from hwrt.llm.engine.decoder import MAX_SEQUENCES, DecoderLayout, spec_on
 from hwrt.llm.engine.pages import PAGE_SIZE, pages_for
+from hwrt.llm.experts.plan import TieredFit
 from hwrt.llm.memory_budget import (
     FEWEST_TOKENS,
     UNLIMITED,
@@ -28,6 +31,16 @@ _SHARE_FOR_MORE_SEQUENCES = 0.25
 """How much of the memory that one sequence leaves may go to the windows and recurrent states of others."""
 
 
+class ExpertTiering(Protocol):
+    """The choice of keeping only some of a model's experts on its device. `ExpertSizing` implements it."""
+
+    async def is_required(self, demand: "Demand") -> bool: ...
+
+    async def fit(self, demand: "Demand", may_shrink_others: bool) -> "Fit | None": ...
+
+    async def shortage(self, demand: "Demand") -> OutOfMemoryError | None: ...
+
+
 @dataclass(frozen=True)
 class Demand:
     """The memory that a model would take with all that was asked for."""
@@ -41,6 +54,7 @@ class Demand:
     """The settings that fix the size of the cache, of "cache_tokens" and "context". The first decides."""
     place: Callable[[DecoderLayout | None], Awaitable[Placement]]
     """Places the model with the memory that is free at the moment."""
+    experts: ExpertTiering | None = None
 
     @property
     def home(self) -> str:
@@ -66,6 +80,8 @@ class Fit(NamedTuple):
 
     placement: Placement
     layout: DecoderLayout | None
+    experts: TieredFit | None = None
+    """Set if it gets an expert cache."""
 
 
 class Share(NamedTuple):
@@ -90,9 +106,15 @@ class Fitter:
     async def fit(self) -> Fit | None:
         """Choose the devices and the cache size.
 
-        A default cache shrinks first, then those of other models, and only then do layers spill.
+        A default cache shrinks first, then those of other models, and only then do layers spill. A mixture of
+        experts gets an expert cache instead, unless the devices of one backend can hold it between them.
         """
-        demand, usable = self.demand, list(self.demand.needs.total)
+        demand, usable, experts = self.demand, list(self.demand.needs.total), self.demand.experts
+        if self._may_shrink_others:
+            await self._take_from_expert_caches()
+        if experts is not None and await experts.is_required(demand):
+            return await experts.fit(demand, self._may_shrink_others)
+        peers = [id for id in usable if id.partition(":")[0] == demand.home.partition(":")[0]]
         for is_tight in (False, True):
             fewest = PAGE_SIZE if is_tight else FEWEST_TOKENS
             share = self.share([demand.home], is_tight)
@@ -100,6 +122,9 @@ class Fitter:
                 if share.others_shrink:
                     await self._shrink_others([demand.home], share.limit)
                 return Fit(demand.needs.placement, demand.layout_within(share.limit))
+            is_too_large = experts is not None and not is_tight and self.share(peers).limit < fewest
+            if experts and is_too_large and (fit := await experts.fit(demand, self._may_shrink_others)):
+                return fit
             if len(usable) > 1 and (share := self.share(usable, is_tight)).limit >= fewest:
                 if share.others_shrink:
                     await self._shrink_others(usable, share.limit)
@@ -127,13 +152,19 @@ class Fitter:
         working = demand.needs.working if demand.has_default_cache else 0
         return free + sum(demand.needs.reclaimable[id] for id in devices) - self.weight_bytes(first) - working
 
+    def free_bytes(self, device: str) -> float:
+        return free_bytes(self.rt, [device])
+
+    def least_cache_bytes(self, device: str) -> int:
+        return self.cache_size(device).bytes_at(FEWEST_TOKENS if self.demand.has_default_cache else UNLIMITED)
+
     def weight_bytes(self, device: str) -> int:
         return sum(spec_on(self.rt, device, spec).nbytes for spec in self.demand.weights)
 
     def cache_size(self, device: str) -> CacheSize:
         if (layout := self.demand.layout) is None:
             return CacheSize(0, lambda _: 0)
-        return CacheSize(layout.cache_tokens, partial(self._cache_bytes, device, layout))
+        return CacheSize(layout.cache_tokens, partial(self.cache_bytes, device, layout))
 
     def with_affordable_sequences(self) -> Demand:
         """Return the demand with windows and recurrent states for no more sequences than memory allows."""
@@ -144,20 +175,22 @@ class Fitter:
         fewest = min(tokens, FEWEST_TOKENS) if demand.has_default_cache else tokens
 
         def size(sequences: int, tokens: int = tokens) -> int:
-            return self._cache_bytes(home, replace(layout, affordable=sequences), tokens)
+            return self.cache_bytes(home, replace(layout, affordable=sequences), tokens)
 
         if (spare := self.spare_bytes([home])) < size(1, fewest):  # Its layers will be spread over devices.
             spare = self.spare_bytes(list(demand.needs.total))
         room = size(1) + _SHARE_FOR_MORE_SEQUENCES * max(spare - size(1), 0)
         fewer = replace(layout, affordable=bisect_right(range(1, MAX_SEQUENCES + 1), room, key=size))
         total = {
-            id: total - self.cache_size(id).bytes_at() + self._cache_bytes(id, fewer, demand.tokens)
+            id: total - self.cache_size(id).bytes_at() + self.cache_bytes(id, fewer, demand.tokens)
             for id, total in demand.needs.total.items()
         }
         return replace(demand, layout=fewer, needs=replace(demand.needs, total=total))
 
-    def _cache_bytes(self, device: str, layout: DecoderLayout, tokens: int) -> int:
-        specs = replace(layout.cache, tokens=tokens).specs()
+    def cache_bytes(
+        self, device: str, layout: DecoderLayout, tokens: int | None = None, backing: Backing | None = None
+    ) -> int:
+        specs = (layout.cache if tokens is None else replace(layout.cache, tokens=tokens)).specs(backing)
         return sum(spec_on(self.rt, device, spec).nbytes for spec in chain(*specs))
 
     async def _spread(self, limit: int, fewest: int) -> Fit:
@@ -188,6 +221,30 @@ class Fitter:
     async def _place(self, limit: int = UNLIMITED) -> Fit:
         layout = self.demand.layout_within(limit)
         return Fit(await self.demand.place(layout), layout)
+
+    async def _take_from_expert_caches(self) -> None:
+        """Shrink the expert caches that took all the free memory, if that lets this model fit.
+
+        Another mixture of experts takes at most half of what they can give.
+        """
+        demand, home = self.demand, self.demand.home
+        if not (givers := self._budget.spare_expert_bytes(home)):
+            return
+        cache, spare, most = self.cache_size(home), self.spare_bytes([home]), sum(givers.values())
+        wanted = 2 * cache.bytes_at(USEFUL_TOKENS) if demand.has_default_cache else cache.bytes_at()
+        if demand.experts is not None:
+            most //= 2
+        elif self.least_cache_bytes(home) - spare > most:
+            return
+        if (taken := min(wanted - spare, most)) > 0:
+            for decoder, size in givers.items():
+                await decoder.give_up(given := math.ceil(taken * size / sum(givers.values())))
+                logger.warning(
+                    "the experts of %s give up %s bytes, to make room for %s. Set expert_memory to keep them",
+                    decoder.name,
+                    f"{given:,}",
+                    demand.name,
+                )
 
     async def _shrink_others(self, devices: Sequence[str], limit: int) -> bool:
         """Shrink the other models' default caches, and return whether any was larger."""

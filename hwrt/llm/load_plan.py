@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hwrt import ModelError, Spec, Tensor
+from hwrt import ExpertCache, ModelError, Spec, Tensor
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.checkpoints.stored import WeightFiles
 from hwrt.llm.checkpoints.weights import Weight
 from hwrt.llm.encoders.network import Encoder
 from hwrt.llm.engine.decoder import Decoder
+from hwrt.llm.experts.options import ExpertOptions
 from hwrt.llm.fitting import Demand, Fit
 from hwrt.llm.model import Model
 
@@ -26,7 +27,7 @@ class Built(NamedTuple):
     core: Decoder | Encoder
 
 
-Builder = Callable[[dict[str, Tensor], Fit], Awaitable[Built]]
+Builder = Callable[[dict[str, Tensor], Fit, ExpertCache | None], Awaitable[Built]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class LoadOptions:
     cache_tokens: int | None
     may_move: bool
     """Whether a brick may leave the model's devices, as when its kernel is quarantined."""
+    experts: ExpertOptions
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,19 @@
 """Load a model onto a device."""
 
 import logging
+import mmap
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import TypeAlias
 
@@ -14,11 +21,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from hwrt import OutOfMemoryError, Placement, Runtime
+from hwrt import CacheEntry, ExpertCache, OutOfMemoryError, Placement, Runtime, Tensor
 from hwrt.bricks import require
+from hwrt.llm.architectures.base import Architecture
+from hwrt.llm.architectures.encoders.base import EncoderArchitecture
 from hwrt.llm.checkpoints.finding import find_checkpoint
 from hwrt.llm.checkpoints.weights import FORMATS, allocate, main_format, match, upload
 from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
+from hwrt.llm.experts.options import ExpertOptions, PolicyName, Recording
+from hwrt.llm.experts.plan import TieredFit
 from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_advice import does_not_fit
@@ -42,6 +53,9 @@ async def load(
     context: int | None = None,
     revision: str | None = None,
     cache_tokens: int | None = None,
+    expert_memory: int | str | None = None,
+    expert_policy: PolicyName = None,
+    expert_routes: Recording = None,
     progress: bool | None = None,
 ) -> Model:
     """Load a model that the config names, a folder, a GGUF file or a hub name.
@@ -55,10 +69,16 @@ async def load(
     If several devices are allowed and the first lacks the memory, it takes the layers that fit.
     `cache_tokens` is the size of the KV cache that concurrent requests share, and defaults to one `context`;
     an encoder has none. If neither is given, the context is the model's own, or less where memory is short.
+    A mixture of experts that does not fit keeps only some of its experts on the device: `expert_memory` bytes
+    of them, by default all the memory that is left. `expert_policy` is the `routes.Policy` that chooses them,
+    or its name, and `expert_routes` is a recording, or its file, from which they are chosen at the start.
     `progress` shows bars on stderr, by default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, show, adapter)
+    experts = expert_memory, expert_policy, expert_routes
+    plan = await plan_load(
+        rt, model, weights, device, context, revision, cache_tokens, show, adapter, *experts
+    )
     return await load_from_plan(rt, plan, show)
 
 
@@ -85,9 +105,12 @@ async def place(
     context: int | None = None,
     revision: str | None = None,
     cache_tokens: int | None = None,
+    expert_memory: int | str | None = None,
 ) -> Placement:
     """Say where `load` would put a model, without reading its weights. Times are for 256 tokens."""
-    plan = await plan_load(rt, model, weights, device, context, revision, cache_tokens, adapter=adapter)
+    plan = await plan_load(
+        rt, model, weights, device, context, revision, cache_tokens, False, adapter, expert_memory
+    )
     return (await _fit(rt, plan, await plan.measure(), may_shrink_others=False)).placement
 
 
@@ -101,6 +124,9 @@ async def plan_load(
     cache_tokens: int | None = None,
     show: bool = False,
     adapter: Adapters = None,
+    expert_memory: int | str | None = None,
+    expert_policy: PolicyName = None,
+    expert_routes: Recording = None,
 ) -> LoadPlan:
     require(isinstance(model, str | os.PathLike), f"a model is a name or a path, not {model!r}")
     name = source = os.fspath(model)
@@ -110,6 +136,11 @@ async def plan_load(
         weights, context = weights or named.weights, named.context if context is None else context
         adapters = list(named.adapter) if adapter is None else adapters
         cache_tokens = named.cache_tokens if cache_tokens is None else cache_tokens
+        expert_memory = named.expert_memory if expert_memory is None else expert_memory
+        expert_policy, expert_routes = (
+            expert_policy or named.expert_policy,
+            expert_routes or named.expert_routes,
+        )
     weights = None if weights is None else str(weights).lower()
     require(weights in (None, *FORMATS), f"weights must be one of {', '.join(FORMATS)}, not {weights!r}")
     for option, value in (("context", context), ("cache_tokens", cache_tokens)):
@@ -118,16 +149,28 @@ async def plan_load(
             f"{option} must be above 0, not {value!r}",
         )
     require(revision is None or isinstance(revision, str), f"revision must be text, not {revision!r}")
+    given = {"expert_memory": expert_memory, "expert_policy": expert_policy, "expert_routes": expert_routes}
+    named_for_experts = [option for option, value in given.items() if value is not None]
+    experts = (
+        await rt.to_thread(ExpertOptions.read, *given.values()) if named_for_experts else ExpertOptions()
+    )
     if device:
         await rt.place(lambda: None, device=device)  # A missing device is better found before a download.
 
-    check = partial(require_context, name, context)
+    def check(architecture: Architecture | EncoderArchitecture) -> None:
+        require_context(name, context, architecture)
+        has_experts = isinstance(architecture, Architecture) and architecture.experts
+        require(
+            has_experts or not named_for_experts,
+            f"{name} has no experts, so it takes no {(*named_for_experts, '')[0]}",
+        )
+
     checkpoint = await rt.to_thread(
         find_checkpoint, source, revision, adapters, rt.config, show, rt.plugins.values(), check
     )
-    options = LoadOptions(
-        name, weights, device, context, cache_tokens, not (device or rt.config.device.required)
-    )
+    check(checkpoint.architecture)
+    may_move = not (device or rt.config.device.required)
+    options = LoadOptions(name, weights, device, context, cache_tokens, may_move, experts)
     if isinstance(checkpoint, EncoderCheckpoint):
         return replace(await plan_encoder(rt, checkpoint, options), adapters=adapters)
     return replace(await plan_decoder(rt, checkpoint, options), adapters=adapters)
@@ -147,7 +190,7 @@ async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: b
     fit = await Fitter(rt, demand, may_shrink_others).fit()
     if fit is None:
         raise await _out_of_memory(rt, plan, demand)
-    if fit.layout is None or fit.layout is demand.layout:
+    if fit.layout is None or fit.layout.cache_tokens == demand.tokens:
         return fit
     note = (
         f"{plan.name} gets a context of {fit.layout.context:,} tokens instead of {demand.tokens:,}, so that "
@@ -177,7 +220,7 @@ async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[Built
                 for tensor in built.core.tensors:
                     scope.keep(tensor)
         except OutOfMemoryError as error:
-            if Fitter(rt, demand).share([demand.home]).limit >= FEWEST_TOKENS:
+            if fit.experts or Fitter(rt, demand).share([demand.home]).limit >= FEWEST_TOKENS:
                 raise  # The estimate was wrong, so only the device's own error is of use.
             raise await _out_of_memory(rt, plan, demand) from error
 
@@ -185,29 +228,67 @@ async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[Built
 @asynccontextmanager
 async def _loaded(rt: Runtime, plan: LoadPlan, build: Builder, fit: Fit, show: bool) -> AsyncIterator[Built]:
     """Load the weights, and build the model. Weights that the packed cache lacks go into it at the end."""
-    homes = {weight: fit.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
-    held = await allocate(rt, plan.weights, homes)
-    tensors = {key: held[weight] for key, weight in plan.weights.items()}
+    title = f"{' + '.join([plan.name, *plan.adapters])} ({main_format(plan.weights)})"
     async with AsyncExitStack() as on_failure:
-        async with rt.cached(
-            tensors,
-            sources=await rt.to_thread(plan.checkpoint.files),
-            title=f"{' + '.join([plan.name, *plan.adapters])} ({main_format(plan.weights)})",
-        ) as entry:
+        experts, tiered = None, {}
+        if fit.experts is not None:
+            experts = await _expert_cache(rt, plan, fit.experts, fit, title, show)
+            on_failure.push_async_callback(experts.close)
+            tiered = dict(zip(chain(*fit.experts.found.weights), chain(*experts.tensors), strict=True))
+        dense = {key: weight for key, weight in plan.weights.items() if weight not in tiered}
+        homes = {weight: fit.placement.device_of(spec) for weight, spec in plan.stand_ins.items()}
+        held = await allocate(rt, dense, homes)
+        labelled = {key: held[weight] for key, weight in dense.items()}
+        async with await _cached(rt, plan, labelled, title, experts) as entry:
             missing = {weight: tensor for weight, tensor in held.items() if tensor in entry.missing}
             total = sum(weight.spec.size for weight in missing)
             with _progress_bar(f"Loading {plan.name}", total, show and bool(missing)) as advance:
                 await upload(rt, missing, advance)
-            built = await build(tensors, fit)
+            if experts is not None:
+                await rt.to_thread(experts.require_unchanged)
+            held |= tiered
+            built = await build({key: held[weight] for key, weight in plan.weights.items()}, fit, experts)
             on_failure.push_async_callback(built.model.close)
             built.model.weights = main_format(plan.weights)
             yield built
         on_failure.pop_all()
-    built.model.packed_file = entry.path
+    built.model.packed_file, built.model.packed_experts = entry.path, experts.path if experts else None
+
+
+async def _expert_cache(
+    rt: Runtime, plan: LoadPlan, experts: TieredFit, fit: Fit, title: str, show: bool
+) -> ExpertCache:
+    assert fit.layout is not None
+    total = sum(weight.spec.nbytes for weight in chain(*experts.found.weights))
+    with _progress_bar(f"Preparing the experts of {plan.name}", total, show, is_transient=True) as advance:
+        return await rt.expert_cache(
+            experts.found.layers,
+            memory=experts.memory,
+            device=experts.device_id,
+            sources=await rt.to_thread(plan.checkpoint.files),
+            title=title,
+            routes=fit.layout.max_rows,
+            progress=advance,
+        )
+
+
+async def _cached(
+    rt: Runtime, plan: LoadPlan, tensors: Mapping[str, Tensor], title: str, experts: ExpertCache | None
+) -> AbstractAsyncContextManager[CacheEntry]:
+    """Return the entry for a model's tensors. Beside an expert cache, its files are not read to find that."""
+    if experts is None:
+        return rt.cached(tensors, sources=await rt.to_thread(plan.checkpoint.files), title=title)
+    size = sum(tensor.spec.nbytes + 2 * mmap.PAGESIZE for tensor in set(tensors.values()))
+    if experts.path is not None and size + experts.packed_bytes > rt.config.packed_cache_size:
+        # The new entry would evict that of the experts.
+        return nullcontext(CacheEntry(frozenset(tensors.values())))
+    return rt.cached(tensors, sources=[], title=f"{title} without its experts", version=experts.identity)
 
 
 @contextmanager
-def _progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
+def _progress_bar(
+    title: str, total: int, show: bool, is_transient: bool = False
+) -> Iterator[Callable[[int], None]]:
     if not show:
         yield lambda count: None
         return
@@ -218,7 +299,11 @@ def _progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[[int]
         TaskProgressColumn(),
     )
     with Progress(
-        *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
+        *columns,
+        console=Console(stderr=True),
+        transient=is_transient,
+        redirect_stdout=False,
+        redirect_stderr=False,
     ) as bar:
         task = bar.add_task("".join(filter(str.isprintable, title)), total=total)
         yield lambda count: bar.advance(task, count)

@@ -15,6 +15,8 @@ async def does_not_fit(
     rt: Runtime, demand: Demand, weights_as: Callable[[str], Collection[Spec]]
 ) -> OutOfMemoryError:
     """Build the error. `weights_as` gives the weights in another format, and blocks."""
+    if demand.experts is not None and (error := await demand.experts.shortage(demand)):
+        return error
     fitter, home = Fitter(rt, demand), demand.home
     weights, cache, working = fitter.weight_bytes(home), fitter.cache_size(home), demand.needs.working
     tokens = min(cache.tokens, FEWEST_TOKENS) if demand.has_default_cache else cache.tokens
@@ -25,16 +27,17 @@ async def does_not_fit(
         if layout.pools:
             parts += f", a KV cache of {tokens:,} tokens takes {cache.bytes_at(tokens) - state:,}"
         parts += f", the recurrent state takes {state:,}," if state else ","
-    advice = [await _smaller_cache(rt, demand), await _narrower_weights(rt, demand, weights_as)]
-    advice += _more_room(fitter)
+    advice = [await smaller_cache(rt, demand), await _narrower_weights(rt, demand, weights_as)]
+    advice += more_room(fitter)
     steps = ", or ".join(filter(None, advice)) or "use a smaller model, or a machine with more memory"
     return OutOfMemoryError(
-        f"{demand.name} needs {weights + cache.bytes_at(tokens) + working:,} bytes, but {_free(rt, demand)}. "
-        f"{parts} and a forward pass takes {working:,}. To load it, {steps}"
+        f"{demand.name} needs {weights + cache.bytes_at(tokens) + working:,} bytes, but "
+        f"{free_text(rt, demand)}. {parts} and a forward pass takes {working:,}. To load it, {steps}"
     )
 
 
-def _free(rt: Runtime, demand: Demand) -> str:
+def free_text(rt: Runtime, demand: Demand) -> str:
+    """Say how much memory the model's devices have free."""
     first = f"{demand.home} has {free_bytes(rt, [demand.home]):,.0f} free"
     others = [id for id in demand.needs.total if id != demand.home]
     if not others or math.isinf(together := free_bytes(rt, demand.needs.total)):
@@ -42,7 +45,8 @@ def _free(rt: Runtime, demand: Demand) -> str:
     return f"{first} ({together:,.0f} together with {' and '.join(others)})"
 
 
-async def _smaller_cache(rt: Runtime, demand: Demand) -> str | None:
+async def smaller_cache(rt: Runtime, demand: Demand) -> str | None:
+    """Return the advice to name a smaller cache, if that would do."""
     if demand.layout is None or not demand.named:
         return None
     fitter = Fitter(rt, replace(demand, named=()))
@@ -70,7 +74,8 @@ async def _narrower_weights(
     return None
 
 
-def _more_room(fitter: Fitter) -> Iterator[str]:
+def more_room(fitter: Fitter) -> Iterator[str]:
+    """Yield each way of getting more memory that would do."""
     demand, device = fitter.demand, fitter.rt.device(fitter.demand.home)
     usage, size = device.status().memory_usage, device.capabilities.memory_size
     if usage is None or usage.free is None or usage.total is None:

@@ -17,6 +17,7 @@ import anyio
 from hwrt import Feature, Runtime
 from hwrt.llm.engine.decoder import Decoder
 from hwrt.llm.engine.pages import PAGE_SIZE
+from hwrt.llm.experts.decoder import TieredDecoder
 
 USEFUL_TOKENS = 4096
 """A default cache gets this many before it leaves memory for others, and takes them from larger ones."""
@@ -84,6 +85,13 @@ class MemoryBudget:
             )
             for decoder, is_default in list(self._decoders.items())
             if is_default and decoder.has_cache_on(devices)
+        }
+
+    def spare_expert_bytes(self, device: str) -> dict[TieredDecoder, int]:
+        """Return the expert caches on a device whose size nobody named, with what each can give up."""
+        tiered = (each for each in list(self._decoders) if isinstance(each, TieredDecoder))
+        return {
+            each: size for each in tiered if each.has_cache_on([device]) and (size := each.spare_expert_bytes)
         }
 
     def output_bytes(self, devices: Collection[str]) -> int:

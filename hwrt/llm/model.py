@@ -19,7 +19,7 @@ from hwrt.llm.encoders.checkpoint import Kind
 from hwrt.llm.encoders.engine import Encoded, EncoderEngine
 from hwrt.llm.encoders.labels import Aggregation, Classification
 from hwrt.llm.encoders.network import Encoder
-from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk, Decoder
+from hwrt.llm.engine.decoder import MAX_SEQUENCES, Chunk, Decoder
 from hwrt.llm.engine.engine import Activity, Engine
 from hwrt.llm.engine.generation import Generation
 from hwrt.llm.engine.request import Request
@@ -99,6 +99,8 @@ class Model:
         """The format in which most of its values are held."""
         self.packed_file: Path | None = None
         """The entry of the cache that its weights are mapped from, as one copy for all processes."""
+        self.packed_experts: Path | None = None
+        """The entry that its expert cache reads from. `packed_file` then has only the other weights."""
         self.program = held.program
         """Its forward pass, to attach a tracer or a profile to."""
         self.eos_tokens = frozenset(eos)
@@ -312,7 +314,7 @@ class Model:
         require(isinstance(decoded, Integral) and decoded >= 0, f"decoded must be a count, not {decoded!r}")
         tokens = await self._threads.run(lambda: self._encode_prompt(prompt, needs_answer=False), prompt)
         together = max(len(tokens) - decoded, 0)
-        starts = [*range(0, together, MAX_ROWS), *range(together, len(tokens) + 1)]
+        starts = [*range(0, together, decoder.layout.max_rows), *range(together, len(tokens) + 1)]
         id = uuid.uuid4().hex
         async with self._engine.sequence(len(tokens)) as sequence:
             for start, end in pairwise(starts):

@@ -3,15 +3,20 @@
 import logging
 from dataclasses import replace
 
-from hwrt import DType, Placement, Runtime, Tensor
+from hwrt import DType, ExpertCache, MemoryNeeds, Placement, Runtime, Tensor
 from hwrt.llm.architectures.base import EMBEDDING, HEAD
 from hwrt.llm.checkpoints.stored import Checkpoint
 from hwrt.llm.checkpoints.weights import match
 from hwrt.llm.engine.decoder import MAX_SEQUENCES, Decoder, DecoderLayout
+from hwrt.llm.experts.decoder import TieredDecoder
+from hwrt.llm.experts.layers import ExpertLayers, find_expert_layers
+from hwrt.llm.experts.learning import Learner
+from hwrt.llm.experts.sizing import ExpertSizing
 from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_budget import MemoryBudget
 from hwrt.llm.model import Model
+from hwrt.routes import warm_routes
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -39,15 +44,32 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
     async def place(sized: DecoderLayout | None) -> Placement:
         return (await (sized or layout).place(rt, stand_ins, options.device))[0]
 
+    async def needs_of(sized: DecoderLayout) -> MemoryNeeds:
+        return await sized.memory_needs(rt, stand_ins, options.device)
+
+    traced: list[ExpertLayers | None] = []
+
+    async def expert_layers() -> ExpertLayers | None:
+        if not traced:
+            traced.append(find_expert_layers(await layout.trace(rt, stand_ins), specs))
+        return traced[0]
+
+    sizing = ExpertSizing(rt, specs, options.experts.memory, expert_layers, needs_of)
+    warming = None
+    if (recording := options.experts.recording) and (found := await expert_layers()):
+        warming = await rt.to_thread(warm_routes, recording, found.routers, found.experts, found.k)
+        if warming is None:
+            logger.warning("the recording in expert_routes fails closed or has no counts, so it is not used")
+
     async def measure() -> Demand:
-        needs = await layout.memory_needs(rt, stand_ins, options.device)
-        demand = Demand(name, list(specs.values()), needs, layout, named, place)
+        experts = sizing if architecture.experts else None
+        demand = Demand(name, list(specs.values()), await needs_of(layout), layout, named, place, experts)
         return Fitter(rt, demand).with_affordable_sequences()
 
     def prepare() -> Builder:
         tokenizer, eos = checkpoint.read_vocabulary()
 
-        async def build(tensors: dict[str, Tensor], fit: Fit) -> Built:
+        async def build(tensors: dict[str, Tensor], fit: Fit, experts: ExpertCache | None) -> Built:
             for key, array in architecture.computed_weights().items():
                 tensors[key] = await rt.put(array, device=tensors[EMBEDDING].device_id)
             sized = fit.layout or layout
@@ -59,8 +81,17 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
                     f"{sized.cache.state_bytes:,}",
                 )
             homes = sized.cache_homes(fit.placement)
-            decoder = await Decoder.build(rt, sized, tensors, homes, options.may_move, name)
-            MemoryBudget.of(rt).add(decoder, has_default_cache=not named)
+            given = rt, sized, tensors, homes, options.may_move, name
+            if experts is None or fit.experts is None:
+                decoder = await Decoder.build(*given)
+            else:
+                learner = Learner(rt, experts, fit.experts.found, options.experts.policy, name)
+                if warming is not None:
+                    await learner.learn(warming)
+                if warming is not None or experts.host_id is not None:
+                    await experts.preload()
+                decoder = await TieredDecoder.build(*given, experts=experts, fit=fit.experts, learner=learner)
+            MemoryBudget.of(rt).add(decoder, has_default_cache=not (named or sized.grows))
             return Built(Model(name, decoder, tokenizer, eos, fit.placement), decoder)
 
         return build

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hwrt import Placement, Runtime, Tensor
+from hwrt import ExpertCache, Placement, Runtime, Tensor
 from hwrt.llm.checkpoints.weights import match
 from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
 from hwrt.llm.encoders.engine import EncoderEngine
@@ -33,7 +33,7 @@ async def plan_encoder(rt: Runtime, checkpoint: EncoderCheckpoint, options: Load
     def prepare() -> Builder:
         tokenizer, reader = checkpoint.read_vocabulary(name, context)
 
-        async def build(tensors: dict[str, Tensor], fit: Fit) -> Built:
+        async def build(tensors: dict[str, Tensor], fit: Fit, experts: ExpertCache | None) -> Built:
             encoder = await Encoder.build(rt, network, tensors, fit.placement.devices, options.may_move)
             engine = EncoderEngine(name, encoder, reader, checkpoint)
             return Built(Model(name, engine, tokenizer, frozenset(), fit.placement), encoder)

@@ -9,7 +9,7 @@ import anyio
 
 from hwrt import ContextLengthError
 from hwrt.bricks import require
-from hwrt.llm.engine.decoder import MAX_ROWS, MAX_SEQUENCES, Chunk
+from hwrt.llm.engine.decoder import MAX_SEQUENCES, Chunk
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, pages_for
 from hwrt.llm.model import Model
 
@@ -131,11 +131,10 @@ class Timer:
         return len(counted) / (max(counted) - start)
 
     async def _fill(self, sequence: CachedSequence, tokens: list[int]) -> None:
-        for start in range(0, len(tokens), MAX_ROWS):
-            is_last = start + MAX_ROWS >= len(tokens)
-            await self._decoder.step(
-                [Chunk(sequence, tokens[start : start + MAX_ROWS], int(is_last), "bench")]
-            )
+        rows = self._decoder.layout.max_rows
+        for start in range(0, len(tokens), rows):
+            is_last = start + rows >= len(tokens)
+            await self._decoder.step([Chunk(sequence, tokens[start : start + rows], int(is_last), "bench")])
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._model.vocab_size), k=count)

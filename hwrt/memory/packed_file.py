@@ -13,7 +13,6 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from xxhash import xxh3_128
@@ -35,17 +34,24 @@ def size_of(images: Sequence[Image]) -> int:
     return sum(map(len, _pieces(images))) + _CHECKSUM_BYTES
 
 
-def write(file: BinaryIO, key: str, images: Sequence[Image], check_wanted: Callable[[], None]) -> None:
+def write(key: str, images: Sequence[Image], path: Path, check_wanted: Callable[[], None]) -> list[Image]:
+    """Write an entry, and map it.
+
+    It is not synced to the disk: what a power cut spoils fails its checksum, and is packed again.
+    """
     checksum = xxh3_128(key.encode())
-    for block in _in_huge_pages(_pieces(images)):
-        check_wanted()
-        checksum.update(block.data)
-        file.write(block.data)
-    file.write(checksum.digest())
-    file.flush()
+    with path.open("r+b") as file:
+        for block in _in_huge_pages(_pieces(images)):
+            check_wanted()
+            checksum.update(block.data)
+            file.write(block.data)
+        file.write(checksum.digest())
+        file.flush()
+        # Reading it back to check it would hold the tensors twice, as the caller still has its own.
+        return images_in(map_file(file.fileno()))
 
 
-def read(path: Path, key: str) -> list[Image]:
+def read(key: str, path: Path) -> list[Image]:
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size < _HEADER.size + _CHECKSUM_BYTES:
             raise FileFormatError("is cut short")

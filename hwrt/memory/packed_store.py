@@ -8,15 +8,14 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import filelock
 
-from hwrt.hardware.mapping import Image
-from hwrt.memory import packed_file
+T = TypeVar("T")
 
 FOLDER = "packed"
 MAX_VERSIONS = 4
@@ -51,11 +50,10 @@ def why_outdated(folder: Path, key: Key) -> str | None:
     return None
 
 
-def open_entry(path: Path, key: Key) -> list[Image]:
-    images = packed_file.read(path, key.identity)
+def note_use(path: Path) -> None:
+    """Put an entry last in the order of eviction."""
     with suppress(OSError):  # It may be read-only.
         os.utime(path)
-    return images
 
 
 class Draft:
@@ -69,30 +67,29 @@ class Draft:
         self._lock = _lock_of(self._path)
         self._lock.acquire()
 
-    def publish(self, images: Sequence[Image], limit: int) -> tuple[Path, list[Image]]:
-        """Make room under `limit` bytes, write the entry, and map it.
+    def publish(
+        self, size: int, limit: int, write: Callable[[Path, Callable[[], None]], T]
+    ) -> tuple[Path, T]:
+        """Make room under `limit` bytes, and return the entry with what `write` returns.
 
-        It is not synced to the disk: what a power cut spoils fails its checksum, and is packed again.
+        That gets a file of `size` zeros, and a function to call often, which raises once it should stop.
         """
-        folder, key, size = self._path.parent, self._key, packed_file.size_of(images)
+        folder, key = self._path.parent, self._key
         entry = folder / f"{key.name}-{key.identity}.packed"
         if size > limit:
             raise OSError(errno.EFBIG, f"it needs {size:,} bytes, and packed_cache_size is {limit:,}")
         with self._writing:
             self._check_wanted()
             self._path.unlink(missing_ok=True)  # A writer that died has left it.
-            with self._path.open("x+b") as file:
+            with self._path.open("xb") as file:
                 file.truncate(size)  # Other writers then count it.
-                _evict(folder, key, limit)
-                if (free := shutil.disk_usage(folder).free) < size + KEPT_FREE_BYTES:
-                    raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has {free:,} left")
-                packed_file.write(file, key.identity, images, self._check_wanted)
-                file.flush()
-                # Reading it back to check it would hold the tensors twice, as the caller still has its own.
-                mapped = packed_file.images_in(packed_file.map_file(file.fileno()))
+            _evict(folder, key, limit)
+            if (free := shutil.disk_usage(folder).free) < size + KEPT_FREE_BYTES:
+                raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has {free:,} left")
+            written = write(self._path, self._check_wanted)
             self._check_wanted()
             self._path.replace(entry)
-        return entry, mapped
+        return entry, written
 
     def close(self) -> None:
         """Release the lock, and stop a `publish` that is under way. Any thread may call this."""

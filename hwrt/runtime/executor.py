@@ -8,7 +8,7 @@ from hwrt.bricks.assertions import Evidence
 from hwrt.compiler.plan import LinkedSegment
 from hwrt.devices.user_code import UserCode
 from hwrt.graph.graph import Node, Value
-from hwrt.hardware.device import LaunchArguments
+from hwrt.hardware.started_runs import LaunchArguments
 from hwrt.hardware.types import Launch
 from hwrt.memory.scope import Origin
 from hwrt.memory.tensors import Tensors

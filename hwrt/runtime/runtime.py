@@ -19,11 +19,13 @@ from hwrt.config.model import Config
 from hwrt.devices.health import DeviceHealth
 from hwrt.graph.graph import Graph
 from hwrt.hardware.discovery import DeviceReport
+from hwrt.hardware.experts.types import ExpertLayer
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.plugin import Plugin
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.types import Placement, Survey
 from hwrt.memory.cache_entry import CacheEntry
+from hwrt.memory.expert_cache import ExpertCache, ExpertNeeds, needs_of
 from hwrt.memory.homes import home_for
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Origin, Scope
@@ -391,7 +393,8 @@ class Runtime:
         Their values must follow from their labels and specs, the contents of the files `sources`, and the
         `version` of your code. The `title` stands in warnings, and tells which entries a new one succeeds.
         """
-        from hwrt.memory.packed_cache import CacheContext, cached
+        from hwrt.memory.packed_cache import cached
+        from hwrt.memory.packing import CacheContext
 
         session = self._session
         if not isinstance(tensors, Mapping) or isinstance(sources, str | os.PathLike):
@@ -403,6 +406,45 @@ class Runtime:
             title,
             [Path(source) for source in sources],
             version,
+        )
+
+    def expert_needs(self, layers: Sequence[ExpertLayer], *, device: str, routes: int = 512) -> ExpertNeeds:
+        """Say how much of a device's memory an `expert_cache` of these layers takes at least, and at most."""
+        return needs_of(self._session.devices[self.device(device).device_id], layers, routes)
+
+    async def expert_cache(
+        self,
+        layers: Sequence[ExpertLayer],
+        *,
+        memory: int,
+        device: str,
+        sources: Iterable[str | os.PathLike[str]],
+        title: str,
+        version: str = "",
+        routes: int = 512,
+        progress: Callable[[int], None] = lambda count: None,
+    ) -> ExpertCache:
+        """Make stacks of experts of which only `memory` bytes are on the device at a time.
+
+        The others are on disk, packed under `cache_dir` if they can be. For a device with memory of its own,
+        they are on the host, which also computes them. `sources`, `title` and `version` are as for `cached`,
+        but the files are not read whole. One call to a kernel has at most so many `routes`. Any thread may
+        call `progress`, with the bytes of the experts that have been packed or read.
+        """
+        from hwrt.memory.packing import CacheContext
+
+        session = self._session
+        require(not isinstance(sources, str | os.PathLike), "sources must be a list of files")
+        return await ExpertCache.open(
+            CacheContext(session.config, session.tensors, session.user_pool),
+            session.devices[self.device(device).device_id],
+            layers,
+            memory,
+            routes,
+            [Path(source).absolute() for source in sources],
+            title,
+            version,
+            progress,
         )
 
     def live_tensors(self) -> list[LiveTensor]:

@@ -136,6 +136,10 @@ class ModelError(HwrtError):
     """A model cannot be found, is damaged, or uses a setting that hwrt does not implement."""
 
 
+class ExpertReadError(ModelError):
+    """An expert that a run needs cannot be read, or its file has changed. The device stays usable."""
+
+
 class ContextLengthError(InvalidInputError):
     """A prompt does not fit the model's context."""
 

@@ -19,6 +19,8 @@ class MemoryType(StrEnum):
     UNIFIED = "unified"
     PERSISTENT = "persistent"
     CACHE = "cache"
+    TIERED = "tiered"
+    """A stack of an expert cache. It takes no memory of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,11 @@ class Tensor:
     @property
     def device_id(self) -> str:
         return self.memory.device_id
+
+    @property
+    def is_tiered(self) -> bool:
+        """Whether it is a stack of an `ExpertCache`, and so only partly on its device."""
+        return self.memory.memory_type is MemoryType.TIERED
 
     @property
     def shape(self) -> tuple[int, ...]:

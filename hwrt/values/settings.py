@@ -11,6 +11,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     SecretStr,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -42,6 +43,12 @@ def _whole_size(value: Any) -> Any:
 
 
 Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
+
+
+def parse_size(given: object) -> int:
+    """Return the bytes of a size as the config takes it, such as "4 GiB". Raise `ValueError` for all else."""
+    return int(TypeAdapter(Size).validate_python(given))
+
 
 _UNEXPANDED = re.compile(
     r"""

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import hwrt
-from hwrt.llm.engine import batching, decoder
+from hwrt.llm.engine import batching, decoder, engine
 from support import oracle
 from support.checkpoints import IDS, KINDS, write_checkpoint
 
@@ -33,7 +33,7 @@ async def test_it_gives_what_transformers_gives(rt, tmp_path, kind, device, weig
 async def test_on_cpu_the_bits_are_the_same_for_any_chunks_threads_and_company(folder, monkeypatch, weights):
     prompt, seen = (IDS * 7)[:600], set()
     for threads, rows, others in ((1, decoder.MAX_ROWS, 0), (2, 1, 0), (5, 37, 3), (3, 100, 15)):
-        monkeypatch.setattr(batching, "MAX_ROWS", rows)
+        monkeypatch.setattr(engine, "Batcher", lambda _, rows=rows: batching.Batcher(rows))
         async with hwrt.Runtime(hwrt.Config(backends={"cpu": {"threads": threads}})) as rt:
             model = await hwrt.llm.load(rt, folder, device="cpu", weights=weights, cache_tokens=4096)
             async with anyio.create_task_group() as tasks:

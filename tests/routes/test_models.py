@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import hwrt
-from hwrt.llm.engine import batching
+from hwrt.llm.engine.batching import Batcher
+from hwrt.llm.engine.decoder import MAX_ROWS
 from hwrt.observe import BrickTracer, Profile
 from support import eventually, oracle, used
 from support.checkpoints import GRANITE, IDS, KINDS, write_checkpoint
@@ -28,9 +29,9 @@ async def test_the_counts_are_those_of_transformers(rt, tmp_path, device, kind):
     assert recorder.last.decision == "hot_set"
 
 
-@pytest.mark.parametrize("rows", [1, 7, batching.MAX_ROWS])
+@pytest.mark.parametrize("rows", [1, 7, MAX_ROWS])
 async def test_each_computed_token_counts_once_however_it_is_batched(model, monkeypatch, rows):
-    monkeypatch.setattr(batching, "MAX_ROWS", rows)
+    monkeypatch.setattr(model._engine, "_batcher", Batcher(rows))
     prompts, answers = [IDS[:33], IDS[40:45], IDS[50:]], {}
 
     async def ask(prompt):

@@ -76,7 +76,7 @@ class EncoderEngine:
 
     def activity(self) -> Activity:
         running = sum(call.is_read for call in self._calls)
-        return Activity(running, self._unfinished - running, 0, 0, 0, 0, **self._totals)
+        return Activity(running, self._unfinished - running, 0, 0, 0, 0, **self._totals, experts=None)
 
     async def encode(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from hwrt.llm.engine.decoder import MAX_ROWS
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence
 
 _PROMPT_SECONDS = 0.08
@@ -12,8 +11,8 @@ _PROMPT_SECONDS = 0.08
 class Batcher:
     """Chunked prefill: chooses each sequence's tokens for a step, so that prefill does not stall decoding."""
 
-    def __init__(self) -> None:
-        self._prompt_rows = 2 * PAGE_SIZE
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows, self._prompt_rows = max_rows, 2 * PAGE_SIZE
 
     def divide(self, sequences: Sequence[CachedSequence], is_shared: bool) -> dict[CachedSequence, int]:
         """Give a row to each answer under way, and the rest to prompts. `sequences` are oldest first.
@@ -25,7 +24,7 @@ class Batcher:
         rows = {sequence: 1 for sequence in sequences if _uncomputed(sequence) == 1}
         if len(rows) == len(sequences):
             return rows
-        room = min(MAX_ROWS - len(rows), self._prompt_rows) if rows or is_shared else MAX_ROWS
+        room = min(self._max_rows - len(rows), self._prompt_rows) if rows or is_shared else self._max_rows
         if prompts := _leaders([sequence for sequence in sequences if sequence not in rows]):
             oldest, *others = prompts
             rows[oldest] = min(_uncomputed(oldest), room - min(room // 2, sum(map(_uncomputed, others))))
@@ -36,10 +35,14 @@ class Batcher:
                     room -= rows[sequence]
         return rows
 
-    def record_step_time(self, rows: int, seconds: float) -> None:
-        """Learn from a pass how many rows fit the time. That depends on the model, device and depth."""
+    def record_step_time(self, rows: int, seconds: float, stalled_s: float = 0.0) -> None:
+        """Learn from a pass how many rows fit the time. That depends on the model, device and depth.
+
+        Time that it stalled for experts is spent however few the rows are, so more rows may fill it.
+        """
         if rows >= PAGE_SIZE:
-            self._prompt_rows = max(PAGE_SIZE, int(rows * _PROMPT_SECONDS / max(seconds, 1e-6)))
+            share = (_PROMPT_SECONDS + stalled_s) / max(seconds - stalled_s, 1e-6)
+            self._prompt_rows = max(PAGE_SIZE, int(rows * share))
 
 
 def _uncomputed(sequence: CachedSequence) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from hwrt import DType, Spec
 from hwrt.llm.architectures.inputs import KvCache, RecurrentState
@@ -15,6 +16,11 @@ _TOKENS_PER_SLOT = 128
 """A cache that shrinks to fit the memory keeps one large recurrent state for so many tokens."""
 _SMALL_STATES_BYTES = 32 << 20
 """Recurrent states may take this much however small the cache is."""
+_FIRST_TOKENS = 768
+"""A cache that grows as it is used starts with pages for so many."""
+
+Backing: TypeAlias = tuple[int, ...]
+"""How much of a cache is allocated: the pages of each pool, and last the slots of recurrent state."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class CacheLayout:
     max_sequences: int
     affordable: int
     """For how many sequences there is memory for a recurrent state, and for a window unless `is_named`."""
+    grows: bool = False
+    """Whether it is allocated as it is used."""
 
     @cached_property
     def window(self) -> int | None:
@@ -59,6 +67,17 @@ class CacheLayout:
         usual = min(_DEFAULT_SEQUENCES, self.tokens // _TOKENS_PER_SLOT)
         return most if self.is_named else min(most, max(usual, _SMALL_STATES_BYTES // self.state_bytes, 1))
 
+    @cached_property
+    def full_backing(self) -> Backing:
+        return *self.pools.values(), self.slots
+
+    @cached_property
+    def first_backing(self) -> Backing:
+        if not self.grows:
+            return self.full_backing
+        pages = (min(size, pages_for(_FIRST_TOKENS)) for size in self.pools.values())
+        return *pages, min(self.slots, max(_SMALL_STATES_BYTES // max(self.state_bytes, 1), 1))
+
     def fits(self, sequences: int, tokens: int) -> bool:
         """Tell whether so many sequences of `tokens` can run at once, if they are prefilled one by one."""
 
@@ -70,14 +89,14 @@ class CacheLayout:
             for window, size in self.pools.items()
         )
 
-    def specs(self) -> list[tuple[Spec, ...]]:
-        """Return new specs for the tensors of each layer."""
-        return [self._specs_of(layer) for layer in self.layers]
+    def specs(self, backing: Backing | None = None) -> list[tuple[Spec, ...]]:
+        """Return new specs for the tensors of each layer, by default at their full size."""
+        return [self._specs_of(layer, backing or self.full_backing) for layer in self.layers]
 
-    def _specs_of(self, layer: KvCache | RecurrentState) -> tuple[Spec, ...]:
+    def _specs_of(self, layer: KvCache | RecurrentState, backing: Backing) -> tuple[Spec, ...]:
         if isinstance(layer, RecurrentState):
-            return tuple(Spec((self.slots, *shape), "float32") for shape in layer.shapes)
-        pages = self.pools[self._pool_of(layer)]
+            return tuple(Spec((backing[-1], *shape), "float32") for shape in layer.shapes)
+        pages = backing[list(self.pools).index(self._pool_of(layer))]
         return (
             Spec((pages, layer.heads, layer.key_size, PAGE_SIZE), self.dtype),
             Spec((pages, layer.heads, PAGE_SIZE, layer.value_size), self.dtype),

@@ -1,13 +1,14 @@
 """Share a cache between sequences: who waits, who holds which pages, and which prefixes are reused."""
 
 import heapq
+import operator
 from collections import deque
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
 from hwrt import ContextLengthError
-from hwrt.llm.engine.cache_layout import CacheLayout
+from hwrt.llm.engine.cache_layout import Backing, CacheLayout
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, PagePool, PageTable, pages_for
 from hwrt.llm.failures import without_frames
 
@@ -45,6 +46,32 @@ class CacheManager:
         self._finished = deque[CachedSequence]()
         """The finished sequences that are kept for their recurrent state, oldest first."""
         self._is_held = False
+        self._touched_slots = 0
+        self.backing = layout.first_backing
+
+    @property
+    def backing(self) -> Backing:
+        """What its owner has allocated. Cached prefixes are evicted before anything beyond that is used."""
+        return *(pool.backed for pool in self.pools), self._backed_slots
+
+    @backing.setter
+    def backing(self, backing: Backing) -> None:
+        self._backed_slots = backing[-1]
+        for pool, pages in zip(self.pools, backing, strict=False):
+            pool.backed = pages
+
+    @property
+    def touched(self) -> Backing:
+        """The least backing that has all the pages and slots which sequences have been given."""
+        return *(pool.touched for pool in self.pools), self._touched_slots
+
+    def lacks_backing(self) -> bool:
+        return any(map(operator.gt, self.touched, self.backing))
+
+    def would_fit(self, backing: Backing) -> bool:
+        """Tell whether the running sequences hold no more than a cache with this backing has."""
+        held = *(usage.used // PAGE_SIZE for usage in self.usage()), self.used_slots
+        return all(map(operator.le, held, backing))
 
     @property
     def used_slots(self) -> int:
@@ -108,6 +135,8 @@ class CacheManager:
         while not all(pool.has_room(count, []) for pool, _, count in lacking):
             if not self._evict_finished():
                 return False
+        while self._finished and any(pool.used + count > pool.backed for pool, _, count in lacking):
+            self._evict_finished()
         for pool, table, count in lacking:
             table.pages += [pool.allocate() for _ in range(count)]
         sequence.capacity = pages_for(sequence.num_tokens) * PAGE_SIZE
@@ -212,6 +241,8 @@ class CacheManager:
     def _start(self, sequence: CachedSequence) -> bool:
         if not self._free_slots or (sequence.is_exclusive and self.used_slots):
             return False
+        if self._free_slots[0] >= self._backed_slots and self._finished:
+            return False  # One of those is evicted instead.
         known = self._known_pages(sequence)
         tables = [self._cached_table(pool, sequence, known) for pool in self.pools]
         pairs = list(zip(self.pools, tables, strict=True))
@@ -224,6 +255,7 @@ class CacheManager:
             # The end of what it has in common with earlier prompts, and the end of its own prompt.
             sequence.branch_points = (max(known, self._common_pages(sequence)), sequence.reusable)
         sequence.slot, sequence.tables = heapq.heappop(self._free_slots), tables
+        self._touched_slots = max(self._touched_slots, sequence.slot + 1)
         sequence.num_computed, self._is_held = known * PAGE_SIZE, sequence.is_exclusive
         return self.grow(sequence)
 

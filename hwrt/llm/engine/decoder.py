@@ -2,17 +2,30 @@
 
 import contextvars
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import anyio
 import numpy as np
 
-from hwrt import Array, DType, Feature, HwrtError, MemoryNeeds, Placement, Program, Runtime, Spec, Tensor
+import hwrt
+from hwrt import (
+    Array,
+    DType,
+    Feature,
+    HwrtError,
+    MemoryNeeds,
+    Placement,
+    Program,
+    Runtime,
+    Spec,
+    Tensor,
+    TokenResult,
+)
 from hwrt.bricks import LogSoftmax, Symbol
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.inputs import Batch
@@ -21,6 +34,7 @@ from hwrt.llm.closing import ModelClosedError, free_all
 from hwrt.llm.engine.cache_layout import CacheLayout
 from hwrt.llm.engine.cache_manager import CacheManager
 from hwrt.llm.engine.pages import PAGE_SIZE, CachedSequence, pages_for
+from hwrt.llm.experts.activity import ExpertActivity
 from hwrt.routes import labelled
 
 logger = logging.getLogger("hwrt.llm")
@@ -30,7 +44,7 @@ MAX_ROWS = 256
 MAX_SEQUENCES = 64
 """Also the most rows of one pass that get logits."""
 
-_PLAN_ROWS = (1, 4, 16, MAX_ROWS)
+_SMALL_PLAN_ROWS = (1, 4, 16)
 
 
 class Chunk(NamedTuple):
@@ -55,6 +69,9 @@ class DecoderLayout:
     """Whether the user chose `cache_tokens`."""
     affordable: int = MAX_SEQUENCES
     """For how many sequences there is memory for a window and a recurrent state."""
+    max_rows: int = MAX_ROWS
+    grows: bool = False
+    """Whether the cache is allocated as it is used."""
 
     @cached_property
     def cache(self) -> CacheLayout:
@@ -64,9 +81,10 @@ class DecoderLayout:
             context=self.context,
             tokens=self.cache_tokens,
             is_named=self.has_named_cache,
-            max_rows=MAX_ROWS,
+            max_rows=self.max_rows,
             max_sequences=MAX_SEQUENCES,
             affordable=self.affordable,
+            grows=self.grows,
         )
 
     @cached_property
@@ -105,7 +123,7 @@ class DecoderLayout:
     ) -> tuple[Placement, list[tuple[str, ...]]]:
         """Choose the model's devices before any of its tensors exist, and those of each layer's cache."""
         forward = self.forward(weights, self._stand_ins)
-        placement = await rt.place(forward, *self.input_specs(MAX_ROWS), device=device)
+        placement = await rt.place(forward, *self.input_specs(self.max_rows), device=device)
         return placement, self.cache_homes(placement)
 
     async def memory_needs(
@@ -113,8 +131,11 @@ class DecoderLayout:
     ) -> MemoryNeeds:
         forward = self.forward(weights, self._stand_ins)
         # The page table is left out, so that only the cache's part of the total depends on the context.
-        inputs = self.input_specs(MAX_ROWS, context=PAGE_SIZE)
+        inputs = self.input_specs(self.max_rows, context=PAGE_SIZE)
         return await rt.memory_needs(forward, *inputs, device=device)
+
+    async def trace(self, rt: Runtime, weights: Mapping[str, Any]) -> hwrt.graph.Graph:
+        return await rt.trace(self.forward(weights, self._stand_ins), *self.input_specs(1, context=PAGE_SIZE))
 
     def cache_homes(self, placement: Placement) -> list[tuple[str, ...]]:
         """Return the devices of the tensors in each layer's cache."""
@@ -151,6 +172,8 @@ class Decoder:
         self._weights, self._cache = weights, cache
         self.pages = CacheManager(layout.cache)
         self.is_closed = False
+        self.stalled_s = 0.0
+        """How long the last pass waited for experts."""
 
     @classmethod
     async def build(
@@ -161,16 +184,19 @@ class Decoder:
         homes: Sequence[tuple[str, ...]],
         fallback: bool,
         name: str = "the model",
+        **others: Any,
     ) -> Self:
+        """`others` are the further arguments of a subclass."""
         held = list(dict.fromkeys(weights.values()))
-        cache = [await _allocate_layer(rt, *each) for each in zip(layout.cache.specs(), homes, strict=True)]
+        specs = layout.cache.specs(layout.cache.first_backing)
+        cache = [await allocate_layer(rt, *each) for each in zip(specs, homes, strict=True)]
         program = await rt.capture(
             layout.forward(weights, cache),
-            *layout.input_specs(_PLAN_ROWS[0]),
+            *layout.input_specs(_SMALL_PLAN_ROWS[0]),
             device=list(dict.fromkeys(tensor.device_id for tensor in chain(held, *cache))),
             fallback=fallback,
         )
-        return cls(rt, program, layout, held, cache, name)
+        return cls(rt, program, layout, held, cache, name, **others)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -194,39 +220,55 @@ class Decoder:
 
     async def warm(self) -> None:
         """Make plans that fit every pass, so that no request waits for one."""
-        for rows in _PLAN_ROWS:
+        for rows in (*_SMALL_PLAN_ROWS, self.layout.max_rows):
             await self.program.warm(*self.layout.input_specs(rows))
+
+    def expert_activity(self) -> ExpertActivity | None:
+        return None
+
+    def note_idle(self) -> None:
+        """Called when the last generation has ended."""
 
     async def shrink(self, tokens: int) -> None:
         """Replace the cache with a smaller one, once the sequences that are queued ahead have finished."""
+        await self.change_cache(partial(self.replace_cache, tokens))
+
+    async def change_cache(self, change: Callable[[], Awaitable[None]]) -> None:
+        """Wait until no sequence runs, make a change that loses the cache's contents, and start afresh."""
         try:
             await self.pages.reserve_all()
         except ModelClosedError:
             return
+        await self.change_memory(change, then=lambda: self.pages.restart(self.layout.cache))
+
+    async def change_memory(
+        self, change: Callable[[], Awaitable[None]], then: Callable[[], None] = lambda: None
+    ) -> None:
+        """Replace some of its tensors. If that fails half-way the model cannot go on, and is closed."""
         done = anyio.Event()
 
-        async def replace_cache() -> None:
+        async def change_model_memory() -> None:
             try:
-                await self._replace_cache(tokens)
+                await change()
             except HwrtError as error:
                 if not self.is_closed:
-                    logger.error("%s is closed, as its KV cache could not be replaced: %s", self.name, error)
+                    logger.error("%s is closed, as its memory could not be resized: %s", self.name, error)
                 await self.close()
             finally:
-                self.pages.restart(self.layout.cache)
+                then()
                 done.set()
 
         # Neither a cancellation of the caller nor its `rt.scope()` may reach this model's new tensors.
-        contextvars.Context().run(self.rt.start_soon, replace_cache)
+        contextvars.Context().run(self.rt.start_soon, change_model_memory)
         await done.wait()
 
-    async def _replace_cache(self, tokens: int) -> None:
+    async def replace_cache(self, tokens: int) -> None:
         self.layout = replace(self.layout, cache_tokens=tokens)
         await self.program.clear()
-        for index, specs in enumerate(self.layout.cache.specs()):
+        for index, specs in enumerate(self.layout.cache.specs(self.layout.cache.first_backing)):
             self.require_open()
             await free_all(self.rt, old := self._cache[index])
-            self._cache[index] = await _allocate_layer(self.rt, specs, [tensor.device_id for tensor in old])
+            self._cache[index] = await allocate_layer(self.rt, specs, [tensor.device_id for tensor in old])
         await self.warm()
 
     async def close(self) -> None:
@@ -260,11 +302,14 @@ class Decoder:
         for name in self.layout.extra_inputs:
             inputs.append(self._extra_input(name, chunks, sequences))
         with self._labels(chunks, sequences, positions):
-            result = await self.rt.run(self.program, *inputs)
+            result = await self._run(chunks, inputs)
         for chunk in chunks:
             self.pages.advance(chunk.sequence, len(chunk.tokens))
         logprobs: Array = result.output
         return logprobs
+
+    async def _run(self, chunks: Sequence[Chunk], inputs: Sequence[Array]) -> TokenResult:
+        return await self.rt.run(self.program, *inputs)
 
     def _page_table(self, chunks: Sequence[Chunk], pool: int) -> Array:
         lines = np.zeros((len(chunks), pages_for(self.layout.context)), np.int32)
@@ -287,6 +332,6 @@ class Decoder:
         return labelled([chunks[index].request_id for index in indices], positions)
 
 
-async def _allocate_layer(rt: Runtime, specs: Sequence[Spec], homes: Sequence[str]) -> tuple[Tensor, ...]:
+async def allocate_layer(rt: Runtime, specs: Sequence[Spec], homes: Sequence[str]) -> tuple[Tensor, ...]:
     held = [(spec_on(rt, home, spec), home) for spec, home in zip(specs, homes, strict=True)]
     return tuple([await rt.zeros(spec.shape, spec.dtype, device=home) for spec, home in held])

@@ -18,6 +18,7 @@ from hwrt.llm.engine.decoder import Chunk, Decoder
 from hwrt.llm.engine.pages import CachedSequence
 from hwrt.llm.engine.request import Request
 from hwrt.llm.engine.sampling import SampledToken
+from hwrt.llm.experts.activity import ExpertActivity
 from hwrt.llm.failures import without_frames
 
 # A greedy choice among this many values takes less time than a hop to a thread.
@@ -58,6 +59,8 @@ class Activity:
     state_slots: int = 0
     """For how many sequences there is room for recurrent state. Zero if the model has no such state."""
     used_state_slots: int = 0
+    experts: ExpertActivity | None = None
+    """Its expert cache. A model that holds all of its experts has none."""
 
 
 class Engine:
@@ -71,7 +74,7 @@ class Engine:
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self._rt, self._pages = decoder, decoder.rt, decoder.pages
-        self._batcher, self._totals = Batcher(), Counter[str]()
+        self._batcher, self._totals = Batcher(decoder.layout.max_rows), Counter[str]()
         self._active: dict[Request, CachedSequence] = {}
         """The running and the preempted requests, oldest first."""
         self._limiter = self._rt.config.scheduler.limiter("generations")
@@ -104,6 +107,7 @@ class Engine:
             window_kept_tokens=window.kept,
             state_slots=pages.layout.slots if has_state else 0,
             used_state_slots=pages.used_slots if has_state else 0,
+            experts=self.decoder.expert_activity(),
         )
 
     async def admit(self, request: Request, prepare: Callable[[], Awaitable[None]]) -> None:
@@ -195,6 +199,7 @@ class Engine:
                     await self._step(batch)
                 else:  # All are preempted, and `score` holds the pages.
                     await anyio.sleep(RETRY_S)
+            self.decoder.note_idle()
         finally:
             for request in self._active:
                 request.finish(
@@ -244,7 +249,7 @@ class Engine:
         rows, began = sum(len(chunk.tokens) for chunk in batch.values()), time.perf_counter()
         try:
             logprobs = await self.decoder.step(list(batch.values()))
-            self._batcher.record_step_time(rows, time.perf_counter() - began)
+            self._batcher.record_step_time(rows, time.perf_counter() - began, self.decoder.stalled_s)
             self._totals["steps"] += 1
             self._totals["computed_tokens"] += rows
             await self._sample([request for request, chunk in batch.items() if chunk.num_logits], logprobs)

@@ -100,6 +100,10 @@ class PagePool:
 
     def __init__(self, size: int, window: int | None = None) -> None:
         self.size, self.window = size, window
+        self.backed = size
+        """How many of the lowest pages are allocated. Idle pages are evicted before a higher one is used."""
+        self.touched = 0
+        """One more than the highest page that has been used."""
         self.by_digest: dict[bytes, int] = {}
         self._free = list(range(size))  # A heap: the lowest pages are reused, so few are ever committed.
         self._refcounts = Counter[int]()
@@ -135,8 +139,9 @@ class PagePool:
 
     def allocate(self) -> int:
         has_too_many_passed = len(self._passed) > self.size // 2
-        if self._free and not has_too_many_passed:
+        if self._free and not has_too_many_passed and (self._free[0] < self.backed or not self.idle):
             page = heapq.heappop(self._free)
+            self.touched = max(self.touched, page + 1)
         else:
             page = next(iter(self._kept if self._kept and not has_too_many_passed else self._passed))
             del self.by_digest[self._digest_of.pop(page)]

@@ -13,7 +13,7 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt.memory import packed_cache, packed_file, packed_store
+from hwrt.memory import packed_file, packed_store, packing
 from hwrt_cpu import library
 from support import eventually, noise, packed_files
 
@@ -145,8 +145,8 @@ async def test_an_entry_under_the_name_of_another_is_not_believed(rt, source, ca
 
 @pytest.mark.parametrize("when", ["before", "while writing"])
 async def test_a_full_disk_costs_a_warning_and_leaves_nothing(rt, source, cache, caplog, monkeypatch, when):
-    def write(file, *arguments):
-        file.write(bytes(5000))
+    def write(key, images, path, check_wanted):
+        path.write_bytes(bytes(5000))
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if when == "before":
@@ -210,7 +210,7 @@ async def test_of_loads_at_once_one_packs_and_the_others_wait_for_it(rt, source,
 
 
 async def test_a_writer_that_is_stuck_is_not_waited_for_without_end(rt, source, caplog, monkeypatch):
-    monkeypatch.setattr(packed_cache, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(packing, "PATIENCE_S", 0.05)
 
     async def another():
         assert (await load(rt, source)).path is None

@@ -68,7 +68,7 @@ def test_a_worker_that_is_killed_as_it_writes_holds_up_nobody(folder, cache, ans
     killed = start(
         folder,
         "import os; from hwrt.memory import packed_file\n"
-        "packed_file.write = lambda file, *rest: (file.write(b'x' * 99999), os.kill(os.getpid(), 9))",
+        "packed_file.write = lambda *given: (given[2].write_bytes(b'x' * 99999), os.kill(os.getpid(), 9))",
     )
     killed.communicate(timeout=120)
     assert killed.returncode == -signal.SIGKILL

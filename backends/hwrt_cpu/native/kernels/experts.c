@@ -77,7 +77,8 @@ static void expert_gated_linear(Context *context, const Tensor *operands, const 
 }
 
 // An item is a strip of the output, to which every band adds. A row thus sums its experts in the order of
-// their ids, whatever the other rows chose.
+// their ids, whatever the other rows chose. Each gated product is rounded before it is added, so that an
+// expert cache, which gets them one by one, can make the same sum.
 static void expert_mix_task(void *context, int64_t begin, int64_t end, int thread) {
     const Experts *job = context;
     Products products;
@@ -99,7 +100,7 @@ static void expert_mix_task(void *context, int64_t begin, int64_t end, int threa
                 for (int64_t n = 0; n < columns; n += LANES) {
                     const vf so_far = vf_load_part(out + n, columns - n, 0);
                     vf_store_part(out + n, columns - n,
-                                  vf_fma(gate, vf_load(products.values[r] + n), so_far));
+                                  vf_add(so_far, vf_mul(gate, vf_load(products.values[r] + n))));
                 }
             }
         }

@@ -1,0 +1,146 @@
+"""Run a graph in which some `ExpertFeedForward` nodes have tiered tensors for their stacks."""
+
+import ctypes
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.hardware.driver import NEVER, Driver, Executable, KernelCache
+from hwrt.hardware.driver_memory import DriverMemory, Stored
+from hwrt.hardware.experts.cache import DeviceExpertCache
+from hwrt.hardware.extra_kernel import ExtraKernel
+from hwrt.hardware.splicing import OnHost, SplicedExecutable, Stage, counting_nodes
+from hwrt.values.dtypes import Array
+from hwrt.values.errors import HandleError, InvalidInputError
+from hwrt.values.memory import DeviceMemory
+from hwrt.values.spec import Spec
+
+
+@dataclass(slots=True)
+class TieredStack(Stored):
+    """A stack of which only some experts are on the device. Its `buffer` is their cache."""
+
+    layer: int
+    position: int
+
+    def read(self) -> Array:
+        whole = np.empty(self.spec.storage_shape, self.spec.dtype.storage)
+        for expert in range(len(whole)):
+            whole[expert] = self.buffer.source.read(self.layer, expert)[self.position][0]
+        return whole
+
+    def write(self, array: Array, at: int) -> NoReturn:
+        raise InvalidInputError(
+            "a stack of an expert cache has the values of its files, and cannot be written"
+        )
+
+    def close(self) -> None:
+        self.buffer.close()
+
+    @property
+    def operand(self) -> "TieredStack":
+        """A `TieredExecutable` needs more than the cache."""
+        return self
+
+
+def tiered_refusal(node: Node, memory: DriverMemory) -> str | None:
+    """Return why a node cannot use the tiered stacks that it has among its inputs. Any thread may ask."""
+    try:
+        stacks = [
+            memory.stored(value.constant.memory) if value.tiered_on == memory.config.device_id else None  # type: ignore[union-attr]
+            for value in node.inputs
+        ]
+    except HandleError:  # Linking it gives the error.
+        return None
+    found = [
+        (each.buffer, each.layer, each.position) if isinstance(each, TieredStack) else None for each in stacks
+    ]
+    cache, number, _ = next(filter(None, found))
+    layer = cache.layers[number]
+    expected = [None] * 3 + [(cache, number, at) for at in range(len(layer.stacks))]
+    if node.brick != layer.brick or found != expected:
+        return f"the stacks of an expert cache serve only their own {layer.brick}, all together"
+    if [spec.dtype.name for spec in node.input_specs[:3]] != ["float32", "int32", "float32"]:
+        return "an expert cache takes float32 rows and gates, and int32 experts"
+    return None
+
+
+class TieredExecutable(SplicedExecutable):
+    """Runs the nodes between the experts as the driver links them, and gives the experts to their caches.
+
+    Those stages never run at once, so they share their scratch memory if the driver allows it. A run
+    therefore pauses only between stages and within experts.
+    """
+
+    def __init__(
+        self,
+        driver: Driver[Any],
+        graph: Graph,
+        constants: Mapping[Value, Any],
+        extras: Mapping[Node, ExtraKernel],
+        link: Callable[[Graph, Mapping[Value, Any]], Executable[Any]],
+        cache: KernelCache,
+    ) -> None:
+        self._stacks: dict[Node, TieredStack] = {
+            node: constants[node.inputs[-1]]
+            for node in graph.nodes
+            if node.inputs and isinstance(constants.get(node.inputs[-1]), TieredStack)
+        }
+        extras = {node: kernel for node, kernel in extras.items() if node not in self._stacks}
+        super().__init__(driver, graph, constants, extras, link, cache, apart=self._stacks)
+        self._caches: set[DeviceExpertCache] = {each.buffer for each in self._stacks.values()}
+        linked = [stage.executable for stage in self._stages if stage.executable is not None]
+        self._sharing = [each for each in linked if type(each).use_scratch is not Executable.use_scratch]
+        self._scratch_bytes = max((each.held_bytes for each in self._sharing), default=0)
+        self.held_bytes += self._scratch_bytes - sum(each.held_bytes for each in self._sharing)
+        # Each route's output is kept until its row is summed.
+        self.transient_bytes += max(
+            n.input_specs[1].shape[1] * n.outputs[0].spec.nbytes for n in self._stacks
+        )
+
+    def exclusive_handles(self) -> set[DeviceMemory]:
+        return {handle for cache in self._caches for handle in cache.handles}
+
+    def load(self) -> Iterator[None]:
+        if self._scratch_bytes:
+            scratch = self._driver.allocate(Spec([self._scratch_bytes], "uint8"))
+            self._cleanup.callback(self._driver.free, scratch)
+            for executable in self._sharing:
+                executable.use_scratch(scratch)
+        return super().load()
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        rows: dict[str, int],
+        keep: bool,
+        interrupt: ctypes.c_int,
+        node_us: list[float] | None,
+    ) -> Generator[int, None, Sequence[Any]]:
+        with ExitStack() as passes:
+            for cache in self._caches:
+                passes.enter_context(cache.running(self.on_stall))
+            return (yield from super()._run(inputs, rows, keep, interrupt, node_us))
+
+    def _run_stage(
+        self,
+        stage: Stage,
+        operands: Sequence[Any],
+        rows: dict[str, int],
+        interrupt: ctypes.c_int,
+        node_us: list[float] | None,
+        done_before: int,
+    ) -> Generator[int, None, Sequence[Any]]:
+        if (stack := self._stacks.get(stage.graph.nodes[0])) is None:
+            return (yield from super()._run_stage(stage, operands, rows, NEVER, node_us, done_before))
+        start = time.perf_counter()
+        steps = stack.buffer.run_layer(stack.layer, *map(self._on_host, operands[:3]), interrupt)
+        output = yield from counting_nodes(steps, lambda _: done_before)
+        if node_us is not None:
+            node_us.append(1e6 * (time.perf_counter() - start))
+        return [OnHost(output)]
