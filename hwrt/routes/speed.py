@@ -7,7 +7,7 @@ from hwrt.bricks import require
 from hwrt.routes.residency import Residency
 from hwrt.routes.window import RouteWindow
 
-BANDWIDTH_SHARE = 2 / 3
+BANDWIDTH_SHARE = 0.6
 """How much of the measured memory bandwidth a mixture of experts reaches in decode.
 
 Its matrices are small and quantised, and between them come steps that read no weights.

@@ -86,7 +86,7 @@ def test_it_predicts_a_speed_for_each_size_from_the_weights_and_the_misses(hwrt,
     assert prediction["dense_bytes"] == pytest.approx(dense, abs=256)  # Beside them are a few constants.
     assert (prediction["disk_rate"], measured) == (2e6, [])
 
-    resident = (prediction["dense_bytes"] + experts * 3 / 8) / (prediction["bandwidth"] * 2 / 3)
+    resident = (prediction["dense_bytes"] + experts * 3 / 8) / (prediction["bandwidth"] * 0.6)
     assert prediction["resident_tokens_per_second"] == pytest.approx(1 / resident)
     for replayed, predicted in zip(report["residency"], prediction["speeds"], strict=True):
         stalled = 0 if replayed["slots"] == 8 else replayed["bytes_per_token"] / 2e6
