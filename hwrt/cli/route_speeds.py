@@ -8,14 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 import hwrt
 from hwrt.bricks import require
 from hwrt.memory import packed_store
 from hwrt.routes import Residency, RouteWindow, measure_disk_rate, predict_speed
 from hwrt.routes.disk_rate import largest_file
-from hwrt.values.settings import Size
+from hwrt.values.settings import parse_size
 
 _STORE = "disk_rate.json"
 _KEPT_SECONDS = 600
@@ -39,18 +37,18 @@ def parse_disk_rate(text: str | None) -> float | None:
     if text is None:
         return None
     rate = 0
-    with contextlib.suppress(ValidationError, OverflowError):
-        rate = TypeAdapter(Size).validate_python(text.strip().removesuffix("/s"))
+    with contextlib.suppress(ValueError, OverflowError):
+        rate = parse_size(text.strip().removesuffix("/s"))
     require(0 < rate < 2**63, f'--disk-rate takes the bytes read in a second, such as "3 GB", not {text!r}')
     return float(rate)
 
 
 async def predict(
-    rt: hwrt.Runtime, window: RouteWindow, disk_rate: float | None, own_files: Sequence[Path] = ()
+    rt: hwrt.Runtime, window: RouteWindow, disk_rate: float | None, files: Sequence[Path] = ()
 ) -> Prediction | str:
     """Measure what a prediction needs, or return why there is none.
 
-    `own_files` are those of a model that is not packed, and so would read its experts from them.
+    `files` are those that the experts would be read from, if that is known.
     """
     expert_bytes = max(each.expert_bytes for each in window.routers.values())
     if not expert_bytes:
@@ -60,26 +58,26 @@ async def predict(
     except hwrt.HwrtError as error:
         return str(error)
     try:
-        disk_rate = disk_rate or await rt.to_thread(_disk_rate, rt.config.cache_dir, own_files, expert_bytes)
+        disk_rate = disk_rate or await rt.to_thread(_disk_rate, rt.config.cache_dir, files, expert_bytes)
     except hwrt.InvalidInputError as error:
         return f"{error}. Give its rate with --disk-rate"
     return Prediction(window, limits.bandwidth, limits.source == "measured", disk_rate)
 
 
-def _disk_rate(cache_dir: Path, own_files: Sequence[Path], expert_bytes: int) -> float:
+def _disk_rate(cache_dir: Path, files: Sequence[Path], expert_bytes: int) -> float:
     with contextlib.suppress(OSError):
         cache_dir.mkdir(parents=True, exist_ok=True)
-    *preferred, last = _places(cache_dir, own_files)
+    *preferred, last = _places(cache_dir, files)
     for place in preferred:
         with contextlib.suppress(hwrt.InvalidInputError):
             return _recent_or_measured(cache_dir / _STORE, place, expert_bytes)
     return _recent_or_measured(cache_dir / _STORE, last, expert_bytes)
 
 
-def _places(cache_dir: Path, own_files: Sequence[Path]) -> Iterator[Path]:
+def _places(cache_dir: Path, files: Sequence[Path]) -> Iterator[Path]:
     """List what can be measured, best first: large files, and then a folder for a temporary one."""
     packed = cache_dir / packed_store.FOLDER
-    yield from filter(None, [largest_file(own_files)])
+    yield from filter(None, [largest_file(files)])
     with contextlib.suppress(OSError):
         yield from filter(None, [largest_file(packed.glob("*"))])
         if packed.is_dir():  # It may be a volume of its own.

@@ -69,7 +69,7 @@ def routes(
             raise hwrt.MissingExtraError("viz", error.name) from error
 
     async def record(rt: hwrt.Runtime) -> tuple[RouteWindow, list[Path]]:
-        """Return the recording, and the model's files if its experts would be read from those."""
+        """Return the recording, and the files that the model's experts are or would be read from."""
         from hwrt.llm.loading import load_from_plan
 
         plan = await plan_generator(rt, source, device, weights=weights, adapter=adapter, context=context)
@@ -79,15 +79,18 @@ def routes(
         tokens = await model.tokenize(text)
         require(tokens, f"{file} has no tokens")
         async with model.routes(trace=min(trace, len(tokens))) as recorder:
-            await (model.score if len(tokens) > 1 else model.next_logprobs)(tokens)
+            # Scoring would route the same, but in smaller passes, each of which may read all experts.
+            for start in range(0, len(tokens), model.context):
+                await model.next_logprobs(tokens[start : start + model.context])
             window = replace(await recorder.window(), tokens=tuple(tokens))
-        return window, [] if model.packed_file else plan.checkpoint.files()
+        packed = model.packed_experts if model.activity().experts else model.packed_file
+        return window, [packed] if packed else plan.checkpoint.files()
 
     async def record_and_predict(rt: hwrt.Runtime) -> tuple[RouteWindow, "Prediction | str | None"]:
-        window, own_files = await record(rt) if saved is None else (saved, [])
+        window, files = await record(rt) if saved is None else (saved, [])
         if save:
             await rt.to_thread(window.save, save)
-        return window, await predict(rt, window, rate, own_files) if window.trace and trace else None
+        return window, await predict(rt, window, rate, files) if window.trace and trace else None
 
     if file is None:
         require(

@@ -55,6 +55,16 @@ def test_a_recording_is_replayed_as_far_as_asked(hwrt, tmp_path):
     assert (tmp_path / "picture.JPG").read_bytes()[:2] == b"\xff\xd8"
 
 
+def test_a_model_with_few_experts_in_memory_gives_the_same_on_a_text_longer_than_its_context(hwrt, tmp_path):
+    (tmp_path / "config.toml").write_text('[models.paged]\nsource = "moe"\nexpert_memory = "600 KB"')
+    options = "text", "--context=32", "--slots=4", "--json", "--disk-rate=1 GB"
+    resident, paged = (
+        json.loads(hwrt("routes", x, *options, "--config=config.toml")[1]) for x in ("moe", "paged")
+    )
+    assert sum(paged["counts"][0]) == 3 * len(paged["tokens"]) > 3 * 32
+    assert paged == resident | {"model": "paged"}
+
+
 def test_a_text_from_windows_gives_the_same(hwrt, tmp_path):
     (tmp_path / "clean").write_bytes(b"Rivers\nrun\n")
     (tmp_path / "saved").write_bytes(b"\xef\xbb\xbfRivers\r\nrun\r\n")
