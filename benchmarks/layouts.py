@@ -4,6 +4,7 @@ A file of any family can be written from its layout with any values, and needs n
 """
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -58,15 +59,8 @@ def read(path: Path) -> dict[str, Any]:
 
 def write(path: Path, layout: Mapping[str, Any], values: Values) -> Path:
     """Write a file without a tokenizer. A setting that is None is left out."""
-    settings, shapes = dict(layout["settings"]), expanded(layout["shapes"])
-    architecture = settings.pop("general.architecture")
-    settings |= {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": shapes["token_embd.weight"][0]}
-    writer = gguf.GGUFWriter(path, architecture, use_temp_file=sum(map(np.prod, shapes.values())) > 1e8)
-    for key, value in settings.items():
-        if value is not None:
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-    for name, shape in shapes.items():
+    writer = _writer(path, layout)
+    for name, shape in expanded(layout["shapes"]).items():
         array, block_type = values(name, shape)
         writer.add_tensor(name, array, raw_dtype=block_type)
     writer.write_header_to_file()
@@ -74,3 +68,35 @@ def write(path: Path, layout: Mapping[str, Any], values: Values) -> Path:
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def stream(
+    path: Path,
+    layout: Mapping[str, Any],
+    type_of: Callable[[str, Sequence[int]], gguf.GGMLQuantizationType],
+    values: Callable[[str, Sequence[int]], NDArray[Any]],
+) -> Path:
+    """Write such a file with one tensor in memory at a time. For that, their types must be known first."""
+    writer, shapes = _writer(path, layout), expanded(layout["shapes"])
+    for name, shape in shapes.items():
+        in_bytes = gguf.quant_shape_to_byte_shape(shape, kind := type_of(name, shape))
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, shape in shapes.items():
+        writer.write_tensor_data(values(name, shape))
+    writer.close()
+    return path
+
+
+def _writer(path: Path, layout: Mapping[str, Any]) -> gguf.GGUFWriter:
+    settings, shapes = dict(layout["settings"]), expanded(layout["shapes"])
+    architecture = settings.pop("general.architecture")
+    settings |= {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": shapes["token_embd.weight"][0]}
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in settings.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    return writer

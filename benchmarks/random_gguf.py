@@ -7,7 +7,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +26,34 @@ _FINER = re.compile(r"output\.|blk\.\d*[13579]\.(attn_v|ffn_down)\.")
 _IN_FLOAT32 = re.compile(r"gate_inp|conv1d|conv\.conv|bias")
 
 
-def _values(kind: str, random: np.random.Generator, name: str, shape: Sequence[int]) -> tuple[Any, Any]:
-    if len(shape) == 1 and not _IN_FLOAT32.search(name):
-        return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32), None
+def _type(kind: str, name: str, shape: Sequence[int]) -> gguf.GGMLQuantizationType:
+    if len(shape) == 1 or _IN_FLOAT32.search(name):
+        return gguf.GGMLQuantizationType.F32
+    return gguf.GGMLQuantizationType[KINDS[kind][bool(_FINER.match(name))].upper()]
+
+
+def _values(
+    kind: str, embedding_scale: float, random: np.random.Generator, name: str, shape: Sequence[int]
+) -> hwrt.Array:
     if _IN_FLOAT32.search(name):
         scale = 0.001 if name.endswith("bias") else 1 / math.sqrt(shape[-1])
-        return random.standard_normal(shape, np.float32) * np.float32(scale), None
-    dtype = KINDS[kind][bool(_FINER.match(name))]
+        return random.standard_normal(shape, np.float32) * np.float32(scale)
+    if len(shape) == 1:
+        return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)
     rows = random.standard_normal((DISTINCT_ROWS, shape[-1]), np.float32) / math.sqrt(shape[-1])
-    records = hwrt.convert(rows, dtype).view(np.uint8)[random.integers(DISTINCT_ROWS, size=shape[:-1])]
-    return records, gguf.GGMLQuantizationType[dtype.upper()]
+    if name == "token_embd.weight":
+        rows *= embedding_scale
+    records = hwrt.convert(rows, _type(kind, name, shape).name.lower()).view(np.uint8)
+    return records[random.integers(DISTINCT_ROWS, size=shape[:-1])]
+
+
+def write_layout(path: Path, layout: Mapping[str, Any], kind: str, embedding_scale: float = 1) -> Path:
+    """Write a file of any layout and size, in one of `KINDS`."""
+    values = functools.partial(_values, kind, embedding_scale, np.random.default_rng(0))
+    return layouts.stream(path, layout, functools.partial(_type, kind), values)
 
 
 def write(name: str, folder: Path) -> Path:
     """Write the file of a name such as `qwen2-q8_0`."""
     family, kind = name.split("-")
-    values = functools.partial(_values, kind, np.random.default_rng(0))
-    return layouts.write(folder / f"{name}.gguf", LAYOUTS[family], values)
+    return write_layout(folder / f"{name}.gguf", LAYOUTS[family], kind)
