@@ -62,6 +62,7 @@ bench: .venv/peer oracles
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/routes.py
 	$(BIN)/python benchmarks/gguf_start.py
+	$(BIN)/python benchmarks/expert_cache.py
 
 # With .wheels it needs no network, and uses the machine's own $(PYTHON). STAGES="tests models" chooses stages.
 GPU_CHECK = benchmarks/gpu_check.py $(REPORT) $(if $(STAGES),--stages $(STAGES))
