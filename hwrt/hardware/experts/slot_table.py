@@ -9,13 +9,18 @@ from hwrt.values.dtypes import Array
 
 ABSENT = -1
 
+_NEARLY_ALL = 0.7
+"""From this share of resident experts on, the layers compete for slots. Below it that costs hits, as a layer
+loses the experts that it is about to use. Above it, layers that leave some experts unused make room."""
+
 
 class SlotTable:
     """The slots that some layers share.
 
     A slot that has been taken belongs to no layer until `enter`, so it is safe while it is filled and used.
     The victim is the least worthy expert of the layer that holds most. Each layer thus ends with an equal
-    share, filled with what the policy values most, and a prompt's other experts only pass through.
+    share, filled with what the policy values most, and a prompt's other experts only pass through. Where
+    nearly all experts fit, the victim is the least worthy of all layers.
     """
 
     def __init__(self, layers: int, experts: int, slots: int) -> None:
@@ -23,6 +28,7 @@ class SlotTable:
         self.slot_of = np.full((layers, experts + 1), ABSENT, np.int32)
         """By layer and expert. The last column is always absent, so that an id of -1 can index it."""
         self._held = np.zeros(layers)
+        self._layers_compete = slots >= _NEARLY_ALL * layers * experts
         self._free = list(reversed(range(slots)))
         # Among layers that hold as many, the one that has just run gives first, as it is needed last.
         self._tie_breaks = (np.arange(layers)[:, None] - 1 - np.arange(layers)) % layers / (2 * layers)
@@ -39,6 +45,12 @@ class SlotTable:
         """Return a slot to fill while a layer is `running`, which evicts none of its `spared` experts."""
         if self._free:
             return self._free.pop()
+        if self._layers_compete:
+            is_candidate = self.slot_of[:, :-1] != ABSENT
+            is_candidate[running, list(spared)] = False
+            if not len(candidates := is_candidate.ravel().nonzero()[0]):
+                return None
+            return self._evict(*divmod(int(candidates[worth.take(candidates).argmin()]), worth.shape[1]))
         for layer in (self._tie_breaks[running] - self._held).argsort()[:2].tolist():
             victim = self._least_worthy(worth, layer, spared if layer == running else ())
             if victim is not None:
