@@ -52,6 +52,13 @@ class Executable(ABC, Generic[Buffer]):
         outlasts the executable, and none of its runs is paused.
         """
 
+    def expect_reads(self, outputs: Collection[Value]) -> None:
+        """Note that the host reads these outputs after each run. It is called before `load`.
+
+        Implement it to fetch them with the run's own wait. They may also be inputs of other runs, and never
+        become tensors.
+        """
+
     def loaded(self) -> Self:
         """Do all of `load` now, for an executable that is used without the core."""
         for _ in self.load():
@@ -300,6 +307,22 @@ def run_to_end(steps: Generator[Any, None, T], on_pause: Callable[[], object] = 
     except StopIteration as end:
         outputs: T = end.value
         return outputs
+
+
+def run_on_arrays(
+    driver: Driver[Any], executable: Executable[Any], inputs: Sequence[Array], rows: dict[str, int]
+) -> list[Array]:
+    """Run to the end, from host arrays to host arrays, with no checks and no accounting."""
+    temporary = []
+    try:
+        for array in inputs:
+            temporary.append(driver.borrow(array))
+        results = executable.run(temporary, rows, False)
+        temporary += results
+        return list(map(driver.take, results))
+    finally:
+        for buffer in temporary:
+            driver.free(buffer)
 
 
 def call_kernel(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:

@@ -81,8 +81,8 @@ class SplicedExecutable(Executable[Any]):
         live = crossing = 0
         for stage in self._stages:
             for value in stage.graph.outputs:
-                live += driver.footprint(value.spec)
-                if value not in graph.outputs:
+                if value not in graph.outputs:  # The core counts those.
+                    live += driver.footprint(value.spec)
                     last_use[value].expiring.append(value)
             crossing = max(crossing, live)
             live -= sum(driver.footprint(value.spec) for value in stage.expiring)
@@ -154,7 +154,8 @@ class SplicedExecutable(Executable[Any]):
                 if done and interrupt.value:
                     yield done
                 operands = [made[value] if value in made else given[value] for value in stage.graph.inputs]
-                results = yield from self._run_stage(stage, operands, rows, interrupt, node_us, done)
+                is_kept = keep or stage is not self._stages[-1]
+                results = yield from self._run_stage(stage, operands, rows, is_kept, interrupt, node_us, done)
                 made.update(zip(stage.graph.outputs, results, strict=True))
                 done += len(stage.graph.nodes)
                 for value in stage.expiring:
@@ -172,6 +173,7 @@ class SplicedExecutable(Executable[Any]):
         stage: Stage,
         operands: Sequence[Any],
         rows: dict[str, int],
+        keep: bool,
         interrupt: ctypes.c_int,
         node_us: list[float] | None,
         done_before: int,
@@ -187,13 +189,17 @@ class SplicedExecutable(Executable[Any]):
         try:
             buffers = self._as_buffers(operands, self._driver.borrow, loans)
             if node_us is not None:
-                outputs, times = stage.executable.run_timed(buffers, rows, True)
+                outputs, times = stage.executable.run_timed(buffers, rows, keep)
                 node_us.extend(times)
+            elif interrupt is NEVER:
+                outputs = stage.executable.run(buffers, rows, keep)
+            else:
+                with closing(stage.executable.run_steps(buffers, rows, keep, interrupt)) as steps:
+                    outputs = yield from counting_nodes(steps, lambda done: done_before + done)
+            if keep:
                 return outputs
-            if interrupt is NEVER:
-                return stage.executable.run(buffers, rows, True)
-            with closing(stage.executable.run_steps(buffers, rows, True, interrupt)) as steps:
-                return (yield from counting_nodes(steps, lambda done: done_before + done))
+            loans += outputs
+            return [OnHost(self._driver.take(buffer)) for buffer in outputs]
         finally:
             for buffer in loans:
                 self._driver.free(buffer)

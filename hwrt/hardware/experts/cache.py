@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.pool import SlotPool
+from hwrt.hardware.experts.prediction import likeliest_absent
 from hwrt.hardware.experts.reads import Read, Reader
 from hwrt.hardware.experts.routes import LayerRoutes
 from hwrt.hardware.experts.slot_table import ABSENT
@@ -22,8 +23,8 @@ from hwrt.values.memory import DeviceMemory
 
 _POLL_S = 0.005
 """A run that waits for the slow tier looks this often for a call that it should pause for."""
-_READ_AHEAD_SHARE = 0.7
-"""A layer that needs this share of its experts is taken as a sign that the next will need about all."""
+_GUESSES_PER_ROW = 2
+"""How many of the next layer's experts are read ahead. The likeliest are right about nine times in ten."""
 
 Steps = Generator[None, None, Array]
 """Work that yields wherever it can pause, and returns a layer's output."""
@@ -44,12 +45,16 @@ class DeviceExpertCache:
     The loop sets `next_pass` and `next_worth`, which the next run takes. All else is for the device's thread.
     """
 
+    reads_ahead: ClassVar[bool] = True
+
     def __init__(self, memory: DriverMemory, layers: Sequence[ExpertLayer], source: ExpertSource) -> None:
         self.layers, self.source, self._memory = layers, source, memory
         self.next_pass: ExpertPass | None = None
         self.next_worth: deque[Worth] = deque(maxlen=1)
         self.pools: Sequence[SlotPool] = ()
         self.is_closed = False
+        self.guess_routes: Callable[[int, Array], Array | None] | None = None
+        """During a run, it gives a layer's routes for the rows of the layer before."""
         self._experts, self._expert_bytes = layers[0].experts, [layer.expert_bytes for layer in layers]
         self._worth = Worth(np.zeros((len(layers), self._experts)), 1.0)
         self._places: dict[int, tuple[SlotPool, int]] = {}
@@ -82,13 +87,16 @@ class DeviceExpertCache:
     def running(self, on_stall: Callable[[float], None] = lambda seconds: None) -> Iterator[None]:
         """Enclose one run. `on_stall` is told the seconds of each wait for the slow tier."""
         self._refresh()
-        self._pass, self.next_pass = self.next_pass or ExpertPass(), None
+        self._pass = self.next_pass or ExpertPass()
         self._on_stall = on_stall
         try:
             yield
         finally:
+            # A run that is checked or observed comes in several parts, which share a report.
+            if self.next_pass is self._pass and len(self._pass.routes) == len(self.layers):
+                self.next_pass = None
             self._pass, self._on_stall = ExpertPass(), lambda seconds: None
-            self._outputs = np.empty(0, np.float32)
+            self._outputs, self.guess_routes = np.empty(0, np.float32), None
 
     def best_experts(self) -> list[tuple[int, int]]:
         """List the layer and number of as many experts as there are slots: each layer's most worthy."""
@@ -140,7 +148,9 @@ class DeviceExpertCache:
         routes.use_memory(outputs)
         missing = routes.needed - hits.keys()
         wanted = deque((layer, expert) for expert in sorted(missing) if (layer, expert) not in reads)
-        wanted += self._likely_next(layer, len(routes.needed))
+        while wanted and self._start(*wanted[0], layer, hits):
+            wanted.popleft()
+        wanted += self._likely_next(layer, routes.x)
         arrived: list[Read] = []
         while True:
             while wanted and self._start(*wanted[0], layer, hits):
@@ -177,15 +187,12 @@ class DeviceExpertCache:
             has_news = self._reader.next_ended(_POLL_S) is not None
             self._note_stall(time.perf_counter() - start, has_news)
 
-    def _likely_next(self, layer: int, needed: int) -> list[tuple[int, int]]:
-        """List what to read ahead: in a pass of many rows, the next layer's absent experts, best first."""
-        if needed < _READ_AHEAD_SHARE * self._experts or len(self._pass.routes[layer]) == 1:
-            return []
-        if layer + 1 not in self._places:
+    def _likely_next(self, layer: int, x: Array) -> list[tuple[int, int]]:
+        """List the next layer's absent experts that it will probably need, the likeliest first."""
+        if self.guess_routes is None or (guess := self.guess_routes(layer + 1, x)) is None:
             return []
         pool, at = self._places[layer + 1]
-        absent = np.flatnonzero(pool.table.slot_of[at, :-1] == ABSENT)
-        ranked = absent[np.argsort(-self._pool_worth[pool][at, absent], kind="stable")].tolist()
+        ranked = likeliest_absent(guess, pool.table.slot_of[at])[: _GUESSES_PER_ROW * len(x)]
         return [(layer + 1, expert) for expert in ranked if (layer + 1, expert) not in self._reader.reads]
 
     def _start(self, layer: int, expert: int, running: int, spared: Iterable[int] = ()) -> bool:

@@ -31,6 +31,8 @@ class OffloadingExpertCache(DeviceExpertCache):
     thread unpacks it, and it is written while the device waits for the host or has no run.
     """
 
+    reads_ahead = False
+
     def __init__(
         self, memory: DriverMemory, host: DeviceExpertCache, on_host: Submit, on_device: Submit
     ) -> None:

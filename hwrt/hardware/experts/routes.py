@@ -24,7 +24,7 @@ class LayerRoutes:
     """
 
     def __init__(self, x: Array, experts: Array, gates: Array, count: int) -> None:
-        self._x, (self._rows, self._k), self._count = x, experts.shape, count
+        self.x, (self._rows, self._k), self._count = x, experts.shape, count
         order = experts.argsort(kind="stable")
         if self._rows > 1:
             order += _row_starts(self._rows, self._k)
@@ -41,7 +41,7 @@ class LayerRoutes:
 
     def compute_all(self, pool: SlotPool, slots: Array) -> Array:
         """Return the layer's output, given the slot of every route. It must be one that `fits_one_call`."""
-        self._outputs = pool.compute(self._x.repeat(self._k, 0), slots, self._gates)
+        self._outputs = pool.compute(self.x.repeat(self._k, 0), slots, self._gates)
         return self.mixed()
 
     def use_memory(self, outputs: Array) -> None:
@@ -62,7 +62,7 @@ class LayerRoutes:
             routes = routes[slots[routes].argsort(kind="stable")]
         for start in range(0, len(routes), pool.most_routes):
             some = routes[start : start + pool.most_routes]
-            self._outputs[some] = pool.compute(self._x[some // self._k], slots[some], self._gates[some])
+            self._outputs[some] = pool.compute(self.x[some // self._k], slots[some], self._gates[some])
             yield
 
     def split_off(self, experts: Collection[int]) -> tuple[Array, Array, Array]:
@@ -70,7 +70,7 @@ class LayerRoutes:
         is_taken = np.isin(self.experts, list(experts))
         shape, taken = (self._rows, self._k), np.where(is_taken, self.experts, NO_EXPERT)
         self.experts, self._has_void = np.where(is_taken, NO_EXPERT, self.experts), True
-        return self._x, taken.reshape(shape), self._gates.reshape(shape)
+        return self.x, taken.reshape(shape), self._gates.reshape(shape)
 
     def mixed(self) -> Array:
         assert self._outputs is not None
