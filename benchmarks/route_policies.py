@@ -9,6 +9,7 @@ import argparse
 import asyncio
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,13 +45,16 @@ async def record(source: str, paths: dict[str, Path]) -> None:
                     await model.generate(chat, max_tokens=400, temperature=0.7, seed=1)
                 else:
                     await model.score(TEXT.read_text())
+            assert recorder.last is not None
             recorder.last.save(path)
 
 
 def joined(windows: list[RouteWindow]) -> RouteWindow:
-    first = windows[0].trace
-    columns = {name: np.concatenate([each.trace.columns[name] for each in windows]) for name in first.columns}
-    return replace(windows[0], trace=replace(first, **columns))
+    traces = [each.trace for each in windows if each.trace]
+    columns: dict[str, Any] = {
+        name: np.concatenate([each.columns[name] for each in traces]) for name in traces[0].columns
+    }
+    return replace(windows[0], trace=replace(traces[0], **columns))
 
 
 def main() -> None:
