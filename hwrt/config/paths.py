@@ -11,14 +11,16 @@ _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([^}]*)\})", re.ASCII)
 _NOT_EXPANDED = re.compile(r"\$[({]|^%\w+%")
 
 
-def is_path(key: Key) -> bool:
-    """Whether a setting is a path.
+def is_path(key: Key, value: Any) -> bool:
+    """Whether a setting is a path, or begins with one as `file.py:Class` does.
 
     The core does not know the keys of backends and plugins, so it goes by their names.
     """
     match key:
-        case ("cache_dir",) | ("models", _, "source" | "adapter"):
+        case ("cache_dir",) | ("models", _, "source" | "adapter" | "expert_routes"):
             return True
+        case ("models", _, "expert_policy"):
+            return isinstance(value, str) and value.rpartition(":")[0].endswith(".py")
         case ("backends" | "plugins", _, *_, name):
             return name.endswith(("_file", "_dir"))
     return False
@@ -57,5 +59,6 @@ def resolve(key: Key, value: Any, folder: Path | None) -> Any:
     path = expand(os.fspath(value))
     if folder is None:
         return path if isinstance(value, str) or key[0] == "models" else Path(path)
-    is_hub_name = key[0] == "models" and not (path.startswith(".") or os.path.exists(folder / path))
+    may_be_on_hub = key[0] == "models" and key[-1] in ("source", "adapter")
+    is_hub_name = may_be_on_hub and not (path.startswith(".") or os.path.exists(folder / path))
     return path if is_hub_name else str(folder / path)

@@ -60,7 +60,7 @@ class Layers:
                 continue
             *tables, key = name.removeprefix("HWRT_").lower().split("__")
             # An empty variable counts as unset, except where that would drop a key or move files unnoticed.
-            is_text = _is_secret((*tables, key)) or paths.is_path((*tables, key))
+            is_text = _is_secret((*tables, key)) or paths.is_path((*tables, key), text)
             if not (text := text.strip()) and not is_text:
                 continue
             if not tables and key not in top_level_keys:
@@ -82,7 +82,7 @@ class Layers:
                 key = (*path, name)
                 if isinstance(value, dict):
                     visit(value, key)
-                elif paths.is_path(key):
+                elif paths.is_path(key, value):
                     source = self.sources[key]
                     try:
                         table[name] = paths.resolve(key, value, self._folders.get(source))

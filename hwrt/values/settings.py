@@ -33,13 +33,13 @@ Names = Annotated[
 def _whole_size(value: Any) -> Any:
     """Refuse a size that is not a plain number with a unit.
 
-    pydantic would read "4,096 MiB" as 4, and "50%" as 50.
+    pydantic would read "4,096 MiB" as 4, and "50%" as 50. It lacks Kubernetes' units, as in "600Mi".
     """
     if isinstance(value, bool) or (
-        isinstance(value, str) and not re.fullmatch(r"\s*\d+(\.\d+)?\s*[A-Za-z]*\s*", value)
+        isinstance(value, str) and not re.fullmatch(r"\s*(\d+(\.\d+)?|\.\d+)\s*[A-Za-z]*\s*", value)
     ):
         raise ValueError('a size is a number of bytes, or text such as "1.5 GiB"')
-    return value
+    return re.sub(r"(?i)([kmgt]i)\s*$", r"\1B", value) if isinstance(value, str) else value
 
 
 Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
