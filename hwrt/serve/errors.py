@@ -38,6 +38,11 @@ def api_error_for(error: BaseException, param: str | None = None) -> ApiError:
             return ApiError(400, "invalid_value", str(error), param)
         case hwrt.QueueFullError():
             return ApiError(429, "queue_full", "the server is full. Try again soon")
+        case hwrt.ExpertReadError():
+            logger.error("a request failed: %s", error)
+            return ApiError(
+                500, "expert_read_failed", "the model's experts cannot be read. See the server's log"
+            )
         case hwrt.DeviceError() | hwrt.RuntimeStateError():
             logger.error("a request failed: %s", error)
             return ApiError(503, "unavailable", "the model's device is not available. See the server's log")

@@ -42,6 +42,19 @@ _OF_GENERATION = (
     ("cached_tokens_total", "cached_tokens", "Tokens of prompts that were found in the KV cache"),
     ("generated_tokens_total", "generated_tokens", "Tokens of answers"),
 )
+_OF_EXPERT_CACHE = (
+    ("expert_cache_size_bytes", "memory", "The memory of the expert cache"),
+    ("expert_cache_slots", "slots", "Experts for which the cache has room, in all layers together"),
+    ("expert_weights_bytes", "total_bytes", "What all of the model's experts would take"),
+)
+_OF_EXPERT_TRAFFIC = (
+    ("expert_cache_hits_total", "hits", "Experts that a layer needed in a pass, and had"),
+    ("expert_cache_misses_total", "misses", "Experts that a layer needed in a pass, and lacked"),
+    ("expert_cache_hit_ratio", "hit_rate", "The share of hits since the model was loaded"),
+    ("expert_cache_tokens_total", "tokens", "Rows of the forward passes that used the expert cache"),
+    ("expert_cache_read_bytes_total", "bytes_read", "Bytes of experts read from disk, or copied to a GPU"),
+    ("expert_cache_stalled_seconds_total", "stalled_s", "Time that the device waited for the slow tier"),
+)
 
 
 class Metrics:
@@ -99,11 +112,15 @@ class _Readings(Collector):
     def collect(self) -> Iterator[Metric]:
         models = self.status["models"]
         generating = [each for each in models if each["kind"] == "generation"]
+        caches = {each["name"]: cache for each in models if (cache := each["activity"]["experts"])}
+        phases = [([name, phase], caches[name][phase]) for name in caches for phase in ("decode", "prefill")]
         for table, labels, rows in (
             (_OF_SERVER, [], [([], self.status["requests"])]),
             (_OF_QUOTA, ["model"], [([each["name"]], each["requests"]) for each in models]),
             (_OF_MODEL, ["model"], [([each["name"]], each["activity"]) for each in models]),
             (_OF_GENERATION, ["model"], [([each["name"]], each["activity"]) for each in generating]),
+            (_OF_EXPERT_CACHE, ["model"], [([name], cache) for name, cache in caches.items()]),
+            (_OF_EXPERT_TRAFFIC, ["model", "phase"], phases),
         ):
             for name, field, help in table:
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

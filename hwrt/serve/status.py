@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 import hwrt
+from hwrt.llm import Model
 from hwrt.observe.readings import read_devices, read_metrics
 from hwrt.serve.responses import Json
 from hwrt.serve.service import ServedModel, Service, service_of
@@ -66,6 +67,16 @@ def _card(service: Service, served: ServedModel) -> dict[str, Any]:
     }
 
 
+def _activity(model: Model) -> dict[str, Any]:
+    activity = model.activity()
+    fields = asdict(activity)
+    if experts := activity.experts:
+        for phase, traffic in (("decode", experts.decode), ("prefill", experts.prefill)):
+            rates = {"hit_rate": traffic.hit_rate, "bytes_read_per_token": traffic.bytes_read_per_token}
+            fields["experts"][phase] |= rates
+    return fields
+
+
 def _status(service: Service) -> dict[str, Any]:
     return {
         "version": hwrt.__version__,
@@ -82,7 +93,7 @@ def _status(service: Service) -> dict[str, Any]:
                 "weights": each.model.weights,
                 "context": each.model.context,
                 "requests": {"unfinished": each.quota.taken, "limit": each.quota.limit},
-                "activity": asdict(each.model.activity()),
+                "activity": _activity(each.model),
                 "routes": each.routes and each.routes.report(),
             }
             for each in service.models.values()
