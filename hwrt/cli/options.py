@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import hwrt
 from hwrt.bricks import require
@@ -13,6 +13,14 @@ from hwrt.bricks.base import known_bricks
 from hwrt.values.settings import suggest
 
 MAX_TEXT_BYTES = 64 << 20
+
+
+def _size(text: str) -> int:
+    try:
+        return hwrt.parse_size(text)
+    except ValueError:
+        raise BadParameter(f'{text!r:.80} is no size, such as 600MB or "1.5 GiB"') from None
+
 
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="A TOML file. Default: $HWRT_CONFIG.")
@@ -27,6 +35,25 @@ Adapters = Annotated[
     Option("--adapter", help="A LoRA adapter to merge: a folder or a hub name. May be repeated."),
 ]
 Context = Annotated[int | None, Option(help="The most tokens in a sequence. Default: the model's own.")]
+ExpertMemory = Annotated[
+    int | None,
+    Option(
+        metavar="SIZE",
+        parser=_size,
+        help="The memory for a mixture's experts, such as 4GiB. Default: what they need, or what is left.",
+    ),
+]
+ExpertPolicy = Annotated[
+    str | None,
+    Option(
+        metavar="POLICY",
+        help="Which experts stay in memory: lrfu (default), lru, lfu, pinned, module:Class or file.py:Class.",
+    ),
+]
+ExpertRoutes = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A recording from `hwrt routes --save`, whose experts are loaded first."),
+]
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub name, a folder, a GGUF file, or a model named in the config.")
 ]

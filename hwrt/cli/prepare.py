@@ -2,16 +2,19 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import anyio
 from typer import Exit, Option
 
 import hwrt
-from hwrt.cli.options import Adapters, ConfigFile, Json, ModelNames, Weights, models_meant
+from hwrt.cli.options import Adapters, ConfigFile, ExpertMemory, Json, ModelNames, Weights, models_meant
 from hwrt.cli.output import note, show_json, show_table, size_text
-from hwrt.cli.running import blaming
+from hwrt.cli.running import blaming, load
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
+
+if TYPE_CHECKING:
+    from hwrt.cli.packed_forms import Form
 
 
 @dataclass
@@ -21,6 +24,8 @@ class _Prepared:
     weights: str | None = None
     packed: str | None = None
     bytes: int | None = None
+    packed_experts: str | None = None
+    expert_bytes: int | None = None
 
 
 def prepare(
@@ -29,13 +34,18 @@ def prepare(
     adapter: Adapters = None,
     pack: Annotated[bool, Option(help="Pack the weights for cpu. A GPU has no use for that.")] = True,
     offline: Annotated[bool, Option("--offline", help="Download nothing.")] = False,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
     """Download models and pack their weights, so that a server can start read-only and offline."""
     # The config describes the machine that will serve, and this one only builds its image.
-    settings = hwrt.Config.load(config).model_copy(
+    server = hwrt.Config.load(config)
+    # These change nothing that is packed, and a policy's module may be importable only in the server.
+    unused = {"expert_policy": None, "expert_routes": None}
+    settings = server.model_copy(
         update={
+            "models": {name: each.model_copy(update=unused) for name, each in server.models.items()},
             "offline": offline,
             "processes": 1,
             "device": DeviceSettings.parse({}),
@@ -47,49 +57,72 @@ def prepare(
         raise hwrt.ConfigError(
             "packed_cache_size is 0, so nothing can be packed. Raise it, or pass --no-pack"
         )
-    rows = anyio.run(_prepare, settings, names, weights, adapter, pack)
+    options, limit = {"weights": weights, "adapter": adapter}, server.for_device("cpu:0").memory_limit
+    rows = anyio.run(_prepare, settings, names, options, expert_memory, limit, pack)
     if json:
         show_json([asdict(row) for row in rows])
     else:
-        cells = [(row.model, row.weights or "-", size_text(row.bytes)) for row in rows]
-        show_table(("model", "weights", "packed"), cells, figures=1)
+        count = 4 if any(row.packed_experts for row in rows) else 3
+        cells = [(x.model, x.weights or "-", size_text(x.bytes), size_text(x.expert_bytes)) for x in rows]
+        headings = ("model", "weights", "packed", "packed experts")
+        show_table(headings[:count], [each[:count] for each in cells], figures=count - 2)
         note(f"The cache is {settings.cache_dir}")
 
 
 async def _prepare(
-    config: hwrt.Config, names: list[str], weights: str | None, adapter: list[str] | None, pack: bool
+    config: hwrt.Config,
+    names: list[str],
+    options: dict[str, Any],
+    expert_memory: int | None,
+    server_limit: int | None,
+    pack: bool,
 ) -> list[_Prepared]:
-    from hwrt import llm
+    from hwrt.cli.packed_forms import forms_for_server
     from hwrt.llm.checkpoints.fetching import fetch
 
     async with hwrt.Runtime(config) as rt:
         reports = [each for each in rt.inventory() if each.backend == "cpu"]
         if not any(each.available for each in reports):
             raise _failure(f"cpu is unavailable: {reports[0].reason if reports else 'it is not installed'}")
-        plugins, rows = rt.plugins.values(), []
+        plugins, files = rt.plugins.values(), {}
         for name in names:
             with blaming(name):
-                path = await rt.to_thread(fetch, name, config, True, plugins, adapter)
-            rows.append(_Prepared(name, str(path)))
-        for row in rows if pack else ():
-            with blaming(row.model):
-                model = await llm.load(
-                    rt,
-                    row.model,
-                    weights=weights,
-                    adapter=adapter,
-                    device="cpu",
-                    cache_tokens=1,
-                    progress=True,
-                )
-            await model.close()
-            if (entry := model.packed_file) is None:
-                raise _failure(f"the weights of {row.model} were not kept in {config.cache_dir}")
-            row.weights, row.packed, row.bytes = model.weights, str(entry), entry.stat().st_size
-    if not all(Path(row.packed).exists() for row in rows if row.packed):
-        size = sum(row.bytes or 0 for row in rows)
+                files[name] = str(await rt.to_thread(fetch, name, config, True, plugins, options["adapter"]))
+        if not pack:
+            return [_Prepared(*each) for each in files.items()]
+        forms = await forms_for_server(rt, list(files), options, expert_memory, server_limit)
+        rows = [await _pack(rt, form, files[form.model], options, server_limit) for form in forms]
+    if not all(Path(entry).exists() for row in rows for entry in (row.packed, row.packed_experts) if entry):
+        size = sum((row.bytes or 0) + (row.expert_bytes or 0) for row in rows)
         raise _failure(f"the models take {size:,} bytes together, which is more than packed_cache_size")
     return rows
+
+
+async def _pack(
+    rt: hwrt.Runtime, form: "Form", files: str, options: dict[str, Any], server_limit: int | None
+) -> _Prepared:
+    name = form.model
+    with blaming(name):
+        model = await load(rt, name, "cpu", cache_tokens=1, expert_memory=form.expert_memory, **options)
+    is_tiered = model.activity().experts is not None
+    await model.close()
+    entry, experts = model.packed_file, model.packed_experts
+    if entry is None or (is_tiered and experts is None):
+        raise _failure(f"the weights of {name} were not kept in {rt.config.cache_dir}")
+    if is_tiered and not form.is_tiered:
+        cause = f"{name} does not fit this machine's memory, so it is packed only for an expert cache"
+        if server_limit is not None:
+            raise _failure(
+                f"{cause}, but the server's device.memory_limit has room for all of it. Build with more "
+                "memory, or set its expert_memory"
+            )
+        note(
+            f"warning: {cause}. A server with room for all of it cannot use that, unless expert_memory is set"
+        )
+    row = _Prepared(name, files, model.weights, str(entry), entry.stat().st_size)
+    if experts is not None:
+        row.packed_experts, row.expert_bytes = str(experts), experts.stat().st_size
+    return row
 
 
 def _failure(message: str) -> Exit:

@@ -58,6 +58,28 @@ async def load_generator(rt: hwrt.Runtime, name: str, device: str | None, **opti
     return await load_from_plan(rt, await plan_generator(rt, name, device, **options), show=True)
 
 
+async def mixtures_among(rt: hwrt.Runtime, names: list[str]) -> list[str]:
+    """Return the models that a command's --expert options are for. It is an error if there is none."""
+    from hwrt.llm.checkpoints.finding import find_checkpoint
+
+    config, plugins = rt.config, rt.plugins.values()
+
+    def has_experts(name: str) -> bool:
+        named = config.models.get(name.lower())
+        source, revision = (named.source, named.revision) if named else (name, None)
+        with blaming(name):
+            found = find_checkpoint(source, revision, (), config, True, plugins, lambda _: None)
+        return bool(getattr(found.architecture, "experts", 0))
+
+    if len(names) == 1:
+        return names  # Its load refuses a dense one, and does so before the download.
+    mixtures = [name for name in names if await rt.to_thread(has_experts, name)]
+    require(
+        mixtures, f"the --expert options need a mixture of experts, and none of {', '.join(names)} is one"
+    )
+    return mixtures
+
+
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
     """Say which of a command's models an error is about."""

@@ -1,10 +1,13 @@
+import errno
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from hwrt_cpu import library
-from support.checkpoints import write_checkpoint
+from support.checkpoints import GRANITE, write_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +63,59 @@ def test_it_refuses_to_do_nothing(hwrt, monkeypatch):
     assert hwrt("prepare")[0] == 2
     monkeypatch.setenv("HWRT_PACKED_CACHE_SIZE", "0")
     assert hwrt("prepare", "tiny")[0] == 2
+
+
+def prepared(hwrt, config, *arguments):
+    write_checkpoint(Path("moe"), **GRANITE | {"num_local_experts": 64})
+    Path("server.toml").write_text(config)
+    status, out, err = hwrt("prepare", *arguments, "--config", "server.toml", "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "is_tiered"),
+    [
+        ('expert_memory = "1 MB"', True),
+        ('[device.memory_limit]\ncpu = "8 MB"', True),
+        ('expert_memory = "1 GB"\n[device.memory_limit]\n"cpu:0" = "40 MB"', False),
+    ],
+)
+def test_a_read_only_copy_has_the_entries_that_the_configured_server_uses(
+    hwrt, monkeypatch, setting, is_tiered
+):
+    [row] = prepared(hwrt, f'[models.chat]\nsource = "moe"\ndevice = "cpu"\n{setting}')
+    entries = {row["packed"]: row["bytes"], row["packed_experts"]: row["expert_bytes"]}
+    assert {str(x): x.stat().st_size for x in Path("cache").resolve().glob("*/*.packed")} == {
+        path: size for path, size in entries.items() if path
+    }
+    for name in ("cache", "moe"):
+        for path in Path(shutil.copytree(name, f"image/{name}")).rglob("*"):
+            os.utime(path, (int(path.stat().st_mtime),) * 2)
+    shutil.copy("server.toml", "image")
+    monkeypatch.setenv("HWRT_CACHE_DIR", "image/cache")
+    drafts = []
+
+    def refuse(*given):  # A file's mode would not stop root.
+        drafts.append(given)
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr("hwrt.memory.packing.Draft", refuse)
+    status, out, _ = hwrt("run", "chat", "Hi", "--max-tokens", "2", "--config", "image/server.toml", "--json")
+    assert (status, drafts, json.loads(out)["experts"]["slow_tier"] == "disk") == (0, [], is_tiered)
+
+
+@pytest.mark.slow
+def test_a_mixture_that_fits_only_without_the_others_gets_both_forms(hwrt):
+    write_checkpoint(Path("large"), intermediate_size=8192)
+    rows = prepared(hwrt, '[device.memory_limit]\ncpu = "24 MB"', "large", "moe")
+    forms = [(row["model"], bool(row["packed_experts"])) for row in rows]
+    assert forms == [("large", False), ("moe", False), ("moe", True)]
+
+
+def test_it_fails_if_the_experts_cannot_be_kept(hwrt, monkeypatch):
+    write_checkpoint(Path("moe"), **GRANITE)
+    monkeypatch.setenv("HWRT_PACKED_CACHE_SIZE", "1 MB")
+    status, _, err = hwrt("prepare", "tiny", "moe", "--expert-memory", "500kB")
+    assert (status, "moe were not kept" in err) == (1, True)
