@@ -17,6 +17,7 @@ from hwrt.cli.options import (
     ConfigFile,
     Context,
     Device,
+    ExpertMemory,
     Json,
     Weights,
     brick_named,
@@ -51,6 +52,7 @@ def explain(
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -61,7 +63,14 @@ def explain(
     )
 
     async def place_file(rt: hwrt.Runtime) -> hwrt.Placement:
-        refuse_options("an ONNX file", set=options, weights=weights, adapter=adapter, context=context)
+        refuse_options(
+            "an ONNX file",
+            set=options,
+            weights=weights,
+            adapter=adapter,
+            context=context,
+            expert_memory=expert_memory,
+        )
         program, arrays = await load_with_inputs(rt, work, inputs, [*(shapes or ()), *(shape or ())])
         for _ in range(runs):
             await rt.run(program, arrays, device=several(device))
@@ -70,13 +79,25 @@ def explain(
     async def place_model(rt: hwrt.Runtime) -> hwrt.Placement:
         refuse_options("a language model", set=options, runs=runs or None, inputs=inputs, shape=shape)
         placement: hwrt.Placement = await hwrt.llm.place(
-            rt, work, weights=weights, adapter=adapter, device=several(device), context=context
+            rt,
+            work,
+            weights=weights,
+            adapter=adapter,
+            device=several(device),
+            context=context,
+            expert_memory=expert_memory,
         )
         return placement
 
     async def place_brick(rt: hwrt.Runtime) -> hwrt.Placement:
         refuse_options(
-            "a brick", weights=weights, adapter=adapter, context=context, inputs=inputs, shape=shape
+            "a brick",
+            weights=weights,
+            adapter=adapter,
+            context=context,
+            expert_memory=expert_memory,
+            inputs=inputs,
+            shape=shape,
         )
         brick, specs = _brick(work, options or []), list(map(_spec, shapes or ()))
         require(

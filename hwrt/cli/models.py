@@ -9,7 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import hwrt
-from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, ModelName, Weights, read_text
+from hwrt.cli import expert_report
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    Context,
+    Device,
+    ExpertMemory,
+    ExpertPolicy,
+    ExpertRoutes,
+    Json,
+    ModelName,
+    Weights,
+    read_text,
+)
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import load_generator, measure_only_to_choose, plan_generator, with_runtime
 
@@ -33,6 +46,9 @@ def run(
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
+    expert_memory: ExpertMemory = None,
+    expert_policy: ExpertPolicy = None,
+    expert_routes: ExpertRoutes = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -57,20 +73,32 @@ def run(
         rate = (count - 1) / (times[-1] - times[1]) if count > 1 else count / (time.perf_counter() - times[0])
         if json:
             fields = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason")
+            experts = expert_report.as_json(loaded, has_decoded=loaded.activity().generated_tokens > 1)
             show_json(
                 {f: getattr(generation, f) for f in fields}
-                | {"device": loaded.device_id, "tokens_per_s": rate}
+                | {"device": loaded.device_id, "tokens_per_s": rate, "experts": experts}
             )
         else:
             show("")
             cut = ", cut at the limit" if generation.finish_reason == "length" else ""
-            note(f"{count} tokens on {loaded.device_id}{cut}: {rate:.1f} tokens/s")
+            speed = f"{count} tokens on {loaded.device_id}{cut}: {rate:.1f} tokens/s"
+            note(", ".join(filter(None, [speed, expert_report.as_text(loaded)])))
 
     async def main(rt: hwrt.Runtime) -> None:
         from hwrt.llm.loading import load_for_one_answer
 
         measure_only_to_choose(rt, device)
-        plan = await plan_generator(rt, model, device, weights=weights, adapter=adapter, context=context)
+        plan = await plan_generator(
+            rt,
+            model,
+            device,
+            weights=weights,
+            adapter=adapter,
+            context=context,
+            expert_memory=expert_memory,
+            expert_policy=expert_policy,
+            expert_routes=expert_routes,
+        )
         async with load_for_one_answer(rt, plan) as loaded:
             await answer(loaded)
 
@@ -84,6 +112,7 @@ def score(
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -97,7 +126,16 @@ def score(
         else:
             show(f"{loaded.device_id}: perplexity {result.perplexity:.4f}, {len(result.tokens):,} tokens")
 
-    _with_model(report, config, model, device=device, weights=weights, adapter=adapter, context=context)
+    _with_model(
+        report,
+        config,
+        model,
+        device=device,
+        weights=weights,
+        adapter=adapter,
+        context=context,
+        expert_memory=expert_memory,
+    )
 
 
 def bench(
@@ -110,6 +148,9 @@ def bench(
     device: Device = None,
     weights: Weights = None,
     adapter: Adapters = None,
+    expert_memory: ExpertMemory = None,
+    expert_policy: ExpertPolicy = None,
+    expert_routes: ExpertRoutes = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -121,13 +162,25 @@ def bench(
     async def report(loaded: "Model") -> None:
         figures = asdict(await speed.measure(loaded, work))
         if json:
-            show_json(figures | asdict(work) | {"device": loaded.device_id})
+            experts = expert_report.as_json(loaded, has_decoded=True)
+            show_json(figures | asdict(work) | {"device": loaded.device_id, "experts": experts})
         else:
             rows = [(name.removesuffix("_tokens_per_s"), f"{value:,.1f}") for name, value in figures.items()]
             show_table((loaded.device_id, "tokens/s"), rows)
+            if summary := expert_report.as_text(loaded):
+                show(f"In decode and generate: {summary}")
 
     _with_model(
-        report, config, model, device=device, weights=weights, adapter=adapter, cache_tokens=work.cache_tokens
+        report,
+        config,
+        model,
+        device=device,
+        weights=weights,
+        adapter=adapter,
+        cache_tokens=work.cache_tokens,
+        expert_memory=expert_memory,
+        expert_policy=expert_policy,
+        expert_routes=expert_routes,
     )
 
 

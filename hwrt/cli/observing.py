@@ -14,7 +14,16 @@ from typer import Argument, Exit, Option
 import hwrt
 from hwrt.bricks import require
 from hwrt.cli.onnx_inputs import InputFile, Shapes, load_with_inputs
-from hwrt.cli.options import Adapters, ConfigFile, Device, Json, Weights, is_onnx, refuse_options
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    Device,
+    ExpertMemory,
+    Json,
+    Weights,
+    is_onnx,
+    refuse_options,
+)
 from hwrt.cli.output import note, show, show_json, show_table
 from hwrt.cli.running import UNCHECKED, load, several, with_runtime
 from hwrt.hardware import Feature
@@ -53,6 +62,7 @@ def parity(
     shape: Shapes = None,
     weights: Weights = None,
     adapter: Adapters = None,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -60,8 +70,9 @@ def parity(
     from hwrt.observe import BrickTracer
     from hwrt.observe.parity import DRIFT
 
+    options = {"weights": weights, "adapter": adapter, "expert_memory": expert_memory}
     if is_onnx(model):
-        refuse_options("an ONNX file", PROMPT=prompt, decode=decode, weights=weights, adapter=adapter)
+        refuse_options("an ONNX file", PROMPT=prompt, decode=decode, **options)
     else:
         refuse_options("a language model", inputs=inputs, shape=shape)
 
@@ -75,7 +86,7 @@ def parity(
         if is_onnx(model):
             trace_on = partial(_trace_file, rt, *await load_with_inputs(rt, model, inputs, shape))
         else:
-            trace_on = partial(_trace_model, rt, model, weights, adapter, prompt, decode)
+            trace_on = partial(_trace_model, rt, model, options, prompt, decode)
         first = await trace_on(device)
         if save:
             first[1].save(save)
@@ -103,8 +114,7 @@ def parity(
 async def _trace_model(
     rt: hwrt.Runtime,
     name: str,
-    weights: str | None,
-    adapter: list[str] | None,
+    options: dict[str, Any],
     prompt: str | None,
     decode: int | None,
     device: str | None,
@@ -112,7 +122,7 @@ async def _trace_model(
     from hwrt.observe import trace_model
 
     room = _PARITY_TOKENS if prompt is None else len(prompt.encode(errors="replace")) + 8
-    model = await load(rt, name, device, weights=weights, adapter=adapter, cache_tokens=room)
+    model = await load(rt, name, device, cache_tokens=room, **options)
     if model.kind != "generation":
         refuse_options("an encoder", decode=decode)
     given = fixed_tokens(model, _PARITY_TOKENS) if prompt is None else prompt
@@ -166,6 +176,7 @@ def profile(
     device: Device = None,
     weights: Weights = None,
     adapter: Adapters = None,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -173,8 +184,10 @@ def profile(
 
     from hwrt import observe
 
+    options = {"weights": weights, "adapter": adapter, "expert_memory": expert_memory}
+
     async def of_file(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
-        refuse_options("an ONNX file", prompt=prompt, generate=generate, weights=weights, adapter=adapter)
+        refuse_options("an ONNX file", prompt=prompt, generate=generate, **options)
         program, arrays = await load_with_inputs(rt, model, inputs, shape)
         return "run", await observe.profile(
             rt, program, arrays, device=several(device), runs=runs or _RUNS, warmups=_WARM_UPS
@@ -183,9 +196,7 @@ def profile(
     async def of_model(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
         refuse_options("a language model", inputs=inputs, shape=shape)
         decoded = _GENERATE if generate is None else generate
-        loaded = await load(
-            rt, model, device, weights=weights, adapter=adapter, cache_tokens=(prompt or _PROMPT) + decoded
-        )
+        loaded = await load(rt, model, device, cache_tokens=(prompt or _PROMPT) + decoded, **options)
         if loaded.kind == "generation":
             refuse_options("a model that generates", runs=runs)
             timed = await _profile_decoder(loaded, (prompt or _PROMPT) + decoded, decoded)

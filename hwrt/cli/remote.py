@@ -30,6 +30,23 @@ class RouteStatus(BaseModel):
     layers: list[LayerStatus] = Field(min_length=1)
 
 
+class TrafficStatus(BaseModel):
+    tokens: int
+    hits: int
+    misses: int
+    bytes_read: int
+    stalled_s: float
+
+
+class ExpertStatus(BaseModel):
+    memory: int
+    total_bytes: int
+    slow_tier: str
+    policy: str
+    decode: TrafficStatus
+    prefill: TrafficStatus
+
+
 class ActivityStatus(BaseModel):
     running: int
     waiting: int
@@ -41,6 +58,7 @@ class ActivityStatus(BaseModel):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    experts: ExpertStatus | None = None
 
 
 class RequestStatus(BaseModel):

@@ -11,7 +11,17 @@ from typer import Argument, Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, Weights, read_text, refuse_options
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    Context,
+    Device,
+    ExpertMemory,
+    Json,
+    Weights,
+    read_text,
+    refuse_options,
+)
 from hwrt.cli.output import SHADES, note, shaded, show, show_json, show_table, size_text
 from hwrt.cli.running import plan_generator, with_runtime
 
@@ -48,6 +58,7 @@ def routes(
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
+    expert_memory: ExpertMemory = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -72,7 +83,9 @@ def routes(
         """Return the recording, and the files that the model's experts are or would be read from."""
         from hwrt.llm.loading import load_from_plan
 
-        plan = await plan_generator(rt, source, device, weights=weights, adapter=adapter, context=context)
+        plan = await plan_generator(
+            rt, source, device, weights=weights, adapter=adapter, context=context, expert_memory=expert_memory
+        )
         model = await load_from_plan(rt, plan, show=True)
         if not model.experts:
             raise ZeroExpertsError(f"{model.name} is a dense model: it has no experts")
@@ -97,7 +110,7 @@ def routes(
             os.path.isfile(source) and not source.lower().endswith(".gguf"),
             f"{source} is no saved recording. After a model, give a text file",
         )
-        refuse_options("a saved recording", adapter=adapter)
+        refuse_options("a saved recording", adapter=adapter, expert_memory=expert_memory)
         saved = RouteWindow.load(source)
     else:
         saved, text = None, read_text(file)

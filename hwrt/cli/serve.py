@@ -12,9 +12,21 @@ from typer import Option
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.cli.options import Adapters, ConfigFile, Context, Device, Json, ModelNames, Weights, models_meant
-from hwrt.cli.output import note, show_json
-from hwrt.cli.running import blaming, load
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    Context,
+    Device,
+    ExpertMemory,
+    ExpertPolicy,
+    ExpertRoutes,
+    Json,
+    ModelNames,
+    Weights,
+    models_meant,
+)
+from hwrt.cli.output import note, show_json, size_text
+from hwrt.cli.running import blaming, load, mixtures_among
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -42,6 +54,9 @@ def serve(
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
+    expert_memory: ExpertMemory = None,
+    expert_policy: ExpertPolicy = None,
+    expert_routes: ExpertRoutes = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -56,10 +71,18 @@ def serve(
     if access_log:
         logging.getLogger("hwrt.serve").setLevel(logging.INFO)
     sources = _by_name(models_meant(models, settings, adapter), name)
+    experts = {"expert_memory": expert_memory, "expert_policy": expert_policy, "expert_routes": expert_routes}
 
     async def main(listener: Listener) -> None:
         async with hwrt.Runtime(settings) as rt:
-            loaded = {}
+            loaded, mixtures = {}, []
+            if any(value is not None for value in experts.values()):
+                mixtures = await mixtures_among(rt, list(dict.fromkeys(sources.values())))
+            require(
+                not (expert_routes and mixtures[1:]),
+                "--expert-routes is for one mixture of experts. With several, give each its expert_routes "
+                "in its [models.NAME] table",
+            )
             for alias, source in sources.items():
                 with blaming(alias):
                     loaded[alias] = await _load(
@@ -70,6 +93,7 @@ def serve(
                         weights=weights,
                         adapter=adapter,
                         cache_tokens=cache_tokens,
+                        **(experts if source in mixtures else {}),
                     )
                     await _try_out(loaded[alias])
 
@@ -140,6 +164,10 @@ async def _try_out(model: "Model") -> None:
 
 def _described(model: "Model") -> str:
     cache = f" and a KV cache of {model.activity().cache_tokens:,}" if model.kind == "generation" else ""
-    return (
+    text = (
         f"for {model.kind} on {', '.join(model.devices)}, with a context of {model.context:,} tokens{cache}"
     )
+    if (experts := model.activity().experts) is None:
+        return text
+    held = f"{size_text(experts.memory)} of its {size_text(experts.total_bytes)} of experts"
+    return f"{text}. It holds {held}, and the rest is on {experts.slow_tier}"

@@ -15,7 +15,16 @@ from typer import Argument, Option
 import hwrt
 from hwrt.bricks import require
 from hwrt.cli.observing import fixed_tokens
-from hwrt.cli.options import Adapters, ConfigFile, Device, Weights
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    Device,
+    ExpertMemory,
+    ExpertPolicy,
+    ExpertRoutes,
+    Weights,
+    refuse_options,
+)
 from hwrt.cli.output import show_json, show_view
 from hwrt.cli.running import load, with_runtime
 
@@ -41,10 +50,14 @@ def top(
     device: Device = None,
     weights: Weights = None,
     adapter: Adapters = None,
+    expert_memory: ExpertMemory = None,
+    expert_policy: ExpertPolicy = None,
+    expert_routes: ExpertRoutes = None,
     config: ConfigFile = None,
     json: Annotated[bool, Option("--json", help="Print the status of URL as one JSON value.")] = False,
 ) -> None:
     """Watch a server's devices, requests and routes, or a model's bricks against their budgets."""
+    experts = {"expert_memory": expert_memory, "expert_policy": expert_policy, "expert_routes": expert_routes}
     if _HOST_AND_PORT.fullmatch(target) and not Path(target).exists():
         target = f"http://{target}"
     if target.lower().startswith(("http://", "https://")):
@@ -52,6 +65,7 @@ def top(
             streams == 1 and not (device or weights or adapter),
             "--streams, --device, --weights and --adapter are for a MODEL",
         )
+        refuse_options("a URL", **experts)
         settings = hwrt.Config.load(config, serve={} if api_key is None else {"api_key": api_key})
         _watch_server(target, settings, seconds, screenshot, json)
         return
@@ -61,7 +75,7 @@ def top(
 
     async def main(rt: hwrt.Runtime) -> None:
         room = streams * (_PROMPT_TOKENS + _ANSWER_TOKENS)
-        model = await load(rt, target, device, weights=weights, adapter=adapter, cache_tokens=room)
+        model = await load(rt, target, device, weights=weights, adapter=adapter, cache_tokens=room, **experts)
         prompt = fixed_tokens(model, _PROMPT_TOKENS)[: model.context // 2]
         await ModelTop(rt, model, seconds, screenshot).show_answers(prompt, _ANSWER_TOKENS, streams)
 

@@ -19,8 +19,8 @@ from textual.widgets import Footer, Static
 
 import hwrt
 from hwrt.cli.output import plain, table
-from hwrt.cli.remote import Remote, ServerStatus
-from hwrt.cli.top_views import device_table, server_view
+from hwrt.cli.remote import ExpertStatus, Remote, ServerStatus
+from hwrt.cli.top_views import device_table, expert_view, server_view
 from hwrt.observe import Profile
 from hwrt.observe.profiling import HEADINGS
 from hwrt.observe.readings import read_devices
@@ -143,6 +143,7 @@ class ModelTop(Top):
         self._profile, self._token_times = Profile(_WINDOW), deque[float](maxlen=4 * _WINDOW)
         self._rt, self._model, self._each_layer = rt, model, False
         self._tokens_each = 1
+        self._expert_readings = deque[tuple[float, ExpertStatus]](maxlen=_RATE_READINGS)
 
     async def show_answers(self, prompt: list[int], max_tokens: int, streams: int) -> None:
         async def generate() -> None:
@@ -180,6 +181,7 @@ class ModelTop(Top):
             plain(f"{self._model.name}: {rate}", "bold"),
             plain(f"{verdict}\n"),
             device_table(read_devices(self._rt)),
+            *self._expert_views(),
             plain(
                 f"\nMedians of {len(profile)} passes. Yellow is over budget, and red over 1.5 times it.",
                 "dim",
@@ -188,3 +190,11 @@ class ModelTop(Top):
                 shown(HEADINGS), [shown(step.cells()) for step in steps], 5, [step.status for step in steps]
             ),
         )
+
+    def _expert_views(self) -> list[Group]:
+        if (experts := self._model.activity().experts) is None:
+            return []
+        readings = self._expert_readings
+        readings.append((time.perf_counter(), ExpertStatus.model_validate(experts, from_attributes=True)))
+        (began, before), (ended, now) = readings[0], readings[-1]
+        return [expert_view(now, before, ended - began)]

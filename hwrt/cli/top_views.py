@@ -1,4 +1,4 @@
-"""What `hwrt top` shows of devices and of a server. Any terminal or pipe can take it."""
+"""What `hwrt top` shows of devices, expert caches and servers. Any terminal or pipe can take it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from hwrt.cli.output import plain, shaded, size_text, table
-from hwrt.cli.remote import ActivityStatus, ModelStatus, RouteStatus, ServerStatus
+from hwrt.cli.remote import (
+    ActivityStatus,
+    ExpertStatus,
+    ModelStatus,
+    RouteStatus,
+    ServerStatus,
+    TrafficStatus,
+)
 from hwrt.observe.readings import DeviceReading
 
 
@@ -26,6 +33,35 @@ def device_table(devices: Sequence[DeviceReading]) -> Table:
     ]
     headings = ("device", "state", "jobs", "memory", "limit", "pooled", "busy", "misses", "faults")
     return table(headings, rows, 7, ["" if each.state == "healthy" else "red" for each in devices])
+
+
+def expert_view(now: ExpertStatus, before: ExpertStatus, seconds: float) -> Group:
+    """Render an expert cache's totals, and what both phases have added in the `seconds` since `before`."""
+    rows = [_traffic_row("decode", now.decode), _traffic_row("prefill", now.prefill)]
+    if seconds > 0:
+        added = {
+            name: sum(getattr(each, name) for each in (now.decode, now.prefill))
+            - sum(getattr(each, name) for each in (before.decode, before.prefill))
+            for name in TrafficStatus.model_fields
+        }
+        rows.append(_traffic_row(f"last {seconds:.1f} s", TrafficStatus(**added)))
+    held = f"{size_text(now.memory)} of {size_text(now.total_bytes)}"
+    return Group(
+        plain(f"\nExpert cache: {held}, policy {now.policy}. The rest is on {now.slow_tier}.", "dim"),
+        table(("passes", "tokens", "hit rate", "read", "read a token", "stalled"), rows, 5),
+    )
+
+
+def _traffic_row(title: str, traffic: TrafficStatus) -> tuple[str, ...]:
+    needed = traffic.hits + traffic.misses
+    return (
+        title,
+        f"{traffic.tokens:,}",
+        f"{traffic.hits / needed:.1%}" if needed else "-",
+        size_text(traffic.bytes_read),
+        size_text(traffic.bytes_read // traffic.tokens if traffic.tokens else None),
+        f"{traffic.stalled_s:,.2f} s",
+    )
 
 
 def server_view(url: str, now: ServerStatus, before: ServerStatus) -> Group:
@@ -48,8 +84,11 @@ def _model_view(model: ModelStatus, before: ModelStatus, seconds: float) -> Iter
     load = f", {model.requests.unfinished:,} of {model.requests.limit:,} requests" if model.requests else ""
     where = f"{model.weights or 'weights'} on {', '.join(model.devices)}"
     yield plain(f"\n{model.name}: {model.kind}, {where}{load}", "bold")
-    if model.activity:
-        yield _activity_table(model.activity, before.activity or model.activity, seconds)
+    if activity := model.activity:
+        earlier = before.activity or activity
+        yield _activity_table(activity, earlier, seconds)
+        if activity.experts:
+            yield expert_view(activity.experts, earlier.experts or activity.experts, seconds)
     if model.routes:
         yield from _route_view(model.routes)
 
