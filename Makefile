@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Each worker has a core, so threads of the BLAS would only spin.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
+# Each worker has a core, so threads of the BLAS and of PyTorch would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find backends -name '*.[ch]')
 FORMATTED := $(NATIVE) $(wildcard benchmarks/*.c backends/hwrt_cuda/kernels/* plugins/*/*/kernels/* tests/support/stand_in/*.cpp tests/support/stand_in/*.h tests/support/emulated/*.c)
@@ -96,8 +96,10 @@ $(BIN)/python:
 	@$(BIN)/python -m compileall -q hwrt backends
 	@touch $@ .venv/product
 
+# pip would compile 190 MB of Python. The import compiles the part that gets used.
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) torch transformers sentence-transformers peft onnxruntime onnxscript sentencepiece httpx
+	$(INSTALL) --no-compile torch transformers sentence-transformers peft onnxruntime onnxscript sentencepiece httpx
+	@$(BIN)/python -c "import onnxruntime, onnxscript, peft, sentence_transformers"
 	@touch $@
 
 # pip compiles llama.cpp for this processor, which takes 10 to 20 minutes.

@@ -28,10 +28,8 @@ def build(folder):
     """Cross-compile the library as an install would, with the guest beside it."""
     if not all(map(shutil.which, (COMPILER, EMULATOR, "cmake"))):
         pytest.skip("needs cmake, and Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
-    settings = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": "aarch64", "C_COMPILER": COMPILER}
-    settings |= {"BUILD_TYPE": "Release", "C_FLAGS": "-Werror"}
     for command in (
-        ["cmake", "-S", ROOT, "-B", folder, *(f"-DCMAKE_{key}={value}" for key, value in settings.items())],
+        ["cmake", "-S", ROOT, "-B", folder, "-C", Path(__file__).with_name("aarch64.cmake")],
         ["cmake", "--build", folder, "--parallel", "2"],
         [COMPILER, "-O2", Path(__file__).with_name("guest.c"), "-o", folder / "guest"],
     ):
