@@ -8,10 +8,11 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 from hypothesis import HealthCheck, settings
 
 import hwrt
-from hwrt.hardware import discovery
+from hwrt.hardware import cgroups, discovery, host
 from hwrt_cpu import isa, library
 from support import stand_in, without, write_plugin
 
@@ -63,8 +64,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
     samples = defaultdict(list)
     for item in items:
+        if "module_rt" in item.fixturenames:
+            item.add_marker(pytest.mark.asyncio(loop_scope="module"), append=False)
         if item.get_closest_marker("exhaustive"):
             item.add_marker(pytest.mark.slow)
         elif sample := item.get_closest_marker("sample"):
@@ -77,15 +81,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(rest)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Many tests collect garbage, and need not walk the thousands of test items each time.
+@pytest.fixture(scope="module", autouse=True)
+def _collections_are_quick():
+    """Many tests collect garbage, and need not walk the test items and what earlier files have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _runtimes_open_quickly():
-    """The search for plugins and the check of a vector path are half of opening, so they are remembered."""
+    """Remember the search for plugins, the check of a vector path, and that no cgroup limits the memory."""
     entry_points, probe, probed = discovery.entry_points, isa.probe, {}
     usual_path, found = list(sys.path), cache(entry_points)
+    usual_root, is_limited = cgroups._ROOT, any(cgroups.memory_limits())
 
     def search(group):
         return (found if sys.path == usual_path else entry_points)(group=group)
@@ -94,7 +102,11 @@ def _runtimes_open_quickly():
         key = library.load(), machine.kernels
         return probed.get(key) or probed.setdefault(key, probe(machine))
 
+    def memory_limits():
+        return cgroups.memory_limits() if is_limited or usual_root != cgroups._ROOT else ()
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(host, "memory_limits", memory_limits)
         patch.setattr(discovery, "entry_points", search)
         patch.setattr(isa, "probe", probe_once)
         yield
@@ -109,8 +121,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(autouse=True)
-def _no_settings_from_the_shell(request, monkeypatch):
+def replace_settings(monkeypatch, wants_gpu=False):
     for name in list(os.environ):
         if name.startswith("HWRT_") or name == "WEB_CONCURRENCY":
             monkeypatch.delenv(name)
@@ -119,14 +130,29 @@ def _no_settings_from_the_shell(request, monkeypatch):
     monkeypatch.setenv("HWRT_SCHEDULER__MEASURE", "false")
     monkeypatch.setenv("HWRT_PACKED_CACHE_SIZE", "0")
     # A GPU would win every automatic placement, so only the tests that are about it get one.
-    wants_gpu = request.node.get_closest_marker("cuda")
     monkeypatch.setenv("HWRT_PLUGINS__DISABLE", without() if wants_gpu else without("cuda"))
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(request, monkeypatch):
+    replace_settings(monkeypatch, request.node.get_closest_marker("cuda"))
 
 
 @pytest.fixture
 async def rt():
     async with hwrt.Runtime() as runtime:
         yield runtime
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def module_rt():
+    """One runtime for a file of small computations. It learns nothing, so it places as a new one does."""
+    with pytest.MonkeyPatch.context() as patch:
+        replace_settings(patch)
+        patch.setenv("HWRT_SCHEDULER__LEARN", "false")
+        async with hwrt.Runtime() as runtime:
+            patch.undo()
+            yield runtime
 
 
 @pytest.fixture

@@ -66,6 +66,7 @@ async def test_idle_threads_sleep_and_closing_ends_them():
     await eventually(lambda: not ours & set(tasks.iterdir()))
 
 
+@pytest.mark.slow
 def test_a_program_runs_without_the_gil():
     # With switching off, the main thread runs again only if the device's thread lets go of the GIL.
     script = """

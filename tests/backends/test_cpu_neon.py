@@ -15,6 +15,10 @@ from support import ROOT, emulated, noise
 
 pytestmark = pytest.mark.slow
 
+MODELS = "what_transformers_gives and cpu"
+SAMPLE = "(not slow or float16-cpu-None or shards-cpu-None or granitemoe-cpu-None)"
+"""The quick tests' models, and three with their weights as stored."""
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
@@ -38,12 +42,20 @@ async def test_neon_is_chosen_only_where_the_processor_has_dot_products(
     assert not caplog.messages
 
 
+def run_emulated(built, keywords, *tests):
+    chosen = ["-m", "not exhaustive", "-k", keywords]
+    command = ["pytest", "-x", "-q", f"--cpu-library={built}", "--emulate=neoverse-n1", *chosen, *tests]
+    subprocess.run([sys.executable, "-m", *command], check=True, cwd=ROOT / "tests")
+
+
 def test_the_neon_kernels_agree_with_the_references(built):
     tests = [
         f"backends/test_{name}.py"
         for name in ("kernels", "cpu_bits", "cpu_decoding", "cpu_experts", "cpu_functions", "cpu_shapes")
     ]
-    tests += ["llm/test_tiny_models.py"]
-    chosen = ["-m", "not exhaustive", "-k", "(neon and not drawn) or (what_transformers_gives and cpu)"]
-    command = ["pytest", "-x", "-q", f"--cpu-library={built}", "--emulate=neoverse-n1", *chosen, *tests]
-    subprocess.run([sys.executable, "-m", *command], check=True, cwd=ROOT / "tests")
+    run_emulated(built, f"(neon and not drawn) or ({MODELS} and {SAMPLE})", *tests, "llm/test_tiny_models.py")
+
+
+@pytest.mark.exhaustive
+def test_the_other_tiny_models_agree_with_transformers_on_neon(built):
+    run_emulated(built, f"{MODELS} and not {SAMPLE}", "llm/test_tiny_models.py")

@@ -10,6 +10,11 @@ from hwrt.values.arrays import as_plain
 from support import noise
 
 
+@pytest.fixture
+def rt(module_rt):
+    return module_rt
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("name", [name for name in CASES if getattr(bricks, name).expand])
 async def test_an_expansion_agrees_with_the_reference(rt, name):

@@ -17,6 +17,11 @@ ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
+@pytest.fixture
+def rt(module_rt):
+    return module_rt
+
+
 async def assert_like_numpy(rt, function, *inputs, floats=None):
     """`floats` is the dtype that is expected in place of NumPy's float64."""
     with np.errstate(all="ignore"):

@@ -18,6 +18,11 @@ pytestmark = pytest.mark.filterwarnings(
 KEEP_THEIR_FLOATS = {"Reshape", "Transpose", "BroadcastTo", "Slice", "Concatenate", "Take"}
 
 
+def marks_of(name):
+    """Importing PyTorch is too slow for the quick tests."""
+    return [pytest.mark.slow] if name in brick_oracles.PYTORCH else []
+
+
 def held_as(drawn, result):
     """The dtype in which hwrt gives the oracle's result: floats are float32 unless they are only moved."""
     if drawn.brick.name == "Quantize":
@@ -66,7 +71,7 @@ def test_every_brick_has_an_oracle_and_cases():
         pytest.param(range(24, 150), id="many", marks=pytest.mark.exhaustive),
     ],
 )
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
 def test_a_reference_agrees_with_its_oracle(name, numbers):
     for number in numbers:
         assert_agrees(case(name, number))
@@ -96,6 +101,8 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("edge", EDGES, ids=lambda edge: repr(edge[0]))
+@pytest.mark.parametrize(
+    "edge", [pytest.param(edge, id=repr(edge[0]), marks=marks_of(edge[0].name)) for edge in EDGES]
+)
 def test_a_reference_agrees_with_its_oracle_at_the_edges(edge):
     assert_agrees(Case(edge[0], list(edge[1:])))

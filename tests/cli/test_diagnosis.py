@@ -71,6 +71,7 @@ def test_verify_counts_its_cases(hwrt):
     assert (status, *map(json.loads(out).get, ("passed", "failed", "skipped"))) == (0, 5, 0, 5)
 
 
+@pytest.mark.slow
 def test_verify_holds_a_device_to_the_contract(hwrt, install_plugin):
     source = """
 from hwrt.hardware import hookimpl
@@ -95,6 +96,7 @@ def test_verify_replays_a_reproducer(hwrt, install, tmp_path):
     assert (status, "Softmax on faulty:0: the reproducer" in out) == (1, True)
 
 
+@pytest.mark.slow
 def test_parity_names_the_first_wrong_step_also_against_a_stored_trace(hwrt, install):
     install(only_at("layer1_rope_q", scaled(1.05)))
     status, out, _ = hwrt(
@@ -110,6 +112,7 @@ def test_parity_names_the_first_wrong_step_also_against_a_stored_trace(hwrt, ins
         assert "The first: layer1_rope_q at position 0 is wrong by itself on faulty:0" in out
 
 
+@pytest.mark.slow
 def test_profile_names_a_planted_slow_kernel(hwrt, install, tmp_path):
     install(only_at("layer1_ffn_norm", lambda node, kernel, *_: (time.sleep(0.03), kernel())))
     arguments = "profile", "tiny", "--device", "faulty", "--prompt", "4", "--generate", "3"
@@ -172,6 +175,7 @@ def test_config_gives_each_setting_with_its_source_and_a_schema(hwrt, tmp_path, 
     ]
 
 
+@pytest.mark.slow
 def test_the_commands_know_what_a_plugin_brings(hwrt, install_plugin, monkeypatch):
     install_plugin("extras", "hwrt_extras", files_in("docs/plugins.md")["hwrt_extras.py"])
     install_plugin("old", "hwrt_old", "HWRT_API_VERSION = 0")

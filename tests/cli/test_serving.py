@@ -57,6 +57,7 @@ def test_a_host_or_a_key_may_begin_with_a_bracket(monkeypatch):
     assert (settings.host, settings.api_key.get_secret_value()) == ("::1", "[k3y")
 
 
+@pytest.mark.slow
 def test_a_bad_address_key_or_model_is_an_error_that_says_so(hwrt, tmp_path):
     (write_checkpoint(tmp_path / "mute") / "tokenizer.json").unlink()
     with socket.socket() as taken:

@@ -24,8 +24,20 @@ def test_cuda_has_a_kernel_for_every_brick_that_cpu_has():
     assert set(CudaDriver.operations) >= set(CpuDriver.operations)
 
 
-@pytest.mark.parametrize("architecture", [75, pytest.param(80, marks=pytest.mark.exhaustive), 90])
-def test_nvrtc_compiles_every_kernel(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "level"),
+    [
+        (75, "unoptimized"),
+        pytest.param(75, "optimized", marks=pytest.mark.exhaustive),
+        pytest.param(80, "optimized", marks=pytest.mark.exhaustive),
+        (90, "optimized"),
+    ],
+)
+def test_nvrtc_compiles_every_kernel(architecture, level, monkeypatch):
+    if level == "unoptimized":  # It takes a quarter of the time, and still refuses what the GPU lacks.
+        options = [*compiler._options(architecture), b"--Ofast-compile=max"]
+        monkeypatch.setattr(compiler, "_options", lambda _: options)
+        monkeypatch.setattr(compiler, "compile_family", compiler.compile_family.__wrapped__)
     with ThreadPoolExecutor() as threads:
         images = threads.map(
             lambda family: compiler.cubin(family, architecture, stand_in.CACHE_DIR), FAMILIES
@@ -33,7 +45,8 @@ def test_nvrtc_compiles_every_kernel(architecture):
     for family, image in zip(FAMILIES, images, strict=True):
         names = set(re.findall(r"^KERNEL\((\w+)", (compiler.KERNELS / f"{family}.cu").read_text(), re.M))
         names -= {"wide_tiles_bfloat16", "narrow_tiles_bfloat16"} if architecture == 75 else set()
-        assert {name.decode() for name in re.findall(rb"\0\.text\.(\w+)", image)} == names != set()
+        found = re.findall(rb"\0\.nv\.constant0\.(\w+)", image)  # Each kernel's parameters have a section.
+        assert set(map(bytes.decode, found)) == names != set()
 
 
 def test_the_cache_is_used_mended_and_keyed_by_source_and_architecture(tmp_path, monkeypatch):

@@ -196,6 +196,7 @@ async def test_a_hung_thread_is_abandoned_and_reported_and_the_runtime_closes(ca
     await eventually(lambda: "hwrt simd:0" not in [each.name for each in threading.enumerate()])
 
 
+@pytest.mark.slow
 async def test_a_hang_is_noticed_though_every_caller_gives_up_sooner():
     gate = Gate()
     async with hwrt.Runtime(hwrt.Config(health={"hang_timeout": 0.2})) as rt:

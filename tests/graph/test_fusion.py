@@ -25,6 +25,11 @@ PADDING = np.arange(7) < 3
 """On the left, so that with `SEEN` it leaves the first queries no key."""
 
 
+@pytest.fixture
+def rt(module_rt):
+    return module_rt
+
+
 def graphs(function, inputs):
     plain = trace(function, [Spec.of(each) for each in inputs]).graph
     return plain, fuse(plain, Folds(), lambda brick: False)
@@ -253,7 +258,14 @@ def test_heads_are_found_only_where_the_views_leave_them():
     assert found == {True, False}
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(60),
+        pytest.param(range(60, 600), marks=pytest.mark.slow),
+        pytest.param(range(600, 2000), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_random_graph_gives_the_same_fused(seeds):
     constants = [0.5, 2, B, G[None], noise(5, 1), noise(5, 12)]
     steps = [

@@ -16,6 +16,11 @@ IDS, MASK = np.array([[3, 99, 0]]), np.ones((1, 3), np.float32)
 PLAIN = "g (float[n] x) => (float[n] y) { y = Add(x, w) }"
 
 
+@pytest.fixture
+def rt(module_rt):
+    return module_rt
+
+
 async def refusal(rt, path):
     with pytest.raises(hwrt.ModelError) as raised:
         await hwrt.onnx.load(rt, path)
@@ -60,6 +65,7 @@ async def test_a_file_cut_anywhere_is_refused(rt, tmp_path):
         assert "cut short" in await refusal(rt, tmp_path / "cut.onnx")
 
 
+@pytest.mark.slow
 async def test_a_changed_byte_gives_a_result_or_an_error_of_hwrt(rt, tmp_path):
     whole, random, outcomes = encoder().SerializeToString(), np.random.default_rng(0), set()
     for at in (*range(0, 480, 2), *range(-140, 0, 2)):  # The weights lie between.

@@ -103,13 +103,20 @@ def _compare(found, expected):
     )
 
 
-@pytest.mark.sample(2)
-@pytest.mark.parametrize("mode", ["run", "folded"])
-async def test_each_node_case_passes_or_is_refused_by_name(rt, cases, tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "expansions"),
+    [
+        pytest.param("run", np.s_[::4], id="run"),
+        pytest.param("run", np.s_[:], id="run with every expansion", marks=pytest.mark.exhaustive),
+        pytest.param("folded", np.s_[:0], id="folded", marks=pytest.mark.exhaustive),
+    ],
+)
+async def test_each_node_case_passes_or_is_refused_by_name(rt, cases, tmp_path, mode, expansions):
+    """An expansion repeats another case, with its operator written in simpler ones."""
+    plain = [case for case in cases if "_expanded" not in case[0]]
+    expanded = [case for case in cases if "_expanded" in case[0]]
     passed, wrong = set(), []
-    for name, model, inputs, outputs in cases:
-        if mode == "folded" and "_expanded" in name:
-            continue
+    for name, model, inputs, outputs in plain + expanded[expansions]:
         names = [port.name for port in model.graph.input]
         try:
             program = await _load(rt, tmp_path / "case.onnx", model) if mode == "run" else None

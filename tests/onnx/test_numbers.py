@@ -12,6 +12,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture
+def rt(module_rt):
+    return module_rt
+
+
+@pytest.fixture
 def run(rt, tmp_path):
     async def run(model, *inputs, device="cpu"):
         program = await hwrt.onnx.load(rt, save(tmp_path, model), device=device)

@@ -310,6 +310,7 @@ async def test_names_from_the_file_reach_a_terminal_as_text(rt, tmp_path):
         assert "\\x1b[2J" in text and "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_without_the_extra_it_says_what_to_install():
     code = "import sys, hwrt; sys.modules['onnx'] = None; hwrt.onnx"
     assert (

@@ -19,9 +19,15 @@ pytestmark = pytest.mark.slow
 class Environment:
     def __init__(self, folder):
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+
+    def pip(self, *arguments, **variables):
+        """Run this process's pip in the environment, which saves installing a copy of it."""
+        command = ["-m", "pip", "--python", self.folder / "venv", *arguments]
+        return self.run(sys.executable, *command, **variables)
 
     def run(self, program, *arguments, **variables):
+        """Run one of the environment's programs, or any other by its absolute path."""
         # Python compiles only the modules that get imported, which is far quicker than pip compiling all.
         unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
         clean = {name: value for name, value in os.environ.items() if name not in unset}
@@ -71,23 +77,28 @@ def wheel(tmp_path_factory, worker_id):
 
 
 def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environment, wheel, tmp_path):
-    environment.run("pip", "install", f"{wheel}[all]")
+    environment.pip("install", f"{wheel}[all]")
     assert environment.devices().items() >= {"cpu": None, "simd": None}.items()
     assert "minimal" not in environment.devices()
+    # What this version of NVRTC has compiled for other tests is reused, apart from one family.
+    (cubins := tmp_path / "cache/cuda").mkdir(parents=True)
+    for path in (stand_in.CACHE_DIR / "cuda").glob("*.cubin"):
+        if not path.name.startswith("indexing-"):
+            shutil.copy(path, cubins)
     environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
-    assert list((tmp_path / "cache/cuda").glob("*.cubin"))
+    assert list(cubins.glob("indexing-*.cubin"))
     environment.assert_answers("cpu:0")
-    environment.run("pip", "install", ROOT / "plugins/hwrt-minimal")
+    environment.pip("install", ROOT / "plugins/hwrt-minimal")
     assert environment.devices()["minimal"] is None
-    assert "pytest" not in environment.run("pip", "list")
-    report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--json"))
+    assert "pytest" not in environment.pip("list")
+    report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--cases=4", "--json"))
     assert {each["brick"] for each in report["results"] if each["passed"]} >= {"Add", "Multiply"}
     assert report["failed"] == 0 < sum(each["outcome"] == "passed" for each in report["checks"])
 
 
 @pytest.mark.usefixtures("opencl")
 def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment, wheel):
-    environment.run("pip", "install", wheel, ROOT / "plugins/hwrt-opencl", ROOT / "plugins/hwrt-dask")
+    environment.pip("install", wheel, ROOT / "plugins/hwrt-opencl", ROOT / "plugins/hwrt-dask")
     assert "backends.dask.address" in environment.devices()["dask"]
     with local_cluster(workers=1) as cluster:
         address = {"HWRT_BACKENDS__DASK__ADDRESS": cluster.scheduler_address}
@@ -108,7 +119,7 @@ def test_with_the_oldest_dependencies(environment, wheel, tmp_path):
         if sys.version_info < (3, 13)
         else []
     )
-    environment.run("pip", "install", f"{wheel}[llm,cuda]", *oldest)
+    environment.pip("install", f"{wheel}[llm,cuda]", *oldest)
     environment.assert_answers("cpu:0")
     environment.assert_answers("cuda:0", **on_the_stand_in(tmp_path))
     with pytest.raises(subprocess.CalledProcessError, match="status 2"):
@@ -124,7 +135,7 @@ def test_from_a_git_url_with_no_compiler_and_no_cuda_extra_it_says_what_is_missi
     if not shutil.which("git") or not (ROOT / ".git").exists():
         pytest.skip("needs git and a clone")
     url = f"hwrt-runtime[llm] @ git+file://localhost{ROOT}"
-    environment.run("pip", "install", "--no-cache-dir", url, CC="/no/compiler")
+    environment.pip("install", "--no-cache-dir", url, CC="/no/compiler")
     assert "no C compiler" in environment.devices()["cpu"]
     assert 'pip install ".[cuda]"' in environment.devices(**on_the_stand_in(environment.folder))["cuda"]
     environment.assert_answers("simd:0")

@@ -33,6 +33,7 @@ def deaf_address():
         yield f"tcp://{LOOPBACK}:{held.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_without_an_address_nothing_is_contacted_even_if_dask_has_one(monkeypatch, deaf_address):
     monkeypatch.setenv("DASK_SCHEDULER_ADDRESS", deaf_address)
     reason, contacts, imported = json.loads(subprocess.check_output([sys.executable, "-c", WATCHED]))

@@ -118,5 +118,6 @@ def test_parity_finds_it_equivalent_to_simd_on_the_135m_model():
     assert report["min_cosine"] > 0.9999
 
 
+@pytest.mark.slow
 async def test_values_without_an_integer_result_are_refused(rt):
     await assert_undefined_integers_are_refused(rt, "opencl")

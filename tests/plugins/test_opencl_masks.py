@@ -7,6 +7,7 @@ from support.attention import ATTENTIONS, assert_hidden_keys_have_no_effect, ass
 pytestmark = pytest.mark.usefixtures("opencl")
 
 
+@pytest.mark.slow
 async def test_fused_attention_gives_what_was_written(rt):
     for name in ATTENTIONS:
         await assert_is_as_written(rt, "opencl", name)

@@ -203,6 +203,7 @@ async def test_a_program_is_traced_once_for_each_shape_and_its_plans_share_weigh
     await eventually(lambda: used(rt, "cpu") == 0)
 
 
+@pytest.mark.slow
 async def test_ever_new_shapes_do_not_grow_memory(rt):
     program = await rt.capture(lambda x: bricks.Silu()(bricks.Silu()(x)), noise(1))
     for size in range(2000, 2000 + 5 * MAX_SPECIALIZATIONS):

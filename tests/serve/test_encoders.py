@@ -170,6 +170,7 @@ async def test_a_bad_request_is_refused_with_its_field_and_cause(folders):
         assert not server.admission.taken
 
 
+@pytest.mark.slow
 async def test_a_long_answer_is_written_off_the_loop_and_is_the_same(folders, monkeypatch):
     async with servers.embedded(folders) as server:
         threads, to_json = set(), responses.to_json
@@ -218,6 +219,7 @@ async def test_a_short_call_passes_a_large_batch_and_a_hang_up_ends_that(embedde
         assert 'path="/v1/embeddings",status="499"} 2.0' in (await server.http.get("/metrics")).text
 
 
+@pytest.mark.slow
 async def test_a_short_call_is_answered_while_a_long_prompt_is_still_being_read(embedder, ranker, tmp_path):
     long, prompt = write_checkpoint(tmp_path / "long", max_position_embeddings=1 << 15), [5] * 30_000
     async with servers.embedded([long, embedder, ranker]) as server:

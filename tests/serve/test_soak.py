@@ -10,7 +10,6 @@ import sys
 
 import httpx2
 import pytest
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from hwrt.compiler.specialization import Specialization
@@ -21,6 +20,7 @@ from support import eventually, servers
 pytestmark = pytest.mark.slow
 
 WARM_UP, REQUESTS, CLIENTS = 1000, 2000, 12
+KEEP_ALIVE_SECONDS = 2
 
 
 class MallocInfo(ctypes.Structure):
@@ -77,6 +77,7 @@ async def soak(url, count):
     return metrics
 
 
+@pytest.mark.long
 async def test_nothing_outlives_its_request(tiny):
     """Python's small objects are counted as blocks. Larger ones, and all that libraries hold, are heap."""
 
@@ -94,12 +95,12 @@ async def test_nothing_outlives_its_request(tiny):
 
     async def settle():
         """uvicorn keeps a connection that was reset until its keep-alive timer ends."""
-        await asyncio.sleep(uvicorn.Config(None, log_config=None).timeout_keep_alive + 0.5)
+        await asyncio.sleep(KEEP_ALIVE_SECONDS + 0.5)
 
     def is_flat(before, after):
         return after[0] - before[0] < 3 * REQUESTS and after[1] - before[1] < 512 * REQUESTS
 
-    async with servers.embedded([tiny]) as server:
+    async with servers.embedded([tiny], keep_alive=KEEP_ALIVE_SECONDS) as server:
         await soak(server.url, WARM_UP)
         await settle()
         before, tensors = held(), len(server.rt.live_tensors())

@@ -80,7 +80,7 @@ def command(*arguments, preexec_fn=None, **environment):
 
 
 @asynccontextmanager
-async def embedded(folders, wrap=lambda app: app, **settings):
+async def embedded(folders, wrap=lambda app: app, keep_alive=5, **settings):
     """Serves the folders under their names. `wrap` may put something in front of the application."""
     config = hwrt.Config(backends={"cpu": {"threads": 1}}, serve={"api_key": KEY} | settings)
     async with hwrt.Runtime(config) as rt:
@@ -89,7 +89,8 @@ async def embedded(folders, wrap=lambda app: app, **settings):
             listener = socket.create_server(("127.0.0.1", 0))
             address = listener.getsockname()
             url = "http://{}:{}".format(*address)
-            server = uvicorn.Server(uvicorn.Config(wrap(app), ws="none", lifespan="off", log_config=None))
+            options = {"ws": "none", "lifespan": "off", "log_config": None, "timeout_keep_alive": keep_alive}
+            server = uvicorn.Server(uvicorn.Config(wrap(app), **options))
             serving = asyncio.ensure_future(server.serve([listener]))
             both = clients(url, httpx2.AsyncClient, openai.AsyncOpenAI)
             try:

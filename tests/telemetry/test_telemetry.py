@@ -137,6 +137,7 @@ async def test_the_service_name_is_the_configs_or_else_the_variables(
     assert (attributes["service.name"], list(receiver.posts)) == (name, ["/v1/metrics"])
 
 
+@pytest.mark.slow
 async def test_opentelemetrys_export_interval_goes_before_the_default(receiver, monkeypatch):
     monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "20")
     async with hwrt.Runtime(hwrt.Config(telemetry={"endpoint": receiver.url})):

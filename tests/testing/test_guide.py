@@ -28,7 +28,11 @@ def apply(diff, path):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_the_guide_leads_from_a_copy_to_a_passing_kit(tmp_path):
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "fewer", [["--cases=4"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["shortened", "as written"]
+)
+def test_the_guide_leads_from_a_copy_to_a_passing_kit(tmp_path, fewer):
     clone, mine, site = tmp_path / "hwrt", tmp_path / "hwrt-mine", tmp_path / "site"
     shutil.copytree(ROOT / "plugins/hwrt-minimal", clone / "plugins/hwrt-minimal")
     (_, copying), *blocks = re.findall(
@@ -45,6 +49,8 @@ def test_the_guide_leads_from_a_copy_to_a_passing_kit(tmp_path):
                 project = tomllib.loads((mine / "pyproject.toml").read_text())["project"]
                 write_plugin(site, *project["entry-points"]["hwrt"].popitem())
                 continue
+            if command == ["hwrt", "verify", "--device", "mine"]:  # The guide's last step runs every case.
+                command += fewer
             done = run(command, mine, site)
             assert done.returncode == (promise == "fails"), f"{line}\n{done.stdout}{done.stderr}"
             shown = {"fails": "found nan", "passes": " passed"}.get(promise, promise.removeprefix("lists "))
