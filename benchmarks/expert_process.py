@@ -111,7 +111,9 @@ class ModelProcess:
         disk_rate = disk_reads.best_rate(packed, timing.expert_bytes)
         disk_reads.require_uncached(packed)
         excess, tolerance = timing.device_bytes - timing.bytes_read, _READ_TOLERANCE * timing.bytes_read
-        if not -tolerance <= excess <= tolerance + _OTHER_READS:
+        # The dense weights are mapped, so the system may have had to read them too.
+        dense = sum(file.stat().st_size for file in packed.parent.iterdir() if file != packed)
+        if not -tolerance <= excess <= tolerance + dense + _OTHER_READS:
             raise SystemExit(
                 f"the expert cache reports {timing.bytes_read:,} bytes read in one {name}, "
                 f"but its process read {timing.device_bytes:,} from block devices"
