@@ -68,6 +68,7 @@ STAGES = (
     Stage("verify", 50, [sys.executable, "-m", "hwrt", "verify", "--device=cuda", "--seed=2", "--cases=8"]),
     Stage("sweep", 90, pytest("slow")),
     Stage("products", 40, [sys.executable, "benchmarks/gpu_products.py"], prints_markdown=True),
+    Stage("experts", 40, [sys.executable, "benchmarks/gpu_experts.py"], prints_markdown=True),
     Stage("memcheck", 25, sanitized("memcheck")),
     Stage("racecheck", 25, sanitized("racecheck")),
 )

@@ -23,7 +23,8 @@ from hwrt.hardware.experts.types import ExpertLayer, ExpertPass, ExpertStack
 from hwrt.hardware.limiter import Limiter
 from hwrt.hardware.plugin import Plugin
 from hwrt.memory.cache_entry import CacheEntry
-from hwrt.memory.expert_cache import ExpertCache, ExpertNeeds
+from hwrt.memory.expert_cache import ExpertCache
+from hwrt.memory.expert_tier import ExpertNeeds
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Scope
 from hwrt.runs.attachments import Attachment

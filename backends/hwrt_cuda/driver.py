@@ -7,6 +7,7 @@ from typing import Any
 from hwrt import Array, DeviceLostError, DType, Spec, UseAfterFreeError
 from hwrt.graph import Graph, Node, Value
 from hwrt.hardware import (
+    BackgroundDriver,
     DeviceStatus,
     Driver,
     Feature,
@@ -18,11 +19,12 @@ from hwrt.hardware import (
     dlpack,
 )
 from hwrt_cuda import api, lowering, sharing
+from hwrt_cuda.background import BackgroundCopier
 from hwrt_cuda.executable import Buffer, CudaExecutable, Machine
 from hwrt_cuda.gpu import Gpu
 from hwrt_cuda.pool import Pool
 from hwrt_cuda.sensors import Sensors
-from hwrt_cuda.staging import Staging
+from hwrt_cuda.staging import Staging, placed_planes
 from hwrt_cuda.steps import DTYPES, Target
 from hwrt_cuda.tile_check import working_tile_formats
 
@@ -31,7 +33,7 @@ _FEATURES = frozenset[str](
 )
 
 
-class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
+class CudaDriver(Driver[Buffer], SharingDriver[Buffer], BackgroundDriver[Buffer]):
     """Drives one NVIDIA GPU.
 
     Every call returns with the GPU done, so any other stream can use its results.
@@ -50,6 +52,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
         with ExitStack() as cleanup:
             gpu = Gpu(int(config.device_id.partition(":")[2]), config.cache_dir, cleanup)
             self._machine = Machine(gpu, Pool(gpu, cleanup), Staging(gpu))
+            self._copier = BackgroundCopier(gpu, cleanup)
             self._target = Target(gpu.multiprocessors, working_tile_formats(self._machine))
             self._sensors = Sensors(gpu.bus_id, self._machine.pool.held_bytes, cleanup)
             self.dlpack_device, self.dlpack_stream = (dlpack.CUDA, gpu.ordinal), int(gpu.stream)
@@ -95,6 +98,12 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer]):
 
     def write(self, buffer: Buffer, array: Array, at: int) -> None:
         self._machine.staging.write(buffer.address, buffer.spec, array, at)
+
+    def write_in_background(self, buffer: Buffer, array: Array, at: int) -> None:
+        if (block := buffer.block) is None:  # This reference keeps the memory until the copy has ended.
+            raise UseAfterFreeError(f"a {buffer.spec} was freed before it was written")
+        for offset, part in placed_planes(buffer.spec, array, at):
+            self._copier.upload(block.address + offset, part)
 
     def read(self, buffer: Buffer) -> Array:
         return self._machine.values_of(buffer)

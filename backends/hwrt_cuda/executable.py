@@ -12,7 +12,7 @@ Each routing kernel finds its record through a word of the mailbox too, which is
 So a record comes and goes in the stream's order, under a graph that stays as it is.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -82,6 +82,10 @@ class CudaExecutable(Executable[Buffer]):
         self._images = machine.gpu.compile(launch.family for _, launch in self._launches)
         self._replay = self._timed_replay = None
         self._scratch: Block | None = None
+        self._fetched: Collection[Value] = ()
+
+    def expect_reads(self, outputs: Collection[Value]) -> None:
+        self._fetched = outputs
 
     def use_scratch(self, buffer: Buffer) -> None:
         self._scratch = buffer.block
@@ -181,8 +185,8 @@ class CudaExecutable(Executable[Buffer]):
             elif buffer.array is not None:
                 buffer.block = pool.allocate(buffer.spec.nbytes)
                 staging.write(buffer.address, buffer.spec, buffer.array, 0)
-        for buffer in outputs:
-            if not keep and buffer.spec.nbytes <= start:
+        for value, buffer in zip(self._graph.outputs, outputs, strict=True):
+            if (not keep or value in self._fetched) and buffer.spec.nbytes <= start:
                 staged[buffer] = start = start - aligned(buffer.spec.nbytes, _LINE)
             else:
                 buffer.block = pool.allocate(buffer.spec.nbytes)

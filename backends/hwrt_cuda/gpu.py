@@ -20,7 +20,6 @@ class Gpu:
     """
 
     def __init__(self, ordinal: int, cache_dir: Path | None, cleanup: ExitStack) -> None:
-        cuda = bindings()
         self.ordinal, self._cache_dir, self._cleanup = ordinal, cache_dir, cleanup
         self.handle = call("cuDeviceGet", ordinal)
         self.name: str = call("cuDeviceGetName", 256, self.handle).partition(b"\0")[0].decode()
@@ -37,18 +36,19 @@ class Gpu:
 
         self._context = call("cuDevicePrimaryCtxRetain", self.handle)
         cleanup.callback(call, "cuDevicePrimaryCtxRelease", self.handle)
-        call("cuCtxSetCurrent", self._context)
-        # Else this thread's waits and allocations would break a capture that PyTorch has under way.
-        call("cuThreadExchangeStreamCaptureMode", cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        self.use_on_this_thread()
         # Capturing has its own stream, since other libraries add waits to the first at any time.
-        self.stream, self._capture_stream = (
-            self.own("cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            for _ in range(2)
-        )
-        flags = cuda.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._event = self.own("cuEventDestroy", call("cuEventCreate", flags))
+        self.stream, self._capture_stream = new_stream(cleanup), new_stream(cleanup)
+        self._event = new_event(cleanup)
         self._modules: dict[str, Any] = {}
         cleanup.callback(self._unload)
+
+    def use_on_this_thread(self) -> None:
+        """Let the calling thread work on streams of its own. Any thread may call this."""
+        call("cuCtxSetCurrent", self._context)
+        # Else this thread's waits and allocations would break a capture that PyTorch has under way.
+        relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call("cuThreadExchangeStreamCaptureMode", relaxed)
 
     def own(self, destructor: str, handle: Any) -> Any:
         """While the GPU opens: have `handle` destroyed when it closes."""
@@ -125,3 +125,17 @@ class Gpu:
             return call("cuGraphInstantiate", graph, 0)
         finally:
             call("cuGraphDestroy", graph)
+
+
+def new_stream(cleanup: ExitStack) -> Any:
+    stream = call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
+    cleanup.callback(call, "cuStreamDestroy", stream)
+    return stream
+
+
+def new_event(cleanup: ExitStack) -> Any:
+    """Make an event that a thread sleeps on."""
+    flags = bindings().CUevent_flags
+    event = call("cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING)
+    cleanup.callback(call, "cuEventDestroy", event)
+    return event

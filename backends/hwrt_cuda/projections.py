@@ -11,6 +11,7 @@ from hwrt_cuda.products import FEW_ROWS, lower_product
 from hwrt_cuda.steps import SQUARE_SIDE, WARP, KernelLaunch, Lowerings, Target, threads_for
 
 _ROW_WARPS = 4
+_MOST_STREAMED_ROUTES = 255
 _TILE_WEIGHTS = {"wide_tiles": 128, "narrow_tiles": 64}
 _GATES = (None, "silu", "gelu", "gelu_tanh", "swiglu_oai")  # in the order of `kernels/projection.cuh`
 _X, _OUT = 0, 7  # positions among its operands
@@ -90,8 +91,9 @@ def _fast_family(given: _Operands, target: Target) -> str | None:
         routes, count = experts.spec.size, weights[0].spec.shape[0]
         if not (routes and weights[0].spec.size):
             return None
-        # With fewer routes than experts, grouping would save little reading.
-        few = experts.spec.shape[0] <= FEW_ROWS or routes <= count
+        # With fewer routes than experts, grouping would save little reading. That does not hold for the many
+        # slots of an expert cache, where the routes of a prompt go to a few of them.
+        few = experts.spec.shape[0] <= FEW_ROWS or routes <= min(count, _MOST_STREAMED_ROUTES)
         bands = max(count, math.ceil(routes / BAND_ROWS))
     if few:
         return "project_rows"

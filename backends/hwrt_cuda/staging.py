@@ -31,9 +31,7 @@ class Staging:
         self._gpu = gpu
         self.host_address = int(gpu.own("cuMemFreeHost", call("cuMemHostAlloc", 2 * HALF, 0)))
         self.device_address = int(gpu.own("cuMemFree", call("cuMemAlloc", 2 * HALF)))
-        self.host: Array = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * (2 * HALF)).from_address(self.host_address)
-        )
+        self.host = pinned_bytes(self.host_address, 2 * HALF)
 
     def upload(self, address: int, data: Array) -> None:
         for start, half, size in _pieces(len(data)):
@@ -58,14 +56,24 @@ class Staging:
 
     def write(self, address: int, spec: Spec, array: Array, at: int) -> None:
         """Overwrite the rows of a tensor from `at` on."""
-        first = at * spec.with_rows(1).size if spec.ndim > 1 else at
-        for plane, part in zip(_planes(spec.dtype), to_device_layout(array), strict=True):
-            width = plane.stop - plane.start
-            self.upload(address + first // spec.dtype.block * width, part)
-            address += spec.size // spec.dtype.block * width
+        for offset, part in placed_planes(spec, array, at):
+            self.upload(address + offset, part)
 
     def read(self, address: int, spec: Spec) -> Array:
         return from_device_layout(self.download(address, spec.nbytes), spec)
+
+
+def pinned_bytes(address: int, count: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * count).from_address(address)), np.uint8)
+
+
+def placed_planes(spec: Spec, array: Array, at: int) -> Iterator[tuple[int, Array]]:
+    """For the rows of a tensor from `at` on, yield where each plane's part starts, and its bytes."""
+    first, start = at * spec.with_rows(1).size if spec.ndim > 1 else at, 0
+    for plane, part in zip(_planes(spec.dtype), to_device_layout(array), strict=True):
+        width = plane.stop - plane.start
+        yield start + first // spec.dtype.block * width, part
+        start += spec.size // spec.dtype.block * width
 
 
 def to_device_layout(array: Array) -> list[Array]:

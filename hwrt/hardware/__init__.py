@@ -5,6 +5,7 @@ from hwrt.bricks.reductions import Reduction
 from hwrt.bricks.windows import Slide
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
+from hwrt.hardware.background import BackgroundDriver
 from hwrt.hardware.changing import ChangingBackend
 from hwrt.hardware.driver import Driver, Executable, Kernel
 from hwrt.hardware.experts.types import SlotDriver
@@ -76,6 +77,7 @@ __all__ = [
     "AnyCase",
     "AsyncHardwareOperation",
     "Axis",
+    "BackgroundDriver",
     "ChangingBackend",
     "DeviceMemory",
     "DeviceStatus",

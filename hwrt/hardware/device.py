@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -352,20 +351,6 @@ class DriverDevice:
     async def with_memory(self, function: Callable[[DriverMemory], T]) -> T:
         """Call `function` on the device's thread, after the runs that have started."""
         return await self._call(lambda: function(self._memory))
-
-    def call_from_thread(self, function: Callable[[], T], may_preempt: bool) -> Future[T]:
-        """Queue a short call from any thread. Its result does not wait for the loop."""
-        future = Future[T]()
-
-        async def call() -> None:
-            try:
-                await self._call(lambda: future.set_result(function()), None if may_preempt else _never)
-            except Exception as error:
-                if not future.done():
-                    future.set_exception(error)
-
-        self._loop.call_soon(self._loop.spawn, call)
-        return future
 
     def _open(self, config: HardwareConfig) -> DriverMemory:
         driver = self._driver_type(config)

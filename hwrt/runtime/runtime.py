@@ -25,7 +25,8 @@ from hwrt.hardware.plugin import Plugin
 from hwrt.hardware.protocols import HardwareBackend, HardwareDevice, HardwareOperation, HardwareScheduler
 from hwrt.hardware.types import Placement, Survey
 from hwrt.memory.cache_entry import CacheEntry
-from hwrt.memory.expert_cache import ExpertCache, ExpertNeeds, needs_of
+from hwrt.memory.expert_cache import ExpertCache
+from hwrt.memory.expert_tier import ExpertNeeds, needs_of
 from hwrt.memory.homes import home_for
 from hwrt.memory.lock import TensorLock
 from hwrt.memory.scope import LiveTensor, Origin, Scope

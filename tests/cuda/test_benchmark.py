@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from support import ROOT
+from support.checkpoints import GRANITE, write_checkpoint
 
 
 @pytest.fixture
@@ -103,3 +104,14 @@ async def test_the_benchmark_of_products_counts_only_the_chosen_weights(rt, scri
     benchmark = script("gpu_products")
     us, read, operations = await benchmark.measure(rt, benchmark.Shape(64, 32, experts, k), "float16", 1, 2)
     assert [read * us / 1e6, operations * us / 1e6] == pytest.approx([k * 3 * 64 * 32 * 2] * 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cuda
+async def test_the_benchmark_of_experts_runs_one_model_in_three_ways(rt, script, tmp_path):
+    found = await script("gpu_experts").compare(rt, write_checkpoint(tmp_path, **GRANITE), 8, 4)
+    on_cpu, halved, on_gpu = found.values()
+    assert (on_cpu.traffic, on_gpu.traffic) == (None, None)
+    assert 0 < halved.traffic.hit_rate < 1
+    for each in (halved, on_gpu):
+        assert each.logprobs == pytest.approx(on_cpu.logprobs, abs=0.002)

@@ -121,3 +121,22 @@ def test_parity_finds_it_equivalent_to_simd_on_the_135m_model():
 @pytest.mark.slow
 async def test_values_without_an_integer_result_are_refused(rt):
     await assert_undefined_integers_are_refused(rt, "opencl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "slow_tier"), [("gpu", "cpu:0"), pytest.param("cpu", "disk", marks=pytest.mark.exhaustive)]
+)
+async def test_a_mixture_runs_with_some_of_its_experts_within_a_limit(tmp_path, monkeypatch, kind, slow_tier):
+    monkeypatch.setattr("hwrt_opencl.driver._type_of", lambda device: hwrt.hardware.HardwareType(kind))
+    folder = write_checkpoint(
+        tmp_path, **KINDS["granitemoe"] | {"num_local_experts": 24, "num_hidden_layers": 4}
+    )
+    async with hwrt.Runtime(hwrt.Config(device={"memory_limit": {"opencl": 4 << 20}})) as rt:
+        answers = []
+        for device in ("cpu", "opencl"):
+            model = await hwrt.llm.load(rt, folder, device=device, context=256)
+            answers.append(await model.generate(IDS[:20], max_tokens=6, ignore_eos=True))
+        np.testing.assert_allclose(answers[1].logprobs, answers[0].logprobs, atol=0.002)
+        experts = model.activity().experts
+        assert experts.slow_tier == slow_tier and experts.decode.hits and experts.decode.misses

@@ -60,7 +60,7 @@ class DeviceExpertCache:
         self._places: dict[int, tuple[SlotPool, int]] = {}
         """Each layer's pool, and its number there."""
         self._pool_worth: dict[SlotPool, Array] = {}
-        self._reader = self._new_reader()
+        self._reader = Reader(self.source)
         self._pass = ExpertPass()
         self._on_stall: Callable[[float], None] = lambda seconds: None
         self._unreported_s = 0.0
@@ -73,7 +73,7 @@ class DeviceExpertCache:
     def use_pools(self, pools: Sequence[SlotPool]) -> None:
         """Forget every resident expert, and go on with these slots."""
         self._reader.close()
-        self._reader, self.pools = self._new_reader(), pools
+        self._reader, self.pools = Reader(self.source), pools
         self._places = {layer: (pool, at) for pool in pools for at, layer in enumerate(pool.layers)}
         self._apply(self._worth)
 
@@ -281,6 +281,3 @@ class DeviceExpertCache:
         self._pool_worth = {pool: worth.table[pool.layers] for pool in self.pools}
         for pool, table in self._pool_worth.items() if worth.table.min() == -math.inf else ():
             pool.table.drop_worthless(table)
-
-    def _new_reader(self) -> Reader:
-        return Reader(self.source)

@@ -1,7 +1,7 @@
 """Fill slots from the slow tier, on I/O threads."""
 
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -32,11 +32,10 @@ class Read:
 class Reader:
     """Starts reads, and hands them back as they end. Use it on the device's thread."""
 
-    def __init__(self, source: ExpertSource, on_end: Callable[[], object] = lambda: None) -> None:
-        """`on_end` is called on the I/O thread after each read."""
+    def __init__(self, source: ExpertSource) -> None:
         self.reads: dict[tuple[int, int], Read] = {}
         """By layer and expert, those that hold a slot which is not in its table yet."""
-        self._source, self._on_end = source, on_end
+        self._source = source
         self._ended = queue.SimpleQueue[Read]()
         self._threads = ThreadPoolExecutor(IO_THREADS, "hwrt experts")
 
@@ -81,4 +80,3 @@ class Reader:
         except Exception as error:
             read.error = error
         self._ended.put(read)
-        self._on_end()

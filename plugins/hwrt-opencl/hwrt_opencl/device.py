@@ -32,9 +32,14 @@ class Device:
 
     def __init__(self, id: str, hardware: cl.Device) -> None:
         self._id, self._largest, self._size = id, hardware.max_mem_alloc_size, hardware.global_mem_size
+        self._alignment: int = hardware.mem_base_addr_align // 8
         self._context = cl.Context([hardware])
         self.queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.compiler = Compiler(self._context)
+
+    def aligned(self, size: int) -> int:
+        """Round a size up to where the next part of a buffer may start. No part is empty."""
+        return -(-max(size, 1) // self._alignment) * self._alignment
 
     def reserve(self, size: int) -> cl.Buffer:
         """Allocate memory without clearing it. Most drivers find room for it only when it is first used."""

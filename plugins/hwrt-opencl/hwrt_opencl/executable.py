@@ -1,6 +1,7 @@
 """A linked graph: its launches go into the queue back to back, and the host waits once."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,11 +43,19 @@ class OpenClExecutable(Executable[Buffer]):
         self._slots, self._sizes = _share_scratch(self._graph)
         self._memory = {value: buffer.memory for value, buffer in constants.items()}
         self._owned: list[cl.Buffer] = []
-        self.held_bytes = sum(self._sizes)
+        *self._starts, self.held_bytes = accumulate(map(device.aligned, self._sizes), initial=0)
+        self._shared: cl.Buffer | None = None
+
+    def use_scratch(self, buffer: Buffer) -> None:
+        self._shared = buffer.memory
 
     def load(self) -> Iterator[None]:
         with self._device.typed_errors():
-            self._owned += map(self._device.reserve, self._sizes)
+            if self._shared is None:
+                self._owned += map(self._device.reserve, self._sizes)
+            else:
+                sizes = map(self._device.aligned, self._sizes)
+                self._owned += map(self._shared.get_sub_region, self._starts, sizes)
             self._fault = self._device.zeros(_FAULT.itemsize)
         self._owned.append(self._fault)
         self._memory |= {value: self._owned[slot] for value, slot in self._slots.items()}
