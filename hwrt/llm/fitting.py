@@ -19,6 +19,7 @@ from hwrt.llm.memory_budget import (
     FEWEST_TOKENS,
     UNLIMITED,
     USEFUL_TOKENS,
+    Borrower,
     CacheSize,
     MemoryBudget,
     free_bytes,
@@ -38,7 +39,11 @@ class ExpertTiering(Protocol):
 
     async def fit(self, demand: "Demand", may_shrink_others: bool) -> "Fit | None": ...
 
+    async def devices_to_spill_to(self, demand: "Demand") -> list[str]: ...
+
     async def shortage(self, demand: "Demand") -> OutOfMemoryError | None: ...
+
+    async def advice(self, demand: "Demand") -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Demand:
     place: Callable[[DecoderLayout | None], Awaitable[Placement]]
     """Places the model with the memory that is free at the moment."""
     experts: ExpertTiering | None = None
+    borrowed: int = 0
+    """What to count as free on its `home`, as the experts of other models would lend it."""
 
     @property
     def home(self) -> str:
@@ -109,28 +116,53 @@ class Fitter:
         A default cache shrinks first, then those of other models, and only then do layers spill. A mixture of
         experts gets an expert cache instead, unless the devices of one backend can hold it between them.
         """
-        demand, usable, experts = self.demand, list(self.demand.needs.total), self.demand.experts
-        if self._may_shrink_others:
-            await self._take_from_expert_caches()
-        if experts is not None and await experts.is_required(demand):
+        demand, usable = self.demand, list(self.demand.needs.total)
+        if (experts := demand.experts) is None:
+            return await self._fit_whole(usable) or await self._fit_whole(usable, is_tight=True)
+        if await experts.is_required(demand):
             return await experts.fit(demand, self._may_shrink_others)
         peers = [id for id in usable if id.partition(":")[0] == demand.home.partition(":")[0]]
-        for is_tight in (False, True):
-            fewest = PAGE_SIZE if is_tight else FEWEST_TOKENS
-            share = self.share([demand.home], is_tight)
-            if len(demand.needs.placement.devices) == 1 and share.limit >= fewest:
-                if share.others_shrink:
-                    await self._shrink_others([demand.home], share.limit)
-                return Fit(demand.needs.placement, demand.layout_within(share.limit))
-            is_too_large = experts is not None and not is_tight and self.share(peers).limit < fewest
-            if experts and is_too_large and (fit := await experts.fit(demand, self._may_shrink_others)):
-                return fit
-            if len(usable) > 1 and (share := self.share(usable, is_tight)).limit >= fewest:
-                if share.others_shrink:
-                    await self._shrink_others(usable, share.limit)
-                with suppress(OutOfMemoryError):
-                    return await self._spread(min(share.limit, USEFUL_TOKENS), fewest)
-        return None
+        # With no room for a second plan a model may fail as it runs, which an expert cache would not.
+        cautious = Fitter(self.rt, replace(demand, borrowed=demand.borrowed - demand.needs.working))
+        fit = await self._fit_whole(peers) if cautious.share(peers).limit >= FEWEST_TOKENS else None
+        if fit is not None and set(fit.placement.devices) <= set(peers):
+            return fit
+        if fit := await experts.fit(demand, self._may_shrink_others):
+            return fit
+        usable = await experts.devices_to_spill_to(demand)
+        return await self._fit_whole(usable) or await self._fit_whole(usable, is_tight=True)
+
+    async def bytes_to_borrow(self) -> int:
+        """Return what the expert caches that took all the free memory must lend for this model to fit.
+
+        Another mixture of experts gets half of what they can spare, unless it needs more. A model that would
+        not fit its device even so gets nothing.
+        """
+        demand, home = self.demand, self.demand.home
+        if not (most := sum(self._budget.spare_expert_bytes(home).values())):
+            return 0
+        cache, spare = self.cache_size(home), self.spare_bytes([home])
+        wanted = 2 * cache.bytes_at(USEFUL_TOKENS) if demand.has_default_cache else cache.bytes_at()
+        if wanted <= spare:
+            return 0
+        for offer in (most // 2, most) if demand.experts else (most,):
+            size = int(min(wanted - spare, offer))
+            fit = await Fitter(self.rt, replace(demand, borrowed=size)).fit()
+            if fit is not None and fit.placement.devices == (home,):
+                return size
+        return 0
+
+    async def borrow(self, size: int, borrower: Borrower) -> None:
+        """Shrink the expert caches by the `bytes_to_borrow`, until the borrower is gone."""
+        lenders = self._budget.spare_expert_bytes(self.demand.home) if size else {}
+        for decoder, spare in lenders.items():
+            await decoder.lend(lent := math.ceil(size * spare / sum(lenders.values())), borrower.is_gone)
+            logger.warning(
+                "the experts of %s give up %s bytes while %s is loaded. Set expert_memory to keep them",
+                decoder.name,
+                f"{lent:,}",
+                self.demand.name,
+            )
 
     def share(self, devices: Sequence[str], is_tight: bool = False) -> Share:
         """Size the default caches on some devices. If it `is_tight`, scratch memory gets no margin."""
@@ -144,16 +176,17 @@ class Fitter:
 
     def spare_bytes(self, devices: Sequence[str], is_tight: bool = False) -> float:
         """Return what some devices would have left for the model's cache."""
-        demand, first, free = self.demand, devices[0], free_bytes(self.rt, devices)
+        demand, first = self.demand, devices[0]
+        free = free_bytes(self.rt, devices) + (demand.borrowed if demand.home in devices else 0)
         if not is_tight:
             beside_cache = demand.needs.total[first] - self.cache_size(first).bytes_at()
-            return free - beside_cache - self._budget.output_bytes(devices)
+            return free - beside_cache - self._budget.pass_bytes(devices)
         # A size that was named is tried if there is any chance.
         working = demand.needs.working if demand.has_default_cache else 0
         return free + sum(demand.needs.reclaimable[id] for id in devices) - self.weight_bytes(first) - working
 
     def free_bytes(self, device: str) -> float:
-        return free_bytes(self.rt, [device])
+        return free_bytes(self.rt, [device]) + (self.demand.borrowed if device == self.demand.home else 0)
 
     def least_cache_bytes(self, device: str) -> int:
         return self.cache_size(device).bytes_at(FEWEST_TOKENS if self.demand.has_default_cache else UNLIMITED)
@@ -193,6 +226,21 @@ class Fitter:
         specs = (layout.cache if tokens is None else replace(layout.cache, tokens=tokens)).specs(backing)
         return sum(spec_on(self.rt, device, spec).nbytes for spec in chain(*specs))
 
+    async def _fit_whole(self, usable: Sequence[str], is_tight: bool = False) -> Fit | None:
+        """Fit all of the weights on the model's first choice, or else on the `usable` devices together."""
+        demand, fewest = self.demand, PAGE_SIZE if is_tight else FEWEST_TOKENS
+        share = self.share([demand.home], is_tight)
+        if len(demand.needs.placement.devices) == 1 and share.limit >= fewest:
+            if share.others_shrink:
+                await self._shrink_others([demand.home], share.limit)
+            return Fit(demand.needs.placement, demand.layout_within(share.limit))
+        if len(usable) > 1 and (share := self.share(usable, is_tight)).limit >= fewest:
+            if share.others_shrink:
+                await self._shrink_others(usable, share.limit)
+            with suppress(OutOfMemoryError):
+                return await self._spread(min(share.limit, USEFUL_TOKENS), fewest)
+        return None
+
     async def _spread(self, limit: int, fewest: int) -> Fit:
         """Place a model that its first choice cannot hold. A small cache leaves more layers there."""
         demand, limit = self.demand, min(limit, max(self.demand.tokens, fewest))
@@ -221,30 +269,6 @@ class Fitter:
     async def _place(self, limit: int = UNLIMITED) -> Fit:
         layout = self.demand.layout_within(limit)
         return Fit(await self.demand.place(layout), layout)
-
-    async def _take_from_expert_caches(self) -> None:
-        """Shrink the expert caches that took all the free memory, if that lets this model fit.
-
-        Another mixture of experts takes at most half of what they can give.
-        """
-        demand, home = self.demand, self.demand.home
-        if not (givers := self._budget.spare_expert_bytes(home)):
-            return
-        cache, spare, most = self.cache_size(home), self.spare_bytes([home]), sum(givers.values())
-        wanted = 2 * cache.bytes_at(USEFUL_TOKENS) if demand.has_default_cache else cache.bytes_at()
-        if demand.experts is not None:
-            most //= 2
-        elif self.least_cache_bytes(home) - spare > most:
-            return
-        if (taken := min(wanted - spare, most)) > 0:
-            for decoder, size in givers.items():
-                await decoder.give_up(given := math.ceil(taken * size / sum(givers.values())))
-                logger.warning(
-                    "the experts of %s give up %s bytes, to make room for %s. Set expert_memory to keep them",
-                    decoder.name,
-                    f"{given:,}",
-                    demand.name,
-                )
 
     async def _shrink_others(self, devices: Sequence[str], limit: int) -> bool:
         """Shrink the other models' default caches, and return whether any was larger."""

@@ -33,7 +33,7 @@ from hwrt.llm.experts.plan import TieredFit
 from hwrt.llm.fitting import Demand, Fit, Fitter
 from hwrt.llm.load_plan import Builder, Built, LoadOptions, LoadPlan, require_context, stand_ins_for
 from hwrt.llm.memory_advice import does_not_fit
-from hwrt.llm.memory_budget import FEWEST_TOKENS, MemoryBudget
+from hwrt.llm.memory_budget import FEWEST_TOKENS, Borrower, MemoryBudget
 from hwrt.llm.model import Model
 from hwrt.llm.plan_decoder import plan_decoder
 from hwrt.llm.plan_encoder import plan_encoder
@@ -70,8 +70,9 @@ async def load(
     `cache_tokens` is the size of the KV cache that concurrent requests share, and defaults to one `context`;
     an encoder has none. If neither is given, the context is the model's own, or less where memory is short.
     A mixture of experts that does not fit keeps only some of its experts on the device: `expert_memory` bytes
-    of them, by default all the memory that is left. `expert_policy` is the `routes.Policy` that chooses them,
-    or its name, and `expert_routes` is a recording, or its file, from which they are chosen at the start.
+    of them, by default all the memory that is left. With a size that covers all of them, it is placed as a
+    dense model is. `expert_policy` is the `routes.Policy` that chooses them, or its name, and `expert_routes`
+    is a recording, or its file, from which they are chosen at the start.
     `progress` shows bars on stderr, by default if it is a terminal.
     """
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
@@ -111,7 +112,7 @@ async def place(
     plan = await plan_load(
         rt, model, weights, device, context, revision, cache_tokens, False, adapter, expert_memory
     )
-    return (await _fit(rt, plan, await plan.measure(), may_shrink_others=False)).placement
+    return (await _fit(rt, plan, await plan.measure())).placement
 
 
 async def plan_load(
@@ -186,15 +187,23 @@ def _adapter_names(adapter: Adapters) -> list[str]:
     return list(map(str, names))
 
 
-async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, may_shrink_others: bool) -> Fit:
+async def _fit(rt: Runtime, plan: LoadPlan, demand: Demand, borrower: Borrower | None = None) -> Fit:
+    """Size a model. Without a `borrower` it takes nothing from other models, and only says what it would."""
+    may_shrink_others, borrowed = borrower is not None, await Fitter(rt, demand).bytes_to_borrow()
+    if borrower is None:
+        demand = replace(demand, borrowed=borrowed)
+    else:
+        await Fitter(rt, demand).borrow(borrowed, borrower)
     fit = await Fitter(rt, demand, may_shrink_others).fit()
     if fit is None:
         raise await _out_of_memory(rt, plan, demand)
     if fit.layout is None or fit.layout.cache_tokens == demand.tokens:
         return fit
+    aim = "leaves room for its experts in" if fit.experts else "fits"
     note = (
         f"{plan.name} gets a context of {fit.layout.context:,} tokens instead of {demand.tokens:,}, so that "
-        f"its KV cache fits the memory of {demand.home}. Set context to choose another size"
+        f"its {'full ' * fit.layout.grows}KV cache {aim} the memory of {demand.home}. "
+        "Set context to choose another size"
     )
     if may_shrink_others:
         logger.warning("%s", note)
@@ -211,14 +220,15 @@ async def _out_of_memory(rt: Runtime, plan: LoadPlan, demand: Demand) -> OutOfMe
 async def _built(rt: Runtime, plan: LoadPlan, show: bool) -> AsyncIterator[Built]:
     """Size the model to the free memory, and load it. A load that fails leaves nothing allocated."""
     build = await rt.to_thread(plan.prepare)
-    async with MemoryBudget.of(rt).loading:
+    async with MemoryBudget.of(rt).loading_model() as borrower:
         demand = await plan.measure()
-        fit = await _fit(rt, plan, demand, may_shrink_others=True)
+        fit = await _fit(rt, plan, demand, borrower)
         try:
             async with rt.scope() as scope, _loaded(rt, plan, build, fit, show) as built:
                 yield built
                 for tensor in built.core.tensors:
                     scope.keep(tensor)
+            borrower.hold_until_closed(built.core)
         except OutOfMemoryError as error:
             if fit.experts or Fitter(rt, demand).share([demand.home]).limit >= FEWEST_TOKENS:
                 raise  # The estimate was wrong, so only the device's own error is of use.
@@ -267,6 +277,7 @@ async def _expert_cache(
             device=experts.device_id,
             sources=await rt.to_thread(plan.checkpoint.files),
             title=title,
+            version=" ".join(weight.stored.name for weight in chain(*experts.found.weights)),
             routes=fit.layout.max_rows,
             progress=advance,
         )

@@ -28,7 +28,7 @@ async def does_not_fit(
             parts += f", a KV cache of {tokens:,} tokens takes {cache.bytes_at(tokens) - state:,}"
         parts += f", the recurrent state takes {state:,}," if state else ","
     advice = [await smaller_cache(rt, demand), await _narrower_weights(rt, demand, weights_as)]
-    advice += more_room(fitter)
+    advice += [await demand.experts.advice(demand) if demand.experts else None, *more_room(fitter)]
     steps = ", or ".join(filter(None, advice)) or "use a smaller model, or a machine with more memory"
     return OutOfMemoryError(
         f"{demand.name} needs {weights + cache.bytes_at(tokens) + working:,} bytes, but "

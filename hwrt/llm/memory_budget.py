@@ -8,13 +8,15 @@ import math
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
 import anyio
 
 from hwrt import Feature, Runtime
+from hwrt.llm.encoders.network import Encoder
 from hwrt.llm.engine.decoder import Decoder
 from hwrt.llm.engine.pages import PAGE_SIZE
 from hwrt.llm.experts.decoder import TieredDecoder
@@ -62,18 +64,41 @@ def _fitting(room: float, caches: Sequence[CacheSize]) -> int:
     return PAGE_SIZE * bisect_right(limits, room, key=lambda n: sum(cache.bytes_at(n) for cache in caches))
 
 
+class Borrower:
+    """A model that is being loaded, to which the experts of others may lend memory."""
+
+    def __init__(self) -> None:
+        self.is_loading = True
+        self._model: Callable[[], Decoder | Encoder | None] = lambda: None
+
+    def hold_until_closed(self, model: Decoder | Encoder) -> None:
+        self._model = weakref.ref(model)
+
+    def is_gone(self) -> bool:
+        return not self.is_loading and ((model := self._model()) is None or model.is_closed)
+
+
 class MemoryBudget:
     """The decoders of one open runtime, and the lock that makes its loads take turns."""
 
     def __init__(self) -> None:
-        self.loading = anyio.Lock()
-        """Held from sizing a model until it is loaded, so that two do not count on the same memory."""
+        self._loading = anyio.Lock()
         self._decoders = weakref.WeakKeyDictionary[Decoder, bool]()
 
     @staticmethod
     def of(rt: Runtime) -> "MemoryBudget":
         # A runtime has a new scheduler each time that it is opened.
         return _budgets.setdefault(rt.scheduler, MemoryBudget())
+
+    @asynccontextmanager
+    async def loading_model(self) -> AsyncIterator[Borrower]:
+        """Enclose a load from its sizing on, so that two do not count on the same memory."""
+        borrower = Borrower()
+        async with self._loading:
+            try:
+                yield borrower
+            finally:
+                borrower.is_loading = False
 
     def add(self, decoder: Decoder, has_default_cache: bool) -> None:
         self._decoders[decoder] = has_default_cache
@@ -88,26 +113,33 @@ class MemoryBudget:
         }
 
     def spare_expert_bytes(self, device: str) -> dict[TieredDecoder, int]:
-        """Return the expert caches on a device whose size nobody named, with what each can give up."""
+        """Return the expert caches on a device whose size nobody named, with what each can lend."""
         tiered = (each for each in list(self._decoders) if isinstance(each, TieredDecoder))
         return {
             each: size for each in tiered if each.has_cache_on([device]) and (size := each.spare_expert_bytes)
         }
 
-    def output_bytes(self, devices: Collection[str]) -> int:
+    def pass_bytes(self, devices: Collection[str]) -> int:
         """Return what must stay free for the loaded models to run.
 
         A pass that lacks room waits for the others.
         """
         present = (each for each in list(self._decoders) if each.has_cache_on(devices))
-        return max((decoder.layout.output_bytes for decoder in present), default=0)
+        return max((decoder.pass_bytes for decoder in present), default=0)
+
+    def unallocated_bytes(self, devices: Collection[str]) -> int:
+        """Return what is meant for the caches that are allocated as they are used."""
+        return sum(each.unallocated_bytes for each in list(self._decoders) if each.has_cache_on(devices))
 
 
 _budgets = weakref.WeakKeyDictionary[object, MemoryBudget]()
 
 
 def free_bytes(rt: Runtime, devices: Collection[str]) -> float:
-    """Return what some devices have free together. Those in host memory cannot have more than the host."""
+    """Return what some devices have free together, beside what the loaded models' caches may grow into.
+
+    Those in host memory cannot have more than the host.
+    """
     own, on_host, host_free = 0.0, 0.0, 0
     for device in map(rt.device, devices):
         usage = device.status().memory_usage
@@ -117,4 +149,4 @@ def free_bytes(rt: Runtime, devices: Collection[str]) -> float:
             own += usage.free
         else:
             on_host, host_free = on_host + usage.free, max(host_free, usage.host_free)
-    return own + min(on_host, host_free)
+    return max(own + min(on_host, host_free) - MemoryBudget.of(rt).unallocated_bytes(devices), 0)

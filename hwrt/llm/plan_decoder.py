@@ -54,7 +54,8 @@ async def plan_decoder(rt: Runtime, checkpoint: Checkpoint, options: LoadOptions
             traced.append(find_expert_layers(await layout.trace(rt, stand_ins), specs))
         return traced[0]
 
-    sizing = ExpertSizing(rt, specs, options.experts.memory, expert_layers, needs_of)
+    has_named_devices = bool(options.device or rt.config.device.prefer)
+    sizing = ExpertSizing(rt, specs, options.experts.memory, has_named_devices, expert_layers, needs_of)
     warming = None
     if (recording := options.experts.recording) and (found := await expert_layers()):
         warming = await rt.to_thread(warm_routes, recording, found.routers, found.experts, found.k)

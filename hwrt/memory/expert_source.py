@@ -1,6 +1,7 @@
 """Read experts from their packed entry, or else from the model's own files."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from hwrt.values.direct_io import Stamp
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ExpertReadError, FileFormatError, describe
 from hwrt.values.spec import Spec
+
+logger = logging.getLogger("hwrt")
 
 _CONVERTING_BYTES = 64 << 20
 """Bounds the matrices that are read from the model's files at once, as each may pass through float32."""
@@ -57,7 +60,8 @@ class FileSource:
         times = [stamp.modified_ns // _SECOND_NS for stamp in self._stamps]
         specs = [[stack.spec for stack in layer.stacks] for layer in self._layers]
         name = f"the set of experts of {self._title}"
-        key = key_of(name, (version, samples, times, specs), (expert_file.FORMAT, layout))
+        # One file may hold several sets of one shape, and without a version only the title tells them apart.
+        key = key_of(name, (version or self._title, samples, times, specs), (expert_file.FORMAT, layout))
 
         def read(path: Path) -> ExpertFile:
             entry = ExpertFile(key.identity, places, path)
@@ -93,7 +97,7 @@ class FileSource:
         except OSError as error:
             raise ExpertReadError(f"cannot read an expert from {self.path}: {error.strerror}") from None
         except FileFormatError as error:
-            self._discard(entry)
+            self._discard(entry, error)
             raise ExpertReadError(
                 f"{self.path} {error}. Later requests read the experts from the files of {self._title}"
             ) from None
@@ -131,9 +135,11 @@ class FileSource:
             raise ExpertReadError(f"cannot read an expert of {self._title}: {describe(error)}") from error
         self.require_unchanged()
 
-    def _discard(self, entry: ExpertFile) -> None:
+    def _discard(self, entry: ExpertFile, fault: FileFormatError) -> None:
         """Stop reading a damaged entry, and remove it so that the next load packs again."""
-        self._entry = None
+        before, self._entry = self._entry, None
+        if before is not None:  # A read ahead fails no request, so only this tells of it.
+            logger.warning("%s %s, so %s goes on from its own files", self.path, fault, self._title)
         with contextlib.suppress(OSError):
             if self.path is not None and self.path.stat().st_ino == entry.inode:
                 self.path.unlink()

@@ -96,7 +96,8 @@ async def test_a_model_on_two_devices_counts_each_layer_once(tmp_path):
 
     async def record(config):
         async with hwrt.Runtime(config) as rt:
-            model = await hwrt.llm.load(rt, folder, context=128, device=["cpu", "simd"], weights="float32")
+            options = {"device": ["cpu", "simd"], "weights": "float32", "expert_memory": "1 GiB"}
+            model = await hwrt.llm.load(rt, folder, context=128, **options)
             size = used(rt, "cpu")
             async with model.routes(trace=len(IDS)) as recorder:
                 await model.score(IDS)

@@ -87,6 +87,7 @@ class Encoder:
 
     def __init__(self, rt: Runtime, program: Program, network: Network, tensors: Sequence[Tensor]) -> None:
         self.rt, self.program, self.network, self.tensors = rt, program, network, tensors
+        self.is_closed = False
 
     @classmethod
     async def build(
@@ -111,6 +112,7 @@ class Encoder:
         with anyio.CancelScope(shield=True):
             await free_all(self.rt, self.tensors)
             await self.program.close()
+        self.is_closed = True
 
     async def step(self, texts: Sequence[Text]) -> TokenResult:
         """Run one pass. Its output has a row for each text, or from a token classifier for each token."""

@@ -68,6 +68,13 @@ class CacheManager:
     def lacks_backing(self) -> bool:
         return any(map(operator.gt, self.touched, self.backing))
 
+    def forget_released(self) -> None:
+        """Leave out of `touched` the pages and slots beyond the backing that nobody holds any more."""
+        for pool in self.pools:
+            pool.touched = max(min(pool.touched, pool.backed), pool.highest_used + 1)
+        held = set(range(self._touched_slots)).difference(self._free_slots)
+        self._touched_slots = max(min(self._touched_slots, self._backed_slots), max(held, default=-1) + 1)
+
     def would_fit(self, backing: Backing) -> bool:
         """Tell whether the running sequences hold no more than a cache with this backing has."""
         held = *(usage.used // PAGE_SIZE for usage in self.usage()), self.used_slots

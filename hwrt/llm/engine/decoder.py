@@ -3,7 +3,7 @@
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -19,6 +19,7 @@ from hwrt import (
     Feature,
     HwrtError,
     MemoryNeeds,
+    OutOfMemoryError,
     Placement,
     Program,
     Runtime,
@@ -206,6 +207,16 @@ class Decoder:
     def context(self) -> int:
         return min(self.layout.context, self.layout.cache_tokens)
 
+    @property
+    def pass_bytes(self) -> int:
+        """What must be free for a pass to run."""
+        return self.layout.output_bytes
+
+    @property
+    def unallocated_bytes(self) -> int:
+        """What looks free, but is meant for a cache that grows."""
+        return 0
+
     def has_cache_on(self, devices: Collection[str]) -> bool:
         return not self.is_closed and any(tensor.device_id in devices for tensor in chain(*self._cache))
 
@@ -227,7 +238,7 @@ class Decoder:
         return None
 
     def note_idle(self) -> None:
-        """Called when the last generation has ended."""
+        """Called when the last generation, or a call that runs its own passes, has ended."""
 
     async def shrink(self, tokens: int) -> None:
         """Replace the cache with a smaller one, once the sequences that are queued ahead have finished."""
@@ -269,7 +280,11 @@ class Decoder:
             self.require_open()
             await free_all(self.rt, old := self._cache[index])
             self._cache[index] = await allocate_layer(self.rt, specs, [tensor.device_id for tensor in old])
-        await self.warm()
+        await self._warm_if_there_is_room()
+
+    async def _warm_if_there_is_room(self) -> None:
+        with suppress(OutOfMemoryError):  # Each pass then makes its plan, or fails alone.
+            await self.warm()
 
     async def close(self) -> None:
         """Free all memory, after the pass that is running."""

@@ -136,6 +136,7 @@ class Engine:
                 yield sequence
             finally:
                 self._pages.release(sequence)
+        self.decoder.note_idle()
 
     async def _join(self, request: Request) -> None:
         sequence = CachedSequence(

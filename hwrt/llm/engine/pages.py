@@ -121,6 +121,10 @@ class PagePool:
         return len(self._refcounts)
 
     @property
+    def highest_used(self) -> int:
+        return max(self._refcounts, default=-1)
+
+    @property
     def idle(self) -> int:
         return len(self._kept) + len(self._passed)
 

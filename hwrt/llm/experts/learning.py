@@ -33,11 +33,18 @@ class Learner:
     def policy_name(self) -> str:
         return self._policy.kind.__name__
 
-    async def learn_pass(self, report: ExpertPass, rows: Sequence[int]) -> None:
-        """Learn from some rows of a pass that succeeded. One in which a row had no expert fails closed."""
-        routes = np.array([report.routes[layer] for layer in range(len(self._found.layers))]).swapaxes(0, 1)
-        if rows and routes.min() >= 0:
-            await self.learn(routes if len(rows) == len(routes) else routes[list(rows)])
+    async def learn_pass(self, report: ExpertPass, tokens: int, rows: Sequence[int]) -> None:
+        """Learn from some rows of a pass that succeeded.
+
+        It fails closed if a row had no expert, or if a layer's routes are not those of its `tokens` rows.
+        """
+        by_layer = [report.routes.get(layer, ()) for layer in range(len(self._found.layers))]
+        if (
+            rows
+            and set(map(len, by_layer)) == {tokens}
+            and (routes := np.array(by_layer).swapaxes(0, 1)).min() >= 0
+        ):
+            await self.learn(routes if len(rows) == tokens else routes[list(rows)])
         else:
             self.forget_pass()
 

@@ -17,6 +17,8 @@ class TieredFit:
     """The bytes that they start with."""
     budget: int | None
     """What the experts and the KV cache have together, if the experts get all that the cache leaves."""
+    pass_bytes: int
+    """What a pass allocates while it runs."""
 
     def memory_beside(self, cache_bytes: int) -> int:
         if self.budget is None:

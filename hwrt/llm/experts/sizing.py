@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hwrt import ExpertNeeds, MemoryNeeds, OutOfMemoryError, Runtime, Spec, UnsupportedError
+from hwrt import ExpertNeeds, Feature, MemoryNeeds, OutOfMemoryError, Runtime, Spec, UnsupportedError
 from hwrt.llm.checkpoints.weights import Weight
 from hwrt.llm.engine.decoder import MAX_SEQUENCES, DecoderLayout
 from hwrt.llm.experts.layers import ExpertLayers
@@ -18,6 +18,8 @@ logger = logging.getLogger("hwrt.llm")
 
 _PASS_ROWS = (512, 256, 64)
 """The most rows of a pass, in order of preference. Each pass reads about all absent experts once."""
+_ROWS_BETWEEN_STAGES = 4
+"""The residual, the experts' input and output, and a shared expert's output."""
 _SHARE_FOR_PASSES = 0.2
 """A pass gets fewer rows if its memory would be more than this share of what the dense weights leave."""
 _SHARE_FOR_OTHERS = 0.1
@@ -32,6 +34,8 @@ class _Tiered(NamedTuple):
     needs: ExpertNeeds
     slot_bytes: int
     working: int
+    pass_bytes: int
+    """The part of `working` that is allocated only while a pass runs."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class ExpertSizing:
     stand_ins: Mapping[Weight, Spec]
     memory: int | None
     """The `expert_memory` that was asked for."""
+    has_named_devices: bool
     find: Callable[[], Awaitable[ExpertLayers | None]]
     needs_of: Callable[[DecoderLayout], Awaitable[MemoryNeeds]]
 
@@ -68,15 +73,31 @@ class ExpertSizing:
         if (fit := await fitter.fit()) is None or fit.layout is None:
             return None
         needs, layout, budget = tiered.needs, fit.layout, None
-        if self.memory is None or self.memory >= needs.most:
+        if demand.has_default_cache and layout.cache_tokens < min(FEWEST_TOKENS, demand.tokens):
+            # That size left a margin, which `working` has already. The error's minimum must be exact.
+            if fitter.spare_bytes([home], is_tight=True) < fitter.least_cache_bytes(home):
+                return None
+            layout = tiered.demand.layout_within(FEWEST_TOKENS) or layout
+        if self.memory is None:
             spare = max(fitter.spare_bytes([home]) - self._left_free(home), fitter.cache_bytes(home, layout))
             budget = needs.least + int(min(spare, needs.most + fitter.cache_bytes(home, layout)))
             layout = replace(layout, grows=True)
-        experts = TieredFit(tiered.found, needs, home, tiered.slot_bytes, budget)
+        experts = TieredFit(tiered.found, needs, home, tiered.slot_bytes, budget, tiered.pass_bytes)
         memory = experts.memory_beside(fitter.cache_bytes(home, layout, backing=layout.cache.first_backing))
         experts = replace(experts, memory=memory)
         note = f"{memory:,} of the {needs.most:,} bytes of its experts stay on {home}"
         return Fit(replace(fit.placement, reasons=(*fit.placement.reasons, note)), layout, experts)
+
+    async def devices_to_spill_to(self, demand: Demand) -> list[str]:
+        """Return where layers may go if not even the smallest cache fits.
+
+        A device that runs the references takes none unless it was named. It would hold all of their experts,
+        in the memory that the limit was meant to bound, so the error with the minimum is of more use.
+        """
+        if self.has_named_devices or await self._keeps_all(demand) or not await self._expert_needs(demand):
+            return list(demand.needs.total)
+        features = {id: self.rt.device(id).capabilities.features for id in demand.needs.total}
+        return [id for id in features if id == demand.home or Feature.REFERENCE not in features[id]]
 
     async def shortage(self, demand: Demand) -> OutOfMemoryError | None:
         """Return the error that gives the least memory for the model, if an expert cache needs the least."""
@@ -103,6 +124,17 @@ class ExpertSizing:
             f"{cache.bytes_at(tokens):,}, and a forward pass takes {tiered.working:,}. To load it, {steps}"
         )
 
+    async def advice(self, demand: Demand) -> str | None:
+        """Return the advice to allow an expert cache, if `expert_memory` rules out one that would fit."""
+        if await self._keeps_all(demand) and await replace(self, memory=None).fit(demand, False):
+            return "leave expert_memory unset"
+        return None
+
+    async def _keeps_all(self, demand: Demand) -> bool:
+        """Tell whether `expert_memory` was named, and covers all experts. They are then ordinary weights."""
+        needs = None if self.memory is None else await self._expert_needs(demand)
+        return needs is not None and needs.most <= (self.memory or 0)
+
     async def _expert_needs(self, demand: Demand, rows: int = _PASS_ROWS[0]) -> ExpertNeeds | None:
         if len(demand.needs.placement.devices) > 1 or (found := await self.find()) is None:
             return None
@@ -114,7 +146,7 @@ class ExpertSizing:
 
     async def _tiered(self, demand: Demand) -> _Tiered | None:
         found, home, whole = await self.find(), demand.home, Fitter(self.rt, demand)
-        if found is None or demand.layout is None:
+        if found is None or demand.layout is None or await self._keeps_all(demand):
             return None
         tiered = {weight for stacks in found.weights for weight in stacks}
         dense = [spec for weight, spec in self.stand_ins.items() if weight not in tiered]
@@ -124,11 +156,12 @@ class ExpertSizing:
                 return None
             layout = replace(demand.layout, max_rows=rows, affordable=MAX_SEQUENCES)
             cache_bytes = whole.cache_bytes(home, layout)
-            # What the graph would take beside its constants, and each route's output until its row is summed.
+            # A pass holds a few copies of its rows between stages, and each route's output until it is added.
+            between = Spec((rows, found.k + _ROWS_BETWEEN_STAGES, found.width)).nbytes
             working = (await self.needs_of(layout)).total[home] - cache_bytes - dense_bytes - needs.most
-            working += needs.working + Spec((rows, found.k, found.width)).nbytes
+            working += needs.working + between
             room = whole.free_bytes(home) - dense_bytes
-            slot_bytes = self.memory if self.memory is not None and self.memory < needs.most else needs.least
+            slot_bytes = self.memory or needs.least
             if working <= min(_SHARE_FOR_PASSES * room, room - slot_bytes - whole.least_cache_bytes(home)):
                 break
         assert needs is not None
@@ -140,9 +173,8 @@ class ExpertSizing:
             layout=layout,
             experts=None,
         )
-        return _Tiered(
-            Fitter(self.rt, as_dense).with_affordable_sequences(), found, needs, slot_bytes, working
-        )
+        affordable = Fitter(self.rt, as_dense).with_affordable_sequences()
+        return _Tiered(affordable, found, needs, slot_bytes, working, between + layout.output_bytes)
 
     def _left_free(self, home: str) -> float:
         usage = self.rt.device(home).status().memory_usage
