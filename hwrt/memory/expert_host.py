@@ -19,7 +19,7 @@ from hwrt.hardware.types import Feature, HardwareType
 from hwrt.hardware.worker import Call
 from hwrt.memory.expert_tier import ExpertTier, call_on, needs_of
 from hwrt.memory.tensors import Tensors
-from hwrt.values.errors import DeviceUnavailableError, RuntimeStateError, UnsupportedError
+from hwrt.values.errors import DeviceUnavailableError, HandleError, RuntimeStateError, UnsupportedError
 from hwrt.values.memory import MemoryType
 
 logger = logging.getLogger("hwrt")
@@ -86,7 +86,7 @@ class HostTier(ExpertTier):
             "%s reads its missing experts from disk until it is loaded again, as %s has failed: %s",
             self._title,
             self.supervisor.id,
-            error,
+            "a reset has freed its memory" if isinstance(error, HandleError) else error,
         )
         self._loop.spawn(self.close)
 
