@@ -59,7 +59,9 @@ async def _forms(rt: hwrt.Runtime, demand: Demand, others: list[Demand], limit: 
     if (found := await sizing.find()) is None:
         return [whole]
     tiered = Form(demand.name, True, rt.expert_needs(found.layers, device=demand.home).least)
-    if is_required or (limit is not None and not _fits(rt, demand, limit)):
+    if sizing.memory is not None:
+        return [tiered if is_required else whole]
+    if limit is not None and not _fits(rt, demand, limit):
         return [tiered]
     if limit is None or _fits(rt, demand, limit - sum(_usual_bytes(rt, other) for other in others)):
         return [whole]
@@ -68,7 +70,8 @@ async def _forms(rt: hwrt.Runtime, demand: Demand, others: list[Demand], limit: 
 
 def _fits(rt: hwrt.Runtime, demand: Demand, memory: int) -> bool:
     """Tell whether a load that finds so much memory free keeps all experts, as `Fitter.fit` would."""
-    spare, cache = memory - _bytes_beside_cache(rt, demand), _cache_of_one_sequence(rt, demand)
+    spare = memory - _bytes_beside_cache(rt, demand) - demand.needs.working
+    cache = _cache_of_one_sequence(rt, demand)
     return (
         token_limit(spare, [cache]) >= FEWEST_TOKENS
         if demand.has_default_cache

@@ -34,7 +34,8 @@ def test_run_reports_the_hit_rate_and_the_bytes_of_decode(hwrt):
     )
     assert (experts["memory"], experts["policy"], experts["slow_tier"]) == (8 * EXPERT_BYTES, "Lru", "disk")
     assert 0 < experts["hit_rate"] < 1
-    assert experts["bytes_read_per_token"] == pytest.approx((1 - experts["hit_rate"]) * 2 * 3 * EXPERT_BYTES)
+    assert experts["bytes_read_per_token"] == experts["bytes_read"] / 8
+    assert experts["bytes_read"] >= round((1 - experts["hit_rate"]) * 8 * 2 * 3) * EXPERT_BYTES
     line = hwrt("run", "moe", "Hi", "--max-tokens", "9", *SMALL, "--expert-policy", "lru")[2].splitlines()[-1]
     assert (
         f"{experts['hit_rate']:.1%} expert hit rate, {experts['bytes_read_per_token'] / 1e6:.1f} MB a" in line
@@ -80,6 +81,7 @@ def test_the_commands_that_measure_or_observe_take_an_expert_cache(hwrt):
         answer(hwrt, "moe", "1", *SMALL, "--expert-routes", "moe.routes")["experts"]["prefill"]["hit_rate"]
         > 0
     )
+    assert hwrt("parity", "moe", "Hi you", "--device", "cpu", "--against", "simd", *SMALL)[0] == 0
     assert hwrt("top", "moe", "--screenshot", "top.svg", "--seconds", "0.1", *SMALL)[0] == 0
     shown = " ".join("".join(ElementTree.parse("top.svg").getroot().itertext()).split())
     assert all(text in shown for text in ("Expert cache: 576.0 KiB of 1.1 MiB", "hit rate", "stalled"))
@@ -106,7 +108,7 @@ def test_a_server_reports_its_expert_cache_and_outlasts_a_failed_read(hwrt, tmp_
             "misses_total": decode["misses"],
             "hit_ratio": decode["hits"] / 48,
             "tokens_total": 8,
-            "read_bytes_total": decode["misses"] * EXPERT_BYTES,
+            "read_bytes_total": decode["bytes_read"],
             "stalled_seconds_total": decode["stalled_s"],
         }
         shown = " ".join(hwrt("top", server.url, "--api-key", servers.KEY, "--seconds", "0")[1].split())

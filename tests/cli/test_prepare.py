@@ -79,7 +79,7 @@ def prepared(hwrt, config, *arguments):
     [
         ('expert_memory = "1 MB"', True),
         ('[device.memory_limit]\ncpu = "8 MB"', True),
-        ('expert_memory = "1 GB"\n[device.memory_limit]\n"cpu:0" = "40 MB"', False),
+        ('[device.memory_limit]\n"cpu:0" = "40 MB"', False),
     ],
 )
 def test_a_read_only_copy_has_the_entries_that_the_configured_server_uses(
