@@ -15,7 +15,7 @@ from hwrt.hardware.worker import Call
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError, UnsupportedError
-from hwrt.values.memory import DeviceMemory
+from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.route_record import RouteCell
 from hwrt.values.spec import Spec
 
@@ -225,6 +225,10 @@ class LinkedGraph:
         buffers = []
         for value, spec, given in zip(self.graph.inputs, specs, inputs, strict=True):
             if type(given) is DeviceMemory:
+                if given.memory_type is MemoryType.TIERED:
+                    raise InvalidInputError(
+                        "a stack of an expert cache cannot be an input. Let the function close over it"
+                    )
                 buffers.append(self._memory.buffer_for(spec, given))
                 continue
             flags = given.flags

@@ -249,10 +249,7 @@ class DeviceExpertCache:
         if rows is not None and len(rows) < len(experts):
             experts = experts[list(rows)]
         worth = self._pool_worth[pool][at]
-        if len(experts) == 1:
-            worth[experts[0]] += self._worth.per_use
-        else:
-            np.add.at(worth, experts[experts >= 0], self._worth.per_use)
+        np.add.at(worth, experts[experts >= 0], self._worth.per_use)
 
     def _note_stall(self, seconds: float, has_ended: bool = True) -> None:
         self._pass.stalled_s += seconds
