@@ -1,7 +1,7 @@
 """An entry of the cache that holds packed experts. It is read an expert at a time, past the page cache.
 
 header     the magic bytes, the format, and the length of the index
-index      JSON: the stamps of the files that it was packed from
+index      JSON: its own inode, a digest of the paths that it was packed from, and the stamps of those files
 checksums  XXH3-64 of each expert, which is checked whenever that is read
 checksum   XXH3-128 of the entry's key and all of the above, which is checked at every opening
 experts    layer by layer. An expert's part of each stack starts on a page.
@@ -65,7 +65,8 @@ class ExpertFile:
         magic, format, length = _HEADER.unpack_from(head.data)
         if (magic, format, bytes(head[-_CHECKSUM_BYTES:])) != (_MAGIC, FORMAT, _head_checksum(key, head)):
             raise FileFormatError("is damaged")
-        self.stamps = [Stamp(*each) for each in json.loads(bytes(head[_HEADER.size :][:length]))]
+        first_inode, self.paths, stamps = json.loads(bytes(head[_HEADER.size :][:length]))
+        self.stamps, self.is_copy = [Stamp(*each) for each in stamps], first_inode != self.inode
         self._checksums = _checksums_in(head, layout)
 
     def fill(self, layer: int, expert: int, slots: Sequence[Array]) -> None:
@@ -83,6 +84,7 @@ class ExpertFile:
 def write(
     key: str,
     layout: ExpertLayout,
+    paths: str,
     stamps: Sequence[Stamp],
     fill: Fill,
     on_written: Callable[[int], None],
@@ -116,7 +118,7 @@ def write(
         with ThreadPoolExecutor(count, "hwrt packing") as threads:
             for each in [threads.submit(pack_experts) for _ in range(count)]:
                 each.result()
-        index = json.dumps(stamps).encode()
+        index = json.dumps([Stamp.of(file.descriptor).inode, paths, stamps]).encode()
         start = _HEADER.pack(_MAGIC, FORMAT, len(index)) + index
         head[: len(start)] = np.frombuffer(start, np.uint8)
         head[-_CHECKSUM_BYTES:] = np.frombuffer(_head_checksum(key, head), np.uint8)

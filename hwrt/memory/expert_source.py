@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -59,13 +60,15 @@ class FileSource:
             samples = await cache.pool.call(partial(digest_of_samples, self._files))
         times = [stamp.modified_ns // _SECOND_NS for stamp in self._stamps]
         specs = [[stack.spec for stack in layer.stacks] for layer in self._layers]
-        name = f"the set of experts of {self._title}"
+        name, paths = f"the set of experts of {self._title}", digest(list(map(str, self._files)))
         # One file may hold several sets of one shape, and without a version only the title tells them apart.
         key = key_of(name, (version or self._title, samples, times, specs), (expert_file.FORMAT, layout))
 
         def read(path: Path) -> ExpertFile:
             entry = ExpertFile(key.identity, places, path)
-            if not all(map(_is_same_or_copy, entry.stamps, self._stamps)):
+            # Where neither the entry nor the paths have moved, another file is a replacement, and no copy.
+            may_be_copy = entry.is_copy or entry.paths != paths
+            if not all(map(_is_same_or_copy if may_be_copy else operator.eq, entry.stamps, self._stamps)):
                 raise FileFormatError("was packed from files that have changed since")
             return entry
 
@@ -74,7 +77,7 @@ class FileSource:
             found = await packing.open_or_begin()
             if found is None and packing.draft is not None:
                 write = partial(
-                    expert_file.write, key.identity, places, self._stamps, self._convert, on_packed
+                    expert_file.write, key.identity, places, paths, self._stamps, self._convert, on_packed
                 )
                 found = await packing.publish(
                     places.size, write, "misses are read from the model's own files"

@@ -125,8 +125,8 @@ async def test_a_model_file_that_changes_fails_only_a_model_that_reads_it(rt, fo
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("change", list(CHANGES)[:3])
 async def test_a_model_file_that_changed_before_a_start_is_packed_again(rt, folder, monkeypatch, change):
-    if change != "replaced":  # As in a large file, the samples may miss the change.
-        monkeypatch.setattr("hwrt.memory.expert_source.digest_of_samples", lambda paths: "")
+    # As in a large file, the samples may miss the change.
+    monkeypatch.setattr("hwrt.memory.expert_source.digest_of_samples", lambda paths: "")
     before = await answer(await load_tiered(rt, folder))
     CHANGES[change](folder / "model.safetensors")
     resident = await hwrt.llm.load(rt, folder, device="cpu")
@@ -141,6 +141,18 @@ async def test_a_copy_of_the_model_uses_the_entries_of_the_original(rt, folder, 
         expected,
         [],
     )
+
+
+@pytest.mark.exhaustive
+async def test_an_image_with_copies_of_the_model_and_its_entries_packs_nothing(
+    folder, expected, cache, reads
+):
+    async with hwrt.Runtime() as rt:
+        await (await load_tiered(rt, folder)).close()
+        for each in (folder, cache):
+            shutil.copytree(each.rename(each.with_suffix(".built")), each)
+        reads.clear()
+        assert (await answer(await load_tiered(rt, folder)), reads) == (expected, [])
 
 
 @pytest.mark.sample(3)

@@ -109,10 +109,10 @@ ADVICE = {
 @pytest.mark.parametrize("advice", ADVICE)
 async def test_each_piece_of_advice_works(large, advice):
     (options, pattern), setting = ADVICE[advice], advice.split()[0]
-    error = await refusal(large, 3 * MB, **options)
+    error = await refusal(large, 5 * MB // 2, **options)
     for limit, changed in (
-        (3 * MB, {setting: figure(pattern, error)}),
-        (3 * MB, {setting: None}),
+        (5 * MB // 2, {setting: figure(pattern, error)}),
+        (5 * MB // 2, {setting: None}),
         (figure(r"memory_limit for cpu:0 to (\d+)", error), {}),
     ):
         async with limited(limit) as rt:
@@ -143,8 +143,13 @@ async def test_the_kv_cache_grows_with_its_contents_and_goes_back(large, monkeyp
         model = await hwrt.llm.load(rt, large)
         first, before = slots(model), outcome(await ask(model, IDS))
         running = await ask(model, IDS, 8).__aenter__()
-        await model.next_logprobs(ids(1000))
-        assert slots(model) < first
+        async with model.routes() as recorder:
+            await model.next_logprobs(ids(800))
+        assert (slots(model) < first, recorder.last.decision, recorder.last.rows >= 800) == (
+            True,
+            "hot_set",
+            True,
+        )
         again = await ask(model, IDS)
         assert (outcome(again), outcome(await running), again.usage.cached_tokens) == (before, before, 64)
         await eventually(lambda: slots(model) == first)
