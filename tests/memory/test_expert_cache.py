@@ -134,6 +134,7 @@ MISUSE = {
     "stacks in another order": lambda rt, t: run(rt, [(t[0][1], t[0][0], t[0][2])]),
     "an array among them": lambda rt, t: run(rt, [(t[0][0], t[0][1], STACKS[0][2])]),
     "another brick": lambda rt, t: rt.run(lambda x: x + t[0][0], STACKS[0][0], device="cpu"),
+    "stacks as inputs": lambda rt, t: rt.run(BRICK, *inputs(5), *t[0], device="cpu"),
     "an expert out of range": lambda rt, t: run(rt, t, inputs(5)[0], inputs(5)[1] + 9, inputs(5)[2]),
     "a negative expert": lambda rt, t: run(rt, t, inputs(5)[0], inputs(5)[1] - 9, inputs(5)[2]),
     "a write": lambda rt, t: rt.write(t[0][0], STACKS[1][0]),

@@ -39,7 +39,7 @@ def _either_source(request, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.sample(12)
+@pytest.mark.sample(20)
 @pytest.mark.parametrize("factor", [1, 3])
 @pytest.mark.parametrize("name", families.WITH_EXPERTS)
 async def test_every_family_keeps_its_bits(_either_source, rt, tmp_path, name, factor):
@@ -81,15 +81,14 @@ async def test_converted_weights_and_odd_shapes_keep_their_bits(_either_source, 
     await assert_same_bits(rt, write_mixture(tmp_path / "model", **settings), 2, weights=weights)
 
 
-@pytest.mark.slow
-@pytest.mark.sample(2)
+@pytest.mark.exhaustive
 async def test_each_adapter_is_merged_into_the_experts_that_are_read(_either_source, rt, tmp_path):
     base = write_checkpoint(tmp_path / "base", **QWEN3_MOE)
     for seed in range(2):
         await assert_same_bits(rt, base, 1, adapter=write_adapter(tmp_path / "adapter", base, seed=seed))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 async def test_a_device_without_slots_of_its_own_gives_the_resident_result(rt, mixture):
     resident = await hwrt.llm.load(rt, mixture, device="simd", context=64)
     tiered = await load_tiered(rt, mixture, device="simd", context=64)

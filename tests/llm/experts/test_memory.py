@@ -104,8 +104,7 @@ ADVICE = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.sample(4)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("advice", ADVICE)
 async def test_each_piece_of_advice_works(large, advice):
     (options, pattern), setting = ADVICE[advice], advice.split()[0]
@@ -181,7 +180,7 @@ async def test_windows_and_states_keep_their_contents_as_they_grow(
 
 
 @pytest.mark.slow
-async def test_a_cache_that_cannot_grow_fails_only_that_request(large):
+async def test_a_cache_that_cannot_grow_fails_only_that_request(_small_first_cache, large):
     async with limited(4 * MB) as rt:
         model = await hwrt.llm.load(rt, large, context=4096)
         before, ballast = await answer(model), []
@@ -197,7 +196,7 @@ async def test_a_cache_that_cannot_grow_fails_only_that_request(large):
         assert await answer(model) == before
         for tensor in ballast:
             await rt.free(tensor)
-        assert len((await ask(model, ids(900), 2)).tokens) == 2
+        assert len((await model.score(ids(130))).logprobs) == 129
 
 
 @pytest.mark.exhaustive
