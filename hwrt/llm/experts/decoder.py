@@ -2,11 +2,10 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 
@@ -17,6 +16,7 @@ from hwrt.llm.engine.decoder import Chunk, Decoder, allocate_layer, spec_on
 from hwrt.llm.experts.activity import ExpertActivity, ExpertTraffic
 from hwrt.llm.experts.learning import Learner
 from hwrt.llm.experts.plan import TieredFit
+from hwrt.llm.experts.share import ExpertShare, Loan
 
 logger = logging.getLogger("hwrt.llm")
 
@@ -25,16 +25,6 @@ _FIRST_PROMPT_ROWS = 64
 _GROWTH = 1.5
 _LIGHT_PASSES = 128
 """A KV cache that has grown goes back to its first size after so many passes for which that was enough."""
-_REVIEW_S = 1.0
-"""Experts that got less than their share, as other work had taken the memory, try again after this time."""
-_LOAN_TO_A_PASS_S = 30.0
-
-
-class _Loan(NamedTuple):
-    """Memory that the experts do without for a time."""
-
-    size: int
-    is_over: Callable[[], bool]
 
 
 class TieredDecoder(Decoder):
@@ -52,10 +42,7 @@ class TieredDecoder(Decoder):
         self._passing = anyio.Lock(fast_acquire=True)
         """Held for a pass or a resize."""
         self._light_passes = 0
-        self._loans: list[_Loan] = []
-        self._expert_bytes = fit.memory
-        """What the slots were last sized to. They take a little less."""
-        self._review_at = math.inf
+        self._share = ExpertShare(self.rt, experts, fit)
 
     @property
     def pass_bytes(self) -> int:
@@ -63,17 +50,13 @@ class TieredDecoder(Decoder):
 
     @property
     def unallocated_bytes(self) -> int:
-        if self._fit.budget is None:
-            return 0
-        return max(self._budget - self._experts.memory - self._cache_bytes(self.pages.backing), 0)
+        return self._share.budget_beside(self._experts.memory + self._cache_bytes(self.pages.backing))
 
     @property
     def spare_expert_bytes(self) -> int:
         """What its experts can lend, and still leave room for its whole context."""
-        if self._fit.budget is None or self.is_closed:
-            return 0
-        return max(
-            self._budget - self._fit.needs.least - self._cache_bytes(self.layout.cache.full_backing), 0
+        return self._share.budget_beside(
+            self._fit.needs.least + self._cache_bytes(self.layout.cache.full_backing)
         )
 
     def expert_activity(self) -> ExpertActivity:
@@ -85,7 +68,7 @@ class TieredDecoder(Decoder):
 
     async def lend(self, size: int, is_over: Callable[[], bool]) -> None:
         """Do without so many bytes of experts, until a pass finds that the loan `is_over`."""
-        self._loans.append(_Loan(size, is_over))
+        self._share.loans.append(Loan(size, is_over))
         await self.change_memory(self._review)
 
     def note_idle(self) -> None:
@@ -137,7 +120,7 @@ class TieredDecoder(Decoder):
 
     async def _prepare_memory(self) -> None:
         """Take back what was lent, and allocate the pages and states that sequences have been given."""
-        if time.monotonic() >= self._review_at or any(loan.is_over() for loan in self._loans):
+        if self._share.is_due:
             await self.change_memory(self._review)
         lacking = 0
 
@@ -157,20 +140,14 @@ class TieredDecoder(Decoder):
 
     async def _make_room(self, error: OutOfMemoryError) -> bool:
         """Shrink the experts for a pass that lacked memory, as one with a tracer may. Tell if they could."""
-        before, least = self._experts.memory, self._fit.needs.least
-        if self._fit.budget is None or self.is_closed or before <= least:
-            return False
-        usage = self.rt.device(self._fit.device_id).status().memory_usage
-        lacking = error.needed_limit - usage.total if error.needed_limit and usage and usage.total else 0
-        size = self.unallocated_bytes + max(lacking, self.pass_bytes, before // 16, least)
-        logger.info("the experts of %s make room for a pass, as %s", self.name, error)
-        until = time.monotonic() + _LOAN_TO_A_PASS_S
-        await self.lend(size, lambda: time.monotonic() >= until)
+        before = self._experts.memory
+        if loan := self._share.loan_for(error, self._cache_bytes(self.pages.backing)):
+            logger.info("the experts of %s make room for a pass, as %s", self.name, error)
+            await self.lend(*loan)
         return self._experts.memory < before
 
     async def _review(self) -> None:
         async with self._passing:
-            self._loans = [loan for loan in self._loans if not loan.is_over()]
             await self._resize_experts(self.pages.backing)
 
     async def _grow(self) -> int:
@@ -185,7 +162,8 @@ class TieredDecoder(Decoder):
             backing = tuple(
                 now if used <= now else min(int(growth * used), full) for now, used, full in sizes
             )
-            if (spare := self._room_beside(backing) - self._fit.needs.least) >= self.pass_bytes:
+            spare = self._share.room(self._growth_to(backing)) - self._fit.needs.least
+            if spare >= self.pass_bytes:
                 break
         if spare < 0:
             return math.ceil(self.pass_bytes - spare)
@@ -213,42 +191,11 @@ class TieredDecoder(Decoder):
             await self._resize_experts(self.pages.backing)
 
     async def _resize_experts(self, backing: Backing) -> None:
-        """Give the experts what a KV cache of this size leaves. From disk, misses refill the slots."""
         self.require_open()
-        least, lent = self._fit.needs.least, sum(loan.size for loan in self._loans)
-        share = self._fit.memory_beside(self._cache_bytes(backing) + lent)
-        floor = self._expert_bytes if backing == self.pages.backing else least
-        memory = int(min(share, max(self._room_beside(backing) - self.pass_bytes, floor)))
-        # A resize empties the slots, which a small gain does not pay for.
-        if not self._expert_bytes <= memory <= (1.0 if memory == share else 1.1) * self._expert_bytes:
-            memory = await self._allocate_slots(memory)
-            self._expert_bytes = memory
-            if self._experts.host_id is not None:
-                await self._experts.preload()
-        self._review_at = time.monotonic() + _REVIEW_S if self._expert_bytes < share else math.inf
+        await self._share.resize(self._cache_bytes(backing), self._growth_to(backing))
 
-    async def _allocate_slots(self, memory: int) -> int:
-        """Resize the experts, to less if the memory has gone meanwhile. Return the bytes that they got."""
-        while memory > self._fit.needs.least:
-            with suppress(OutOfMemoryError):
-                await self._experts.resize(memory)
-                return memory
-            memory = 3 * memory // 4
-        await self._experts.resize(self._fit.needs.least)
-        return self._fit.needs.least
-
-    def _room_beside(self, backing: Backing) -> float:
-        """Return what the experts could have on the device as it is now, beside a KV cache of this size."""
-        usage = self.rt.device(self._fit.device_id).status().memory_usage
-        free = math.inf if usage is None or usage.free is None else usage.free
-        return (
-            free + self._experts.memory + self._cache_bytes(self.pages.backing) - self._cache_bytes(backing)
-        )
-
-    @property
-    def _budget(self) -> int:
-        assert self._fit.budget is not None
-        return self._fit.budget - sum(loan.size for loan in self._loans)
+    def _growth_to(self, backing: Backing) -> int:
+        return self._cache_bytes(backing) - self._cache_bytes(self.pages.backing)
 
     def _cache_bytes(self, backing: Backing) -> int:
         specs = chain(*self.layout.cache.specs(backing))

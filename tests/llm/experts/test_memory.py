@@ -201,7 +201,7 @@ async def test_a_cache_that_cannot_grow_fails_only_that_request(_small_first_cac
 
 @pytest.mark.exhaustive
 async def test_the_experts_make_room_for_a_tracer_and_come_back(large, monkeypatch):
-    monkeypatch.setattr(decoder, "_LOAN_TO_A_PASS_S", 0.5)
+    monkeypatch.setattr("hwrt.llm.experts.share._LOAN_TO_A_PASS_S", 0.5)
     async with limited(6 * MB) as rt:
         model = await hwrt.llm.load(rt, large)
         first, before = slots(model), await model.next_logprobs(ids(500))
