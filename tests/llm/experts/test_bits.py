@@ -73,8 +73,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.sample(14)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_converted_weights_and_odd_shapes_keep_their_bits(_either_source, rt, tmp_path, variant):
     settings, weights = VARIANTS[variant]

@@ -53,7 +53,7 @@ async def test_a_second_start_reads_no_weight_and_hashes_no_file(rt, folder, exp
 
 
 @pytest.mark.slow
-@pytest.mark.sample(3)
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("obstacle", ["unwritable", "full", "filled", "off", "small", "only the experts"])
 async def test_it_runs_with_whatever_cache_there_is(folder, expected, cache, monkeypatch, caplog, obstacle):
     def refuse(*arguments):
@@ -121,8 +121,7 @@ async def test_a_model_file_that_changes_fails_only_a_model_that_reads_it(rt, fo
     assert await answer(packed) == expected
 
 
-@pytest.mark.slow
-@pytest.mark.sample(3)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("change", list(CHANGES)[:3])
 async def test_a_model_file_that_changed_before_a_start_is_packed_again(rt, folder, monkeypatch, change):
     # As in a large file, the samples may miss the change.
@@ -168,8 +167,7 @@ async def test_an_entry_that_changes_fails_one_request_at_most(rt, folder, expec
     assert len(caplog.messages) == (change != "deleted")
 
 
-@pytest.mark.slow
-@pytest.mark.sample(2)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("damage", [lambda x: x[:-1], lambda x: x[:30] + b"?" + x[31:]], ids=["end", "head"])
 async def test_an_entry_that_is_damaged_at_the_start_is_packed_again(rt, folder, expected, caplog, damage):
     path = (await load_tiered(rt, folder)).packed_experts
@@ -219,6 +217,7 @@ def test_processes_that_start_together_share_one_entry(folder, expected, cache):
     assert len(packed_files(cache)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.sample(4)
 @pytest.mark.parametrize("ending", ["cancelled", "failed"])
 @pytest.mark.parametrize("weight", ["1.block_sparse_moe.output_linear", "lm_head"])

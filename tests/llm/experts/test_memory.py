@@ -155,8 +155,7 @@ async def test_the_kv_cache_grows_with_its_contents_and_goes_back(large, monkeyp
         assert outcome(await ask(model, IDS)) == before
 
 
-@pytest.mark.slow
-@pytest.mark.sample(3)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe", "deepseek_v3"])
 async def test_windows_and_states_keep_their_contents_as_they_grow(
     _small_first_cache, rt, tmp_path, monkeypatch, name

@@ -35,7 +35,7 @@ FAILING = {
 
 
 @pytest.mark.slow
-@pytest.mark.sample(5)
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("name", ODD | FAILING)
 async def test_a_policy_changes_no_bit_and_one_that_fails_is_replaced(rt, mixture, expected, caplog, name):
     model = await load_tiered(rt, mixture, expert_policy=(ODD | FAILING)[name])
