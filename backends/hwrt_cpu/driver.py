@@ -20,6 +20,8 @@ from hwrt.hardware import (
     Image,
     Section,
     SlotDriver,
+    SlotExecutable,
+    SlotLayer,
     host_cores,
     host_memory,
     processor_name,
@@ -28,6 +30,7 @@ from hwrt_cpu import isa, library, lowering
 from hwrt_cpu.buffers import Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
 from hwrt_cpu.memory import MemoryPool
+from hwrt_cpu.slots import CpuSlotExecutable
 from hwrt_cpu.wide import WideExecutable, is_wide
 
 POOL_BYTES = 256 << 20
@@ -136,6 +139,13 @@ class CpuDriver(Driver[Any], SlotDriver[Stored]):
         array = np.empty(spec.storage_shape, spec.dtype.storage)
         Stored(slot.view(array.dtype).reshape(array.shape), packed=array.ndim == 3).read_into(array)
         return array
+
+    def link_slots(
+        self, graph: Graph, constants: Mapping[Value, Stored], layers: Mapping[Node, SlotLayer]
+    ) -> SlotExecutable[Any] | None:
+        if any(map(is_wide, graph.nodes)):
+            return None
+        return CpuSlotExecutable(self._machine, graph, constants, layers)
 
     def pooled_bytes(self) -> int:
         return self._memory.idle_bytes

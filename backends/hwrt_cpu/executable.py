@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -42,6 +42,9 @@ class _Frame:
         self.slots = memoryview(bytearray(16 * slots)).cast("q")
         """For each slot the id of its array, then whether that is packed."""
         self.rows = (ctypes.c_int64 * axes)()
+        self.last_rows: dict[str, int] = {}
+        self.makers: list[Callable[[], Array]] = []
+        """What makes the outputs for `last_rows`."""
         self.packings, self.is_paused = -1, False
         self.call = library.RunArguments(
             context=machine.context,
@@ -77,6 +80,8 @@ class CpuExecutable(Executable[Buffer]):
         own_slots = (*graph.inputs, *graph.outputs, *graph.constants)
         locations = {value: (slot, 0) for slot, value in enumerate(own_slots)}
         locations |= {value: (len(own_slots), offset) for value, offset in plan.offsets.items()}
+        self._locations = locations
+        """Each value's slot, and its offset there."""
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
             self._describe(step, node, locations)
@@ -118,9 +123,7 @@ class CpuExecutable(Executable[Buffer]):
                     return list(map(Stored, outputs)) if keep else outputs
                 frame.is_paused = True
                 yield call.next
-                if frame.packings != self._machine.packings:  # Another program's link has packed a tensor.
-                    self._place_constants(frame)
-                    frame.slots[1 : 2 * len(inputs) : 2] = array("q", map(_is_packed, inputs))
+                self._catch_up(frame, inputs)
             raise self._error(frame)
         finally:
             call.interrupt, frame.is_paused = None, False
@@ -154,8 +157,11 @@ class CpuExecutable(Executable[Buffer]):
         if frame.packings != self._machine.packings:
             self._place_constants(frame)
         if self._axes:
-            frame.rows[:] = [rows[axis] for axis in self._axes]
-            makers = [self._machine.memory.maker(value.spec.live(rows)) for value in self._graph.outputs]
+            if rows != frame.last_rows:
+                frame.rows[:] = [rows[axis] for axis in self._axes]
+                frame.makers = [self._machine.memory.maker(v.spec.live(rows)) for v in self._graph.outputs]
+                frame.last_rows = dict(rows)
+            makers = frame.makers
         for buffer in inputs:
             if type(buffer) is Stored:
                 slots[at], slots[at + 1] = id(buffer.array), buffer.packed
@@ -168,6 +174,12 @@ class CpuExecutable(Executable[Buffer]):
             slots[at] = id(output)
             at += 2
         return outputs
+
+    def _catch_up(self, frame: _Frame, inputs: Sequence[Buffer]) -> None:
+        """After a pause, allow for the tensors that another program's link has packed meanwhile."""
+        if frame.packings != self._machine.packings:
+            self._place_constants(frame)
+            frame.slots[1 : 2 * len(inputs) : 2] = array("q", map(_is_packed, inputs))
 
     def _place_constants(self, frame: _Frame) -> None:
         fields = [x for buffer in (*self._constants, frame.arena) for x in (id(buffer.array), buffer.packed)]

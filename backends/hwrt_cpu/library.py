@@ -40,7 +40,7 @@ ADDRESS_FIELD = object.__basicsize__
 """Where NumPy's ABI keeps an array's address: right after the object's header. The library reads it there,
 since asking for it from Python takes longer than a small kernel."""
 
-INDEX_OUT_OF_RANGE, UNDEFINED_RESULT = 1, 3
+INDEX_OUT_OF_RANGE, UNDEFINED_RESULT, MISSING_EXPERT = 1, 3, 4
 
 
 class Fault(ctypes.Structure):

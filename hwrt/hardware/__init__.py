@@ -7,8 +7,8 @@ from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.background import BackgroundDriver
 from hwrt.hardware.changing import ChangingBackend
-from hwrt.hardware.driver import Driver, Executable, Kernel
-from hwrt.hardware.experts.types import SlotDriver
+from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, run_to_end
+from hwrt.hardware.experts.types import SlotDriver, SlotExecutable, SlotLayer
 from hwrt.hardware.extra_kernel import ExtraKernel, ReferenceKernel
 from hwrt.hardware.hooks import API_VERSION, hookimpl
 from hwrt.hardware.host import host_cores, host_memory, host_zeros, processor_name
@@ -72,6 +72,7 @@ __all__ = [
     "BUILT_IN_DTYPES",
     "DTYPE_CODES",
     "MAX_RANK",
+    "NEVER",
     "WIDE_DTYPES",
     "Allocations",
     "AnyCase",
@@ -124,6 +125,8 @@ __all__ = [
     "SharingDriver",
     "Slide",
     "SlotDriver",
+    "SlotExecutable",
+    "SlotLayer",
     "SplicedExecutable",
     "Survey",
     "View",
@@ -142,6 +145,7 @@ __all__ = [
     "pack",
     "processor_name",
     "rank_refusal",
+    "run_to_end",
     "time_limit",
     "warn_unwritable",
     "widen",

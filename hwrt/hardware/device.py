@@ -11,7 +11,7 @@ from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.driver import Driver, KernelCache
 from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
-from hwrt.hardware.experts.executable import tiered_refusal
+from hwrt.hardware.experts.stack import tiered_refusal
 from hwrt.hardware.extra_kernel import ExtraKernel, kernel_for
 from hwrt.hardware.limits import Limits
 from hwrt.hardware.linked import InlineRun, LinkedGraph

@@ -8,7 +8,8 @@ from typing import Any
 from hwrt.graph.graph import Graph, Value
 from hwrt.hardware.driver import Executable, KernelCache, KernelSequence
 from hwrt.hardware.driver_memory import DriverMemory
-from hwrt.hardware.experts.executable import TieredExecutable, TieredStack
+from hwrt.hardware.experts.executable import TieredExecutable
+from hwrt.hardware.experts.stack import TieredStack
 from hwrt.hardware.extra_kernel import kernel_for
 from hwrt.hardware.linked import LinkedGraph
 from hwrt.hardware.splicing import SplicedExecutable

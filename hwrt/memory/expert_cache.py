@@ -13,8 +13,8 @@ from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts import pool as pools
 from hwrt.hardware.experts.cache import DeviceExpertCache, Worth
-from hwrt.hardware.experts.executable import TieredStack
 from hwrt.hardware.experts.offloading import OffloadingExpertCache
+from hwrt.hardware.experts.stack import TieredStack
 from hwrt.hardware.experts.types import ExpertLayer, ExpertPass, SlotDriver
 from hwrt.memory.expert_host import HostTier, find_host
 from hwrt.memory.expert_tier import ExpertTier, call_on, needs_of

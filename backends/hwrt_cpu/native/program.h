@@ -34,7 +34,7 @@ typedef struct {
     Operand operands[MAX_OPERANDS];
 } Step;
 
-typedef enum { NO_FAULT, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY, UNDEFINED_RESULT } FaultKind;
+typedef enum { NO_FAULT, INDEX_OUT_OF_RANGE, OUT_OF_MEMORY, UNDEFINED_RESULT, MISSING_EXPERT } FaultKind;
 
 typedef struct {
     int64_t kind, step;

@@ -6,10 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from hwrt.bricks.routing import NO_EXPERT
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.pool import SlotPool
 from hwrt.hardware.experts.prediction import likeliest_absent
@@ -52,6 +53,7 @@ class DeviceExpertCache:
         self.next_pass: ExpertPass | None = None
         self.next_worth: deque[Worth] = deque(maxlen=1)
         self.pools: Sequence[SlotPool] = ()
+        self.pools_version = 0
         self.is_closed = False
         self.guess_routes: Callable[[int, Array], Array | None] | None = None
         """During a run, it gives a layer's routes for the rows of the layer before."""
@@ -73,7 +75,7 @@ class DeviceExpertCache:
     def use_pools(self, pools: Sequence[SlotPool]) -> None:
         """Forget every resident expert, and go on with these slots."""
         self._reader.close()
-        self._reader, self.pools = Reader(self.source), pools
+        self._reader, self.pools, self.pools_version = Reader(self.source), pools, self.pools_version + 1
         self._places = {layer: (pool, at) for pool in pools for at, layer in enumerate(pool.layers)}
         self._apply(self._worth)
 
@@ -119,6 +121,17 @@ class DeviceExpertCache:
                     self._finish_one()
         while self._reader.reads:
             self._finish_one()
+
+    def slots_of(self, layer: int) -> tuple[Sequence[Any], Array]:
+        """Return a layer's stacks of slots, and its line of their table."""
+        pool, at = self._places[layer]
+        return pool.buffers, pool.table.slot_of[at]
+
+    def note_hits(self, layer: int, experts: Array) -> None:
+        """Count a layer that the driver has computed from its resident experts."""
+        self._pass.routes[layer] = experts.copy()
+        self._pass.hits += len(set(experts.ravel().tolist()) - {NO_EXPERT})
+        self._count_uses(*self._places[layer], experts)
 
     def run_layer(self, layer: int, x: Array, experts: Array, gates: Array, interrupt: ctypes.c_int) -> Steps:
         """Compute one `ExpertFeedForward`. Yield, while `interrupt` is set, wherever the run can pause."""
@@ -178,7 +191,8 @@ class DeviceExpertCache:
             arrived = [read for read in reads.values() if read.is_done and read.layer == layer]
             if failed := next((read for read in arrived if read.error), None):
                 self._enter(failed)
-                raise failed.error  # type: ignore[misc]
+                assert failed.error is not None
+                raise failed.error
             if arrived or has_news or not reads:
                 return arrived
             if interrupt.value:

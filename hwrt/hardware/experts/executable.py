@@ -4,80 +4,29 @@ import ctypes
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import Any
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.driver import NEVER, Driver, Executable, KernelCache, run_on_arrays
-from hwrt.hardware.driver_memory import DriverMemory, Stored
 from hwrt.hardware.experts.cache import DeviceExpertCache
 from hwrt.hardware.experts.prediction import routing_graph
+from hwrt.hardware.experts.stack import TieredStack
+from hwrt.hardware.experts.whole_graph import WholeGraph
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.splicing import OnHost, SplicedExecutable, Stage, counting_nodes
 from hwrt.values.dtypes import Array
-from hwrt.values.errors import HandleError, InvalidInputError
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.spec import Spec
-
-
-@dataclass(slots=True)
-class TieredStack(Stored):
-    """A stack of which only some experts are on the device. Its `buffer` is their cache."""
-
-    layer: int
-    position: int
-
-    def read(self) -> Array:
-        whole = np.empty(self.spec.storage_shape, self.spec.dtype.storage)
-        for expert in range(len(whole)):
-            whole[expert] = self.buffer.source.read(self.layer, expert)[self.position][0]
-        return whole
-
-    def write(self, array: Array, at: int) -> NoReturn:
-        raise InvalidInputError(
-            "a stack of an expert cache has the values of its files, and cannot be written"
-        )
-
-    def close(self) -> None:
-        self.buffer.close()
-
-    @property
-    def operand(self) -> "TieredStack":
-        """A `TieredExecutable` needs more than the cache."""
-        return self
-
-
-def tiered_refusal(node: Node, memory: DriverMemory) -> str | None:
-    """Return why a node cannot use the tiered stacks that it has among its inputs. Any thread may ask."""
-    try:
-        stacks = [
-            memory.stored(value.constant.memory) if value.tiered_on == memory.config.device_id else None  # type: ignore[union-attr]
-            for value in node.inputs
-        ]
-    except HandleError:  # Linking it gives the error.
-        return None
-    found = [
-        (each.buffer, each.layer, each.position) if isinstance(each, TieredStack) else None for each in stacks
-    ]
-    cache, number, _ = next(filter(None, found))
-    layer = cache.layers[number]
-    expected = [None] * 3 + [(cache, number, at) for at in range(len(layer.stacks))]
-    if node.brick != layer.brick or found != expected:
-        return f"the stacks of an expert cache serve only their own {layer.brick}, all together"
-    if [spec.dtype.name for spec in node.input_specs[:3]] != ["float32", "int32", "float32"]:
-        return "an expert cache takes float32 rows and gates, and int32 experts"
-    return None
 
 
 class TieredExecutable(SplicedExecutable):
     """Runs the nodes between the experts as the driver links them, and gives the experts to their caches.
 
     Those stages never run at once, so they share their scratch memory if the driver allows it. A run
-    therefore pauses only between stages and within experts.
+    therefore pauses only between stages and within experts. A driver that has `link_slots` gets the whole
+    graph as one stage instead.
     """
 
     def __init__(
@@ -95,9 +44,13 @@ class TieredExecutable(SplicedExecutable):
             if node.inputs and isinstance(constants.get(node.inputs[-1]), TieredStack)
         }
         extras = {node: kernel for node, kernel in extras.items() if node not in self._stacks}
-        super().__init__(driver, graph, constants, extras, link, cache, apart=self._stacks)
+        self._whole = None if extras else WholeGraph.link(driver, graph, constants, self._stacks)
+        if (whole := self._whole) is None:
+            super().__init__(driver, graph, constants, extras, link, cache, apart=self._stacks)
+        else:
+            super().__init__(driver, graph, constants, {}, lambda *_: whole.executable, cache)
         self._caches: set[DeviceExpertCache] = {each.buffer for each in self._stacks.values()}
-        linked = [stage.executable for stage in self._stages if stage.executable is not None]
+        linked = [stage.executable for stage in self._stages if stage.executable and not whole]
         read = {value for node in self._stacks for value in node.inputs[:3]}
         read -= {*graph.outputs, *graph.written, *(value for node in extras for value in node.inputs)}
         for stage in self._stages:
@@ -161,6 +114,8 @@ class TieredExecutable(SplicedExecutable):
             for cache in self._caches:
                 passes.enter_context(cache.running(self.on_stall))
                 cache.guess_routes = partial(self._guess_routes, cache, rows)
+            if self._whole is not None:
+                passes.enter_context(self._whole.running(rows))
             return (yield from super()._run(inputs, rows, keep, interrupt, node_us))
 
     def _run_stage(
@@ -173,8 +128,9 @@ class TieredExecutable(SplicedExecutable):
         node_us: list[float] | None,
         done_before: int,
     ) -> Generator[int, None, Sequence[Any]]:
-        if (stack := self._stacks.get(stage.graph.nodes[0])) is None:
-            return (yield from super()._run_stage(stage, operands, rows, keep, NEVER, node_us, done_before))
+        if stage.executable is not None or (stack := self._stacks.get(stage.graph.nodes[0])) is None:
+            pausing = NEVER if self._whole is None else interrupt
+            return (yield from super()._run_stage(stage, operands, rows, keep, pausing, node_us, done_before))
         start = time.perf_counter()
         steps = stack.buffer.run_layer(stack.layer, *map(self._on_host, operands[:3]), interrupt)
         output = yield from counting_nodes(steps, lambda _: done_before)

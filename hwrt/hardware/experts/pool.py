@@ -1,7 +1,7 @@
 """The slots of one kind of layer on a device, and the programs that compute routes from them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +84,10 @@ class SlotPool:
         """Each stack's memory, if other threads can fill it."""
         self._programs: dict[int, LinkedGraph] = {}
         self.most_routes = 0
+
+    @property
+    def buffers(self) -> list[Any]:
+        return [stack.buffer for stack in self._stacks]
 
     def add_program(self, handle: DeviceMemory) -> None:
         """Take a linked `routes_graph`. They must come from the smallest to the largest."""

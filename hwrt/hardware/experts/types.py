@@ -1,11 +1,14 @@
 """What describes an expert cache: its layers, its slow tier, and the report of one pass."""
 
+import ctypes
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from hwrt.bricks.experts import ExpertFeedForward
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.hardware.driver import Executable
 from hwrt.hardware.mapping import Buffer, MappingDriver
 from hwrt.values.dtypes import Array
 from hwrt.values.spec import Spec
@@ -72,6 +75,30 @@ class ExpertSource(Protocol):
     def close(self) -> None: ...
 
 
+class SlotLayer(Protocol):
+    """The core's side of one `ExpertFeedForward` in a `SlotExecutable`."""
+
+    routes: Array
+    """Room for the node's `experts` as int32. A run that finds them all resident copies them here."""
+
+    def compute(
+        self, x: Array, experts: Array, gates: Array, output: Array, interrupt: ctypes.c_int
+    ) -> Iterator[None]:
+        """Fill the node's output, in a run that misses an expert. Where this yields, the run should pause."""
+
+
+class SlotExecutable(Executable[Buffer]):
+    """Computes the layers whose experts are all resident itself, with no call to the core."""
+
+    @abstractmethod
+    def use_slots(self, slots: Mapping[Node, tuple[Sequence[Buffer], Array]]) -> None:
+        """Take each node's stacks of slots, and its experts' slots as int32, which are -1 for the absent.
+
+        It is called before the first run and after each resize. The table changes during `compute`, and
+        between runs. Keep neither alive: the core checks before each run that they still are.
+        """
+
+
 class SlotDriver(MappingDriver[Buffer]):
     """A base in place of `MappingDriver`, for a driver whose experts I/O threads can fill in place.
 
@@ -92,3 +119,12 @@ class SlotDriver(MappingDriver[Buffer]):
     @abstractmethod
     def unpack_slot(self, slot: Array, spec: Spec) -> Array:
         """Return the entry that a slot holds. It is called from any thread."""
+
+    def link_slots(
+        self, graph: Graph, constants: Mapping[Value, Buffer], layers: Mapping[Node, SlotLayer]
+    ) -> SlotExecutable[Buffer] | None:
+        """Link a graph whole, though the stacks of its `layers` are in an expert cache and have no buffers.
+
+        It spares each layer that only hits two calls from Python. By default the core splits the graph.
+        """
+        return None

@@ -2,6 +2,10 @@
 //
 // A route is one slot of one row. Routes are sorted by expert and cut into bands, so an expert's weights
 // are read once for all its rows, and not at all if it has none.
+//
+// With an expert cache the stacks are slots. integers[1] is then the address of each expert's slot, which is
+// negative for one that is absent. ExpertGatedLinear copies the ids to the address in integers[2], or stops
+// the run if it misses one.
 #include "gating.h"
 
 enum { NO_EXPERT = -1 };
@@ -19,8 +23,9 @@ typedef struct {
 } Experts;
 
 // A counting sort, which keeps the order of an expert's routes. `share` routes have the same row of x.
-static bool group_routes(Context *context, Experts *job, const Tensor *experts, int64_t count,
-                         int64_t share) {
+static bool group_routes(Context *context, Experts *job, const Tensor *experts, int64_t count, int64_t share,
+                         const Options *options) {
+    const int32_t *slot_of = (const int32_t *)options->integers[1];
     const int64_t routes = experts->size;
     job->rows = experts->shape[0], job->k = experts->shape[1], job->experts = as_integers(context, experts);
     job->routes = temporary(context, 8 * (2 * routes + count));
@@ -35,8 +40,13 @@ static bool group_routes(Context *context, Experts *job, const Tensor *experts, 
     }
     for (int64_t expert = 0, first = 0; expert < count; expert++) {
         const int64_t end = first + places[expert];
+        const int64_t matrix = slot_of ? slot_of[expert] : expert;
+        if (matrix < 0 && end > first) {
+            context->fault = (Fault){.kind = MISSING_EXPERT, .value = expert};
+            return false;
+        }
         for (int64_t at = places[expert] = first; at < end; at += BAND)
-            job->bands[job->band_count++] = (Band){expert, min(BAND, end - at), at, sources + at};
+            job->bands[job->band_count++] = (Band){matrix, min(BAND, end - at), at, sources + at};
         first = end;
     }
     for (int64_t route = 0; route < routes; route++) {
@@ -66,7 +76,9 @@ static void expert_gated_linear(Context *context, const Tensor *operands, const 
     Experts job = {.width = outputs_of(stacks),
                    .gating = gating_of(options),
                    .out = (float *)operands[options->inputs].data};
-    if (!group_routes(context, &job, experts, stacks->shape[0], experts->shape[1])) return;
+    if (!group_routes(context, &job, experts, stacks->shape[0], experts->shape[1], options)) return;
+    int32_t *copy = (int32_t *)options->integers[2];
+    for (int64_t route = 0; copy && route < experts->size; route++) copy[route] = (int32_t)job.experts[route];
     if (!open_projection(context, &job.projection, &operands[0], stacks, 2, job.band_count)) return;
     if (options->inputs > 4) job.projection.biases = &operands[4];
     for (int64_t route = 0; route < experts->size; route++)
@@ -112,7 +124,7 @@ static void expert_linear(Context *context, const Tensor *operands, const Option
     Experts job = {.width = outputs_of(stack),
                    .gates = as_floats(context, &operands[2]),
                    .out = (float *)operands[options->inputs].data};
-    if (!group_routes(context, &job, &operands[1], stack->shape[0], 1)) return;
+    if (!group_routes(context, &job, &operands[1], stack->shape[0], 1, options)) return;
     if (!open_projection(context, &job.projection, &operands[0], stack, 1, 1)) return;
     if (options->inputs > 4) job.projection.biases = &operands[4];
     parallel_for(context->pool, ceil_div(job.width, job.projection.strip),
