@@ -2,23 +2,24 @@
 
 import ctypes
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from hwrt import Array
+from hwrt import Array, Spec
 from hwrt.graph import Graph, Node, Value, expand
 from hwrt.hardware import NEVER, SlotExecutable, SlotLayer, run_to_end
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer, Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
 
-_SLOT_OF, _ROUTES = 1, 2
-"""Where the options of `native/kernels/experts.c` have those addresses."""
+# The options of `native/kernels/experts.c`, and its kinds of `LayerPart`.
+_SLOT_OF, _ROUTES_COPY, _ROUTE_OUTPUTS, _PART = range(1, 5)
+_WAVE, _SUM = 1, 2
 
 
 class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
-    """Runs each layer of experts as its two kernels, and hands one that misses to the core.
+    """Runs each layer of experts as its two kernels, and one that misses in waves, as its experts arrive.
 
     The core starts no other run of it while one is paused, so it needs only one frame.
     """
@@ -42,13 +43,14 @@ class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
         self._stacks = {v: Stored(np.empty(0), packed=True) for node in layers for v in node.inputs[3:]}
         expanded = Graph(graph.inputs, tuple(part for _, part in parts), graph.outputs)
         super().__init__(machine, expanded, {**constants, **self._stacks})
+        self._options = self._steps["integers"]
         for step, (_, layer) in self._layers.items():
-            self._steps[step]["integers"][_ROUTES] = layer.routes.ctypes.data
+            self._options[step, _ROUTES_COPY] = layer.routes.ctypes.data
 
     def use_slots(self, slots: Mapping[Node, tuple[Sequence[Buffer], Array]]) -> None:
         for step, (node, _) in self._layers.items():
             buffers, slot_of = slots[node]
-            self._steps["integers"][step : step + 2, _SLOT_OF] = slot_of.ctypes.data
+            self._options[step : step + 2, _SLOT_OF] = slot_of.ctypes.data
             for value, buffer in zip(node.inputs[3:], buffers, strict=True):
                 assert isinstance(buffer, Stored)
                 # It has only the address, so that slots which are freed do not stay allocated.
@@ -83,12 +85,8 @@ class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
             while True:
                 if (fault := frame.resume()) == library.MISSING_EXPERT:
                     step = call.fault.step
-                    node, layer = self._layers[step]
-                    operands = (*node.inputs[:3], *node.outputs)
-                    x, experts, gates, output = (self._array_of(v, inputs, outputs, rows) for v in operands)
-                    for _ in layer.compute(x, experts, gates, output, interrupt):
+                    for _ in self._run_in_waves(step, inputs, outputs, rows, interrupt):
                         yield self._owners[step]
-                    call.next = step + 2
                 elif fault:
                     raise self._error(frame)
                 if call.next == call.count:
@@ -98,6 +96,39 @@ class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
                 self._catch_up(frame, inputs)
         finally:
             call.interrupt = None
+
+    def _run_in_waves(
+        self,
+        step: int,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Array],
+        rows: dict[str, int],
+        interrupt: ctypes.c_int,
+    ) -> Iterator[None]:
+        (node, layer), frame = self._layers[step], self._frame
+        x, experts = (self._array_of(value, inputs, outputs, rows) for value in node.inputs[:2])
+        route_outputs = self._machine.memory.maker(Spec((experts.size, node.outputs[0].spec.shape[1])))()
+        call, options = frame.call, self._options[step : step + 2]
+        before = options.copy(), call.count, call.interrupt
+
+        def run_part(first: int, part: int) -> None:
+            options[:, _PART], call.next = part, first
+            if frame.resume():
+                raise self._error(frame)
+
+        def compute_wave(slot_of: Array) -> None:
+            self._catch_up(frame, inputs)
+            options[:, _SLOT_OF] = slot_of.ctypes.data
+            run_part(step, _WAVE)
+
+        options[:, _ROUTES_COPY], options[:, _ROUTE_OUTPUTS] = 0, route_outputs.ctypes.data
+        call.count, call.interrupt = step + 2, None
+        try:
+            yield from layer.run_in_waves(x, experts, compute_wave, interrupt)
+            self._catch_up(frame, inputs)
+            run_part(step + 1, _SUM)
+        finally:
+            options[:], call.count, call.interrupt = before
 
     def _array_of(
         self, value: Value, inputs: Sequence[Buffer], outputs: Sequence[Array], rows: dict[str, int]

@@ -6,17 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hwrt.bricks.routing import NO_EXPERT
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.pool import SlotPool
 from hwrt.hardware.experts.prediction import likeliest_absent
 from hwrt.hardware.experts.reads import Read, Reader
-from hwrt.hardware.experts.routes import LayerRoutes
-from hwrt.hardware.experts.slot_table import ABSENT
+from hwrt.hardware.experts.routes import LayerRoutes, needed_experts
+from hwrt.hardware.experts.slot_table import ABSENT, slot_line
 from hwrt.hardware.experts.types import ExpertLayer, ExpertPass, ExpertSource
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import UseAfterFreeError
@@ -127,59 +127,72 @@ class DeviceExpertCache:
         pool, at = self._places[layer]
         return pool.buffers, pool.table.slot_of[at]
 
-    def note_hits(self, layer: int, experts: Array) -> None:
-        """Count a layer that the driver has computed from its resident experts."""
-        self._pass.routes[layer] = experts.copy()
-        self._pass.hits += len(set(experts.ravel().tolist()) - {NO_EXPERT})
-        self._count_uses(*self._places[layer], experts)
+    def look_up(self, layer: int, experts: Array) -> tuple[dict[int, int], set[int]]:
+        """Count a layer's routes. Return the slots of the resident experts, and the missing experts."""
+        (pool, at), report, needed = self._places[layer], self._pass, needed_experts(experts, self._experts)
+        report.routes[layer] = experts.copy()
+        self._count_uses(pool, at, experts)
+        slot_of = pool.table.slot_of[at].tolist()
+        hits = {expert: slot_of[expert] for expert in needed if slot_of[expert] != ABSENT}
+        report.hits += len(hits)
+        report.misses += len(needed) - len(hits)
+        return hits, needed - hits.keys()
 
     def run_layer(self, layer: int, x: Array, experts: Array, gates: Array, interrupt: ctypes.c_int) -> Steps:
         """Compute one `ExpertFeedForward`. Yield, while `interrupt` is set, wherever the run can pause."""
-        (pool, at), report = self._places[layer], self._pass
-        routes, report.routes[layer] = LayerRoutes(x, experts, gates, self._experts), experts.copy()
-        self._count_uses(pool, at, experts)
-        if self._reader.reads:
-            self._settle(layer, routes.needed)
-        slots = pool.table.slot_of[at].take(routes.experts)
-        resident = dict(zip(routes.experts.tolist(), slots.tolist(), strict=True))
-        hits = {expert: resident[expert] for expert in routes.needed if resident[expert] != ABSENT}
-        report.hits += len(hits)
-        report.misses += len(routes.needed) - len(hits)
-        if len(hits) == len(routes.needed) and routes.fits_one_call(pool):
-            return routes.compute_all(pool, slots)
+        (pool, at), (hits, missing) = self._places[layer], self.look_up(layer, experts)
+        routes = LayerRoutes(x, experts, gates)
+        if not missing and routes.fits_one_call(pool):
+            return routes.compute_all(pool, pool.table.slot_of[at])
         width = self.layers[layer].stacks[2].spec.shape[1]
         if len(self._outputs) < experts.size * width:
             self._outputs = np.empty(experts.size * width, np.float32)
-        outputs = self._outputs[: experts.size * width].reshape(experts.size, width)
-        return (yield from self._run_with_misses(layer, routes, hits, outputs, interrupt))
+        routes.use_memory(self._outputs[: experts.size * width].reshape(experts.size, width))
+        yield from self.run_in_waves(layer, x, hits, missing, partial(routes.compute, pool), interrupt)
+        return routes.mixed()
 
-    def _run_with_misses(
-        self, layer: int, routes: LayerRoutes, hits: dict[int, int], outputs: Array, interrupt: ctypes.c_int
-    ) -> Steps:
-        """Compute the hits while the misses are read, and then each miss as it arrives."""
-        pool, reads = self._places[layer][0], self._reader.reads
-        routes.use_memory(outputs)
-        missing = routes.needed - hits.keys()
-        wanted = deque((layer, expert) for expert in sorted(missing) if (layer, expert) not in reads)
-        while wanted and self._start(*wanted[0], layer, hits):
-            wanted.popleft()
-        wanted += self._likely_next(layer, routes.x)
-        arrived: list[Read] = []
-        while True:
-            while wanted and self._start(*wanted[0], layer, hits):
-                wanted.popleft()
-            for _ in routes.compute(pool, hits or {read.expert: read.slot for read in arrived}):
-                if interrupt.value:
-                    yield
+    def run_in_waves(
+        self,
+        layer: int,
+        x: Array,
+        hits: dict[int, int],
+        missing: set[int],
+        compute: Callable[[Array], Iterator[None]],
+        interrupt: ctypes.c_int,
+    ) -> Generator[None, None, None]:
+        """Compute the hits while the misses are read, and then each miss as it arrives.
+
+        `compute` gets each expert's slot, or `ABSENT` for those that are not in the wave.
+        """
+        self._settle(layer, missing)
+        wanted = deque((layer, each) for each in sorted(missing) if (layer, each) not in self._reader.reads)
+        self._start_some(wanted, layer, hits)
+        wanted += self._likely_next(layer, x)
+        self._start_some(wanted, layer, hits)
+        while hits or missing:
+            arrived = self._arrived(layer) if hits else (yield from self._wait(layer, missing, interrupt))
+            if wave := hits | {read.expert: read.slot for read in arrived}:
+                for _ in compute(slot_line(wave, self._experts)):
+                    if interrupt.value:
+                        yield
             hits = {}
             for read in arrived:
                 missing.remove(read.expert)
                 self._enter(read)
-            while wanted and self._start(*wanted[0], layer):
-                wanted.popleft()
-            if not missing:
-                return routes.mixed()
-            arrived = yield from self._wait(layer, missing, interrupt)
+            self._start_some(wanted, layer, hits)
+
+    def _start_some(self, wanted: deque[tuple[int, int]], running: int, spared: Iterable[int]) -> None:
+        while wanted and self._start(*wanted[0], running, spared):
+            wanted.popleft()
+
+    def _arrived(self, layer: int) -> list[Read]:
+        """Return a layer's reads that have ended, or raise the error of one that has failed."""
+        arrived = [read for read in self._reader.reads.values() if read.is_done and read.layer == layer]
+        for read in arrived:
+            if read.error is not None:
+                self._enter(read)
+                raise read.error
+        return arrived
 
     def _wait(
         self, layer: int, missing: set[int], interrupt: ctypes.c_int
@@ -188,12 +201,7 @@ class DeviceExpertCache:
         reads, has_news = self._reader.reads, False
         while True:
             has_news |= self._settle(layer, missing)
-            arrived = [read for read in reads.values() if read.is_done and read.layer == layer]
-            if failed := next((read for read in arrived if read.error), None):
-                self._enter(failed)
-                assert failed.error is not None
-                raise failed.error
-            if arrived or has_news or not reads:
+            if (arrived := self._arrived(layer)) or has_news or not reads:
                 return arrived
             if interrupt.value:
                 yield

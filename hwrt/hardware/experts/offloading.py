@@ -15,8 +15,8 @@ from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.admissions import Admissions
 from hwrt.hardware.experts.cache import DeviceExpertCache, Steps, Worth
 from hwrt.hardware.experts.pool import SlotPool
-from hwrt.hardware.experts.routes import LayerRoutes
-from hwrt.hardware.experts.slot_table import ABSENT
+from hwrt.hardware.experts.routes import LayerRoutes, needed_experts
+from hwrt.hardware.experts.slot_table import ABSENT, slot_line
 from hwrt.hardware.experts.types import ExpertPass
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ComputeError, DeviceError, HandleError, OutOfMemoryError
@@ -79,14 +79,13 @@ class OffloadingExpertCache(DeviceExpertCache):
     def run_layer(self, layer: int, x: Array, experts: Array, gates: Array, interrupt: ctypes.c_int) -> Steps:
         self._admissions.finish_written()
         pool, at = self._places[layer]
-        routes = LayerRoutes(x, experts, gates, self._experts)
-        slot_of = pool.table.slot_of[at].tolist()
-        missing = {expert for expert in routes.needed if slot_of[expert] == ABSENT}
+        needed, slot_of = needed_experts(experts, self._experts), pool.table.slot_of[at].tolist()
+        missing = {expert for expert in needed if slot_of[expert] == ABSENT}
         if missing and self._has_host:
-            hits = {expert: slot_of[expert] for expert in routes.needed - missing}
-            if (
-                output := (yield from self._run_on_both(layer, routes, hits, missing, interrupt))
-            ) is not None:
+            hits = {expert: slot_of[expert] for expert in needed - missing}
+            routes = LayerRoutes(x, experts, gates)
+            output = yield from self._run_on_both(layer, routes, hits, missing, interrupt)
+            if output is not None:
                 self._note_routes(layer, experts, len(hits), missing)
                 return output
         return (yield from super().run_layer(layer, x, experts, gates, interrupt))
@@ -106,7 +105,7 @@ class OffloadingExpertCache(DeviceExpertCache):
         on_host = self._on_host(partial(self._compute_on_host, *inputs))
         width = self.layers[layer].stacks[2].spec.shape[1]
         routes.use_memory(np.empty((experts.size, width), np.float32))
-        for _ in routes.compute(self._places[layer][0], hits):
+        for _ in routes.compute(self._places[layer][0], slot_line(hits, self._experts)):
             if interrupt.value:
                 yield
         mixed = routes.mixed()

@@ -16,6 +16,13 @@ def _row_starts(rows: int, k: int) -> Array:
     return np.arange(rows)[:, None] * k
 
 
+def needed_experts(experts: Array, count: int) -> set[int]:
+    needed = set(experts.ravel().tolist()) - {NO_EXPERT}
+    if needed and not 0 <= min(needed) <= max(needed) < count:
+        require_in_range(np.array(list(needed)), count)
+    return needed
+
+
 class LayerRoutes:
     """A layer's inputs, as a list of routes in which each row's experts ascend.
 
@@ -23,25 +30,21 @@ class LayerRoutes:
     bits of the resident model, whichever experts had to be waited for.
     """
 
-    def __init__(self, x: Array, experts: Array, gates: Array, count: int) -> None:
-        self.x, (self._rows, self._k), self._count = x, experts.shape, count
+    def __init__(self, x: Array, experts: Array, gates: Array) -> None:
+        self.x, (self._rows, self._k) = x, experts.shape
         order = experts.argsort(kind="stable")
         if self._rows > 1:
             order += _row_starts(self._rows, self._k)
         self.experts, self._gates = experts.take(order.ravel()), gates.take(order.ravel())
-        self.needed: set[int] = set(self.experts.tolist())
-        self._has_void = NO_EXPERT in self.needed
-        self.needed.discard(NO_EXPERT)
-        if self.needed and not 0 <= min(self.needed) <= max(self.needed) < count:
-            require_in_range(np.array(list(self.needed)), count)
+        self._has_void = bool((self.experts == NO_EXPERT).any())
         self._outputs: Array | None = None
 
     def fits_one_call(self, pool: SlotPool) -> bool:
         return not self._has_void and 0 < len(self.experts) <= pool.most_routes
 
-    def compute_all(self, pool: SlotPool, slots: Array) -> Array:
-        """Return the layer's output, given the slot of every route. It must be one that `fits_one_call`."""
-        self._outputs = pool.compute(self.x.repeat(self._k, 0), slots, self._gates)
+    def compute_all(self, pool: SlotPool, slot_of: Array) -> Array:
+        """Return the output of a layer that `fits_one_call`, and whose experts all have slots."""
+        self._outputs = pool.compute(self.x.repeat(self._k, 0), slot_of.take(self.experts), self._gates)
         return self.mixed()
 
     def use_memory(self, outputs: Array) -> None:
@@ -51,12 +54,10 @@ class LayerRoutes:
             void = np.flatnonzero(self.experts == NO_EXPERT)
             outputs[void] = 0 * self._gates[void, None] + np.float32(0)
 
-    def compute(self, pool: SlotPool, slot_of: dict[int, int]) -> Iterator[None]:
-        """Compute the routes to some experts. Yield between calls to the driver."""
+    def compute(self, pool: SlotPool, slot_of: Array) -> Iterator[None]:
+        """Compute the routes to the experts that have a slot. Yield between calls to the driver."""
         assert self._outputs is not None
-        table = np.full(self._count + 1, -1, np.int32)
-        table[list(slot_of)] = list(slot_of.values())
-        slots = table[self.experts]
+        slots = slot_of[self.experts]
         routes = (slots >= 0).nonzero()[0]
         if len(routes) > pool.most_routes:  # An expert's routes stay together, so it is read once.
             routes = routes[slots[routes].argsort(kind="stable")]

@@ -1,7 +1,7 @@
 """Which slot holds which expert, and which expert is evicted next."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -12,6 +12,14 @@ ABSENT = -1
 _NEARLY_ALL = 0.7
 """From this share of resident experts on, the layers compete for slots. Below it that costs hits, as a layer
 loses the experts that it is about to use. Above it, layers that leave some experts unused make room."""
+
+
+def slot_line(slot_of: Mapping[int, int], experts: int) -> Array:
+    """Return a line like those of `SlotTable.slot_of`, in which all but some experts are absent."""
+    line = [ABSENT] * (experts + 1)
+    for expert, slot in slot_of.items():
+        line[expert] = slot
+    return np.array(line, np.int32)
 
 
 class SlotTable:

@@ -81,10 +81,14 @@ class SlotLayer(Protocol):
     routes: Array
     """Room for the node's `experts` as int32. A run that finds them all resident copies them here."""
 
-    def compute(
-        self, x: Array, experts: Array, gates: Array, output: Array, interrupt: ctypes.c_int
+    def run_in_waves(
+        self, x: Array, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
     ) -> Iterator[None]:
-        """Fill the node's output, in a run that misses an expert. Where this yields, the run should pause."""
+        """Bring in the experts that a run misses. Where this yields, the run should pause.
+
+        It calls `compute` with tables like that of `use_slots`, which between them have each needed expert
+        once. Keep each route's output, and sum them at the end in an order that does not depend on the waves.
+        """
 
 
 class SlotExecutable(Executable[Buffer]):
@@ -94,7 +98,7 @@ class SlotExecutable(Executable[Buffer]):
     def use_slots(self, slots: Mapping[Node, tuple[Sequence[Buffer], Array]]) -> None:
         """Take each node's stacks of slots, and its experts' slots as int32, which are -1 for the absent.
 
-        It is called before the first run and after each resize. The table changes during `compute`, and
+        It is called before the first run and after each resize. The table changes in `run_in_waves`, and
         between runs. Keep neither alive: the core checks before each run that they still are.
         """
 

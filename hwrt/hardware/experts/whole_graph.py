@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -30,7 +30,7 @@ class _Progress:
         """Report the layers before one that misses, which the driver has computed, and pass over that one."""
         while self.waiting and (layer := self.waiting.popleft()) is not until:
             experts = layer.node.input_specs[1].live(self.rows)
-            layer.cache.note_hits(layer.number, layer.routes[: experts.shape[0]])
+            layer.cache.look_up(layer.number, layer.routes[: experts.shape[0]])
 
 
 class _Layer:
@@ -41,11 +41,16 @@ class _Layer:
         self.cache: DeviceExpertCache = stack.buffer
         self.routes: Array = np.zeros(node.input_specs[1].shape, np.int32)
 
-    def compute(
-        self, x: Array, experts: Array, gates: Array, output: Array, interrupt: ctypes.c_int
+    def run_in_waves(
+        self, x: Array, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
     ) -> Iterator[None]:
+        def compute_wave(slot_of: Array) -> Iterator[None]:
+            compute(slot_of)
+            yield
+
         self._progress.report_hits(until=self)
-        output[:] = yield from self.cache.run_layer(self.number, x, experts, gates, interrupt)
+        hits, missing = self.cache.look_up(self.number, experts)
+        yield from self.cache.run_in_waves(self.number, x, hits, missing, compute_wave, interrupt)
 
 
 class WholeGraph:
