@@ -106,7 +106,7 @@ class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
         interrupt: ctypes.c_int,
     ) -> Iterator[None]:
         (node, layer), frame = self._layers[step], self._frame
-        x, experts = (self._array_of(value, inputs, outputs, rows) for value in node.inputs[:2])
+        experts = self._array_of(node.inputs[1], inputs, outputs, rows)
         route_outputs = self._machine.memory.maker(Spec((experts.size, node.outputs[0].spec.shape[1])))()
         call, options = frame.call, self._options[step : step + 2]
         before = options.copy(), call.count, call.interrupt
@@ -124,7 +124,7 @@ class CpuSlotExecutable(CpuExecutable, SlotExecutable[Buffer]):
         options[:, _ROUTES_COPY], options[:, _ROUTE_OUTPUTS] = 0, route_outputs.ctypes.data
         call.count, call.interrupt = step + 2, None
         try:
-            yield from layer.run_in_waves(x, experts, compute_wave, interrupt)
+            yield from layer.run_in_waves(experts, compute_wave, interrupt)
             self._catch_up(frame, inputs)
             run_part(step + 1, _SUM)
         finally:

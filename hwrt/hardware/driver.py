@@ -309,22 +309,6 @@ def run_to_end(steps: Generator[Any, None, T], on_pause: Callable[[], object] = 
         return outputs
 
 
-def run_on_arrays(
-    driver: Driver[Any], executable: Executable[Any], inputs: Sequence[Array], rows: dict[str, int]
-) -> list[Array]:
-    """Run to the end, from host arrays to host arrays, with no checks and no accounting."""
-    temporary = []
-    try:
-        for array in inputs:
-            temporary.append(driver.borrow(array))
-        results = executable.run(temporary, rows, False)
-        temporary += results
-        return list(map(driver.take, results))
-    finally:
-        for buffer in temporary:
-            driver.free(buffer)
-
-
 def call_kernel(kernel: Kernel, buffers: Sequence[object], node: Node) -> None:
     try:
         kernel(*buffers)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hwrt.graph.graph import Graph
-from hwrt.hardware.driver import Executable, run_on_arrays
+from hwrt.hardware.driver import Executable
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.splicing import SplicedExecutable
 from hwrt.hardware.types import Feature, Launch, RouteMarks
@@ -171,7 +171,16 @@ class LinkedGraph:
 
     def run_nested(self, inputs: Sequence[Array], rows: dict[str, int]) -> list[Array]:
         """Run within another run, which has allowed for the memory. The inputs are not checked."""
-        return run_on_arrays(self._buffer_owner, self.executable, inputs, rows)
+        owner, temporary = self._buffer_owner, []
+        try:
+            for array in inputs:
+                temporary.append(owner.borrow(array))
+            results = self.executable.run(temporary, rows, False)
+            temporary += results
+            return list(map(owner.take, results))
+        finally:
+            for buffer in temporary:
+                owner.free(buffer)
 
     def inline(
         self, inputs: Sequence[Array | DeviceMemory], rows: dict[str, int], keep: bool, busy: set[Any]

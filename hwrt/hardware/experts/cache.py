@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.pool import SlotPool
-from hwrt.hardware.experts.prediction import likeliest_absent
 from hwrt.hardware.experts.reads import Read, Reader
 from hwrt.hardware.experts.routes import LayerRoutes, needed_experts
 from hwrt.hardware.experts.slot_table import ABSENT, slot_line
@@ -24,8 +23,8 @@ from hwrt.values.memory import DeviceMemory
 
 _POLL_S = 0.005
 """A run that waits for the slow tier looks this often for a call that it should pause for."""
-_GUESSES_PER_ROW = 2
-"""How many of the next layer's experts are read ahead. The likeliest are right about nine times in ten."""
+_READ_AHEAD_SHARE = 0.7
+"""If the rows of a pass need this share of a layer's experts, the next layer's are read ahead."""
 
 Steps = Generator[None, None, Array]
 """Work that yields wherever it can pause, and returns a layer's output."""
@@ -46,8 +45,6 @@ class DeviceExpertCache:
     The loop sets `next_pass` and `next_worth`, which the next run takes. All else is for the device's thread.
     """
 
-    reads_ahead: ClassVar[bool] = True
-
     def __init__(self, memory: DriverMemory, layers: Sequence[ExpertLayer], source: ExpertSource) -> None:
         self.layers, self.source, self._memory = layers, source, memory
         self.next_pass: ExpertPass | None = None
@@ -55,8 +52,6 @@ class DeviceExpertCache:
         self.pools: Sequence[SlotPool] = ()
         self.pools_version = 0
         self.is_closed = False
-        self.guess_routes: Callable[[int, Array], Array | None] | None = None
-        """During a run, it gives a layer's routes for the rows of the layer before."""
         self._experts, self._expert_bytes = layers[0].experts, [layer.expert_bytes for layer in layers]
         self._worth = Worth(np.zeros((len(layers), self._experts)), 1.0)
         self._places: dict[int, tuple[SlotPool, int]] = {}
@@ -98,7 +93,7 @@ class DeviceExpertCache:
             if self.next_pass is self._pass and len(self._pass.routes) == len(self.layers):
                 self.next_pass = None
             self._pass, self._on_stall = ExpertPass(), lambda seconds: None
-            self._outputs, self.guess_routes = np.empty(0, np.float32), None
+            self._outputs = np.empty(0, np.float32)
 
     def best_experts(self) -> list[tuple[int, int]]:
         """List the layer and number of as many experts as there are slots: each layer's most worthy."""
@@ -148,13 +143,12 @@ class DeviceExpertCache:
         if len(self._outputs) < experts.size * width:
             self._outputs = np.empty(experts.size * width, np.float32)
         routes.use_memory(self._outputs[: experts.size * width].reshape(experts.size, width))
-        yield from self.run_in_waves(layer, x, hits, missing, partial(routes.compute, pool), interrupt)
+        yield from self.run_in_waves(layer, hits, missing, partial(routes.compute, pool), interrupt)
         return routes.mixed()
 
     def run_in_waves(
         self,
         layer: int,
-        x: Array,
         hits: dict[int, int],
         missing: set[int],
         compute: Callable[[Array], Iterator[None]],
@@ -166,8 +160,7 @@ class DeviceExpertCache:
         """
         self._settle(layer, missing)
         wanted = deque((layer, each) for each in sorted(missing) if (layer, each) not in self._reader.reads)
-        self._start_some(wanted, layer, hits)
-        wanted += self._likely_next(layer, x)
+        wanted += self._read_ahead(layer, len(hits) + len(missing))
         self._start_some(wanted, layer, hits)
         while hits or missing:
             arrived = self._arrived(layer) if hits else (yield from self._wait(layer, missing, interrupt))
@@ -209,12 +202,14 @@ class DeviceExpertCache:
             has_news = self._reader.next_ended(_POLL_S) is not None
             self._note_stall(time.perf_counter() - start, has_news)
 
-    def _likely_next(self, layer: int, x: Array) -> list[tuple[int, int]]:
-        """List the next layer's absent experts that it will probably need, the likeliest first."""
-        if self.guess_routes is None or (guess := self.guess_routes(layer + 1, x)) is None:
+    def _read_ahead(self, layer: int, needed: int) -> list[tuple[int, int]]:
+        """List the next layer's absent experts, the most worthy first, if it will need about all of them."""
+        is_dense = len(self._pass.routes[layer]) > 1 and needed >= _READ_AHEAD_SHARE * self._experts
+        if not is_dense or layer + 1 not in self._places:
             return []
         pool, at = self._places[layer + 1]
-        ranked = likeliest_absent(guess, pool.table.slot_of[at])[: _GUESSES_PER_ROW * len(x)]
+        absent = np.flatnonzero(pool.table.slot_of[at, :-1] == ABSENT)
+        ranked = absent[np.argsort(-self._pool_worth[pool][at, absent], kind="stable")].tolist()
         return [(layer + 1, expert) for expert in ranked if (layer + 1, expert) not in self._reader.reads]
 
     def _start(self, layer: int, expert: int, running: int, spared: Iterable[int] = ()) -> bool:

@@ -2,21 +2,17 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.hardware.driver import NEVER, Driver, Executable, KernelCache, run_on_arrays
+from hwrt.hardware.driver import NEVER, Driver, Executable, KernelCache
 from hwrt.hardware.experts.cache import DeviceExpertCache
-from hwrt.hardware.experts.prediction import routing_graph
 from hwrt.hardware.experts.stack import TieredStack
 from hwrt.hardware.experts.whole_graph import WholeGraph
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.hardware.splicing import OnHost, SplicedExecutable, Stage, counting_nodes
-from hwrt.values.dtypes import Array
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.spec import Spec
 
@@ -56,9 +52,6 @@ class TieredExecutable(SplicedExecutable):
         for stage in self._stages:
             if stage.executable is not None:
                 stage.executable.expect_reads(read.intersection(stage.graph.outputs))
-        self._routers = self._link_routers(link, extras)
-        linked += self._routers.values()
-        self.held_bytes += sum(each.held_bytes for each in self._routers.values())
         self._sharing = [each for each in linked if type(each).use_scratch is not Executable.use_scratch]
         self._scratch_bytes = max((each.held_bytes for each in self._sharing), default=0)
         self.held_bytes += self._scratch_bytes - sum(each.held_bytes for each in self._sharing)
@@ -76,31 +69,7 @@ class TieredExecutable(SplicedExecutable):
             self._cleanup.callback(self._driver.free, scratch)
             for executable in self._sharing:
                 executable.use_scratch(scratch)
-        yield from super().load()
-        for executable in self._routers.values():
-            yield from executable.load()
-
-    def _link_routers(
-        self, link: Callable[[Graph, Mapping[Value, Any]], Executable[Any]], extras: Collection[Node]
-    ) -> dict[tuple[DeviceExpertCache, int], Executable[Any]]:
-        """Link each layer's routing again by itself, so that it can be run ahead of its turn."""
-        makers = {value: node for node in self._graph.nodes for value in node.outputs}
-        order, routers = {node: at for at, node in enumerate(self._graph.nodes)}, {}
-        for before, node in pairwise(self._stacks):
-            stack, is_alike = self._stacks[node], before.input_specs[0] == node.input_specs[0]
-            graph = routing_graph(node, makers, order) if is_alike and stack.buffer.reads_ahead else None
-            if graph and not any(each in extras or each in self._stacks for each in graph.nodes):
-                executable = link(graph, {value: self._constants[value] for value in graph.constants})
-                self._cleanup.callback(executable.close)
-                routers[stack.buffer, stack.layer] = executable
-        return routers
-
-    def _guess_routes(
-        self, cache: DeviceExpertCache, rows: dict[str, int], layer: int, x: Array
-    ) -> Array | None:
-        if (router := self._routers.get((cache, layer))) is None:
-            return None
-        return run_on_arrays(self._driver, router, [x], rows)[0]
+        return super().load()
 
     def _run(
         self,
@@ -113,7 +82,6 @@ class TieredExecutable(SplicedExecutable):
         with ExitStack() as passes:
             for cache in self._caches:
                 passes.enter_context(cache.running(self.on_stall))
-                cache.guess_routes = partial(self._guess_routes, cache, rows)
             if self._whole is not None:
                 passes.enter_context(self._whole.running(rows))
             return (yield from super()._run(inputs, rows, keep, interrupt, node_us))

@@ -35,8 +35,6 @@ class OffloadingExpertCache(DeviceExpertCache):
     for the host or has no run. If the host fails, the cache goes on with the disk as its slow tier.
     """
 
-    reads_ahead = False
-
     def __init__(
         self,
         memory: DriverMemory,

@@ -31,7 +31,7 @@ class LayerRoutes:
     """
 
     def __init__(self, x: Array, experts: Array, gates: Array) -> None:
-        self.x, (self._rows, self._k) = x, experts.shape
+        self._x, (self._rows, self._k) = x, experts.shape
         order = experts.argsort(kind="stable")
         if self._rows > 1:
             order += _row_starts(self._rows, self._k)
@@ -44,7 +44,7 @@ class LayerRoutes:
 
     def compute_all(self, pool: SlotPool, slot_of: Array) -> Array:
         """Return the output of a layer that `fits_one_call`, and whose experts all have slots."""
-        self._outputs = pool.compute(self.x.repeat(self._k, 0), slot_of.take(self.experts), self._gates)
+        self._outputs = pool.compute(self._x.repeat(self._k, 0), slot_of.take(self.experts), self._gates)
         return self.mixed()
 
     def use_memory(self, outputs: Array) -> None:
@@ -63,7 +63,7 @@ class LayerRoutes:
             routes = routes[slots[routes].argsort(kind="stable")]
         for start in range(0, len(routes), pool.most_routes):
             some = routes[start : start + pool.most_routes]
-            self._outputs[some] = pool.compute(self.x[some // self._k], slots[some], self._gates[some])
+            self._outputs[some] = pool.compute(self._x[some // self._k], slots[some], self._gates[some])
             yield
 
     def split_off(self, experts: Collection[int]) -> tuple[Array, Array, Array]:
@@ -71,7 +71,7 @@ class LayerRoutes:
         is_taken = np.isin(self.experts, list(experts))
         shape, taken = (self._rows, self._k), np.where(is_taken, self.experts, NO_EXPERT)
         self.experts, self._has_void = np.where(is_taken, NO_EXPERT, self.experts), True
-        return self.x, taken.reshape(shape), self._gates.reshape(shape)
+        return self._x, taken.reshape(shape), self._gates.reshape(shape)
 
     def mixed(self) -> Array:
         assert self._outputs is not None

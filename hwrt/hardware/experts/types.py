@@ -82,7 +82,7 @@ class SlotLayer(Protocol):
     """Room for the node's `experts` as int32. A run that finds them all resident copies them here."""
 
     def run_in_waves(
-        self, x: Array, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
+        self, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
     ) -> Iterator[None]:
         """Bring in the experts that a run misses. Where this yields, the run should pause.
 

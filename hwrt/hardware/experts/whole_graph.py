@@ -42,7 +42,7 @@ class _Layer:
         self.routes: Array = np.zeros(node.input_specs[1].shape, np.int32)
 
     def run_in_waves(
-        self, x: Array, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
+        self, experts: Array, compute: Callable[[Array], None], interrupt: ctypes.c_int
     ) -> Iterator[None]:
         def compute_wave(slot_of: Array) -> Iterator[None]:
             compute(slot_of)
@@ -50,7 +50,7 @@ class _Layer:
 
         self._progress.report_hits(until=self)
         hits, missing = self.cache.look_up(self.number, experts)
-        yield from self.cache.run_in_waves(self.number, x, hits, missing, compute_wave, interrupt)
+        yield from self.cache.run_in_waves(self.number, hits, missing, compute_wave, interrupt)
 
 
 class WholeGraph:

@@ -148,7 +148,12 @@ class TieredDecoder(Decoder):
 
     async def _review(self) -> None:
         async with self._passing:
+            # What a pass borrowed may still be held by the segments that were linked for it.
+            if is_repaid := self._share.has_ended_loan:
+                await self.program.clear()
             await self._resize_experts(self.pages.backing)
+            if is_repaid:
+                await self._warm_if_there_is_room()
 
     async def _grow(self) -> int:
         """Allocate what the cache lacks, and some more. If there is no room, return the bytes that lack."""

@@ -36,7 +36,11 @@ class ExpertShare:
     @property
     def is_due(self) -> bool:
         """Whether a `resize` may give the experts more."""
-        return time.monotonic() >= self._review_at or any(loan.is_over() for loan in self.loans)
+        return time.monotonic() >= self._review_at or self.has_ended_loan
+
+    @property
+    def has_ended_loan(self) -> bool:
+        return any(loan.is_over() for loan in self.loans)
 
     def budget_beside(self, size: int) -> int:
         """Return what is left of the budget beside the loans and so many bytes. A named size has none."""

@@ -24,6 +24,8 @@ _SHARE_FOR_PASSES = 0.2
 """A pass gets fewer rows if its memory would be more than this share of what the dense weights leave."""
 _SHARE_FOR_OTHERS = 0.1
 """The share of the free memory that stays free, unless `device.memory_limit` is what bounds it."""
+_PROCESS_BYTES, _SMALL_LIMIT = 256 << 20, 1 << 30
+"""On the host, a 32nd of the limit beyond the second figure is left to the interpreter, up to the first."""
 
 
 class _Tiered(NamedTuple):
@@ -181,6 +183,7 @@ class ExpertSizing:
         if usage is None or usage.free is None:
             return 0
         if usage.host_free is not None:
-            return max(usage.free - (1 - _SHARE_FOR_OTHERS) * usage.host_free, 0)
+            for_process = min(((usage.total or 0) - _SMALL_LIMIT) / 32, _PROCESS_BYTES)
+            return max(usage.free - (1 - _SHARE_FOR_OTHERS) * usage.host_free, for_process, 0)
         is_limited = usage.total is not None and usage.free == usage.total - usage.used
         return 0 if is_limited else _SHARE_FOR_OTHERS * usage.free
