@@ -277,7 +277,7 @@ async def _expert_cache(
             device=experts.device_id,
             sources=await rt.to_thread(plan.checkpoint.files),
             title=title,
-            version=" ".join(weight.stored.name for weight in chain(*experts.found.weights)),
+            label=" ".join(weight.stored.name for weight in chain(*experts.found.weights)),
             routes=fit.layout.max_rows,
             progress=advance,
         )

@@ -71,10 +71,8 @@ class ExpertFile:
 
     def fill(self, layer: int, expert: int, slots: Sequence[Array]) -> None:
         """Read an expert. Raise `FileFormatError` if it is not what was written."""
-        offset = self._layout.offset(layer, expert)
         try:
-            for slot, start in zip(slots, self._layout.starts[layer], strict=False):
-                self._file.read_into(slot, offset + start)
+            self._file.read_parts(slots, self._layout.offset(layer, expert))
         except EOFError:
             raise FileFormatError("is cut short") from None
         if _checksum(slots) != self._checksums[layer, expert]:

@@ -61,8 +61,7 @@ class FileSource:
         times = [stamp.modified_ns // _SECOND_NS for stamp in self._stamps]
         specs = [[stack.spec for stack in layer.stacks] for layer in self._layers]
         name, paths = f"the set of experts of {self._title}", digest(list(map(str, self._files)))
-        # One file may hold several sets of one shape, and without a version only the title tells them apart.
-        key = key_of(name, (version or self._title, samples, times, specs), (expert_file.FORMAT, layout))
+        key = key_of(name, (version, samples, times, specs), (expert_file.FORMAT, layout))
 
         def read(path: Path) -> ExpertFile:
             entry = ExpertFile(key.identity, places, path)

@@ -422,6 +422,7 @@ class Runtime:
         sources: Iterable[str | os.PathLike[str]],
         title: str,
         version: str = "",
+        label: str | None = None,
         routes: int = 512,
         progress: Callable[[int], None] = lambda count: None,
     ) -> ExpertCache:
@@ -431,6 +432,8 @@ class Runtime:
         they are on the host, which also computes them. `sources`, `title` and `version` are as for `cached`,
         but the files are not read whole. One call to a kernel has at most so many `routes`. Any thread may
         call `progress`, with the bytes of the experts that have been packed or read.
+
+        The `label` tells sets of experts in the same files apart, and defaults to the title.
         """
         from hwrt.memory.packing import CacheContext
 
@@ -444,7 +447,7 @@ class Runtime:
             routes,
             [Path(source).absolute() for source in sources],
             title,
-            version,
+            repr((title if label is None else label, version)),
             progress,
         )
 

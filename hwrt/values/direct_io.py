@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -89,6 +90,20 @@ class DirectFile:
                 raise EOFError
             target[: end - skipped] = bounce[skipped:end]
             target, offset = target[end - skipped :], offset + end - skipped
+
+    def read_parts(self, targets: Sequence[Array], offset: int) -> None:
+        """Fill several vectors from parts of the file that follow each other, and each start on a page.
+
+        If all are aligned it is one request, which spares the disk its idle time between them.
+        """
+        is_aligned = not any((target.ctypes.data | len(target)) % ALIGNMENT for target in targets)
+        if is_aligned and self._is_direct and not offset % ALIGNMENT:
+            count = os.preadv(self.descriptor, [target.data for target in targets], offset)
+            if count == sum(map(len, targets)):
+                return
+        for target in targets:
+            self.read_into(target, offset)
+            offset += len(target) + -len(target) % ALIGNMENT
 
     def write(self, data: Array, offset: int) -> None:
         """Write a vector of bytes. Its address, its length and the offset must be aligned."""

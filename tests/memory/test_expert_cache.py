@@ -58,8 +58,23 @@ async def test_a_program_has_the_bits_of_the_whole_stacks(rt, slots):
     x, experts, gates = inputs(70)
     experts[3], experts[4, 0], experts[5] = -1, -1, 2
     await assert_works(rt, cache, x, experts, gates)
+    await assert_works(rt, cache, x, experts.astype(np.int64), gates)
     await assert_works(rt, cache, *inputs(1))
     np.testing.assert_array_equal(await rt.get(cache.tensors[1][2]), STACKS[1][2])
+
+
+async def test_a_layer_can_run_twice_in_a_row(rt):
+    cache, given = await new_cache(rt, 2), inputs(20)
+    found = await run(rt, [cache.tensors[at] for at in (0, 0, 1)], *given)
+    np.testing.assert_array_equal(found, await run(rt, [STACKS[at] for at in (0, 0, 1)], *given))
+
+
+async def test_learned_rows_that_a_run_lacks_fail_only_that_run(rt):
+    cache = await new_cache(rt)
+    cache.next_pass([7])
+    with pytest.raises(hwrt.InvalidInputError, match="7"):
+        await run(rt, cache.tensors)
+    await assert_works(rt, cache)
 
 
 async def test_runs_at_once_and_a_resize_among_them_keep_their_bits(rt):

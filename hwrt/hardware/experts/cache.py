@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hwrt.bricks.operands import require_in_range
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.pool import SlotPool
 from hwrt.hardware.experts.reads import Read, Reader
@@ -61,6 +62,8 @@ class DeviceExpertCache:
         self._pass = ExpertPass()
         self._on_stall: Callable[[float], None] = lambda seconds: None
         self._unreported_s = 0.0
+        self._last_waves: int | None = None
+        """The layer that last ran in waves."""
         self._outputs = np.empty(0, np.float32)
 
     @property
@@ -88,6 +91,10 @@ class DeviceExpertCache:
         self._on_stall = on_stall
         try:
             yield
+        except BaseException:
+            if self.next_pass is self._pass:
+                self.next_pass = None
+            raise
         finally:
             # A run that is checked or observed comes in several parts, which share a report.
             if self.next_pass is self._pass and len(self._pass.routes) == len(self.layers):
@@ -127,10 +134,15 @@ class DeviceExpertCache:
         (pool, at), report, needed = self._places[layer], self._pass, needed_experts(experts, self._experts)
         report.routes[layer] = experts.copy()
         self._count_uses(pool, at, experts)
+        hits, missing = self._find(layer, needed)
+        report.hits += len(hits)
+        report.misses += len(missing)
+        return hits, missing
+
+    def _find(self, layer: int, needed: set[int]) -> tuple[dict[int, int], set[int]]:
+        pool, at = self._places[layer]
         slot_of = pool.table.slot_of[at].tolist()
         hits = {expert: slot_of[expert] for expert in needed if slot_of[expert] != ABSENT}
-        report.hits += len(hits)
-        report.misses += len(needed) - len(hits)
         return hits, needed - hits.keys()
 
     def run_layer(self, layer: int, x: Array, experts: Array, gates: Array, interrupt: ctypes.c_int) -> Steps:
@@ -158,6 +170,10 @@ class DeviceExpertCache:
 
         `compute` gets each expert's slot, or `ABSENT` for those that are not in the wave.
         """
+        if self._last_waves == layer:  # What it read ahead the last time could hold all the room for reads.
+            self._finish_reads()
+            hits, missing = self._find(layer, hits.keys() | missing)
+        self._last_waves = layer
         self._settle(layer, missing)
         wanted = deque((layer, each) for each in sorted(missing) if (layer, each) not in self._reader.reads)
         wanted += self._read_ahead(layer, len(hits) + len(missing))
@@ -264,6 +280,7 @@ class DeviceExpertCache:
     def _count_uses(self, pool: SlotPool, at: int, experts: Array) -> None:
         rows = self._pass.learned_rows
         if rows is not None and len(rows) < len(experts):
+            require_in_range(np.array(rows, np.int64), len(experts))
             experts = experts[list(rows)]
         worth = self._pool_worth[pool][at]
         np.add.at(worth, experts[experts >= 0], self._worth.per_use)

@@ -57,6 +57,7 @@ def tiered_refusal(node: Node, memory: DriverMemory) -> str | None:
     expected = [None] * 3 + [(cache, number, at) for at in range(len(layer.stacks))]
     if node.brick != layer.brick or found != expected:
         return f"the stacks of an expert cache serve only their own {layer.brick}, all together"
-    if [spec.dtype.name for spec in node.input_specs[:3]] != ["float32", "int32", "float32"]:
-        return "an expert cache takes float32 rows and gates, and int32 experts"
+    x, experts, gates = (spec.dtype.name for spec in node.input_specs[:3])
+    if (x, gates) != ("float32", "float32") or experts not in ("int32", "int64"):
+        return "an expert cache takes float32 rows and gates, and int32 or int64 experts"
     return None
