@@ -51,8 +51,7 @@ class Row(NamedTuple):
     is_met: bool = True
 
 
-def peak_row(title: str, peak: int, limit: int) -> Row:
-    most = limit + ALLOWANCE
+def peak_row(title: str, peak: int, most: float) -> Row:
     return Row(
         f"peak resident size, {title}", f"{peak / 1e6:,.0f} MB", f"≤ {most / 1e6:,.0f} MB", peak <= most
     )
@@ -110,7 +109,7 @@ def granite(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
         first.prefill()
         start = first.status()
     yield Row("**Granite 1B-A400M Q8_0 under 700 MiB**", "")
-    yield peak_row("first start", start.peak, GRANITE_LIMIT)
+    yield peak_row("first start", start.peak, GRANITE_LIMIT + ALLOWANCE)
 
     with (
         model_process(path, scratch / "resident") as resident,
@@ -134,7 +133,7 @@ def granite(args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     decoded, full = answers[limited], answers[resident]
     slots = fmean([x.slots for x in decoded], [x.tokens for x in decoded]) / len(window.routers)
     live, replayed = hit_rate(decoded), replayed_hit_rate(window, slots)
-    yield peak_row("later start", status.peak, GRANITE_LIMIT)
+    yield peak_row("later start", status.peak, GRANITE_LIMIT + ALLOWANCE)
     memory = slots * len(window.routers) * decoded[0].expert_bytes
     yield Row(
         "expert memory",
