@@ -149,6 +149,9 @@ class DeviceSupervisor:
         return self.driver_device is not None and self.driver_device.recently_had_room(size)
 
     def supports(self, node: Node) -> str | None:
+        for value in node.inputs:
+            if value.tiered_on not in (None, self.id):  # It would take a copy of all the experts.
+                return f"its weights are in an expert cache on {value.tiered_on}"
         if self.quarantined:
             # An expert cache takes the node whole, and runs the kernels of its parts.
             parts = expand(node) if any(value.tiered_on for value in node.inputs) else None

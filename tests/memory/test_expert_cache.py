@@ -165,9 +165,13 @@ async def test_misuse_fails_that_call_alone(rt, misuse):
     assert is_healthy(rt)
 
 
-async def test_another_device_gets_a_copy_of_the_whole_stacks(rt):
+async def test_no_other_device_takes_a_copy_of_the_whole_stacks(rt):
     cache = await new_cache(rt)
-    np.testing.assert_allclose(await run(rt, cache.tensors, device="simd"), await run(rt, STACKS), atol=1e-4)
+    with pytest.raises(hwrt.UnsupportedError, match="in an expert cache on cpu:0"):
+        await run(rt, cache.tensors, device="simd")
+    report = cache.next_pass()
+    await run(rt, cache.tensors, device=None)
+    assert report.misses
 
 
 @pytest.mark.parametrize("read", [lambda at: 1 / 0, lambda at: noise(1, 3), lambda at: None])
