@@ -91,7 +91,7 @@ def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environme
     environment.pip("install", ROOT / "plugins/hwrt-minimal")
     assert environment.devices()["minimal"] is None
     assert "pytest" not in environment.pip("list")
-    report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--cases=4", "--json"))
+    report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--json"))
     assert {each["brick"] for each in report["results"] if each["passed"]} >= {"Add", "Multiply"}
     assert report["failed"] == 0 < sum(each["outcome"] == "passed" for each in report["checks"])
 
