@@ -7,6 +7,7 @@ from hwrt.onnx.operators import (  # noqa: F401
     indexing,
     layout,
     normalization,
+    pooling,
     products,
     recurrent,
     reductions,
