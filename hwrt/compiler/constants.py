@@ -25,7 +25,7 @@ class Snapshot:
 
 
 class ConstantStore:
-    """The device copies of one function's captured arrays.
+    """The device copies of the captured arrays of one function, or of all parts of a staged program.
 
     Its plans share them, and the last one frees each.
     """

@@ -57,6 +57,10 @@ class CompiledFunction:
         """The specialization that was used last."""
         return next(reversed(self.specializations.values()), None)
 
+    def share_constants_with(self, other: "CompiledFunction") -> None:
+        """Use the other's folded constants and device copies. Call it before the first trace."""
+        self._constants, self._folds = other._constants, other._folds
+
     def clear(self) -> None:
         self.specializations.clear()
         self._clear_derived()
