@@ -54,8 +54,6 @@ Work = Brick | Program | HardwareOperation | Callable[..., Any]
 MAX_BRICK_PROGRAMS = 256
 _STARTS_IN_A_ROW = 64
 """After this many calls of `start`, other tasks get to run."""
-_YIELD_INTERVAL_S = 250e-6
-"""Tiny runs in a row let the other tasks run this often."""
 
 
 class Runtime:
@@ -207,9 +205,7 @@ class Runtime:
             and fast_path.calls
             and (result := fast_path.repeat(device, inputs)) is not None
         ):
-            if session.loop.now() > session.yielded_at + _YIELD_INTERVAL_S:
-                await session.loop.checkpoint()
-                session.yielded_at = session.loop.now()
+            await session.yield_if_due()
             return result
         return await dispatcher.dispatch(new_run(session, dispatcher.function.name, inputs, options))
 

@@ -45,6 +45,9 @@ _EXPORT_GRACE_S = 5.0
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
+_YIELD_INTERVAL_S = 250e-6
+"""Tiny runs in a row let the other tasks run this often."""
+
 
 class Session:
     """Owns a runtime's devices, threads, tensors and background tasks, from its opening to its closing.
@@ -78,7 +81,7 @@ class Session:
         self.telemetry = Telemetry(config.telemetry, self._readings)
         self.history_hook, self.attachments = HistoryHook(calibration), Attachments()
         self.backlog = Backlog(config.scheduler.limiter("jobs"), scheduler.placement_counts.total)
-        self.yielded_at = 0.0
+        self._yielded_at = 0.0
         """When work that runs on the loop last let other tasks run."""
         _sessions.add(self)
 
@@ -104,6 +107,12 @@ class Session:
         for name, backend in self._changing_backends().items():
             if name in discovery.options and not config.exclusion(name):
                 self.tasks.spawn(partial(self._add_joining_devices, name, backend))
+
+    async def yield_if_due(self) -> None:
+        """Let the other tasks run, unless they have just had their turn."""
+        if self.loop.now() > self._yielded_at + _YIELD_INTERVAL_S:
+            await self.loop.checkpoint()
+            self._yielded_at = self.loop.now()
 
     def require_usable(self) -> None:
         if self.is_forked:
