@@ -5,6 +5,7 @@ from types import ModuleType
 
 from hwrt import bricks, graph, hardware
 from hwrt.bricks import Brick, TokenBudget
+from hwrt.bricks.sizing import Static
 from hwrt.compiler.forecasts import MemoryNeeds
 from hwrt.config.model import Config
 from hwrt.devices.health import DeviceHealth, Quarantine
@@ -132,6 +133,7 @@ __all__ = [
     "RuntimeStateError",
     "Scope",
     "Spec",
+    "Static",
     "Tensor",
     "TensorLock",
     "TensorLostError",

@@ -79,10 +79,12 @@ from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.routing import TopGroups, TopKRouter
+from hwrt.bricks.sizing import array_from_sizes, has_sizes, size_from_sizes
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
+from hwrt.values.sizes import Size
 
 __all__ = [
     "Abs",
@@ -175,6 +177,7 @@ __all__ = [
     "Sign",
     "Silu",
     "Sin",
+    "Size",
     "Slice",
     "Softmax",
     "Softplus",
@@ -192,12 +195,15 @@ __all__ = [
     "TransformerLayer",
     "Transpose",
     "Where",
+    "array_from_sizes",
     "bounds",
     "budget_met",
     "custom",
     "equiv_scalar",
+    "has_sizes",
     "no_inf",
     "no_nan",
     "require",
     "scope",
+    "size_from_sizes",
 ]

@@ -4,7 +4,7 @@ import copy
 import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -261,6 +261,9 @@ class Recorder(Protocol):
 
     def record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
         """Add a node to the graph that is being traced, and return its symbol or symbols."""
+
+    def table(self, table: Any, spec: Spec, key: Hashable) -> Any:
+        """Return the symbol for a `Table`. Tables with equal keys are one."""
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)

@@ -187,7 +187,9 @@ class CompiledFunction:
             spec if exact or spec.ragged is None else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
             for spec in inputs.layout.specs
         ]
-        traced = trace(self.work, specs, self.signature.keywords, *typing)
+        traced = trace(
+            self.work, specs, self.signature.keywords, *typing[:3], {at: x.value for at, x in typing.statics}
+        )
         if context.config.fusion:
             traced = traced._replace(graph=fuse(traced.graph, self._folds, context.keeps_unfused))
         key = tuple(specs), typing

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.sizing import Static
 from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import name_of
 from hwrt.memory.tensors import Tensors
@@ -21,6 +22,7 @@ from hwrt.values.spec import Spec
 Operand = Array | Tensor | Spec
 
 _MOST_LAYOUTS = 512
+_NO_VALUES = np.empty(0, np.uint8)
 _LONGEST_IN_FLOAT32 = 1 << 24
 """float32 holds every integer up to this one."""
 
@@ -33,6 +35,8 @@ class Typing(NamedTuple):
     """The positions of the inputs that are Python numbers or lists, and have been given no dtype."""
     shorts: tuple[tuple[int, type], ...] = ()
     """The position and type of each int16 or uint16 array, whose spec says int32."""
+    statics: tuple[tuple[int, Static], ...] = ()
+    """The position and value of each static input. An empty array stands for it among the operands."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +113,8 @@ class Signature:
             specs.append(spec)
         held = ((at, short_type(x)) for at, x in enumerate(operands) if specs[at].dtype is int32)
         short = tuple((at, kind) for at, kind in held if kind)
-        typing = Typing(*_weakness(specs, weak), short)
+        statics = tuple((at, x) for at, x in enumerate(given) if isinstance(x, Static))
+        typing = Typing(*_weakness(specs, weak), short, statics)
         homes = {at: x.device_id for at, x in enumerate(operands) if isinstance(x, Tensor)}
         key = _key_of(given) or (tuple(specs), typing, *homes.items())
         known = self._layouts.touch(key)
@@ -129,6 +134,8 @@ class Signature:
         self.convert_to({at: float64 if specs[at].dtype is float64 else float32 for at in floats})
 
     def _operand(self, at: int, given: Any) -> Operand:
+        if isinstance(given, Static):
+            return _NO_VALUES
         try:
             return given if isinstance(given, Tensor | Spec) else as_array(given)
         except InvalidInputError as error:

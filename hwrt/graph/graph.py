@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hwrt.bricks.base import Brick
+from hwrt.bricks.sizing import Table
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec
@@ -19,6 +20,8 @@ class Value:
 
     Its values are converted to `spec.dtype` on their way to a device.
     """
+    table: Table | None = None
+    """How the host computes it from the sizes of each run. A segment that uses it gets it as an input."""
 
     @property
     def is_constant(self) -> bool:

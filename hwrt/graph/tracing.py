@@ -12,6 +12,7 @@ from hwrt.bricks.base import Brick, recorder
 from hwrt.bricks.casts import Cast
 from hwrt.bricks.logic import BitwiseXor, Invert
 from hwrt.bricks.naming import prefix
+from hwrt.bricks.sizing import Table
 from hwrt.bricks.symbol import Symbol
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.promotion import Floats, promote_operands
@@ -44,12 +45,14 @@ def trace(
     floats: Floats | None = None,
     weak: Set[int] = frozenset(),
     shorts: Sequence[tuple[int, type]] = (),
+    statics: Mapping[int, Any] | None = None,
 ) -> Trace:
     """Trace `function`, passing the inputs as keywords if they have `names`.
 
     `weak` holds the positions of the inputs that are Python numbers or lists. Their dtypes in the graph may
     differ from those of `specs`, as may that of a float64 input when `floats` is `ROUNDED`.
     `shorts` holds the position and type of each int32 input that stands for an int16 or uint16 array.
+    `statics` holds, by position, the values that the function gets in place of a symbol.
     """
     tracer = Tracer(floats or Floats.on_a_device(specs))
     inputs = tuple(tracer.input_for(spec, at in weak, dict(shorts).get(at)) for at, spec in enumerate(specs))
@@ -59,11 +62,11 @@ def trace(
         outputs.append(tracer.value_of(leaf))
         return len(outputs) - 1
 
-    returned = _map_leaves(tracer.call(function, inputs, names), add_output)
+    returned = _map_leaves(tracer.call(function, inputs, names, statics), add_output)
     graph = Graph(inputs, _needed(tracer.nodes, outputs), tuple(outputs))
     if floats is Floats.SINGLE and tracer.has_weak_floats and float64 in graph.dtypes:
         # Only now is it known that the floats which were given float32 for lack of a dtype need more.
-        return trace(function, specs, names, Floats.DOUBLE, weak, shorts)
+        return trace(function, specs, names, Floats.DOUBLE, weak, shorts, statics)
     return Trace(graph, returned)
 
 
@@ -98,9 +101,13 @@ class Tracer:
         return value
 
     def call(
-        self, function: Callable[..., Any], inputs: Sequence[Value], names: Sequence[str] | None = None
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Value],
+        names: Sequence[str] | None = None,
+        statics: Mapping[int, Any] | None = None,
     ) -> Any:
-        symbols = [self._symbol_for(value) for value in inputs]
+        symbols = [(statics or {}).get(at, self._symbol_for(value)) for at, value in enumerate(inputs)]
         token = recorder.set(self)
         try:
             return function(*symbols) if names is None else function(**dict(zip(names, symbols, strict=True)))
@@ -135,6 +142,9 @@ class Tracer:
             self._weak.update(outputs)
         symbols = tuple(map(self._symbol_for, outputs))
         return symbols[0] if len(symbols) == 1 else symbols or None
+
+    def table(self, table: Table, spec: Spec, key: Hashable) -> Symbol:
+        return self._symbol_for(self._values.setdefault((Table, key), Value(self._typed(spec), table=table)))
 
     def value_of(self, operand: Any) -> Value:
         """Return the value behind a symbol, or a constant for anything else."""

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
 from hwrt.bricks import Symbol, require
@@ -173,9 +174,21 @@ def reserve(count: int) -> None:
     )
 
 
-def counting(count: int) -> Array:
-    reserve(count)
-    return np.arange(count, dtype=np.int64)
+def table(function: Callable[..., Any], shape: Sequence[int], dtype: DTypeLike, *arguments: Any) -> Value:
+    """Return `function(*arguments)`, which the host computes for each run if those hold symbolic sizes."""
+    reserve(math.prod(shape))
+    result: Value = bricks.array_from_sizes(function, Spec(shape, dtype), *arguments)
+    return result
+
+
+def counting(count: int) -> Any:
+    count = max(count, 0)
+    return table(np.arange, (count,), np.int64, count)
+
+
+def known(items: Sequence[float], shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Return the host array with these items, which may be symbolic sizes."""
+    return np.array(items, dtype).reshape(shape)
 
 
 def dtype_of(x: Value) -> np.dtype[Any]:

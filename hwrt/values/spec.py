@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from hwrt.values.dtypes import Array, DType, float32
 from hwrt.values.errors import InvalidInputError
+from hwrt.values.sizes import Size, Sizes, active_environment, as_size
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
@@ -20,6 +21,8 @@ class Spec:
 
     With `ragged`, the first axis is a capacity: each run brings its own count of live rows, up to
     `shape[0]`, and all arrays whose axis has the same name bring the same count.
+
+    In a symbolic trace, a size that changes between calls is a `Size`.
     """
 
     shape: tuple[int, ...]
@@ -29,34 +32,37 @@ class Spec:
     nbytes: int = field(init=False, compare=False)
     storage_shape: tuple[int, ...] = field(init=False, compare=False)
     """The shape of the host array, whose last axis counts blocks."""
+    is_symbolic: bool = field(init=False, compare=False)
     _hash: int = field(init=False, compare=False)
 
     def __init__(
         self, shape: Iterable[int], dtype: DType | DTypeLike = float32, ragged: str | None = None
     ) -> None:
+        is_traced = active_environment() is not None
         try:
-            sizes = tuple(map(operator.index, shape))
+            sizes = tuple(map(as_size if is_traced else operator.index, shape))
         except TypeError:
             raise InvalidInputError(f"a shape is a sequence of integers, not {shape!r}") from None
         dtype = DType.of(dtype)
-        if sizes and min(sizes) < 0:
+        is_symbolic = is_traced and Size in map(type, sizes)
+        if sizes and (any(size < 0 for size in sizes) if is_symbolic else min(sizes) < 0):
             raise InvalidInputError(f"shape {sizes} has a negative size")
         if dtype.block > 1 and (not sizes or sizes[-1] % dtype.block):
             raise InvalidInputError(f"{dtype} needs a last axis divisible by {dtype.block}, not {sizes}")
         if ragged is not None and len(sizes) < (2 if dtype.block > 1 else 1):
             raise InvalidInputError(f"{dtype}{list(sizes)} has no rows, so it cannot be ragged")
         size = math.prod(sizes)
-        fields = {"shape": sizes, "dtype": dtype, "ragged": ragged, "size": size}
+        fields = {"shape": sizes, "dtype": dtype, "ragged": ragged, "size": size, "is_symbolic": is_symbolic}
         fields |= {
             "nbytes": size // dtype.block * dtype.storage.itemsize,
             "storage_shape": sizes if dtype.block == 1 else (*sizes[:-1], sizes[-1] // dtype.block),
-            "_hash": hash((sizes, dtype, ragged)),
+            "_hash": 0 if is_symbolic else hash((sizes, dtype, ragged)),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._hash or hash((self.shape, self.dtype, self.ragged))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec, (self.shape, self.dtype, self.ragged)
@@ -67,7 +73,7 @@ class Spec:
         return _of_array(array.shape, array.dtype)
 
     def __repr__(self) -> str:
-        sizes = [str(size) for size in self.shape]
+        sizes = [str(size.example if isinstance(size, Size) else size) for size in self.shape]
         if self.ragged is not None:
             sizes[0] = f"{self.ragged}≤{sizes[0]}"
         return f"{self.dtype}[{', '.join(sizes)}]"
@@ -80,7 +86,10 @@ class Spec:
         return _with_rows(self, rows, ragged)
 
     def live(self, rows: dict[str, int]) -> "Spec":
-        """Return the plain spec of the live rows, given the count of each ragged axis."""
+        """Return the plain spec of the live rows, given the count of each ragged axis or symbolic size."""
+        if self.is_symbolic:
+            assert isinstance(rows, Sizes)
+            return Spec(map(rows.of, self.shape), self.dtype)
         return self if self.ragged is None else _with_rows(self, rows[self.ragged], None)
 
 
