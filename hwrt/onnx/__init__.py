@@ -8,6 +8,7 @@ if find_spec("onnx") is None:
     raise MissingExtraError("onnx", "onnx")
 
 from hwrt.onnx.loading import Program, load
-from hwrt.onnx.ports import Port
+from hwrt.onnx.metadata import Metadata
+from hwrt.onnx.ports import Port, UntypedPort
 
-__all__ = ["Port", "Program", "load"]
+__all__ = ["Metadata", "Port", "Program", "UntypedPort", "load"]

@@ -1,18 +1,21 @@
-"""Weights in files beside the model, which are mapped and not read."""
+"""Weights that a model's message only refers to. Those in files beside it are mapped and not read."""
 
 import mmap
 import os
 import stat
+import uuid
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from hwrt import Array, ModelError
 
 _MAPPED_FROM = 1 << 20
 """A mapping holds a file descriptor, and the old exporter writes a file for each tensor."""
+_HELD = "held"
 
 
 class _File(NamedTuple):
@@ -21,18 +24,32 @@ class _File(NamedTuple):
 
 
 class ExternalData:
-    """Maps the weights that a model keeps in other files."""
+    """Maps the weights that a model keeps in other files, and holds those taken out of its message."""
 
-    def __init__(self, model: Path) -> None:
-        self._folder = model.parent.resolve()
+    def __init__(self, model: Path | None) -> None:
+        """`model` is None for one that was given as bytes."""
+        self._folder = model.parent.resolve() if model else None
         self._files: dict[Path, _File] = {}
+        self._held: dict[str, Array] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(len(file.data) for file in self._files.values())
 
+    def hold(self, tensor: TensorProto, raw: Array) -> None:
+        """Make `tensor` refer to these bytes."""
+        key = uuid.uuid4().hex  # No file can name it.
+        tensor.data_location, self._held[key] = TensorProto.EXTERNAL, raw
+        tensor.external_data.add(key=_HELD, value=key)
+
+    def release_held(self) -> None:
+        """Let go of what `hold` was given, once the tensors have been read."""
+        self._held.clear()
+
     def read(self, entries: Mapping[str, str], size: int, what: str) -> Array:
         """Return the `size` bytes of a tensor, where its `external_data` says that they are."""
+        if (held := self._held.get(entries.get(_HELD, ""))) is not None:
+            return held
         location = entries.get("location", "")
         offset, length = (
             _count(entries, key, usual, what) for key, usual in (("offset", 0), ("length", size))
@@ -73,6 +90,11 @@ class ExternalData:
     def _find(self, location: str | bytes, what: str) -> Path:
         if not isinstance(location, str) or not location:
             raise ModelError(f"{what} is in external data, but names no file")
+        if self._folder is None:
+            raise ModelError(
+                f"{what} is in the external data {location!r:.200}, and bytes have no folder to read that "
+                "from. Pass the model's path, or save it with its weights in the one file"
+            )
         written = PureWindowsPath(location)  # which knows both kinds of slash
         named = None if written.anchor or ".." in written.parts else self._folder.joinpath(*written.parts)
         if named is None or not (

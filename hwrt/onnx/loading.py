@@ -1,54 +1,71 @@
-"""From a path to a program."""
+"""From a path, a name or bytes to a program."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from numpy.typing import ArrayLike
+
 import hwrt
-from hwrt.onnx.ports import Port
+from hwrt.onnx.metadata import Metadata
+from hwrt.onnx.ports import Port, UntypedPort
+from hwrt.onnx.request import Request, request_of
 
 if TYPE_CHECKING:
-    from hwrt.onnx.model import Model
+    from hwrt.onnx.reading import Loaded
 
 
 class Program(hwrt.Program):
     """An ONNX model, made by `load`. It takes its inputs by name or in order, and gives a dict of outputs."""
 
     inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    outputs: tuple[Port | UntypedPort, ...]
+    metadata: Metadata
+    path: Path | None
+    """The file that it was read from, unless it was given as bytes."""
 
 
 async def load(
     rt: hwrt.Runtime,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes | bytearray | memoryview,
     *,
     device: str | Sequence[str] | None = None,
     fallback: bool = False,
+    revision: str | None = None,
+    outputs: str | Sequence[str] | None = None,
+    initializers: Mapping[str, ArrayLike] | None = None,
+    as_inputs: str | Sequence[str] | None = None,
+    seed: int | None = None,
+    progress: bool | None = None,
 ) -> Program:
-    """Read an ONNX file, with its external data, as a program that runs at any size of its dynamic axes.
+    """Read an ONNX model, with its external data, as a program that runs at any size of its dynamic axes.
 
-    `device` and `fallback` become the defaults of its runs. It is traced and linked at the first run of each
-    set of shapes, or by `warm`. A file that is damaged, or needs what hwrt lacks, is a `ModelError`.
+    `path` is a file, a folder, a model that the config names, a hub name, or the file's bytes. Arguments
+    override the config's. On the hub a file is "owner/model", "owner/model:TAG" or "owner/model/FILE.onnx",
+    at a `revision`. `progress` shows bars for downloads on stderr, by default if it is a terminal.
+
+    `outputs` names the values to give, which may be inner ones. What only other values need is dropped,
+    inputs included. `initializers` has new constants for initializers or inputs, and `as_inputs` names
+    initializers that each run gives instead. `seed` makes the random operators repeatable.
+
+    `device` and `fallback` become the defaults of its runs. It is traced and linked at its first run, or by
+    `warm`. A file that is damaged, or needs what hwrt lacks, is a `ModelError`.
     """
     if not isinstance(rt, hwrt.Runtime):
         raise hwrt.InvalidInputError(
             f"the first argument is an async runtime, not {rt!r:.100}. A blocking one has `load_onnx`"
         )
-    if not isinstance(path, str | os.PathLike):
-        raise hwrt.InvalidInputError(f"load takes the path of an ONNX file, not a {type(path).__name__}")
+    request = request_of(rt.config, path, device, revision, outputs, initializers, as_inputs, seed, progress)
+    device = request.device
     if isinstance(device, str) and not fallback:
         rt.device(device)
 
-    def read() -> "Model":
-        from hwrt.onnx.model import Model  # Importing `onnx` would stall the loop for a quarter of a second.
-
-        return Model(Path(os.path.expanduser(path)))
-
-    model = await rt.to_thread(read)
+    model, metadata, file = await rt.to_thread(_read, request, rt.config)
     dtypes = {port.name: port.dtype for port in model.inputs}
     program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
     program.inputs, program.outputs = model.inputs, model.outputs
+    program.metadata, program.path = metadata, file
     specs = [_spec(port) for port in model.inputs]
     if None not in specs:  # Its one set of shapes is known, and so is all that can go wrong with it.
         try:
@@ -61,3 +78,9 @@ async def load(
 def _spec(port: Port) -> hwrt.Spec | None:
     sizes = [size for size in port.shape or () if isinstance(size, int)]
     return hwrt.Spec(sizes, port.dtype) if tuple(sizes) == port.shape else None
+
+
+def _read(request: Request, config: hwrt.Config) -> "Loaded":
+    from hwrt.onnx.reading import read  # Importing `onnx` would stall the loop for a quarter of a second.
+
+    return read(request, config)

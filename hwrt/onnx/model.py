@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from hwrt import InvalidInputError, ModelError
 from hwrt.bricks import Symbol, scope
 from hwrt.onnx import steps
-from hwrt.onnx.external import ExternalData
 from hwrt.onnx.limits import FOLDING_BYTES
 from hwrt.onnx.parsing import Parser
-from hwrt.onnx.ports import Port, admit, printable
+from hwrt.onnx.ports import Port, UntypedPort, admit, printable
 from hwrt.onnx.steps import Slot, Step
 from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
-from hwrt.onnx.wire import read_model
+from hwrt.onnx.wire import ModelFile
 
 _MOST_LISTED = 250
 
@@ -26,32 +24,19 @@ class Model:
     What does not depend on shapes is folded once, here, and the rest each time that it is traced.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.__name__ = printable(path.name)
-        try:
-            self._read(path)
-        except (ModelError, InvalidInputError) as error:
-            raise ModelError(f"cannot load {printable(str(path))}: {error}") from error.__cause__
-
-    def _read(self, path: Path) -> None:
-        proto, weights, size = read_model(path)
-        self._external = ExternalData(path)
-        parsed = Parser(proto, weights, self._external)
+    def __init__(self, name: str, file: ModelFile, seed: int | None) -> None:
+        self.__name__, self._external, self.seed = printable(name), file.external, seed
+        parsed = Parser(file.proto, file.external)
+        file.external.release_held()
         self.inputs, self.outputs = parsed.inputs, parsed.outputs
         self._slots, self._body = parsed.input_slots, parsed.body
-        needed = set[Slot]()
-        live: steps.Live = {slot: (name,) for slot, name in self._slots.items()}
-        steps.prune(self._body, needed)
-        if lacks := [*_grouped(steps.lacks_of(self._body, needed, live)), *parsed.lacks]:
-            more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
-            raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
-
+        live = require_supported(parsed)
         steps.label_indices(self._body, live)
-        self._folding_bytes = FOLDING_BYTES + 4 * (size + self._external.nbytes)
+        self._folding_bytes = FOLDING_BYTES + 4 * (file.size + self._external.nbytes)
         work = Work(False, self._folding_bytes)
         with work.active():
             steps.fold(self._body, parsed.constants, work)
-        needed.clear()
+        needed = set[Slot]()
         steps.prune(self._body, needed)
         self._constants = {slot: value for slot, value in parsed.constants.items() if slot in needed}
 
@@ -75,10 +60,23 @@ class Model:
         return outputs
 
 
-def _as_declared(port: Port, value: Value | list[Value]) -> Value:
+def require_supported(parsed: Parser) -> steps.Live:
+    """Prune a model, and refuse it if it needs what hwrt lacks. No weight's values are read."""
+    needed = set[Slot]()
+    live: steps.Live = {slot: (name,) for slot, name in parsed.input_slots.items()}
+    steps.prune(parsed.body, needed)
+    if lacks := [*_grouped(steps.lacks_of(parsed.body, needed, live)), *parsed.lacks]:
+        more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
+        raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
+    return live
+
+
+def _as_declared(port: Port | UntypedPort, value: Value | list[Value]) -> Value:
     """Return an output in the type that the file declares. Narrow floats have been computed in float32."""
     if isinstance(value, list):
-        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not {port}")
+        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not a tensor")
+    if port.dtype is None:
+        return value
     dtype = dtype_of(value)
     is_rounded = port.dtype.is_float and is_float(value) and dtype != np.float64
     if not (is_rounded or np.can_cast(dtype, port.dtype.storage)):

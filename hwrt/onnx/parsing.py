@@ -18,11 +18,11 @@ from onnx import (
     ValueInfoProto,
 )
 
-from hwrt import Array, ModelError
+from hwrt import ModelError
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES
 from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
-from hwrt.onnx.ports import Port, printable
+from hwrt.onnx.ports import Port, UntypedPort, printable
 from hwrt.onnx.steps import Body, Slot, Step, Values
 from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
 
@@ -47,7 +47,7 @@ class _Scope:
 class Parser:
     """Turns a model's graph into steps."""
 
-    def __init__(self, model: ModelProto, weights: Mapping[int, Array], external: ExternalData) -> None:
+    def __init__(self, model: ModelProto, external: ExternalData) -> None:
         self._external = external
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._slots, self._nodes, self._inlined_bytes = itertools.count(), 0, 0
@@ -58,12 +58,21 @@ class Parser:
         graph, scope = model.graph, _Scope(_opset(model.opset_import))
         given = {each.name for each in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
         inputs = [each for each in graph.input if each.name not in given]
-        self.inputs, self.outputs = self._ports(inputs, "input"), self._ports(graph.output, "output")
+        self.inputs = self._ports(inputs, "input")
+        self.outputs = tuple(port for each in graph.output for port in self._output(each))
         names = [each.name for each in inputs]
         self.input_slots = dict(zip(self._define(names, scope), names, strict=True))
         if not graph.output:
             raise ModelError("its graph has no outputs")
-        self.body = self._graph(graph, scope, weights)
+        self.body = self._graph(graph, scope)
+
+    def _output(self, declared: ValueInfoProto) -> tuple[Port | UntypedPort, ...]:
+        is_untyped = declared.type.WhichOneof("value") in (None, "tensor_type") and (
+            not declared.type.tensor_type.elem_type
+        )
+        if is_untyped and isinstance(declared.name, str) and declared.name:
+            return (UntypedPort(declared.name),)
+        return self._ports([declared], "output")
 
     def _ports(self, declared: Iterable[ValueInfoProto], role: str) -> tuple[Port, ...]:
         ports = []
@@ -81,13 +90,13 @@ class Parser:
             )
         return tuple(ports)
 
-    def _graph(self, graph: GraphProto, scope: _Scope, weights: Mapping[int, Array]) -> Body:
+    def _graph(self, graph: GraphProto, scope: _Scope) -> Body:
         steps: list[Step] = []
-        for at, tensor in enumerate(itertools.chain(graph.initializer, graph.sparse_initializer)):
+        for tensor in itertools.chain(graph.initializer, graph.sparse_initializer):
             name = getattr(tensor, "values", tensor).name
             [slot] = self._define([name], scope)
             try:
-                self.constants[slot] = array_of(tensor, self._external, weights.get(at))
+                self.constants[slot] = array_of(tensor, self._external)
             except Lacking as lack:
                 steps.append(Step(printable(str(name)), "initializer", (), (slot,), lacks=[str(lack)]))
         self._nodes_of(graph.node, scope, steps)
@@ -163,7 +172,7 @@ class Parser:
             or None in step.inputs
         ):
             raise ModelError(f"it is damaged: {step} needs a condition, and two branches with its outputs")
-        return tuple(self._graph(graph, scope.nested(), {}) for graph in graphs)
+        return tuple(self._graph(graph, scope.nested()) for graph in graphs)
 
     def _loop(
         self, step: Step, attributes: Mapping[str, AttributeProto], outputs: int, outer: _Scope
@@ -179,7 +188,7 @@ class Parser:
             raise ModelError(f"it is damaged: {step} needs a body with its inputs and outputs")
         scope = outer.nested()
         inputs = self._define([each.name for each in graph.input], scope)
-        return self._graph(graph, scope, {})._replace(inputs=inputs)
+        return self._graph(graph, scope)._replace(inputs=inputs)
 
     def _bind(
         self,

@@ -23,6 +23,18 @@ class Port:
         return printable(f"{self.name}: {self.dtype}[{sizes}]")
 
 
+@dataclass(frozen=True)
+class UntypedPort:
+    """An output whose type the file does not declare, as with many inner values. It is given as computed."""
+
+    name: str
+    dtype: None = None
+    shape: None = None
+
+    def __str__(self) -> str:
+        return printable(self.name)
+
+
 def printable(text: str) -> str:
     """Return a name from a file, fit for a terminal."""
     text = text if len(text) <= 300 else f"{text[:300]}…"

@@ -38,10 +38,7 @@ def type_name(code: int) -> str:
     )
 
 
-def array_of(
-    tensor: TensorProto | SparseTensorProto, external: ExternalData, raw: Array | None = None
-) -> Array:
-    """`raw` is the tensor's bytes, if they were read apart from it."""
+def array_of(tensor: TensorProto | SparseTensorProto, external: ExternalData) -> Array:
     if isinstance(tensor, SparseTensorProto):
         raise Lacking("sparse tensors")
     if tensor.data_type not in STORAGE:
@@ -49,10 +46,10 @@ def array_of(
     dtype, shape, what = STORAGE[tensor.data_type], tuple(tensor.dims), f"the tensor {tensor.name!r:.200}"
     if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >> 56:
         raise ModelError(f"{what} has the impossible shape {list(shape[: MAX_AXES + 1])}")
-    size = math.prod(shape) * dtype.itemsize
+    size, raw = math.prod(shape) * dtype.itemsize, None
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = external.read({entry.key: entry.value for entry in tensor.external_data}, size, what)
-    elif raw is None and tensor.HasField("raw_data"):
+    elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, np.uint8)
     if raw is None:
         try:

@@ -54,7 +54,7 @@ async def test_what_is_no_file_is_refused(rt, tmp_path):
     assert "no such file" in await refusal(rt, tmp_path / "absent.onnx")
     assert "it is a folder" in await refusal(rt, tmp_path)
     assert "not a plain file" in await refusal(rt, tmp_path / "pipe.onnx")
-    with pytest.raises(hwrt.InvalidInputError, match="takes the path of an ONNX file, not a ModelProto"):
+    with pytest.raises(hwrt.InvalidInputError, match=r"not a ModelProto. Pass its SerializeToString"):
         await hwrt.onnx.load(rt, encoder())
 
 
