@@ -187,6 +187,7 @@ LOWERINGS = LoweringTable[Recipe](
         bricks.LayerNorm: _kernel(
             lambda brick, *inputs: KernelOptions([len(brick.row_shape(*inputs))], [brick.eps])
         ),
+        **dict.fromkeys((bricks.RandomNormal, bricks.RandomUniform), _kernel(parameters=("shape",))),
         bricks.MatMul: _kernel(),
         bricks.Linear: _kernel(weights=(1,)),
         bricks.FusedLinear: _kernel(lambda brick, *inputs: _activation(brick.activation), weights=(1,)),

@@ -10,6 +10,7 @@ from hwrt_cuda import (
     elementwise,
     experts,
     layout,
+    noise,
     normalization,
     products,
     projections,
@@ -42,6 +43,8 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.PagedAttention: ("scale", "window", "softcap", "sinks", "value_dim"),
     bricks.QkvProjection: ("biases",),
     bricks.RaggedAttention: ("heads", "scale", "is_causal", "window", "kv_heads"),
+    bricks.RandomNormal: ("shape",),
+    bricks.RandomUniform: ("shape",),
     bricks.Rope: ("pairs", "head_dim"),
     bricks.ScaledDotProductAttention: ("is_causal", "scale", "fill", "softmax"),
     bricks.StoreKv: ("value_dim",),
@@ -49,7 +52,7 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.TopKRouter: ("k", "normalize", "scores"),
 }
 _FAMILIES = (
-    *(attention, elementwise, experts, layout, normalization, products),
+    *(attention, elementwise, experts, layout, noise, normalization, products),
     *(projections, ragged, recurrent, reductions, windows),
 )
 

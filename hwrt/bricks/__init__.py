@@ -70,6 +70,7 @@ from hwrt.bricks.logic import (
     Where,
 )
 from hwrt.bricks.naming import scope
+from hwrt.bricks.noise import RandomNormal, RandomUniform
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, MatMul
@@ -163,6 +164,8 @@ __all__ = [
     "Quantize",
     "RaggedAttention",
     "RaggedPool",
+    "RandomNormal",
+    "RandomUniform",
     "Reciprocal",
     "Relu",
     "Remainder",

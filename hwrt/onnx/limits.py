@@ -5,6 +5,8 @@ MAX_FILE_BYTES = 2**31 - 1
 MAX_NODES = 100_000
 """With each call of a local function counted as its body."""
 MAX_INLINED_BYTES = 256 << 20
+MAX_SPARSE_VALUES = 1 << 28
+"""In all of a file's sparse tensors, with their zeros, since they are held as dense ones."""
 MAX_NESTING = 24
 """Of branches and calls."""
 MAX_AXES = 32

@@ -1,6 +1,7 @@
 """From ONNX's messages to steps: values get numbers, functions are inlined, and attributes are checked."""
 
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,15 +19,17 @@ from onnx import (
     ValueInfoProto,
 )
 
-from hwrt import ModelError
+from hwrt import Array, ModelError
 from hwrt.onnx.external import ExternalData
-from hwrt.onnx.limits import MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES
+from hwrt.onnx.key_inputs import add_key
+from hwrt.onnx.limits import MAX_AXES, MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, MAX_SPARSE_VALUES
 from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
 from hwrt.onnx.ports import Port, UntypedPort, printable
 from hwrt.onnx.steps import Body, Slot, Step, Values
 from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
 
 _STANDARD = ("", "ai.onnx")
+_FLOATS = (AttributeProto.FLOAT, AttributeProto.FLOATS)
 _UNNAMED = ("", "?", "None")
 """What tools call a dynamic axis that has nothing to do with any other."""
 
@@ -51,6 +54,7 @@ class Parser:
         self._external = external
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._slots, self._nodes, self._inlined_bytes = itertools.count(), 0, 0
+        self._sparse_values = 0
         self.constants: Values = {}
         self.lacks: list[str] = []
         """Of the inputs and outputs."""
@@ -65,6 +69,8 @@ class Parser:
         if not graph.output:
             raise ModelError("its graph has no outputs")
         self.body = self._graph(graph, scope)
+        self.key_slot = add_key(self.body, self.constants, self._slots)
+        """The extra input that random nodes draw from, if there are any."""
 
     def _output(self, declared: ValueInfoProto) -> tuple[Port | UntypedPort, ...]:
         is_untyped = declared.type.WhichOneof("value") in (None, "tensor_type") and (
@@ -96,7 +102,7 @@ class Parser:
             name = getattr(tensor, "values", tensor).name
             [slot] = self._define([name], scope)
             try:
-                self.constants[slot] = array_of(tensor, self._external)
+                self.constants[slot] = self._array(tensor)
             except Lacking as lack:
                 steps.append(Step(printable(str(name)), "initializer", (), (slot,), lacks=[str(lack)]))
         self._nodes_of(graph.node, scope, steps)
@@ -123,6 +129,7 @@ class Parser:
                 str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
             )
             step = Step(label, kind, tuple(inputs), ())
+            _require_recent(kind, scope.opset)
             if kind == "If":
                 step.branches = self._branches(step, attributes, len(node.output), scope)
             elif kind == "Loop":
@@ -204,7 +211,10 @@ class Parser:
                 if name in operator.inputs:  # Later opsets made an input of it.
                     at, slot = operator.inputs.index(name), next(self._slots)
                     inputs += [None] * (at + 1 - len(inputs))
-                    inputs[at], self.constants[slot] = slot, np.array(value, np.int64)
+                    inputs[at], self.constants[slot] = (
+                        slot,
+                        np.array(value, np.float32 if attribute.type in _FLOATS else np.int64),
+                    )
                 elif name in facts or not operator.takes(name, value):
                     shown = (
                         type_name(value)
@@ -218,6 +228,8 @@ class Parser:
                 step.lacks.append(str(lack))
             except (TypeError, ValueError, OverflowError):
                 raise ModelError(f"it is damaged: {step} has a bad attribute {name!r:.200}") from None
+        given = (name for at, name in operator.refused.items() if at < len(inputs) and inputs[at] is not None)
+        step.lacks.extend(f"{step.kind} with the input `{name}`" for name in given)
         if operator.clashes(step.attributes):
             step.lacks.append(f"{step.kind} with all of {', '.join(operator.apart)}")
         step.attributes = operator.float_defaults | step.attributes
@@ -231,12 +243,19 @@ class Parser:
     def _value_of(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return array_of(value, self._external)
+            return self._array(value)
         if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
             return tuple(value)
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         return value if isinstance(value, int | float) else ...
+
+    def _array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            self._sparse_values += abs(math.prod(tensor.dims[:MAX_AXES]))
+            if self._sparse_values > MAX_SPARSE_VALUES:
+                raise ModelError(f"its sparse tensors stand for more than {MAX_SPARSE_VALUES:,} values")
+        return array_of(tensor, self._external)
 
     def _define(self, names: Sequence[str], scope: _Scope, slots: Sequence[Slot] = ()) -> tuple[Slot, ...]:
         slots = slots or [next(self._slots) for _ in names]
@@ -254,12 +273,18 @@ def _opset(imports: Iterable[OperatorSetIdProto], usual: int | None = None) -> i
         if not imports:
             raise ModelError("it names no opset, so it is cut short or damaged")
         return NEWEST_OPSET
-    if opset < OLDEST_OPSET:
+    return opset
+
+
+def _require_recent(kind: str, opset: int) -> None:
+    """Refuse an older opset, unless the operator is the same there as in the oldest that hwrt reads."""
+    if opset < OLDEST_OPSET and (
+        onnx.defs.has(kind, OLDEST_OPSET) and onnx.defs.get_schema(kind, OLDEST_OPSET).since_version > opset
+    ):
         raise ModelError(
             f"it has opset {opset}, but hwrt reads opset {OLDEST_OPSET} and later. "
             "Export it again, or convert it with onnx.version_converter"
         )
-    return opset
 
 
 def _count_named(outputs: Sequence[str]) -> int:
@@ -269,9 +294,13 @@ def _count_named(outputs: Sequence[str]) -> int:
 
 def _is_newer(kind: str, opset: int) -> bool:
     """Whether an operator may have changed since it was implemented here."""
-    return opset > NEWEST_OPSET and (
-        opset > onnx.defs.onnx_opset_version()
-        or onnx.defs.get_schema(kind, opset).since_version > NEWEST_OPSET
+    return (
+        opset > NEWEST_OPSET
+        and onnx.defs.has(kind)
+        and (
+            opset > onnx.defs.onnx_opset_version()
+            or onnx.defs.get_schema(kind, opset).since_version > NEWEST_OPSET
+        )
     )
 
 

@@ -40,12 +40,11 @@ def type_name(code: int) -> str:
 
 def array_of(tensor: TensorProto | SparseTensorProto, external: ExternalData) -> Array:
     if isinstance(tensor, SparseTensorProto):
-        raise Lacking("sparse tensors")
+        return _dense(tensor, external)
     if tensor.data_type not in STORAGE:
         raise Lacking(f"tensors of type {type_name(tensor.data_type)}")
     dtype, shape, what = STORAGE[tensor.data_type], tuple(tensor.dims), f"the tensor {tensor.name!r:.200}"
-    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >> 56:
-        raise ModelError(f"{what} has the impossible shape {list(shape[: MAX_AXES + 1])}")
+    _require_possible(shape, what)
     size, raw = math.prod(shape) * dtype.itemsize, None
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = external.read({entry.key: entry.value for entry in tensor.external_data}, size, what)
@@ -60,5 +59,27 @@ def array_of(tensor: TensorProto | SparseTensorProto, external: ExternalData) ->
         raise ModelError(f"{what} has {len(raw):,} bytes, but {dtype}{list(shape)} takes {size:,}")
     else:
         array = (raw != 0 if dtype == np.bool_ else raw.view(dtype)).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def _require_possible(shape: tuple[int, ...], what: str) -> None:
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >> 56:
+        raise ModelError(f"{what} has the impossible shape {list(shape[: MAX_AXES + 1])}")
+
+
+def _dense(tensor: SparseTensorProto, external: ExternalData) -> Array:
+    """Each value has a flat index, or a row of coordinates."""
+    values, indices = array_of(tensor.values, external), array_of(tensor.indices, external)
+    shape, what = tuple(tensor.dims), f"the sparse tensor {tensor.values.name!r:.200}"
+    _require_possible(shape, what)
+    array = np.zeros(shape, values.dtype)
+    target = array if indices.ndim == 2 else array.reshape(-1)
+    places = indices if indices.ndim == 2 else indices.reshape(-1, 1)
+    if places.dtype.kind != "i" or (values.ndim, places.shape) != (1, (values.size, target.ndim)):
+        raise ModelError(f"{what} does not have an index for each value")
+    if ((places < 0) | (places >= target.shape)).any():
+        raise ModelError(f"{what} has an index that is out of range")
+    target[tuple(places.T)] = values
     array.flags.writeable = False
     return array

@@ -279,6 +279,10 @@ def _quantize(draw: Draw) -> Drawn:
     return bricks.Quantize(), [draw.one([draw.array(shape, dtype), draw.stressful(shape, dtype)])]
 
 
+def _noise(kind: Callable[..., Brick], draw: Draw) -> Drawn:
+    return kind(draw.shape()), [draw.stressful((2,), "int64")]
+
+
 def _without_parameters(names: str, count: int) -> dict[str, Callable[[Draw], Drawn]]:
     return {
         name: partial(_elementwise, partial(lambda kind, draw: kind(), getattr(bricks, name)), count)
@@ -316,6 +320,8 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     },
     "Softmax": partial(_softmax, bricks.Softmax),
     "LogSoftmax": partial(_softmax, bricks.LogSoftmax),
+    "RandomNormal": partial(_noise, bricks.RandomNormal),
+    "RandomUniform": partial(_noise, bricks.RandomUniform),
     "LayerNorm": _layer_norm,
     "MatMul": partial(_product, bricks.MatMul()),
     "Dot": partial(_product, bricks.Dot()),

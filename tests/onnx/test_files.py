@@ -111,15 +111,15 @@ async def test_a_tensor_must_fill_its_shape(rt, tmp_path, dims, message):
 
 
 async def test_an_opset_that_is_too_old_or_too_new_is_named(rt, tmp_path):
-    assert "it has opset 10, but hwrt reads opset 11" in await refusal(
-        rt, save(tmp_path, parse(PLAIN, 10, w=normal(3)))
+    assert "it has opset 6, but hwrt reads opset 11" in await refusal(
+        rt, save(tmp_path, parse(PLAIN, 6, w=normal(3)))
     )
     assert "Add as of opset 999" in await refusal(rt, save(tmp_path, parse(PLAIN, 999, w=normal(3))))
 
 
 async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
     text = """g (float[n] x, int64[1] shape, int16[1] d, bool c) => (float[n] y) {
-        a = Det(x)  b = Det(a)  e = com.microsoft.FastGelu(b)  f = Reshape(e, shape)
+        a = Det(x)  b = Det(a)  e = com.microsoft.Tokenizer(b)  f = Reshape(e, shape)
         h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = MaxPool<kernel_shape = [2]>(i)
         m = If(c) <then_branch = p () => (float r) { r = Acosh(k) },
                    else_branch = q () => (float r) { r = Neg(k) }>
@@ -134,7 +134,7 @@ async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
         "MaxPool with more than 1 of its outputs in use, at 'j'",
         "Pad with mode='mirror', at 'h'",
         "Reshape whose `shape` depends on the inputs' values, at 'f'",
-        "com.microsoft.FastGelu, at 'e'",
+        "com.microsoft.Tokenizer, at 'e'",
         "tensors of type int16, at 'small'",
         "the type int16, of the input 'd'",
     ]

@@ -1,5 +1,6 @@
-"""The manual's operators are those of the code. Run this file to print them afresh."""
+"""The manual's operators are those of the code. Run this file to write them into it afresh."""
 
+import re
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from hwrt.onnx import limits
 from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
 
-MANUAL = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+PATH = Path(__file__).parents[2] / "docs/onnx.md"
+MANUAL = PATH.read_text()
 
 
 def listed(names):
@@ -39,4 +41,5 @@ def test_the_manual_states_the_limits():
 
 
 if __name__ == "__main__":
-    print(operators(), known_inputs(), sep="\n\n")
+    text = re.sub(r"There are \d+: `.*?\.(?=\n\n)", lambda _: operators(), MANUAL, count=1, flags=re.S)
+    PATH.write_text(re.sub(r"\| operator \| inputs \|(\n\|.*)*", lambda _: known_inputs(), text, count=1))

@@ -102,7 +102,18 @@ def _store_kv(_, k, v, keys, values, positions, sequences, table):
     return ()
 
 
+def _noise(is_normal, brick, key):
+    """Each raw word of Philox gives two values, from the top 24 bits of each half."""
+    count = int(np.prod(brick.shape))
+    words = np.random.Philox(key=key.astype(np.uint64)).random_raw((count + 1) // 2)
+    low, high = (words >> 8) % 2**24 / 2**24, (words >> 40) / 2**24
+    pairs = np.sqrt(-2 * np.log1p(-low)) * np.exp(2j * np.pi * high) if is_normal else low + 1j * high
+    return pairs.view(np.float64)[:count].reshape(brick.shape)
+
+
 NUMPY |= {
+    "RandomNormal": partial(_noise, True),
+    "RandomUniform": partial(_noise, False),
     "Cast": _cast,
     "Clip": _clip,
     "Floor": lambda _, x: np.floor(x).astype(x.dtype) if x.dtype.kind == "f" else x,

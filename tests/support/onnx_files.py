@@ -15,8 +15,10 @@ def one_node(kind, inputs, constants=(), opset=19, outputs=None, **attributes):
     """A model of one node. `inputs` are fed, and `constants` follow them. `outputs` lists dtypes."""
     results = {"y" * at: np.dtype(dtype) for at, dtype in enumerate(outputs or [inputs[0].dtype], 1)}
     names = [f"x{at}" if x is not None else "" for at, x in enumerate((*inputs, *constants))]
+    domain, _, name = kind.rpartition(".")
+    opsets = [helper.make_opsetid("", opset), *[helper.make_opsetid(domain, 1)] * bool(domain)]
     graph = helper.make_graph(
-        [helper.make_node(kind, names, list(results), **attributes)],
+        [helper.make_node(name, names, list(results), domain=domain, **attributes)],
         kind,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
@@ -32,7 +34,7 @@ def one_node(kind, inputs, constants=(), opset=19, outputs=None, **attributes):
             if name
         ],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
 def save(folder, model, name="model.onnx"):

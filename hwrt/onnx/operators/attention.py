@@ -17,6 +17,7 @@ from hwrt.onnx.values import (
     add,
     along,
     apply,
+    broadcast_to,
     cast,
     concatenate,
     counting,
@@ -61,15 +62,15 @@ def attention(
     softmax_precision: Type | None = None,
     outputs: int,
 ) -> tuple[Value, ...]:
-    """Return a key that is masked has no effect, even if it is NaN, as the unused part of a cache may be."""
+    """A key that is masked has no effect, even if it is NaN, as the unused part of a cache may be."""
     require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
-    is_flat = q.ndim == 3
-    if is_flat:
-        q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    (_, heads, queries, width), seen = q.shape, 0
+    flat_keys = (k, v) if past_key is None else None
+    if q.ndim == 3:
+        k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    by_head = split_heads(q, q_num_heads) if q.ndim == 3 else q
+    (_, heads, queries, width), seen = by_head.shape, 0
     if past_key is not None and past_value is not None:
         k, v, seen = concatenate([past_key, k], 2), concatenate([past_value, v], 2), past_key.shape[2]
-    require(heads % k.shape[1] == 0, f"{heads} heads do not divide among {k.shape[1]} of keys")
     keys, scale = k.shape[2], width**-0.5 if scale is None else scale
 
     allowed = []
@@ -86,16 +87,41 @@ def attention(
     for each in allowed:
         bias = where(each, 0.0 if bias is None else bias, -math.inf)
 
-    wide_q, shown = widened(q, softmax_precision), []
-    if softcap > 0 or outputs == 4:
-        stages = _stages(wide_q, k, bias, scale, softcap)
-        shown = [typed_as(stages[qk_matmul_output_mode], q)]
-    if softcap > 0:
-        result = matmul(stages[-1], _without_unseen(v, bias, heads))
+    result = attend(widened(q, softmax_precision), *flat_keys or (k, v), bias, heads, scale, softcap)
+    if outputs < 4:
+        return typed_as(result, q), k, v
+    scores = stages(widened(by_head, softmax_precision), k, bias, scale, softcap)[qk_matmul_output_mode]
+    return typed_as(result, q), k, v, typed_as(scores, q)
+
+
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    heads: int,
+    scale: float | None,
+    softcap: float = 0.0,
+    sinks: Value | None = None,
+) -> Value:
+    """Return attention's output, laid out as `q` is: by head, or with the heads side by side in each row.
+
+    `k` and `v` may have either layout too, and fewer heads. `bias` is added to the scores.
+    """
+    masks, is_plain = [] if bias is None else [bias], softcap <= 0 and sinks is None
+    if is_plain and q.ndim == k.ndim == 3 and q.shape[2] == k.shape[2]:
+        return apply(bricks.MultiHeadAttention(heads, scale), q, k, v, *masks)
+    by_head = split_heads(q, heads) if q.ndim == 3 else q
+    width = by_head.shape[3]
+    if k.ndim == 3:
+        k, v = (split_heads(x, k.shape[2] // width) for x in (k, v))
+    require(heads % k.shape[1] == 0, f"{heads} heads do not divide among {k.shape[1]} of keys")
+    if is_plain:
+        result = apply(bricks.ScaledDotProductAttention(scale=scale), by_head, k, v, *masks)
     else:
-        masks = [] if bias is None else [bias]
-        result = apply(bricks.ScaledDotProductAttention(scale=scale), wide_q, k, v, *masks)
-    return typed_as(_merged(result) if is_flat else result, q), k, v, *shown
+        weights = stages(by_head, k, bias, width**-0.5 if scale is None else scale, softcap, sinks)[-1]
+        result = matmul(weights, _without_unseen(v, bias, heads))
+    return merge_heads(result) if q.ndim == 3 else result
 
 
 def _as_bias(mask: Value, q: Value, keys: int) -> Value:
@@ -106,15 +132,23 @@ def _as_bias(mask: Value, q: Value, keys: int) -> Value:
     return padded(bias, bias.ndim - 1, 0, max(keys - bias.shape[-1], 0), -math.inf)
 
 
-def _stages(q: Value, k: Value, bias: Value | None, scale: float, softcap: float) -> tuple[Value, ...]:
-    """Return the raw, capped and masked scores, and the weights. A query with no key has zero weights."""
+def stages(
+    q: Value, k: Value, bias: Value | None, scale: float, softcap: float, sinks: Value | None = None
+) -> tuple[Value, ...]:
+    """Return the raw, capped and masked scores, and the weights. A query with no key has zero weights.
+
+    `sinks` is one more score for each head, whose weight goes to no key.
+    """
     scores = multiply(matmul(q, turned(_for_each_head(k, q.shape[1]))), scale)
     capped = multiply(apply(bricks.Tanh(), divide(scores, softcap)), softcap) if softcap > 0 else scores
-    if bias is None:
-        return scores, capped, capped, apply(bricks.Softmax(), capped)
-    masked = where(equal(bias, -math.inf), -math.inf, add(capped, bias))
-    sees_none = equal(largest(bias, (bias.ndim - 1,), True), -math.inf)
-    return scores, capped, masked, where(sees_none, 0.0, apply(bricks.Softmax(), masked))
+    masked = capped if bias is None else where(equal(bias, -math.inf), -math.inf, add(capped, bias))
+    if sinks is not None:
+        every = concatenate([broadcast_to(along(sinks, 1, 4), (*masked.shape[:3], 1)), masked], 3)
+        return scores, capped, masked, sliced(apply(bricks.Softmax(), every), 3, slice(1, None))
+    weights = apply(bricks.Softmax(), masked)
+    if bias is not None:
+        weights = where(equal(largest(bias, (bias.ndim - 1,), True), -math.inf), 0.0, weights)
+    return scores, capped, masked, weights
 
 
 def _without_unseen(v: Value, bias: Value | None, heads: int) -> Value:
@@ -130,12 +164,12 @@ def _for_each_head(x: Value, heads: int) -> Value:
     return x if heads == x.shape[1] else take(x, np.repeat(counting(x.shape[1]), heads // x.shape[1]), 1)
 
 
-def _heads(x: Value, count: int) -> Value:
+def split_heads(x: Value, count: int) -> Value:
     require(count > 0 and x.shape[2] % count == 0, f"{x.shape[2]} values do not divide into {count} heads")
     return transpose(reshape(x, (*x.shape[:2], count, x.shape[2] // count)), (0, 2, 1, 3))
 
 
-def _merged(x: Value) -> Value:
+def merge_heads(x: Value) -> Value:
     batch, heads, tokens, width = x.shape
     return reshape(transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * width))
 
@@ -151,21 +185,20 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = _heads(x, num_heads) if x.ndim == 3 else x
-    width = rotary_embedding_dim or heads.shape[3]
+    require(x.ndim == 4 or (num_heads > 0 and x.shape[2] % num_heads == 0), "it needs the count of heads")
+    width = x.shape[3] if x.ndim == 4 else x.shape[2] // num_heads
     if positions is not None:
         cos, sin = (apply(bricks.Embedding(), positions, table) for table in (cos, sin))
-    cos, sin = (reshape(each, (each.shape[0], 1, each.shape[1], width // 2)) for each in (cos, sin))
-    parts = (
-        (slice(0, width, 2), slice(1, width, 2))
-        if interleaved
-        else (slice(width // 2), slice(width // 2, width))
-    )
-    a, b = (sliced(heads, 3, part) for part in parts)
-    pair = [subtract(multiply(a, cos), multiply(b, sin)), add(multiply(a, sin), multiply(b, cos))]
-    if interleaved:
-        pair = [
-            reshape(concatenate([reshape(each, (*a.shape, 1)) for each in pair], 4), (*a.shape[:3], width))
-        ]
-    result = concatenate([*pair, sliced(heads, 3, slice(width, None))], 3)
-    return _merged(result) if x.ndim == 3 else result
+    cos, sin = (sliced(each, 2, slice((rotary_embedding_dim or width) // 2)) for each in (cos, sin))
+    require(2 * cos.shape[2] == (rotary_embedding_dim or width), "it needs an angle for each pair")
+    return rotated(x, cos, sin, width, bool(interleaved))
+
+
+def rotated(x: Value, cos: Value, sin: Value, width: int, is_interleaved: bool) -> Value:
+    """Rotate each head of `width` values, in either layout. The angles are (batch or 1, tokens, pairs)."""
+    rows, pairs = math.prod(x.shape[:-1]), cos.shape[2]
+    if x.ndim == 4:
+        cos, sin = (reshape(each, (each.shape[0], 1, *each.shape[1:])) for each in (cos, sin))
+    angles = (reshape(broadcast_to(each, (*x.shape[:-1], pairs)), (rows, pairs)) for each in (cos, sin))
+    brick = bricks.Rope("neighbours" if is_interleaved else "halves", None if width == 2 * pairs else width)
+    return reshape(apply(brick, reshape(x, (rows, x.shape[-1])), *angles), x.shape)

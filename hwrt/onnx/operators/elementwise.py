@@ -10,7 +10,6 @@ from hwrt import Brick, bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.registry import Flag, Type, operator
 from hwrt.onnx.values import (
-    Known,
     Like,
     Value,
     add,
@@ -206,17 +205,6 @@ def cast_to(x: Value, *, to: Type, saturate: int = 1, round_mode: str = "up") ->
 def cast_like(x: Value, like: Like, *, saturate: int = 1, round_mode: str = "up") -> Value:
     result: Value = remembered(cast, x, dtype_of(like))
     return result
-
-
-@operator("Dropout", outputs=2)
-def dropout(
-    x: Value, share: Like = None, training_mode: Known | None = None, *, ratio: float = 0.5, seed: int = 0
-) -> tuple[Value, Value]:
-    drops = not isinstance(share, np.ndarray) or share.any()
-    require(
-        training_mode is None or not (training_mode and drops), "it trains; export the module after eval()"
-    )
-    return x, np.broadcast_to(True, x.shape)
 
 
 @operator("Gelu")

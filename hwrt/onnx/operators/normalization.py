@@ -102,8 +102,7 @@ def layer_norm(
     if outputs == 1:
         return (typed_as(result, given),)
     centre = mean(x, axes, True)
-    variance = mean(apply(bricks.Square(), subtract(x, centre)), axes, True)
-    factor = apply(bricks.Rsqrt(), add(variance, epsilon))
+    factor = inverse_root_mean_square(subtract(x, centre), axis, epsilon)
     return typed_as(result, given), cast(centre, stash_type), cast(factor, stash_type)
 
 
@@ -112,11 +111,14 @@ def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Type = _FLOAT32
 ) -> Value:
     x = widened(x, stash_type)
-    axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
-    if scale.shape == x.shape[axes[0] :] == x.shape[-1:]:
+    if scale.shape == x.shape[axis_of(axis, x.ndim) :] == x.shape[-1:]:
         return typed_as(apply(bricks.RmsNorm(epsilon), x, scale), scale)
-    factor = apply(bricks.Rsqrt(), add(mean(apply(bricks.Square(), x), axes, True), epsilon))
-    return typed_as(multiply(multiply(x, factor), scale), scale)
+    return typed_as(multiply(multiply(x, inverse_root_mean_square(x, axis, epsilon)), scale), scale)
+
+
+def inverse_root_mean_square(x: Value, axis: int, epsilon: float) -> Value:
+    axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
+    return apply(bricks.Rsqrt(), add(mean(apply(bricks.Square(), x), axes, True), epsilon))
 
 
 @operator("InstanceNormalization")

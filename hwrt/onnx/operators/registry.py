@@ -8,16 +8,21 @@ from the node itself: `opset`, and the count of its `outputs`.
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
 from hwrt.onnx.tensors import STORAGE
+from hwrt.onnx.values import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 Flag = Literal[0, 1]
 Type = np.dtype[Any]
 """An attribute that holds the number of an element type."""
+Key: TypeAlias = Annotated[Value | None, "key"]
+"""The last input of an operator that draws random numbers. The run supplies it, and not the file."""
+Refused: TypeAlias = Annotated[None, "refused"]
+"""An optional input that hwrt lacks. A node that has it is refused at load."""
 
 
 class Operator:
@@ -42,7 +47,13 @@ class Operator:
         self.known = {at: each.name for at, each in enumerate(positional) if _is_marked(each, "known")}
         self.like = {at for at, each in enumerate(positional) if _is_marked(each, "like")}
         self.indices = [at for at, each in enumerate(positional) if _is_marked(each, "indices")]
-        self._required = sum(each.default is each.empty for each in positional)
+        self.refused = {at: each.name for at, each in enumerate(positional) if _is_marked(each, "refused")}
+        self.key = next((at for at, each in enumerate(positional) if _is_marked(each, "key")), None)
+        self._required = [
+            at
+            for at, each in enumerate(positional)
+            if each.default is each.empty and type(None) not in _choices(each)
+        ]
         self._is_variadic = any(each.kind == each.VAR_POSITIONAL for each in parameters)
 
     def takes(self, name: str, value: Any) -> bool:
@@ -56,8 +67,8 @@ class Operator:
         return bool(self.apart) and all(max(x, default=1) > 1 if isinstance(x, tuple) else x for x in given)
 
     def misfit(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> str | None:
-        required = max(self._required, len(inputs) * self._is_variadic)
-        if len(inputs) < required or None in inputs[:required]:
+        required = range(max(len(self._required), len(inputs))) if self._is_variadic else self._required
+        if any(at >= len(inputs) or inputs[at] is None for at in required):
             return "lacks an input"
         if len(inputs) > len(self.inputs) and not self._is_variadic:
             return f"has {len(inputs)} inputs, but takes ({', '.join(self.inputs)})"

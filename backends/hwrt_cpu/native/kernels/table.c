@@ -12,6 +12,7 @@
 #include "layout.c"
 #include "linear.c"
 #include "matmul.c"
+#include "noise.c"
 #include "normalization.c"
 #include "paged_attention.c"
 #include "pooling.c"
@@ -91,6 +92,8 @@ const NamedKernel TABLE[] = {
     {"Quantize", quantize},
     {"RaggedAttention", ragged_attention},
     {"RaggedPool", ragged_pool},
+    {"RandomNormal", random_normal},
+    {"RandomUniform", random_uniform},
     {"Reciprocal", run_Reciprocal},
     {"Relu", run_Relu},
     {"Remainder", run_Remainder},
