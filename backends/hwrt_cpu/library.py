@@ -11,7 +11,7 @@ import numpy as np
 from hwrt import DeviceUnavailableError
 from hwrt.hardware import MAX_RANK, digest_of_files
 
-MAX_OPERANDS = 10
+MAX_OPERANDS = 11
 MAX_INTEGERS, MAX_REALS = 24, 2
 LANES = 16
 

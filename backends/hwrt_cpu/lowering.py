@@ -158,6 +158,29 @@ def _delta_rule(brick: bricks.GatedDeltaRule, *inputs: Spec) -> KernelOptions:
     return KernelOptions([brick.key_heads(inputs[0], inputs[3]), brick.sharing == "tiled"])
 
 
+def _recurrent_layer(own_flag: str | None) -> Lowering[Recipe]:
+    def options(brick: Any, *inputs: Spec) -> KernelOptions:
+        flags = brick.direction == "reverse", brick.batch_first, own_flag and getattr(brick, own_flag)
+        return KernelOptions([*map(bool, flags), *brick.activation_codes()], [brick.clip or 0])
+
+    parameters = ("direction", "batch_first", "activations", "clip", *filter(None, [own_flag]))
+    return _kernel(options, (1, 2), parameters=parameters)
+
+
+def _cumulative(brick: bricks.CumSum | bricks.CumProd, x: Spec) -> KernelOptions:
+    return KernelOptions([brick.axis % x.ndim, bool(brick.exclusive), bool(brick.reverse)])
+
+
+def _scatter(brick: bricks.Scatter, x: Spec, *others: Spec) -> KernelOptions:
+    return KernelOptions(
+        [brick.axis % x.ndim, (None, "add", "multiply", "max", "min").index(brick.reduction)]
+    )
+
+
+def _fourier(brick: bricks.Fft, x: Spec) -> KernelOptions:
+    return KernelOptions([bool(brick.inverse), bool(brick.onesided), brick.length or 0])
+
+
 def _odd_pages(node: Node) -> str | None:
     return f"it needs a page size divisible by {LANES}" if node.input_specs[1].shape[3] % LANES else None
 
@@ -178,6 +201,19 @@ LOWERINGS = LoweringTable[Recipe](
         **dict.fromkeys((bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice), _kernel(_view)),
         bricks.Concatenate: _kernel(_along),
         bricks.Embedding: _kernel(),
+        bricks.TakeAlongAxis: _kernel(_along, parameters=("axis",)),
+        bricks.Scatter: _kernel(_scatter, parameters=("axis", "reduction")),
+        bricks.TopK: _kernel(
+            lambda brick, x: KernelOptions([brick.axis % x.ndim, bool(brick.largest)]),
+            parameters=("k", "axis", "largest"),
+        ),
+        **dict.fromkeys(
+            (bricks.CumSum, bricks.CumProd), _kernel(_cumulative, parameters=("axis", "exclusive", "reverse"))
+        ),
+        bricks.Fft: _kernel(_fourier, parameters=("length", "inverse", "onesided")),
+        bricks.Lstm: _recurrent_layer("input_forget"),
+        bricks.Gru: _recurrent_layer("linear_before_reset"),
+        bricks.Rnn: _recurrent_layer(None),
         **dict.fromkeys((bricks.Take, bricks.Argmax, bricks.Argmin), _kernel(_along_or_flat)),
         **dict.fromkeys((bricks.Sum, bricks.Mean, bricks.Max, bricks.Min), _kernel(_reduction)),
         **dict.fromkeys((bricks.Softmax, bricks.LogSoftmax), _kernel(_along)),

@@ -6,6 +6,7 @@ from hwrt import bricks
 from hwrt.graph import Node
 from hwrt.hardware import Lowering, LoweringTable
 from hwrt_cuda import (
+    along_axis,
     attention,
     elementwise,
     experts,
@@ -17,6 +18,7 @@ from hwrt_cuda import (
     ragged,
     recurrent,
     reductions,
+    rnn,
     windows,
 )
 from hwrt_cuda.epilogues import FUSED_PRODUCTS, apart
@@ -31,29 +33,37 @@ _REFUSALS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
     bricks.TopKRouter: experts.router_refusal,
     **dict.fromkeys(windows.LOWERINGS, windows.refusal),
 }
+_LAYER = ("direction", "batch_first", "activations", "clip")
 _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.CausalConv1d: ("activation",),
+    **dict.fromkeys((bricks.CumProd, bricks.CumSum), ("axis", "exclusive", "reverse")),
     bricks.DisentangledAttention: ("heads", "scale"),
     bricks.ExpertGatedLinear: ("activation", "limit", "biases"),
     bricks.ExpertLinear: ("biases",),
     bricks.FusedProjection: ("projection", "eps", "adds_residual", "biases"),
     bricks.GatedDeltaRule: ("sharing",),
     bricks.GatedLinear: ("activation", "limit", "biases"),
+    bricks.Gru: (*_LAYER, "linear_before_reset"),
+    bricks.Lstm: (*_LAYER, "input_forget"),
     bricks.MultiHeadAttention: ("heads", "scale", "fill", "softmax"),
     bricks.PagedAttention: ("scale", "window", "softcap", "sinks", "value_dim"),
     bricks.QkvProjection: ("biases",),
     bricks.RaggedAttention: ("heads", "scale", "is_causal", "window", "kv_heads"),
     bricks.RandomNormal: ("shape",),
     bricks.RandomUniform: ("shape",),
+    bricks.Rnn: _LAYER,
     bricks.Rope: ("pairs", "head_dim"),
     bricks.ScaledDotProductAttention: ("is_causal", "scale", "fill", "softmax"),
+    bricks.Scatter: ("axis", "reduction"),
     bricks.StoreKv: ("value_dim",),
+    bricks.TakeAlongAxis: ("axis",),
     bricks.TopGroups: ("groups", "keep"),
+    bricks.TopK: ("k", "axis", "largest"),
     bricks.TopKRouter: ("k", "normalize", "scores"),
 }
 _FAMILIES = (
-    *(attention, elementwise, experts, layout, noise, normalization, products),
-    *(projections, ragged, recurrent, reductions, windows),
+    *(along_axis, attention, elementwise, experts, layout, noise, normalization, products),
+    *(projections, ragged, recurrent, reductions, rnn, windows),
 )
 
 

@@ -28,7 +28,9 @@ from hwrt.bricks.base import Brick, BrickVerification, Portion
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.bricks.casts import Cast, Quantize
 from hwrt.bricks.chain import ElementwiseChain
+from hwrt.bricks.cumulative import CumProd, CumSum
 from hwrt.bricks.experts import ExpertFeedForward, ExpertGatedLinear, ExpertLinear
+from hwrt.bricks.fourier import Fft
 from hwrt.bricks.functions import (
     Abs,
     Ceil,
@@ -51,7 +53,7 @@ from hwrt.bricks.functions import (
 from hwrt.bricks.fused import FusedConv2d, FusedLinear
 from hwrt.bricks.fused_projection import FusedProjection
 from hwrt.bricks.gated import GatedFeedForward, GatedLinear
-from hwrt.bricks.indexing import Embedding, Take
+from hwrt.bricks.indexing import Embedding, Scatter, Take, TakeAlongAxis
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
 from hwrt.bricks.logic import (
     BitwiseAnd,
@@ -78,9 +80,11 @@ from hwrt.bricks.projections import GroupedLinear, Linear, QkvProjection
 from hwrt.bricks.ragged import DisentangledAttention, RaggedAttention, RaggedPool
 from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
+from hwrt.bricks.rnn import RNN_ACTIVATIONS, Gru, Lstm, Rnn
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.routing import TopGroups, TopKRouter
 from hwrt.bricks.sizing import array_from_sizes, has_sizes, size_from_sizes
+from hwrt.bricks.sorting import TopK
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
@@ -88,6 +92,7 @@ from hwrt.values.errors import require
 from hwrt.values.sizes import Size
 
 __all__ = [
+    "RNN_ACTIVATIONS",
     "Abs",
     "Add",
     "Argmax",
@@ -109,6 +114,8 @@ __all__ = [
     "Conv2d",
     "Cos",
     "Cost",
+    "CumProd",
+    "CumSum",
     "DisentangledAttention",
     "Divide",
     "Dot",
@@ -121,6 +128,7 @@ __all__ = [
     "ExpertFeedForward",
     "ExpertGatedLinear",
     "ExpertLinear",
+    "Fft",
     "Floor",
     "FloorDivide",
     "FusedConv2d",
@@ -133,6 +141,7 @@ __all__ = [
     "Greater",
     "GreaterEqual",
     "GroupedLinear",
+    "Gru",
     "Hardsigmoid",
     "Hardswish",
     "Invert",
@@ -146,6 +155,7 @@ __all__ = [
     "LogicalAnd",
     "LogicalNot",
     "LogicalOr",
+    "Lstm",
     "MatMul",
     "Max",
     "MaxPool2d",
@@ -171,11 +181,13 @@ __all__ = [
     "Remainder",
     "Reshape",
     "RmsNorm",
+    "Rnn",
     "Rope",
     "RopeAngles",
     "Round",
     "Rsqrt",
     "ScaledDotProductAttention",
+    "Scatter",
     "Sigmoid",
     "Sign",
     "Silu",
@@ -191,9 +203,11 @@ __all__ = [
     "Sum",
     "Symbol",
     "Take",
+    "TakeAlongAxis",
     "Tanh",
     "TokenBudget",
     "TopGroups",
+    "TopK",
     "TopKRouter",
     "TransformerLayer",
     "Transpose",

@@ -246,6 +246,8 @@ class Parser:
             return self._array(value)
         if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
             return tuple(value)
+        if attribute.type == AttributeProto.STRINGS:
+            return tuple(each.decode(errors="replace") for each in value)
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         return value if isinstance(value, int | float) else ...

@@ -1,6 +1,8 @@
-"""Cases for the bricks that carry a state from one token to the next."""
+"""Cases for the bricks that carry a state from one step to the next."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +43,53 @@ def _gated_delta_rule(draw: Draw) -> Drawn:
     return brick, [qkv, log_decay, beta, state, positions, slots]
 
 
+def _activation(draw: Draw, is_bounded: bool) -> Any:
+    """Draw an activation. Gates that are not bounded could let the states grow until they overflow."""
+    bounded = ["sigmoid", "tanh", "softsign", ("scaled_tanh", 0.9, 1.5), ("hard_sigmoid", 0.3, 0.4)]
+    others = [
+        "relu",
+        "softplus",
+        ("affine", 0.5, 0.1),
+        ("leaky_relu", 0.2),
+        ("thresholded_relu", 0.1),
+        ("elu", 0.7),
+    ]
+    return draw.one(bounded if is_bounded else others)
+
+
+def _layer(kind: type[bricks.Lstm | bricks.Gru | bricks.Rnn], draw: Draw) -> Drawn:
+    direction, batch_first = draw.one(("forward", "reverse", "bidirectional")), draw.one([False, True])
+    ways, count = 1 + (direction == "bidirectional"), len(kind.usual_activations)
+    activations = [
+        _activation(draw, at % count == 0 and count > 1) for at in range(draw.one([1, ways]) * count)
+    ]
+    flags = {bricks.Lstm: ["input_forget"], bricks.Gru: ["linear_before_reset"]}.get(kind, [])
+    brick = kind(
+        direction,
+        batch_first,
+        draw.one([None, activations]),
+        draw.one([None, None, 1.5]),
+        **{name: draw.one([False, True]) for name in flags},
+    )
+    steps, batch = draw.one([(0, 2), (3, 0), (1, 1), (4, 1), (6, 3), (3, 13), (3, 50), (35, 3)])
+    width, hidden = draw.size(), draw.size(most=130 if steps * batch < 20 else 17)
+    rows, scale = kind.gates * hidden, draw.one([1, 1, 1e5])
+    x = draw.array((batch, steps, width) if batch_first else (steps, batch, width), draw.one(FLOATS), scale)
+    weight = draw.array(
+        (ways, rows, width), draw.one(FLOATS if scale == 1 else FLOATS[:1]), (width + 1) ** -0.5 / scale
+    )
+    recurrence = draw.array((ways, rows, hidden), draw.one(FLOATS), (hidden + 1) ** -0.5 / 2)
+    optional = [
+        draw.array((ways, 2 * rows), draw.one(FLOATS), 0.3),
+        *(draw.array((ways, batch, hidden), draw.one(FLOATS)) for _ in range(kind.states)),
+        draw.random.integers(0, steps + 1, batch).astype(draw.one(INTEGERS)),
+        *[draw.array((ways, 3 * hidden), draw.one(FLOATS), 0.3)] * (kind is bricks.Lstm),
+    ]
+    return brick, [x, weight, recurrence, *optional[: draw.one([*range(len(optional) + 1), 4, 5])]]
+
+
 CASES: dict[str, Callable[[Draw], Drawn]] = {
     "CausalConv1d": _causal_convolution,
     "GatedDeltaRule": _gated_delta_rule,
+    **{kind.__name__: partial(_layer, kind) for kind in (bricks.Lstm, bricks.Gru, bricks.Rnn)},
 }

@@ -7,7 +7,16 @@ from hwrt import Spec, bricks
 from hwrt.testing.cases import CASES, case
 
 X = Spec((100, 64))
-MOVE_ONLY = {"Reshape", "Transpose", "BroadcastTo", "Slice", "Concatenate", "Take", "Embedding"}
+MOVE_ONLY = {
+    "Reshape",
+    "Transpose",
+    "BroadcastTo",
+    "Slice",
+    "Concatenate",
+    "Take",
+    "TakeAlongAxis",
+    "Embedding",
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,7 +15,17 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Mean of empty slice", "ignore:Using padding='same'", "ignore:Initializing zero-element"
 )
 
-KEEP_THEIR_FLOATS = {"Reshape", "Transpose", "BroadcastTo", "Slice", "Concatenate", "Take"}
+KEEP_THEIR_FLOATS = {
+    "Reshape",
+    "Transpose",
+    "BroadcastTo",
+    "Slice",
+    "Concatenate",
+    "Take",
+    "TakeAlongAxis",
+    "TopK",
+}
+MOVED = {"Take": np.s_[:1], "TakeAlongAxis": np.s_[:1], "Scatter": np.s_[::2]}
 
 
 def marks_of(name):
@@ -27,8 +37,9 @@ def held_as(drawn, result):
     """The dtype in which hwrt gives the oracle's result: floats are float32 unless they are only moved."""
     if drawn.brick.name == "Quantize":
         return "q8_0"
-    given = {hwrt.Spec.of(each).dtype for each in drawn.inputs[: 1 if drawn.brick.name == "Take" else None]}
-    if drawn.brick.name in KEEP_THEIR_FLOATS and given in ({"float16"}, {"bfloat16"}):
+    given = {hwrt.Spec.of(each).dtype for each in drawn.inputs[MOVED.get(drawn.brick.name, np.s_[:])]}
+    only_moves = drawn.brick.name in KEEP_THEIR_FLOATS or getattr(drawn.brick, "reduction", "") is None
+    if only_moves and result.dtype.kind == "f" and given in ({"float16"}, {"bfloat16"}):
         return given.pop()
     return hwrt.DType.of(np.float32 if result.dtype == np.float64 else result.dtype)
 

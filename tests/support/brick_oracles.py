@@ -8,8 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-NUMPY = {}
-PYTORCH = {}
+from support import axis_oracles
+
+NUMPY = dict(axis_oracles.NUMPY)
+PYTORCH = dict(axis_oracles.PYTORCH)
 """These take `torch` first, and tensors in place of arrays."""
 
 

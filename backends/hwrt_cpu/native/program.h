@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { MAX_RANK = 8, MAX_OPERANDS = 10, MAX_INTEGERS = 24, MAX_REALS = 2 };
+enum { MAX_RANK = 8, MAX_OPERANDS = 11, MAX_INTEGERS = 24, MAX_REALS = 2 };
 
 typedef enum { F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, I64, I32, U32, I8, U8, BOOL } DType;
 

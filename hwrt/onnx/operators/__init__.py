@@ -16,6 +16,7 @@ from hwrt.onnx.operators import (  # noqa: F401
     reductions,
     resizing,
     sequences,
+    signals,
     sorting,
     windows,
 )

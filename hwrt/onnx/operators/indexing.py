@@ -1,13 +1,12 @@
-"""Operators that read and write by index. All end in `Take`, which refuses an index that is out of range."""
+"""Operators that read and write by index. Their bricks refuse an index that is out of range."""
 
 import math
 from typing import Literal
 
 import numpy as np
 
-from hwrt import Array
+from hwrt import Array, bricks
 from hwrt.bricks import require
-from hwrt.onnx.operators.reductions import largest, product, smallest, total
 from hwrt.onnx.operators.registry import operator
 from hwrt.onnx.values import (
     Indices,
@@ -16,25 +15,33 @@ from hwrt.onnx.values import (
     Value,
     add,
     along,
+    apply,
     as_matrix,
     axis_of,
     broadcast_to,
     cast,
-    concatenate,
     counting,
+    divide,
+    dtype_of,
     equal,
     full,
+    ints,
+    is_float,
+    known,
     less,
     multiply,
+    precision_of,
     reserve,
     reshape,
+    resized,
     sliced,
+    table,
     take,
     typed_as,
     where,
 )
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @operator("Gather")
@@ -49,7 +56,7 @@ def gather(x: Value, indices: Indices, *, axis: int = 0) -> Value:
 
 @operator("GatherElements")
 def gather_elements(x: Value, indices: Indices, *, axis: int = 0) -> Value:
-    return take(x, _elements(x.shape, indices, axis), None)
+    return apply(bricks.TakeAlongAxis(axis_of(axis, x.ndim)), x, indices)
 
 
 @operator("GatherND")
@@ -58,35 +65,108 @@ def gather_nd(x: Value, indices: Indices, *, batch_dims: int = 0) -> Value:
     return take(reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:])), rows, 0)
 
 
+@operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
-    x: Value, indices: Known, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+    x: Value, indices: Indices, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
     require(updates.shape == indices.shape, "it needs an update for each index")
-    return _scatter(x, x.ndim, _elements(x.shape, indices, axis), updates, reduction)
+    return _scatter(x, indices, updates, axis_of(axis, x.ndim), reduction)
 
 
 @operator("ScatterND")
-def scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: Reduction = "none") -> Value:
-    return _scatter(x, indices.shape[-1], _rows(x.shape, indices, 0), updates, reduction)
+def scatter_nd(x: Value, indices: Indices, updates: Value, *, reduction: Reduction = "none") -> Value:
+    rows, depth = _rows(x.shape, indices, 0), indices.shape[-1]
+    require(updates.shape == (*rows.shape, *x.shape[depth:]), "it needs an update for each tuple of indices")
+    old, new = as_matrix(x, depth), as_matrix(updates, rows.ndim)
+    return reshape(_scatter(old, along(rows, 0, 2), new, 0, reduction), x.shape)
 
 
-def _scatter(x: Value, depth: int, rows: Value, updates: Value, reduction: Reduction) -> Value:
-    """Each row of the result is taken from `x` or from the updates, by a table that the host makes."""
-    require(isinstance(rows, np.ndarray), "its indices are too large to be computed before the run")
-    old = as_matrix(x, depth)
-    own = counting(old.shape[0])
-    both = concatenate([old, reshape(updates, (rows.size, old.shape[1]))], 0)
-    if reduction == "none":
-        own[np.ravel(rows)] = counting(rows.size) + len(own)
-        return reshape(take(both, own, 0), x.shape)
-    sources = arrivals(np.concatenate([own, np.ravel(rows)]), len(own))
-    if reduction in ("max", "min"):
-        sources = np.where(sources < 0, own, sources)
-    else:
-        both = concatenate([both, full((1, old.shape[1]), int(reduction == "mul"), x)], 0)
-    reduce = {"add": total, "mul": product, "max": largest, "min": smallest}[reduction]
-    return reshape(typed_as(reduce(take(both, sources, 0), (0,), False), x), x.shape)
+def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: Reduction) -> Value:
+    if reduction == "mean":
+        return _scatter_mean(x, indices, updates, axis)
+    combine = None if reduction == "none" else "multiply" if reduction == "mul" else reduction
+    return apply(bricks.Scatter(axis, combine), x, indices, updates)
+
+
+def _scatter_mean(x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    """Each value is divided before the sum, which could overflow. An integer's mean is rounded down."""
+
+    def total(first: Value, added: Value) -> Value:
+        return apply(bricks.Scatter(axis, "add"), first, indices, added)
+
+    wide = precision_of(x) if is_float(x) else np.dtype(np.uint64 if dtype_of(x) == np.uint64 else np.int64)
+    counts = total(*(broadcast_to(np.ones((), wide), each.shape) for each in (x, updates)))
+    shared = apply(bricks.TakeAlongAxis(axis), counts, broadcast_to(indices, updates.shape))
+    if is_float(x):
+        return total(divide(x, counts), divide(updates, shared))
+    wholes, rests = (
+        total(apply(brick, cast(x, wide), counts), apply(brick, cast(updates, wide), shared))
+        for brick in (bricks.FloorDivide(), bricks.Remainder())
+    )
+    return typed_as(add(wholes, apply(bricks.FloorDivide(), rests, counts)), x)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    past: Value,
+    update: Value,
+    write_indices: Indices | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    axis = axis_of(axis, past.ndim)
+    require(axis > 0, "the sequence cannot be the batch's axis")
+    capacity = past.shape[axis]
+    require(
+        update.ndim == past.ndim
+        and resized(update.shape, axis, capacity) == past.shape
+        and update.shape[axis] <= capacity,
+        "the update must have the shape of the cache, with no more entries than it",
+    )
+    places = reshape(counting(update.shape[axis]), resized((1,) * past.ndim, axis, update.shape[axis]))
+    if write_indices is not None and update.size:
+        require(write_indices.shape == past.shape[:1], "it needs a write index for each sequence")
+        starts, size = (
+            along(cast(write_indices, np.dtype(np.int64)), 0, past.ndim),
+            known([capacity], (), np.int64),
+        )
+        if mode == "circular":
+            places = apply(bricks.Remainder(), add(apply(bricks.Remainder(), starts, size), places), size)
+        else:
+            places = add(_not_counting_back(starts, capacity), places)
+    return apply(bricks.Scatter(axis), past, places, update)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Indices,
+    output_shape: Known | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    rank = x.ndim - 2
+    pads, strides = pads or (0,) * (2 * rank), strides or (1,) * rank
+    require(len(kernel_shape) == len(strides) == rank and len(pads) == 2 * rank, "the window's rank differs")
+    require(indices.shape == x.shape, "it needs an index for each value")
+    axes = zip(x.shape[2:], strides, kernel_shape, pads[:rank], pads[rank:], strict=True)
+    sizes = ((size - 1) * stride + taps - before - after for size, stride, taps, before, after in axes)
+    shape = (*x.shape[:2], *sizes) if output_shape is None else ints(output_shape)
+    require(len(shape) == x.ndim and all(size >= 0 for size in shape), f"it cannot give the shape {shape}")
+    size = math.prod(shape)
+    places = _not_counting_back(reshape(cast(indices, np.dtype(np.int64)), (x.size,)), size)
+    return reshape(apply(bricks.Scatter(), full((size,), 0, x), places, reshape(x, (x.size,))), shape)
+
+
+def _not_counting_back(indices: Value, size: int) -> Value:
+    """Return the indices, with each negative one moved so far that a brick refuses it too."""
+    return where(
+        less(indices, 0), apply(bricks.Minimum(), indices, known([-1 - 2 * size], (), np.int64)), indices
+    )
 
 
 def arrivals(targets: Array, count: int) -> Array:
@@ -99,25 +179,8 @@ def arrivals(targets: Array, count: int) -> Array:
     return table
 
 
-def _offsets(shape: Ints, axis: int) -> Array:
-    """Return where each entry of an axis starts in the flattened array.
-
-    An index into this table is checked.
-    """
-    return counting(shape[axis]) * math.prod(shape[axis + 1 :])
-
-
-def _elements(shape: Ints, indices: Value, axis: int) -> Value:
-    axis = axis_of(axis, len(shape))
-    require(indices.ndim == len(shape), "the indices must have as many axes as the data")
-    flat = take(_offsets(shape, axis), indices, 0)
-    for other, size in enumerate(indices.shape):
-        require(
-            other == axis or size <= shape[other], f"the indices are longer than the data on axis {other}"
-        )
-        if other != axis and size > 1:
-            flat = add(flat, along(_offsets(shape, other)[:size], other, len(shape)))
-    return flat
+def _multiples(count: int, step: int) -> Array:
+    return np.arange(count) * step
 
 
 def _rows(shape: Ints, indices: Value, batch: int) -> Value:
@@ -126,10 +189,14 @@ def _rows(shape: Ints, indices: Value, batch: int) -> Value:
     require(0 <= batch <= last and indices.shape[:batch] == shape[:batch], "the batch axes differ")
     spanned = shape[: batch + indices.shape[-1]]
     require(len(spanned) == batch + indices.shape[-1], "the indices name more axes than the data has")
-    starts = counting(math.prod(shape[:batch])) * math.prod(spanned[batch:])
+    if batch == 0 and len(spanned) == 1:  # The brick that gets these checks them.
+        return reshape(indices, indices.shape[:-1])
+    count = math.prod(shape[:batch])
+    starts = table(_multiples, (count,), np.int64, count, math.prod(spanned[batch:]))
     rows = reshape(starts, (*shape[:batch], *[1] * (last - batch)))
-    for at in range(indices.shape[-1]):
-        rows = add(rows, take(_offsets(spanned, batch + at), sliced(indices, last, at), 0))
+    for at in range(batch, len(spanned)):  # `Take` checks each index against its own axis.
+        offsets = table(_multiples, (spanned[at],), np.int64, spanned[at], math.prod(spanned[at + 1 :]))
+        rows = add(rows, take(offsets, sliced(indices, last, at - batch), 0))
     return broadcast_to(rows, indices.shape[:-1])
 
 

@@ -16,13 +16,13 @@ from hwrt.onnx.values import (
     axes_of,
     axis_of,
     cast,
-    concatenate,
     dtype_of,
+    equal,
     full,
     ints,
     is_float,
+    known,
     less,
-    multiply,
     padded,
     reshape,
     sliced,
@@ -97,14 +97,11 @@ def _extreme(brick: bricks.Max | bricks.Min, x: Value, axes: Ints, keep: bool) -
 
 @_reduction("ReduceProd")
 def product(x: Value, axes: Ints, keep: bool) -> Value:
-    """Each round multiplies one half of an axis by the other."""
     shape = _left(x, axes, keep)
     if not x.size:
         return full(shape, 1, x)
     for axis in axes:
-        while half := x.shape[axis] // 2:
-            first, second = (sliced(x, axis, slice(start, start + half)) for start in (0, half))
-            x = concatenate([multiply(first, second), sliced(x, axis, slice(2 * half, None))], axis)
+        x = sliced(apply(bricks.CumProd(axis), x), axis, slice(-1, None))
     return reshape(x, shape)
 
 
@@ -148,7 +145,7 @@ def _search(name: str, brick: type[bricks.Argmax]) -> None:
     def search(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
         axis = axis_of(axis, x.ndim)
         found = apply(brick(axis, bool(keepdims)), _reversed(x, axis) if select_last_index else x)
-        return subtract(x.shape[axis] - 1, found) if select_last_index else found
+        return subtract(known([x.shape[axis] - 1], (), np.int64), found) if select_last_index else found
 
 
 _search("ArgMax", bricks.Argmax)
@@ -159,15 +156,26 @@ def _reversed(x: Value, axis: int) -> Value:
     return sliced(x, axis, slice(None, None, -1))
 
 
-@operator("CumSum")
-def cumulative_sum(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+def _running(name: str, brick: type[bricks.CumSum | bricks.CumProd]) -> None:
+    @operator(name)
+    def run_along(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+        [at] = axes_of(ints(axis), x.ndim)
+        return typed_as(apply(brick(at, bool(exclusive), bool(reverse)), x), x)
+
+
+_running("CumSum", bricks.CumSum)
+_running("CumProd", bricks.CumProd)
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum_exp(x: Value, *, axis: int = 0) -> Value:
     """Each round adds the sums from twice as far back, so it takes a logarithmic number of them."""
-    [at] = axes_of(ints(axis), x.ndim)
-    length, way = x.shape[at], -1 if reverse else 1
-    if exclusive and length:
-        x = padded(x, at, way, -way)
-    for level in range(max(length - 1, 0).bit_length()):
-        x = add(x, padded(x, at, way << level, -way << level))
+    axis, reach = axis_of(axis, x.ndim), 1
+    while reach < x.shape[axis]:
+        earlier = padded(x, axis, reach, -reach, -math.inf)
+        peak = apply(bricks.Maximum(), x, earlier)
+        gap = subtract(apply(bricks.Minimum(), x, earlier), peak)
+        x, reach = where(equal(gap, gap), add(peak, apply(bricks.Softplus(), gap)), peak), 2 * reach
     return x
 
 

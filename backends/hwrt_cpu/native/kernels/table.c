@@ -5,8 +5,10 @@
 #include "causal_convolution.c"
 #include "chain.c"
 #include "convolution.c"
+#include "cumulative.c"
 #include "delta_rule.c"
 #include "experts.c"
+#include "fourier.c"
 #include "grouped_linear.c"
 #include "indexing.c"
 #include "layout.c"
@@ -19,10 +21,13 @@
 #include "ragged_attention.c"
 #include "ragged_pool.c"
 #include "reductions.c"
+#include "rnn.c"
 #include "rotary.c"
 #include "routing.c"
+#include "scatter.c"
 #include "searches.c"
 #include "store_kv.c"
+#include "top_k.c"
 
 const NamedKernel TABLE[] = {
     {"Abs", run_Abs},
@@ -42,6 +47,8 @@ const NamedKernel TABLE[] = {
     {"Concatenate", concatenate},
     {"Conv2d", convolve},
     {"Cos", run_Cos},
+    {"CumProd", cumulative_product},
+    {"CumSum", cumulative_sum},
     {"DisentangledAttention", disentangled_attention},
     {"Divide", run_Divide},
     {"ElementwiseChain", elementwise_chain},
@@ -52,6 +59,7 @@ const NamedKernel TABLE[] = {
     {"Exp", run_Exp},
     {"ExpertGatedLinear", expert_gated_linear},
     {"ExpertLinear", expert_linear},
+    {"Fft", fourier},
     {"Floor", run_Floor},
     {"FloorDivide", run_FloorDivide},
     {"FusedConv2d", fused_convolution},
@@ -62,6 +70,7 @@ const NamedKernel TABLE[] = {
     {"Greater", run_Greater},
     {"GreaterEqual", run_GreaterEqual},
     {"GroupedLinear", grouped_linear},
+    {"Gru", gru},
     {"Hardsigmoid", run_Hardsigmoid},
     {"Hardswish", run_Hardswish},
     {"Invert", run_Invert},
@@ -75,6 +84,7 @@ const NamedKernel TABLE[] = {
     {"LogicalAnd", run_LogicalAnd},
     {"LogicalNot", run_LogicalNot},
     {"LogicalOr", run_LogicalOr},
+    {"Lstm", lstm},
     {"MatMul", matmul},
     {"Max", reduce_max},
     {"MaxPool2d", max_pool},
@@ -99,11 +109,13 @@ const NamedKernel TABLE[] = {
     {"Remainder", run_Remainder},
     {"Reshape", copy_view},
     {"RmsNorm", rms_norm},
+    {"Rnn", plain_rnn},
     {"Rope", rope},
     {"RopeAngles", rope_angles},
     {"Round", run_Round},
     {"Rsqrt", run_Rsqrt},
     {"ScaledDotProductAttention", dense_attention},
+    {"Scatter", scatter},
     {"Sigmoid", run_Sigmoid},
     {"Sign", run_Sign},
     {"Silu", run_Silu},
@@ -117,8 +129,10 @@ const NamedKernel TABLE[] = {
     {"Subtract", run_Subtract},
     {"Sum", reduce_sum},
     {"Take", take},
+    {"TakeAlongAxis", take_along_axis},
     {"Tanh", run_Tanh},
     {"TopGroups", top_groups},
+    {"TopK", top_k},
     {"TopKRouter", top_k_router},
     {"Transpose", copy_view},
     {"Where", run_Where},

@@ -1,0 +1,42 @@
+"""Launches for `Lstm`, `Gru` and `Rnn`."""
+
+from hwrt import Spec, bricks
+from hwrt.graph import Node, Value
+from hwrt_cuda.products import lower_product
+from hwrt_cuda.steps import KernelLaunch, Lowerings, Target, threads_for
+
+_MOST_THREADS = 512
+
+
+def _layer(node: Node, target: Target) -> list[KernelLaunch]:
+    """One product takes the inputs of all steps and directions, and one kernel takes the steps."""
+    brick, (x, weight, recurrence, *optional) = node.brick, node.inputs
+    assert isinstance(brick, bricks.Lstm | bricks.Gru | bricks.Rnn)
+    ways, rows, width = weight.spec.shape
+    matrix = Value(Spec((ways * rows, width), weight.spec.dtype))
+    given = Value(Spec((*x.spec.shape[:2], ways * rows), ragged=x.spec.ragged))
+    products = [
+        launch.replacing({matrix: weight})._replace(views={1: matrix.spec})
+        for launch in lower_product(Node(node.name, bricks.Linear(), (x, matrix), (given,)), target)
+    ]
+    inputs: list[Value | None] = [*optional, *[None] * (5 - len(optional))]
+    outputs: list[Value | None] = list(node.outputs)
+    if brick.states == 1:
+        inputs, outputs = [*inputs[:2], None, *inputs[2:4]], [*outputs, None]
+    blocks = target.blocks_for(ways * x.spec.shape[0 if brick.batch_first else 1], 1)
+    sums = Value(Spec((blocks, rows)))
+    flag = getattr(brick, "input_forget", getattr(brick, "linear_before_reset", False))
+    steps = KernelLaunch(
+        "rnn",
+        "recurrent_steps",
+        blocks,
+        min(_MOST_THREADS, threads_for(rows)),
+        [given, recurrence, *inputs, *outputs, sums],
+        [*node.outputs, sums],
+        [brick.clip or 0],
+        [brick.direction == "reverse", bool(brick.batch_first), bool(flag), *brick.activation_codes()],
+    )
+    return [*products, steps]
+
+
+LOWERINGS: Lowerings = dict.fromkeys((bricks.Lstm, bricks.Gru, bricks.Rnn), _layer)
