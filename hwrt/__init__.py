@@ -34,6 +34,7 @@ from hwrt.runs.run import Run, RunHook, RunListener
 from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
+from hwrt.runtime.staged import StagedRun
 from hwrt.values.arrays import convert
 from hwrt.values.direct_io import DirectFile
 from hwrt.values.dtypes import Array, DType
@@ -133,6 +134,7 @@ __all__ = [
     "RuntimeStateError",
     "Scope",
     "Spec",
+    "StagedRun",
     "Static",
     "Tensor",
     "TensorLock",

@@ -18,3 +18,15 @@ FOLDING_BYTES = 512 << 20
 """What is folded at load, and again for a set of shapes, beyond four times the size of the files."""
 MAX_TABLE_BYTES = 1 << 30
 """The indices and weights that `Range`, `Resize` and their like make for a set of shapes."""
+MAX_VALUE_BYTES = 2 << 30
+"""One array whose size follows from values, what a loop stacks, and what a run inserts into sequences."""
+MAX_KNOWN_VALUES = 100_000
+"""The numbers in a computed shape or list of sizes, and the tensors in a sequence."""
+MAX_ROUNDS = 100_000
+"""Of all loops in one run."""
+MAX_UNROLLED_ROUNDS = 16
+MAX_UNROLLED_STEPS = 4096
+"""A loop with a constant count is traced as a whole if it stays within both."""
+MAX_UNIQUE_VALUES = 1 << 24
+MAX_BOX_COMPARISONS = 1 << 31
+"""Of one `NonMaxSuppression`, if it were to suppress nothing."""

@@ -63,7 +63,19 @@ async def load(
 
     model, metadata, file = await rt.to_thread(_read, request, rt.config)
     dtypes = {port.name: port.dtype for port in model.inputs}
-    program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
+    if model.plan is None:
+        program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
+    else:
+        program = Program.staged(
+            rt,
+            model.conduct,
+            list(dtypes),
+            name=model.__name__,
+            device=device,
+            fallback=fallback,
+            dtypes=dtypes,
+            check=model.check,
+        )
     program.inputs, program.outputs = model.inputs, model.outputs
     program.metadata, program.path = metadata, file
     specs = [_spec(port) for port in model.inputs]

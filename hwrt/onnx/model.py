@@ -1,37 +1,41 @@
-"""An ONNX file as a function of bricks."""
+"""An ONNX file as a function of bricks, or as the conductor of the parts that it is cut into."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from hwrt import InvalidInputError, ModelError
+from hwrt import InvalidInputError, ModelError, Spec, StagedRun, convert
 from hwrt.bricks import Symbol, scope
-from hwrt.onnx import steps
+from hwrt.onnx import noise, steps
+from hwrt.onnx.cutting import Cutter
+from hwrt.onnx.dependence import Dependence
 from hwrt.onnx.limits import FOLDING_BYTES
 from hwrt.onnx.parsing import Parser
-from hwrt.onnx.ports import Port, UntypedPort, admit, printable
-from hwrt.onnx.steps import Slot, Step
+from hwrt.onnx.ports import Output, Port, disagreement, printable, require_fit
+from hwrt.onnx.stages import Call, Plan
+from hwrt.onnx.steps import Body, Slot, Step, Values
 from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
 from hwrt.onnx.wire import ModelFile
 
 _MOST_LISTED = 250
+_WIDENED_ON_LOOP = 1 << 16
 
 
 class Model:
-    """A parsed file, which is traced by calling it.
+    """A parsed file. It is traced by calling it, unless it has a `plan`, which `conduct` runs.
 
     What does not depend on shapes is folded once, here, and the rest each time that it is traced.
     """
 
     def __init__(self, name: str, file: ModelFile, seed: int | None) -> None:
-        self.__name__, self._external, self.seed = printable(name), file.external, seed
+        self.__name__, self._external, self._keys = printable(name), file.external, noise.keys(seed)
         parsed = Parser(file.proto, file.external)
         file.external.release_held()
         self.inputs, self.outputs = parsed.inputs, parsed.outputs
         self._slots, self._body = parsed.input_slots, parsed.body
-        live = require_supported(parsed)
-        steps.label_indices(self._body, live)
+        require_supported(parsed)
         self._folding_bytes = FOLDING_BYTES + 4 * (file.size + self._external.nbytes)
         work = Work(False, self._folding_bytes)
         with work.active():
@@ -39,42 +43,114 @@ class Model:
         needed = set[Slot]()
         steps.prune(self._body, needed)
         self._constants = {slot: value for slot, value in parsed.constants.items() if slot in needed}
+        self._key_slot = parsed.key_slot if parsed.key_slot in needed else None
+        read = {slot for step in self._body.steps for slot in step.inputs}
+        self._batched = [at for at, slot in enumerate(self._slots) if slot in read]
+        """The inputs that must agree on the batch. One that only a branch reads may be a placeholder."""
+        self.plan = self._cut()
 
     def __call__(self, /, **given: Symbol) -> dict[str, Value]:
-        self._external.require_unchanged()
+        symbols = [given[port.name] for port in self.inputs]
+        self.check(*(specs := [x.spec for x in symbols]))
+        widened = (
+            x if x.dtype == p.dtype else x.astype(p.dtype) for p, x in zip(self.inputs, symbols, strict=True)
+        )
         try:
-            values = self._constants | dict(zip(self._slots, admit(self.inputs, given), strict=True))
+            results = self.trace(self._body, dict(zip(self._slots, widened, strict=True)), self.outputs)
+        except InvalidInputError as error:
+            raise self._failure(specs, error) from error.__cause__
+        return {port.name: result for port, result in zip(self.outputs, results, strict=True)}
+
+    async def conduct(self, run: StagedRun, *inputs: Any) -> dict[str, Any]:
+        assert self.plan is not None
+        call = Call(run, self._host_constants.copy())
+        for slot, port, x in zip(self._slots, self.inputs, inputs, strict=True):
+            is_as_declared = (
+                x.dtype == port.dtype.storage if isinstance(x, np.ndarray) else x.dtype is port.dtype
+            )
+            call.values[slot] = x if is_as_declared else await _widened(run, x, port)
+        if self._key_slot is not None:  # A rehearsal must not change what a seed gives.
+            call.values[self._key_slot] = next(noise.keys(0) if run.is_rehearsal else self._keys)
+        try:
+            await self.plan.run(call)
+        except InvalidInputError as error:
+            specs = [Spec(x.shape, x.dtype) for x in inputs]
+            raise self._failure(specs, error) from error.__cause__
+        return {port.name: call.outputs[port.name] for port in self.outputs}
+
+    def check(self, *specs: Spec) -> None:
+        """Refuse inputs that are not what the file declares.
+
+        Published files give one name to axes of different sizes, so only a batch axis has to agree.
+        """
+        try:
+            require_fit(self.inputs, specs)
         except InvalidInputError as error:
             raise InvalidInputError(f"{self.__name__}: {error}") from None
-        work, outputs = Work(True, self._folding_bytes), {}
-        try:
-            with work.active():
-                for port, value in zip(self.outputs, steps.run(self._body, values, work), strict=True):
-                    with scope(printable(port.name)):
-                        outputs[port.name] = shared(_as_declared(port, value))
-        except InvalidInputError as error:
-            shapes = ", ".join(f"{name!r} of {x.spec}" for name, x in given.items()) or "no inputs"
-            raise InvalidInputError(
-                f"{self.__name__} does not run with {shapes}: {error}"
-            ) from error.__cause__
-        return outputs
+        ports, given = [self.inputs[at] for at in self._batched], [specs[at] for at in self._batched]
+        if fault := disagreement(ports, given, "batch"):
+            raise InvalidInputError(f"{self.__name__}: {fault}")
+
+    def trace(self, body: Body, given: Values, ports: Sequence[Output | None]) -> list[Any]:
+        """Trace some steps. Each of their outputs that has a port gets the type that it declares."""
+        self._external.require_unchanged()
+        work, results = Work(True, self._folding_bytes), list[Any]()
+        with work.active():
+            for port, value in zip(ports, steps.run(body, self._constants | given, work), strict=True):
+                if port is None:
+                    results.append(list(map(shared, value)) if isinstance(value, list) else shared(value))
+                    continue
+                with scope(printable(port.name)):
+                    results.append(shared(_as_declared(port, value)))
+        return results
+
+    def _cut(self) -> Plan | None:
+        names: dict[Slot, str | None] = {**self._slots}
+        if self._key_slot is not None:
+            names[self._key_slot] = None
+        dependence = Dependence(self._body, names, self._constants)
+        dependence.label_indices(self._body)
+        for port, slot in zip(self.outputs, self._body.outputs, strict=True):
+            if slot in dependence.sequences:
+                raise ModelError(f"the output {port.name!r} is a sequence, and not a tensor")
+        if not dependence.needs_values and self._key_slot is None:
+            return None
+        ports = dict(zip(self._slots, self.inputs, strict=True))
+        plan = Cutter(self._body, ports, self._constants, dependence, self).cut(self.outputs)
+        self._host_constants = {slot: self._constants[slot] for slot in plan.reads if slot in self._constants}
+        return plan
+
+    def _failure(self, specs: Sequence[Spec], error: InvalidInputError) -> InvalidInputError:
+        shapes = ", ".join(f"{port.name!r} of {x}" for port, x in zip(self.inputs, specs, strict=True))
+        fault = disagreement(self.inputs, specs)
+        return InvalidInputError(
+            f"{self.__name__} does not run with {shapes or 'no inputs'}: {error}"
+            + f". Note that {fault}" * bool(fault)
+        )
 
 
-def require_supported(parsed: Parser) -> steps.Live:
+def require_supported(parsed: Parser) -> None:
     """Prune a model, and refuse it if it needs what hwrt lacks. No weight's values are read."""
     needed = set[Slot]()
-    live: steps.Live = {slot: (name,) for slot, name in parsed.input_slots.items()}
     steps.prune(parsed.body, needed)
-    if lacks := [*_grouped(steps.lacks_of(parsed.body, needed, live)), *parsed.lacks]:
+    if lacks := [*_grouped(steps.lacks_of(parsed.body, needed)), *parsed.lacks]:
         more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
         raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
-    return live
 
 
-def _as_declared(port: Port | UntypedPort, value: Value | list[Value]) -> Value:
+async def _widened(run: StagedRun, x: Any, port: Port) -> Any:
+    if isinstance(x, Spec):
+        return Spec(x.shape, port.dtype)
+    array = await run.read(x)
+    return (
+        convert(array, port.dtype)
+        if array.size <= _WIDENED_ON_LOOP
+        else await run.to_thread(convert, array, port.dtype)
+    )
+
+
+def _as_declared(port: Output, value: Value) -> Value:
     """Return an output in the type that the file declares. Narrow floats have been computed in float32."""
-    if isinstance(value, list):
-        raise InvalidInputError(f"the output {port.name!r} is a sequence, and not a tensor")
     if port.dtype is None:
         return value
     dtype = dtype_of(value)

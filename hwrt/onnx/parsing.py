@@ -19,7 +19,8 @@ from onnx import (
     ValueInfoProto,
 )
 
-from hwrt import Array, ModelError
+from hwrt import Array, ModelError, Spec
+from hwrt.onnx import scans
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.key_inputs import add_key
 from hwrt.onnx.limits import MAX_AXES, MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, MAX_SPARSE_VALUES
@@ -134,6 +135,9 @@ class Parser:
                 step.branches = self._branches(step, attributes, len(node.output), scope)
             elif kind == "Loop":
                 step.branches = (self._loop(step, attributes, len(node.output), scope),)
+            elif kind == "Scan":
+                steps += self._scan(step, attributes, node.output, scope)
+                continue
             elif kind not in OPERATORS:
                 step.lacks.append(kind)
             elif _is_newer(kind, scope.opset):
@@ -193,6 +197,19 @@ class Parser:
             or None in carried
         ):
             raise ModelError(f"it is damaged: {step} needs a body with its inputs and outputs")
+        step.stacks = tuple(map(_row_of, graph.output[1 + len(carried) :]))
+        return self._body(graph, outer)
+
+    def _scan(
+        self, step: Step, attributes: Mapping[str, AttributeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Step]:
+        graph = attributes.get("body", AttributeProto()).g
+        options = {name: self._value_of(each) for name, each in attributes.items() if name != "body"}
+        body, step.outputs = self._body(graph, scope), self._define(outputs, scope)
+        rows = tuple(map(_row_of, graph.output))
+        return scans.as_loop(step, body, rows, options, scope.opset, self._slots.__next__)
+
+    def _body(self, graph: GraphProto, outer: _Scope) -> Body:
         scope = outer.nested()
         inputs = self._define([each.name for each in graph.input], scope)
         return self._graph(graph, scope)._replace(inputs=inputs)
@@ -310,6 +327,14 @@ def _axis(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
     return unnamed if dim.dim_param in _UNNAMED else str(dim.dim_param)
+
+
+def _row_of(declared: ValueInfoProto) -> Spec | None:
+    """Return what a body declares for an output, with 0 for each dynamic axis."""
+    tensor = declared.type.tensor_type
+    sizes = [max(dim.dim_value, 0) for dim in tensor.shape.dim]
+    is_valid = tensor.elem_type in DTYPES and len(sizes) < MAX_AXES and math.prod(filter(None, sizes)) < 2**48
+    return Spec(sizes, DTYPES[tensor.elem_type]) if is_valid else None
 
 
 def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:

@@ -1,12 +1,11 @@
 """A model's inputs and outputs, and the check of a call against them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hwrt import DType, InvalidInputError
-from hwrt.bricks import Symbol
+from hwrt import DType, InvalidInputError, Spec
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Port:
     name: str
     dtype: DType
     shape: tuple[int | str, ...] | None
-    """A dynamic axis has a name, and inputs that share one have the same size there. `None` is any rank."""
+    """A dynamic axis has a name. `None` is any rank."""
 
     def __str__(self) -> str:
         sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
@@ -35,37 +34,37 @@ class UntypedPort:
         return printable(self.name)
 
 
+Output = Port | UntypedPort
+
+
 def printable(text: str) -> str:
     """Return a name from a file, fit for a terminal."""
     text = text if len(text) <= 300 else f"{text[:300]}…"
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def admit(ports: Sequence[Port], given: Mapping[str, Symbol]) -> list[Symbol]:
-    """Return the inputs in the file's order and dtypes."""
+def require_fit(ports: Sequence[Port], specs: Sequence[Spec]) -> None:
+    """Check the inputs' ranks, fixed sizes and types. Those that were too wide have been narrowed already."""
+    for port, x in zip(ports, specs, strict=True):
+        pairs = zip(port.shape or (), x.shape, strict=False)
+        if port.shape is not None and (
+            len(port.shape) != x.ndim or any(isinstance(axis, int) and axis != size for axis, size in pairs)
+        ):
+            raise InvalidInputError(f"the input {port.name!r} is {x}, but the model takes {port}")
+        is_widened = port.dtype.is_float == x.dtype.is_float and (
+            x.dtype.is_float or np.can_cast(x.dtype.storage, port.dtype.storage)
+        )
+        if not is_widened:
+            raise InvalidInputError(f"the input {port.name!r} is {x}, but the model takes {port}; convert it")
+
+
+def disagreement(ports: Sequence[Port], specs: Sequence[Spec], word: str = "") -> str | None:
+    """Describe an axis with `word` in its name that has two sizes."""
     sizes: dict[str, tuple[int, str]] = {}
-    for port in ports:
-        x = given[port.name]
-        if port.shape is None:
-            continue
-        pairs = list(zip(port.shape, x.shape, strict=False))
-        if len(port.shape) != x.ndim or any(isinstance(axis, int) and axis != size for axis, size in pairs):
-            raise InvalidInputError(f"the input {port.name!r} is {x.spec}, but the model takes {port}")
-        for axis, size in pairs:
-            if isinstance(axis, str) and sizes.setdefault(axis, (size, port.name))[0] != size:
-                first, other = sizes[axis]
-                raise InvalidInputError(
-                    f"the axis {axis!r} is {size} in the input {port.name!r}, but {first} in {other!r}"
-                )
-    return [_converted(port, given[port.name]) for port in ports]
-
-
-def _converted(port: Port, x: Symbol) -> Symbol:
-    """Widen an input. The program has narrowed those that are too wide, after checking their values."""
-    if x.dtype == port.dtype:
-        return x
-    if port.dtype.is_float == x.dtype.is_float and (
-        x.dtype.is_float or np.can_cast(x.dtype.storage, port.dtype.storage)
-    ):
-        return x.astype(port.dtype)
-    raise InvalidInputError(f"the input {port.name!r} is {x.spec}, but the model takes {port}; convert it")
+    for port, x in zip(ports, specs, strict=True):
+        for axis, size in zip(port.shape or (), x.shape, strict=False):
+            if isinstance(axis, str) and word in axis.lower():
+                first, other = sizes.setdefault(axis, (size, port.name))
+                if size != first:
+                    return f"the axis {axis!r} is {size} in the input {port.name!r}, but {first} in {other!r}"
+    return None

@@ -1,22 +1,19 @@
 """A model's nodes with their values numbered, and what is done with them: pruning, checking and running."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwrt import HwrtError, InvalidInputError, Spec, bricks
+from hwrt import Array, HwrtError, InvalidInputError, Spec, bricks
+from hwrt.onnx.limits import MAX_VALUE_BYTES
 from hwrt.onnx.operators import Operator
-from hwrt.onnx.values import Memo, TooLargeToFold, Work, concatenate, remembered, reshape
+from hwrt.onnx.values import SMALL, Memo, TooLargeToFold, Work, concatenate, dtype_of, remembered, reshape
 
 Slot = int
 Values = dict[Slot, Any]
-Live = dict[Slot, tuple[str, ...]]
-"""The values that only a run can give, each with the names of the first few inputs that it depends on."""
-
-_MOST_NAMED = 3
 
 
 class Body(NamedTuple):
@@ -41,6 +38,10 @@ class Step:
     """Of an `If`: for false, and for true. Of a `Loop`: its body."""
     lacks: list[str] = field(default_factory=list)
     """What hwrt would need to run it."""
+    stacks: tuple[Spec | None, ...] = ()
+    """Of a `Loop`: a row of each output that it stacks, as far as its body declares that."""
+    is_bounded: bool = False
+    """Whether values decide the sizes of its results, which are then held to a limit."""
     memo: Memo = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -60,81 +61,54 @@ def prune(body: Body, needed: set[Slot]) -> None:
     body.steps[:] = reversed(kept)
 
 
-def lacks_of(body: Body, needed: set[Slot], live: Live) -> Iterator[tuple[str, Step]]:
-    """Yield what keeps each step from running. It fills `live` on the way."""
+def lacks_of(body: Body, needed: set[Slot]) -> Iterator[tuple[str, Step]]:
+    """Yield what keeps each step from running."""
     for step in body.steps:
         yield from ((lack, step) for lack in step.lacks)
-        if step.branches:
-            yield from (_lacks_of_loop if step.kind == "Loop" else _lacks_of_if)(step, needed, live)
-            continue
-        read = list(step.inputs)
-        if operator := step.operator:
-            for at, name in operator.known.items():
-                if at < len(read) and read[at] in live:
-                    yield f"{step.kind} whose `{name}` depends on the inputs' values", step
-            if operator.outputs and not needed.isdisjoint(step.outputs[operator.outputs :]):
-                yield f"{step.kind} with more than {operator.outputs} of its outputs in use", step
-            read = [slot for at, slot in enumerate(read) if at not in operator.like]
-        _spread(live, read, step.outputs)
-
-
-def _lacks_of_if(step: Step, needed: set[Slot], live: Live) -> Iterator[tuple[str, Step]]:
-    if step.inputs[0] in live:
-        yield "If on a condition that depends on the inputs' values", step
-    for branch in step.branches:
-        yield from lacks_of(branch, needed, live)
-    for mine, *theirs in zip(step.outputs, *(branch.outputs for branch in step.branches), strict=True):
-        _spread(live, [*step.inputs, *theirs], [mine])
-
-
-def _lacks_of_loop(step: Step, needed: set[Slot], live: Live) -> Iterator[tuple[str, Step]]:
-    [body] = step.branches
-    carried = body.inputs[2:]
-    for first, slot in zip(step.inputs[2:], carried, strict=True):
-        _spread(live, [first], [slot])
-    lacks = list(lacks_of(body, needed, live))
-    if any(old not in live and new in live for old, new in zip(carried, body.outputs[1:], strict=False)):
-        _spread(live, body.outputs, carried)  # In later rounds it may reach any of them.
-        lacks = list(lacks_of(body, needed, live))
-    yield from lacks
-    if any(slot in live for slot in (*step.inputs[:2], body.outputs[0])):
-        yield "Loop whose count of rounds depends on the inputs' values", step
-    for at, (mine, its) in enumerate(zip(step.outputs, body.outputs[1:], strict=True)):
-        _spread(live, [its, *carried[at : at + 1]], [mine])
-
-
-def _spread(live: Live, sources: Iterable[Slot | None], targets: Iterable[Slot]) -> None:
-    if names := _inputs_behind(live, sources):
-        live.update(dict.fromkeys(targets, names))
-
-
-def _inputs_behind(live: Live, slots: Iterable[Slot | None]) -> tuple[str, ...]:
-    names = (name for slot in slots if slot is not None for name in live.get(slot, ()))
-    return tuple(dict.fromkeys(names))[:_MOST_NAMED]
-
-
-def label_indices(body: Body, live: Live) -> None:
-    """A device reports an index out of range under its node's name, so that must say where it came from."""
-    for step in body.steps:
         for branch in step.branches:
-            label_indices(branch, live)
-        indices = step.operator.indices if step.operator else ()
-        if names := _inputs_behind(live, (step.inputs[at] for at in indices if at < len(step.inputs))):
-            step.label += f"[{', '.join(f'input {name!r:.100}' for name in names)}]"
+            yield from lacks_of(branch, needed)
+        given = step.operator and step.operator.outputs
+        if given and not needed.isdisjoint(step.outputs[given:]):
+            yield f"{step.kind} with more than {given} of its outputs in use", step
 
 
 def fold(body: Body, values: Values, work: Work) -> None:
-    """Replace the steps that follow from constants alone by their values. A branch may never be taken."""
+    """Replace the steps that follow from constants alone by their values."""
+    _fold(body, values, work, {}, is_sure_to_run=True)
+
+
+def _fold(body: Body, values: Values, work: Work, done: dict[Hashable, Step], is_sure_to_run: bool) -> None:
+    """Steps that are alike share their results, so that two branches hold one copy of a converted weight."""
     kept = []
     for step in body.steps:
+        for branch in step.branches:
+            _fold(branch, values, work, done, is_sure_to_run=False)
+        if step.branches or not all(slot is None or slot in values for slot in step.inputs):
+            kept.append(step)
+            continue
+        arguments = (*_operands(step, values), *step.attributes.values())
+        key = (step.operator, len(step.outputs), *step.attributes, *map(_identity, arguments))
         try:
-            if step.branches or not all(slot is None or slot in values for slot in step.inputs):
-                kept.append(step)
+            if twin := done.get(key):
+                values.update(
+                    (x, values[y]) for x, y in zip(step.outputs, twin.outputs, strict=True) if y in values
+                )
             else:
                 _run(step, values, work)
+                done[key] = step
         except TooLargeToFold:
             kept.append(step)
+        except InvalidInputError:
+            if is_sure_to_run:
+                raise
+            kept.append(step)
     body.steps[:] = kept
+
+
+def _identity(x: Any) -> Hashable:
+    if isinstance(x, np.ndarray) and x.size <= SMALL:
+        return x.tobytes(), x.dtype, x.shape
+    return id(x) if isinstance(x, np.ndarray | list) else repr(x)
 
 
 def run(body: Body, values: Values, work: Work) -> list[Any]:
@@ -142,31 +116,59 @@ def run(body: Body, values: Values, work: Work) -> list[Any]:
         if step.kind == "Loop":
             values.update(zip(step.outputs, _unroll(step, values, work), strict=True))
         elif step.branches:
-            branch = step.branches[bool(_known(step, values[step.inputs[0] or 0]))]
+            branch = step.branches[bool(one_value(step, values[step.inputs[0] or 0]))]
             values.update(zip(step.outputs, run(branch, values, work), strict=True))
         else:
             with bricks.scope(step.label):
                 _run(step, values, work)
+            if step.is_bounded:
+                _require_bounded(step, values)
     return [values[slot] for slot in body.outputs]
 
 
 def _unroll(step: Step, values: Values, work: Work) -> list[Any]:
     """Return the values that a `Loop` carries, as they end, and then those of each round, stacked."""
     [body], (most, condition, *carried) = step.branches, _operands(step, values)
-    rounds, goes_on = list[list[Any]](), condition is None or _known(step, condition)
-    while goes_on and (most is None or len(rounds) < _known(step, most)):
+    rounds, goes_on = list[list[Any]](), condition is None or one_value(step, condition)
+    while goes_on and (most is None or len(rounds) < one_value(step, most)):
         work.step(len(body.outputs))
         values.update(zip(body.inputs, [np.array(len(rounds)), np.array(True), *carried], strict=True))
         again, *results = run(body, values, work)
-        goes_on, carried = _known(step, again), results[: len(carried)]
+        goes_on, carried = one_value(step, again), results[: len(carried)]
         rounds.append(results[len(carried) :])
-    with bricks.scope(step.label), _blaming(step, carried):
-        bricks.require(rounds or len(step.outputs) == len(carried), "it runs no round, so it stacks nothing")
+    with bricks.scope(step.label), blaming(step, carried):
+        if not rounds:
+            return [
+                *carried,
+                *(stack_without_rounds(step, at) for at in range(len(step.outputs) - len(carried))),
+            ]
         stacks = ([reshape(x, (1, *x.shape)) for x in each] for each in zip(*rounds, strict=True))
         return [*carried, *(concatenate(stack, 0) for stack in stacks)]
 
 
-def _known(step: Step, x: Any) -> Any:
+def stack_without_rounds(loop: Step, at: int) -> Array:
+    row = loop.stacks[at] if at < len(loop.stacks) else None
+    if row is None:
+        raise InvalidInputError("it runs no round, and its body declares no type for what it stacks")
+    return np.zeros((0, *row.shape), row.dtype.storage)
+
+
+def _require_bounded(step: Step, values: Values) -> None:
+    """Refuse a result beyond the limit, unless an operand is as large. Nothing is allocated yet."""
+    for slot in step.outputs:
+        size = _bytes_of(result := values.get(slot))
+        if size > MAX_VALUE_BYTES and all(size > _bytes_of(x) for x in _operands(step, values)):
+            raise InvalidInputError(
+                f"{step} would give {_shown(result)}, and a size that follows from values is limited "
+                f"to {MAX_VALUE_BYTES:,} bytes"
+            )
+
+
+def _bytes_of(x: Any) -> int:
+    return x.size * dtype_of(x).itemsize if isinstance(x, np.ndarray | bricks.Symbol) else 0
+
+
+def one_value(step: Step, x: Any) -> Any:
     if not (isinstance(x, np.ndarray) and x.size == 1):
         raise InvalidInputError(f"{step} needs one known value, not {_shown(x)}")
     return x.item()
@@ -176,7 +178,7 @@ def _run(step: Step, values: Values, work: Work) -> None:
     operator, inputs = step.operator, _operands(step, values)
     assert operator is not None
     work.memo = step.memo
-    with _blaming(step, inputs):
+    with blaming(step, inputs):
         work.step()
         for at, name in operator.known.items():
             if at < len(inputs) and isinstance(inputs[at], bricks.Symbol):
@@ -193,7 +195,7 @@ def _operands(step: Step, values: Values) -> list[Any]:
 
 
 @contextmanager
-def _blaming(step: Step, inputs: Sequence[Any]) -> Iterator[None]:
+def blaming(step: Step, inputs: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except TooLargeToFold:

@@ -36,6 +36,9 @@ def new_run(session: Session, name: str, given: Sequence[Any], options: Options)
 class Dispatcher:
     """Runs the calls of one program. `dispatch` is the whole path, and reads from top to bottom."""
 
+    takes_job_slot = True
+    """False for the parts of a staged program, which run in the slot of the whole call."""
+
     def __init__(
         self, session: Session, function: CompiledFunction, defaults: Options, is_reused: bool
     ) -> None:
@@ -97,7 +100,7 @@ class Dispatcher:
         The run must then be dispatched, since only that releases what it holds.
         """
         session, function, backlog = self.session, self.function, self.session.backlog
-        if not backlog.jobs.try_acquire():
+        if self.takes_job_slot and not backlog.jobs.try_acquire():
             await backlog.jobs.acquire()
         backlog.unfinished[run] = run.name
         try:
@@ -150,4 +153,5 @@ class Dispatcher:
         elif dependency is not None:
             dependency.release()
         del backlog.unfinished[run]
-        backlog.jobs.release()
+        if self.takes_job_slot:
+            backlog.jobs.release()

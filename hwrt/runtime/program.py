@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -19,6 +20,7 @@ from hwrt.runs.result import TokenResult
 from hwrt.runtime.dispatch import Dispatcher, new_run
 from hwrt.runtime.job import Job
 from hwrt.runtime.session import Session
+from hwrt.runtime.staged import Conductor, StagedDispatcher
 from hwrt.values.dtypes import DType
 from hwrt.values.errors import BrickError, InvalidInputError
 from hwrt.values.requirements import OperationRequirements
@@ -57,20 +59,47 @@ class Program:
 
         Python numbers, lists and wider arrays of its kind are converted to an input's entry in `dtypes`.
         """
-        session, declared = rt._session, dtypes or {}
-        compiled = CompiledFunction(session.compiler, function, [dict.fromkeys(names)])
-        compiled.signature.convert_to(
-            {at: DType.of(declared[x]) for at, x in enumerate(names) if x in declared}
-        )
-        return cls(Dispatcher(session, compiled, Options(device, fallback), is_reused=True))
+        compiled = _with_named_inputs(rt._session, function, names, dtypes or {})
+        return cls(Dispatcher(rt._session, compiled, Options(device, fallback), is_reused=True))
+
+    @classmethod
+    def staged(
+        cls,
+        rt: OpenRuntime,
+        conductor: Conductor,
+        names: Sequence[str],
+        *,
+        name: str | None = None,
+        device: Devices = None,
+        fallback: bool = False,
+        dtypes: Mapping[str, DType | DTypeLike] | None = None,
+        check: Callable[..., None] | None = None,
+    ) -> Self:
+        """Like `untraced`, for work whose sizes, branches or rounds depend on values.
+
+        Each call awaits `conductor(run, *inputs)`, where `run` is a `StagedRun`. The conductor runs compiled
+        parts with `run.part`, looks at their outputs, and returns the program's. The parts share one copy of
+        each constant, and the call's options, job slot and result. `check` gets a `Spec` for each input
+        before a call is admitted, and refuses it by raising an error.
+        """
+        if name is not None:
+            conductor = partial(conductor)
+            vars(conductor)["__name__"] = name
+        compiled = _with_named_inputs(rt._session, conductor, names, dtypes or {})
+        return cls(StagedDispatcher(rt._session, compiled, Options(device, fallback), check))
 
     def __repr__(self) -> str:
         return f"<program {self.name}>"
 
     @property
     def graphs(self) -> list[Graph]:
-        """The graph for each set of shapes that it keeps. The one that was used last comes last."""
-        return [each.graph for each in self._function.specializations.values()]
+        """The graph for each set of shapes that it keeps, part by part. The latest comes last."""
+        return [each.graph for function in self._functions for each in function.specializations.values()]
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether it runs in parts. See `staged`."""
+        return isinstance(self._dispatcher, StagedDispatcher)
 
     @property
     def default_devices(self) -> tuple[str, ...]:
@@ -82,42 +111,36 @@ class Program:
         return any(graph.written for graph in self.graphs[-1:])
 
     async def warm(self, *inputs: Any, device: Devices = None, fallback: bool | None = None) -> Placement:
-        """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each."""
-        session, function, dispatcher = self._session, self._function, self._dispatcher
+        """Build the plan for inputs like these, ahead of their first run. A `Spec` will do for each.
+
+        A staged program runs all parts but the last, so `Spec`s warm only its first.
+        """
+        session, dispatcher, options = self._session, self._dispatcher, Options(device, fallback)
         session.require_usable()
         session.attachments.compiling.append(key := dispatcher.key)
         try:
-            bound, request = (
-                await function.bind(inputs),
-                Options(device, fallback).request(dispatcher.placer.defaults),
-            )
-            specialization, survey = await function.specialize(bound, request, exact=True)
-            session.require_usable()
-            placement = session.scheduler.place(survey, request)
-            plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)
-            replicas = [
-                pair
-                for each in await plan.link(dispatcher.checker.base_instrumentation(plan))
-                for pair in each.replicas
-            ]
-            async with session.tensors.dependencies.enqueue({tensor for tensor, _ in replicas}):
-                for tensor, replica in replicas:
-                    await session.tensors.refresh(tensor, replica)
+            if not isinstance(dispatcher, StagedDispatcher):
+                return await _warm(dispatcher, inputs, options)
+            parts = await dispatcher.rehearse(inputs, options)
+            placements = [await _warm(part, given, options) for part, given in parts]
+            return placements[-1] if placements else dispatcher.first_placement(options)
         finally:
             session.attachments.compiling.remove(key)
-        return placement
 
     async def clear(self) -> None:
         """Drop every trace and plan, and return their memory to the system. The next run traces again.
 
         Runs that have started finish, and free their part as they end. The caller's tensors stay.
         """
-        self._function.clear()
+        for function in self._functions:
+            function.clear()
         for supervisor in [each for each in self._session.devices.values() if each.holds_idle_memory]:
             await supervisor.trim()
 
     async def close(self) -> None:
         """Like `clear`, and let go of the function with all that it refers to. Later calls are errors."""
+        if isinstance(self._dispatcher, StagedDispatcher):
+            self._dispatcher.close_parts()
         self._function.close()
         self._dispatcher.key = ProgramKey(self._function.work)
         await self.clear()
@@ -129,14 +152,19 @@ class Program:
         """
         if not isinstance(observer, Observer):
             raise InvalidInputError(f"expected an observer, such as a BrickTracer, not {observer!r}")
-        checker, attachment = self._dispatcher.checker, contextlib.ExitStack()
+        dispatcher, attachment = self._dispatcher, contextlib.ExitStack()
 
         def others() -> list[Observer]:
-            return [each for each in checker.observers if each is not observer]
+            return [each for each in dispatcher.checker.observers if each is not observer]
 
-        checker.set_observers([*others(), observer])
-        self._dispatcher.fast_path.calls.clear()
-        attachment.callback(lambda: checker.set_observers(others()))
+        def show(observers: Sequence[Observer]) -> None:
+            dispatcher.checker.set_observers(observers)
+            dispatcher.fast_path.calls.clear()
+            if isinstance(dispatcher, StagedDispatcher):
+                dispatcher.update_observers()
+
+        show([*others(), observer])
+        attachment.callback(lambda: show(others()))
         return attachment
 
     def validate_params(self) -> None:
@@ -146,17 +174,28 @@ class Program:
 
     def requirements(self) -> OperationRequirements:
         """Return what a device needs in order to run all of it, at the shapes that it last ran with."""
-        latest = self._function.latest
-        return latest.requirements() if latest else self._function.requirements
+        needs = [function.latest.requirements() for function in self._functions if function.latest]
+        return replace(
+            self._function.requirements,
+            min_memory=max(each.min_memory for each in (self._function.requirements, *needs)),
+            dtypes=self._function.requirements.dtypes.union(*(each.dtypes for each in needs)),
+            capabilities=self._function.requirements.capabilities.union(*(x.capabilities for x in needs)),
+        )
 
     def estimate_cost(self, device: HardwareDevice, inputs: Sequence[Any]) -> float:
         survey = self.survey(inputs)
         return math.inf if survey.refusals[device.device_id] else survey.forecasts[device.device_id].run_us
 
     def survey(self, inputs: Sequence[Any]) -> Survey:
-        """Say which devices can run the call. New shapes are traced on the calling thread."""
+        """Say which devices can run the call. New shapes are traced on the calling thread.
+
+        A staged program answers for the parts that it has run so far.
+        """
         self._session.require_usable()
-        return self._function.survey_now(self._function.bind_now(inputs))
+        bound = self._function.bind_now(inputs)
+        if isinstance(self._dispatcher, StagedDispatcher):
+            return self._dispatcher.survey()
+        return self._function.survey_now(bound)
 
     async def execute(self, device: HardwareDevice, inputs: Sequence[Any]) -> TokenResult:
         self._session.require_usable()
@@ -177,12 +216,46 @@ class Program:
     async def cancel(self, handle: OperationHandle) -> None:
         _job(handle).cancel()
 
+    @property
+    def _functions(self) -> list[CompiledFunction]:
+        if isinstance(self._dispatcher, StagedDispatcher):
+            return [part.function for part in self._dispatcher.parts.values()]
+        return [self._function]
+
 
 async def start_job(dispatcher: Dispatcher, inputs: Sequence[Any], options: Options) -> Job:
     """Admit and place a call now, and dispatch it in the background."""
     run = new_run(dispatcher.session, dispatcher.function.name, inputs, options)
+    expected = dispatcher.first_placement(options) if isinstance(dispatcher, StagedDispatcher) else None
     await dispatcher.admit(run)
-    return Job(dispatcher.session, run, run.decision.placement.device_id, partial(dispatcher.dispatch, run))
+    placement = expected or run.decision.placement
+    return Job(dispatcher.session, run, placement.device_id, partial(dispatcher.dispatch, run))
+
+
+def _with_named_inputs(
+    session: Session,
+    function: Callable[..., Any],
+    names: Sequence[str],
+    dtypes: Mapping[str, DType | DTypeLike],
+) -> CompiledFunction:
+    compiled = CompiledFunction(session.compiler, function, [dict.fromkeys(names)])
+    compiled.signature.convert_to({at: DType.of(dtypes[x]) for at, x in enumerate(names) if x in dtypes})
+    return compiled
+
+
+async def _warm(dispatcher: Dispatcher, inputs: Sequence[Any], options: Options) -> Placement:
+    session, function = dispatcher.session, dispatcher.function
+    bound, request = await function.bind(inputs), options.request(dispatcher.placer.defaults)
+    specialization, survey = await function.specialize(bound, request, exact=True)
+    session.require_usable()
+    placement = session.scheduler.place(survey, request)
+    plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)
+    linked = await plan.link(dispatcher.checker.base_instrumentation(plan))
+    replicas = [pair for each in linked for pair in each.replicas]
+    async with session.tensors.dependencies.enqueue({tensor for tensor, _ in replicas}):
+        for tensor, replica in replicas:
+            await session.tensors.refresh(tensor, replica)
+    return placement
 
 
 def _job(handle: OperationHandle) -> Job:

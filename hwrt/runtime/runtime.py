@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -39,6 +40,7 @@ from hwrt.runtime.job import Job
 from hwrt.runtime.operations import OperationCall
 from hwrt.runtime.program import Program, start_job
 from hwrt.runtime.session import Session
+from hwrt.runtime.staged import StagedDispatcher
 from hwrt.scheduling.scheduler import device_request
 from hwrt.values.arrays import dtype_of
 from hwrt.values.dtypes import Array, DType
@@ -262,12 +264,18 @@ class Runtime:
         return program
 
     async def trace(self, work: Callable[..., Any] | Program, *inputs: Any) -> Graph:
-        """Return the fused graph at the shapes of `inputs`, or without inputs a program's latest."""
+        """Return the fused graph at the shapes of `inputs`, or without inputs a program's latest.
+
+        Of a staged program it is that of the longest part. `program.graphs` has them all.
+        """
         dispatcher = self._dispatcher_for_function(work, inputs)
+        if isinstance(work, Program) and work.is_staged and work.graphs and not inputs:
+            return work.graphs[-1]
+        dispatcher, given = (await _parts_of(dispatcher, inputs, Options()))[-1]
         function, request = dispatcher.function, Options().request(dispatcher.placer.defaults)
         if function.latest is not None and not inputs:
             return function.latest.graph
-        return (await function.specialize(await function.bind(inputs), request))[0].graph
+        return (await function.specialize(await function.bind(given), request))[0].graph
 
     async def place(
         self,
@@ -276,18 +284,31 @@ class Runtime:
         device: Devices = None,
         fallback: bool | None = None,
     ) -> Placement:
-        """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet."""
-        dispatcher = self._dispatcher_for_function(work, inputs)
-        request = Options(device, fallback).request(dispatcher.placer.defaults)
-        return await placement_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
+        """Say where work would run. A `Spec` may stand for any tensor, so none need exist yet.
+
+        A staged program answers for its longest part. To find that, it runs the parts before the last.
+        """
+        dispatcher, options = self._dispatcher_for_function(work, inputs), Options(device, fallback)
+        given: Sequence[Any] = inputs
+        if isinstance(dispatcher, StagedDispatcher):
+            if not (parts := await dispatcher.rehearse(inputs, options)):
+                return dispatcher.first_placement(options)
+            dispatcher, given = parts[-1]
+        request = options.request(dispatcher.placer.defaults)
+        return await placement_of(dispatcher.session.compiler, dispatcher.function, given, request)
 
     async def memory_needs(
         self, work: Callable[..., Any] | Program, *inputs: Any, device: Devices = None
     ) -> MemoryNeeds:
         """Say how much memory work would allocate, whatever is free. It takes `Spec`s as `place` does."""
-        dispatcher = self._dispatcher_for_function(work, inputs)
-        request = Options(device).request(dispatcher.placer.defaults)
-        return await memory_needs_of(dispatcher.session.compiler, dispatcher.function, inputs, request)
+        dispatcher, options = self._dispatcher_for_function(work, inputs), Options(device)
+        compiler, request = dispatcher.session.compiler, options.request(dispatcher.placer.defaults)
+        *others, longest = [
+            await memory_needs_of(compiler, part.function, given, request)
+            for part, given in await _parts_of(dispatcher, inputs, options)
+        ]
+        total = {id: size + sum(x.total.get(id, 0) for x in others) for id, size in longest.total.items()}
+        return replace(longest, total=total, working=longest.working + sum(x.working for x in others))
 
     async def put(
         self, values: Any, *, device: str | None = None, dtype: DType | DTypeLike | None = None
@@ -528,6 +549,19 @@ class Runtime:
                 key = None
         dispatcher = Dispatcher(session, CompiledFunction(session.compiler, work), Options(), key is not None)
         return dispatcher if key is None else self._brick_programs.put(key, dispatcher)
+
+
+async def _parts_of(
+    dispatcher: Dispatcher, inputs: Sequence[Any], options: Options
+) -> list[tuple[Dispatcher, Sequence[Any]]]:
+    """Return the parts of a call with their inputs, the longest last. An ordinary program is one part."""
+    if not isinstance(dispatcher, StagedDispatcher):
+        return [(dispatcher, inputs)]
+    parts = await dispatcher.rehearse(inputs, options)
+    require(
+        parts, f"what {dispatcher.function.name} runs depends on its inputs' values. Give arrays, not Specs"
+    )
+    return parts
 
 
 async def _admit_operation(

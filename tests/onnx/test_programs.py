@@ -275,20 +275,14 @@ async def test_a_loop_runs_as_many_rounds_as_the_shapes_say(rt, tmp_path):
         expected = x + (x.cumsum() - x).cumsum()[:, None]
         np.testing.assert_allclose(output["rounds"], expected, atol=1e-5)
         np.testing.assert_allclose(output["y"], expected[-1], atol=1e-5)
-    with pytest.raises(hwrt.InvalidInputError, match="it runs no round"):
-        await rt.run(program, normal(0))
+    output = (await rt.run(program, normal(0))).output
+    assert (output["y"].shape, output["rounds"].shape) == ((0,), (0, 0))
 
 
-async def test_a_loop_that_stops_by_a_value_it_carries_is_refused_at_load(rt, tmp_path):
-    with pytest.raises(hwrt.ModelError, match="Loop whose count of rounds depends on the inputs' values"):
-        await hwrt.onnx.load(rt, save(tmp_path, parse(LOOP.format(count='""', again="Less(s, zero)"))))
-
-
-@pytest.mark.slow
 async def test_a_loop_without_end_is_stopped(rt, tmp_path):
     text = """g (float[1] x) => (float[1] y) {
         y = Loop("", "", x) <body = each (int64 at, bool on, float[1] a) => (bool on, float[1] a) {}> }"""
-    with pytest.raises(hwrt.ModelError, match="takes more than 500,000 steps"):
+    with pytest.raises(hwrt.ModelError, match="limit of 100,000 rounds"):
         await hwrt.onnx.load(rt, save(tmp_path, parse(text)))
 
 

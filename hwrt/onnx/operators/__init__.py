@@ -15,9 +15,11 @@ from hwrt.onnx.operators import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    selection,
     sequences,
     signals,
     sorting,
+    suppression,
     windows,
 )
 from hwrt.onnx.operators.registry import OPERATORS, Operator

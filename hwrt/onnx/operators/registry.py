@@ -1,6 +1,6 @@
 """An operator's signature says all that is checked at load, and all that the docs list.
 
-Positional parameters are its inputs, and those typed `Known` must not depend on the model's inputs' values.
+Positional parameters are its inputs, and the model is cut before one typed `Known` if the run computes it.
 Keyword-only ones are its attributes, with the types or the `Literal` values that it takes. Two of those come
 from the node itself: `opset`, and the count of its `outputs`.
 """
@@ -28,7 +28,17 @@ Refused: TypeAlias = Annotated[None, "refused"]
 class Operator:
     """One ONNX operator, with the inputs and attributes that its function takes."""
 
-    def __init__(self, function: Callable[..., Any], outputs: int | None, apart: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        outputs: int | None,
+        apart: tuple[str, ...] = (),
+        on_host: float | None = None,
+    ) -> None:
+        self.on_host = on_host
+        """If set, the host computes it when a `Known` input comes from the run. Up to so many values of
+        input, that is done on the event loop."""
+        self.gives_sequence = get_origin(inspect.signature(function).return_annotation) is list
         self.apart = apart
         """Attributes that it takes, but not all in effect at once."""
         self.function, self.outputs = function, outputs
@@ -79,9 +89,11 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, outputs: int | None = 1, apart: tuple[str, ...] = ()) -> Callable[[F], F]:
+def operator(
+    name: str, outputs: int | None = 1, apart: tuple[str, ...] = (), on_host: float | None = None
+) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS[name] = Operator(function, outputs, apart)
+        OPERATORS[name] = Operator(function, outputs, apart, on_host)
         return function
 
     return register
