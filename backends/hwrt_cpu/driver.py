@@ -31,6 +31,7 @@ from hwrt_cpu.buffers import Stored
 from hwrt_cpu.executable import CpuExecutable, Machine
 from hwrt_cpu.memory import MemoryPool
 from hwrt_cpu.slots import CpuSlotExecutable
+from hwrt_cpu.symbolic import SymbolicExecutable
 from hwrt_cpu.wide import WideExecutable, is_wide
 
 POOL_BYTES = 256 << 20
@@ -39,7 +40,7 @@ POOL_BYTES = 256 << 20
 _FEATURES = frozenset[str](
     {
         *(Feature.COMPILED, Feature.CONCURRENT_LINK, Feature.FLOAT64, Feature.PAUSABLE),
-        *(Feature.RAGGED, Feature.ROUTES, Feature.TIMED, Feature.ZERO_COPY),
+        *(Feature.RAGGED, Feature.ROUTES, Feature.SYMBOLIC_SIZES, Feature.TIMED, Feature.ZERO_COPY),
     }
 )
 
@@ -160,4 +161,4 @@ class CpuDriver(Driver[Any], SlotDriver[Stored]):
     def link(self, graph: Graph, constants: Mapping[Value, Stored]) -> Executable[Any]:
         if any(map(is_wide, graph.nodes)):
             return WideExecutable(self, graph, constants)
-        return CpuExecutable(self._machine, graph, constants)
+        return (SymbolicExecutable if graph.is_symbolic else CpuExecutable)(self._machine, graph, constants)

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from hwrt import Array, InvalidInputError, Spec
-from hwrt.bricks import TopKRouter
-from hwrt.graph import Graph, Node, Value, plan_memory
+from hwrt.bricks import Reshape, TopKRouter
+from hwrt.graph import Graph, MemoryPlan, Node, Value, plan_memory
 from hwrt.hardware import DTYPE_CODES, MAX_RANK, Executable, RouteCell
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer, Stored, batches_to_pack, pack_all
-from hwrt_cpu.lowering import LOWERINGS, weights_of
+from hwrt_cpu.lowering import LOWERINGS, KernelOptions, weights_of
 from hwrt_cpu.memory import MemoryPool, advise
 
 
@@ -32,12 +32,13 @@ class Machine:
     """Counts changes of layout: linking one program may pack a tensor that another has as a constant."""
 
 
-class _Frame:
+class Frame:
     """The state of one run: its scratch memory, the arrays in its slots, and the step that it is at."""
 
     def __init__(
         self, machine: Machine, steps: Array, slots: int, axes: int, size: int, arena: Stored | None = None
     ) -> None:
+        self._steps = steps
         self.arena = arena or Stored(machine.memory.zeros(Spec([size], "uint8")))
         self.slots = memoryview(bytearray(16 * slots)).cast("q")
         """For each slot the id of its array, then whether that is packed."""
@@ -64,18 +65,18 @@ class CpuExecutable(Executable[Buffer]):
     Steps find their operands in slots: the inputs, the outputs, the constants, and last the scratch memory.
     """
 
-    _frame: _Frame
+    _frame: Frame
     _scratch: Stored | None = None
 
     def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Stored]) -> None:
         self._machine, self._graph = machine, graph
-        plan = plan_memory(graph)
+        plan = self._plan_memory(_views_of(graph))
         self.held_bytes = plan.size
         self._constants = [constants[value] for value in graph.constants]
         self._weights = list(dict.fromkeys(constants[v] for node in graph.nodes for v in weights_of(node)))
         self._written = [constants[value] for value in graph.written.intersection(constants)]
         self._axes = list(dict.fromkeys(value.spec.ragged for value in graph.inputs if value.spec.ragged))
-        self._makers = [machine.memory.maker(value.spec) for value in graph.outputs]
+        self._makers = self._output_makers()
 
         own_slots = (*graph.inputs, *graph.outputs, *graph.constants)
         locations = {value: (slot, 0) for slot, value in enumerate(own_slots)}
@@ -85,9 +86,7 @@ class CpuExecutable(Executable[Buffer]):
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
             self._describe(step, node, locations)
-        self._new_frame = partial(
-            _Frame, machine, self._steps, len(own_slots) + 1, len(self._axes), plan.size
-        )
+        self._slot_count = len(own_slots) + 1
 
     def use_scratch(self, buffer: Buffer) -> None:
         assert isinstance(buffer, Stored)
@@ -147,7 +146,19 @@ class CpuExecutable(Executable[Buffer]):
                 cell = cells.get(node.name)
                 step["integers"][0] = cell.buffer.array[cell.offset :].ctypes.data if cell else 0
 
-    def _begin(self, frame: _Frame, inputs: Sequence[Buffer], rows: dict[str, int]) -> list[Array]:
+    def _plan_memory(self, views: Mapping[Value, Value]) -> MemoryPlan:
+        return plan_memory(self._graph, views=views)
+
+    def _output_makers(self) -> list[Callable[[], Array]]:
+        return [self._machine.memory.maker(value.spec) for value in self._graph.outputs]
+
+    def _options_of(self, node: Node) -> KernelOptions:
+        return LOWERINGS[type(node.brick)].lower.options(node.brick, *node.input_specs)
+
+    def _new_frame(self, arena: Stored | None = None) -> Frame:
+        return Frame(self._machine, self._steps, self._slot_count, len(self._axes), self.held_bytes, arena)
+
+    def _begin(self, frame: Frame, inputs: Sequence[Buffer], rows: dict[str, int]) -> list[Array]:
         """Fill the frame's slots for a run, and return its new output arrays.
 
         Tiny bricks run on the event loop's thread, where each line here costs as much as their kernel.
@@ -175,18 +186,18 @@ class CpuExecutable(Executable[Buffer]):
             at += 2
         return outputs
 
-    def _catch_up(self, frame: _Frame, inputs: Sequence[Buffer]) -> None:
+    def _catch_up(self, frame: Frame, inputs: Sequence[Buffer]) -> None:
         """After a pause, allow for the tensors that another program's link has packed meanwhile."""
         if frame.packings != self._machine.packings:
             self._place_constants(frame)
             frame.slots[1 : 2 * len(inputs) : 2] = array("q", map(_is_packed, inputs))
 
-    def _place_constants(self, frame: _Frame) -> None:
+    def _place_constants(self, frame: Frame) -> None:
         fields = [x for buffer in (*self._constants, frame.arena) for x in (id(buffer.array), buffer.packed)]
         frame.slots[-len(fields) :] = array("q", fields)
         frame.packings = self._machine.packings
 
-    def _error(self, frame: _Frame) -> Exception:
+    def _error(self, frame: Frame) -> Exception:
         fault = frame.call.fault
         name = self._graph.nodes[fault.step].name
         if fault.kind == library.UNDEFINED_RESULT:
@@ -197,7 +208,7 @@ class CpuExecutable(Executable[Buffer]):
 
     def _describe(self, step: np.void, node: Node, locations: Mapping[Value, tuple[int, int]]) -> None:
         operands, kind = (*node.inputs, *node.outputs), type(node.brick)
-        integers, reals = LOWERINGS[kind].lower.options(node.brick, *node.input_specs)
+        integers, reals = self._options_of(node)
         step["kernel"] = library.load().hwrt_find_kernel(kind.__name__.encode())
         step["count"], step["inputs"] = len(operands), len(node.inputs)
         step["integers"][: len(integers)], step["reals"][: len(reals)] = integers, reals
@@ -209,6 +220,17 @@ class CpuExecutable(Executable[Buffer]):
         axis = -1 if spec.ragged is None else self._axes.index(spec.ragged)
         shape = spec.shape + (0,) * (MAX_RANK - spec.ndim)
         return slot, DTYPE_CODES.index(spec.dtype.name), spec.ndim, axis, offset, shape
+
+
+def _views_of(graph: Graph) -> dict[Value, Value]:
+    """Map each reshape of an intermediate value to that value. They share memory, so nothing is copied."""
+    views: dict[Value, Value] = {}
+    own = {*graph.inputs, *graph.outputs, *graph.constants}
+    for node in graph.nodes:
+        is_inner = own.isdisjoint((*node.inputs, *node.outputs))
+        if type(node.brick) is Reshape and is_inner and len(node.dtypes) == 1:
+            views[node.outputs[0]] = views.get(node.inputs[0], node.inputs[0])
+    return views
 
 
 def _is_packed(buffer: Buffer) -> bool:

@@ -6,7 +6,7 @@ The first write to each page of a new mapping is a fault, which takes longer tha
 import contextlib
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -32,11 +32,13 @@ class MemoryPool:
         self._limit = limit
         self._idle: list[mmap.mmap] = []
         """Oldest first. Their pages are committed, so clearing one takes no more memory."""
+        self._scratch: list[Array] = []
+        """The scratch memory of programs with symbolic sizes, while none of them runs."""
         self._disowned = weakref.WeakSet[mmap.mmap]()
 
     @property
     def idle_bytes(self) -> int:
-        return sum(map(len, self._idle.copy()))
+        return sum(map(len, self._idle[:])) + sum(map(len, self._scratch[:]))
 
     def maker(self, spec: Spec) -> Callable[[], Array]:
         """Return the quickest way to make arrays of `spec` that the caller fills."""
@@ -55,6 +57,20 @@ class MemoryPool:
             np.frombuffer(mapping, np.uint8, spec.nbytes).fill(0)
         return _lend(mapping or _map(spec.nbytes), spec)
 
+    @contextlib.contextmanager
+    def scratch(self, size: int) -> Iterator[Array]:
+        """Lend at least `size` bytes to one run. The next run gets the same, unless it needs more."""
+        arena = self._scratch.pop() if self._scratch else None
+        if arena is None or len(arena) < size:
+            del arena  # The new one must not be beside it.
+            arena = np.frombuffer(_map(_size_class(max(size, SMALLEST_MAPPED))), np.uint8)
+        try:
+            yield arena
+        finally:
+            if len(arena) <= self._limit:
+                self._scratch[:] = [arena]
+                self._shrink()
+
     def keep(self, array: Array) -> None:
         """Take an array's memory back when it is dropped. Call this at most once, when all is written."""
         if mapping := _mapping_of(array):
@@ -66,6 +82,7 @@ class MemoryPool:
             self._disowned.add(mapping)
 
     def trim(self) -> None:
+        self._scratch.clear()
         self._idle.clear()
 
     def close(self) -> None:
@@ -74,7 +91,7 @@ class MemoryPool:
         self.trim()
 
     def _empty(self, spec: Spec) -> Array:
-        array = _lend(self._reuse(spec.nbytes) or _map(spec.nbytes), spec)
+        array = _lend(self._reuse(spec.nbytes) or _map(_size_class(spec.nbytes)), spec)
         self.keep(array)
         return array
 
@@ -89,8 +106,11 @@ class MemoryPool:
     def _take_back(self, mapping: mmap.mmap) -> None:
         if len(mapping) <= self._limit and mapping not in self._disowned:
             self._idle.append(mapping)
-            while self.idle_bytes > self._limit:
-                del self._idle[:1]
+            self._shrink()
+
+    def _shrink(self) -> None:
+        while self._idle and self.idle_bytes > self._limit:
+            del self._idle[:1]
 
 
 def advise(array: Array, advice: str) -> None:
@@ -102,6 +122,12 @@ def advise(array: Array, advice: str) -> None:
 def _advise(mapping: mmap.mmap, advice: str) -> None:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(getattr(mmap, advice))
+
+
+def _size_class(size: int) -> int:
+    """Round up by at most an eighth, so that an array which grows from run to run can reuse memory."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
 
 
 def _map(size: int) -> mmap.mmap:

@@ -28,7 +28,7 @@ from hwrt.hardware import (
 _FEATURES = frozenset[str](
     {
         *(Feature.CONCURRENT_LINK, Feature.FLOAT64, Feature.RAGGED, Feature.REENTRANT, Feature.REFERENCE),
-        *(Feature.ROUTES, Feature.VECTOR, Feature.ZERO_COPY),
+        *(Feature.ROUTES, Feature.SYMBOLIC_SIZES, Feature.VECTOR, Feature.ZERO_COPY),
     }
 )
 

@@ -1,10 +1,10 @@
 """Bricks that move values and change none. They keep a plain dtype, and give float32 for a block format."""
 
 import math
-import operator
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,11 @@ from hwrt.bricks.operands import alike, as_sizes, axis_of, moved, promote
 from hwrt.bricks.symbol import Symbol
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import InvalidInputError, require
+from hwrt.values.sizes import as_size
 from hwrt.values.spec import Spec
+
+_MOST_AXES = 64
+"""NumPy's limit."""
 
 
 class Movement(Brick):
@@ -30,30 +34,49 @@ class Movement(Brick):
         return Cost(bytes=read + output.nbytes)
 
 
+class _Layout(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    start: int = 0
+
+
 class View(Movement):
     """A copy of what NumPy gives as a view, so one strided copy is a kernel for all of these."""
 
     def infer(self, x: Spec) -> Spec:
-        return Spec(self._view(_stand_in(x.shape)).shape, moved(x.dtype))
+        try:
+            spec = Spec(self._layout(x.shape).shape, moved(x.dtype))
+            require(spec.ndim <= _MOST_AXES and spec.size < 1 << 63, "the result would be too large")
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{self!r} does not fit: {error}") from None
+        return spec
 
     def strides(self, x: Spec) -> tuple[int, tuple[int, ...]]:
         """Return the output's offset into `x` and its strides, both in elements."""
-        whole = _stand_in(x.shape)
-        view = self._view(whole)
-        return view.__array_interface__["data"][0] - whole.__array_interface__["data"][0], view.strides
+        layout = self._layout(x.shape)
+        return layout.start, tuple(layout.strides)
 
-    def _view(self, x: Array) -> Array:
-        try:
-            view: Array = self.reference(x)
-        except (IndexError, TypeError, ValueError) as error:
-            raise InvalidInputError(f"{self!r} does not fit: {error}") from None
-        return view
+    @abstractmethod
+    def _layout(self, shape: tuple[int, ...]) -> _Layout:
+        """Return what NumPy's view of a contiguous array has. It is plain arithmetic, for symbolic sizes."""
 
 
-def _stand_in(shape: tuple[int, ...]) -> Array:
-    """Return an array with the strides of contiguous bytes, and no memory behind it. It must not be read."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+def _contiguous(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _span(part: slice, size: int) -> tuple[int, int, int]:
+    """Return the first index, the count and the step of a slice."""
+    step = 1 if part.step is None else part.step
+    require(step, "slice step cannot be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def within(index: int | None, default: int) -> int:
+        return default if index is None else max(index + size, low) if index < 0 else min(index, high)
+
+    first, end = (low, high) if step > 0 else (high, low)
+    first, end = within(part.start, first), within(part.stop, end)
+    return first, max(-((first - end) // step), 0), step
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,16 @@ class Reshape(View):
 
     def reference(self, x: Array) -> Array:
         return x.reshape(self.shape)
+
+    def _layout(self, shape: tuple[int, ...]) -> _Layout:
+        sizes, total = list(as_sizes("shape", self.shape)), math.prod(shape)
+        unknown = [axis for axis, size in enumerate(sizes) if size < 0]
+        require(len(unknown) < 2, "only one size can be unknown")
+        if unknown and (known := math.prod(size for size in sizes if size >= 0)):
+            sizes[unknown[0]] = total // known
+        if math.prod(sizes) != total or (unknown and not known):
+            raise InvalidInputError(f"cannot reshape an array of size {total} into that shape")
+        return _Layout(sizes, _contiguous(sizes))
 
 
 @dataclass(frozen=True)
@@ -82,6 +115,12 @@ class Transpose(View):
     def reference(self, x: Array) -> Array:
         return x.transpose(self.axes)
 
+    def _layout(self, shape: tuple[int, ...]) -> _Layout:
+        ndim, strides = len(shape), _contiguous(shape)
+        axes = range(ndim)[::-1] if self.axes is None else [axis_of(axis, ndim) for axis in self.axes]
+        require(sorted(axes) == list(range(ndim)), f"it must name each of the {ndim} axes once")
+        return _Layout([shape[axis] for axis in axes], [strides[axis] for axis in axes])
+
 
 @dataclass(frozen=True)
 class BroadcastTo(View):
@@ -95,6 +134,17 @@ class BroadcastTo(View):
     def reference(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
 
+    def _layout(self, shape: tuple[int, ...]) -> _Layout:
+        sizes = as_sizes("shape", self.shape)
+        require(len(sizes) >= len(shape), "the input has more axes")
+        strides = [0] * (len(sizes) - len(shape))
+        for size, stride, wanted in zip(shape, _contiguous(shape), sizes[len(strides) :], strict=True):
+            is_repeated = type(size) is int and size == 1
+            if not is_repeated and size != wanted:
+                require(is_repeated := size == 1, f"an axis of {size} cannot be broadcast to {wanted}")
+            strides.append(0 if is_repeated else stride)
+        return _Layout(sizes, strides)
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Slice(View):
@@ -106,12 +156,10 @@ class Slice(View):
     def __init__(self, key: Any) -> None:
         def frozen(part: Any) -> Any:
             if isinstance(part, slice):
-                return tuple(
-                    n if n is None else operator.index(n) for n in (part.start, part.stop, part.step)
-                )
+                return tuple(n if n is None else as_size(n) for n in (part.start, part.stop, part.step))
             if isinstance(part, bool):
                 raise TypeError
-            return part if part is None or part is ... else operator.index(part)
+            return part if part is None or part is ... else as_size(part)
 
         try:
             object.__setattr__(self, "_parts", tuple(map(frozen, key if isinstance(key, tuple) else (key,))))
@@ -132,6 +180,28 @@ class Slice(View):
         key = self.key
         return x[key if ... in key else (*key, ...)]  # which keeps even one element a view
 
+    def _layout(self, shape: tuple[int, ...]) -> _Layout:
+        key = list(self.key)
+        gaps = [at for at, part in enumerate(key) if part is ...]
+        unnamed = len(shape) - sum(part is not None and part is not ... for part in key)
+        require(len(gaps) < 2, "an index can have only one ellipsis")
+        require(unnamed >= 0, f"too many indices for an array of {len(shape)} axes")
+        gap = gaps[0] if gaps else len(key)
+        key[gap : gap + 1] = [slice(None)] * unnamed
+        axes, sizes, strides, start = zip(shape, _contiguous(shape), strict=True), [], [], 0
+        for part in key:
+            size, stride = (1, 0) if part is None else next(axes)
+            if part is None or isinstance(part, slice):
+                first, count, step = _span(part or slice(None), size)
+                sizes.append(count)
+                is_taken = abs(step) == 1 or count > 1  # A step that is not may be too large for an int64.
+                strides.append(stride * step if is_taken else stride)
+            else:
+                require(-size <= part < size, f"index {part} is out of bounds for an axis of size {size}")
+                first = part + size if part < 0 else part
+            start += first * stride
+        return _Layout(sizes, strides, start)
+
 
 @dataclass(frozen=True)
 class Concatenate(Movement, Numeric):
@@ -142,8 +212,8 @@ class Concatenate(Movement, Numeric):
     def infer(self, *arrays: Spec) -> Spec:
         require(arrays, "it needs an array")
         first, axis = arrays[0], axis_of(self.axis, arrays[0].ndim)
-        others = {(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}
-        require(len(others) == 1, f"all axes but {self.axis} must match")
+        others = [(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays]
+        require(all(each == others[0] for each in others), f"all axes but {self.axis} must match")
         shape = (*first.shape[:axis], sum(x.shape[axis] for x in arrays), *first.shape[axis + 1 :])
         return Spec(shape, moved(first.dtype) if len({x.dtype for x in arrays}) == 1 else promote(*arrays))
 

@@ -1,7 +1,6 @@
 """Rules about inputs that several families of bricks share."""
 
 import math
-import operator
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,14 +8,22 @@ import numpy as np
 
 from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import InvalidInputError, require
+from hwrt.values.sizes import as_size
 from hwrt.values.spec import Spec
 
 
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise InvalidInputError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    """Return the shape that these broadcast to. A symbolic size is compared only where that is needed."""
+    sizes = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(sizes) - len(shape)):
+            if type(sizes[axis]) is int and sizes[axis] == 1:
+                sizes[axis] = size
+            elif not ((type(size) is int and size == 1) or size == sizes[axis] or size == 1):
+                if sizes[axis] != 1:
+                    raise InvalidInputError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+                sizes[axis] = size
+    return tuple(sizes)
 
 
 def promote(*inputs: Spec) -> DType:
@@ -45,7 +52,7 @@ def axis_of(axis: Any, ndim: int) -> int:
 def as_sizes(name: str, value: Any) -> tuple[int, ...]:
     """Return one integer or several, as a tuple."""
     try:
-        return tuple(map(operator.index, value if np.iterable(value) else [value]))
+        return tuple(map(as_size, value if np.iterable(value) else [value]))
     except TypeError:
         raise InvalidInputError(f"{name} must be an integer or a sequence of them, not {value!r}") from None
 

@@ -117,7 +117,7 @@ def map_sizes(value: Any, change: Callable[[Any], Any]) -> Any:
         items = [item if type(item) in _SCALARS else map_sizes(item, change) for item in value]
         return value if all(map(operator.is_, items, value)) else getattr(kind, "_make", kind)(items)
     if kind is Spec:
-        shape = map_sizes(value.shape, change)
+        shape = map_sizes(value.shape, change) if value.is_symbolic else value.shape
         return value if shape is value.shape else Spec(shape, value.dtype)
     if kind is slice:
         changed = map_sizes(parts := (value.start, value.stop, value.step), change)
@@ -131,17 +131,21 @@ def map_sizes(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def has_sizes(value: Any) -> bool:
-    """Whether a brick, a spec, or a tuple of such or of numbers holds a symbolic size."""
-    found: list[object] = []
+def sizes_in(value: Any) -> list[Size]:
+    found: list[Size] = []
 
     def note(size: Size) -> Size:
-        if size.environment is active_environment():
-            found.append(size)
+        found.append(size)
         return size
 
     map_sizes(value, note)
-    return bool(found)
+    return found
+
+
+def has_sizes(value: Any) -> bool:
+    """Whether a brick, a spec, or a tuple of such or of numbers holds a symbolic size of this trace."""
+    environment = active_environment()
+    return environment is not None and any(size.environment is environment for size in sizes_in(value))
 
 
 def hides_sizes(value: Any) -> bool:

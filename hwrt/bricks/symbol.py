@@ -1,7 +1,6 @@
 """What a traced function handles in place of arrays."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
@@ -10,10 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hwrt.bricks.base import Brick, known_bricks
+from hwrt.bricks.sizing import array_from_sizes
 from hwrt.values.arrays import as_array, convert
-from hwrt.values.dtypes import DType, bool_
+from hwrt.values.dtypes import DType, bool_, float32, float64
 from hwrt.values.errors import TraceError, require
 from hwrt.values.memory import Tensor
+from hwrt.values.sizes import Size
 from hwrt.values.spec import Spec
 
 _Operator = Callable[["Symbol", Any], "Symbol"]
@@ -40,9 +41,21 @@ def _apply(brick: str, *inputs: Any, **parameters: Any) -> "Symbol":
 def _beside(symbol: "Symbol", other: Any) -> Any:
     """Convert a number that is combined with a symbol.
 
-    Beside floats a Python integer is a float, so it may be too large for int64.
+    Beside floats a Python integer is a float, so it may be too large for int64. A symbolic size becomes a
+    scalar that each run computes.
     """
+    if type(other) is Size and symbol.dtype.is_float:
+        return array_from_sizes(float, Spec((), float64 if symbol.dtype is float64 else float32), other)
+    if type(other) is Size and symbol.dtype.is_integer:
+        held = np.iinfo(symbol.dtype.storage)
+        is_held = held.min <= other <= held.max
+        return array_from_sizes(int, Spec((), symbol.dtype), other) if is_held else int(other)
+    other = _plain(other)
     return float(other) if type(other) is int and symbol.dtype.is_float else other
+
+
+def _plain(number: Any) -> Any:
+    return int(number) if type(number) is Size else number
 
 
 def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
@@ -54,8 +67,9 @@ def _operator(brick: str, ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
 
         As in NumPy, a plain Python integer takes the dtype of the integers that it is combined with.
         """
-        adapts = type(other) is int and symbol.dtype.is_integer and ufunc is not np.divide
-        return convert(other, symbol.dtype) if adapts else _beside(symbol, other)
+        is_whole = symbol.dtype.is_integer and ufunc is not np.divide
+        other = _beside(symbol, other if is_whole or symbol.dtype.is_float else _plain(other))
+        return convert(other, symbol.dtype) if is_whole and type(other) is int else other
 
     return (
         lambda self, other: _apply(brick, self, typed(other, self)),
@@ -154,7 +168,7 @@ class Symbol:
 
     @property
     def size(self) -> int:
-        return len(self) * math.prod(self.shape[1:]) if self.shape else 1
+        return self.spec.size if self.spec.ragged is None else len(self)
 
     @property
     def T(self) -> "Symbol":

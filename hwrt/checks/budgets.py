@@ -12,6 +12,7 @@ from hwrt.hardware.types import Feature
 from hwrt.scheduling.costs import Kinds, depends_on_values, load_of
 from hwrt.values.dtypes import Array
 from hwrt.values.lru import Lru
+from hwrt.values.sizes import rows_key
 
 SLACK = 4
 """A derived budget is this many times what the device's limits predict."""
@@ -42,7 +43,7 @@ class Budgets:
         self._of_node = np.array(kinds.of_node, np.intp)
         self._changing = [at for at, node in enumerate(kinds.examples) if depends_on_values(node)]
         self.depend_on_values = bool(self._changing)
-        self._known = Lru[Hashable, tuple[RunBudget, list[int]]](16)
+        self._known = Lru[Hashable, tuple[RunBudget, list[int]]](64)
         inputs = (value for at in self._changing for value in kinds.examples[at].inputs)
         self._indices = list({each for each in inputs if each.spec.dtype.is_integer and each.spec.ndim == 1})
         self.declared = [at for at, node in enumerate(nodes) if node.brick.budget is not None]
@@ -54,7 +55,7 @@ class Budgets:
     ) -> RunBudget:
         """Return the budget of a run with these inputs. `version` is that of the devices' limits."""
         values = {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
-        key = (*rows.values(), tokens, version)
+        key = (*rows_key(rows), tokens, version)
         sums = [sum(values[each].tolist()) // _COARSENESS for each in self._indices if each in values]
         known, known_sums = self._known.touch(key) or (None, None)
         if known is not None and sums == known_sums:

@@ -13,7 +13,7 @@ from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.routing import TopKRouter
 from hwrt.checks.budgets import Budgets, RunBudget
 from hwrt.checks.inspection import Inspection, Sampling
-from hwrt.checks.node_sampler import NodeSampler
+from hwrt.checks.node_sampler import NodeSampler, bytes_of
 from hwrt.checks.observer import Observer
 from hwrt.checks.output_check import OutputCheck
 from hwrt.checks.shadow import ShadowChecks
@@ -141,7 +141,7 @@ class Checker(RunHook):
         key = run.inputs.layout, run.tokens, run.devices.version
         if checks.last_budget is None or checks.last_budget[0] != key or checks.budgets.depend_on_values:
             inputs = dict(zip(plan.graph.inputs, run.inputs.operands, strict=True))
-            checks.last_budget = key, checks.budgets.of_run(run.inputs.layout.rows, inputs, *key[1:])
+            checks.last_budget = key, checks.budgets.of_run(run.decision.rows, inputs, *key[1:])
         budget = checks.last_budget[1]
         run.budget = run.options.budget or budget.per_token
 
@@ -190,7 +190,13 @@ class Checker(RunHook):
             self.credit_us = 0.0
         if not sampling:
             return
-        if run.plan.relinks_beside_runs or checks.has_own_samples or len(run.plan.assignments) == 1:
+        is_symbolic = run.decision.specialization.template is not None
+        if (
+            run.plan.relinks_beside_runs
+            or is_symbolic
+            or checks.has_own_samples
+            or len(run.plan.assignments) == 1
+        ):
             self._prepare_sample(run.plan, checks, sampling)
         elif OutputCheck.suits(run, self.settings.max_bytes):
             checks.is_preparing = True
@@ -245,5 +251,8 @@ class Checker(RunHook):
             or (prepared.uses_spare and not segments)
         ):
             return None  # An observer has come or gone, or the segments were evicted.
+        nodes = (*prepared.sampling.sampled, *prepared.sampling.shadowed)
+        if any(bytes_of(node.live(run.decision.rows)) > self.settings.max_bytes for node in nodes):
+            return None  # Its symbolic sizes are far larger in this run.
         run.instrumentation, run.segments = prepared.instrumentation, segments
         return prepared.sampling

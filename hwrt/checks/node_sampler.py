@@ -17,7 +17,9 @@ class NodeSampler:
 
     def __init__(self, nodes: Sequence[Node], max_bytes: int) -> None:
         # To check a node with an expert cache, all of its experts would have to be read into memory.
-        nodes = [x for x in nodes if _size(x) <= max_bytes and not any(value.tiered_on for value in x.inputs)]
+        nodes = [
+            x for x in nodes if bytes_of(x) <= max_bytes and not any(value.tiered_on for value in x.inputs)
+        ]
         self._kinds = [[nodes[at] for at in members] for members in Kinds(nodes).members]
         self._turns, self._random = itertools.cycle(self._kinds), random.Random(0)
         self.upcoming: list[Node] = []
@@ -33,12 +35,12 @@ class NodeSampler:
         taken, self.upcoming, size = self.upcoming, [], 0
         while len(self.upcoming) < len(self._kinds) and size < _ENOUGH_BYTES:
             self.upcoming.append(self._random.choice(next(self._turns)))
-            size += _size(self.upcoming[-1])
+            size += bytes_of(self.upcoming[-1])
         self.paid_us = self.cost_us
         operations = sum(load_of(node).cost.operations for node in self.upcoming)
         self.cost_us = _CHECK_US * len(self.upcoming) + _US_PER_BYTE * size + _US_PER_OPERATION * operations
         return taken
 
 
-def _size(node: Node) -> int:
+def bytes_of(node: Node) -> int:
     return sum(value.spec.nbytes for value in (*node.inputs, *node.outputs))

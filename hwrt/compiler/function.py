@@ -1,26 +1,35 @@
 """A function with all that has been compiled for it: a trace for each set of shapes, and their plans."""
 
-from collections.abc import Callable, Sequence
+import copy
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import anyio
 
+from hwrt.bricks.base import Brick
 from hwrt.compiler.constants import ConstantStore
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
-from hwrt.compiler.signature import Inputs, Signature, share_inputs
+from hwrt.compiler.signature import Inputs, Signature, Typing, share_inputs
 from hwrt.compiler.specialization import Key, Specialization
+from hwrt.compiler.templates import SizeHistory, Template
 from hwrt.devices.sources import source_of
 from hwrt.graph.fusion import Folds, fuse
-from hwrt.graph.tracing import name_of, trace
+from hwrt.graph.sizing import graph_at
+from hwrt.graph.tracing import Trace, name_of, trace
 from hwrt.hardware.types import Placement, Survey
 from hwrt.scheduling.placement import DeviceRequest, listed
 from hwrt.values.dtypes import float64
-from hwrt.values.errors import InvalidInputError, UnsupportedError, UseAfterFreeError
+from hwrt.values.errors import HwrtError, InvalidInputError, UnsupportedError, UseAfterFreeError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
+from hwrt.values.spec import Spec
+
+logger = logging.getLogger("hwrt")
 
 MAX_SPECIALIZATIONS = 32
 
@@ -30,6 +39,9 @@ class CompiledFunction:
 
     `specialize` traces and fuses it for a set of input shapes. `plan` assigns that graph's nodes to the
     devices of a placement. `Plan.link` then has the devices link the segments.
+
+    Once calls have differed in their sizes, it is traced with symbolic ones. That trace serves all later
+    sizes. A device that takes no symbolic sizes gets a copy of it with the call's own numbers.
     """
 
     def __init__(
@@ -50,6 +62,7 @@ class CompiledFunction:
         """Callers' caches that refer to specializations or plans. They are cleared when those change."""
         self._context, self._constants = context, ConstantStore(context, self.name)
         self._folds, self._tracing = Folds(), anyio.Lock()
+        self._histories = Lru[Hashable, SizeHistory](MAX_SPECIALIZATIONS)
         self._is_closed = False
 
     @property
@@ -59,10 +72,11 @@ class CompiledFunction:
 
     def share_constants_with(self, other: "CompiledFunction") -> None:
         """Use the other's folded constants and device copies. Call it before the first trace."""
-        self._constants, self._folds = other._constants, other._folds
+        self._constants, self._folds = other._constants, other._folds  # noqa: SLF001
 
     def clear(self) -> None:
         self.specializations.clear()
+        self._histories.clear()
         self._clear_derived()
 
     def close(self) -> None:
@@ -101,23 +115,23 @@ class CompiledFunction:
         return uses, writes
 
     async def specialize(
-        self, inputs: Inputs, request: DeviceRequest, exact: bool = False
+        self, inputs: Inputs, request: DeviceRequest, exact: bool = False, symbolic: bool = False
     ) -> tuple[Specialization, Survey]:
         """Return the trace for a call, and what the devices say of it.
 
         Unless `exact`, ragged axes may have more room than the inputs need. The trace has no float64 if it
-        is to run on a named device that has none.
+        is to run on a named device that has none. Its sizes are all numbers, unless it may be `symbolic`.
         """
         context = self._context
         named = context.named(request) if request.devices and not request.fallback else []
         if named and not any(each.device.capabilities.computes_in(float64) for each in named):
-            return await self._specialize(inputs.rounded(), request, exact)
-        specialization, survey = await self._specialize(inputs, request, exact)
+            return await self._specialize(inputs.rounded(), request, exact, symbolic)
+        specialization, survey = await self._specialize(inputs, request, exact, symbolic)
         graph = specialization.graph
         if float64 not in graph.dtypes or any(value.spec.dtype is float64 for value in graph.written):
             return specialization, survey
         if less_precise := context.scheduler.named_below(float64, survey, request):
-            rounded, its_survey = await self._specialize(inputs.rounded(), request, exact)
+            rounded, its_survey = await self._specialize(inputs.rounded(), request, exact, symbolic)
             first = context.scheduler.place(its_survey, request).devices[0]
             if first in less_precise and rounded.has_work_for(first):
                 return rounded, its_survey
@@ -127,6 +141,8 @@ class CompiledFunction:
         """Like `specialize`, for a caller that cannot await. New shapes are traced on its thread."""
         request = DeviceRequest()
         specialization = self._find(inputs, False) or self._keep(self._trace(inputs, False, request))
+        if specialization.template:
+            specialization = self._keep(self._at_sizes(specialization, inputs, request))
         return specialization.survey_now(inputs, request)
 
     async def plan(
@@ -160,43 +176,109 @@ class CompiledFunction:
         return plan
 
     async def _specialize(
-        self, inputs: Inputs, request: DeviceRequest, exact: bool
+        self, inputs: Inputs, request: DeviceRequest, exact: bool, symbolic: bool
     ) -> tuple[Specialization, Survey]:
         context = self._context
-        if (specialization := self._find(inputs, exact)) is None:
+        if (found := self._find(inputs, exact)) is None:
             async with self._tracing:
                 tracing = partial(self._trace, inputs, exact, request)
-                specialization = self._find(inputs, exact) or self._keep(
+                found = self._find(inputs, exact) or self._keep(
                     await context.user_code.call(tracing, source_of(self.work))
                 )
         if not context.calibration.is_complete:
             await context.calibration.prepare(context.named(request) or context.devices.values())
-        return specialization, await specialization.survey(inputs, request)
+        if found.template:
+            if symbolic and (survey := await self._symbolic_survey(found, inputs, request)):
+                return found, survey
+            plain = await context.user_code.call(
+                partial(self._at_sizes, found, inputs, request), found.source
+            )
+            found = self.specializations.touch(plain.key) or self._keep(plain)
+        return found, await found.survey(inputs, request)
+
+    async def _symbolic_survey(
+        self, specialization: Specialization, inputs: Inputs, request: DeviceRequest
+    ) -> Survey | None:
+        """Return the survey of the devices that take symbolic sizes, unless the call belongs on another."""
+        context = self._context
+        fixed = {id for id, each in context.devices.items() if specialization.needs_fixed_shapes(each)}
+        if fixed and any(each.id in fixed for each in context.named(request)):
+            return None
+        survey = await specialization.survey(inputs, request)
+        try:
+            if not fixed.isdisjoint(context.scheduler.place(survey, request).devices):
+                return None
+        except HwrtError:  # The survey is for sizes near these. Their own may fit, or gives the right error.
+            return None
+        if not fixed:
+            return survey
+        forecasts = {
+            ids: x for ids, x in survey.forecasts.items() if ids in fixed or fixed.isdisjoint(ids.split("+"))
+        }
+        refusals = {**survey.refusals, **dict.fromkeys(fixed, ("it would need a new link for these sizes",))}
+        return replace(survey, refusals=refusals, forecasts=forecasts)
 
     def _find(self, inputs: Inputs, exact: bool) -> Specialization | None:
-        key = inputs.layout.specs, inputs.layout.typing
-        if inputs.layout.rows and not exact:
-            roomy = (key for key, each in self.specializations.items() if each.fits(inputs.layout))
+        layout, known = inputs.layout, self.specializations
+        key: Key = layout.specs, layout.typing, None
+        if layout.rows and not exact:
+            roomy = (key for key, each in known.items() if each.fits(layout))
             key = min(roomy, key=lambda key: sum(spec.size for spec in key[0]), default=key)
-        return self.specializations.touch(key)
+        if key not in known and not layout.rows:
+            key = next((each for each in reversed(known) if each[2] and each[2].matches(layout)), key)
+        return known.touch(key)
 
     def _trace(self, inputs: Inputs, exact: bool, request: DeviceRequest) -> Specialization:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few traces serve all."""
-        context, typing = self._context, inputs.layout.typing
-        specs = [
-            spec if exact or spec.ragged is None else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
-            for spec in inputs.layout.specs
-        ]
-        traced = trace(
-            self.work, specs, self.signature.keywords, *typing[:3], {at: x.value for at, x in typing.statics}
-        )
-        if context.config.fusion:
-            traced = traced._replace(graph=fuse(traced.graph, self._folds, context.keeps_unfused))
-        key = tuple(specs), typing
+        layout = inputs.layout
+        # It is kept only if the call is valid, so that bad inputs change nothing.
+        history = copy.copy(self._histories.get(layout.family)) or SizeHistory(layout)
+        template = None if layout.rows or isinstance(self.work, Brick) else history.template_for(layout)
+        specialization = None if template is None else self._trace_symbolically(template, inputs)
+        if specialization is None:
+            specs = tuple(
+                spec
+                if exact or spec.ragged is None
+                else spec.with_rows(_round_up(spec.shape[0]), spec.ragged)
+                for spec in layout.specs
+            )
+            traced = self._fused(specs, layout.typing, {at: x.value for at, x in layout.typing.statics})
+            specialization = self._specialization((specs, layout.typing, None), traced)
+            specialization.survey_now(inputs, request)
+        self._histories.put(layout.family, history)
+        return specialization
+
+    def _trace_symbolically(self, template: Template, inputs: Inputs) -> Specialization | None:
+        layout = inputs.layout
+        try:
+            with template.environment.active():
+                specs, statics = template.inputs()
+                traced = self._fused(specs, layout.typing, statics)
+            return self._specialization((layout.specs, layout.typing, template), traced)
+        except Exception as error:  # A trace with numbers either works, or reports the caller's mistake.
+            logger.debug("%s is not traced with symbolic sizes: %s", self.name, error, exc_info=True)
+            return None
+
+    def _fused(self, specs: Sequence[Spec], typing: Typing, statics: dict[int, Any]) -> Trace:
+        traced = trace(self.work, specs, self.signature.keywords, *typing[:3], statics)
+        if not self._context.config.fusion:
+            return traced
+        return traced._replace(graph=fuse(traced.graph, self._folds, self._context.keeps_unfused))
+
+    def _at_sizes(self, symbolic: Specialization, inputs: Inputs, request: DeviceRequest) -> Specialization:
+        """Return a copy of a symbolic trace, with the call's numbers in it."""
+        assert symbolic.template is not None
+        graph = graph_at(symbolic.graph, symbolic.template.sizes_of(inputs.layout))
+        key = inputs.layout.specs, inputs.layout.typing, None
+        specialization = self._specialization(key, symbolic.trace._replace(graph=graph))
+        specialization.survey_now(inputs, request)
+        return specialization
+
+    def _specialization(self, key: Key, traced: Trace) -> Specialization:
+        context = self._context
         specialization = Specialization(self.name, key, traced, context, self._constants, self.requirements)
         for tensor in specialization.tensors:
             context.tensors.check(tensor)
-        specialization.survey_now(inputs, request)
         return specialization
 
     def _keep(self, specialization: Specialization) -> Specialization:

@@ -14,6 +14,7 @@ from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
 from hwrt.hardware.types import Feature
 from hwrt.values.dtypes import Array
+from hwrt.values.sizes import as_examples
 
 _MOST_EXPOSED_BYTES = 32 << 20
 """A segment ends once it keeps this many bytes of intermediate values for a hook."""
@@ -115,8 +116,9 @@ def _fused_for(device: DeviceSupervisor, part: Graph) -> Graph:
     def takes(node: Node) -> bool:
         """Ask once for all the layers of a model."""
         kind = node.brick, node.input_specs, *(value.is_constant for value in node.inputs)
-        if (answer := answers.get(kind)) is None:
-            answer = answers[kind] = device.supports(node) is None
+        with as_examples():
+            if (answer := answers.get(kind)) is None:
+                answer = answers[kind] = device.supports(node) is None
         return answer
 
     return fuse_segment(part, lambda node: type(node.brick).__name__ in extras, takes)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,25 @@ class InputLayout:
     tensors: tuple[int, ...]
     """The positions of the inputs that are tensors."""
 
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The size of each axis of each input, and then the ints of the static inputs."""
+        integers = (n for _, static in self.typing.statics for n in static.integers)
+        return *(size for spec in self.specs for size in spec.shape), *integers
+
+    @cached_property
+    def family(self) -> Hashable:
+        """All that decides a trace, apart from `sizes`."""
+        floats, weak, shorts, statics = self.typing
+        skeletons = tuple((at, static.skeleton) for at, static in statics)
+        return (
+            tuple((len(spec.shape), spec.dtype.name) for spec in self.specs),
+            floats,
+            weak,
+            shorts,
+            skeletons,
+        )
+
 
 class Inputs(NamedTuple):
     """A call's inputs, in the program's order. A `Spec` stands for one that has no values yet."""
@@ -84,6 +104,8 @@ class Signature:
         if len(given) == 1 and type(given[0]) is dict:
             given = self._in_order(given)
         layout = self._layouts.get(_key_of(given))
+        if layout is not None and layout.typing.statics:
+            given = [_NO_VALUES if type(each) is Static else each for each in given]
         return None if layout is None else Inputs(given, layout)
 
     def bind(self, given: Sequence[Any]) -> Inputs:
@@ -168,6 +190,8 @@ def _key_of(given: Sequence[Any]) -> tuple[object, ...] | None:
             key += each.shape, each.dtype
         elif type(each) is Tensor:
             key += each.spec, each.memory.device_id
+        elif type(each) is Static:
+            key.append(each)
         else:
             return None
     return tuple(key)

@@ -6,7 +6,7 @@ import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -16,10 +16,13 @@ from hwrt.compiler.constants import ConstantStore
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
 from hwrt.compiler.signature import InputLayout, Inputs, Typing
+from hwrt.compiler.templates import Template
 from hwrt.devices.sources import source_of
 from hwrt.devices.supervisor import DeviceSupervisor
-from hwrt.graph.graph import Node, Value
+from hwrt.graph.graph import Graph, Node, Value
+from hwrt.graph.memory_plan import SymbolicMemoryPlan
 from hwrt.graph.segments import assign
+from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace
 from hwrt.hardware.types import BrickUse, Feature, Forecast, Placement, Survey
 from hwrt.scheduling.costs import Kinds, Load, load_of
@@ -31,6 +34,7 @@ from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
+from hwrt.values.sizes import Sizes, rows_key
 from hwrt.values.spec import Spec
 
 _MOST_PLANS = 8
@@ -40,8 +44,8 @@ _FEW_KINDS = 2
 Homes = tuple[str | None, ...]
 """The device of each input that is written in place."""
 
-Key = tuple[tuple[Spec, ...], Typing]
-"""What a function is traced for."""
+Key = tuple[tuple[Spec, ...], Typing, Template | None]
+"""What a function is traced for. With a template, the specs are those of its example."""
 
 
 class Specialization:
@@ -49,6 +53,8 @@ class Specialization:
 
     Its survey tells the scheduler which devices can run the graph, and how long each would take. It also
     keeps a plan for each placement that has been used.
+
+    With a `template`, the graph has symbolic sizes, and serves all calls that match it.
     """
 
     def __init__(
@@ -60,7 +66,7 @@ class Specialization:
         constants: ConstantStore,
         wanted: OperationRequirements,
     ) -> None:
-        self.name, self.graph = name, trace.graph
+        self.name, self.trace, self.graph, self.template = name, trace, trace.graph, key[2]
         is_single = type(trace.returned) is int
         self.arrange: Callable[[Sequence[Any]], Any] = operator.itemgetter(0) if is_single else trace.arrange
         """Turns the graph's outputs into what the function returned."""
@@ -68,6 +74,7 @@ class Specialization:
         self.key = key
         captured = [value.constant for value in self.graph.constants]
         self.tensors = frozenset(constant for constant in captured if isinstance(constant, Tensor))
+        self._is_tiered = any(tensor.is_tiered for tensor in self.tensors)
         self.written = frozenset(v.constant for v in self.graph.written if isinstance(v.constant, Tensor))
         self.written_inputs = [i for i, value in enumerate(self.graph.inputs) if value in self.graph.written]
         for node in self.graph.nodes:
@@ -81,6 +88,7 @@ class Specialization:
         self.linked_on: frozenset[str] = frozenset()
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
+        self._scratch = SymbolicMemoryPlan(self.graph) if self.template else None
         self.source = source_of(*(node.brick for node in self._kinds.examples))
         """The users' own bricks among its nodes."""
         self._operation = _operation_of(self._kinds)
@@ -91,6 +99,26 @@ class Specialization:
         """For each set of devices, a lock that is held while a plan for it is built."""
         self.trials: dict[tuple[str, ...], Trial] = {}
         """The devices whose plans are being linked for a trial run, and those where that has failed."""
+
+    @cached_property
+    def example(self) -> Graph:
+        """The graph, with the example's numbers in place of any symbolic sizes."""
+        return graph_at(self.graph, self.template.environment.example) if self.template else self.graph
+
+    @property
+    def as_last_used(self) -> Graph:
+        """The graph, with the numbers of the latest call that it has served."""
+        return graph_at(self.graph, self.template.latest_sizes) if self.template else self.graph
+
+    def rows_of(self, inputs: Inputs) -> dict[str, int]:
+        """Return a call's counts of ragged rows, or else the values of its symbolic sizes."""
+        return self.template.sizes_of(inputs.layout) if self.template else inputs.layout.rows
+
+    def needs_fixed_shapes(self, supervisor: DeviceSupervisor) -> bool:
+        """Whether a device, or a plugin's kernel on it, cannot take this graph with symbolic sizes."""
+        extras = supervisor.driver_device.extra_operations if supervisor.driver_device else ()
+        has_extras = extras and any(type(node.brick).__name__ in extras for node in self._kinds.examples)
+        return bool(has_extras or self._is_tiered or not supervisor.has(Feature.SYMBOLIC_SIZES))
 
     def find_plan(self, inputs: Inputs, placement: Placement) -> Plan | None:
         plan = self._plans.touch((placement.devices, placement.favours_first, self.homes(inputs)))
@@ -107,13 +135,17 @@ class Specialization:
 
     def fits(self, layout: InputLayout) -> bool:
         """Whether these inputs differ from the traced ones only by having fewer ragged rows."""
-        return layout.typing == self.key[1] and all(
-            given == traced
-            if traced.ragged is None
-            else given.dtype is traced.dtype
-            and given.shape[1:] == traced.shape[1:]
-            and given.shape[0] <= traced.shape[0]
-            for given, traced in zip(layout.specs, self.key[0], strict=True)
+        return (
+            not self.template
+            and layout.typing == self.key[1]
+            and all(
+                given == traced
+                if traced.ragged is None
+                else given.dtype is traced.dtype
+                and given.shape[1:] == traced.shape[1:]
+                and given.shape[0] <= traced.shape[0]
+                for given, traced in zip(layout.specs, self.key[0], strict=True)
+            )
         )
 
     def homes(self, inputs: Inputs) -> Homes:
@@ -131,10 +163,10 @@ class Specialization:
     def has_work_for(self, device_id: str) -> bool:
         """Whether the device can run any of the nodes, or of their parts."""
         alone = {device_id: partial(_supports, self._context.devices[device_id], {})}
-        return any(assign([node], alone).placed for node in self._kinds.examples)
+        return any(assign([node], alone).placed for node in self._example_kinds())
 
     def requirements(self) -> OperationRequirements:
-        graph, wanted = self.graph, self._wanted
+        graph, wanted = self.example, self._wanted
         values = {*graph.inputs, *graph.constants, *graph.outputs}
         return OperationRequirements(
             max(wanted.min_memory, sum(value.spec.nbytes for value in values)),
@@ -165,7 +197,16 @@ class Specialization:
 
     def partition(self, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False) -> Partition:
         """Assign each node to one of these devices."""
-        graph = self.graph
+        if self.template:
+            device_ids = [id for id in device_ids if not self.needs_fixed_shapes(self._context.devices[id])]
+        return self._partition(self.graph, device_ids, inputs, favours_first)
+
+    def _example_kinds(self) -> list[Node]:
+        return [self.example.nodes[first] for first, *_ in self._kinds.members]
+
+    def _partition(
+        self, graph: Graph, device_ids: Sequence[str], inputs: Inputs, favours_first: bool = False
+    ) -> Partition:
         operands = {v: v.constant for v in graph.constants} | dict(
             zip(graph.inputs, inputs.operands, strict=True)
         )
@@ -203,7 +244,7 @@ class Specialization:
             request.devices,
             request.fallback,
         )
-        return *state, *holders, *inputs.layout.rows.values()
+        return *state, *holders, *rows_key(self.rows_of(inputs))
 
     def _ask_devices(
         self, inputs: Inputs, request: DeviceRequest
@@ -213,10 +254,10 @@ class Specialization:
         Each can take longer than the trace. So a device that the call rules out is asked only up to its
         first refusal, and no partition is sought where placement would not weigh one.
         """
-        supervisors, nodes = dict(self._context.devices), self.graph.nodes  # A device may join meanwhile.
+        supervisors, nodes = dict(self._context.devices), self.example.nodes  # A device may join meanwhile.
         holders = {v: v.constant.device_id for v in self.graph.written if isinstance(v.constant, Tensor)}
         homes = zip(self.written_inputs, self.homes(inputs), strict=True)
-        holders |= {self.graph.inputs[at]: home for at, home in homes if home}
+        holders |= {self.example.inputs[at]: home for at, home in homes if home}
         is_bound, named = request.devices and not request.fallback, self._context.named(request)
         refusals = {}
         for id, supervisor in supervisors.items():
@@ -234,7 +275,7 @@ class Specialization:
         is_free = not (request.devices or config.device.prefer or config.scheduler.mode == "fixed")
         if is_free and not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):
             with contextlib.suppress(OutOfMemoryError):
-                best = self.partition(online, inputs)
+                best = self._partition(self.example, online, inputs)
                 if len(used := dict(best.placed)) > 1 and not best.refused:
                     return refusals, {"+".join(used): Forecast(best.expected_us, basis="their limits")}
         return refusals, {}
@@ -243,10 +284,11 @@ class Specialization:
         self, inputs: Inputs, refusals: Mapping[str, tuple[str, ...]], joint: dict[str, Forecast]
     ) -> Survey:
         kinds, supervisors = self._kinds, {id: self._context.devices[id] for id in refusals}
+        rows = self.rows_of(inputs)
         for node in kinds.examples:
-            _require_rows_enough(node, inputs.layout.rows)
+            _require_rows_enough(node, rows)
         loads = {
-            widened: [load_of(node, inputs.layout.rows, widened=widened) for node in kinds.examples]
+            widened: [load_of(node, rows, widened=widened) for node in kinds.examples]
             for widened in {
                 False,
                 *(supervisor.has(Feature.REFERENCE) for supervisor in supervisors.values()),
@@ -266,6 +308,11 @@ class Specialization:
             for n, load in zip(kinds.counts, loads[False], strict=True)
         ]
         operations, size = (_size_class(sum(pair[at] for pair in weights)) for at in range(2))
+        if self.template and joint:  # It was worked out for the example.
+            example = (load_of(node).cost for node in kinds.examples)
+            before = sum(n * (x.operations + x.bytes) for n, x in zip(kinds.counts, example, strict=True))
+            growth = sum(map(sum, weights)) / max(before, 1)
+            joint = {ids: each._replace(run_us=each.run_us * growth) for ids, each in joint.items()}
         ranked = sorted(zip(weights, kinds.examples, strict=True), key=lambda pair: -sum(pair[0]))
         return Survey(
             self.name,
@@ -274,18 +321,18 @@ class Specialization:
             self._wanted,
             forecasts | joint,
             f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
-            tuple(dict.fromkeys(_use_of(node, inputs.layout.rows) for _, node in ranked)),
+            tuple(dict.fromkeys(_use_of(node, rows) for _, node in ranked)),
             len(self.graph.nodes) == 1,
             self._precision,
             frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
         )
 
     def _forecast(self, supervisor: DeviceSupervisor, loads: Sequence[Load], inputs: Inputs) -> Forecast:
-        limits, graph = supervisor.limits, self.graph
+        limits, graph, rows = supervisor.limits, self.graph, self.rows_of(inputs)
         run_us = limits.launch_us + sum(
             n * load.expected_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
         )
-        outputs = [value.spec.live(inputs.layout.rows) for value in graph.outputs]
+        outputs = [value.spec.live(rows) for value in graph.outputs]
         given = list(
             zip(inputs.operands, (spec.live(inputs.layout.rows) for spec in inputs.layout.specs), strict=True)
         )
@@ -301,10 +348,14 @@ class Specialization:
                 or (is_fixed and not isinstance(v.constant, Tensor))
             ]
             away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
-            scratch = self.working_bytes - sum(value.spec.nbytes for value in graph.outputs)
+            scratch = (
+                0 if self.template else self.working_bytes - sum(value.spec.nbytes for value in graph.outputs)
+            )
             memory += sum(supervisor.footprint(v.spec) for v in lacking) + scratch * (
                 SCRATCH_MARGIN if lacking else 1
             )
+        if self._scratch:  # Each run allocates it.
+            memory += self._scratch.offsets(rows)[-1]
         copied = 0 if limits.borrows else sum(spec.nbytes for spec in (*passed, *outputs))
         moving_us = sum(limits.hop_us + 2 * limits.copy_us(spec.nbytes) for spec in away)
         return Forecast(
@@ -361,5 +412,5 @@ def _size_class(amount: int) -> float:
 
 def _use_of(node: Node, rows: dict[str, int]) -> BrickUse:
     specs = node.input_specs
-    size = max((spec.live(rows).size for spec in specs), default=0)
+    size = max((rows.of(x.size) if isinstance(rows, Sizes) else x.live(rows).size for x in specs), default=0)
     return BrickUse(node.brick.name, frozenset(spec.dtype.name for spec in specs), size)

@@ -2,13 +2,16 @@
 
 from hwrt.graph.expansion import expand
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.graph.memory_plan import MemoryPlan, plan_memory
+from hwrt.graph.memory_plan import MemoryPlan, SymbolicMemoryPlan, plan_memory
 from hwrt.graph.tracing import name_of, trace
+from hwrt.values.sizes import Sizes
 
 __all__ = [
     "Graph",
     "MemoryPlan",
     "Node",
+    "Sizes",
+    "SymbolicMemoryPlan",
     "Value",
     "expand",
     "name_of",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hwrt.graph.graph import Node
 from hwrt.graph.promotion import Floats
+from hwrt.graph.sizing import symbolically
 from hwrt.graph.tracing import Tracer
 from hwrt.values.errors import TraceError
 
@@ -32,6 +33,11 @@ def expand(node: Node) -> tuple[Node, ...] | None:
     """
     if node.brick.expand is None:
         return None
+    with symbolically([node]):
+        return _expand(node)
+
+
+def _expand(node: Node) -> tuple[Node, ...] | None:
     tracer = Tracer(Floats.on_a_device(value.spec for value in (*node.inputs, *node.outputs)))
     returned = tracer.call(node.brick.expand, node.inputs)
     if returned is NotImplemented:

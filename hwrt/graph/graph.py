@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hwrt.bricks.base import Brick
-from hwrt.bricks.sizing import Table
+from hwrt.bricks.sizing import Table, map_sizes, sizes_in
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.memory import Tensor
+from hwrt.values.sizes import ShapeEnvironment, Sizes
 from hwrt.values.spec import Spec
 
 
@@ -74,6 +75,23 @@ class Node:
     def is_ragged(self) -> bool:
         return any(spec.ragged is not None for spec in self.input_specs)
 
+    @cached_property
+    def environment(self) -> ShapeEnvironment | None:
+        """That of the symbolic sizes in its specs or its brick, if it has any."""
+        specs = [value.spec for value in (*self.inputs, *self.outputs) if value.spec.is_symbolic]
+        found = sizes_in(specs[0].shape if specs else self.brick)
+        return found[0].environment if found else None
+
+    def live(self, rows: dict[str, int]) -> "Node":
+        """Return the node as it is in one run, with numbers in place of its symbolic sizes."""
+        if self.environment is None or not isinstance(rows, Sizes):
+            return self
+        inputs, outputs = (
+            tuple(Value(x.spec.live(rows)) if x.spec.is_symbolic else x for x in values)
+            for values in (self.inputs, self.outputs)
+        )
+        return Node(self.name, map_sizes(self.brick, rows.of), inputs, outputs, self.part_of, self.is_named)
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -93,6 +111,11 @@ class Graph:
         """The dtypes of all that it computes with or returns."""
         returned = frozenset(value.spec.dtype for value in self.outputs)
         return returned.union(*(node.dtypes for node in self.nodes))
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        """Whether a node has symbolic sizes. Only a device with `Feature.SYMBOLIC_SIZES` gets those."""
+        return any(node.environment for node in self.nodes)
 
     @cached_property
     def written(self) -> frozenset[Value]:

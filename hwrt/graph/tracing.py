@@ -1,10 +1,11 @@
 """Turn a plain function of bricks into a graph, by calling it on symbols."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from hwrt.bricks.base import Brick, recorder
 from hwrt.bricks.casts import Cast
 from hwrt.bricks.logic import BitwiseXor, Invert
 from hwrt.bricks.naming import prefix
-from hwrt.bricks.sizing import Table
+from hwrt.bricks.sizing import Table, hides_sizes, map_sizes
 from hwrt.bricks.symbol import Symbol
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.promotion import Floats, promote_operands
@@ -20,6 +21,7 @@ from hwrt.values.arrays import as_array, convert, is_weak, short_type
 from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.memory import Tensor
+from hwrt.values.sizes import active_environment, as_size, guarding_text
 from hwrt.values.spec import Spec
 
 MAX_NODES = 200_000
@@ -110,7 +112,10 @@ class Tracer:
         symbols = [(statics or {}).get(at, self._symbol_for(value)) for at, value in enumerate(inputs)]
         token = recorder.set(self)
         try:
-            return function(*symbols) if names is None else function(**dict(zip(names, symbols, strict=True)))
+            with guarding_text(True):
+                if names is None:
+                    return function(*symbols)
+                return function(**dict(zip(names, symbols, strict=True)))
         except HwrtError:
             raise
         except Exception as error:
@@ -119,6 +124,16 @@ class Tracer:
             recorder.reset(token)
 
     def record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
+        brick = map_sizes(brick, as_size)  # A cache may have kept it from another trace.
+        if (environment := active_environment()) is None:
+            return self._record(brick, inputs, name)
+        if hides_sizes(brick):  # No run could change such a size, so none may differ from the example.
+            for variable in environment.variables:
+                operator.index(variable)
+        with guarding_text(False):
+            return self._record(brick, inputs, name)
+
+    def _record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
         if not brick.can_run():
             raise BrickError(f"{brick.name} fails its verification, so it cannot run:\n{brick.verify()}")
         if len(self.nodes) >= MAX_NODES:
@@ -202,6 +217,7 @@ class Tracer:
 
     def _typed(self, spec: Spec, is_weak: bool = False) -> Spec:
         """Return the spec, in this trace's default precision if it has none or may not keep its own."""
+        spec = cast(Spec, map_sizes(spec, as_size))
         if (is_weak and spec.dtype.is_float) or (spec.dtype is float64 and self._floats is Floats.ROUNDED):
             return replace(spec, dtype=self._floats.default)
         return spec
@@ -225,7 +241,7 @@ def outputs_of(brick: Brick, inputs: tuple[Spec, ...]) -> Sequence[Spec]:
 
     A model asks the same in each layer, and again for each device that has to expand its nodes.
     """
-    parameters = _plain_parameters(brick)
+    parameters = None if any(spec.is_symbolic for spec in inputs) else _plain_parameters(brick)
     return _infer(brick, inputs) if parameters is None else _remembered(brick, parameters, inputs)
 
 

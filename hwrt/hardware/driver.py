@@ -36,7 +36,7 @@ class Executable(ABC, Generic[Buffer]):
     held_bytes: int = 0
     """Scratch memory that it holds until `close`."""
     transient_bytes: int = 0
-    """The most scratch memory that it allocates during a run."""
+    """The most scratch memory that it allocates during a run. For symbolic sizes, the core works it out."""
 
     def load(self) -> Iterator[None]:
         """Finish linking, on the device's thread. Yield between pieces of work, so that runs can go first.
@@ -218,16 +218,37 @@ class Driver(ABC, Generic[Buffer]):
         return DeviceStatus(online=True)
 
 
+class SizedKernel:
+    """Stands for the kernel of a node with symbolic sizes, which is lowered again when those change."""
+
+    def __init__(self, node: Node, lower: Callable[[Node], Kernel]) -> None:
+        self._node, self._lower = node, lower
+        self._last: tuple[dict[str, int], Kernel] | None = None
+
+    def at(self, rows: dict[str, int]) -> Kernel:
+        if (last := self._last) is None or last[0] != rows:
+            last = self._last = rows, self._lower(self._node.live(rows))
+        return last[1]
+
+
+def kernel_of(node: Node, lower: Callable[[Node], Kernel]) -> Kernel | SizedKernel:
+    return lower(node) if node.environment is None else SizedKernel(node, lower)
+
+
+def kernel_at(kernel: Kernel | SizedKernel, rows: dict[str, int]) -> Kernel:
+    return kernel.at(rows) if isinstance(kernel, SizedKernel) else kernel
+
+
 class KernelHolder(Protocol):
     """An executable that has a kernel for each of some nodes."""
 
-    kernels: dict[Node, Kernel]
+    kernels: dict[Node, Kernel | SizedKernel]
 
 
 class KernelCache(weakref.WeakValueDictionary[Node, KernelHolder]):
     """For each node, a live executable that has its kernel. A node is then lowered only once."""
 
-    def lower(self, node: Node, holder: KernelHolder, make: Callable[[], Kernel]) -> None:
+    def lower(self, node: Node, holder: KernelHolder, make: Callable[[], Kernel | SizedKernel]) -> None:
         """Give `holder` the node's kernel, which is made only if no live executable has it."""
         earlier = self.get(node)
         holder.kernels[node] = earlier.kernels[node] if earlier else make()
@@ -248,13 +269,13 @@ class KernelSequence(Executable[Buffer]):
         self._cache = KernelCache() if cache is None else cache
         self._expiring = graph.expiring()
         self._cells: Mapping[str, RouteCell] = {}
-        self.kernels: dict[Node, Kernel] = {}
+        self.kernels: dict[Node, Kernel | SizedKernel] = {}
         self.transient_bytes = plan_memory(graph).size
 
     def load(self) -> Iterator[None]:
         for node in self._graph.nodes:
             if node not in self.kernels:
-                self._cache.lower(node, self, partial(self._driver.lower, node))
+                self._cache.lower(node, self, partial(kernel_of, node, self._driver.lower))
                 yield
 
     def aim(self, cells: Mapping[str, RouteCell]) -> None:
@@ -278,13 +299,14 @@ class KernelSequence(Executable[Buffer]):
         given = self._constants | dict(zip(graph.inputs, inputs, strict=True))
         made: dict[Value, Buffer] = {}
         try:
-            for done, (node, kernel) in enumerate(self.kernels.items()):
+            for done, (node, lowered) in enumerate(self.kernels.items()):
                 if done and interrupt.value:
                     yield done
                 for value in node.outputs:
                     made[value] = driver.allocate(value.spec.live(rows))
                 buffers = [made[v] if v in made else given[v] for v in (*node.inputs, *node.outputs)]
                 cell = self._cells.get(node.name)
+                kernel = kernel_at(lowered, rows)
                 call_kernel(kernel if cell is None else partial(kernel, record=cell), buffers, node)
                 for value in self._expiring[done]:
                     driver.free(made.pop(value))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hwrt.graph.graph import Graph
+from hwrt.graph.memory_plan import SymbolicMemoryPlan
 from hwrt.hardware.driver import Executable
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.splicing import SplicedExecutable
@@ -65,6 +66,7 @@ class LinkedGraph:
         self._partly_written = range(writers[0] + 1, writers[-1] + 1) if writers else range(0)
         """The counts of finished nodes at which some, but not all, of the in-place writes have been made."""
         self._sizes: dict[tuple[tuple[str, int], ...], RunSizes] = {}
+        self._scratch = SymbolicMemoryPlan(graph) if graph.is_symbolic else None
         self._routes: RouteMarks | None = None
         self.checked_at = -1
         """The count of removals at which all constants were last known to be live."""
@@ -87,10 +89,11 @@ class LinkedGraph:
             return sizes
         inputs = [value.spec.live(rows) for value in self.graph.inputs]
         for spec, value in zip(inputs, self.graph.inputs, strict=True):
-            if spec.shape > value.spec.shape:
+            if value.spec.ragged and spec.shape > value.spec.shape:
                 raise InvalidInputError(f"{spec} has more rows than {value.spec}")
         outputs = [value.spec.live(rows) for value in self.graph.outputs]
-        allocated = self.executable.transient_bytes + sum(map(self._memory.driver.footprint, outputs))
+        scratch = self._scratch.offsets(rows)[-1] if self._scratch else self.executable.transient_bytes
+        allocated = scratch + sum(map(self._memory.driver.footprint, outputs))
         if len(self._sizes) >= _MOST_ROW_COUNTS:
             self._sizes.clear()
         sizes = self._sizes[key] = RunSizes(inputs, outputs, allocated, sum(x.nbytes for x in outputs))

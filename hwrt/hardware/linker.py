@@ -6,6 +6,7 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from hwrt.graph.graph import Graph, Value
+from hwrt.graph.sizing import symbolically
 from hwrt.hardware.driver import Executable, KernelCache, KernelSequence
 from hwrt.hardware.driver_memory import DriverMemory
 from hwrt.hardware.experts.executable import TieredExecutable
@@ -102,7 +103,11 @@ class Linker:
     def _build(self) -> None:
         driver, graph, buffers = self._memory.driver, self._graph, self._buffers
         offered = self._memory.config.kernels
-        extras = {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}
+        with symbolically(graph.nodes):
+            extras = {node: each for node in graph.nodes if offered and (each := kernel_for(node, offered))}
+            for node in (node for node in graph.nodes if node.environment and node not in extras):
+                # Its answer was for the example. Asking again limits the sizes to those that get the same.
+                driver.supports(node)
         is_tiered = any(isinstance(buffer, TieredStack) for buffer in buffers.values())
         if extras or is_tiered:
             kind = TieredExecutable if is_tiered else SplicedExecutable
@@ -114,6 +119,7 @@ class Linker:
     def _link_part(self, graph: Graph, buffers: Mapping[Value, Any]) -> Executable[Any]:
         """Link nodes that the driver has its own kernels for."""
         if Feature.LOWERS not in self._memory.capabilities.features:
-            return self._memory.driver.link(graph, buffers)
+            with symbolically(graph.nodes):
+                return self._memory.driver.link(graph, buffers)
         sequence = KernelSequence(self._memory.driver, graph, buffers, self._kernels)
         return sequence.loaded() if self.needs_compile else sequence

@@ -12,11 +12,23 @@ import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.segments import split
-from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, KernelCache, call_kernel, run_to_end
+from hwrt.hardware.driver import (
+    NEVER,
+    Driver,
+    Executable,
+    Kernel,
+    KernelCache,
+    SizedKernel,
+    call_kernel,
+    kernel_at,
+    kernel_of,
+    run_to_end,
+)
 from hwrt.hardware.extra_kernel import ExtraKernel
 from hwrt.values.dtypes import Array
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.route_record import RouteCell
+from hwrt.values.sizes import as_examples
 from hwrt.values.spec import Spec
 
 T = TypeVar("T")
@@ -35,7 +47,7 @@ class Stage:
 
     graph: Graph
     executable: Executable[Any] | None = None
-    call: Callable[[Sequence[Any], Sequence[Spec]], Sequence[Any]] | None = None
+    call: Callable[[Kernel, Sequence[Any], Sequence[Spec]], Sequence[Any]] | None = None
     expiring: list[Value] = field(default_factory=list)
     """What a stage has made and no later one needs."""
 
@@ -62,7 +74,7 @@ class SplicedExecutable(Executable[Any]):
         The nodes in `apart` are stages of their own too, which a subclass runs.
         """
         link, self._cache = link or driver.link, KernelCache() if cache is None else cache
-        self.kernels: dict[Node, Kernel] = {}
+        self.kernels: dict[Node, Kernel | SizedKernel] = {}
         self._driver, self._graph, self._constants = driver, graph, dict(constants)
         self._extras, self._stages = extras, list[Stage]()
         self.on_stall: Callable[[float], None] = lambda seconds: None
@@ -77,6 +89,11 @@ class SplicedExecutable(Executable[Any]):
                 cleanup.callback(executable.close)
                 self._stages.append(Stage(part, executable))
             self._cleanup = cleanup.pop_all()
+        self._count_memory()
+
+    @as_examples()
+    def _count_memory(self) -> None:
+        driver, graph = self._driver, self._graph
         last_use = {v: each for each in self._stages for v in (*each.graph.inputs, *each.graph.outputs)}
         live = crossing = 0
         for stage in self._stages:
@@ -100,8 +117,8 @@ class SplicedExecutable(Executable[Any]):
                 yield from stage.executable.load()
             elif extra := self._extras.get(node := stage.graph.nodes[0]):
                 call = self._on_arrays if extra.takes_arrays else self._on_buffers
-                self._cache.lower(node, self, partial(extra.lower, node, self._driver))
-                stage.call = partial(call, node, self.kernels[node])
+                self._cache.lower(node, self, partial(kernel_of, node, partial(_lower, extra, self._driver)))
+                stage.call = partial(call, node)
                 yield
 
     def borrow(self, array: Array) -> OnHost:
@@ -181,7 +198,8 @@ class SplicedExecutable(Executable[Any]):
         if stage.executable is None:
             assert stage.call is not None
             start = time.perf_counter()
-            outputs = stage.call(operands, [value.spec.live(rows) for value in stage.graph.outputs])
+            kernel = kernel_at(self.kernels[stage.graph.nodes[0]], rows)
+            outputs = stage.call(kernel, operands, [value.spec.live(rows) for value in stage.graph.outputs])
             if node_us is not None:
                 node_us.append(1e6 * (time.perf_counter() - start))
             return outputs
@@ -259,6 +277,10 @@ class SplicedExecutable(Executable[Any]):
     def _stored(self, array: Array) -> Any:
         """Return a buffer like any tensor's, which what a driver's own `borrow` gives need not be."""
         return Driver.borrow(self._driver, array)
+
+
+def _lower(extra: ExtraKernel, driver: Driver[Any], node: Node) -> Kernel:
+    return extra.lower(node, driver)
 
 
 def counting_nodes(steps: Generator[Any, None, T], count: Callable[[Any], int]) -> Generator[int, None, T]:

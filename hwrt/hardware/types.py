@@ -31,6 +31,8 @@ class Feature(StrEnum):
 
     RAGGED = "ragged"
     """It runs ragged rows: its kernels take their shapes from each run."""
+    SYMBOLIC_SIZES = "symbolic-sizes"
+    """It links a graph with symbolic sizes once, and runs it at any. Other devices get a graph for each."""
     COMPILED = "compiled"
     """It runs a whole program with no Python per node."""
     VECTOR = "vector"

@@ -52,6 +52,8 @@ class PlacementDecision:
     device_count: int
     epoch: int
     history_version: int
+    rows: dict[str, int]
+    """The call's counts of ragged rows, or the values of its symbolic sizes."""
     reuses_left: int = 0
     plan: Plan | None = None
 

@@ -54,6 +54,13 @@ class Dispatcher:
             session.tensors, session.compiler.user_code, session.config.scheduler.inline
         )
 
+    @property
+    def allows_symbolic_sizes(self) -> bool:
+        """Whether nothing looks at each run's nodes. Hooks and observers see the sizes of the run in them."""
+        attachments = self.session.attachments
+        has_hooks = attachments.attached and attachments.hooks_of(self.key)
+        return not (has_hooks or self.checker.observers or self.checker.settings.assertions == "always")
+
     async def dispatch(self, run: Run) -> TokenResult:
         """Take a call from its inputs to its result."""
         if run.placed_at is None:  # `rt.start` admits a call before it makes a job of the rest.
@@ -69,7 +76,7 @@ class Dispatcher:
                         hook.before_run(run)
                     if (result := await self._executor.execute(run)) is not None:
                         break
-                    await self.placer.place_again(run)  # `Run.confirm_launch` declined it.
+                    await self.placer.place_again(run)  # It was declined, or its sizes no longer fit.
                 except HwrtError as error:
                     failover = failover or Failover(self.session.compiler, self.function, self.placer, run)
                     if not await failover.recover(error):
@@ -107,13 +114,17 @@ class Dispatcher:
             run.inputs = inputs = function.signature.bind_known(run.given) or await function.bind(run.given)
             for at in inputs.layout.tensors:
                 session.tensors.check(inputs.operands[at])
-            if decision := self.placer.reuse(run):
+            if decision := self.placer.reuse(run, self.allows_symbolic_sizes):
                 self._enqueue_dependency(run, decision.specialization)
             else:
                 # Tracing can be slow, so it queues on the known tensors first, to keep the order of calls.
                 self._enqueue_dependency(run, function.latest)
                 request = run.options.request(self.placer.defaults)
-                specialization, survey = await function.specialize(inputs, request)
+                specialization, survey = await function.specialize(
+                    inputs, request, symbolic=self.allows_symbolic_sizes
+                )
+                if specialization.template and not self.allows_symbolic_sizes:  # It has just gained a hook.
+                    specialization, survey = await function.specialize(inputs, request)
                 session.require_usable()
                 self._enqueue_dependency(run, specialization)  # The trace may have shown other tensors.
                 decision = self.placer.place(run, specialization, survey, request)

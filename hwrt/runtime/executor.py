@@ -18,10 +18,23 @@ from hwrt.scheduling import history
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.memory import DeviceMemory, Tensor
+from hwrt.values.sizes import Sizes
 from hwrt.values.spec import Spec
 
 Values = dict[Value, Array | Tensor]
 """The inputs and the intermediate values of a run that are live."""
+
+
+class _WithTables(Values):
+    """The values of a run with symbolic sizes. Each table is computed when it is first needed."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+
+    def __missing__(self, value: Value) -> Array:
+        assert value.table is not None
+        table = self[value] = value.table.at(value.spec, self._sizes)
+        return table
 
 
 class Executor:
@@ -31,9 +44,10 @@ class Executor:
         self._tensors, self._user_code, self._allows_inline = tensors, user_code, allows_inline
 
     async def execute(self, run: Run) -> TokenResult | None:
-        """Run the plan's segments once. Return `None` if `Run.confirm_launch` declined a launch."""
+        """Run the plan's segments once. Return `None` if the run has to be placed again."""
         plan, graph, now = run.plan, run.plan.graph, run.devices.loop.now
-        values: Values = {}
+        rows = run.decision.rows
+        values: Values = _WithTables(rows) if type(rows) is Sizes else {}
         made_on: dict[Value, str] = {}
         try:
             segments = (
@@ -41,6 +55,10 @@ class Executor:
                 or plan.segment_cache.get(run.instrumentation)
                 or await plan.link(run.instrumentation)
             )
+            if type(rows) is Sizes and not rows.environment.admits(rows):  # Linking has added guards.
+                for listener in run.listeners:
+                    listener.on_failure()
+                return None
             run.segments, run.started_at, run.inline = segments, now(), None
             run.node_us = np.zeros(len(graph.nodes)) if run.instrumentation.is_timed else None
             for value, given in zip(graph.inputs, run.inputs.operands, strict=True):
@@ -95,7 +113,7 @@ class Executor:
     async def _run_segment(self, run: Run, linked: LinkedSegment, values: Values) -> bool:
         """Launch one segment and store its outputs in `values`. Return `False` if it was declined."""
         supervisor, graph, read_before, exposed, expiring, origins, references = linked.segment
-        tensors, rows, wanted = self._tensors, run.inputs.layout.rows, run.instrumentation.nodes
+        tensors, rows, wanted = self._tensors, run.decision.rows, run.instrumentation.nodes
         if wanted and len(run.plan.assignments) == 1:  # A plan of one node needs no extra splits.
             exposed = [node for node in run.plan.supervisors if node in wanted]
             read_before = exposed if graph.written else []
@@ -201,7 +219,7 @@ class Executor:
             inputs = [await self._on_host(run, value, values) for value in wanted]
         has = run.plan.supervisors[node].device.capabilities
         return Evidence(
-            node.brick,
+            node.live(run.decision.rows).brick,
             tuple(inputs),
             tuple([await self._on_host(run, value, values) for value in node.outputs]),
             has.precision,

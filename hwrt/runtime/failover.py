@@ -1,6 +1,7 @@
 """Decide what follows a failed attempt: whether the device is to blame, and whether to try another."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from hwrt.devices.health import is_fault
 from hwrt.devices.probing import probe
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.graph.reference import run_references
+from hwrt.graph.sizing import graph_at
 from hwrt.runs.run import Run
 from hwrt.runtime.placer import Placer
 from hwrt.values.errors import (
@@ -28,6 +30,7 @@ from hwrt.values.errors import (
     UserCodeTimeoutError,
 )
 from hwrt.values.memory import Tensor
+from hwrt.values.sizes import Sizes
 
 logger = logging.getLogger("hwrt")
 
@@ -135,7 +138,9 @@ class Failover:
     async def _find_cause(self, supervisor: DeviceSupervisor) -> Cause:
         """Try the references on the same inputs. If those are too large to fetch, probe the device."""
         context, specialization = self._context, self._run.decision.specialization
-        graph = specialization.graph
+        graph, rows = specialization.graph, self._run.decision.rows
+        if isinstance(rows, Sizes):
+            graph = await context.user_code.call(partial(graph_at, graph, rows), None)
         operands = {value: value.constant for value in graph.constants}
         operands |= zip(graph.inputs, self._run.inputs.operands, strict=True)
         size = sum(each.spec.nbytes for each in operands.values() if isinstance(each, Tensor))

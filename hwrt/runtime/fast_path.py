@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hwrt.bricks.sizing import Static
 from hwrt.checks.checker import Checker
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.hardware.linked import InlineRun
@@ -18,6 +19,7 @@ from hwrt.telemetry.recorder import SpanHook
 from hwrt.values.arrays import convert
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.lru import Lru
+from hwrt.values.sizes import Sizes
 
 _MOST_CALLS = 32
 
@@ -28,8 +30,11 @@ class InlineCall:
 
     execute: InlineRun
     supervisor: DeviceSupervisor
-    conversions: list[DType] | None
-    """The graph's input dtypes, if the caller's arrays have others."""
+    sources: list[tuple[int | Array, DType]] | None
+    """For each of the segment's inputs, the position of the caller's or else a table, with its dtype.
+
+    It is `None` if the segment takes the caller's arrays as they are.
+    """
     arrange: Callable[[Sequence[Array]], Any]
     template: TokenResult
     budget_us: float
@@ -65,22 +70,32 @@ class FastPath:
         [linked] = run.segments
         supervisor, part = linked.segment.supervisor, linked.segment.graph
         if (
-            (part.inputs, part.outputs) != (plan.graph.inputs, plan.graph.outputs)
+            part.outputs != plan.graph.outputs
             or part.written
             or linked.replicas
             or session.scheduler.policy is not None
             or not (self._checker.allows_fast_path(plan) and decision.history.is_settled_on(supervisor.id))
         ):
             return
-        dtypes = [value.spec.dtype for value in part.inputs]
-        is_as_given = all(x.dtype == dtype.storage for x, dtype in zip(run.given, dtypes, strict=True))
+        whole, sources = plan.graph.inputs, list[tuple[int | Array, DType]]()
+        converted = {
+            value
+            for x, value in zip(run.given, whole, strict=True)
+            if type(x) is np.ndarray and x.dtype != value.spec.dtype.storage
+        }
+        if not converted.issubset(part.inputs):
+            return  # Converting an unused input checks its values.
+        for x in part.inputs:
+            table = x.table.at(x.spec, decision.rows) if x.table and type(decision.rows) is Sizes else None
+            sources.append((whole.index(x) if table is None else table, x.spec.dtype))
+        is_as_given = part.inputs == whole and not converted
         self._forget(key)
         self.calls.put(
             key,
             InlineCall(
                 run.inline,
                 supervisor,
-                None if is_as_given else dtypes,
+                None if is_as_given else sources,
                 decision.specialization.arrange,
                 result.repeated(None, 0.0),
                 result.budget.us_per_token * max(run.tokens, 1),
@@ -101,9 +116,9 @@ class FastPath:
         is_current = call.epoch == scheduler.epoch and call.hooks_added == session.attachments.added
         if is_idle and is_current and call.repeats_left > 0:
             try:
-                done = call.execute(
-                    list(map(convert, inputs, call.conversions)) if call.conversions else inputs
-                )
+                if call.sources is not None:
+                    inputs = [convert(inputs[x] if type(x) is int else x, dtype) for x, dtype in call.sources]
+                done = call.execute(inputs)
             except Exception:  # It has no side effects, and dispatch gives the error its type and its device.
                 done = None
         if done is None:
@@ -136,7 +151,10 @@ def cache_key(device: object, inputs: Sequence[Any]) -> Hashable | None:
         return None
     key: list[object] = [device]
     for each in inputs:
-        if type(each) is not np.ndarray or not ((flags := each.flags).c_contiguous and flags.aligned):
+        if type(each) is np.ndarray and (flags := each.flags).c_contiguous and flags.aligned:
+            key += each.shape, each.dtype
+        elif type(each) is Static:
+            key.append(each)
+        else:
             return None
-        key += each.shape, each.dtype
     return tuple(key)

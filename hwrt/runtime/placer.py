@@ -47,11 +47,15 @@ class Placer:
         self._decisions = Lru[Hashable, PlacementDecision](_MOST_DECISIONS)
         function.derived_caches.append(self._decisions)
 
-    def reuse(self, run: Run) -> PlacementDecision | None:
+    def reuse(self, run: Run, symbolic: bool) -> PlacementDecision | None:
         """Return the decision that was made for an earlier call like this one, if it still holds."""
         scheduler, options = self._context.scheduler, run.options
         decision = self._decisions.get((run.inputs.layout, options.devices, options.fallback))
-        if decision is None or decision.epoch != scheduler.epoch:
+        if (
+            decision is None
+            or decision.epoch != scheduler.epoch
+            or (decision.specialization.template and not symbolic)
+        ):
             return None
         if decision.history is not None and decision.history.version != decision.history_version:
             return None
@@ -102,6 +106,7 @@ class Placer:
             device_count=len(context.devices),
             epoch=scheduler.epoch,
             history_version=history.version if history else 0,
+            rows=specialization.rows_of(run.inputs),
             reuses_left=_REUSES,
         )
         is_current = self._function.specializations.get(specialization.key) is specialization
@@ -112,7 +117,10 @@ class Placer:
     async def place_again(self, run: Run, request: DeviceRequest | None = None) -> None:
         """Move a call that has been placed. With a new `request` it counts as another operation."""
         specialization, asked = run.decision.specialization, request or run.decision.request
-        survey = await specialization.survey(run.inputs, asked)
+        if specialization.template:  # Linking may have added guards, and another device may need numbers.
+            specialization, survey = await self._function.specialize(run.inputs, asked, symbolic=True)
+        else:
+            survey = await specialization.survey(run.inputs, asked)
         self.release(run)
         self.reserve(run, self.place(run, specialization, survey, asked, is_new=request is not None))
 

@@ -93,8 +93,10 @@ class Program:
 
     @property
     def graphs(self) -> list[Graph]:
-        """The graph for each set of shapes that it keeps, part by part. The latest comes last."""
-        return [each.graph for function in self._functions for each in function.specializations.values()]
+        """The graph of each trace that it keeps, at its latest sizes, part by part. The newest comes last."""
+        return [
+            each.as_last_used for function in self._functions for each in function.specializations.values()
+        ]
 
     @property
     def is_staged(self) -> bool:
@@ -246,7 +248,9 @@ def _with_named_inputs(
 async def _warm(dispatcher: Dispatcher, inputs: Sequence[Any], options: Options) -> Placement:
     session, function = dispatcher.session, dispatcher.function
     bound, request = await function.bind(inputs), options.request(dispatcher.placer.defaults)
-    specialization, survey = await function.specialize(bound, request, exact=True)
+    specialization, survey = await function.specialize(
+        bound, request, exact=True, symbolic=dispatcher.allows_symbolic_sizes
+    )
     session.require_usable()
     placement = session.scheduler.place(survey, request)
     plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)

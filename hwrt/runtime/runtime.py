@@ -274,7 +274,7 @@ class Runtime:
         dispatcher, given = (await _parts_of(dispatcher, inputs, Options()))[-1]
         function, request = dispatcher.function, Options().request(dispatcher.placer.defaults)
         if function.latest is not None and not inputs:
-            return function.latest.graph
+            return function.latest.as_last_used
         return (await function.specialize(await function.bind(given), request))[0].graph
 
     async def place(

@@ -9,6 +9,7 @@ from hwrt.bricks.budget import Cost
 from hwrt.graph.graph import Node, Value
 from hwrt.hardware.limits import Limits
 from hwrt.values.dtypes import Array, float32
+from hwrt.values.sizes import Sizes
 from hwrt.values.spec import Spec
 
 
@@ -30,6 +31,8 @@ class Load(NamedTuple):
 
 _as_traced = weakref.WeakKeyDictionary[Node, Load]()
 """The load of each node at its traced specs. Placement, budgets and sampling all ask for it."""
+_symbolic = weakref.WeakKeyDictionary[Node, dict[bool, Load]]()
+"""The loads of nodes with symbolic sizes, as formulas, on devices that are `widened` and not."""
 
 
 def load_of(
@@ -43,6 +46,26 @@ def load_of(
     A `widened` device holds narrow floats as float32.
     """
 
+    if node.environment is not None:
+        sizes = rows if isinstance(rows, Sizes) else node.environment.example
+        if values and depends_on_values(node):
+            live = node.live(sizes)
+            given = {
+                new: values[old] for old, new in zip(node.inputs, live.inputs, strict=True) if old in values
+            }
+            return _load_of(live, None, given, widened)
+        known = _symbolic.setdefault(node, {})
+        if widened not in known:
+            with node.environment.active(records_guards=False):
+                known[widened] = _load_of(node, None, {}, widened)
+        cost, written, dtype = known[widened]
+        return Load(Cost(sizes.of(cost.operations), sizes.of(cost.bytes)), sizes.of(written), dtype)
+    return _load_of(node, rows, values, widened)
+
+
+def _load_of(
+    node: Node, rows: dict[str, int] | None, values: Mapping[Value, Array] | None, widened: bool
+) -> Load:
     def held(spec: Spec) -> Spec:
         if spec.ragged is not None:
             spec = spec.with_rows(spec.shape[0]) if rows is None else spec.live(rows)

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from hwrt.values import dlpack
 from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import InvalidInputError, describe
+from hwrt.values.sizes import Size
 from hwrt.values.spec import Spec
 
 
@@ -47,7 +48,9 @@ def is_weak(value: Any) -> bool:
     level = [value]
     while kinds := set(map(type, level)):
         if not all(issubclass(kind, list | tuple | range) for kind in kinds):
-            return all(issubclass(kind, int | float) and not issubclass(kind, np.generic) for kind in kinds)
+            return all(
+                issubclass(kind, int | float | Size) and not issubclass(kind, np.generic) for kind in kinds
+            )
         level = list(chain.from_iterable(level))
     return True
 

@@ -15,7 +15,7 @@ from hwrt.values.errors import InvalidInputError
 from hwrt.values.sizes import Size, Sizes, active_environment, as_size
 
 
-@dataclass(frozen=True, init=False, repr=False, slots=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False, slots=True)
 class Spec:
     """A shape and a dtype.
 
@@ -60,6 +60,18 @@ class Spec:
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        """Symbolic sizes are compared last, since that limits the calls which the trace serves."""
+        if type(other) is not Spec:
+            return NotImplemented
+        if self.dtype is not other.dtype or self.ragged != other.ragged:
+            return False
+        if self.is_symbolic or other.is_symbolic:
+            pairs = zip(self.shape, other.shape, strict=False)
+            if self.ndim != other.ndim or any(type(a) is type(b) is int and a != b for a, b in pairs):
+                return False
+        return self.shape == other.shape
 
     def __hash__(self) -> int:
         return self._hash or hash((self.shape, self.dtype, self.ragged))

@@ -13,6 +13,7 @@ from hwrt.graph.fusion import activations, attention, chains, norms, products, p
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.fusion.rewriting import Draft
 from hwrt.graph.graph import Graph, Node
+from hwrt.graph.sizing import symbolically
 
 __all__ = ["Folds", "fuse", "fuse_segment"]
 
@@ -43,5 +44,6 @@ def fuse_segment(graph: Graph, spares: Callable[[Node], bool], takes: Callable[[
     outputs, so it is never inside a group. Each fused node has the name and the origin of its product.
     """
     draft = Draft(graph, Folds(), spares, takes)
-    draft.sweep(projections.RULES)
+    with symbolically(graph.nodes):
+        draft.sweep(projections.RULES)
     return draft.graph()

@@ -61,6 +61,7 @@ static void copy_view(Context *context, const Tensor *operands, const Options *o
     const int64_t start = options->integers[0] + options->integers[1] * x->shape[0];
     ViewCopy job = {
         .to = out->data, bytes_of(out->dtype, 1), strided(out->rank, out->shape, options->integers + 2)};
+    if (x->size && x->data == out->data) return;  // a reshape that shares its input's memory
     if (!out->size || !stays_inside(context, x, &job.walk, start)) return;
     if (!(job.from = as_plain(context, x, out->dtype))) return;
     job.from += start * job.width;
