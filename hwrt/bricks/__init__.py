@@ -74,6 +74,7 @@ from hwrt.bricks.logic import (
 from hwrt.bricks.naming import scope
 from hwrt.bricks.noise import RandomNormal, RandomUniform
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
+from hwrt.bricks.operands import broadcast as broadcast_shapes
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, MatMul
 from hwrt.bricks.projections import GroupedLinear, Linear, QkvProjection
@@ -83,13 +84,13 @@ from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
 from hwrt.bricks.rnn import RNN_ACTIVATIONS, Gru, Lstm, Rnn
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.routing import TopGroups, TopKRouter
-from hwrt.bricks.sizing import array_from_sizes, has_sizes, size_from_sizes
+from hwrt.bricks.sizing import array_from_sizes, has_sizes, map_sizes, size_from_sizes
 from hwrt.bricks.sorting import TopK
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
-from hwrt.values.sizes import Size
+from hwrt.values.sizes import Size, surely_equal
 
 __all__ = [
     "RNN_ACTIVATIONS",
@@ -214,13 +215,16 @@ __all__ = [
     "Where",
     "array_from_sizes",
     "bounds",
+    "broadcast_shapes",
     "budget_met",
     "custom",
     "equiv_scalar",
     "has_sizes",
+    "map_sizes",
     "no_inf",
     "no_nan",
     "require",
     "scope",
     "size_from_sizes",
+    "surely_equal",
 ]

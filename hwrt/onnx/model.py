@@ -153,7 +153,7 @@ def _as_declared(port: Output, value: Value) -> Value:
     """Return an output in the type that the file declares. Narrow floats have been computed in float32."""
     if port.dtype is None:
         return value
-    dtype = dtype_of(value)
+    dtype = dtype_of(value := shared(value))
     is_rounded = port.dtype.is_float and is_float(value) and dtype != np.float64
     if not (is_rounded or np.can_cast(dtype, port.dtype.storage)):
         raise InvalidInputError(

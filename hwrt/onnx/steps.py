@@ -10,7 +10,9 @@ import numpy as np
 from hwrt import Array, HwrtError, InvalidInputError, Spec, bricks
 from hwrt.onnx.limits import MAX_VALUE_BYTES
 from hwrt.onnx.operators import Operator
-from hwrt.onnx.values import SMALL, Memo, TooLargeToFold, Work, concatenate, dtype_of, remembered, reshape
+from hwrt.onnx.size_rules import apply_operator, on_host
+from hwrt.onnx.sized import Sized
+from hwrt.onnx.values import SMALL, Memo, TooLargeToFold, Work, concatenate, dtype_of, reshape
 
 Slot = int
 Values = dict[Slot, Any]
@@ -169,7 +171,7 @@ def _bytes_of(x: Any) -> int:
 
 
 def one_value(step: Step, x: Any) -> Any:
-    if not (isinstance(x, np.ndarray) and x.size == 1):
+    if not (isinstance(x := on_host(x), np.ndarray | Sized) and x.size == 1):
         raise InvalidInputError(f"{step} needs one known value, not {_shown(x)}")
     return x.item()
 
@@ -182,8 +184,10 @@ def _run(step: Step, values: Values, work: Work) -> None:
         work.step()
         for at, name in operator.known.items():
             if at < len(inputs) and isinstance(inputs[at], bricks.Symbol):
-                raise InvalidInputError(f"its `{name}` is too large to be computed before the run")
-        result = remembered(operator.function, *inputs, **step.attributes)
+                inputs[at] = on_host(inputs[at])
+                if isinstance(inputs[at], bricks.Symbol):
+                    raise InvalidInputError(f"its `{name}` is too large to be computed before the run")
+        result = apply_operator(step.kind, operator, inputs, step.attributes)
         results = result if isinstance(result, tuple) else (result,)
         if not operator.outputs and len(results) != len(step.outputs):
             raise InvalidInputError(f"it gives {len(results)} outputs, but names {len(step.outputs)}")

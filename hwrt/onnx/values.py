@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
-from hwrt.bricks import Symbol, require
+from hwrt.bricks import Symbol, require, surely_equal
 from hwrt.onnx.limits import MAX_AXES, MAX_FOLDED_VALUES, MAX_STEPS, MAX_TABLE_BYTES
+from hwrt.onnx.sized import Sized, items_of
 
 Value: TypeAlias = Array | Symbol
 Known: TypeAlias = Annotated[Array, "known"]
@@ -27,6 +28,7 @@ Memo: TypeAlias = dict[object, tuple[Sequence[Any], Any]]
 
 SMALL = 64
 """Up to this size, constants are told apart by their values, and beyond it by their memory."""
+_MANTISSA_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _MOVES = (bricks.Reshape, bricks.Transpose, bricks.BroadcastTo, bricks.Slice, bricks.Take)
 
 
@@ -44,6 +46,7 @@ class Work:
     steps: int = MAX_STEPS
     memo: Memo = field(default_factory=dict)
     """That of the node in hand."""
+    formulas: dict[int, tuple[Symbol, Any]] = field(default_factory=dict)
 
     def step(self, count: int = 1) -> None:
         self.steps -= count
@@ -70,8 +73,8 @@ def apply(brick: Brick, *operands: Value | float) -> Value:
     """
     work = _work.get()
     work.step()
-    inputs: list[Any] = [x if isinstance(x, np.ndarray | Symbol) else _number(x, operands) for x in operands]
-    if not any(isinstance(x, Symbol) for x in inputs):
+    inputs: list[Any] = [_operand(x, operands) for x in operands]
+    if not (any(isinstance(x, Symbol) for x in inputs) or bricks.has_sizes(brick)):
         spec, effort, doubled = _outlook(brick, *map(Spec.of, inputs))
         if effort <= work.folding_bytes and spec.size <= max(
             MAX_FOLDED_VALUES, 2 * sum(x.size for x in inputs)
@@ -84,11 +87,16 @@ def apply(brick: Brick, *operands: Value | float) -> Value:
     return result
 
 
-def _number(number: float, beside: Sequence[Any]) -> Array:
-    other = next((x for x in reversed(beside) if isinstance(x, np.ndarray | Symbol)), np.array(0))
-    return np.array(
-        number, precision_of(other) if isinstance(number, float) or is_float(other) else dtype_of(other)
-    )
+def _operand(x: Value | Sized | float, beside: Sequence[Any]) -> Value:
+    if isinstance(x, np.ndarray | Symbol):
+        return x
+    if not isinstance(x, Sized):
+        arrays = (each for each in reversed(beside) if isinstance(each, np.ndarray | Symbol | Sized))
+        other: Any = next(arrays, np.array(0))
+        x = known(
+            [x], (), precision_of(other) if isinstance(x, float) or is_float(other) else dtype_of(other)
+        )
+    return x.as_symbol() if isinstance(x, Sized) else x
 
 
 @lru_cache(1024)
@@ -128,8 +136,10 @@ def _fold(brick: Brick, inputs: Sequence[Array], dtype: DType, doubled: Sequence
     return result.astype(dtype.storage, copy=False)
 
 
-def shared(x: Value) -> Value:
+def shared(x: Value | Sized) -> Value:
     """Return one array for all equal small constants, so that a new trace uploads none again."""
+    if isinstance(x, Sized):
+        return x.as_symbol()
     if isinstance(x, Symbol) or x.size > SMALL:
         return x
     return _interned(x.tobytes(), x.dtype, x.shape)
@@ -142,19 +152,22 @@ def _interned(data: bytes, dtype: np.dtype[Any], shape: Ints) -> Array:
 
 def remembered(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Cache `function`'s result for the current node and these constants, so that traces share it."""
+    if any(map(_is_traced, arguments)):
+        return function(*arguments, **options)
     memo = _work.get().memo
     if (last := memo.get(function)) and all(map(_same, last[0], arguments)):
         return last[1]
     result = function(*arguments, **options)
     parts = result.values() if isinstance(result, dict) else [result]
-    is_large = all(isinstance(x, np.ndarray) for x in parts) and sum(x.size for x in parts) > SMALL
-    if is_large and not any(map(_is_traced, arguments)):
+    if all(isinstance(x, np.ndarray) for x in parts) and sum(x.size for x in parts) > SMALL:
         memo[function] = arguments, result
     return result
 
 
 def _is_traced(x: Any) -> bool:
-    return isinstance(x, Symbol) or (isinstance(x, list) and any(map(_is_traced, x)))
+    if isinstance(x, list | tuple):
+        return any(map(_is_traced, x))
+    return isinstance(x, Symbol | Sized | bricks.Size)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -163,6 +176,11 @@ def _same(a: Any, b: Any) -> bool:
             a.size <= SMALL and b.size <= SMALL and a.dtype == b.dtype and shared(a) is shared(b)
         )
     return a is b or (isinstance(a, tuple | int | np.dtype) and type(a) is type(b) and a == b)
+
+
+def formulas() -> dict[int, tuple[Symbol, Any]]:
+    """Return, by its id, each symbol that follows from constants and sizes alone, with its formula."""
+    return work.formulas if (work := _work.get(None)) else {}
 
 
 def reserve(count: int) -> None:
@@ -181,14 +199,30 @@ def table(function: Callable[..., Any], shape: Sequence[int], dtype: DTypeLike, 
     return result
 
 
-def counting(count: int) -> Any:
+def counting(count: int) -> Value:
     count = max(count, 0)
     return table(np.arange, (count,), np.int64, count)
 
 
 def known(items: Sequence[float], shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """Return the host array with these items, which may be symbolic sizes."""
-    return np.array(items, dtype).reshape(shape)
+    """Return the host array with these items. If some are symbolic sizes, a `Sized` stands in for it."""
+    dtype, shape = np.dtype(dtype), tuple(map(int, shape))
+    if not bricks.has_sizes(tuple(items)):
+        return np.array(items, dtype).reshape(shape)
+    sized: Any = Sized(items, shape, dtype)
+    is_exact = dtype.kind != "b" and holds(dtype, [item for item in items if type(item) is bricks.Size])
+    result: Array = sized if is_exact else np.asarray(sized)
+    return result
+
+
+def holds(dtype: np.dtype[Any], items: Sequence[int]) -> bool:
+    """Whether a dtype has each of these whole numbers exactly."""
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        high = 1 << _MANTISSA_BITS.get(dtype.name, 0)
+        low = -high
+    return all(low <= item <= high for item in items)
 
 
 def dtype_of(x: Value) -> np.dtype[Any]:
@@ -208,7 +242,7 @@ def ints(x: Array, most: int = 2 * MAX_AXES) -> Ints:
     """Return a constant that lists sizes or axes."""
     if x.dtype.kind not in "iu" or x.size > most:
         raise InvalidInputError(f"expected at most {most:,} integers, not {Spec.of(x)}")
-    return tuple(x.ravel().tolist())
+    return tuple(items_of(x))
 
 
 def axis_of(axis: int, ndim: int) -> int:
@@ -254,7 +288,7 @@ def widened(x: Value, dtype: np.dtype[Any] | None) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    if x.shape == tuple(shape):
+    if surely_equal(x.shape, shape):
         return x
     if isinstance(x, np.ndarray) and x.flags.c_contiguous:
         return x.reshape(shape)
@@ -273,7 +307,7 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
 
 
 def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
-    return x if x.shape == tuple(shape) else apply(bricks.BroadcastTo(shape), x)
+    return x if surely_equal(x.shape, shape) else apply(bricks.BroadcastTo(shape), x)
 
 
 def full(shape: Sequence[int], fill: Value | float, like: Value) -> Value:
@@ -287,9 +321,16 @@ def resized(shape: Ints, axis: int, size: int) -> Ints:
 
 
 def sliced(x: Value, axis: int, part: slice | int) -> Value:
-    if isinstance(part, slice) and part.indices(x.shape[axis]) == (0, x.shape[axis], 1):
+    if isinstance(part, slice) and is_whole(part, x.shape[axis]):
         return x
     return apply(bricks.Slice((*[slice(None)] * axis, part)), x)
+
+
+def is_whole(part: slice, size: int) -> bool:
+    """Whether a slice takes all of an axis in every call."""
+    starts_first = part.start is None or surely_equal(part.start, 0)
+    ends_last = part.stop is None or part.stop is size or (type(part.stop) is int and part.stop >= size)
+    return starts_first and part.step in (None, 1) and ends_last
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
@@ -298,7 +339,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
 
 
 def padded(x: Value, axis: int, before: int, after: int, fill: Value | float = 0) -> Value:
-    """Return a negative amount crops."""
+    """Pad one axis. A negative amount crops it."""
     if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
         require(x.shape[axis] + before + after >= 0, "the pads crop more than there is")
         return full(resized(x.shape, axis, x.shape[axis] + before + after), fill, x)

@@ -194,6 +194,16 @@ def as_size(value: Any) -> int:
     return operator.index(value)
 
 
+def surely_equal(a: Any, b: Any) -> bool:
+    """Whether two sizes, or nested sequences of sizes, are equal in every call. It adds no guard.
+
+    Use it in place of `==` to look for a shortcut, so that a chance equality does not need its own trace.
+    """
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(surely_equal, a, b))
+    return a is b or (type(a) is not Size and type(b) is not Size and bool(a == b))
+
+
 def _arithmetic(
     plain: Callable[[Any, Any], Any], symbolic: Callable[[ShapeEnvironment, Any, Any], Any]
 ) -> tuple[Callable[["Size", Any], Any], Callable[["Size", Any], Any]]:

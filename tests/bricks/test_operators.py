@@ -159,7 +159,7 @@ async def test_shapes_and_dtypes_change_by_methods(rt):
         (lambda x: x[[0], :, :], "too many indices"),
         (lambda x: x[[3]], "index 3 is out of range"),
         (lambda x: x.reshape(5, -1), "cannot reshape"),
-        (lambda x: x.transpose(0, 0), "repeated axis"),
+        (lambda x: x.transpose(0, 0), "each of the 2 axes once"),
         (lambda x: x.sum(2), "axis 2 is not one of the 2 axes"),
         (lambda x: x[:0].max(), "at least one value"),
         (lambda x: x.astype(complex), "not supported"),

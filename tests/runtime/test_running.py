@@ -185,7 +185,7 @@ async def test_a_first_run_keeps_its_place_before_a_later_write(rt):
     assert outputs == [[2] * 4]
 
 
-async def test_a_program_is_traced_once_for_each_shape_and_its_plans_share_weights(rt):
+async def test_a_program_is_not_traced_for_each_shape_and_its_plans_share_weights(rt):
     weight, traced = noise(8, 1000), []
 
     def layer(x):
@@ -197,7 +197,7 @@ async def test_a_program_is_traced_once_for_each_shape_and_its_plans_share_weigh
     weight_then, weight[:] = weight.copy(), 0
     for rows in (1, 2, 3, 2, 1):
         close((await rt.run(program, noise(rows, 8))).output, noise(rows, 8) @ weight_then)
-    assert traced == [(1, 8), (3, 8), (2, 8)]
+    assert traced == [(1, 8), (3, 8)]
     assert used(rt, "cpu") == weight.nbytes
     del program
     await eventually(lambda: used(rt, "cpu") == 0)

@@ -21,6 +21,7 @@ from hwrt.graph.fusion.algebra import unscaled
 from hwrt.graph.fusion.orders import Order, axes_of, order_after, order_of
 from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, scalar
 from hwrt.graph.graph import Node, Value
+from hwrt.values.sizes import surely_equal
 
 _MOST_MASKS = 3
 _MOST_VIEWS = 12
@@ -109,7 +110,7 @@ def _source(draft: Draft, value: Value, shape: tuple[int, ...], order: Order) ->
     fitting = [
         (source, scale)
         for source, scale, found in _sources(draft, value)
-        if source.spec.shape == shape and found == order
+        if surely_equal(found, order) and source.spec.shape == shape
     ]
     return fitting[-1] if fitting else None
 
@@ -149,7 +150,11 @@ def _with_heads(draft: Draft, node: Node) -> Replacement | None:
         scores = None if core.brick.is_causal else _Scores(q, k, scale, *parts)
     else:
         scores, v, key_axes = _weighed(draft, core.inputs[0]), core.inputs[1], (0, 2, 3, 1)
-    if not scores or len({each.spec.shape[:-2] for each in (scores.q, scores.k, v)}) > 1 or v.spec.ndim < 2:
+    if (
+        not scores
+        or v.spec.ndim < 2
+        or any(x.spec.shape[:-2] != v.spec.shape[:-2] for x in (scores.q, scores.k))
+    ):
         return None
 
     (*leading, queries, dim), (keys, value_dim) = scores.q.spec.shape, v.spec.shape[-2:]
@@ -158,7 +163,8 @@ def _with_heads(draft: Draft, node: Node) -> Replacement | None:
         return None
     if scores.mask is not None and len(leading) > 2:  # Its axes would line up with others than before.
         return None
-    if order_after(views, joined.size) != order_of((batch, heads, queries, value_dim), (0, 2, 1, 3)):
+    joining = order_of((batch, heads, queries, value_dim), (0, 2, 1, 3))
+    if not surely_equal(order_after(views, joined.size), joining):
         return None
 
     def unsplit(x: Value, rows: int, size: int, axes: tuple[int, ...]) -> tuple[Value, float] | None:

@@ -10,6 +10,7 @@ from typing import cast
 
 from hwrt.bricks import Transpose
 from hwrt.graph.graph import Node
+from hwrt.values.sizes import surely_equal
 
 Order = list[tuple[int, int]]
 
@@ -56,7 +57,7 @@ def _transposed(order: Order, shape: Sequence[int], axes: Sequence[int]) -> Orde
 def _merged(loops: Iterable[tuple[int, int]]) -> Order:
     order: Order = []
     for count, stride in loops:
-        if order and count > 1 and order[-1][1] == count * stride:
+        if order and count > 1 and surely_equal(order[-1][1], count * stride):
             order[-1] = (order[-1][0] * count, stride)
         elif count > 1:
             order.append((count, stride))

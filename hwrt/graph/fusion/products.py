@@ -25,6 +25,7 @@ from hwrt.graph.fusion.orders import axes_of
 from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, host_array
 from hwrt.graph.graph import Node, Value
 from hwrt.values.dtypes import Array, float32, float64
+from hwrt.values.sizes import surely_equal
 from hwrt.values.spec import Spec
 
 
@@ -114,7 +115,9 @@ def _linear(draft: Draft, node: Node) -> Replacement | None:
 def _bias(draft: Draft, node: Node) -> Replacement | None:
     for sums, added in either_way(node):
         if product := _product(draft, sums):
-            is_vector = isinstance(product.brick, Linear) and added.spec.shape == (product.channels,)
+            is_vector = isinstance(product.brick, Linear) and surely_equal(
+                added.spec.shape, [product.channels]
+            )
             if product.bias is None and is_vector:
                 return replace(product, bias=added).call()
             if (shifts := product.by_channel(added)) is not None:

@@ -179,7 +179,7 @@ def is_inf(x: Value, *, detect_negative: Flag = 1, detect_positive: Flag = 1) ->
 def choose(condition: Value, a: Value, b: Value) -> Value:
     if isinstance(condition, np.ndarray) and condition.size == 1 and dtype_of(a) == dtype_of(b):
         chosen = a if condition else b
-        if chosen.shape == np.broadcast_shapes(condition.shape, a.shape, b.shape):
+        if chosen.shape == bricks.broadcast_shapes(condition.shape, a.shape, b.shape):
             return chosen
     return where(condition, a, b)
 

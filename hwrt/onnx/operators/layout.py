@@ -28,12 +28,14 @@ from hwrt.onnx.values import (
     equal,
     ints,
     is_float,
+    is_whole,
+    known,
     padded,
-    reserve,
     reshape,
     resized,
     sliced,
     subtract,
+    table,
     take,
     transpose,
     where,
@@ -66,8 +68,20 @@ def constant_of_shape(shape: Known, *, value: Array | None = None) -> Value:
 def arange(start: Known, limit: Known, delta: Known, *, stash_type: Literal[1] = 1) -> Value:
     first, last, step = (each.item() for each in (start, limit, delta))
     require(step, "its step is zero")
-    count = math.ceil((last - first) / step) if is_float(start) else -((first - last) // step)
-    return np.asarray(counting(max(count, 0)) * step + first).astype(start.dtype, copy=False)
+    if is_float(start) and not all(type(x) is bricks.Size or x.is_integer() for x in (first, last, step)):
+        count = bricks.size_from_sizes(_steps_between, first, last, step)
+    else:
+        first, last, step = (x if type(x) is bricks.Size else int(x) for x in (first, last, step))
+        count = -((first - last) // step)
+    return table(_progression, (max(count, 0),), start.dtype, first, step, max(count, 0))
+
+
+def _steps_between(first: float, last: float, step: float) -> int:
+    return math.ceil((last - first) / step)
+
+
+def _progression(first: float, step: float, count: int) -> Array:
+    return np.arange(count) * step + first
 
 
 @operator("EyeLike")
@@ -89,12 +103,12 @@ def diagonals(rows: int, columns: int) -> Value:
 
 @operator("Shape")
 def shape_of(x: Like, *, start: int = 0, end: int | None = None) -> Value:
-    return np.array(x.shape[start:end], np.int64)
+    return known(sizes := x.shape[start:end], (len(sizes),), np.int64)
 
 
 @operator("Size")
 def size_of(x: Like) -> Value:
-    return np.array(x.size, np.int64)
+    return known([x.size], (), np.int64)
 
 
 @operator("Identity")
@@ -105,9 +119,10 @@ def identity(x: Value) -> Value:
 @operator("Reshape")
 def reshape_to(x: Value, shape: Known, *, allowzero: Flag = 0) -> Value:
     sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(ints(shape))]
-    require(min(sizes, default=0) >= -1, "a size is negative")
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) and x.size % rest == 0:
-        sizes[sizes.index(-1)] = x.size // rest
+    require(all(size >= -1 for size in sizes), "a size is negative")
+    unknown = [axis for axis, size in enumerate(sizes) if size < 0]
+    if len(unknown) == 1 and (rest := -math.prod(sizes)) and x.size % rest == 0:
+        sizes[unknown[0]] = x.size // rest
     return reshape(x, sizes)
 
 
@@ -118,9 +133,9 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @operator("Squeeze")
 def squeeze(x: Value, axes: Known | None = None) -> Value:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    gone = ones if axes is None or not axes.size else axes_of(ints(axes), x.ndim)
-    require(set(gone) <= set(ones), "it drops only axes of size 1")
+    gone = () if axes is None else axes_of(ints(axes), x.ndim)
+    gone = gone or tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    require(all(x.shape[axis] == 1 for axis in gone), "it drops only axes of size 1")
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
@@ -139,7 +154,7 @@ def permute(x: Value, *, perm: Ints | None = None) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Known) -> Value:
-    return broadcast_to(x, np.broadcast_shapes(x.shape, ints(shape)))
+    return broadcast_to(x, bricks.broadcast_shapes(x.shape, ints(shape)))
 
 
 @operator("Tile")
@@ -176,7 +191,7 @@ def split_into(
 
 def pieces(x: Value, axis: int, sizes: Ints | list[int]) -> tuple[Value, ...]:
     axis = axis_of(axis, x.ndim)
-    require(sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0, "the parts do not add up to the axis")
+    require(sum(sizes) == x.shape[axis] and all(n >= 0 for n in sizes), "the parts do not add up to the axis")
     edges = itertools.accumulate(sizes, initial=0)
     return tuple(sliced(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
 
@@ -193,14 +208,21 @@ def slice_of(
         (1,) * starts.size if steps is None else ints(steps),
         strict=True,
     ):
-        size = x.shape[axis]
-        # Unlike Python, ONNX brings a start before the first entry up to it, whichever way the steps go.
-        part = range(size)[max(start, -size) : end : step]
-        if len(part) < 2:
-            part = range(part.start, part.start + 1) if part else range(0)
-        if part != range(size):
-            key[axis] = slice(part.start, None if part.stop < 0 else part.stop, part.step)
-    return x if key == [slice(None)] * x.ndim else apply(bricks.Slice(tuple(key)), x)
+        key[axis] = _clamped(start, end, step, x.shape[axis])
+    return x if all(map(is_whole, key, x.shape)) else apply(bricks.Slice(tuple(key)), x)
+
+
+def _clamped(start: int, end: int, step: int, size: int) -> slice:
+    """Unlike Python, ONNX brings a start before the first entry up to it, whichever way the steps go."""
+    require(step, "a step is zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first = min(max(start + size, 0) if start < 0 else start, high)
+    last = max(end + size, low) if end < 0 else min(end, high)
+    if (last - first) * step <= 0:
+        return slice(0, 0, 1)
+    if abs(step) > 1 and abs(step) >= abs(last - first):
+        return slice(first, first + 1, 1)
+    return slice(None) if is_whole(part := slice(first, None if last < 0 else last, step), size) else part
 
 
 @operator("Pad")
@@ -220,9 +242,13 @@ def pad(
             continue
         x = padded(x, axis, min(before, 0), min(after, 0))
         if before > 0 or after > 0:
-            reserve(max(before, 0) + max(after, 0))
-            x = take(x, np.pad(counting(x.shape[axis]), (max(before, 0), max(after, 0)), mode), axis)
+            sizes = x.shape[axis], max(before, 0), max(after, 0)
+            x = take(x, table(_padded_indices, (sum(sizes),), np.int64, *sizes, mode), axis)
     return x
+
+
+def _padded_indices(size: int, before: int, after: int, mode: Literal["reflect", "edge", "wrap"]) -> Array:
+    return np.pad(np.arange(size), (before, after), mode)
 
 
 @operator("DepthToSpace")
