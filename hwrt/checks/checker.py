@@ -141,7 +141,7 @@ class Checker(RunHook):
         key = run.inputs.layout, run.tokens, run.devices.version
         if checks.last_budget is None or checks.last_budget[0] != key or checks.budgets.depend_on_values:
             inputs = dict(zip(plan.graph.inputs, run.inputs.operands, strict=True))
-            checks.last_budget = key, checks.budgets.of_run(run.decision.rows, inputs, *key[1:])
+            checks.last_budget = key, checks.budgets.of_run(run.rows, inputs, *key[1:])
         budget = checks.last_budget[1]
         run.budget = run.options.budget or budget.per_token
 
@@ -252,7 +252,7 @@ class Checker(RunHook):
         ):
             return None  # An observer has come or gone, or the segments were evicted.
         nodes = (*prepared.sampling.sampled, *prepared.sampling.shadowed)
-        if any(bytes_of(node.live(run.decision.rows)) > self.settings.max_bytes for node in nodes):
+        if any(bytes_of(node.live(run.rows)) > self.settings.max_bytes for node in nodes):
             return None  # Its symbolic sizes are far larger in this run.
         run.instrumentation, run.segments = prepared.instrumentation, segments
         return prepared.sampling

@@ -63,7 +63,7 @@ class CompiledFunction:
         self._context, self._constants = context, ConstantStore(context, self.name)
         self._folds, self._tracing = Folds(), anyio.Lock()
         self._histories = Lru[Hashable, SizeHistory](MAX_SPECIALIZATIONS)
-        self._is_closed = False
+        self._is_closed = self._has_templates = False
 
     @property
     def latest(self) -> Specialization | None:
@@ -137,6 +137,11 @@ class CompiledFunction:
                 return rounded, its_survey
         return specialization, survey
 
+    def find_symbolic(self, inputs: Inputs) -> Specialization | None:
+        """Return the symbolic trace that `specialize` would use for a call, if there is one."""
+        found = self._find(inputs, False) if self._has_templates else None
+        return found if found and found.template else None
+
     def survey_now(self, inputs: Inputs) -> Survey:
         """Like `specialize`, for a caller that cannot await. New shapes are traced on its thread."""
         request = DeviceRequest()
@@ -206,7 +211,8 @@ class CompiledFunction:
             return None
         survey = await specialization.survey(inputs, request)
         try:
-            if not fixed.isdisjoint(context.scheduler.place(survey, request).devices):
+            placement = context.scheduler.place(survey, request, specialization.other_sizes)
+            if not fixed.isdisjoint(placement.devices):
                 return None
         except HwrtError:  # The survey is for sizes near these. Their own may fit, or gives the right error.
             return None
@@ -215,7 +221,7 @@ class CompiledFunction:
         forecasts = {
             ids: x for ids, x in survey.forecasts.items() if ids in fixed or fixed.isdisjoint(ids.split("+"))
         }
-        refusals = {**survey.refusals, **dict.fromkeys(fixed, ("it would need a new link for these sizes",))}
+        refusals = {**survey.refusals, **dict.fromkeys(fixed, ("these sizes without a new link",))}
         return replace(survey, refusals=refusals, forecasts=forecasts)
 
     def _find(self, inputs: Inputs, exact: bool) -> Specialization | None:
@@ -285,6 +291,7 @@ class CompiledFunction:
         if self._is_closed:  # It was closed while this was traced.
             _refuse_closed(self.name)
         self._clear_derived()
+        self._has_templates |= specialization.template is not None
         return self.specializations.put(specialization.key, specialization)
 
     def _clear_derived(self) -> None:

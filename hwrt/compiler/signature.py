@@ -50,6 +50,8 @@ class InputLayout:
     typing: Typing
     tensors: tuple[int, ...]
     """The positions of the inputs that are tensors."""
+    homes: tuple[str, ...]
+    """The device of each of those."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -139,10 +141,8 @@ class Signature:
         typing = Typing(*_weakness(specs, weak), short, statics)
         homes = {at: x.device_id for at, x in enumerate(operands) if isinstance(x, Tensor)}
         key = _key_of(given) or (tuple(specs), typing, *homes.items())
-        known = self._layouts.touch(key)
-        return Inputs(
-            operands, known or self._layouts.put(key, InputLayout(tuple(specs), rows, typing, tuple(homes)))
-        )
+        layout = InputLayout(tuple(specs), rows, typing, tuple(homes), tuple(homes.values()))
+        return Inputs(operands, self._layouts.touch(key) or self._layouts.put(key, layout))
 
     def convert_to(self, dtypes: Mapping[int, DType]) -> None:
         """From now on, convert the wider arrays, Python numbers and lists at these positions."""

@@ -26,6 +26,7 @@ from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace
 from hwrt.hardware.types import BrickUse, Feature, Forecast, Placement, Survey
 from hwrt.scheduling.costs import Kinds, Load, load_of
+from hwrt.scheduling.history import ScaledHistory
 from hwrt.scheduling.partition import SCRATCH_MARGIN, Partition, PartitionTarget, partition, working_bytes
 from hwrt.scheduling.placement import DeviceRequest
 from hwrt.scheduling.scheduler import Trial
@@ -89,6 +90,8 @@ class Specialization:
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
         self._scratch = SymbolicMemoryPlan(self.graph) if self.template else None
+        self.other_sizes = ScaledHistory() if self.template else None
+        """What its runs at all sizes say of the devices."""
         self.source = source_of(*(node.brick for node in self._kinds.examples))
         """The users' own bricks among its nodes."""
         self._operation = _operation_of(self._kinds)

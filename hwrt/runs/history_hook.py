@@ -24,5 +24,7 @@ class HistoryHook(RunHook):
             overhead_us = max(1e6 * (run.finished_at - run.started_at) - result.run_us, 0.0)
         is_inline = run.inline is not None
         run.is_recorded = decision.history.record(decision.history_key, result.run_us, overhead_us, is_inline)
+        if forecast and (other_sizes := decision.specialization.other_sizes):
+            other_sizes.record(decision.history_key, result.run_us, forecast)
         if run.finished_at > self._calibration.next_save_at:
             self._calibration.save_soon()

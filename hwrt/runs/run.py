@@ -32,7 +32,10 @@ _MOST_RESCHEDULES = 2
 
 @dataclass(eq=False, slots=True)
 class PlacementDecision:
-    """All that was decided for a call. Later calls with the same input layout and devices share it."""
+    """All that was decided for a call. Later calls with the same input layout and devices share it.
+
+    With symbolic sizes, so do calls whose sizes are near its own.
+    """
 
     specialization: Specialization
     request: DeviceRequest
@@ -52,8 +55,6 @@ class PlacementDecision:
     device_count: int
     epoch: int
     history_version: int
-    rows: dict[str, int]
-    """The call's counts of ragged rows, or the values of its symbolic sizes."""
     reuses_left: int = 0
     plan: Plan | None = None
 
@@ -79,6 +80,8 @@ class Run:
     has_attached_hooks: bool = False
     dependency: Dependency | None = None
     decision: PlacementDecision = field(init=False)
+    rows: dict[str, int] = field(init=False)
+    """Its counts of ragged rows, or the values of its symbolic sizes."""
     placed_at: float | None = None
     reserved: Sequence[DeviceSupervisor] = ()
     expected_us: float = 0.0

@@ -46,7 +46,7 @@ class Executor:
     async def execute(self, run: Run) -> TokenResult | None:
         """Run the plan's segments once. Return `None` if the run has to be placed again."""
         plan, graph, now = run.plan, run.plan.graph, run.devices.loop.now
-        rows = run.decision.rows
+        rows = run.rows
         values: Values = _WithTables(rows) if type(rows) is Sizes else {}
         made_on: dict[Value, str] = {}
         try:
@@ -113,7 +113,7 @@ class Executor:
     async def _run_segment(self, run: Run, linked: LinkedSegment, values: Values) -> bool:
         """Launch one segment and store its outputs in `values`. Return `False` if it was declined."""
         supervisor, graph, read_before, exposed, expiring, origins, references = linked.segment
-        tensors, rows, wanted = self._tensors, run.decision.rows, run.instrumentation.nodes
+        tensors, rows, wanted = self._tensors, run.rows, run.instrumentation.nodes
         if wanted and len(run.plan.assignments) == 1:  # A plan of one node needs no extra splits.
             exposed = [node for node in run.plan.supervisors if node in wanted]
             read_before = exposed if graph.written else []
@@ -219,7 +219,7 @@ class Executor:
             inputs = [await self._on_host(run, value, values) for value in wanted]
         has = run.plan.supervisors[node].device.capabilities
         return Evidence(
-            node.live(run.decision.rows).brick,
+            node.live(run.rows).brick,
             tuple(inputs),
             tuple([await self._on_host(run, value, values) for value in node.outputs]),
             has.precision,

@@ -138,7 +138,7 @@ class Failover:
     async def _find_cause(self, supervisor: DeviceSupervisor) -> Cause:
         """Try the references on the same inputs. If those are too large to fetch, probe the device."""
         context, specialization = self._context, self._run.decision.specialization
-        graph, rows = specialization.graph, self._run.decision.rows
+        graph, rows = specialization.graph, self._run.rows
         if isinstance(rows, Sizes):
             graph = await context.user_code.call(partial(graph_at, graph, rows), None)
         operands = {value: value.constant for value in graph.constants}

@@ -86,7 +86,7 @@ class FastPath:
         if not converted.issubset(part.inputs):
             return  # Converting an unused input checks its values.
         for x in part.inputs:
-            table = x.table.at(x.spec, decision.rows) if x.table and type(decision.rows) is Sizes else None
+            table = x.table.at(x.spec, run.rows) if x.table and type(run.rows) is Sizes else None
             sources.append((whole.index(x) if table is None else table, x.spec.dtype))
         is_as_given = part.inputs == whole and not converted
         self._forget(key)

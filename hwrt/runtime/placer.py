@@ -19,6 +19,7 @@ from hwrt.scheduling.scheduler import Trial
 from hwrt.values.errors import HwrtError
 from hwrt.values.lru import Lru
 from hwrt.values.requirements import PerformanceRequirements
+from hwrt.values.sizes import rows_key
 
 logger = logging.getLogger("hwrt")
 
@@ -51,11 +52,9 @@ class Placer:
         """Return the decision that was made for an earlier call like this one, if it still holds."""
         scheduler, options = self._context.scheduler, run.options
         decision = self._decisions.get((run.inputs.layout, options.devices, options.fallback))
-        if (
-            decision is None
-            or decision.epoch != scheduler.epoch
-            or (decision.specialization.template and not symbolic)
-        ):
+        if decision is None and symbolic and (found := self._function.find_symbolic(run.inputs)):
+            decision = self._decisions.touch(_key_of(run, found))
+        if decision is None or decision.epoch != scheduler.epoch:
             return None
         if decision.history is not None and decision.history.version != decision.history_version:
             return None
@@ -89,7 +88,9 @@ class Placer:
             context.tensors.require_present(run.dependency.uses)
         asked = self._avoiding_failing_devices(request, survey)
         prepare = partial(self._prepare_trial, specialization, run.inputs)
-        placement, is_lasting = scheduler.schedule(survey, asked, run.options.priority, prepare, is_new)
+        placement, is_lasting = scheduler.schedule(
+            survey, asked, run.options.priority, prepare, is_new, specialization.other_sizes
+        )
         supervisors, history = [context.devices[id] for id in placement.devices], scheduler.history_of(survey)
         run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
         decision = PlacementDecision(
@@ -106,12 +107,11 @@ class Placer:
             device_count=len(context.devices),
             epoch=scheduler.epoch,
             history_version=history.version if history else 0,
-            rows=specialization.rows_of(run.inputs),
             reuses_left=_REUSES,
         )
         is_current = self._function.specializations.get(specialization.key) is specialization
         if (is_lasting or decision.is_pinned) and is_current and not (asked.failed or placement.is_trial):
-            self._decisions.put((run.inputs.layout, run.options.devices, run.options.fallback), decision)
+            self._decisions.put(_key_of(run, specialization), decision)
         return decision
 
     async def place_again(self, run: Run, request: DeviceRequest | None = None) -> None:
@@ -138,6 +138,7 @@ class Placer:
             decision.expected_us,
             True,
         )
+        run.rows = decision.specialization.rows_of(run.inputs)
         for supervisor in decision.supervisors:
             run.is_alone &= not supervisor.jobs
             supervisor.reserve(run.priority, 1, run.expected_us)
@@ -190,3 +191,12 @@ class Placer:
         except HwrtError as error:
             specialization.trials[placement.devices] = Trial.IMPOSSIBLE
             logger.info("%s is not tried on %s: %s", self._function.name, placement.device_id, error)
+
+
+def _key_of(run: Run, specialization: Specialization) -> Hashable:
+    """Return what the calls that share a decision have in common."""
+    layout, options = run.inputs.layout, run.options
+    if specialization.template is None:
+        return layout, options.devices, options.fallback
+    sizes = rows_key(specialization.rows_of(run.inputs))
+    return specialization, sizes, layout.homes, options.devices, options.fallback

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from hwrt.hardware.types import Forecast
 from hwrt.values.lru import Lru
 
 MAX_KINDS = 4096
@@ -136,6 +137,32 @@ class KindHistory:
             for device, each in self.timings.items()
             if each.runs
         }
+
+
+class ScaledHistory:
+    """The times of one program at all of its sizes, each as a multiple of its forecast.
+
+    A size class with too few runs of its own is judged by these, so a slower device is not tried in each.
+    """
+
+    def __init__(self) -> None:
+        self._timings: dict[str, Timings] = {}
+        self._calls = 0
+
+    def record(self, device: str, run_us: float, forecast: Forecast) -> None:
+        timings = self._timings.get(device) or self._timings.setdefault(device, Timings())
+        timings.last_call = self._calls = self._calls + 1
+        timings.add(run_us / max(forecast.run_us, 1), None)
+
+    def complete(self, own: dict[str, Learned], forecasts: Mapping[str, Forecast]) -> dict[str, Learned]:
+        """Return a size class's own estimates, with scaled ones in place of those that rest on fewer runs."""
+        learned = dict(own)
+        for device, each in self._timings.items():
+            samples = own[device].samples if device in own else 0
+            if device in forecasts and samples < min(len(each.runs), STABLE):
+                run_us = median(each.runs) * max(forecasts[device].run_us, 1)
+                learned[device] = Learned(run_us, None, len(each.runs), self._calls - each.last_call)
+        return learned
 
 
 Rows = Mapping[str, Mapping[str, Learned]]

@@ -15,7 +15,7 @@ from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.protocols import HardwareDevice, HardwareOperation
 from hwrt.hardware.types import DeviceStatus, Estimate, Placement, SchedulerStatistics, Survey
 from hwrt.scheduling.earliest_finish import is_stale
-from hwrt.scheduling.history import STABLE, History, KindHistory
+from hwrt.scheduling.history import STABLE, History, KindHistory, ScaledHistory
 from hwrt.scheduling.placement import DeviceRequest, names_for, place
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.scheduling.state import Candidate, SchedulerState
@@ -117,6 +117,7 @@ class Scheduler:
         priority: float = 0,
         prepare_trial: Callable[[Placement], Trial] = lambda placement: Trial.READY,
         is_new: bool = True,
+        other_sizes: ScaledHistory | None = None,
     ) -> tuple[Placement, bool]:
         """Place a call that is going to run, and count it if it `is_new`.
 
@@ -125,7 +126,7 @@ class Scheduler:
         """
         start, history = time.perf_counter(), self.history_of(survey)
         try:
-            state, is_waiting = self._state(survey, priority, may_try=True), False
+            state, is_waiting = self._state(survey, priority, True, other_sizes), False
             while (placement := place(survey, state, request)).is_trial:
                 if (trial := prepare_trial(placement)) is Trial.READY:
                     break
@@ -146,9 +147,11 @@ class Scheduler:
                 self._pay_for_trial(history, placement, state)
         return placement, not is_learning and self._is_lasting(state, request)
 
-    def place(self, survey: Survey, request: DeviceRequest) -> Placement:
+    def place(
+        self, survey: Survey, request: DeviceRequest, other_sizes: ScaledHistory | None = None
+    ) -> Placement:
         """Decide where work would run, without counting it and without trials."""
-        placement = place(survey, self._state(survey), request)
+        placement = place(survey, self._state(survey, other_sizes=other_sizes), request)
         self._log_fallback(survey, placement)
         return placement
 
@@ -225,13 +228,21 @@ class Scheduler:
         best_us = min(each.finish_us for each in others if each.finish_us is not None)
         history.credit_us = max(history.credit_us - max((tried.finish_us or 0) - best_us, 0), 0)
         if (learned := state.learned.get(tried.device_id)) and is_stale(learned):
-            del history.timings[tried.device_id]
+            history.timings.pop(tried.device_id, None)
             history.credit_us = 0
 
-    def _state(self, survey: Survey, priority: float = 0, may_try: bool = False) -> SchedulerState:
+    def _state(
+        self,
+        survey: Survey,
+        priority: float = 0,
+        may_try: bool = False,
+        other_sizes: ScaledHistory | None = None,
+    ) -> SchedulerState:
         """Take the snapshot of the devices and the history that placement is a pure function of."""
         history = self.history_of(survey) if self.settings.mode == "adaptive" else None
         learned = history.learned() if history else {}
+        if history and other_sizes:
+            learned = other_sizes.complete(learned, survey.forecasts)
         weight, is_fixed = self._priorities.get, self.settings.mode == "fixed"
         least = 0 if self._devices.memory_limit else _SMALL_BYTES
         candidates = []
