@@ -90,7 +90,7 @@ from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
-from hwrt.values.sizes import Size, surely_equal
+from hwrt.values.sizes import Size, guarding_text, surely_equal
 
 __all__ = [
     "RNN_ACTIVATIONS",
@@ -219,6 +219,7 @@ __all__ = [
     "budget_met",
     "custom",
     "equiv_scalar",
+    "guarding_text",
     "has_sizes",
     "map_sizes",
     "no_inf",

@@ -57,7 +57,7 @@ class Work:
     def active(self) -> Iterator[None]:
         token = _work.set(self)
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), bricks.guarding_text(False):  # Its texts are only messages.
                 yield
         finally:
             _work.reset(token)
