@@ -18,6 +18,7 @@ _ELEMENTWISE = """
     Reciprocal Sqrt Rsqrt Exp Log Tanh Erf Sin Cos Relu Sigmoid Silu Softplus Hardsigmoid Hardswish
 """
 _GATE_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+_SLIDING = ("stride", "padding", "dilation", "groups")
 _GATING = ("activation", "limit", "biases")
 
 
@@ -123,7 +124,15 @@ def _fills_panels(brick: Any, x: Spec, weight: Spec, *added: Spec) -> bool:
 def _convolution(brick: Any, x: Spec, weight: Spec, *added: Spec) -> KernelOptions:
     (activation,), reals = _activation(getattr(brick, "activation", None))
     slides = getattr(brick, "product", brick).slides(x, weight)
-    return _windows(slides, brick.groups, _fills_panels(brick, x, weight), activation)._replace(reals=reals)
+    with np.errstate(over="ignore"):
+        slope = int(np.float32(getattr(brick, "input_slope", 1)).view(np.uint32))
+    own = brick.groups, _fills_panels(brick, x, weight), activation, slope
+    return _windows(slides, *own)._replace(reals=reals)
+
+
+def _packs_filters(brick: Any, x: Spec, weight: Spec, *added: Spec) -> bool:
+    """A tensor of three axes would be packed as a stack of matrices, and not with a row for each filter."""
+    return weight.ndim == 4 and _fills_panels(brick, x, weight)
 
 
 def _attention(brick: bricks.ScaledDotProductAttention, dim: int, *own: int) -> KernelOptions:
@@ -240,7 +249,11 @@ LOWERINGS = LoweringTable[Recipe](
         bricks.ExpertGatedLinear: _kernel(_gating, (2, 3), parameters=_GATING),
         bricks.ExpertLinear: _kernel(weights=(3,), parameters=("biases",)),
         **dict.fromkeys(
-            (bricks.Conv2d, bricks.FusedConv2d), _kernel(_convolution, (1,), packs=_fills_panels)
+            (bricks.Conv2d, bricks.FusedConv2d), _kernel(_convolution, (1,), packs=_packs_filters)
+        ),
+        bricks.Conv1d: _kernel(_convolution, (1,), _packs_filters, parameters=_SLIDING),
+        bricks.FusedConv1d: _kernel(
+            _convolution, (1,), _packs_filters, parameters=(*_SLIDING, "activation", "input_slope")
         ),
         bricks.MaxPool2d: _kernel(lambda brick, x: _windows(brick.slides(x))),
         bricks.AvgPool2d: _kernel(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),

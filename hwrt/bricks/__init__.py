@@ -50,7 +50,7 @@ from hwrt.bricks.functions import (
     Square,
     Tanh,
 )
-from hwrt.bricks.fused import FusedConv2d, FusedLinear
+from hwrt.bricks.fused import FusedConv1d, FusedConv2d, FusedLinear
 from hwrt.bricks.fused_projection import FusedProjection
 from hwrt.bricks.gated import GatedFeedForward, GatedLinear
 from hwrt.bricks.indexing import Embedding, Scatter, Take, TakeAlongAxis
@@ -88,7 +88,7 @@ from hwrt.bricks.sizing import array_from_sizes, has_sizes, map_sizes, size_from
 from hwrt.bricks.sorting import TopK
 from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
-from hwrt.bricks.windows import AvgPool2d, Conv2d, MaxPool2d
+from hwrt.bricks.windows import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
 from hwrt.values.sizes import Size, guarding_text, surely_equal
 
@@ -112,6 +112,7 @@ __all__ = [
     "Ceil",
     "Clip",
     "Concatenate",
+    "Conv1d",
     "Conv2d",
     "Cos",
     "Cost",
@@ -132,6 +133,7 @@ __all__ = [
     "Fft",
     "Floor",
     "FloorDivide",
+    "FusedConv1d",
     "FusedConv2d",
     "FusedLinear",
     "FusedProjection",

@@ -11,10 +11,10 @@ from hwrt.bricks.activations import Gelu, Hardsigmoid, Hardswish, LeakyRelu, Rel
 from hwrt.bricks.base import Brick, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.functions import Clip, Tanh, Unary
-from hwrt.bricks.operands import require_floats
+from hwrt.bricks.operands import require_finite, require_floats
 from hwrt.bricks.projections import Linear
 from hwrt.bricks.symbol import Symbol
-from hwrt.bricks.windows import Conv2d, Pair, Sliding
+from hwrt.bricks.windows import Conv1d, Conv2d, Pair, Sliding
 from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array, DType, float32
 from hwrt.values.errors import require
@@ -107,6 +107,43 @@ class FusedLinear(_Fused):
         residual = [widen(each, np.float64) for each in inputs[3:]]
         for given, index in self.product.portions(inputs[:3]):
             yield Portion((*given, *(each[index] for each in residual)), index)
+
+
+@dataclass(frozen=True)
+class FusedConv1d(_Fused, Sliding):
+    """`activation(Conv1d(LeakyRelu(input_slope)(x), weight, bias) + residual)`, as vocoders have it.
+
+    The residual is optional, and has the output's shape. An `input_slope` of 1 leaves `x` as it is.
+    """
+
+    stride: int = 1
+    padding: Pair | Literal["same", "valid"] = 0
+    dilation: int = 1
+    groups: int = 1
+    activation: Unary | None = None
+    input_slope: float = 1.0
+
+    @property
+    def product(self) -> Conv1d:
+        return Conv1d(self.stride, self.padding, self.dilation, self.groups)
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec, residual: Spec | None = None) -> Spec:
+        require_finite(input_slope=self.input_slope)
+        return super().infer(x, weight, bias, residual)
+
+    def reference(self, x: Array, weight: Array, bias: Array, residual: Array | None = None) -> Array:
+        return self._finish(self.product.reference(self._rectified(x), weight, bias), residual)
+
+    def expand(self, x: Symbol, weight: Symbol, bias: Symbol, residual: Symbol | None = None) -> Any:
+        x = x if self.input_slope == 1 else LeakyRelu(self.input_slope)(x)
+        return super().expand(x, weight, bias, residual)
+
+    def term_size(self, *inputs: Array) -> Array:
+        x, weight, bias, *residual = inputs
+        return self._carried(self.product.term_size(self._rectified(x), weight), bias[:, None], *residual)
+
+    def _rectified(self, x: Array) -> Array:
+        return x if self.input_slope == 1 else LeakyRelu(self.input_slope).reference(x)
 
 
 @dataclass(frozen=True)

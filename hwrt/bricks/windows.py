@@ -1,4 +1,4 @@
-"""Bricks that slide a window over images: (batch, channels, height, width), or one without the batch."""
+"""Bricks that slide a window over images or signals, whose own axes follow a batch and channels."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ import numpy as np
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import as_sizes, require_floats
+from hwrt.bricks.symbol import Symbol
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 from hwrt.values.spec import Spec
@@ -88,8 +89,22 @@ def _taps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[int, ...], Any, Any]]
         yield tap, outputs, pixels
 
 
+def _convolved(x: Array, weight: Array, bias: Array | None, slides: Sequence[Slide], groups: int) -> Array:
+    batch, size, depth = x.shape[:-3], [each.windows for each in slides], math.prod(weight.shape[1:])
+    filters = weight.reshape(groups, len(weight) // groups, depth)
+    result = np.empty((*batch, len(weight), *size), x.dtype)
+    patches = np.zeros((x.shape[-3], *(each.taps for each in slides), *size), x.dtype)
+    for image in np.ndindex(batch):
+        for tap, outputs, pixels in _taps(slides):
+            place: Any = (slice(None), *tap, *outputs)
+            patches[place] = x[*image, :, *pixels]
+        columns = patches.reshape(groups, depth, math.prod(size))
+        result[image] = (filters @ columns).reshape(len(weight), *size)
+    return result if bias is None else result + bias[:, None, None]
+
+
 class Sliding(Brick):
-    """The base of the bricks that slide a window over an image."""
+    """The base of the bricks that slide a window over an image or a signal."""
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -97,8 +112,32 @@ class Sliding(Brick):
                 object.__setattr__(self, name, tuple(value))
 
 
+class _Convolution(Sliding):
+    groups: int
+
+    def reduction_length(self, *inputs: Spec) -> int:
+        return math.prod(inputs[1].shape[1:])
+
+    def term_size(self, *inputs: Array) -> Array:
+        return np.asarray(np.sqrt(self.reference(*map(np.square, inputs))))
+
+    def cost(self, *inputs: Spec) -> Cost:
+        return Cost(
+            2 * self.infer(*inputs).size * self.reduction_length(*inputs), super().cost(*inputs).bytes
+        )
+
+    def _require_channels(self, channels: int, weight: Spec, bias: Spec | None) -> None:
+        outputs, groups = weight.shape[0], self.groups
+        require(
+            isinstance(groups, int | np.integer) and groups > 0, f"groups must be a count, not {groups!r}"
+        )
+        require(outputs % groups == 0, f"{outputs} outputs do not divide into {groups} groups")
+        require(channels == weight.shape[1] * groups, f"x must have {weight.shape[1] * groups} channels")
+        require(bias is None or bias.shape == (outputs,), "bias must have one value for each output channel")
+
+
 @dataclass(frozen=True)
-class Conv2d(Sliding):
+class Conv2d(_Convolution):
     """`torch.nn.functional.conv2d`: `weight` is (outputs, channels / groups, height, width)."""
 
     stride: Pair = 1
@@ -129,39 +168,69 @@ class Conv2d(Sliding):
         require(
             weight.ndim == 4 and all(weight.shape[2:]), "weight must be (outputs, channels / groups, h, w)"
         )
-        outputs, groups = weight.shape[0], self.groups
-        require(
-            isinstance(groups, int | np.integer) and groups > 0, f"groups must be a count, not {groups!r}"
-        )
-        require(outputs % groups == 0, f"{outputs} outputs do not divide into {groups} groups")
-        require(x.shape[-3] == weight.shape[1] * groups, f"x must have {weight.shape[1] * groups} channels")
-        require(bias is None or bias.shape == (outputs,), "bias must have one value for each output channel")
-        return _image_shape(x, outputs, self.slides(x, weight))
+        self._require_channels(x.shape[-3], weight, bias)
+        return _image_shape(x, weight.shape[0], self.slides(x, weight))
 
     def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        slides, batch = self.slides(Spec.of(x), Spec.of(weight)), x.shape[:-3]
-        size, depth = [each.windows for each in slides], math.prod(weight.shape[1:])
-        filters = weight.reshape(self.groups, len(weight) // self.groups, depth)
-        result = np.empty((*batch, len(weight), *size), x.dtype)
-        patches = np.zeros((x.shape[-3], *weight.shape[2:], *size), x.dtype)
-        for image in np.ndindex(batch):
-            for tap, outputs, pixels in _taps(slides):
-                place: Any = (slice(None), *tap, *outputs)
-                patches[place] = x[*image, :, *pixels]
-            columns = patches.reshape(self.groups, depth, math.prod(size))
-            result[image] = (filters @ columns).reshape(len(weight), *size)
-        return result if bias is None else result + bias[:, None, None]
+        return _convolved(x, weight, bias, self.slides(Spec.of(x), Spec.of(weight)), self.groups)
 
-    def reduction_length(self, *inputs: Spec) -> int:
-        return math.prod(inputs[1].shape[1:])
 
-    def term_size(self, *inputs: Array) -> Array:
-        return np.sqrt(self.reference(*map(np.square, inputs)))
+@dataclass(frozen=True)
+class Conv1d(_Convolution):
+    """`torch.nn.functional.conv1d` of (batch, channels, length), or of that without the batch.
 
-    def cost(self, *inputs: Spec) -> Cost:
-        return Cost(
-            2 * self.infer(*inputs).size * self.reduction_length(*inputs), super().cost(*inputs).bytes
+    `weight` is (outputs, channels / groups, taps). It may also have a height of 1 before the taps, as
+    `Conv2d` takes it, and a device then needs no copy in that shape. `padding` may be (before, after).
+    """
+
+    stride: int = 1
+    padding: Pair | Literal["same", "valid"] = 0
+    dilation: int = 1
+    groups: int = 1
+
+    def slides(self, x: Spec, weight: Spec) -> tuple[Slide, ...]:
+        """Return how windows cross the signal as an image of one row."""
+        for name, step in (("stride", self.stride), ("dilation", self.dilation)):
+            require(
+                isinstance(step, int | np.integer) and 1 <= step <= MAX_STEP,
+                f"{name} must be an integer from 1 to {MAX_STEP:,}, not {step!r}",
+            )
+        taps = weight.shape[-1]
+        if self.padding == "same":
+            require(self.stride == 1, 'padding="same" needs a stride of 1')
+            total = self.dilation * (taps - 1)
+            before, after = total // 2, total - total // 2
+        else:
+            before, after = _pair("padding", 0 if self.padding == "valid" else self.padding, 0)
+        return Slide(1, 1, 1, 1, 0, 0), Slide(x.shape[-1], taps, self.stride, self.dilation, before, after)
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
+        require_floats(x=x, weight=weight, bias=bias)
+        require(x.ndim in (2, 3), "x must be (batch, channels, length), or that without the batch")
+        require(
+            weight.ndim > 2 and weight.shape[2:-1] in ((), (1,)) and weight.shape[-1],
+            "weight must be (outputs, channels / groups, taps)",
         )
+        self._require_channels(x.shape[-2], weight, bias)
+        _, slide = self.slides(x, weight)
+        require(slide.length > 0 and slide.windows > 0, "the window is larger than the padded signal")
+        return Spec((*x.shape[:-2], weight.shape[0], slide.windows))
+
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        slides = self.slides(Spec.of(x), Spec.of(weight))
+        return _convolved(x[..., None, :], weight, bias, slides, self.groups)[..., 0, :]
+
+    def expand(self, x: Symbol, weight: Symbol, *bias: Symbol) -> Any:
+        """Convolve an image of one row. Uneven padding is made even, and the extra windows are dropped."""
+        _, slide = self.slides(x.spec, weight.spec)
+        added = -(-max(slide.after - slide.before, 0) // slide.stride)
+        padding = slide.before + added * slide.stride
+        brick = Conv2d((1, slide.stride), (0, padding), (1, slide.dilation), self.groups)
+        filters = weight if weight.ndim == 4 else weight.reshape(*weight.shape[:2], 1, slide.taps)
+        image = brick(x.reshape(*x.shape[:-1], 1, slide.length), filters, *bias)
+        if slide.before == slide.after:
+            return image.reshape(*image.shape[:-2], slide.windows)
+        return image[..., 0, added : added + slide.windows]
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def _outlook(brick: Brick, *inputs: Spec) -> tuple[Spec, int, Sequence[int]]:
     )
     effort = spec.nbytes + brick.cost(*inputs).operations // 16
     if isinstance(
-        brick, bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d
+        brick, bricks.Conv1d | bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d
     ):  # They loop over taps in Python.
         effort += brick.reduction_length(*inputs) * max(spec.shape[0], 1) * (4096 + 4 * spec.size)
     return spec, int(effort + (0 if isinstance(brick, _MOVES) else sum(x.size for x in inputs))), doubled

@@ -10,7 +10,7 @@ from hwrt.hardware.types import BrickUse, Feature, HardwareType
 from hwrt.scheduling.state import Candidate
 
 _GPU_FROM = dict.fromkeys(("MatMul", "Linear", "Add", "Transpose"), 10_000)
-_GPU_FROM |= dict.fromkeys(("Conv2d", "MaxPool2d", "AvgPool2d"), 1_000)
+_GPU_FROM |= dict.fromkeys(("Conv1d", "Conv2d", "MaxPool2d", "AvgPool2d"), 1_000)
 _VECTOR = {"Dot", "Where", "Sum", "Mean", "Max", "Min"} | {
     name for name, kind in vars(bricks).items() if isinstance(kind, type) and issubclass(kind, Binary | Unary)
 }

@@ -225,6 +225,28 @@ def _fused(product: Callable[[Draw], Drawn], draw: Draw) -> Drawn:
     return getattr(bricks, f"Fused{plain.name}")(**vars(plain), activation=activation), [x, weight, *added]
 
 
+def _conv1d(draw: Draw) -> Drawn:
+    taps, stride, dilation = draw.one([1, 2, 3, 3, 7]), draw.one([1, 1, 1, 2, 5]), draw.one([1, 1, 3, 12])
+    span = dilation * (taps - 1) + 1
+    padding: Any = draw.one([0, span // 2, _pair(draw, 0, 1, 6), "same" if stride == 1 else "valid"])
+    plain = (1, draw.size(1, 65), draw.one([1, 16, 22, 29, 32, draw.size(most=65)]))
+    groups, inputs, outputs = draw.one(
+        [plain, plain, plain, (2, 3, 5), (2, 40, 16), (draw.size(1, 17), 1, 1)]
+    )
+    length = span + draw.one([0, draw.size(most=33), 63, 1100])
+    batch = draw.one([(), (1,), (draw.size(most=3),)])
+    x = draw.array((*batch, groups * inputs, length), draw.one(FLOATS), draw.one([1, 1e5]))
+    shape = (groups * outputs, inputs, *draw.one([(), (1,)]), taps)
+    weight = draw.array(shape, draw.one(["float32", *FLOATS]), draw.one([0.1, 30]))
+    bias = draw.one([[], [draw.array((groups * outputs,), draw.one(FLOATS))]])
+    return bricks.Conv1d(stride, padding, dilation, groups), [x, weight, *bias]
+
+
+def _fused_conv1d(draw: Draw) -> Drawn:
+    brick, inputs = _fused(_conv1d, draw)
+    return brick.with_attribute("input_slope", draw.one([1.0, 0.1, -2.0])), inputs
+
+
 def _fused_projection(draw: Draw) -> Drawn:
     brick, inputs = transformer_cases.CASES[draw.one(PROJECTIONS).__name__](draw)
     specs = list(map(Spec.of, inputs))
@@ -325,6 +347,8 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "LayerNorm": _layer_norm,
     "MatMul": partial(_product, bricks.MatMul()),
     "Dot": partial(_product, bricks.Dot()),
+    "Conv1d": _conv1d,
+    "FusedConv1d": _fused_conv1d,
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, _any_conv2d),
     "FusedLinear": partial(_fused, transformer_cases.CASES["Linear"]),

@@ -15,8 +15,8 @@ ROW_INPUTS = {
         name: [0] for name in ("Exp", "Gelu", "Silu", "Sin", "LayerNorm", "RmsNorm", "LogSoftmax", "Quantize")
     },
     **{name: [0] for name in ("Linear", "GatedFeedForward", "Conv2d", "AvgPool2d", "BatchNorm")},
-    **{name: [0] for name in ("GroupedLinear", "TopGroups")},
-    **{name: [0, 3] for name in ("FusedLinear", "FusedConv2d")},
+    **{name: [0] for name in ("GroupedLinear", "TopGroups", "Conv1d")},
+    **{name: [0, 3] for name in ("FusedLinear", "FusedConv1d", "FusedConv2d")},
     "PagedAttention": [0, 3, 4],
     "Rope": [0, 1, 2],
     "ExpertFeedForward": [0, 1, 2],
@@ -36,6 +36,7 @@ SHARED = [
     (bricks.Conv2d(padding=1), [(1, 33, 20, 21), (100, 33, 3, 3), (100,)]),
     (bricks.FusedConv2d(padding=1), [(1, 33, 30, 21), (100, 33, 3, 3), (100,)]),
     (bricks.FusedConv2d(2, 1), [(1, 33, 50, 41), (48, 33, 3, 3), (48,)]),
+    (bricks.FusedConv1d(1, 9, 3, input_slope=0.1), [(1, 40, 1500), (38, 40, 7), (38,), (1, 38, 1500)]),
     (bricks.FusedLinear(bricks.Gelu()), [(131, 300), (270, 300), (270,), (131, 270)]),
     (bricks.MultiHeadAttention(3), [(1, 300, 48), (1, 290, 48), (1, 290, 51)]),
     (bricks.Conv2d(2, 1, groups=9), [(2, 9, 150, 131), (9, 1, 3, 3)]),
@@ -88,7 +89,7 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(thread_counts, name):
         brick, (first, *_) = drawn
         if not thread_counts[0].holds(drawn.inputs):
             return False
-        least_rank = 4 if name.endswith("2d") else 3 if name == "LayerNorm" else 2
+        least_rank = 4 if name.endswith("2d") else 3 if name.endswith(("1d", "LayerNorm")) else 2
         return first.ndim >= least_rank and len(first) > 1 and getattr(brick, "axis", 1) % first.ndim
 
     for brick, inputs in islice(filter(has_rows, (case(name, number) for number in count())), 8):

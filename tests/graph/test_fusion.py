@@ -170,6 +170,23 @@ CONVOLVED = {
     "FusedConv2d Subtract": [lambda x: by_channel(B[:5]) - Conv2d()(x, FILTERS)],
 }
 
+SIGNALS, TAPS, LEAKY = [noise(2, 3, 33)], noise(3, 3, 5) / 3, bricks.LeakyRelu(0.1)
+SAME = bricks.Conv1d(padding=4, dilation=2)
+FILTERED = {
+    "FusedConv1d": [
+        lambda x: SAME(x, TAPS),
+        lambda x: x + SAME(LEAKY(x), TAPS, B[:3]),
+        lambda x: Tanh()(SAME(LEAKY(x), TAPS) * G[:3, None] + B[:3, None]),
+        lambda x: BatchNorm()(bricks.Conv1d(2, (0, 3))(x, TAPS), *(each[:3] for each in STATISTICS)),
+    ],
+    "FusedConv1d FusedConv1d": [lambda x: x + SAME(LEAKY(SAME(LEAKY(x), TAPS)), TAPS)],
+    "LeakyRelu FusedConv1d": [
+        lambda x: SAME(h := LEAKY(x), TAPS) + h,
+        lambda x: bricks.FusedConv1d(input_slope=0.5)(LEAKY(x), TAPS, B[:3]),
+    ],
+    "FusedConv1d Relu": [lambda x: Relu()(bricks.FusedConv1d(input_slope=0.5)(x, TAPS, B[:3]))],
+}
+
 ATTENDED = {
     "MultiHeadAttention": [
         with_heads(),
@@ -200,7 +217,12 @@ def each_of(table, inputs):
     ]
 
 
-WAYS = [*each_of(FUSED, ROWS), *each_of(CONVOLVED, IMAGES), *each_of(ATTENDED, QKV)]
+WAYS = [
+    *each_of(FUSED, ROWS),
+    *each_of(CONVOLVED, IMAGES),
+    *each_of(FILTERED, SIGNALS),
+    *each_of(ATTENDED, QKV),
+]
 
 
 @pytest.mark.parametrize(("function", "inputs", "names"), WAYS)

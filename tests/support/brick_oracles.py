@@ -194,6 +194,22 @@ def _conv2d(torch, brick, x, weight, *bias):
     return convolve(torch, brick, x, filters, *bias)[..., : len(weight), :, :]
 
 
+def _conv1d(torch, brick, x, weight, *bias):
+    """PyTorch pads both ends alike, and refuses to make no channels."""
+    filters, bias = (weight, bias) if len(weight) else (weight.new_zeros(1, *weight.shape[1:]), ())
+    padding, functional = brick.padding, torch.nn.functional
+    if isinstance(padding, tuple):
+        x, padding = functional.pad(x, padding), 0
+    sums = functional.conv1d(
+        x, filters.flatten(2), *bias or [None], brick.stride, padding, brick.dilation, brick.groups
+    )
+    return sums[..., : len(weight), :]
+
+
+def _fused_conv1d(torch, brick, x, *others):
+    return _fused("Conv1d", torch, brick, torch.nn.functional.leaky_relu(x, brick.input_slope), *others)
+
+
 def _pool(torch, brick, x):
     """PyTorch pads by half a kernel at most. Beyond that it pools an image that was padded before."""
     functional, is_max = torch.nn.functional, brick.name == "MaxPool2d"
@@ -438,6 +454,8 @@ PYTORCH |= {
     "ExpertGatedLinear": _experts,
     "ExpertLinear": _experts,
     "ExpertFeedForward": _experts,
+    "Conv1d": _conv1d,
+    "FusedConv1d": _fused_conv1d,
     "Conv2d": _conv2d,
     "FusedConv2d": partial(_fused, "Conv2d"),
     "FusedLinear": partial(_fused, "Linear"),

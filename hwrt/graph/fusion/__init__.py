@@ -32,7 +32,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(attention.WITH_HEADS)
     draft.sweep(attention.PLAIN)
     draft.sweep(products.RULES, takes_float64=True)
-    draft.sweep(products.BARE_CONVOLUTIONS)
+    draft.sweep(products.CONVOLUTIONS)
     draft.sweep(chains.RULES, backwards=True)
     return draft.graph()
 

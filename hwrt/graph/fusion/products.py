@@ -1,18 +1,21 @@
 """Products and convolutions, with the bias, batch norm, residual and activation that follow them."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from hwrt.bricks import (
     Add,
     BatchNorm,
+    Conv1d,
     Conv2d,
     Divide,
     Dot,
+    FusedConv1d,
     FusedConv2d,
     FusedLinear,
+    LeakyRelu,
     Linear,
     MatMul,
     Multiply,
@@ -28,13 +31,17 @@ from hwrt.values.dtypes import Array, float32, float64
 from hwrt.values.sizes import surely_equal
 from hwrt.values.spec import Spec
 
+_Plain = Linear | Conv1d | Conv2d
+_FUSED: dict[type[_Plain], Any] = {Linear: FusedLinear, Conv1d: FusedConv1d, Conv2d: FusedConv2d}
+_AXES_AFTER_CHANNELS = {Linear: 0, Conv1d: 1, Conv2d: 2}
+
 
 @dataclass(frozen=True)
 class _Product:
     """Sums that have had no activation yet."""
 
     draft: Draft
-    brick: Linear | Conv2d
+    brick: _Plain
     output: Spec
     x: Value
     weight: Operand
@@ -43,7 +50,7 @@ class _Product:
 
     @property
     def channel_axis(self) -> int:
-        return self.output.ndim - (1 if isinstance(self.brick, Linear) else 3)
+        return self.output.ndim - 1 - _AXES_AFTER_CHANNELS[type(self.brick)]
 
     @property
     def channels(self) -> int:
@@ -52,12 +59,10 @@ class _Product:
     def call(self) -> Replacement:
         return self.fused() if self.residual else Replacement(self.brick, self.x, self.weight, self.bias)
 
-    def fused(self, activation: Unary | None = None) -> Replacement:
-        kind = FusedLinear if isinstance(self.brick, Linear) else FusedConv2d
+    def fused(self, activation: Unary | None = None, **parameters: float) -> Replacement:
+        brick = _FUSED[type(self.brick)](**vars(self.brick), **parameters, activation=activation)
         bias = self.draft.folds.filled((self.channels,), 0) if self.bias is None else self.bias
-        return Replacement(
-            kind(**vars(self.brick), activation=activation), self.x, self.weight, bias, self.residual
-        )
+        return Replacement(brick, self.x, self.weight, bias, self.residual)
 
     def by_channel(self, value: Value) -> Array | None:
         """Return one number for each channel, if `value` is a constant that varies along no other axis."""
@@ -88,13 +93,15 @@ class _Product:
 
 
 def _product(draft: Draft, value: Value) -> _Product | None:
-    node = draft.sole_maker(value, Linear, Conv2d, FusedLinear, FusedConv2d)
-    return None if node is None or getattr(node.brick, "activation", None) else _of(draft, node)
+    node = draft.sole_maker(value, *_FUSED, *_FUSED.values())
+    if node is None or getattr(node.brick, "activation", None) or getattr(node.brick, "input_slope", 1) != 1:
+        return None
+    return _of(draft, node)
 
 
 def _of(draft: Draft, node: Node) -> _Product:
     brick = getattr(node.brick, "product", node.brick)
-    return _Product(draft, cast(Linear | Conv2d, brick), node.outputs[0].spec, *node.inputs)
+    return _Product(draft, cast(_Plain, brick), node.outputs[0].spec, *node.inputs)
 
 
 def _linear(draft: Draft, node: Node) -> Replacement | None:
@@ -137,7 +144,7 @@ def _by_constant(draft: Draft, node: Node) -> Replacement | None:
     kind = type(node.brick)
     for sums, other in either_way(node)[: 2 if kind is Multiply else 1]:
         product = _product(draft, sums)
-        if product and isinstance(product.brick, Conv2d) and (by := product.by_channel(other)) is not None:
+        if product and type(product.brick) is not Linear and (by := product.by_channel(other)) is not None:
             if kind is Subtract:
                 return product.folded(None, -by)
             return product.folded(by if kind is Multiply else 1 / by, 0)
@@ -167,6 +174,20 @@ def _bare_convolution(draft: Draft, node: Node) -> Replacement | None:
     return _of(draft, node).fused() if node.inputs[1].is_constant else None
 
 
+def _signal_convolution(draft: Draft, node: Node) -> Replacement | None:
+    """Take in a `LeakyRelu` before a `Conv1d`, and give its filters the shape that a device packs."""
+    product, slope = _of(draft, node), getattr(node.brick, "input_slope", 1.0)
+    if rectifier := slope == 1 and draft.sole_maker(product.x, LeakyRelu):
+        product = replace(product, x=rectifier.inputs[0])
+        slope = cast(LeakyRelu, rectifier.brick).negative_slope
+    filters = host_array(product.weight)
+    if filters is not None and filters.ndim == 3 and node.inputs[1].spec.dtype.block == 1:
+        product = replace(product, weight=filters[:, :, None])
+    elif not rectifier:
+        return None
+    return product.fused(getattr(node.brick, "activation", None), input_slope=slope)
+
+
 RULES: Rules = {
     **dict.fromkeys((MatMul, Dot), (_linear,)),
     Add: (_bias, _residual),
@@ -174,4 +195,7 @@ RULES: Rules = {
     BatchNorm: (_batch_norm,),
     **dict.fromkeys(ACTIVATIONS, (_activation,)),
 }
-BARE_CONVOLUTIONS: Rules = {Conv2d: (_bare_convolution,)}
+CONVOLUTIONS: Rules = {
+    Conv2d: (_bare_convolution,),
+    **dict.fromkeys((Conv1d, FusedConv1d), (_signal_convolution,)),
+}

@@ -1,4 +1,4 @@
-"""Convolutions over any number of axes, from the brick for two."""
+"""Convolutions over any number of axes, from the bricks for one and two."""
 
 import itertools
 import math
@@ -13,9 +13,9 @@ from hwrt.onnx.operators.registry import operator
 from hwrt.onnx.values import (
     Ints,
     Value,
-    add,
     along,
     apply,
+    broadcast_to,
     concatenate,
     counting,
     full,
@@ -25,6 +25,7 @@ from hwrt.onnx.values import (
     reshape,
     take,
     transpose,
+    typed_as,
 )
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -103,10 +104,11 @@ def conv(
 def _convolve(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis], groups: int) -> Value:
     batch, channels, *sizes = x.shape
     outputs, depth, *taps = weight.shape
+    added = [] if bias is None else [bias]
     if len(axes) == 1:
-        x, weight = reshape(x, (batch, channels, 1, *sizes)), reshape(weight, (outputs, depth, 1, *taps))
-        result = _convolve(x, weight, bias, [Axis(1, 1, 1, 1, 0, 0), *axes], groups)
-        return reshape(result, (batch, outputs, result.shape[-1]))
+        [axis] = axes
+        brick = bricks.Conv1d(axis.stride, (axis.before, axis.after), axis.dilation, groups)
+        return apply(brick, x, reshape(weight, (outputs, depth, 1, *taps)), *added)
     if len(axes) > 2:  # The first axis' windows join the batch, and its taps the channels.
         first, rest = axes[0], range(4, x.ndim + 1)
         x = transpose(take(padded(x, 2, first.before, first.after), first.reads(), 2), (0, 3, 1, 2, *rest))
@@ -120,9 +122,7 @@ def _convolve(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis],
     for at, (axis, even) in enumerate(zip(axes, padding, strict=True), 2):
         x = padded(x, at, axis.before - even, axis.after - even)
     _, _, strides, dilations, _, _ = zip(*axes, strict=True)
-    return apply(
-        bricks.Conv2d(strides, padding, dilations, groups), x, weight, *[] if bias is None else [bias]
-    )
+    return apply(bricks.Conv2d(strides, padding, dilations, groups), x, weight, *added)
 
 
 @operator("ConvTranspose")
@@ -146,19 +146,25 @@ def conv_transpose(
         x, weight.shape[2:], strides, dilations, pads if auto_pad == "NOTSET" else (), "NOTSET"
     )
     count, steps = len(axes), [axis.stride for axis in axes]
-    result = _by_phase(x, weight, axes, group)
+    result = _by_phase(x, weight, bias, axes, group)
     outer, sizes = result.shape[:2], result.shape[2 + count :]
     order = (0, 1, *(at for axis in range(2, 2 + count) for at in (axis + count, axis)))
     result = transpose(result, order)
-    result = reshape(result, (*outer, *map(int.__mul__, sizes, steps)))
+    result = reshape(result, (*outer, *(size * step for size, step in zip(sizes, steps, strict=True))))
     for at, (axis, extra) in enumerate(zip(axes, output_padding or (0,) * count, strict=True)):
         whole = axis.stride * (axis.length - 1) + axis.span + extra
         size = whole - axis.before - axis.after
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[at - count] if output_shape else axis.length * axis.stride
             axis = axis.sharing(max(whole - size, 0), auto_pad == "SAME_UPPER")
-        result = padded(result, 2 + at, -axis.before, size + axis.before - result.shape[2 + at])
-    return result if bias is None else add(result, along(bias, 1, x.ndim))
+        result = _cropped(result, 2 + at, axis.before, size, bias)
+    return result
+
+
+def _cropped(x: Value, axis: int, first: int, size: int, bias: Value | None) -> Value:
+    """Return `size` places from `first` on. Those beyond the end, which no tap reaches, hold the bias."""
+    fill = 0 if bias is None else along(typed_as(bias, x), 1, x.ndim)
+    return padded(x, axis, -first, first + size - x.shape[axis], fill)
 
 
 class Phases(NamedTuple):
@@ -183,9 +189,11 @@ def _runs_of_phases(axis: Axis) -> list[Phases]:
     return runs
 
 
-def _by_phase(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Value:
+def _by_phase(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis], groups: int) -> Value:
     """Return a transposed convolution as (batch, outputs, each axis' phases…, each axis' places…)."""
     filters = remembered(_phase_filters, weight, groups, tuple(axis._replace(length=0) for axis in axes))
+    require(bias is None or bias.shape == (weight.shape[1] * groups,), "it needs a bias for each channel")
+    biases = {} if bias is None else remembered(_phase_biases, bias, tuple(filters))
     runs, reaches = list(map(_runs_of_phases, axes)), [(axis.span - 1) // axis.stride for axis in axes]
     sizes = [axis.length + reach for axis, reach in zip(axes, reaches, strict=True)]
 
@@ -194,12 +202,12 @@ def _by_phase(x: Value, weight: Value, axes: Sequence[Axis], groups: int) -> Val
             return concatenate([joined(*chosen, run) for run in runs[len(chosen)]], 2 + len(chosen))
         shape = (x.shape[0], weight.shape[1] * groups, *(len(run.phases) for run in chosen), *sizes)
         if chosen not in filters:
-            return full(shape, 0, x)
+            return full(shape, 0 if bias is None else along(typed_as(bias, x), 1, len(shape)), x)
         plain = [
             Axis(axis.length, len(lags), 1, -lags.step, lags[0], reach - lags[-1])
             for axis, reach, (_, lags) in zip(axes, reaches, chosen, strict=True)
         ]
-        return reshape(_convolve(x, filters[chosen], None, plain, groups), shape)
+        return reshape(_convolve(x, filters[chosen], biases.get(chosen), plain, groups), shape)
 
     return joined()
 
@@ -221,3 +229,12 @@ def _phase_filters(weight: Value, groups: int, axes: tuple[Axis, ...]) -> dict[t
             part, (math.prod(part.shape[: 1 + len(axes)]), *part.shape[1 + len(axes) :])
         )
     return filters
+
+
+def _phase_biases(bias: Value, choices: tuple[tuple[Phases, ...], ...]) -> dict[tuple[Phases, ...], Value]:
+    """For each choice of runs, the bias as (outputs × phases)."""
+    counts = {chosen: math.prod(len(run.phases) for run in chosen) for chosen in choices}
+    return {
+        chosen: reshape(broadcast_to(along(bias, 0, 2), (bias.size, count)), (bias.size * count,))
+        for chosen, count in counts.items()
+    }

@@ -23,6 +23,8 @@ static Slide slide_of(const Tensor *x, const Tensor *out, const Options *options
                    given[4]};
 }
 
+static int64_t span_of(const Slide *slide) { return (slide->taps - 1) * slide->dilation + 1; }
+
 typedef struct {
     int64_t first, end;
 } Range;

@@ -27,8 +27,6 @@ typedef struct {
     float *scratch;
 } Stencil;
 
-static int64_t span_of(const Slide *slide) { return (slide->taps - 1) * slide->dilation + 1; }
-
 static void pad_rows(const Stencil *job, const float *plane, int64_t first, int64_t rows, float *scratch) {
     const Slide *across = &job->across;
     const int64_t floats = rows * job->pitch + LANES;

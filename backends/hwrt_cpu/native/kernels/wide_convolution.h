@@ -16,7 +16,9 @@ enum {
 // One panel of filters against a band of pixels, over one chunk of the depth.
 typedef struct {
     const float *filters, *pixels;  // [depth][16] and [depth][pitch]
+    const int32_t *offsets;         // or else, in floats, where the pixels of each step of the depth are
     int64_t depth, count, pitch;    // the count is of pixels
+    int64_t rows;                   // how many of the panel's filters there are
     float *out;
     const float *bias, *residual;  // the residual may be NULL
     int64_t plane;                 // floats from one filter's outputs to the next's
@@ -25,12 +27,12 @@ typedef struct {
     uintptr_t ahead, step;   // the next filters, which are prefetched `step` bytes further at each pace
 } WideProduct;
 
-INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, int64_t pitch, const int rows,
-                      const int panels) {
-    enum { STEPS_AHEAD = 8 };
+// If it `fetches`, it prefetches the pixels that are `lead` floats further.
+INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, int64_t lead,
+                      const bool fetches, const int rows, const int panels) {
     vf pixels[PIXEL_PANELS];
     UNROLL for (int n = 0; n < panels; n++) {
-        prefetch(b + n * LANES, 4 * STEPS_AHEAD * pitch);
+        if (fetches) prefetch(b + n * LANES, 4 * lead);
         pixels[n] = vf_load(b + n * LANES);
     }
     UNROLL for (int r = 0; r < rows; r++) {
@@ -39,9 +41,11 @@ INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, in
     }
 }
 
-INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int rows, const int panels) {
+INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const bool by_offsets, const int rows, const int panels) {
+    enum { STEPS_AHEAD = 8 };
+    const int32_t *const offsets = p->offsets;
     const float *a = p->filters + filter, *b = p->pixels + pixel;
-    const int64_t depth = p->depth, pitch = p->pitch, plane = p->plane, at = filter * plane + pixel;
+    const int64_t depth = p->depth, pitch = by_offsets ? 0 : p->pitch, plane = p->plane, at = filter * plane + pixel;
     float *const out = p->out + at;
     const float *const residual = p->residual && p->is_last ? p->residual + at : NULL;
     const uintptr_t step = p->step;
@@ -58,12 +62,16 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int r
                 if (residual) prefetch(residual, 4 * (row * plane + n * LANES - 1));
             }
         prefetch((const void *)ahead, 0);
-        UNROLL for (int i = 0; i < PACE; i++, a += LANES, b += pitch) {
+        UNROLL for (int i = 0; i < PACE; i++, a += LANES) {
             __asm__("" : "+r"(b));
-            wide_step(sum, a, b, pitch, rows, panels);
+            if (by_offsets)  // Neighbouring taps share their cache lines.
+                wide_step(sum, a, b + offsets[k + i], (panels + 1) * LANES - 1, i % 2 == 0, rows, panels);
+            else
+                wide_step(sum, a, b, STEPS_AHEAD * pitch, true, rows, panels), b += pitch;
         }
     }
-    for (; k < depth; k++, a += LANES, b += pitch) wide_step(sum, a, b, pitch, rows, panels);
+    for (; k < depth; k++, a += LANES, b += pitch)
+        wide_step(sum, a, by_offsets ? b + offsets[k] : b, 0, false, rows, panels);
     p->ahead = ahead;
 
     const int64_t left = p->count - pixel;
@@ -82,11 +90,16 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int r
         }
 }
 
-// The 16 filters go as 6, 5 and 5.
-INLINE void wide_tiles(WideProduct *p, int64_t pixel, const int panels) {
-    wide_tile(p, 0, pixel, 6, panels);
-    _Pragma("GCC unroll 1") for (int64_t filter = 6; filter < LANES; filter += 5)
-        wide_tile(p, filter, pixel, 5, panels);
+// The 16 filters go as 6, 5 and 5. Only a signal's last panel may have fewer.
+INLINE void wide_tiles(WideProduct *p, int64_t pixel, const bool by_offsets, const int panels) {
+    const int64_t rows = by_offsets ? p->rows : LANES;
+    int64_t filter = 0;
+    if (rows > 5 && rows % 5) wide_tile(p, 0, pixel, by_offsets, 6, panels), filter = 6;
+    _Pragma("GCC unroll 1") for (; filter + 5 <= rows; filter += 5)
+        wide_tile(p, filter, pixel, by_offsets, 5, panels);
+    if (!by_offsets) return;
+    _Pragma("GCC unroll 1") for (; filter < rows; filter++)
+        wide_tile(p, filter, pixel, by_offsets, 1, panels);
 }
 
 static void wide_product(WideProduct p) {
@@ -97,9 +110,53 @@ static void wide_product(WideProduct p) {
         // A tile of one panel has too few sums, so five end as three and two.
         const int64_t left = panels - panel;
         taken = left == PIXEL_PANELS + 1 ? max(1, PIXEL_PANELS - 1) : min(PIXEL_PANELS, left);
-        UNROLL for (int n = 1; n <= PIXEL_PANELS; n++)
-            if (taken == n) wide_tiles(&p, panel * LANES, n);
+        UNROLL for (int n = 1; n <= PIXEL_PANELS; n++) {
+            if (taken == n && p.offsets) wide_tiles(&p, panel * LANES, true, n);
+            if (taken == n && !p.offsets) wide_tiles(&p, panel * LANES, false, n);
+        }
     }
+}
+
+// The pixels of an item's band. Bands are whole vectors, and differ by one at most.
+static Range band_of(const StripItems *items, const StripItem *item) {
+    const int64_t plane = items->layer->down.windows * items->layer->across.windows;
+    const int64_t panels = ceil_div(plane, LANES);
+    return (Range){panels * item->band / items->bands * LANES,
+                   min(panels * (item->band + 1) / items->bands * LANES, plane)};
+}
+
+// Finishes an item's outputs. Its pixels are `pitch` apart from one step of the depth to the next, or else at
+// `offsets`.
+static void convolve_band(const StripItems *items, const StripItem *item, const float *pixels, int64_t pitch,
+                          const int32_t *offsets, int thread) {
+    const Convolution *layer = items->layer;
+    const Epilogue *epilogue = &layer->epilogue;
+    const Range band = band_of(items, item);
+    const int64_t depth = last_axis(&layer->filters), plane = layer->down.windows * layer->across.windows;
+    const int64_t at = item->plane * plane + band.first, count = band.end - band.first;
+    const bool clamps = epilogue->activation == CLAMP;
+    const float *filters = (const float *)filters_for(items, item, thread);
+    float no_bias[LANES];
+    vf_store(no_bias, vf_splat(-0.0f));
+    for (int64_t k = 0; k < depth; k += DEPTH_CHUNK)
+        wide_product((WideProduct){
+            .filters = filters + k * LANES,
+            .pixels = pixels + k * pitch,
+            .offsets = offsets ? offsets + k : NULL,
+            .depth = min(DEPTH_CHUNK, depth - k),
+            .count = count,
+            .pitch = pitch,
+            .rows = item->count,
+            .out = epilogue->out + at,
+            .bias = epilogue->bias ? epilogue->bias + item->first : no_bias,
+            .residual = epilogue->residual ? epilogue->residual + at : NULL,
+            .plane = plane,
+            .low = clamps ? epilogue->first : -INFINITY,
+            .high = clamps ? epilogue->second : INFINITY,
+            .is_first = k == 0,
+            .is_last = k + DEPTH_CHUNK >= depth,
+        });
+    if (epilogue->activation > CLAMP) activate(epilogue, epilogue->out + at, plane, item->count, count);
 }
 
 // Lays the patches of some pixels out as [depth][pitch], with zeros up to a whole vector.
@@ -136,36 +193,17 @@ static bool reads_in_place(const Convolution *layer) {
 static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
     const StripItems *items = context;
     const Convolution *layer = items->layer;
-    const Epilogue *epilogue = &layer->epilogue;
     const int64_t depth = last_axis(&layer->filters), plane = layer->down.windows * layer->across.windows;
-    const bool clamps = epilogue->activation == CLAMP, in_place = reads_in_place(layer);
-    const int64_t panels = ceil_div(plane, LANES), pitch = in_place ? plane : pitch_for(items->band);
-    float *lines = own_memory(items, thread), no_bias[LANES];
-    vf_store(no_bias, vf_splat(-0.0f));
+    const bool in_place = reads_in_place(layer);
+    const int64_t pitch = in_place ? plane : pitch_for(items->band);
+    float *lines = own_memory(items, thread);
     for (int64_t number = begin; number < end; number++) {
         const StripItem item = take_item(items, number, thread);
-        const int64_t first = panels * item.band / items->bands * LANES, at = item.plane * plane + first;
-        const int64_t count = min(panels * (item.band + 1) / items->bands * LANES, plane) - first;
-        if (item.is_new && !in_place) gather_lines(layer, item.matrix, first, count, lines, pitch);
-        const float *pixels = in_place ? layer->x + item.matrix * depth * plane + first : lines;
-        const float *filters = (const float *)filters_for(items, &item, thread);
-        for (int64_t k = 0; k < depth; k += DEPTH_CHUNK)
-            wide_product((WideProduct){
-                .filters = filters + k * LANES,
-                .pixels = pixels + k * pitch,
-                .depth = min(DEPTH_CHUNK, depth - k),
-                .count = count,
-                .pitch = pitch,
-                .out = epilogue->out + at,
-                .bias = epilogue->bias ? epilogue->bias + item.first : no_bias,
-                .residual = epilogue->residual ? epilogue->residual + at : NULL,
-                .plane = plane,
-                .low = clamps ? epilogue->first : -INFINITY,
-                .high = clamps ? epilogue->second : INFINITY,
-                .is_first = k == 0,
-                .is_last = k + DEPTH_CHUNK >= depth,
-            });
-        if (epilogue->activation > CLAMP) activate(epilogue, epilogue->out + at, plane, LANES, count);
+        const Range band = band_of(items, &item);
+        if (item.is_new && !in_place)
+            gather_lines(layer, item.matrix, band.first, band.end - band.first, lines, pitch);
+        const float *pixels = in_place ? layer->x + item.matrix * depth * plane + band.first : lines;
+        convolve_band(items, &item, pixels, pitch, NULL, thread);
     }
 }
 
