@@ -13,7 +13,6 @@
 enum {
     TRACK_ROWS = 48,            // the most sequences in a track
     PROJECTED_ROWS = 96,        // the most rows of inputs in one product
-    UNITS = WIDEST_STRIP,       // the hidden units whose gates are computed together
     SHARED_PRODUCTS = 1 << 15,  // the least work in a step that is worth a thread
 };
 
@@ -53,9 +52,10 @@ typedef struct {
 typedef struct {
     Cell cell;
     bool input_forget, is_reversed, batch_first;
+    bool has_usual_gates;  // sigmoid and then tanh, with no clip
     float clip;
     GateFunction functions[2][3];
-    int64_t steps, batch, width, hidden, gates, directions, groups;
+    int64_t steps, batch, width, hidden, gates, directions, groups, group_rows;
     const float *x, *bias, *firsts[2], *peepholes;
     PanelMatrix weights[2], recurrences[2];
     const Sequence *sequences;  // longest first; group g has those at g, g + groups and so on
@@ -75,30 +75,53 @@ typedef struct {
     const float *given;  // this step's rows of `projected`
     float *h, *next_h;
     float *c, *kept;  // A Gru that resets first has r * h in `c`, and its update gate in `kept`.
-    int64_t shares, units;
+    float *sums;      // for each share, the rows' products with the recurrence, laid out as `given` is
+    int64_t shares;
     bool is_second_half;  // of a step of such a Gru
 } Track;
 
-// The sums of a few units' gates. A gate may start in the middle of a panel, so a row has one to spare.
-typedef struct {
-    _Alignas(ALIGNMENT) float values[4][TRACK_ROWS][UNITS + LANES];
-} GateSums;
+// One row against `panels` panels of floats, in the order of `strip_product`. A recurrence is in the cache
+// from the step before, and there the prefetches of that function only take the place of loads.
+INLINE void cached_row_tile(const float *x, const float *b, int64_t depth, float *to, const int panels) {
+    for (int64_t first = 0; first < depth; first += DEPTH_CHUNK) {
+        vf sum[2 * STREAMS];
+    UNROLL for (int n = 0; n < panels; n++) sum[n] = vf_splat(0);
+        for (int64_t k = first; k < min(depth, first + DEPTH_CHUNK); k++)
+            UNROLL for (int n = 0; n < panels; n++)
+                sum[n] = vf_fma(vf_splat(x[k]), vf_load(b + (n * depth + k) * LANES), sum[n]);
+        UNROLL for (int n = 0; n < panels; n++)
+            vf_store(to + n * LANES, first ? vf_add(vf_load(to + n * LANES), sum[n]) : sum[n]);
+    }
+}
 
-// `to` gets `rows` rows of the products with `count` panels from `first` on.
-static void multiply_panels(const PanelMatrix *matrix, int64_t first, int64_t count, const float *x,
-                            int64_t pitch, int64_t rows, float *to, int64_t to_pitch) {
-    const int64_t bytes = bytes_of(matrix->dtype, LANES * matrix->depth);
-    const int64_t whole = max(0, min(count, matrix->whole - first));
-    FloatProduct product = {.a = x,
-                            .a_stride = pitch,
-                            .dtype = matrix->dtype,
-                            .depth = matrix->depth,
-                            .c = to,
-                            .c_stride = to_pitch};
-    if (whole) product.b = matrix->panels + first * bytes, strip_product(product, rows, whole);
-    if (whole == count) return;
-    product.b = matrix->rest + (first + whole - matrix->whole) * bytes, product.c += whole * LANES;
-    strip_product(product, rows, count - whole);
+// A strip has fewer than 2 * STREAMS panels.
+static void multiply_panel_strip(FloatProduct product, int64_t rows, int64_t panels) {
+    if (rows > 1 || product.dtype != F32 || !product.depth) {
+        strip_product(product, rows, panels);
+        return;
+    }
+    UNROLL for (int count = 1; count < 2 * STREAMS; count++)
+        if (panels == count)
+            cached_row_tile(product.a, (const float *)product.b, product.depth, product.c, count);
+}
+
+// Multiplies `rows` rows by the panels from `first` up to `end`, into the same columns of `product.c`. The
+// last strip takes in the panels that are left over, which alone would wait for each multiply-add.
+static void multiply_panels(const PanelMatrix *matrix, int64_t first, int64_t end, FloatProduct product,
+                            int64_t rows, bool is_backwards) {
+    const int64_t bytes = bytes_of(matrix->dtype, LANES * matrix->depth), whole = min(end, matrix->whole);
+    float *const to = product.c;
+    product.dtype = matrix->dtype, product.depth = matrix->depth;
+    for (int is_rest = 0; is_rest < 2; is_rest++) {
+        const int64_t start = is_rest ? max(first, whole) : first, count = (is_rest ? end : whole) - start;
+        const int64_t strips = count > 0 ? max(1, count / STREAMS) : 0;
+        for (int64_t nth = 0; nth < strips; nth++) {
+            const int64_t strip = is_backwards ? strips - 1 - nth : nth, at = start + strip * STREAMS;
+            product.b = is_rest ? matrix->rest + (at - matrix->whole) * bytes : matrix->panels + at * bytes;
+            product.c = to + at * LANES;
+            multiply_panel_strip(product, rows, strip == strips - 1 ? start + count - at : STREAMS);
+        }
+    }
 }
 
 // The matrices of a stack. What is not in panels already goes into a temporary.
@@ -117,103 +140,131 @@ static void open_matrices(Context *context, const Tensor *stack, PanelMatrix *ma
     }
 }
 
-#define EACH_UNIT(value)                  \
-    for (int64_t i = 0; i < count; i++) { \
-        const float x = values[i];        \
-        values[i] = (value);              \
-    }                                     \
+#define MAP_UNITS(value)              \
+    for (int i = 0; i < LANES; i++) { \
+        const float x = values[i];    \
+        values[i] = (value);          \
+    }                                 \
     break
 
-static void apply_rare_function(GateFunction function, float *values, int64_t count) {
+static void apply_rare_function(GateFunction function, float *values) {
     const float alpha = function.alpha, beta = function.beta;
     switch (function.kind) {
-    case GATE_RELU: EACH_UNIT(at_least(x, 0));
-    case GATE_AFFINE: EACH_UNIT(x * alpha + beta);
-    case GATE_LEAKY_RELU: EACH_UNIT(choose(x > 0, x, x * alpha));
-    case GATE_THRESHOLDED_RELU: EACH_UNIT(choose(x > alpha, x, 0));
-    case GATE_SCALED_TANH: EACH_UNIT(alpha * hyperbolic_tangent(x * beta));
-    case GATE_HARD_SIGMOID: EACH_UNIT(clamp(x * alpha + beta, 0, 1));
-    case GATE_ELU: EACH_UNIT(choose(x > 0, x, alpha * exponential_less_one(clamp(x, -87, 0))));
-    case GATE_SOFTSIGN: EACH_UNIT(x / (1 + fabsf(x)));
-    default: EACH_UNIT(softplus(x));
+    case GATE_RELU: MAP_UNITS(at_least(x, 0));
+    case GATE_AFFINE: MAP_UNITS(x * alpha + beta);
+    case GATE_LEAKY_RELU: MAP_UNITS(choose(x > 0, x, x * alpha));
+    case GATE_THRESHOLDED_RELU: MAP_UNITS(choose(x > alpha, x, 0));
+    case GATE_SCALED_TANH: MAP_UNITS(alpha * hyperbolic_tangent(x * beta));
+    case GATE_HARD_SIGMOID: MAP_UNITS(clamp(x * alpha + beta, 0, 1));
+    case GATE_ELU: MAP_UNITS(choose(x > 0, x, alpha * exponential_less_one(clamp(x, -87, 0))));
+    case GATE_SOFTSIGN: MAP_UNITS(x / (1 + fabsf(x)));
+    default: MAP_UNITS(softplus(x));
     }
 }
 
-static void apply_function(GateFunction function, float clip, float *values, int64_t count) {
-    for (int64_t i = 0; clip && i < count; i++) values[i] = clamp(values[i], -clip, clip);
-    switch (function.kind) {
-    case GATE_SIGMOID: EACH_UNIT(sigmoid_times(x, 1));
-    case GATE_TANH: EACH_UNIT(hyperbolic_tangent(x));
-    default: apply_rare_function(function, values, count);
+// e^x - 1, for x cut to [-88, 87]. NaN stays NaN.
+INLINE vf vf_exp_less_one(vf x) {
+    x = vf_min(vf_splat(87.0f), vf_max(vf_splat(-88.0f), x));
+    const vf rounded = vf_fma(x, vf_splat(1.44269504f), vf_splat(ROUNDER));
+    const vf n = vf_sub(rounded, vf_splat(ROUNDER)), power = vf_power_of_two(rounded);
+    const vf r = vf_fma(n, vf_splat(2.12194440e-4f), vf_fma(n, vf_splat(-0.693359375f), x));
+    const vf square = vf_mul(r, r);
+    const vf low = vf_fma(r, vf_splat(1.0f / 6), vf_splat(0.5f));
+    const vf middle = vf_fma(r, vf_splat(1.0f / 120), vf_splat(1.0f / 24));
+    const vf high = vf_fma(r, vf_splat(1.0f / 5040), vf_splat(1.0f / 720));
+    const vf grown = vf_fma(square, vf_fma(square, vf_fma(square, high, middle), low), r);
+    return vf_fma(power, grown, vf_sub(power, vf_splat(1)));
+}
+
+// The usual functions stay in registers, so that the gates of a step overlap.
+INLINE vf activated(GateFunction function, float clip, vf x) {
+    if (clip) x = vf_min(vf_splat(clip), vf_max(vf_splat(-clip), x));
+    if (function.kind == GATE_SIGMOID)
+        return vf_div(vf_splat(1), vf_add(vf_splat(2), vf_exp_less_one(vf_sub(vf_splat(0), x))));
+    if (function.kind == GATE_TANH) {
+        const vf grown = vf_exp_less_one(vf_add(x, x));
+        return vf_div(grown, vf_add(grown, vf_splat(2)));
+    }
+    float values[LANES];
+    vf_store(values, x);
+    apply_rare_function(function, values);
+    return vf_load(values);
+}
+
+// One sequence's units from `first` up to `end`, in one step.
+typedef struct {
+    int64_t first, end, hidden;
+    const float *given, *sums;  // the products with the weight and with the recurrence
+    const float *h;
+    float *next_h, *c, *kept, *out;
+} Units;
+
+// The states' rows are whole vectors, and each share starts at one. A gate may end within a vector.
+INLINE vf gate_at(const Units *units, const float *row, int gate, int64_t unit) {
+    return vf_load_part(row + gate * units->hidden + unit, units->end - unit, 0);
+}
+
+INLINE vf total_at(const Units *units, int gate, int64_t unit) {
+    return vf_add(gate_at(units, units->given, gate, unit), gate_at(units, units->sums, gate, unit));
+}
+
+INLINE void store_output(const Units *units, int64_t unit, vf h) {
+    vf_store(units->next_h + unit, h);
+    vf_store_part(units->out + unit, units->end - unit, h);
+}
+
+// Two passes, since the chain of both would be too long for the next vector to start meanwhile.
+INLINE void lstm_units(const Units *units, const GateFunction *functions, float clip, const float *peepholes,
+                       bool input_forget) {
+    for (int64_t unit = units->first; unit < units->end; unit += LANES) {
+        const vf c = vf_load(units->c + unit);
+        vf taken = total_at(units, 0, unit), kept = total_at(units, 2, unit);
+        if (peepholes) {
+            taken = vf_fma(gate_at(units, peepholes, 0, unit), c, taken);
+            kept = vf_fma(gate_at(units, peepholes, 2, unit), c, kept);
+        }
+        taken = activated(functions[0], clip, taken);
+        kept = input_forget ? vf_sub(vf_splat(1), taken) : activated(functions[0], clip, kept);
+        const vf new = activated(functions[1], clip, total_at(units, 3, unit));
+        vf_store(units->c + unit, vf_fma(taken, new, vf_mul(kept, c)));
+    }
+    for (int64_t unit = units->first; unit < units->end; unit += LANES) {
+        const vf c = vf_load(units->c + unit);
+        vf shown = total_at(units, 1, unit);
+        if (peepholes) shown = vf_fma(gate_at(units, peepholes, 1, unit), c, shown);
+        store_output(units, unit, vf_mul(activated(functions[0], clip, shown), activated(functions[2], 0, c)));
     }
 }
 
-static inline void add_to(float *restrict sums, const float *added, int64_t count) {
-    for (int64_t i = 0; i < count; i++) sums[i] += added[i];
+// The first pass leaves in `c` what the reset gate lets through. `bias` is the recurrence's, or NULL.
+INLINE void gru_units(const Units *units, const GateFunction *functions, float clip, const float *bias,
+                      bool resets_first, bool is_second_half) {
+    for (int64_t unit = units->first; !is_second_half && unit < units->end; unit += LANES) {
+        vf past = resets_first ? vf_load(units->h + unit) : gate_at(units, units->sums, 2, unit);
+        if (bias && !resets_first) past = vf_add(past, gate_at(units, bias, 2, unit));
+        vf_store(units->c + unit, vf_mul(past, activated(functions[0], clip, total_at(units, 1, unit))));
+        vf_store(units->kept + unit, activated(functions[0], clip, total_at(units, 0, unit)));
+    }
+    for (int64_t unit = units->first; is_second_half == resets_first && unit < units->end; unit += LANES) {
+        const vf past = resets_first ? gate_at(units, units->sums, 2, unit) : vf_load(units->c + unit);
+        const vf new = activated(functions[1], clip, vf_add(gate_at(units, units->given, 2, unit), past));
+        const vf kept = vf_load(units->kept + unit);
+        store_output(units, unit,
+                     vf_fma(vf_sub(vf_splat(1), kept), new, vf_mul(kept, vf_load(units->h + unit))));
+    }
 }
 
-static inline void add_products(float *restrict sums, const float *a, const float *b, int64_t count) {
-    for (int64_t i = 0; i < count; i++) sums[i] += a[i] * b[i];
-}
-
-// These three take one row's `count` units from `unit` on. `sums` has each gate's product with the
-// recurrence.
-static void lstm_units(const Track *track, int64_t row, int64_t unit, int64_t count, float *const *sums) {
+INLINE void cell_units(const Track *track, const Units *units, const GateFunction *functions, float clip) {
     const Recurrent *job = track->job;
-    const GateFunction *functions = job->functions[track->direction];
-    const int64_t hidden = job->hidden;
-    const float *peepholes = job->peepholes ? job->peepholes + 3 * track->direction * hidden + unit : NULL;
-    float *restrict taken = sums[0], *restrict shown = sums[1], *restrict kept = sums[2],
-                    *restrict new = sums[3];
-    float *restrict c = track->c + row * job->pitch + unit, *restrict h =
-                                                                track->next_h + row * job->pitch + unit;
-    for (int gate = 0; gate < 4; gate++)
-        add_to(sums[gate], track->given + row * job->given_pitch + gate * hidden + unit, count);
-    if (peepholes)
-        add_products(taken, peepholes, c, count), add_products(kept, peepholes + 2 * hidden, c, count);
-    apply_function(functions[0], job->clip, taken, count);
-    if (job->input_forget)
-        for (int64_t i = 0; i < count; i++) kept[i] = 1 - taken[i];
+    const int64_t own = 3 * track->direction * job->hidden;
+    if (job->cell == LSTM_CELL)
+        lstm_units(units, functions, clip, job->peepholes ? job->peepholes + own : NULL, job->input_forget);
+    else if (job->cell != PLAIN_CELL)
+        gru_units(units, functions, clip, job->bias ? job->bias + 2 * own + 3 * job->hidden : NULL,
+                  job->cell == GRU_RESET_FIRST_CELL, track->is_second_half);
     else
-        apply_function(functions[0], job->clip, kept, count);
-    apply_function(functions[1], job->clip, new, count);
-    for (int64_t i = 0; i < count; i++) new[i] = c[i] = kept[i] * c[i] + taken[i] * new[i];
-    if (peepholes) add_products(shown, peepholes + hidden, c, count);
-    apply_function(functions[0], job->clip, shown, count);
-    apply_function(functions[2], 0, new, count);
-    for (int64_t i = 0; i < count; i++) h[i] = shown[i] * new[i];
-}
-
-static void gru_units(const Track *track, int64_t row, int64_t unit, int64_t count, float *const *sums) {
-    const Recurrent *job = track->job;
-    const GateFunction *functions = job->functions[track->direction];
-    const int64_t hidden = job->hidden, at = row * job->pitch + unit;
-    const float *given = track->given + row * job->given_pitch + unit, *h = track->h + at, *kept = sums[0];
-    for (int gate = 0; gate < 2 && !track->is_second_half; gate++) {
-        add_to(sums[gate], given + gate * hidden, count);
-        apply_function(functions[0], job->clip, sums[gate], count);
-    }
-    float *new = sums[2];
-    if (job->cell == GRU_CELL) {
-        if (job->bias) add_to(new, job->bias + (6 * track->direction + 5) * hidden + unit, count);
-        for (int64_t i = 0; i < count; i++) new[i] *= sums[1][i];
-    } else if (track->is_second_half) {
-        kept = track->kept + at;
-    } else {
-        for (int64_t i = 0; i < count; i++) track->c[at + i] = sums[1][i] * h[i];
-        memcpy(track->kept + at, kept, 4 * (size_t)count);
-        return;
-    }
-    add_to(new, given + 2 * hidden, count);
-    apply_function(functions[1], job->clip, new, count);
-    for (int64_t i = 0; i < count; i++) track->next_h[at + i] = kept[i] * h[i] + (1 - kept[i]) * new[i];
-}
-
-static void plain_units(const Track *track, int64_t row, int64_t unit, int64_t count, float *const *sums) {
-    const Recurrent *job = track->job;
-    add_to(sums[0], track->given + row * job->given_pitch + unit, count);
-    apply_function(job->functions[track->direction][0], job->clip, sums[0], count);
-    memcpy(track->next_h + row * job->pitch + unit, sums[0], 4 * (size_t)count);
+        for (int64_t unit = units->first; unit < units->end; unit += LANES)
+            store_output(units, unit, activated(functions[0], clip, total_at(units, 0, unit)));
 }
 
 // The row of `x` and of the output that a sequence has at a step.
@@ -230,37 +281,41 @@ static inline int64_t row_in_turn(const Track *track, int64_t row, int64_t turn)
 // An item is a share of the hidden units. Every other step goes through the recurrence backwards, and so
 // starts with the part that is still in the cache.
 static void step_task(void *context, int64_t begin, int64_t end, int thread) {
+    static const GateFunction usual[] = {{GATE_SIGMOID}, {GATE_TANH}, {GATE_TANH}};
     const Track *track = context;
     const Recurrent *job = track->job;
-    const int64_t hidden = job->hidden, blocks = ceil_div(hidden, track->units);
-    const int64_t first = begin * blocks / track->shares, last = end * blocks / track->shares - 1;
-    const bool is_backwards = track->turn & 1,
-               is_first_half = job->cell == GRU_RESET_FIRST_CELL && !track->is_second_half;
-    const int64_t first_gate = track->is_second_half ? 2 : 0, last_gate = is_first_half ? 1 : job->gates - 1;
-    GateSums sums;
-    for (int64_t block = first; block <= last; block++) {
-        const int64_t unit = (is_backwards ? first + last - block : block) * track->units;
-        const int64_t count = min(track->units, hidden - unit);
-        for (int64_t nth = first_gate; nth <= last_gate; nth++) {
-            const int64_t gate = is_backwards ? first_gate + last_gate - nth : nth,
-                          start = gate * hidden + unit;
-            multiply_panels(&job->recurrences[track->direction], start / LANES,
-                            ceil_div(start % LANES + count, LANES),
-                            track->is_second_half ? track->c : track->h, job->pitch, track->rows,
-                            *sums.values[gate], UNITS + LANES);
-        }
-        for (int64_t row = 0; row < track->rows; row++) {
-            float *own[4];
-            for (int gate = 0; gate < 4; gate++)
-                own[gate] = sums.values[gate][row] + (gate * hidden + unit) % LANES;
-            (job->cell == LSTM_CELL    ? lstm_units
-             : job->cell == PLAIN_CELL ? plain_units
-                                       : gru_units)(track, row, unit, count, own);
-            if (is_first_half) continue;
-            float *out = job->out +
-                         (row_in_turn(track, row, track->turn) * job->directions + track->direction) * hidden;
-            memcpy(out + unit, track->next_h + row * job->pitch + unit, 4 * (size_t)count);
-        }
+    const int64_t hidden = job->hidden, vectors = ceil_div(hidden, LANES);
+    const bool is_whole = end - begin == track->shares, is_backwards = track->turn & 1;
+    const int64_t first = is_whole ? 0 : begin * vectors / track->shares * LANES;
+    const int64_t stop = is_whole ? hidden : min(hidden, end * vectors / track->shares * LANES);
+    const int64_t first_gate = track->is_second_half ? 2 : 0;
+    const int64_t gates = track->is_second_half ? 1 : job->cell == GRU_RESET_FIRST_CELL ? 2 : job->gates;
+    const FloatProduct product = {.a = track->is_second_half ? track->c : track->h,
+                                  .a_stride = job->pitch,
+                                  .c = track->sums + begin * job->group_rows * job->given_pitch,
+                                  .c_stride = job->given_pitch};
+    for (int64_t together = is_whole ? gates : 1, nth = 0; nth < gates; nth += together) {
+        const int64_t gate = first_gate + (is_backwards ? gates - together - nth : nth);
+        multiply_panels(&job->recurrences[track->direction], (gate * hidden + first) / LANES,
+                        ceil_div((gate + together - 1) * hidden + stop, LANES), product, track->rows,
+                        is_backwards);
+    }
+    for (int64_t row = 0; row < track->rows; row++) {
+        const int64_t at = row * job->pitch, shown = row_in_turn(track, row, track->turn);
+        const Units units = {.first = first,
+                             .end = stop,
+                             .hidden = hidden,
+                             .given = track->given + row * job->given_pitch,
+                             .sums = product.c + row * job->given_pitch,
+                             .h = track->h + at,
+                             .next_h = track->next_h + at,
+                             .c = track->c + at,
+                             .kept = track->kept + at,
+                             .out = job->out + (shown * job->directions + track->direction) * hidden};
+        if (job->has_usual_gates)
+            cell_units(track, &units, usual, 0);
+        else
+            cell_units(track, &units, job->functions[track->direction], job->clip);
     }
 }
 
@@ -270,17 +325,22 @@ static void project_inputs_task(void *context, int64_t begin, int64_t end, int t
     const Recurrent *job = track->job;
     const int64_t outputs = job->gates * job->hidden,
                   with_both = job->cell == GRU_CELL ? 2 * job->hidden : outputs;
+    const FloatProduct product = {
+        .a = track->inputs, .a_stride = job->width, .c = track->projected, .c_stride = job->given_pitch};
     for (int64_t first = begin * WIDEST_STRIP; first < end * WIDEST_STRIP; first += WIDEST_STRIP) {
         const int64_t count = min(WIDEST_STRIP, outputs - first);
-        multiply_panels(&job->weights[track->direction], first / LANES, ceil_div(count, LANES), track->inputs,
-                        job->width, track->projected_rows, track->projected + first, job->given_pitch);
+        multiply_panels(&job->weights[track->direction], first / LANES, ceil_div(first + count, LANES), product,
+                        track->projected_rows, false);
         if (!job->bias) continue;
         const float *own = job->bias + 2 * track->direction * outputs + first;
-        float bias[WIDEST_STRIP];
+        float bias[WIDEST_STRIP] = {0};
         for (int64_t i = 0; i < count; i++)
             bias[i] = first + i < with_both ? own[i] + own[outputs + i] : own[i];
         for (int64_t row = 0; row < track->projected_rows; row++)
-            add_to(track->projected + row * job->given_pitch + first, bias, count);
+            for (int64_t i = 0; i < count; i += LANES) {
+                float *to = track->projected + row * job->given_pitch + first + i;
+                vf_store(to, vf_add(vf_load(to), vf_load(bias + i)));
+            }
     }
 }
 
@@ -320,26 +380,24 @@ static void finish_sequence(const Track *track, int64_t row) {
 }
 
 static void run_track(const Recurrent *job, int64_t direction, int64_t group, float *room) {
-    const int64_t hidden = job->hidden, state_size = ceil_div(job->batch, job->groups) * job->pitch;
+    const int64_t hidden = job->hidden, state_size = job->group_rows * job->pitch;
     const int64_t threads = job->pool ? pool_threads(job->pool) : 1;
-    Track track = {job,
-                   direction,
+    Track track = {.job = job,
+                   .direction = direction,
                    .h = room,
                    .next_h = room + state_size,
                    .c = room + 2 * state_size,
                    .kept = room + 3 * state_size,
                    .projected = room + 4 * state_size};
-    track.inputs = track.projected + PROJECTED_ROWS * job->given_pitch;
+    track.sums = track.projected + PROJECTED_ROWS * job->given_pitch;
+    track.inputs = track.sums + threads * job->group_rows * job->given_pitch;
+    memset(room, 0, 4 * 4 * (size_t)state_size);
     for (int64_t at = group; at < job->batch; at += job->groups, track.rows++) {
         const Sequence sequence = track.sequences[track.rows] = job->sequences[at];
-        for (int state = 0; state < 2; state++) {
-            float *to = (state ? track.c : track.h) + track.rows * job->pitch;
+        for (int state = 0; state < 2; state++)
             if (job->firsts[state])
-                memcpy(to, job->firsts[state] + (direction * job->batch + sequence.row) * hidden,
-                       4 * (size_t)hidden);
-            else
-                memset(to, 0, 4 * (size_t)hidden);
-        }
+                memcpy((state ? track.c : track.h) + track.rows * job->pitch,
+                       job->firsts[state] + (direction * job->batch + sequence.row) * hidden, 4 * (size_t)hidden);
     }
     for (int64_t projected_turns = 0;; track.turn++) {
         while (track.rows && track.sequences[track.rows - 1].length == track.turn)
@@ -347,8 +405,7 @@ static void run_track(const Recurrent *job, int64_t direction, int64_t group, fl
         if (!track.rows) return;
         if (track.turn == projected_turns) projected_turns = project_inputs(&track);
         track.shares = max(1, min(threads, track.rows * job->gates * hidden * hidden / SHARED_PRODUCTS));
-        track.units = hidden >= track.shares * UNITS ? UNITS : UNITS / 2;
-        track.shares = min(track.shares, ceil_div(hidden, track.units));
+        track.shares = min(track.shares, ceil_div(hidden, 2 * LANES));
         for (int half = 0; half <= (job->cell == GRU_RESET_FIRST_CELL); half++) {
             track.is_second_half = half;
             for_each_item(&track, track.shares, 1, step_task);
@@ -392,9 +449,10 @@ static bool plan_tracks(Recurrent *job, int64_t threads) {
     const int64_t most = weights < 2 * SHARED_PRODUCTS ? job->batch : job->batch / FLOAT_TILE_ROWS;
     job->groups = ceil_div(job->batch, TRACK_ROWS);
     if (most >= wanted) job->groups = min(job->batch, round_up(job->groups, wanted));
+    job->group_rows = ceil_div(job->batch, job->groups);
     const int64_t tracks = job->directions * job->groups;
     return tracks < threads &&
-           tracks <= max(1, ceil_div(job->batch, job->groups) * weights / SHARED_PRODUCTS / 2);
+           tracks <= max(1, job->group_rows * weights / SHARED_PRODUCTS / 2);
 }
 
 // Its integers are whether it runs in reverse alone, `batch_first`, the brick's own flag, and then the kind
@@ -402,9 +460,8 @@ static bool plan_tracks(Recurrent *job, int64_t threads) {
 static void recur(Context *context, const Tensor *operands, const Options *options, Cell cell) {
     const Tensor *x = &operands[0], *recurrence = &operands[2], *outputs = operands + options->inputs;
     const int64_t *integers = options->integers;
-    const int states = cell == LSTM_CELL ? 2 : 1, functions = cell == LSTM_CELL    ? 3
-                                                              : cell == PLAIN_CELL ? 1
-                                                                                   : 2;
+    const int states = cell == LSTM_CELL ? 2 : 1;
+    const int functions = cell == LSTM_CELL ? 3 : cell == PLAIN_CELL ? 1 : 2;
     const bool batch_first = integers[1];
     Recurrent job = {
         .cell = cell,
@@ -423,10 +480,12 @@ static void recur(Context *context, const Tensor *operands, const Options *optio
         .peepholes = optional_floats(context, operands, options, 7),
         .out = (float *)outputs[0].data,
     };
+    job.has_usual_gates = !job.clip;
     for (int at = 0; at < job.directions * functions; at++) {
         const int64_t *own = integers + 3 + 3 * at;
         job.functions[at / functions][at % functions] =
             (GateFunction){(GateFunctionKind)own[0], float_of((uint32_t)own[1]), float_of((uint32_t)own[2])};
+        job.has_usual_gates &= own[0] == (at % functions ? GATE_TANH : GATE_SIGMOID);
     }
     for (int state = 0; state < states; state++) {
         job.firsts[state] = optional_floats(context, operands, options, 4 + state);
@@ -440,10 +499,10 @@ static void recur(Context *context, const Tensor *operands, const Options *optio
     const int64_t threads = pool_threads(context->pool);
     job.pool = plan_tracks(&job, threads) ? context->pool : NULL;
     // Rows that are a power of two apart would fall into few sets of the cache.
-    job.pitch = round_up(job.hidden, LANES) | LANES,
+    job.pitch = round_up(job.hidden, LANES) | LANES;
     job.given_pitch = round_up(job.gates * job.hidden, LANES) | LANES;
-    job.room_size =
-        4 * ceil_div(job.batch, job.groups) * job.pitch + PROJECTED_ROWS * (job.given_pitch + job.width);
+    job.room_size = job.group_rows * (4 * job.pitch + (job.pool ? threads : 1) * job.given_pitch) +
+                    PROJECTED_ROWS * (job.given_pitch + job.width);
     job.room = temporary(context, 4 * (job.pool ? 1 : threads) * job.room_size);
     if (context->fault.kind) return;
     if (job.pool)
