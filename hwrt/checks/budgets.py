@@ -54,7 +54,7 @@ class Budgets:
         self, rows: dict[str, int], inputs: Mapping[Value, object], tokens: int, version: int
     ) -> RunBudget:
         """Return the budget of a run with these inputs. `version` is that of the devices' limits."""
-        values = {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
+        values = {v: x for v, x in inputs.items() if isinstance(x, np.ndarray)} if self._changing else {}
         key = (*rows_key(rows), tokens, version)
         sums = [sum(values[each].tolist()) // _COARSENESS for each in self._indices if each in values]
         known, known_sums = self._known.touch(key) or (None, None)

@@ -63,7 +63,9 @@ class CompiledFunction:
         self._context, self._constants = context, ConstantStore(context, self.name)
         self._folds, self._tracing = Folds(), anyio.Lock()
         self._histories = Lru[Hashable, SizeHistory](MAX_SPECIALIZATIONS)
-        self._is_closed = self._has_templates = False
+        self._symbolic: list[Specialization] = []
+        """Those of the specializations that have a template, from the newest."""
+        self._is_closed = False
 
     @property
     def latest(self) -> Specialization | None:
@@ -77,6 +79,7 @@ class CompiledFunction:
     def clear(self) -> None:
         self.specializations.clear()
         self._histories.clear()
+        self._symbolic = []
         self._clear_derived()
 
     def close(self) -> None:
@@ -139,7 +142,7 @@ class CompiledFunction:
 
     def find_symbolic(self, inputs: Inputs) -> Specialization | None:
         """Return the symbolic trace that `specialize` would use for a call, if there is one."""
-        found = self._find(inputs, False) if self._has_templates else None
+        found = self._find(inputs, False) if self._symbolic else None
         return found if found and found.template else None
 
     def survey_now(self, inputs: Inputs) -> Survey:
@@ -230,9 +233,11 @@ class CompiledFunction:
         if layout.rows and not exact:
             roomy = (key for key, each in known.items() if each.fits(layout))
             key = min(roomy, key=lambda key: sum(spec.size for spec in key[0]), default=key)
-        if key not in known and not layout.rows:
-            key = next((each for each in reversed(known) if each[2] and each[2].matches(layout)), key)
-        return known.touch(key)
+        if (found := known.touch(key)) is None and not layout.rows:
+            for each in self._symbolic:
+                if each.template and each.template.matches(layout):
+                    return known.touch(each.key)
+        return found
 
     def _trace(self, inputs: Inputs, exact: bool, request: DeviceRequest) -> Specialization:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few traces serve all."""
@@ -260,7 +265,7 @@ class CompiledFunction:
             with template.environment.active():
                 specs, statics = template.inputs()
                 traced = self._fused(specs, layout.typing, statics)
-            return self._specialization((layout.specs, layout.typing, template), traced)
+            return self._specialization(((), Typing(), template), traced)
         except Exception as error:  # A trace with numbers either works, or reports the caller's mistake.
             logger.debug("%s is not traced with symbolic sizes: %s", self.name, error, exc_info=True)
             return None
@@ -291,8 +296,9 @@ class CompiledFunction:
         if self._is_closed:  # It was closed while this was traced.
             _refuse_closed(self.name)
         self._clear_derived()
-        self._has_templates |= specialization.template is not None
-        return self.specializations.put(specialization.key, specialization)
+        self.specializations.put(specialization.key, specialization)
+        self._symbolic = [each for each in reversed(self.specializations.values()) if each.template]
+        return specialization
 
     def _clear_derived(self) -> None:
         for cache in self.derived_caches:

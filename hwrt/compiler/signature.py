@@ -18,11 +18,12 @@ from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
-from hwrt.values.spec import Spec
+from hwrt.values.spec import Spec, spec_with
 
 Operand = Array | Tensor | Spec
 
 _MOST_LAYOUTS = 512
+_MOST_FAMILIES = 32
 _NO_VALUES = np.empty(0, np.uint8)
 _LONGEST_IN_FLOAT32 = 1 << 24
 """float32 holds every integer up to this one."""
@@ -52,25 +53,14 @@ class InputLayout:
     """The positions of the inputs that are tensors."""
     homes: tuple[str, ...]
     """The device of each of those."""
+    family: Hashable
+    """All that decides a trace, apart from `sizes`."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The size of each axis of each input, and then the ints of the static inputs."""
-        integers = (n for _, static in self.typing.statics for n in static.integers)
-        return *(size for spec in self.specs for size in spec.shape), *integers
-
-    @cached_property
-    def family(self) -> Hashable:
-        """All that decides a trace, apart from `sizes`."""
-        floats, weak, shorts, statics = self.typing
-        skeletons = tuple((at, static.skeleton) for at, static in statics)
-        return (
-            tuple((len(spec.shape), spec.dtype.name) for spec in self.specs),
-            floats,
-            weak,
-            shorts,
-            skeletons,
-        )
+        integers = [n for _, static in self.typing.statics for n in static.integers]
+        return *[size for spec in self.specs for size in spec.shape], *integers
 
 
 class Inputs(NamedTuple):
@@ -82,7 +72,8 @@ class Inputs(NamedTuple):
     def rounded(self) -> "Inputs":
         """Return the same inputs, for a trace in which every float64 is rounded to float32."""
         typing = self.layout.typing._replace(floats=Floats.ROUNDED)
-        return Inputs(self.operands, replace(self.layout, typing=typing))
+        family = self.layout.family, Floats.ROUNDED
+        return Inputs(self.operands, replace(self.layout, typing=typing, family=family))
 
 
 class Signature:
@@ -95,6 +86,8 @@ class Signature:
         self.keywords: tuple[str, ...] | None = None
         """The names under which the function gets its inputs, if it was captured with a mapping."""
         self._layouts = Lru[Hashable, InputLayout](_MOST_LAYOUTS)
+        self._alike = Lru[Hashable, InputLayout](_MOST_FAMILIES)
+        """A layout for each of the latest `_kinds_of`."""
         self._axes: tuple[str | None, ...] | None = None
         if example is not None:
             if _is_mapping(example) and not isinstance(work, Brick):
@@ -102,13 +95,16 @@ class Signature:
             self._axes = tuple(x.ragged if isinstance(x, Spec) else None for x in self._in_order(example))
 
     def bind_known(self, given: Sequence[Any]) -> Inputs | None:
-        """Bind arrays and tensors of the same shapes, dtypes and devices as earlier ones, with no checks."""
+        """Bind arrays and tensors like earlier ones, with no checks. Only the sizes of arrays may differ."""
         if len(given) == 1 and type(given[0]) is dict:
             given = self._in_order(given)
-        layout = self._layouts.get(_key_of(given))
-        if layout is not None and layout.typing.statics:
+        if (layout := self._layouts.get(key := _key_of(given))) is None:
+            if key is None or (alike := self._alike.get(_kinds_of(given))) is None:
+                return None
+            layout = self._layouts.put(key, _resized(alike, given))
+        if layout.typing.statics:
             given = [_NO_VALUES if type(each) is Static else each for each in given]
-        return None if layout is None else Inputs(given, layout)
+        return Inputs(given, layout)
 
     def bind(self, given: Sequence[Any]) -> Inputs:
         """Check a call's inputs, and work out their specs and ragged rows."""
@@ -141,13 +137,21 @@ class Signature:
         typing = Typing(*_weakness(specs, weak), short, statics)
         homes = {at: x.device_id for at, x in enumerate(operands) if isinstance(x, Tensor)}
         key = _key_of(given) or (tuple(specs), typing, *homes.items())
-        layout = InputLayout(tuple(specs), rows, typing, tuple(homes), tuple(homes.values()))
+        family = (
+            *((spec.ndim, spec.dtype.name) for spec in specs),
+            *typing[:3],
+            *((at, static.skeleton) for at, static in statics),
+        )
+        layout = InputLayout(tuple(specs), rows, typing, tuple(homes), tuple(homes.values()), family)
+        if not rows and all(x.dtype.block == 1 for x in specs) and (kinds := _kinds_of(given)):
+            self._alike.put(kinds, layout)
         return Inputs(operands, self._layouts.touch(key) or self._layouts.put(key, layout))
 
     def convert_to(self, dtypes: Mapping[int, DType]) -> None:
         """From now on, convert the wider arrays, Python numbers and lists at these positions."""
         self._dtypes = dict(dtypes)
         self._layouts.clear()
+        self._alike.clear()
 
     def keep_precisions(self, example: Inputs) -> None:
         """From now on, convert what is given in place of the floats of `example` to their precision."""
@@ -195,6 +199,33 @@ def _key_of(given: Sequence[Any]) -> tuple[object, ...] | None:
         else:
             return None
     return tuple(key)
+
+
+def _kinds_of(given: Sequence[Any]) -> tuple[object, ...] | None:
+    """Like `_key_of`, without the sizes of arrays and the ints of static inputs."""
+    kinds: list[object] = []
+    for each in given:
+        if type(each) is np.ndarray:
+            kinds += each.ndim, each.dtype
+        elif type(each) is Tensor:
+            kinds += each.spec, each.memory.device_id
+        elif type(each) is Static:
+            kinds.append((each.skeleton,))
+        else:
+            return None
+    return tuple(kinds)
+
+
+def _resized(layout: InputLayout, given: Sequence[Any]) -> InputLayout:
+    """Return the layout of inputs that are of the same kinds as those which had `layout`."""
+    specs = [
+        spec_with(x.shape, spec.dtype) if type(x) is np.ndarray else spec
+        for x, spec in zip(given, layout.specs, strict=True)
+    ]
+    typing = layout.typing
+    if typing.statics:
+        typing = typing._replace(statics=tuple([(at, given[at]) for at, _ in typing.statics]))
+    return InputLayout(tuple(specs), layout.rows, typing, layout.tensors, layout.homes, layout.family)
 
 
 def _converts(given: DType, declared: DType, is_literal: bool) -> bool:

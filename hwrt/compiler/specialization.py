@@ -46,7 +46,7 @@ Homes = tuple[str | None, ...]
 """The device of each input that is written in place."""
 
 Key = tuple[tuple[Spec, ...], Typing, Template | None]
-"""What a function is traced for. With a template, the specs are those of its example."""
+"""What a function is traced for. A template says all of that by itself."""
 
 
 class Specialization:

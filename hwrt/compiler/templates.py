@@ -6,7 +6,7 @@ from typing import Any
 
 from hwrt.compiler.signature import InputLayout
 from hwrt.values.lru import Lru
-from hwrt.values.sizes import ShapeEnvironment, Size, Sizes
+from hwrt.values.sizes import ShapeEnvironment, Sizes
 from hwrt.values.spec import Spec
 
 _FREE_TRIES = 4
@@ -58,8 +58,10 @@ class Template:
         self.environment = ShapeEnvironment(list(examples.values()))
         variables = dict(zip(examples, self.environment.variables, strict=True))
         self._pattern = [size if group is None else variables[group] for group, size in pairs]
-        self._fixed = [(at, size) for at, size in enumerate(self._pattern) if type(size) is not Size]
-        self._positions = [[at for at, each in enumerate(groups) if each == group] for group in examples]
+        self._firsts = [groups.index(group) for group in examples]
+        """The first position of each variable."""
+        self._sources = [len(groups) + at if x is None else groups.index(x) for at, x in enumerate(groups)]
+        """Where the value that each size must have is, among a call's sizes and then the example's."""
         self._layout, self.is_reused = layout, False
         self._matched = Lru[InputLayout, Sizes](_MOST_REMEMBERED)
         self.latest_sizes = self.environment.example
@@ -73,15 +75,13 @@ class Template:
     def sizes_of(self, layout: InputLayout) -> Sizes:
         """Return the variables' values in a call that it has matched, whatever guards have been added."""
         return self._matched.get(layout) or self._matched.put(
-            layout, Sizes(self.environment, [layout.sizes[first] for first, *_ in self._positions])
+            layout, Sizes(self.environment, [layout.sizes[at] for at in self._firsts])
         )
 
     def matches(self, layout: InputLayout) -> bool:
         if layout not in self._matched:
-            given = layout.sizes
-            if layout.family != self._family or any(given[at] != size for at, size in self._fixed):
-                return False
-            if any(given[at] != given[first] for first, *others in self._positions for at in others):
+            both = layout.sizes + self._layout.sizes
+            if layout.family != self._family or layout.sizes != tuple(map(both.__getitem__, self._sources)):
                 return False
         if not self.environment.admits(sizes := self.sizes_of(layout)):
             return False

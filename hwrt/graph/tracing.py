@@ -307,6 +307,8 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]
 
 
 def _map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if type(tree) is int:
+        return change(tree)
     if tree is None:
         return None
     if isinstance(tree, tuple | list):

@@ -1,6 +1,7 @@
 """Run a plan's segments in order. A value that goes from one device to another passes through the host."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from hwrt.values.spec import Spec
 
 Values = dict[Value, Array | Tensor]
 """The inputs and the intermediate values of a run that are live."""
+
+_LARGEST_TABLE_ON_LOOP = 1 << 15
 
 
 class _WithTables(Values):
@@ -124,6 +127,8 @@ class Executor:
             before[node] = [await self._on_host(run, value, values) for value in node.inputs]
         inputs: list[Array | DeviceMemory] = []
         for value in graph.inputs:
+            if value.table and value not in values and value.spec.live(rows).size > _LARGEST_TABLE_ON_LOOP:
+                values[value] = await self._user_code.call(partial(values.__getitem__, value), None)
             if isinstance(operand := values[value], Tensor):
                 inputs.append(
                     operand.memory if operand.device_id == supervisor.id else await tensors.read(operand)

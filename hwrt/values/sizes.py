@@ -136,19 +136,29 @@ class Sizes(dict[str, int]):
     def __init__(self, environment: ShapeEnvironment, values: Sequence[int]) -> None:
         super().__init__(zip(environment.names, values, strict=True))
         self.environment, self._atoms = environment, list(values)
+        self._values: dict[int, int] = {}
+        """By the id of each size that has been asked for. The environment keeps those alive."""
+        self.size_class = tuple([round(_CLASSES_IN_AN_OCTAVE * math.log2(abs(n) or 1)) for n in values])
         self.version = -1
         """That of the guards which it has passed."""
 
     def of(self, size: int) -> int:
         """Return the value of a `Size`. An int is returned as it is."""
-        if not isinstance(size, Size):
+        symbolic: Any = size
+        if type(symbolic) is not Size:
             return size
-        if size.environment is not self.environment:
-            return size.example
-        try:
-            return _evaluate(size.terms, self._atoms)
-        except IndexError:
-            return _evaluate(size.terms, self.atoms())
+        if symbolic.environment is not self.environment:
+            return symbolic.example
+        if (value := self._values.get(id(size))) is None:
+            try:
+                value = _evaluate(symbolic.terms, self._atoms)
+            except IndexError:
+                value = _evaluate(symbolic.terms, self.atoms())
+            self._values[id(size)] = value
+        return value
+
+    def shape_of(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple([size if type(size) is int else self.of(size) for size in shape])
 
     def atoms(self) -> list[int]:
         """Return the value of each atom, after working out those that the environment has gained."""
@@ -160,7 +170,7 @@ def rows_key(rows: dict[str, int]) -> tuple[int, ...]:
     """Return a key for estimates of a run. Symbolic sizes within a fifth of each other may share one."""
     if type(rows) is not Sizes:
         return tuple(rows.values())
-    return tuple(round(_CLASSES_IN_AN_OCTAVE * math.log2(max(abs(n), 1))) for n in rows.values())
+    return rows.size_class
 
 
 def active_environment() -> ShapeEnvironment | None:

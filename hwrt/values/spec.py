@@ -101,7 +101,7 @@ class Spec:
         """Return the plain spec of the live rows, given the count of each ragged axis or symbolic size."""
         if self.is_symbolic:
             assert isinstance(rows, Sizes)
-            return Spec(map(rows.of, self.shape), self.dtype)
+            return spec_with(rows.shape_of(self.shape), self.dtype)
         return self if self.ragged is None else _with_rows(self, rows[self.ragged], None)
 
 
@@ -112,6 +112,11 @@ class Spec:
 def _of_array(shape: tuple[int, ...], storage: np.dtype[Any]) -> Spec:
     dtype = DType.of(storage)
     return Spec((*shape[:-1], shape[-1] * dtype.block) if shape else shape, dtype)
+
+
+@functools.lru_cache(4096)
+def spec_with(shape: tuple[int, ...], dtype: DType) -> Spec:
+    return Spec(shape, dtype)
 
 
 @functools.lru_cache(4096)
