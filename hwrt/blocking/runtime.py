@@ -104,8 +104,10 @@ class Runtime(Facade[hwrt.Runtime]):
 
         return Model(self._call(llm.load, self, model, **options), self)
 
-    def load_onnx(self, path: str | os.PathLike[str], **options: Any) -> Program:
-        """Load an ONNX file as a program, with the options of `hwrt.onnx.load`."""
+    def load_onnx(
+        self, path: str | os.PathLike[str] | bytes | bytearray | memoryview, **options: Any
+    ) -> Program:
+        """Load an ONNX model as a program, from the sources and with the options of `hwrt.onnx.load`."""
         from hwrt import onnx
 
         return Program(self._call(onnx.load, self, path, **options), self)

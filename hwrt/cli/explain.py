@@ -21,12 +21,11 @@ from hwrt.cli.options import (
     Json,
     Weights,
     brick_named,
-    is_onnx,
     refuse_options,
     sizes_in,
 )
 from hwrt.cli.output import show, show_json, show_table
-from hwrt.cli.running import several, with_runtime
+from hwrt.cli.running import is_onnx, several, with_runtime
 from hwrt.values.errors import describe
 
 _MOST_BYTES = 1 << 30
@@ -71,7 +70,7 @@ def explain(
             context=context,
             expert_memory=expert_memory,
         )
-        program, arrays = await load_with_inputs(rt, work, inputs, [*(shapes or ()), *(shape or ())])
+        program, arrays = await load_with_inputs(rt, work, device, inputs, [*(shapes or ()), *(shape or ())])
         for _ in range(runs):
             await rt.run(program, arrays, device=several(device))
         return await rt.place(program, arrays, device=several(device))
@@ -109,7 +108,10 @@ def explain(
             await rt.run(brick, *arrays, device=several(device))
         return await rt.place(brick, *specs, device=several(device))
 
-    placement = with_runtime(place_file if is_onnx(work) else place_brick if shapes else place_model, config)
+    async def place(rt: hwrt.Runtime) -> hwrt.Placement:
+        return await (place_file if await is_onnx(rt, work) else place_brick if shapes else place_model)(rt)
+
+    placement = with_runtime(place, config)
     if json:
         candidates = [asdict(each) | {"finish_us": each.finish_us} for each in placement.candidates]
         show_json({"devices": placement.devices, "reasons": placement.reasons, "candidates": candidates})

@@ -21,11 +21,10 @@ from hwrt.cli.options import (
     ExpertMemory,
     Json,
     Weights,
-    is_onnx,
     refuse_options,
 )
 from hwrt.cli.output import note, show, show_json, show_table
-from hwrt.cli.running import UNCHECKED, load, several, with_runtime
+from hwrt.cli.running import UNCHECKED, is_onnx, load, several, with_runtime
 from hwrt.hardware import Feature
 
 if TYPE_CHECKING:
@@ -71,20 +70,20 @@ def parity(
     from hwrt.observe.parity import DRIFT
 
     options = {"weights": weights, "adapter": adapter, "expert_memory": expert_memory}
-    if is_onnx(model):
-        refuse_options("an ONNX file", PROMPT=prompt, decode=decode, **options)
-    else:
-        refuse_options("a language model", inputs=inputs, shape=shape)
 
     async def trace_both(rt: hwrt.Runtime) -> tuple[Traced, Traced]:
+        if is_file := await is_onnx(rt, model):
+            refuse_options("an ONNX file", PROMPT=prompt, decode=decode, **options)
+        else:
+            refuse_options("a language model", inputs=inputs, shape=shape)
         known = {name for each in rt.inventory() for name in (each.id, each.backend)}
         stored = None
         if against and against.lower() not in known and (Path(against).suffix or os.path.exists(against)):
             stored = against, BrickTracer.load(against)
         elif against:
             await rt.place(lambda: None, device=several(against))
-        if is_onnx(model):
-            trace_on = partial(_trace_file, rt, *await load_with_inputs(rt, model, inputs, shape))
+        if is_file:
+            trace_on = partial(_trace_file, rt, *await load_with_inputs(rt, model, device, inputs, shape))
         else:
             trace_on = partial(_trace_model, rt, model, options, prompt, decode)
         first = await trace_on(device)
@@ -188,7 +187,7 @@ def profile(
 
     async def of_file(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
         refuse_options("an ONNX file", prompt=prompt, generate=generate, **options)
-        program, arrays = await load_with_inputs(rt, model, inputs, shape)
+        program, arrays = await load_with_inputs(rt, model, device, inputs, shape)
         return "run", await observe.profile(
             rt, program, arrays, device=several(device), runs=runs or _RUNS, warmups=_WARM_UPS
         )
@@ -205,7 +204,10 @@ def profile(
         count = prompt or min(_PROMPT, loaded.context)
         return f"pass of {count:,} tokens", await _profile_encoder(loaded, count, runs or _RUNS)
 
-    what, result = with_runtime(of_file if is_onnx(model) else of_model, config, **UNCHECKED)
+    async def of_either(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
+        return await (of_file if await is_onnx(rt, model) else of_model)(rt)
+
+    what, result = with_runtime(of_either, config, **UNCHECKED)
     require(result.steps, f"{model} computes nothing, so there is no step to time")
     if trace:
         result.export(trace)

@@ -1,10 +1,11 @@
 """The inputs of an ONNX file: read from an `.npz` file, or made up for given shapes."""
 
+import itertools
 import re
 import shlex
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from typer import Option
 import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import sizes_in
+from hwrt.cli.running import several
 from hwrt.values.errors import describe, locate, printable
 from hwrt.values.settings import suggest
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from hwrt.onnx import Port, Program
 
 MAX_BYTES = 2 << 30
+_GUESSED_SIZES = (32, 224, 512, 3000, 16000)
 _TOKEN_IDS = 100
 """Made-up ids stay below this, and so within any real vocabulary."""
 
@@ -38,19 +41,50 @@ Shapes = Annotated[
 
 
 async def load_with_inputs(
-    rt: hwrt.Runtime, model: str, file: Path | None, shapes: Sequence[str] | None
+    rt: hwrt.Runtime, model: str, device: str | None, file: Path | None, shapes: Sequence[str] | None
 ) -> tuple["Program", dict[str, hwrt.Array]]:
+    program = await hwrt.onnx.load(rt, model, device=several(device), progress=True)
+    return program, await given_inputs(rt, program, file, shapes)
+
+
+async def given_inputs(
+    rt: hwrt.Runtime, program: "Program", file: Path | None, shapes: Sequence[str] | None
+) -> dict[str, hwrt.Array]:
     require(not (file and shapes), "give --inputs or shapes, not both: the arrays have their own shapes")
-    program = await hwrt.onnx.load(rt, model)
     if file is None:
-        return program, await rt.to_thread(_made_up, program.inputs, shapes or ())
+        return await rt.to_thread(_made_up, program.inputs, shapes or ())
     arrays = await rt.to_thread(_read, file, program.inputs)
     try:
         await rt.place(program, arrays)
     except hwrt.InvalidInputError as error:
         locate(error, str(file))
         raise
-    return program, arrays
+    return arrays
+
+
+def guessed_inputs(ports: Sequence["Port"]) -> Iterator[dict[str, hwrt.Array]]:
+    """Yield inputs that a model may well take, for a command that was given no sizes.
+
+    A batch has one row. Integers and booleans are 1 at first, which suits ids, lengths and flags alike.
+    """
+    shapes = [port.shape for port in ports if port.shape is not None]
+    inner = {axis for shape in shapes for axis in shape[1:] if "batch" not in str(axis).lower()}
+
+    def size_of(axis: int | str, usual: int) -> int:
+        if isinstance(axis, int):
+            return axis
+        is_sum = (
+            "+" in axis or "total" in axis.lower()
+        )  # A decoder's mask covers the past and the new tokens.
+        return 1 if axis not in inner else usual * (1 + is_sum)
+
+    for usual, flag in itertools.product(_GUESSED_SIZES, (1, 0)) if len(shapes) == len(ports) else ():
+        specs = {x.name: hwrt.Spec([size_of(axis, usual) for axis in x.shape or ()], x.dtype) for x in ports}
+        if sum(spec.nbytes for spec in specs.values()) <= MAX_BYTES:
+            yield {
+                name: np.full(spec.shape, 1 if spec.dtype.is_float else flag, spec.dtype.storage)
+                for name, spec in specs.items()
+            }
 
 
 def _read(file: Path, ports: Sequence["Port"]) -> dict[str, hwrt.Array]:

@@ -72,10 +72,6 @@ def models_meant(given: list[str] | None, config: hwrt.Config, adapters: list[st
     return names
 
 
-def is_onnx(model: str) -> bool:
-    return model.lower().endswith(".onnx") and not os.path.isdir(model)
-
-
 def refuse_options(subject: str, **options: object) -> None:
     """Raise if any of these options was given, since they do not apply to this kind of work."""
     given = [

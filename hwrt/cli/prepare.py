@@ -8,9 +8,21 @@ import anyio
 from typer import Exit, Option
 
 import hwrt
-from hwrt.cli.options import Adapters, ConfigFile, ExpertMemory, Json, ModelNames, Weights, models_meant
+from hwrt.bricks import require
+from hwrt.cli import prepare_onnx
+from hwrt.cli.onnx_inputs import InputFile, Shapes
+from hwrt.cli.options import (
+    Adapters,
+    ConfigFile,
+    ExpertMemory,
+    Json,
+    ModelNames,
+    Weights,
+    models_meant,
+    refuse_options,
+)
 from hwrt.cli.output import note, show_json, show_table, size_text
-from hwrt.cli.running import blaming, load
+from hwrt.cli.running import blaming, is_onnx, load
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 
 if TYPE_CHECKING:
@@ -35,6 +47,8 @@ def prepare(
     pack: Annotated[bool, Option(help="Pack the weights for cpu. A GPU has no use for that.")] = True,
     offline: Annotated[bool, Option("--offline", help="Download nothing.")] = False,
     expert_memory: ExpertMemory = None,
+    inputs: InputFile = None,
+    shape: Shapes = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -58,7 +72,7 @@ def prepare(
             "packed_cache_size is 0, so nothing can be packed. Raise it, or pass --no-pack"
         )
     options, limit = {"weights": weights, "adapter": adapter}, server.for_device("cpu:0").memory_limit
-    rows = anyio.run(_prepare, settings, names, options, expert_memory, limit, pack)
+    rows = anyio.run(_prepare, settings, names, options, expert_memory, limit, pack, (inputs, shape))
     if json:
         show_json([asdict(row) for row in rows])
     else:
@@ -76,26 +90,53 @@ async def _prepare(
     expert_memory: int | None,
     server_limit: int | None,
     pack: bool,
+    example: tuple[Path | None, list[str] | None],
 ) -> list[_Prepared]:
-    from hwrt.cli.packed_forms import forms_for_server
-    from hwrt.llm.checkpoints.fetching import fetch
-
+    """`example` has the inputs that an ONNX model is run on, as a file or as shapes."""
     async with hwrt.Runtime(config) as rt:
         reports = [each for each in rt.inventory() if each.backend == "cpu"]
         if not any(each.available for each in reports):
             raise _failure(f"cpu is unavailable: {reports[0].reason if reports else 'it is not installed'}")
-        plugins, files = rt.plugins.values(), {}
-        for name in names:
+        onnx = [name for name in dict.fromkeys(names) if await is_onnx(rt, name)]
+        others = [name for name in dict.fromkeys(names) if name not in onnx]
+        if not others:
+            refuse_options("an ONNX file", expert_memory=expert_memory, **options)
+        require(len(onnx) == 1 or not any(example), "--inputs and --shape are for one ONNX model")
+        files = {}
+        for name in dict.fromkeys(names):
             with blaming(name):
-                files[name] = str(await rt.to_thread(fetch, name, config, True, plugins, options["adapter"]))
+                files[name] = str(await _fetch(rt, name, name in onnx, options["adapter"]))
         if not pack:
             return [_Prepared(*each) for each in files.items()]
-        forms = await forms_for_server(rt, list(files), options, expert_memory, server_limit)
-        rows = [await _pack(rt, form, files[form.model], options, server_limit) for form in forms]
+        rows = [await _pack_onnx(rt, name, files[name], example) for name in onnx]
+        if others:
+            from hwrt.cli.packed_forms import forms_for_server
+
+            forms = await forms_for_server(rt, others, options, expert_memory, server_limit)
+            rows += [await _pack(rt, form, files[form.model], options, server_limit) for form in forms]
+    rows.sort(key=lambda row: names.index(row.model))
     if not all(Path(entry).exists() for row in rows for entry in (row.packed, row.packed_experts) if entry):
         size = sum((row.bytes or 0) + (row.expert_bytes or 0) for row in rows)
         raise _failure(f"the models take {size:,} bytes together, which is more than packed_cache_size")
     return rows
+
+
+async def _fetch(rt: hwrt.Runtime, name: str, is_onnx: bool, adapters: list[str] | None) -> Path | None:
+    if is_onnx:
+        return await rt.to_thread(prepare_onnx.fetch, name, rt.config)
+    from hwrt.llm.checkpoints.fetching import fetch
+
+    return await rt.to_thread(fetch, name, rt.config, True, rt.plugins.values(), adapters)
+
+
+async def _pack_onnx(
+    rt: hwrt.Runtime, name: str, files: str, example: tuple[Path | None, list[str] | None]
+) -> _Prepared:
+    with blaming(name):
+        entry = await prepare_onnx.pack(rt, name, *example)
+    if entry is None:
+        raise _failure(f"the weights of {name} were not kept in {rt.config.cache_dir}")
+    return _Prepared(name, files, None, str(entry), entry.stat().st_size)
 
 
 async def _pack(

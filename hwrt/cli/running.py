@@ -10,6 +10,7 @@ import anyio
 import hwrt
 from hwrt.bricks import require
 from hwrt.hardware import Feature
+from hwrt.hub.onnx_files import names_onnx
 from hwrt.values.errors import locate
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ def with_runtime(use: Callable[[hwrt.Runtime], Awaitable[T]], config: Path | Non
             return await use(rt)
 
     return anyio.run(main)
+
+
+async def is_onnx(rt: hwrt.Runtime, name: str) -> bool:
+    return await rt.to_thread(names_onnx, name, rt.config)
 
 
 async def load(rt: hwrt.Runtime, name: str, device: str | None, **options: Any) -> "Model":

@@ -27,6 +27,7 @@ from hwrt.cli.options import (
 )
 from hwrt.cli.output import note, show_json, size_text
 from hwrt.cli.running import blaming, load, mixtures_among
+from hwrt.hub.onnx_files import names_onnx
 
 if TYPE_CHECKING:
     from hwrt.llm import Model
@@ -70,7 +71,7 @@ def serve(
     )
     if access_log:
         logging.getLogger("hwrt.serve").setLevel(logging.INFO)
-    sources = _by_name(models_meant(models, settings, adapter), name)
+    sources = _by_name(models_meant(_servable(models, settings), settings, adapter), name)
     experts = {"expert_memory": expert_memory, "expert_policy": expert_policy, "expert_routes": expert_routes}
 
     async def main(listener: Listener) -> None:
@@ -108,6 +109,20 @@ def serve(
 
     with closing(Listener(settings)) as listener:
         anyio.run(main, listener)
+
+
+def _servable(given: list[str] | None, config: hwrt.Config) -> list[str]:
+    """Return the given models, or else the config's without those in ONNX, for which there is no endpoint."""
+    left_out = [name for name in given or config.models if names_onnx(name, config)]
+    names = [name for name in given or config.models if name not in left_out]
+    require(
+        not left_out or (names and not given),
+        f"hwrt serve takes no ONNX model, as such a file has no tokenizer: {', '.join(left_out)}. Name the "
+        "model that it was exported from, or load it in an application of your own with hwrt.onnx.load",
+    )
+    for name in left_out:
+        note(f"{name} is left out, as it is an ONNX model")
+    return names
 
 
 def _by_name(models: list[str], names: list[str] | None) -> dict[str, str]:

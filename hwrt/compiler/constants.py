@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from hwrt.memory.scope import Origin
 from hwrt.values.dtypes import Array, DType
 from hwrt.values.errors import TensorLostError
 from hwrt.values.memory import Tensor
+from hwrt.values.spec import Spec
+
+if TYPE_CHECKING:
+    from hwrt.memory.packed_constants import PackedConstants
 
 
 @dataclass(eq=False)
@@ -34,6 +39,8 @@ class ConstantStore:
         self._context, self._origin = context, Origin(f"a constant of the program {program}")
         self._known = weakref.WeakValueDictionary[Hashable, Snapshot]()
         self.taken = 0
+        self.packed: PackedConstants | None = None
+        """The copies on disk, which are mapped where they have the same values."""
 
     def home_of(self, constant: object, dtype: DType) -> str | None:
         """Return the device that holds a constant, if one does. A host array has a copy for each `dtype`."""
@@ -56,11 +63,15 @@ class ConstantStore:
                 f"{self._origin.made_at} was lost with its device, and the array has changed since it was "
                 "captured. Capture the function again"
             )
-        tensor = await context.tensors.put(plain, device_id, self._origin)
+        mapped = self.packed and await self.packed.take(Spec.of(plain), checksum, device_id, self._origin)
+        tensor = await context.tensors.put(plain, device_id, self._origin) if mapped is None else mapped
         snapshot = self._known.setdefault(key, Snapshot(array, checksum))
         snapshot.tensor = tensor
         self.taken += 1
         return snapshot, tensor
+
+    def checksums(self) -> dict[Tensor, int]:
+        return {each.tensor: each.checksum for each in self._known.values() if each.tensor is not None}
 
     def forget_tensors(self) -> None:
         """Forget the copies, after a device's reset."""

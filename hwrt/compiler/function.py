@@ -72,6 +72,10 @@ class CompiledFunction:
         """The specialization that was used last."""
         return next(reversed(self.specializations.values()), None)
 
+    @property
+    def constants(self) -> ConstantStore:
+        return self._constants
+
     def share_constants_with(self, other: "CompiledFunction") -> None:
         """Use the other's folded constants and device copies. Call it before the first trace."""
         self._constants, self._folds = other._constants, other._folds  # noqa: SLF001
@@ -80,6 +84,8 @@ class CompiledFunction:
         self.specializations.clear()
         self._histories.clear()
         self._symbolic = []
+        if self._constants.packed:
+            self._constants.packed.close()
         self._clear_derived()
 
     def close(self) -> None:

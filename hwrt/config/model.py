@@ -5,21 +5,20 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import platformdirs
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveInt,
     PrivateAttr,
     ValidationError,
-    model_validator,
 )
 
 from hwrt.bricks.base import known_bricks
 from hwrt.config.checks import CheckSettings
+from hwrt.config.named_models import ModelSettings
 from hwrt.config.paths import expand
 from hwrt.config.serve import ServeSettings
 from hwrt.config.sources import CONFIG_VARIABLE, Layers
@@ -31,39 +30,9 @@ from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.types import HardwareConfig
 from hwrt.scheduling.settings import DeviceSettings, SchedulerSettings
 from hwrt.values.errors import ConfigError
-from hwrt.values.settings import AnyCase, Key, Name, Section, SettingError, Size, explain, suggest
+from hwrt.values.settings import Key, Section, SettingError, Size, explain, suggest
 
 logger = logging.getLogger("hwrt")
-
-
-def _one_or_many(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
-
-
-class ModelSettings(Section):
-    """A `[models.NAME]` table: what `hwrt.llm.load(rt, NAME)` loads, and how."""
-
-    source: str = Field(min_length=1)
-    revision: str | None = None
-    adapter: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
-    weights: Annotated[Literal["float32", "float16", "bfloat16", "q8_0", "q4_0"], AnyCase] | None = None
-    context: PositiveInt | None = None
-    cache_tokens: PositiveInt | None = None
-    device: Name | None = None
-    expert_memory: Size | None = None
-    expert_policy: str | None = Field(None, min_length=1)
-    expert_routes: str | None = Field(None, min_length=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_one_table(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            raise ValueError('a model is a table, with source = "..." under [models.NAME]')
-        if isinstance(given, dict) and any(
-            isinstance(value, dict) and key not in cls.model_fields for key, value in given.items()
-        ):
-            raise ValueError('a name with a dot needs quotes, as in [models."bge-v1.5"]')
-        return given
 
 
 class Config(Section):

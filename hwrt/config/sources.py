@@ -100,7 +100,7 @@ class Layers:
             raise ConfigError(f"{source}: tables are nested more than {MAX_DEPTH} deep")
         seen = set()
         for spelling, value in table.items():
-            name = str(spelling).lower()
+            name = str(spelling) if _holds_foreign_names(path) else str(spelling).lower()
             key = (*path, name)
             if name in seen:
                 raise ConfigError(f"{source}: {'.'.join(key)} is set twice, in different letter case")
@@ -121,6 +121,11 @@ class Layers:
             if isinstance(item, Mapping):
                 self._merge(table, item, (*key, str(number)), source)
         return tables
+
+
+def _holds_foreign_names(table: Key) -> bool:
+    """Whether a table's keys are names in a model's file, where letter case counts."""
+    return table[:1] == ("models",) and table[2:] == ("initializers",)
 
 
 def _is_secret(key: Key) -> bool:

@@ -21,10 +21,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from hwrt import CacheEntry, ExpertCache, OutOfMemoryError, Placement, Runtime, Tensor
+from hwrt import CacheEntry, ExpertCache, ModelError, OutOfMemoryError, Placement, Runtime, Tensor
 from hwrt.bricks import require
 from hwrt.llm.architectures.base import Architecture
 from hwrt.llm.architectures.encoders.base import EncoderArchitecture
+from hwrt.llm.checkpoints.checkpoint import ONNX_ADVICE
 from hwrt.llm.checkpoints.finding import find_checkpoint
 from hwrt.llm.checkpoints.weights import FORMATS, allocate, main_format, match, upload
 from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
@@ -133,6 +134,8 @@ async def plan_load(
     name = source = os.fspath(model)
     adapters = _adapter_names(adapter)
     if named := rt.config.models.get(name.lower()):
+        if unfit := named.onnx_keys:
+            raise ModelError(f"models.{name.lower()} sets {unfit[0]}, so it is an ONNX model. {ONNX_ADVICE}")
         source, revision, device = named.source, revision or named.revision, device or named.device
         weights, context = weights or named.weights, named.context if context is None else context
         adapters = list(named.adapter) if adapter is None else adapters

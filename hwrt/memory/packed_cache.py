@@ -34,7 +34,7 @@ async def cached(
     try:
         if found := await packing.open_or_begin():
             async with cache.tensors.dependencies.enqueue(set(held), set(held)):
-                await _adopt(cache.tensors, held, found[1])
+                await adopt(cache.tensors, held, found[1])
             entry.path, entry.missing = found[0], entry.missing.difference(held)
             del found
         yield entry
@@ -52,23 +52,23 @@ async def _publish(
 ) -> Path | None:
     """Write the tensors, and map them in place of this process's own copy."""
     async with owner.dependencies.enqueue(set(tensors), set(tensors)):
-        images = [await _expose(owner, tensor) for tensor in tensors]
+        images = [await expose(owner, tensor) for tensor in tensors]
         size, write = packed_file.size_of(images), partial(packed_file.write, key.identity, images)
         written = await packing.publish(size, write, "each process packs its own copy")
         del images, write  # They would keep this process's own copy alive.
         if written is None:
             return None
-        await _adopt(owner, tensors, written[1])
+        await adopt(owner, tensors, written[1])
         return written[0]
 
 
-async def _expose(owner: Tensors, tensor: Tensor) -> Image:
+async def expose(owner: Tensors, tensor: Tensor) -> Image:
     supervisor = owner.devices[tensor.device_id]
     assert isinstance(supervisor.device, MappingDevice)
     return await supervisor.call(supervisor.device.expose(tensor.memory))
 
 
-async def _adopt(owner: Tensors, tensors: Sequence[Tensor], images: Sequence[Image]) -> None:
+async def adopt(owner: Tensors, tensors: Sequence[Tensor], images: Sequence[Image]) -> None:
     owner.mark_changed(tensors)
     for id in dict.fromkeys(tensor.device_id for tensor in tensors):
         supervisor = owner.devices[id]
@@ -79,16 +79,18 @@ async def _adopt(owner: Tensors, tensors: Sequence[Tensor], images: Sequence[Ima
         )
 
 
+async def layout_of(owner: Tensors, device_id: str) -> str | None:
+    """Return the layout of a device's images, if it can map any."""
+    supervisor = owner.devices[device_id]
+    if not isinstance(supervisor.device, MappingDevice):
+        return None
+    return await supervisor.call(supervisor.device.image_layout())
+
+
 async def _layouts(cache: CacheContext, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """Return the layout of each device that holds one of the tensors and can map it."""
-    layouts = {}
-    for id in dict.fromkeys(tensor.device_id for tensor in tensors.values()):
-        supervisor = cache.tensors.devices[id]
-        if isinstance(supervisor.device, MappingDevice) and (
-            layout := await supervisor.call(supervisor.device.image_layout())
-        ):
-            layouts[id] = layout
-    return layouts
+    ids = dict.fromkeys(tensor.device_id for tensor in tensors.values())
+    return {id: layout for id in ids if (layout := await layout_of(cache.tensors, id))}
 
 
 def _key_of(

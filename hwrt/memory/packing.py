@@ -48,6 +48,15 @@ class Packing(Generic[T]):
         self._fault: str | None = None
         self.draft: Draft | None = None
 
+    async def open(self) -> tuple[Path, T] | None:
+        """Open the entry, for a process that will not write it. One that is of no use costs a warning."""
+        found = await self._cache.pool.call(self._open)
+        if found is None and self._fault is not None:
+            logger.warning(
+                "%s is packed in memory, as its entry in %s %s", self._name, self._folder, self._fault
+            )
+        return found
+
     async def open_or_begin(self) -> tuple[Path, T] | None:
         """Open the entry. Without one, wait for the process that is writing it, or become that process."""
         if found := await self._cache.pool.call(self._open):

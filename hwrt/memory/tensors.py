@@ -2,14 +2,13 @@
 
 import contextlib
 import weakref
-import zlib
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
+from xxhash import xxh3_128
 
 from hwrt.bricks.casts import Cast
 from hwrt.devices.supervisor import DeviceSupervisor
@@ -137,7 +136,11 @@ class Tensors:
         return operand.copy() if operand.size <= _INLINE_VALUES else await self._pool.call(operand.copy)
 
     async def checksum(self, plain: Array) -> int:
-        compute = partial(zlib.crc32, plain.reshape(-1).view(np.uint8).data)
+        def compute() -> int:
+            digest = xxh3_128()
+            digest.update(plain.reshape(-1).view(np.uint8).data)  # This form of the call frees the GIL.
+            return digest.intdigest()
+
         return compute() if plain.size <= _INLINE_VALUES else await self._pool.call(compute)
 
     async def zeros(self, spec: Spec, device_id: str, origin: Origin) -> Tensor:

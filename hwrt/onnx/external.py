@@ -36,6 +36,11 @@ class ExternalData:
     def nbytes(self) -> int:
         return sum(len(file.data) for file in self._files.values())
 
+    @property
+    def paths(self) -> list[Path]:
+        """The files that have been read, in that order."""
+        return list(self._files)
+
     def hold(self, tensor: TensorProto, raw: Array) -> None:
         """Make `tensor` refer to these bytes."""
         key = uuid.uuid4().hex  # No file can name it.
@@ -95,8 +100,8 @@ class ExternalData:
                 f"{what} is in the external data {location!r:.200}, and bytes have no folder to read that "
                 "from. Pass the model's path, or save it with its weights in the one file"
             )
-        written = PureWindowsPath(location)  # which knows both kinds of slash
-        named = None if written.anchor or ".." in written.parts else self._folder.joinpath(*written.parts)
+        parts = parts_below(location)
+        named = None if parts is None else self._folder.joinpath(*parts)
         if named is None or not (
             (path := named.resolve()).is_relative_to(self._folder) or _is_cached(named, path)
         ):
@@ -105,6 +110,12 @@ class ExternalData:
                 "and is not read. Put the file itself beside the model, under a relative name"
             )
         return path
+
+
+def parts_below(location: str) -> tuple[str, ...] | None:
+    """Split a relative path. Return None if it is absolute, or leads upwards."""
+    written = PureWindowsPath(location)  # which knows both kinds of slash
+    return None if written.anchor or ".." in written.parts else written.parts
 
 
 def _is_cached(link: Path, file: Path) -> bool:

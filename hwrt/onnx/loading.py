@@ -61,7 +61,7 @@ async def load(
     if isinstance(device, str) and not fallback:
         rt.device(device)
 
-    model, metadata, file = await rt.to_thread(_read, request, rt.config)
+    model, metadata, file, data_files = await rt.to_thread(_read, request, rt.config)
     dtypes = {port.name: port.dtype for port in model.inputs}
     if model.plan is None:
         program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
@@ -78,6 +78,8 @@ async def load(
         )
     program.inputs, program.outputs = model.inputs, model.outputs
     program.metadata, program.path = metadata, file
+    if file is not None:
+        program.use_packed([file, *data_files])
     specs = [_spec(port) for port in model.inputs]
     if None not in specs:  # Its one set of shapes is known, and so is all that can go wrong with it.
         try:

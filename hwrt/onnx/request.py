@@ -9,7 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from hwrt import Config, InvalidInputError
+from hwrt import Config, InvalidInputError, ModelError
 from hwrt.bricks import require
 
 
@@ -39,8 +39,14 @@ def request_of(
     seed: Any = None,
     progress: bool | None = None,
 ) -> Request:
-    source = _source(model)
+    source, named = _source(model), config.models.get(model.lower()) if isinstance(model, str) else None
+    if named:
+        if unfit := named.language_keys:
+            raise ModelError(f"models.{model.lower()} sets {unfit[0]}, which is not for an ONNX model")
+        source, revision, device = named.source, revision or named.revision, device or named.device
+        outputs, seed = named.outputs if outputs is None else outputs, named.seed if seed is None else seed
     require(revision is None or isinstance(revision, str), f"revision must be text, not {revision!r:.100}")
+    require(revision is None or not isinstance(source, memoryview), "the bytes of a model have no revision")
     chosen = None if outputs is None else _names("outputs", outputs)
     require(chosen != (), "outputs is empty. Name at least one, or leave it out for the file's own")
     require(
@@ -51,13 +57,19 @@ def request_of(
     opened = _names("as_inputs", () if as_inputs is None else as_inputs)
     if both := sorted(set(replaced) & set(opened)):
         raise InvalidInputError(f"{both[0]!r:.200} is in both initializers and as_inputs. Choose one")
+    constants = dict(initializers or {})
+    if named:
+        constants = {name: x for name, x in named.initializers.items() if name not in opened} | constants
+        opened = (
+            tuple(name for name in named.as_inputs if name not in replaced) if as_inputs is None else opened
+        )
     require(
         seed is None or (isinstance(seed, Integral) and 0 <= int(seed) < 2**64),
         f"seed is an integer from 0 to 2**64 - 1, not {seed!r:.50}",
     )
     show = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     seed = None if seed is None else int(seed)
-    return Request(source, device, revision, chosen, dict(initializers or {}), opened, seed, show)
+    return Request(source, device, revision, chosen, constants, opened, seed, show)
 
 
 def _source(model: Any) -> str | Path | memoryview:

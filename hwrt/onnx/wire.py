@@ -68,9 +68,7 @@ def _opened(source: Source) -> Iterator[tuple["io.BufferedReader[Any]", int]]:
         return
     found = source.stat()
     if not stat.S_ISREG(found.st_mode):
-        raise ModelError(
-            "it is a folder; name the .onnx file" if source.is_dir() else "it is not a plain file"
-        )
+        raise ModelError("it is not a plain file")
     with io.BufferedReader(io.FileIO(source), _PIECE) as file:
         yield file, found.st_size
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from numpy.typing import DTypeLike
@@ -128,6 +130,39 @@ class Program:
             return placements[-1] if placements else dispatcher.first_placement(options)
         finally:
             session.attachments.compiling.remove(key)
+
+    def use_packed(self, sources: Iterable[str | os.PathLike[str]], title: str | None = None) -> None:
+        """Map the arrays that it closes over from the cache on disk, where `pack` has kept the same values.
+
+        Call it before the first run. The contents of the files `sources` only find the entry, so one that is
+        out of date is never wrong. The `title` stands in warnings.
+        """
+        from hwrt.memory.packed_constants import PackedConstants
+        from hwrt.memory.packing import CacheContext
+
+        session = self._session
+        if isinstance(sources, str | os.PathLike):
+            raise InvalidInputError("`use_packed` takes a list of files")
+        cache = CacheContext(session.config, session.tensors, session.user_pool)
+        files = [Path(source).absolute() for source in sources]
+        self._function.constants.packed = PackedConstants(cache, title or self.name, files)
+
+    async def pack(self, device: str = "cpu") -> Path | None:
+        """Keep the arrays that its runs have put on `device` in the cache on disk, in that device's layout.
+
+        Return the entry, or `None` if the device has no such layout or the entry could not be written.
+        """
+        self._session.require_usable()
+        constants, named = self._function.constants, self._session.devices.named([device.lower()])
+        if constants.packed is None:
+            raise InvalidInputError(f"{self.name} has no files to be found by. Call `use_packed` first")
+        return await constants.packed.keep(constants.checksums(), named[0].id) if named else None
+
+    @property
+    def packed_file(self) -> Path | None:
+        """The entry of the cache on disk that a run has opened, or that `pack` has written."""
+        packed = self._function.constants.packed
+        return packed and packed.path
 
     async def clear(self) -> None:
         """Drop every trace and plan, and return their memory to the system. The next run traces again.

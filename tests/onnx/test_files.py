@@ -52,7 +52,7 @@ async def test_what_is_no_model_is_refused(rt, tmp_path, content, message):
 async def test_what_is_no_file_is_refused(rt, tmp_path):
     os.mkfifo(tmp_path / "pipe.onnx")
     assert "no such file" in await refusal(rt, tmp_path / "absent.onnx")
-    assert "it is a folder" in await refusal(rt, tmp_path)
+    assert "has no ONNX files" in await refusal(rt, tmp_path)
     assert "not a plain file" in await refusal(rt, tmp_path / "pipe.onnx")
     with pytest.raises(hwrt.InvalidInputError, match=r"not a ModelProto. Pass its SerializeToString"):
         await hwrt.onnx.load(rt, encoder())

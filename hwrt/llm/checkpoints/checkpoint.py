@@ -30,7 +30,7 @@ INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 
 ONNX_ADVICE = (
-    "Give the path of an ONNX file on disk to hwrt.onnx.load, or to hwrt profile, parity or explain. "
+    "Give an ONNX model to hwrt.onnx.load, or to hwrt prepare, profile, parity or explain. "
     "To work with text, name the model that it was exported from"
 )
 

@@ -9,16 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from hwrt import Config, ModelError, Plugin
+from hwrt.hub.cache import Snapshot, own_cache, shared_cache
+from hwrt.hub.names import ModelName
+from hwrt.hub.repository import ask, download_ban, downloading
 from hwrt.llm.adapters.adapter import Adapter
 from hwrt.llm.adapters.config import ADAPTER_CONFIG
 from hwrt.llm.adapters.files import ADAPTER_WEIGHTS, has_adapter
 from hwrt.llm.checkpoints.checkpoint import INDEX, ONNX_ADVICE, SINGLE_FILE, has_safetensors
 from hwrt.llm.gguf.shards import choose, is_gguf, models_among, part_names
-from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.cached_copy import CachedCopy
-from hwrt.llm.hub.download import Check, Downloader, ask, is_served
+from hwrt.llm.hub.download import Check, Downloader, is_served
 from hwrt.llm.hub.model_files import collect, collect_adapter
-from hwrt.llm.hub.names import AdapterName, ModelName
+from hwrt.llm.hub.names import AdapterName
 from hwrt.llm.hub.own_copy import copy_to_own_cache
 
 logger = logging.getLogger("hwrt.llm")
@@ -48,15 +50,15 @@ def locate(
         if revision is not None:
             raise ModelError(f"{source} is on disk, so it has no revision {revision!r}")
         if path.is_dir() and not (has_safetensors(path) or has_adapter(path)):
-            return path / choose(source, files) if models_among(files := _files_in(path, "*")) else path
+            return path / choose(source, files) if models_among(files := _files_in(path)) else path
         return path
 
-    name = ModelName.parse(source)
+    name = ModelName.parse(source, "gguf")
     if is_gguf(source) and not (name and name.file and not os.path.isdir(os.path.dirname(source))):
         raise ModelError(f"there is no file {source}. One on the hub is named as 'owner/model/file.gguf'")
     if not name:
         raise ModelError(f"{source!r} is neither a folder nor a hub name such as 'owner/model'")
-    ours = config.cache_dir / "hub"
+    ours = own_cache(config)
     downloader = Downloader(name.repository, revision, ours, progress, list(plugins), check, adapters)
     path = _from_hub(source, name, config, downloader)
     return copy_to_own_cache(path, downloader) if copies else path
@@ -74,7 +76,7 @@ def locate_adapter(source: str, config: Config, progress: bool, copies: bool = F
     if os.path.exists(path) or not (name := AdapterName.parse(source)):
         raise ModelError(f"the adapter {source!r} is neither a folder nor a hub name such as 'owner/adapter'")
     downloader = Downloader(
-        *(name.repository, name.revision, config.cache_dir / "hub", progress),
+        *(name.repository, name.revision, own_cache(config), progress),
         collect=functools.partial(collect_adapter, prefix=name.prefix),
         landmarks=[name.prefix + ADAPTER_CONFIG],
     )
@@ -83,10 +85,8 @@ def locate_adapter(source: str, config: Config, progress: bool, copies: bool = F
 
 
 def _from_hub(source: str, name: ModelName, config: Config, downloader: Downloader) -> Path:
-    from huggingface_hub.constants import HF_HUB_OFFLINE
-
     ours, revision = downloader.cache, downloader.revision
-    ban = "`offline`" if config.offline else "HF_HUB_OFFLINE" if HF_HUB_OFFLINE else None
+    ban = download_ban(config)
     partial: list[CachedCopy] = []
     for cache in (ours, shared_cache()):
         snapshot = Snapshot.at(cache, name.repository, revision)
@@ -101,28 +101,14 @@ def _from_hub(source: str, name: ModelName, config: Config, downloader: Download
             if downloader.collect is collect and (file := _cached_gguf(name, revision, cache)):
                 return file
 
-    absent = _describe_absence(source, config, partial)
-    if ban:
-        where = "" if partial else f" or in {ours}"
-        raise ModelError(f"{absent}{where}, and {ban} forbids a download")
-    try:
-        ours.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ModelError(
-            f"cannot download {source}, as {ours} cannot be made: {error.strerror}. Set cache_dir."
-        ) from None
-    try:
+    fullest = max(partial, key=lambda each: len(each.files), default=None)
+    with downloading(source, config, fullest and (fullest.snapshot, str(fullest.missing))):
         # A partial copy is completed at its own commit, which spares the download of its weights.
         commit = next((copy.snapshot.commit for copy in partial if is_served(copy.snapshot)), None)
         folder = downloader.folder(commit) if name.is_bare else None
         if folder is None and downloader.collect is not collect:
             raise ModelError(f"{source} is not on disk, and has no {ADAPTER_CONFIG} on the hub")
         return folder or downloader.gguf(name.tag, name.file)
-    except ModelError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise ModelError(f"{absent}, and downloading it failed: {type(error).__name__}: {cause}") from error
 
 
 def _is_confirmed(copy: CachedCopy, ours: Path) -> bool:
@@ -147,37 +133,18 @@ def _is_confirmed(copy: CachedCopy, ours: Path) -> bool:
     return True
 
 
-def _describe_absence(source: str, config: Config, partial: list[CachedCopy]) -> str:
-    if partial:
-        copy = max(partial, key=lambda each: len(each.files))
-        return f"the copy of {source} in {copy.snapshot.cache} lacks {copy.missing}"
-    if not config.models or any(source in (each.source, *each.adapter) for each in config.models.values()):
-        return f"{source} is not on disk"
-    return f"{source} is not a model of the config ({', '.join(config.models)}), is not on disk"
-
-
-def _files_in(folder: Path, pattern: str) -> list[str]:
-    return [file.relative_to(folder).as_posix() for file in folder.glob(pattern) if os.path.isfile(file)]
+def _files_in(folder: Path) -> list[str]:
+    return [file.name for file in folder.glob("*") if os.path.isfile(file)]
 
 
 def _cached_gguf(name: ModelName, revision: str | None, cache: Path) -> Path | None:
-    """Find a GGUF model in a cache.
-
-    Each download moves a branch to its newest commit, so the copy may lie under an earlier one.
-    """
-    snapshots = list(filter(None, [Snapshot.at(cache, name.repository, revision)]))
-    if revision is None:
-        folders = Snapshot(cache, name.repository, "main").folder.parent.glob("*")
-        newest_first = sorted(folders, key=os.path.getmtime, reverse=True)
-        others = (Snapshot(cache, name.repository, folder.name) for folder in newest_first)
-        snapshots += [each for each in others if not each.references()]  # Not another branch's or a tag's.
-    for snapshot in snapshots:
+    for snapshot in Snapshot.all_at(cache, name.repository, revision):
         # A bare name means the safetensors files, unless the hub is known to have none.
         if name.is_bare and (
             snapshot.exists_on_hub(SINGLE_FILE) is not False or snapshot.exists_on_hub(INDEX)
         ):
             continue
-        models = [name.file] if name.file else models_among(_files_in(snapshot.folder, "**/*"), name.tag)
+        models = [name.file] if name.file else models_among(snapshot.files(), name.tag)
         if len(models) == 1 and all(map(snapshot.holds, part_names(models[0]))):
             return snapshot.folder / models[0]
     return None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hwrt.hub.cache import Snapshot
 from hwrt.llm.adapters.config import ADAPTER_CONFIG
 from hwrt.llm.checkpoints.checkpoint import CONFIG, is_index
-from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.model_files import Collect, Source
 from hwrt.llm.text.tokenizer_files import SETTINGS_FILES
 

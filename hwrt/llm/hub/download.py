@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from hwrt import ModelError, Plugin
+from hwrt import Plugin
+from hwrt.hub.cache import Snapshot, shared_cache
+from hwrt.hub.repository import Repository, ask
 from hwrt.llm.adapters.adapter import Adapter
 from hwrt.llm.adapters.config import ADAPTER_CONFIG
 from hwrt.llm.architectures.base import Architecture
@@ -18,28 +20,12 @@ from hwrt.llm.encoders.checkpoint import EncoderCheckpoint
 from hwrt.llm.encoders.modules import MODULES
 from hwrt.llm.gguf.header import parse_header
 from hwrt.llm.gguf.shards import choose, models_among, part_names
-from hwrt.llm.hub.cache import Snapshot, shared_cache
 from hwrt.llm.hub.model_files import Collect, Source, collect
 
 Check: TypeAlias = Callable[[Architecture | EncoderArchitecture], None]
 
 _FIRST_RANGE = 64 << 10
 _LARGEST_RANGE = 4 << 20
-
-
-def ask(repository: str, file: str, revision: str | None) -> Any:
-    """Return the hub's metadata of a file, or None if the revision has no such file."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
-
-    try:
-        return get_hf_file_metadata(hf_hub_url(repository, file, revision=revision))
-    except (RepositoryNotFoundError, RevisionNotFoundError):
-        raise
-    except HfHubHTTPError as error:  # A mirror's 404 may lack the hub's error code.
-        if error.response.status_code == 404:
-            return None
-        raise
 
 
 def is_served(snapshot: Snapshot) -> bool:
@@ -56,13 +42,9 @@ def is_served(snapshot: Snapshot) -> bool:
 
 
 @dataclass(frozen=True)
-class Downloader:
-    """Downloads from one repository into `cache`. A file that the shared cache has is taken from there."""
+class Downloader(Repository):
+    """Downloads a model in safetensors or GGUF, or an adapter."""
 
-    repository: str
-    revision: str | None
-    cache: Path
-    progress: bool
     plugins: Sequence[Plugin] = ()
     check: Check = lambda architecture: None
     adapters: Sequence[Adapter] = ()
@@ -78,16 +60,16 @@ class Downloader:
             if (metadata := next(filter(None, answers), None)) is None:
                 return None
             commit = metadata.commit_hash
-        return self.collect(_Commit(self, self._snapshot(commit)))
+        return self.collect(_Commit(self, self.snapshot(commit)))
 
     def gguf(self, tag: str | None, file: str | None) -> Path:
         """Return the GGUF model that a tag or a file name picks, or else the repository's only one."""
         if file is None:
             snapshot, file = self._choose(tag)
         else:
-            snapshot = self._snapshot(self._metadata(part_names(file)[0], self.revision).commit_hash)
+            snapshot = self.snapshot(self.metadata(part_names(file)[0], self.revision).commit_hash)
         parts = part_names(file)
-        sizes = [self._metadata(part, snapshot.commit).size or 0 for part in parts]
+        sizes = [self.metadata(part, snapshot.commit).size or 0 for part in parts]
         if sum(sizes) > _FIRST_RANGE and all(sizes):
             headers = (
                 parse_header(Path(self.repository, part), _open_remote(snapshot, part, size), size)
@@ -99,31 +81,8 @@ class Downloader:
         snapshot.add_reference(self.revision or "main")
         return snapshot.folder / file
 
-    def fetch(self, snapshot: Snapshot, file: str, progress: bool) -> None:
-        from huggingface_hub import hf_hub_download
-
-        if snapshot.holds(file):
-            return
-        if (other := replace(snapshot, cache=shared_cache())).holds(file):
-            snapshot.take(file, other)
-        else:
-            hf_hub_download(
-                self.repository,
-                file,
-                revision=snapshot.commit,
-                cache_dir=self.cache,
-                tqdm_class=_bar(progress),
-            )
-        if not snapshot.holds(file):
-            raise ModelError(
-                f"the hub answered with another commit than {snapshot.commit} for {self.repository}/{file}"
-            )
-
     def _choose(self, tag: str | None) -> tuple[Snapshot, str]:
-        from huggingface_hub import model_info
-
-        info = model_info(self.repository, revision=self.revision)
-        snapshot, files = self._snapshot(info.sha), [each.rfilename for each in info.siblings or ()]
+        snapshot, files = self.list_files()
         if tag is None and not models_among(files):
             raise no_weights(self.repository, files)
         file = choose(self.repository, files, tag)
@@ -131,16 +90,6 @@ class Downloader:
             snapshot.mark_absent(SINGLE_FILE)
             snapshot.mark_absent(INDEX)
         return snapshot, file
-
-    def _metadata(self, file: str, revision: str | None) -> Any:
-        if (metadata := ask(self.repository, file, revision)) is None:
-            raise FileNotFoundError(f"{self.repository} has no {file}")
-        return metadata
-
-    def _snapshot(self, commit: str | None) -> Snapshot:
-        if not (commit and commit.isalnum()):
-            raise ValueError("the answer names no commit, so it is not from a hub. Check HF_ENDPOINT")
-        return Snapshot(self.cache, self.repository, commit)
 
 
 class _Commit(Source):
@@ -227,16 +176,3 @@ def _open_remote(snapshot: Snapshot, file: str, size: int) -> io.BufferedReader:
 
     url = hf_hub_url(snapshot.repository, file, revision=snapshot.commit)
     return io.BufferedReader(_RemoteFile(url, size), _LARGEST_RANGE)
-
-
-def _bar(shown: bool) -> Any:
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        """The progress bar of a download."""
-
-        def __init__(self, *args: Any, name: object = None, **options: Any) -> None:
-            options["disable"] = not shown
-            super().__init__(*args, **options)
-
-    return Bar

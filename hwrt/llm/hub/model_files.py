@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from hwrt import ModelError
+from hwrt.hub.cache import Snapshot
 from hwrt.llm.adapters.config import ADAPTER_CONFIG, read_config
 from hwrt.llm.adapters.files import ADAPTER_WEIGHTS, PICKLED_WEIGHTS, no_adapter_weights
 from hwrt.llm.checkpoints.checkpoint import (
@@ -23,7 +24,6 @@ from hwrt.llm.checkpoints.files import read_json
 from hwrt.llm.encoders import modules
 from hwrt.llm.encoders.folder import names_an_encoder, transformer_folder
 from hwrt.llm.encoders.tasks import saved_class
-from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.names import is_other_repository
 from hwrt.llm.text.tokenizer_config import ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG
 from hwrt.llm.text.tokenizer_files import SETTINGS_FILES, TOKENIZER_JSON, VOCABULARY_FILES

@@ -1,27 +1,11 @@
-"""The names of models and adapters on the hub."""
+"""The names of adapters on the hub, and of the models that they are for."""
 
 import re
 from typing import NamedTuple
 
-_WORD = r"\w[\w.-]*"
-_MODEL = re.compile(rf"({_WORD}/{_WORD}|{_WORD}$)(?::({_WORD})|/((?:{_WORD}/)*\w[^/\\]*\.(?i:gguf)))?")
-_ADAPTER = re.compile(rf"({_WORD}/{_WORD})((?:/{_WORD})*)(?:@({_WORD}(?:/{_WORD})*))?")
+from hwrt.hub.names import WORD, ModelName
 
-
-class ModelName(NamedTuple):
-    """`owner/model`, and for a GGUF file `owner/model:TAG` or `owner/model/FILE.gguf`."""
-
-    repository: str
-    tag: str | None = None
-    file: str | None = None
-
-    @staticmethod
-    def parse(text: str) -> "ModelName | None":
-        return ModelName(*found.groups()) if (found := _MODEL.fullmatch(text)) else None
-
-    @property
-    def is_bare(self) -> bool:
-        return not (self.tag or self.file)
+_ADAPTER = re.compile(rf"({WORD}/{WORD})((?:/{WORD})*)(?:@({WORD}(?:/{WORD})*))?")
 
 
 class AdapterName(NamedTuple):
@@ -39,7 +23,7 @@ class AdapterName(NamedTuple):
 
 
 def is_hub_name(text: str) -> bool:
-    return ModelName.parse(text) is not None
+    return ModelName.parse(text, "gguf") is not None
 
 
 def is_other_repository(text: str, repository: str) -> bool:

@@ -1,12 +1,11 @@
 """Copy a model or an adapter from the user's Hugging Face cache, which an image does not have."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from hwrt import ModelError
+from hwrt.hub.cache import Snapshot
+from hwrt.hub.repository import copying
 from hwrt.llm.checkpoints.checkpoint import INDEX, SINGLE_FILE
 from hwrt.llm.gguf.shards import part_names
-from hwrt.llm.hub.cache import Snapshot
 from hwrt.llm.hub.cached_copy import CachedCopy
 from hwrt.llm.hub.download import Downloader
 
@@ -25,15 +24,9 @@ def copy_to_own_cache(path: Path, downloader: Downloader) -> Path:
         files = part_names(relative.as_posix())
         has_none = theirs.exists_on_hub(SINGLE_FILE) is False and not theirs.exists_on_hub(INDEX)
         absent = {SINGLE_FILE, INDEX} if has_none else set()
-    target = replace(theirs, cache=ours)
-    try:
+    with copying(theirs, ours, downloader.revision) as target:
         for file in absent:
             target.mark_absent(file)
         for file in files:
             target.take(file, theirs)
-        target.add_reference(downloader.revision or "main")
-    except OSError as error:
-        raise ModelError(
-            f"cannot copy {downloader.repository} from {theirs.cache} to {ours}: {error.strerror}"
-        ) from None
     return target.folder / relative

@@ -4,11 +4,18 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+from hwrt import Config
+
+
+def own_cache(config: Config) -> Path:
+    """Return the cache that hwrt downloads into."""
+    return config.cache_dir / "hub"
 
 
 def shared_cache() -> Path:
@@ -38,6 +45,22 @@ class Snapshot:
             return None
 
     @staticmethod
+    def all_at(cache: Path, repository: str, revision: str | None) -> "list[Snapshot]":
+        """Return the snapshots in which a single file of a revision may lie, the newest first.
+
+        Each download moves a branch to its newest commit, so a file may lie under an earlier one.
+        """
+        snapshots = list(filter(None, [Snapshot.at(cache, repository, revision)]))
+        if revision is None:
+            folders = Snapshot(cache, repository, "main").folder.parent.glob("*")
+            newest_first = sorted(folders, key=os.path.getmtime, reverse=True)
+            others = (Snapshot(cache, repository, folder.name) for folder in newest_first)
+            snapshots += [
+                each for each in others if not each.references()
+            ]  # Not another branch's or a tag's.
+        return snapshots
+
+    @staticmethod
     def containing(path: Path) -> "Snapshot":
         """Return the snapshot that a folder or a file in a cache belongs to."""
         folder = next(each for each in (path, *path.parents) if each.parent.name == "snapshots")
@@ -55,6 +78,11 @@ class Snapshot:
     def holds(self, file: str) -> bool:
         return os.path.isfile(self.folder / file)
 
+    def files(self) -> list[str]:
+        """Return the files that it holds."""
+        found = (file for file in self.folder.rglob("*") if os.path.isfile(file))
+        return [file.relative_to(self.folder).as_posix() for file in found]
+
     def is_marked_absent(self, file: str) -> bool:
         """Whether a client asked for the file, and noted that the commit has none."""
         return os.path.isfile(self._absence_mark(file))
@@ -65,7 +93,7 @@ class Snapshot:
             return True
         if self.is_marked_absent(file):
             return False
-        return None if self._listing is None else file in self._listing
+        return None if self.listing is None else file in self.listing
 
     def references(self) -> list[str]:
         """Return the branches and tags that mean this commit."""
@@ -87,6 +115,10 @@ class Snapshot:
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
 
+    def note_listing(self, files: Iterable[str]) -> None:
+        with _written_atomically(self.root / "listings" / f"{self.commit}.json") as partial:
+            partial.write_text(json.dumps({"files": sorted(files)}))
+
     def take(self, file: str, other: "Snapshot") -> None:
         """Bring a file from another cache, in a way that outlasts that cache."""
         source = (other.folder / file).resolve()
@@ -100,12 +132,14 @@ class Snapshot:
         return self.root / ".no_exist" / self.commit / file
 
     @cached_property
-    def _listing(self) -> frozenset[str] | None:
-        """All of the commit's files, which `snapshot_download` keeps."""
-        try:
-            return frozenset(json.loads((self.root / "trees" / f"{self.commit}.json").read_bytes())["files"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+    def listing(self) -> frozenset[str] | None:
+        """All of the commit's files, if `snapshot_download` or `note_listing` has kept them."""
+        for folder in ("trees", "listings"):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                return frozenset(
+                    json.loads((self.root / folder / f"{self.commit}.json").read_bytes())["files"]
+                )
+        return None
 
 
 @contextmanager
