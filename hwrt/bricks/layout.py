@@ -194,8 +194,8 @@ class Slice(View):
             if part is None or isinstance(part, slice):
                 first, count, step = _span(part or slice(None), size)
                 sizes.append(count)
-                is_taken = abs(step) == 1 or count > 1  # A step that is not may be too large for an int64.
-                strides.append(stride * step if is_taken else stride)
+                is_needless = abs(step) >= 1 << 31 and count < 2  # Its stride might not fit an int64.
+                strides.append(stride if is_needless else stride * step)
             else:
                 require(-size <= part < size, f"index {part} is out of bounds for an axis of size {size}")
                 first = part + size if part < 0 else part

@@ -1,5 +1,6 @@
 """Run one case on one device, and hold the result to the brick's reference."""
 
+import contextlib
 from typing import Any
 
 from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor, bricks, convert
@@ -11,6 +12,9 @@ from hwrt.values.dtypes import float64
 
 WAYS = ("arrays", "constants", "tensors", "ragged")
 """How a case's inputs reach the kernel. A device may lay constants out in its own way."""
+OTHER_SIZES = "other sizes"
+"""One more way: as arrays, to a program that was linked with symbolic sizes for larger ones."""
+_MOST_GROWN_BYTES = 64 << 20
 
 
 async def check(
@@ -35,6 +39,12 @@ async def check(
         )
     elif way == "ragged" and (roomy := _with_spare_rows(brick, specs)):
         result = await rt.run(await rt.capture(brick, *roomy, device=device), *inputs)
+    elif way == OTHER_SIZES and not brick.writes:
+        program = await rt.capture(
+            lambda *x: brick(*x, name=brick.name), *_grown(brick, specs, 3), device=device
+        )
+        await program.warm(*_grown(brick, specs, 2))
+        result = await rt.run(program, *inputs)
     else:
         result = await rt.run(brick, *inputs, device=device, keep=way == "tensors")
 
@@ -68,6 +78,20 @@ def _promoted(case: Case) -> Case:
         return case
     inputs = [convert(x, dtypes[at]) if at in dtypes else x for at, x in enumerate(case.inputs)]
     return Case(case.brick.in_float64(), inputs)
+
+
+def _grown(brick: bricks.Brick, specs: list[Spec], factor: int) -> list[Spec]:
+    """Return the specs with each size multiplied, wherever it occurs, if the brick takes that."""
+    original, grown = specs, set[int]()
+    for size in sorted({size for spec in specs for size in spec.shape if size > 1}):
+        tried = [
+            Spec([n * factor if n in {*grown, size} else n for n in spec.shape], spec.dtype)
+            for spec in original
+        ]
+        with contextlib.suppress(InvalidInputError):
+            if sum(spec.nbytes for spec in (*tried, *brick.output_specs(*tried))) < _MOST_GROWN_BYTES:
+                specs, grown = tried, {*grown, size}
+    return specs
 
 
 def _with_spare_rows(brick: bricks.Brick, specs: list[Spec]) -> list[Spec] | None:

@@ -4,9 +4,10 @@ import itertools
 from dataclasses import dataclass, field
 
 from hwrt import Brick, HwrtError, Runtime, UnsupportedError
+from hwrt.hardware import Feature
 from hwrt.testing import capabilities
 from hwrt.testing.cases import CASES, Case
-from hwrt.testing.checking import WAYS, check
+from hwrt.testing.checking import OTHER_SIZES, WAYS, check
 from hwrt.values.errors import describe
 
 _DRAWS = 500
@@ -60,6 +61,8 @@ async def _fill(outcome: Outcome, rt: Runtime, kind: type[Brick], cases: int, se
     is_claimed = is_named or (capabilities.ANY in claimed and kind.__name__ in CASES)
     for number in range(cases):
         drawn, way = await rt.to_thread(capabilities.case_of, kind, number, seed), WAYS[number % len(WAYS)]
+        if number % (2 * len(WAYS)) == len(WAYS) and Feature.SYMBOLIC_SIZES in device.capabilities.features:
+            way = OTHER_SIZES
         has_kernel = capabilities.has_kernel(device, drawn, way == "constants")
         if await outcome.add(rt, f"case {number}", drawn, way):
             own += has_kernel or not is_named

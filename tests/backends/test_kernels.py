@@ -8,7 +8,7 @@ import hwrt
 from hwrt import bricks
 from hwrt.bricks.assertions import Evidence
 from hwrt.testing.cases import CASES, case
-from hwrt.testing.checking import WAYS, check
+from hwrt.testing.checking import OTHER_SIZES, WAYS, check
 from hwrt.testing.generators import SIZES
 from hwrt.values.arrays import as_plain
 from hwrt_cpu.lowering import LOWERINGS
@@ -26,9 +26,9 @@ def test_every_brick_and_kernel_has_cases():
     assert catalogue == set(CASES) >= {brick.__name__ for brick in LOWERINGS}
 
 
-def check_cases(device, name, numbers):
+def check_cases(device, name, numbers, ways=WAYS):
     for number in numbers:
-        drawn, way = case(name, number), WAYS[(number + number // 4) % len(WAYS)]
+        drawn, way = case(name, number), ways[(number + number // 4) % len(ways)]
         if not device.holds(drawn.inputs):
             continue
         try:
@@ -55,6 +55,13 @@ def test_a_kernel_agrees_with_its_reference(device, name, numbers):
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_agrees_with_its_reference_at_more_sizes(device, name, numbers):
     check_cases(device, name, numbers[1])
+
+
+@pytest.mark.slow
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_that_was_linked_for_other_sizes_agrees_with_its_reference(device, name, numbers):
+    check_cases(device, name, numbers[1][:4], [OTHER_SIZES])
 
 
 @pytest.mark.exhaustive

@@ -90,7 +90,8 @@ class RemoteDevice:
             raise
         name = f"{target.device_id} of {target.address}: {has.name}"
         # Over the wire, links and runs share one ordered queue, and neither can pause.
-        features = has.features - {Feature.CONCURRENT_LINK, Feature.PAUSABLE} | {Feature.REMOTE}
+        local = {Feature.CONCURRENT_LINK, Feature.PAUSABLE, Feature.SYMBOLIC_SIZES}
+        features = has.features - local | {Feature.REMOTE}
         self.capabilities = replace(has, name=name, features=features)
         self._queue = queue
 
