@@ -109,6 +109,9 @@ def by_channel(values):
 
 
 FUSED = {
+    "Transpose": [lambda x: x.transpose(1, 0, 2).transpose(0, 2, 1)],
+    "Reshape": [lambda x: x.transpose(2, 0, 1).transpose(1, 2, 0)],
+    "Slice Reshape": [lambda x: x[:, :1].transpose(1, 0, 2)],
     "Gelu": [
         lambda x: 0.5 * x * (1 + Erf()(x / math.sqrt(2))),
         lambda x: x * (Erf()(x / np.float32(1.4142135)) + 1) * 0.5,

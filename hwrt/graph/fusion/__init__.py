@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hwrt.bricks.base import Brick
-from hwrt.graph.fusion import activations, attention, chains, norms, products, projections
+from hwrt.graph.fusion import activations, attention, chains, norms, products, projections, views
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.fusion.rewriting import Draft
 from hwrt.graph.graph import Graph, Node
@@ -33,6 +33,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(attention.PLAIN)
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.CONVOLUTIONS)
+    draft.sweep(views.RULES, takes_float64=True)
     draft.sweep(chains.RULES, backwards=True)
     return draft.graph()
 
