@@ -74,6 +74,9 @@ class Brick(ABC):
 
     expand: Any = None
 
+    unrolls: ClassVar[bool] = False
+    """Whether its expansion grows with its input's length, and so is made only as a last resort."""
+
     writes: ClassVar[tuple[int, ...]] = ()
     """Positions of the inputs that the brick changes in place. Each must be a `Tensor`."""
 

@@ -107,6 +107,8 @@ class RecurrentLayer(Brick):
     activations: Sequence[Activation] | None = None
     clip: float | None = None
 
+    unrolls = True
+
     gates: ClassVar[int]
     states: ClassVar[int] = 1
     usual_activations: ClassVar[tuple[str, ...]]

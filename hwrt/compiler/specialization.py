@@ -265,7 +265,11 @@ class Specialization:
         refusals = {}
         for id, supervisor in supervisors.items():
             alone = {id: partial(_supports, supervisor, holders)}
-            lines = (line for node in nodes for line in assign([node], alone).refused)
+            lines = (
+                line
+                for node in nodes
+                for line in assign([node], alone, may_unroll=supervisor in named).refused
+            )
             refusals[id] = tuple(islice(lines, 1 if is_bound and supervisor not in named else None))
         traced = sum(len(node.pieces) or 1 for node in nodes)
         online = [

@@ -29,20 +29,29 @@ class Assignment:
     refused: list[str] = field(default_factory=list)
 
 
-def assign(nodes: Sequence[Node], devices: Mapping[str, Supports], depth: int = 0) -> Assignment:
-    """Give each node to the first of `devices` that can run it, as it is or expanded."""
+def assign(
+    nodes: Sequence[Node], devices: Mapping[str, Supports], depth: int = 0, may_unroll: bool = True
+) -> Assignment:
+    """Give each node to the first of `devices` that can run it, as it is or expanded.
+
+    A brick whose expansion `unrolls` a loop is expanded only if none of them has it, and if it `may_unroll`.
+    """
     if depth > MAX_EXPANSION_DEPTH:
         raise TraceError(f"{nodes[0].brick.name} is nested in more than {MAX_EXPANSION_DEPTH} expansions")
     assignment = Assignment()
     for node in nodes:
-        outcome = _assign_node(node, devices, depth)
+        outcome = _assign_node(node, devices, depth, may_unroll)
         assignment.placed += outcome.placed
         assignment.refused += outcome.refused
     return assignment
 
 
-def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Assignment:
-    reasons, ways = [], None
+def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int, may_unroll: bool) -> Assignment:
+    reasons = []
+    stays_whole = node.brick.unrolls and (
+        not may_unroll or any(has(node) is None for has in devices.values())
+    )
+    ways: list[tuple[Node, ...]] | None = [] if stays_whole else None
     for device_id, supports in devices.items():
         reason = supports(node)
         if reason is None:
@@ -50,13 +59,13 @@ def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int) -> Ass
         reasons.append(reason if len(devices) == 1 else f"{device_id}: {reason}")
         ways = list(expansions(node)) if ways is None else ways
         for parts in ways:
-            outcome = assign(parts, {device_id: supports}, depth + 1)
+            outcome = assign(parts, {device_id: supports}, depth + 1, may_unroll)
             if not outcome.refused or (len(devices) == 1 and not node.pieces):
                 return outcome
         if any(supports(piece) is None for piece in node.pieces):
             break  # Fusion must not take from a device the share that it could have run.
     if ways:
-        return assign(pieces_of(node) or ways[0], devices, depth + 1)
+        return assign(pieces_of(node) or ways[0], devices, depth + 1, may_unroll)
     return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
 
 

@@ -77,7 +77,10 @@ class _Search:
 
     def __post_init__(self) -> None:
         graph, self.total_us = self.graph, 0.0
-        tries = [[assign([node], {s.id: s.supports}) for s in self.targets] for node in graph.nodes]
+        tries = [
+            [assign([node], {s.id: s.supports}, may_unroll=False) for s in self.targets]
+            for node in graph.nodes
+        ]
         self.parts = [[each.placed for each in row] for row in tries]
         self._run_us = [
             [

@@ -141,3 +141,22 @@ async def test_a_call_that_names_its_device_does_not_wait_for_what_the_others_co
     assert (await rt.run(program, x)).devices == ("simd:0",)
     assert [node.brick.name for node in asked] == ["Add", "Cube"]
     assert "(and 19 more)" in str(await rt.place(program, x, device=["simd", "cpu"]))
+
+
+def test_a_recurrent_layer_is_unrolled_only_if_no_device_has_it():
+    lacking = GPU._replace(supports=lambda node: "no kernel" if node.brick.name == "Rnn" else None)
+    graph = trace(bricks.Rnn(), [Spec((9, 512, 512)), Spec((1, 512, 512)), Spec((1, 512, 512))]).graph
+    assert [(id, node.brick.name) for id, node in partition(graph, [lacking, CPU], {}).placed] == [
+        ("cpu", "Rnn")
+    ]
+    assert [node.brick.name for _, node in partition(graph, [lacking], {}).placed].count("Tanh") == 9
+
+
+async def test_placing_a_recurrent_layer_does_not_unroll_it_for_a_device_that_nobody_named(rt, monkeypatch):
+    monkeypatch.setattr(bricks.Gru, "expand", lambda *inputs: pytest.fail("it was unrolled"))
+    refuse = lambda node: "no kernel" if node.brick.name == "Gru" else None  # noqa: E731
+    monkeypatch.setattr(rt.device("simd"), "supports", refuse)
+    result = await rt.run(
+        lambda x, w, r: bricks.Gru()(x, w, r)[0] + 1, noise(9, 1, 4), *[noise(1, 12, 4)] * 2
+    )
+    assert result.output.shape == (9, 1, 4)
