@@ -67,7 +67,7 @@ class Fft(Brick):
         return np.stack([result.real, result.imag], -1)
 
     def expand(self, x: Symbol) -> Any:
-        result, (*leading, samples, parts) = self.infer(x.spec), x.spec.shape
+        [result], (*leading, samples, parts) = self.output_specs(x.spec), x.spec.shape
         if x.spec.ragged and not leading:
             return NotImplemented
         floats, rows = result.dtype.storage, x.shape[0] if leading else 1

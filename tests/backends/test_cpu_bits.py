@@ -39,6 +39,10 @@ SHARED = [
     (bricks.FusedConv1d(1, 9, 3, input_slope=0.1), [(1, 40, 1500), (38, 40, 7), (38,), (1, 38, 1500)]),
     (bricks.FusedLinear(bricks.Gelu()), [(131, 300), (270, 300), (270,), (131, 270)]),
     (bricks.MultiHeadAttention(3), [(1, 300, 48), (1, 290, 48), (1, 290, 51)]),
+    (bricks.Lstm(), [(5, 1, 30), (1, 1080, 30), (1, 1080, 270), (1, 2160)]),
+    (bricks.Gru(linear_before_reset=False), [(5, 2, 30), (1, 600, 30), (1, 600, 200)]),
+    (bricks.Gru("bidirectional"), [(9, 25, 30), (2, 120, 30), (2, 120, 40), (2, 240)]),
+    (bricks.Fft(), [(70, 400, 2)]),
     (bricks.Conv2d(2, 1, groups=9), [(2, 9, 150, 131), (9, 1, 3, 3)]),
     (bricks.ScaledDotProductAttention(is_causal=True), [(2, 300, 24), (1, 300, 24), (1, 300, 17)]),
 ]

@@ -115,18 +115,46 @@ def _top(draw, kind):
     return [x], [[draw.integers(1, x.shape[1] + 1)]], attributes
 
 
+def _activations(draw, kind, ways):
+    """Each is bounded where it is a gate. ONNX Runtime's RNN wants an alpha and a beta for each."""
+    gates = {"Sigmoid": 0, "HardSigmoid": 2, "Softsign": 0, "ScaledTanh": 2}
+    others = {"Tanh": 0, "Relu": 0, "LeakyRelu": 1, "Elu": 1, "Affine": 2, "Softplus": 0}
+    pools = {"LSTM": [gates, others, others], "GRU": [gates, others], "RNN": [gates | others]}[kind] * ways
+    names = [str(draw.choice(list(pool))) for pool in pools]
+    counts = [sum((gates | others)[name] > nth for name in names) for nth in range(2)]
+    parameters = zip(("activation_alpha", "activation_beta"), counts, strict=True)
+    return {"activations": names} | {key: draw.uniform(0.2, 0.8, n).tolist() for key, n in parameters if n}
+
+
 def _recurrent(draw, kind):
     direction, steps = draw.choice(["forward", "reverse", "bidirectional"]), draw.integers(1, 7)
     ways, states = 1 + (direction == "bidirectional"), 1 + (kind == "LSTM")
-    gates = 5 * (2 + states)
-    optional = [normal(ways, 2 * gates), draw.integers(1, steps + 1, 3, np.int32), normal(ways, 3, 5)]
+    gates = 5 * {"LSTM": 4, "GRU": 3, "RNN": 1}[kind]
+    optional = [normal(ways, 2 * gates), draw.integers(0, steps + 1, 3, np.int32), normal(ways, 3, 5)]
     attributes = {"direction": direction, "hidden_size": 5, "outputs": ("float32",) * (1 + states)}
     if kind == "LSTM":
         optional += [-normal(ways, 3, 5), normal(ways, 15)]
-    else:
+        attributes["input_forget"] = int(draw.integers(2))
+    elif kind == "GRU":
         attributes["linear_before_reset"] = int(draw.integers(2))
+    if draw.random() < 0.5:
+        attributes |= _activations(draw, kind, ways)
+    if draw.random() < 0.3:
+        attributes["clip"] = 0.7
     weights = [normal(ways, gates, 4), normal(ways, gates, 5) / 2]
     return [normal(steps, 3, 4)], weights + [x if draw.random() < 0.6 else None for x in optional], attributes
+
+
+def _fourier(draw, kind):
+    onesided, samples = int(draw.integers(2)), int(draw.integers(20, 45))
+    parts = 1 if onesided else draw.integers(1, 3)
+    if kind == "STFT":
+        length = draw.integers(2, 20)
+        window = normal(length) if draw.random() < 0.5 else None
+        return [normal(2, samples, 1)], [draw.integers(1, 9), window, length], {"onesided": onesided}
+    attributes = {"onesided": onesided, "inverse": int(not onesided and draw.integers(2))}
+    length = draw.integers(2, 50) if draw.random() < 0.5 else None
+    return [normal(2, samples, 7, parts) / 8], [length], attributes | {"axis": int(draw.choice([1, 2, -2]))}
 
 
 def _angles(draw, kind):
@@ -152,6 +180,9 @@ DRAW = {
     "TopK": _top,
     "LSTM": _recurrent,
     "GRU": _recurrent,
+    "RNN": _recurrent,
+    "DFT": _fourier,
+    "STFT": _fourier,
     "Atan": _angles,
     "Asin": _angles,
     "Acos": _angles,

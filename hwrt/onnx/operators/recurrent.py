@@ -9,7 +9,7 @@ from hwrt import bricks
 from hwrt.bricks import RNN_ACTIVATIONS, require
 from hwrt.onnx.multiple_outputs import trace_all
 from hwrt.onnx.operators.registry import Flag, operator
-from hwrt.onnx.values import Indices, Value, along, full, known, less, reshape, transpose, where
+from hwrt.onnx.values import Indices, Value, along, full, known, less, reshape, shared, transpose, where
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activations = tuple[str, ...]
@@ -126,7 +126,7 @@ def recurrent_layer(
 
     def usual(at: int) -> Value:
         if at > len(firsts):
-            return full((batch,), known([steps], (), np.int64), x)
+            return full((batch,), shared(known([steps], (), np.int64)), x)
         return full((ways, batch, hidden) if at else (ways, 2 * r.shape[1]), 0, x)
 
     inputs = (usual(at) if each is None else each for at, each in enumerate(optional))
