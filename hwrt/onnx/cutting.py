@@ -7,10 +7,11 @@ again in each one that uses it, where it costs nothing.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from hwrt.onnx import scans
 from hwrt.onnx.dependence import Dependence, reads_of
 from hwrt.onnx.ports import Output, Port
 from hwrt.onnx.stages import Branch, HostStep, Import, Loop, Part, Plan, Stage, Tracer
@@ -155,8 +156,8 @@ class _Schedule:
         assert step.operator is not None
         if step.kind == "Identity":
             return self._is_from_host(reads[0])
-        if step.kind == "Scan":
-            return step.operator.on_host is not None
+        if step.operator in scans.HOST_OPERATORS:
+            return True
         if step.kind == "Gather":  # With its row as the input, a loop's body is the same for any length.
             return step.inputs[1] in cutter.rounds and self._is_from_host(reads[0])
         if step.kind == "SplitToSequence" and not cutter.read_by_loops.isdisjoint(step.outputs):
@@ -182,7 +183,7 @@ class _Schedule:
             cutter.rounds.add(body.inputs[0])
             cutter.whole.update(body.inputs[:2])
             return Loop(step, _Schedule(cutter, body).plan(), cutter.constants)
-        return HostStep(step)
+        return HostStep(replace(step, operator=scans.ROW) if step.kind == "Gather" else step)
 
     def _is_from_host(self, slot: Slot) -> bool:
         return not (slot in self._own or slot in self._cutter.floating or slot in self._cutter.constants)

@@ -9,6 +9,8 @@ from hwrt.onnx.limits import MAX_UNROLLED_ROUNDS, MAX_UNROLLED_STEPS
 from hwrt.onnx.steps import Body, Slot, Step, Values
 
 _MOST_NAMED = 3
+_SEARCHES = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+"""Operators that read a whole array to find their size. In a trace, that would fix the array's own sizes."""
 
 
 class Dependence:
@@ -37,9 +39,11 @@ class Dependence:
                 step.label += f"[{', '.join(f'input {name!r:.100}' for name in names)}]"
 
     def needed_by(self, step: Step) -> list[Slot]:
-        """Return the live values that must be known in order to trace a step."""
+        """Return the values that a step must see, and that a trace would not have."""
         positions = step.operator.known if step.operator else [0] * (step.kind == "If")
         slots = (step.inputs[at] for at in positions if at < len(step.inputs))
+        if step.kind in _SEARCHES:
+            return [slot for slot in slots if slot is not None and slot not in self._constants]
         return [slot for slot in slots if slot is not None and slot in self.live]
 
     def _visit(self, body: Body) -> bool:
@@ -51,6 +55,8 @@ class Dependence:
         assert step.operator is not None
         self._spread([x for at, x in enumerate(step.inputs) if at not in step.operator.like], step.outputs)
         needs_value = bool(self.needed_by(step))
+        if needs_value:
+            self.live.update(dict.fromkeys(step.outputs, self._inputs_behind(step.inputs)))
         if needs_value or not self._sized.isdisjoint(step.inputs):
             step.is_bounded = True
             self._sized.update(step.outputs)

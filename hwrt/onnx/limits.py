@@ -20,8 +20,9 @@ MAX_TABLE_BYTES = 1 << 30
 """The indices and weights that `Range`, `Resize` and their like make for a set of shapes."""
 MAX_VALUE_BYTES = 2 << 30
 """One array whose size follows from values, what a loop stacks, and what a run inserts into sequences."""
-MAX_KNOWN_VALUES = 100_000
-"""The numbers in a computed shape or list of sizes, and the tensors in a sequence."""
+MAX_KNOWN_VALUES = 10_000
+"""The numbers in a list of sizes that the run computes."""
+MAX_SEQUENCE_LENGTH = 100_000
 MAX_ROUNDS = 100_000
 """Of all loops in one run."""
 MAX_UNROLLED_ROUNDS = 16

@@ -14,6 +14,7 @@ from hwrt.onnx.dependence import Dependence
 from hwrt.onnx.limits import FOLDING_BYTES
 from hwrt.onnx.parsing import Parser
 from hwrt.onnx.ports import Output, Port, disagreement, printable, require_fit
+from hwrt.onnx.shape_sources import read_shapes_early
 from hwrt.onnx.stages import Call, Plan
 from hwrt.onnx.steps import Body, Slot, Step, Values
 from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
@@ -40,6 +41,7 @@ class Model:
         work = Work(False, self._folding_bytes)
         with work.active():
             steps.fold(self._body, parsed.constants, work)
+        read_shapes_early(self._body)
         needed = set[Slot]()
         steps.prune(self._body, needed)
         self._constants = {slot: value for slot, value in parsed.constants.items() if slot in needed}

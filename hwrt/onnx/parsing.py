@@ -135,7 +135,7 @@ class Parser:
                 step.branches = self._branches(step, attributes, len(node.output), scope)
             elif kind == "Loop":
                 step.branches = (self._loop(step, attributes, len(node.output), scope),)
-            elif kind == "Scan":
+            elif kind in ("Scan", "SequenceMap"):
                 steps += self._scan(step, attributes, node.output, scope)
                 continue
             elif kind not in OPERATORS:
@@ -206,6 +206,8 @@ class Parser:
         graph = attributes.get("body", AttributeProto()).g
         options = {name: self._value_of(each) for name, each in attributes.items() if name != "body"}
         body, step.outputs = self._body(graph, scope), self._define(outputs, scope)
+        if step.kind == "SequenceMap":
+            return scans.map_as_loop(step, body, self._slots.__next__)
         rows = tuple(map(_row_of, graph.output))
         return scans.as_loop(step, body, rows, options, scope.opset, self._slots.__next__)
 

@@ -1,4 +1,4 @@
-"""`Scan`, rewritten as a `Loop` whose body reads one row of each scanned input."""
+"""`Scan` and `SequenceMap`, rewritten as a `Loop` whose body reads one row or item of each input."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +8,14 @@ import numpy as np
 
 from hwrt import Array, ModelError, Spec
 from hwrt.bricks import require
-from hwrt.onnx.operators import Operator
+from hwrt.onnx.operators import OPERATORS, Operator
 from hwrt.onnx.ports import printable
 from hwrt.onnx.steps import Body, Slot, Step
 from hwrt.onnx.values import Known, Value, axis_of, sliced, transpose
 
 _OPTIONS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
+_COPIED_ROW = 1 << 12
+"""A row up to this size is made contiguous, which lets a tiny body take the fast path."""
 Declared = tuple[Spec | None, ...]
 
 
@@ -23,10 +25,24 @@ def _length(x: Array, other: Array | None = None, *, axis: int) -> Array:
     return np.array(length, np.int64)
 
 
-def _row(x: Value, at: Known, *, axis: int, is_reversed: int) -> Value:
-    axis = axis_of(axis, x.ndim)
-    index = x.shape[axis] - 1 - at.item() if is_reversed else at.item()
-    return x[(*[slice(None)] * axis, index, ...)] if isinstance(x, np.ndarray) else sliced(x, axis, index)
+def _row(x: Array, at: Known, *, axis: int = 0, is_reversed: int = 0) -> Array:
+    """Return a view, since the host does this on the event loop."""
+    axis, index = axis_of(axis, x.ndim), at.item()
+    require(index < x.shape[axis], f"index {index} is out of range for size {x.shape[axis]}")
+    row = x[(*[slice(None)] * axis, -1 - index if is_reversed else index, ...)]
+    return row.copy() if row.size <= _COPIED_ROW and not row.flags.c_contiguous else row
+
+
+def _count(first: list[Value], *others: Any) -> Array:
+    require(isinstance(first, list), "it takes a sequence")
+    require(
+        all(len(x) == len(first) for x in others if isinstance(x, list)), "its sequences differ in length"
+    )
+    return np.array(len(first), np.int64)
+
+
+def _item(x: Any, at: Known) -> Any:
+    return x[at.item()] if isinstance(x, list) else x
 
 
 def _arranged(x: Value, *, axis: int, is_reversed: int) -> Value:
@@ -35,7 +51,8 @@ def _arranged(x: Value, *, axis: int, is_reversed: int) -> Value:
     return transpose(sliced(x, 0, slice(None, None, -1)) if is_reversed else x, axes)
 
 
-_LENGTH, _ROW = (Operator(function, 1, on_host=math.inf) for function in (_length, _row))
+HOST_OPERATORS = [Operator(function, 1, on_host=math.inf) for function in (_length, _row, _count, _item)]
+_LENGTH, ROW, _COUNT, _ITEM = HOST_OPERATORS
 _ARRANGED = Operator(_arranged, 1)
 
 
@@ -88,7 +105,7 @@ def _rewrite(
     at, goes_on, outputs = new_slot(), new_slot(), list(scan.outputs)
     for x, row, axis, backwards in zip(scan.inputs[states:], body.inputs[states:], *lists[:2], strict=True):
         before.append(step(_LENGTH, [x, *(before[-1].outputs if before else ())], new_slot(), axis=axis))
-        rows.append(step(_ROW, [x, at], row, axis=axis, is_reversed=backwards))
+        rows.append(step(ROW, [x, at], row, axis=axis, is_reversed=backwards))
     for index, (axis, backwards) in enumerate(zip(*lists[2:], strict=True), states):
         if axis or backwards:
             outputs[index] = new_slot()
@@ -99,3 +116,25 @@ def _rewrite(
     inputs = (*before[-1].outputs, None, *scan.inputs[:states])
     loop = Step(scan.label, "Loop", inputs, tuple(outputs), branches=(rounds,), stacks=declared[states:])
     return [*before, loop, *after]
+
+
+def map_as_loop(node: Step, body: Body, new_slot: Callable[[], Slot]) -> list[Step]:
+    """Return the steps that stand for a `SequenceMap` with this body."""
+    if (len(body.inputs), len(body.outputs)) != (len(node.inputs), len(node.outputs)) or None in node.inputs:
+        raise ModelError(f"it is damaged: {node} needs a body with its inputs and outputs")
+    count, empty, at, goes_on = (new_slot() for _ in range(4))
+    before, after = ([new_slot() for _ in node.outputs] for _ in range(2))
+    items = (
+        Step(node.label, node.kind, (x, at), (item,), _ITEM)
+        for x, item in zip(node.inputs, body.inputs, strict=True)
+    )
+    inserts = (
+        Step(node.label, "SequenceInsert", (old, result), (new,), OPERATORS["SequenceInsert"])
+        for old, result, new in zip(before, body.outputs, after, strict=True)
+    )
+    rounds = Body([*items, *body.steps, *inserts], (goes_on, *after), (at, goes_on, *before))
+    return [
+        Step(node.label, node.kind, node.inputs, (count,), _COUNT),
+        Step(node.label, "SequenceEmpty", (), (empty,), OPERATORS["SequenceEmpty"]),
+        Step(node.label, "Loop", (count, None, *[empty] * len(after)), node.outputs, branches=(rounds,)),
+    ]

@@ -17,7 +17,7 @@ def listed(names):
 
 
 def operators():
-    names = sorted([*OPERATORS, "If", "Loop", "Scan"], key=str.lower)
+    names = sorted([*OPERATORS, "If", "Loop", "Scan", "SequenceMap"], key=str.lower)
     return textwrap.fill(f"There are {len(names)}: {listed(names)}.", 120)
 
 

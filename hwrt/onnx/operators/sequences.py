@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hwrt.bricks import require
-from hwrt.onnx.limits import MAX_KNOWN_VALUES, MAX_VALUE_BYTES
+from hwrt.onnx.limits import MAX_SEQUENCE_LENGTH, MAX_VALUE_BYTES
 from hwrt.onnx.operators.layout import concat, pieces, unsqueeze
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import SMALL, Known, Like, Value, axis_of, ints, reserve, sliced
@@ -33,7 +33,7 @@ def insert(sequence: list[Value], x: Value, position: Known | None = None) -> li
     count = len(_items(sequence))
     [at] = (count,) if position is None else ints(position)
     require(-count <= at <= count, f"position {at} is out of range for {count} tensors")
-    require(count < MAX_KNOWN_VALUES, f"a sequence holds at most {MAX_KNOWN_VALUES:,} tensors")
+    require(count < MAX_SEQUENCE_LENGTH, f"a sequence holds at most {MAX_SEQUENCE_LENGTH:,} tensors")
     longer = sequence.copy()
     longer.insert(at, *construct(x))
     return longer
@@ -66,11 +66,11 @@ def split_to_sequence(
 ) -> list[Value]:
     axis = axis_of(axis, x.ndim)
     if split is not None and split.ndim:
-        return list(pieces(x, axis, ints(split, MAX_KNOWN_VALUES)))
+        return list(pieces(x, axis, ints(split, MAX_SEQUENCE_LENGTH)))
     [size] = (1,) if split is None else ints(split)
     require(size > 0, "the parts must have a size")
     starts = range(0, x.shape[axis], size)
-    require(len(starts) <= MAX_KNOWN_VALUES, f"a sequence holds at most {MAX_KNOWN_VALUES:,} tensors")
+    require(len(starts) <= MAX_SEQUENCE_LENGTH, f"a sequence holds at most {MAX_SEQUENCE_LENGTH:,} tensors")
     return [sliced(x, axis, at if split is None and not keepdims else slice(at, at + size)) for at in starts]
 
 
