@@ -69,7 +69,7 @@ async def test_a_deadline_and_a_budget_are_for_all_parts(rt, program):
 
 
 async def test_its_parts_need_no_job_slot_of_their_own():
-    async with hwrt.Runtime(hwrt.load_config(overrides={"scheduler": {"max_jobs": 1}})) as rt:
+    async with hwrt.Runtime(hwrt.Config(scheduler={"max_jobs": 1})) as rt:
         program = hwrt.Program.staged(rt, positive_rows, ["x"])
         with anyio.fail_after(20):
             for job in [await rt.start(program, noise(rows, 40)) for rows in (3, 4, 5)]:

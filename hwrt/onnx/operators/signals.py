@@ -7,6 +7,7 @@ import numpy as np
 
 from hwrt import Array, bricks
 from hwrt.bricks import require
+from hwrt.onnx.operators import chirp_transform
 from hwrt.onnx.operators.registry import Flag, Type, operator
 from hwrt.onnx.values import (
     Known,
@@ -18,7 +19,9 @@ from hwrt.onnx.values import (
     cast,
     counting,
     ints,
+    matmul,
     multiply,
+    precision_of,
     reshape,
     sliced,
     table,
@@ -76,6 +79,10 @@ def stft(
     picks = add(along(table(np.arange, (frames,), np.int64, 0, frames * hop, hop), 0, 2), counting(runs))
     framed = reshape(take(signal, picks, 1), (batch, frames, length, parts))
     framed = framed if window is None else multiply(framed, along(window, 0, 2))
+    if parts == 1 and precision_of(framed) == _FLOAT and chirp_transform.suits(length):
+        bins = length // 2 + 1 if onesided else length
+        rows = reshape(framed, (batch, frames, length))
+        return reshape(matmul(rows, chirp_transform.matrix(int(length), int(bins))), (batch, frames, bins, 2))
     return apply(bricks.Fft(onesided=bool(onesided)), framed)
 
 
