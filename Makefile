@@ -99,6 +99,7 @@ $(BIN)/python:
 # pip would compile 190 MB of Python. The import compiles the part that gets used.
 .venv/oracles: constraints.txt | .venv/dev
 	$(INSTALL) --no-compile torch transformers sentence-transformers peft onnxruntime onnxscript sentencepiece httpx
+	$(INSTALL) --no-compile --no-deps silero-vad
 	@$(BIN)/python -c "import onnxruntime, onnxscript, peft, sentence_transformers"
 	@touch $@
 

@@ -44,14 +44,15 @@ CASES = {
         over = Greater(x, nought)  under = Not(over)  size = Shape(x)  empty = ConstantOfShape(size)
         a = NonZero(over)  ta = Transpose(a)  va = GatherND(x, ta)  wa = Sqrt(va)
         part = ScatterND(empty, ta, wa)  again = Shape(part)  mask = Expand(under, again)
-        b = NonZero(mask)  tb = Transpose(b)  vb = GatherND(x, tb)  wb = Exp(vb)  y = ScatterND(part, tb, wb) }""",
+        b = NonZero(mask)  tb = Transpose(b)  vb = GatherND(x, tb)  wb = Exp(vb)
+        y = ScatterND(part, tb, wb) }""",
         ROWS,
     ),
     "durations": (
         """g (float[n] x) => (float[n, ?] y) {
-        e = Exp(x)  c = Ceil(e)  ends = CumSum(c, zero)  s = ReduceSum<keepdims = 0>(c)  total = Cast<to = 7>(s)
-        frames = Range(zero, total, one)  f = Cast<to = 1>(frames)  u = Unsqueeze(ends, second)
-        before = Less(f, u)  y = Cast<to = 1>(before) }""",
+        e = Exp(x)  c = Ceil(e)  ends = CumSum(c, zero)  s = ReduceSum<keepdims = 0>(c)
+        total = Cast<to = 7>(s)  frames = Range(zero, total, one)  f = Cast<to = 1>(frames)
+        u = Unsqueeze(ends, second)  before = Less(f, u)  y = Cast<to = 1>(before) }""",
         [[normal(n)] for n in (3, 1, 7, 8)],
     ),
     "a range of floats": (
@@ -76,7 +77,8 @@ CASES = {
     "pads, repeats and a depth": (
         """g (float[n] x, int64[1] k) => (float[?] a, float[?] b, float[1, ?] c) {
         pads = Concat<axis = 0>(k, second)  a = Pad(x, pads)  b = Tile(x, k)
-        depth = Add(k, k)  levels = Constant<value_floats = [0.0, 1.0]>()  c = OneHot(second, depth, levels) }""",
+        depth = Add(k, k)  levels = Constant<value_floats = [0.0, 1.0]>()
+        c = OneHot(second, depth, levels) }""",
         [[normal(3), [k]] for k in (1, 2, 5, 3)],
     ),
     "pieces and an axis": (
@@ -92,7 +94,8 @@ CASES = {
     "one size from another": (
         """g (int64[n] x) => (int64[?] y, int64[?] counts) {
         distinct, at, inverse, counts = Unique(x)  twice = Greater(counts, one)
-        common = Compress(distinct, twice)  most = ReduceMax<keepdims = 0>(common)  y = Range(zero, most, one) }""",
+        common = Compress(distinct, twice)  most = ReduceMax<keepdims = 0>(common)
+        y = Range(zero, most, one) }""",
         [[[3, 1, 3, 7]], [[5, 5, 2, 2, 9, 0]], [[4, 4]]],
     ),
     "a count as old exporters write it": (
@@ -102,12 +105,14 @@ CASES = {
         [[normal(n)] for n in (3, 1, 70, 2_000_000)],
     ),
     "outputs from before the cut": (
-        """g (float[n] x) => (float[n] x, float[n] e, int64[1, ?] at, float half) { e = Exp(x)  at = NonZero(x) }""",
+        """g (float[n] x) => (float[n] x, float[n] e, int64[1, ?] at, float half) {
+        e = Exp(x)  at = NonZero(x) }""",
         [[[0, 1, 2]], [[0]]],
     ),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 async def test_it_agrees_with_onnx_runtime(rt, name):
     text, calls = CASES[name]
@@ -120,6 +125,7 @@ async def test_a_shape_is_read_where_it_is_first_known_so_two_masks_share_a_cut(
     assert len(program.graphs) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "int64", "int8"])
 @pytest.mark.parametrize("is_sorted", [0, 1])
 @pytest.mark.parametrize("axis", [{}, {"axis": 0}, {"axis": -1}])
@@ -137,6 +143,7 @@ def detections(count, seed):
     return corners, sides, scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_centered", [0, 1])
 @pytest.mark.parametrize(
     "limits", [(5, 0.5, 0.2), (2**40, 0.3, 0), (2000, 0.9, None), (3, 0, 2), (0, 0.5, 0)]

@@ -92,8 +92,10 @@ CASES = {
         """g (float[n] x) => (float[n] y) {
         n = Size(x)
         y = Loop(n, yes) <body = outer (int64 i, bool on) => (bool again, float total) {
-            again = Identity(on)  next = Add(i, one)  end = Unsqueeze(next, first)  head = Slice(x, first, end)
-            total = Loop(next, yes, nought) <body = inner (int64 j, bool on2, float s) => (bool more, float t) {
+            again = Identity(on)  next = Add(i, one)  end = Unsqueeze(next, first)
+            head = Slice(x, first, end)
+            total = Loop(next, yes, nought) <body = inner (int64 j, bool on2, float s)
+                => (bool more, float t) {
                 more = Identity(on2)  item = Gather(head, j)  t = Add(s, item) }> }> }""",
         VECTORS,
     ),
@@ -117,7 +119,8 @@ CASES = {
         """g (float[2, n] x, float[n, 2] z) => (float[2, n] y, float[n, 2] w) {
         y, w = Scan(x, z) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
             scan_output_axes = [1, 0], scan_output_directions = [0, 1],
-            body = each (float[2] a, float[2] b) => (float[2] c, float[2] d) { c = Sub(a, b)  d = Mul(a, b) }> }""",
+            body = each (float[2] a, float[2] b) => (float[2] c, float[2] d) {
+                c = Sub(a, b)  d = Mul(a, b) }> }""",
         [[normal(2, n), normal(n, 2)] for n in (1, 5)],
     ),
     "a sequence that a loop fills": (
@@ -149,6 +152,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 async def test_it_agrees_with_onnx_runtime(rt, name):
     text, calls = CASES[name]

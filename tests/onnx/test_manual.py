@@ -38,6 +38,17 @@ def test_the_manual_lists_the_operators_and_their_known_inputs():
 def test_the_manual_states_the_limits():
     assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in MANUAL
     assert f"{limits.MAX_NODES:,} nodes" in MANUAL and f"nest {limits.MAX_NESTING} deep" in MANUAL
+    for count in (
+        limits.MAX_ROUNDS,
+        limits.MAX_SEQUENCE_LENGTH,
+        limits.MAX_KNOWN_VALUES,
+        limits.MAX_BOX_COMPARISONS,
+    ):
+        assert f"| {count:,} |" in MANUAL
+    assert (
+        f"| {limits.MAX_VALUE_BYTES >> 30} GiB each |" in MANUAL
+        and f"| {limits.MAX_UNIQUE_VALUES:,} values |" in MANUAL
+    )
 
 
 if __name__ == "__main__":

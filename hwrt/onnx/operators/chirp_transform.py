@@ -36,7 +36,7 @@ def matrix(length: int, bins: int) -> Array:
 
 
 def _turned(angles: Array) -> Array:
-    return np.exp(1j * angles.astype(np.float64)).astype(np.complex64).astype(complex)
+    return np.asarray(np.exp(1j * angles.astype(np.float64)), np.complex64).astype(complex)
 
 
 def _radix_two(x: Array, roots: Array) -> Array:
