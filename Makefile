@@ -46,7 +46,7 @@ format: .venv/dev
 
 # An OpenCL driver would count in the figures for memory and start-up.
 bench: export HWRT_PLUGINS__DISABLE := opencl
-bench: .venv/peer oracles
+bench: .venv/peer .venv/openvino oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/versus_onnx_runtime.py
 	$(BIN)/python benchmarks/serving.py
@@ -95,6 +95,11 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[all,dev]' $(addprefix --editable ,$(wildcard plugins/hwrt-*))
 	@$(BIN)/python -m compileall -q hwrt backends
 	@touch $@ .venv/product
+
+# Without its dependencies, one of which sends usage events.
+.venv/openvino: | .venv/dev
+	$(INSTALL) --no-deps openvino
+	@touch $@
 
 # pip would compile 190 MB of Python. The import compiles the part that gets used.
 .venv/oracles: constraints.txt | .venv/dev

@@ -3,8 +3,14 @@
 
     make_onnx.py FOLDER [NAME ...]
 
-NAME is minilm, or resnet50 or vit followed by -old or -new, for the two exporters of PyTorch. The default is
-all five. A file that is there already is kept.
+NAME is one of these, by default all. A file that is there already is kept.
+
+    minilm, minilm-int8    Xenova's two files of all-MiniLM-L6-v2
+    piper                  Piper's voice en_US-ljspeech-medium, with its phonemes in piper.onnx.json
+    resnet50-X, vit-X      X is old or new, for the two exporters of PyTorch
+    distilgpt2             with a past, under the names that Optimum gives its inputs and outputs
+    bilstm, gru            two layers of 256 units over 128 features, with random weights
+    tiny-bert              a BERT of two layers and a width of 16, with random weights
 """
 
 import shutil
@@ -19,6 +25,16 @@ from huggingface_hub import hf_hub_download
 
 CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 NAMES = ("minilm", *(f"{model}-{exporter}" for model in CLASSIFIERS for exporter in ("old", "new")))
+"""The float32 encoders and classifiers, which are timed at fixed shapes."""
+ALL_NAMES = (*NAMES, "minilm-int8", "piper", "distilgpt2", "bilstm", "gru", "tiny-bert")
+PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
+FEATURES = 128
+PAST = tuple(f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value"))
+"""distilgpt2 takes each as past_key_values.NAME, and gives it as present.NAME."""
 OLD_OPSET = 14
 """Before LayerNormalization and Gelu, which then arrive in pieces."""
 
@@ -75,9 +91,86 @@ def make(folder: Path, name: str) -> Path:
 
 
 def _write(name: str, path: Path) -> None:
-    if name == "minilm":
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
-        return
+    if name in PUBLISHED:
+        repository, file = PUBLISHED[name]
+        for ending in ("", ".json") if name == "piper" else ("",):
+            shutil.copyfile(hf_hub_download(repository, file + ending), f"{path}{ending}")
+    elif name == "distilgpt2":
+        _export_decoder(path)
+    elif name in ("bilstm", "gru"):
+        _export_recurrent(name, path)
+    elif name == "tiny-bert":
+        _export_tiny_bert(path)
+    else:
+        _export_classifier(name, path)
+
+
+def _export_decoder(path: Path) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    class Step(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModelForCausalLM.from_pretrained(
+                "distilbert/distilgpt2", attn_implementation="eager"
+            )
+
+        def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:
+            cache = DynamicCache()
+            for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+                cache.update(keys, values, layer)
+            result = self.model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache)
+            return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    new, whole = {0: "batch", 1: "tokens"}, {0: "batch", 1: "total"}
+    inputs = {"input_ids": new, "attention_mask": whole, "position_ids": new}
+    inputs |= {f"past_key_values.{name}": {0: "batch", 2: "past"} for name in PAST}
+    outputs = {"logits": new} | {f"present.{name}": {0: "batch", 2: "total"} for name in PAST}
+    ones, past = torch.ones(2, 8, dtype=torch.long), (torch.zeros(2, 12, 5, 64) for _ in PAST)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            Step().eval(),
+            (ones[:, :3], ones, torch.arange(5, 8).repeat(2, 1), *past),
+            path,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def _export_recurrent(name: str, path: Path) -> None:
+    import torch
+
+    class States(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            kind = torch.nn.LSTM if name == "bilstm" else torch.nn.GRU
+            self.layers = kind(FEATURES, 256, 2, batch_first=True, bidirectional=name == "bilstm")
+
+        def forward(self, features: Any) -> Any:
+            return self.layers(features)[0]
+
+    torch.manual_seed(0)
+    inputs = {"features": torch.zeros(1, 7, FEATURES)}
+    export(States(), path, inputs, {0: "batch", 1: "steps"}, "states", False, 17)
+
+
+def _export_tiny_bert(path: Path) -> None:
+    import torch
+    from transformers import BertConfig, BertModel
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
+    module = BertModel(BertConfig(**sizes, attn_implementation="eager"))
+    names = "input_ids", "attention_mask", "token_type_ids"
+    inputs = {name: torch.ones(2, 7, dtype=torch.long) for name in names}
+    export(module, path, inputs, {0: "batch", 1: "tokens"}, "last_hidden_state", False, 17)
+
+
+def _export_classifier(name: str, path: Path) -> None:
     import torch
     from transformers import AutoModelForImageClassification
 
@@ -88,7 +181,7 @@ def _write(name: str, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(NAMES):
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(ALL_NAMES):
         sys.exit(__doc__)
-    for each in sys.argv[2:] or NAMES:
+    for each in sys.argv[2:] or ALL_NAMES:
         print(make(Path(sys.argv[1]), each), flush=True)
