@@ -63,7 +63,8 @@ class ConstantStore:
                 f"{self._origin.made_at} was lost with its device, and the array has changed since it was "
                 "captured. Capture the function again"
             )
-        mapped = self.packed and await self.packed.take(Spec.of(plain), checksum, device_id, self._origin)
+        packed = self.packed
+        mapped = await packed.take(Spec.of(plain), checksum, device_id, self._origin) if packed else None
         tensor = await context.tensors.put(plain, device_id, self._origin) if mapped is None else mapped
         snapshot = self._known.setdefault(key, Snapshot(array, checksum))
         snapshot.tensor = tensor

@@ -114,5 +114,8 @@ def _label(spec: Spec, checksum: int) -> str:
 
 
 def _read(key: Key, path: Path) -> dict[str, Image]:
-    notes = ((image.data, *json.loads(image.note)) for image in packed_file.read(key.identity, path))
-    return {label: Image(data, note) for data, label, note in notes}
+    images = {}
+    for data, text in packed_file.read(key.identity, path):
+        label, note = json.loads(text)
+        images[label] = Image(data, note)
+    return images

@@ -162,7 +162,7 @@ class Program:
     def packed_file(self) -> Path | None:
         """The entry of the cache on disk that a run has opened, or that `pack` has written."""
         packed = self._function.constants.packed
-        return packed and packed.path
+        return packed.path if packed else None
 
     async def clear(self) -> None:
         """Drop every trace and plan, and return their memory to the system. The next run traces again.

@@ -102,7 +102,7 @@ def _from_hub(source: str, name: ModelName, config: Config, downloader: Download
                 return file
 
     fullest = max(partial, key=lambda each: len(each.files), default=None)
-    with downloading(source, config, fullest and (fullest.snapshot, str(fullest.missing))):
+    with downloading(source, config, (fullest.snapshot, str(fullest.missing)) if fullest else None):
         # A partial copy is completed at its own commit, which spares the download of its weights.
         commit = next((copy.snapshot.commit for copy in partial if is_served(copy.snapshot)), None)
         folder = downloader.folder(commit) if name.is_bare else None
