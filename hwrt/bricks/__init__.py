@@ -75,9 +75,12 @@ from hwrt.bricks.naming import scope
 from hwrt.bricks.noise import RandomNormal, RandomUniform
 from hwrt.bricks.normalization import BatchNorm, LayerNorm, LogSoftmax, RmsNorm, Softmax
 from hwrt.bricks.operands import broadcast as broadcast_shapes
+from hwrt.bricks.packed_linear import PackedLinear
 from hwrt.bricks.paged_attention import PagedAttention, StoreKv
 from hwrt.bricks.products import Dot, MatMul
 from hwrt.bricks.projections import GroupedLinear, Linear, QkvProjection
+from hwrt.bricks.quantization import DequantizeLinear, DynamicQuantizeLinear, QuantizedAdd, QuantizeLinear
+from hwrt.bricks.quantized_products import QuantizedConv, QuantizedLinear
 from hwrt.bricks.ragged import DisentangledAttention, RaggedAttention, RaggedPool
 from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
@@ -118,9 +121,11 @@ __all__ = [
     "Cost",
     "CumProd",
     "CumSum",
+    "DequantizeLinear",
     "DisentangledAttention",
     "Divide",
     "Dot",
+    "DynamicQuantizeLinear",
     "ElementwiseChain",
     "Elu",
     "Embedding",
@@ -170,11 +175,16 @@ __all__ = [
     "Multiply",
     "Negative",
     "NotEqual",
+    "PackedLinear",
     "PagedAttention",
     "Portion",
     "Power",
     "QkvProjection",
     "Quantize",
+    "QuantizeLinear",
+    "QuantizedAdd",
+    "QuantizedConv",
+    "QuantizedLinear",
     "RaggedAttention",
     "RaggedPool",
     "RandomNormal",

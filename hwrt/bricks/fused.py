@@ -75,13 +75,14 @@ class _Fused(Brick):
             part[:] = self.activation.reference(part)
         return flat.reshape(sums.shape)
 
-    def _carried(self, size: Array, *added: Array) -> Array:
-        """Return the size of the terms, as the activation passes their rounding on and adds its own."""
-        size = sum(map(np.abs, added), size)
-        if self.activation is None:
-            return size
-        slope = max(1, abs(self.activation.negative_slope)) if type(self.activation) is LeakyRelu else 1
-        return np.asarray(slope * size + self.activation.term_size(size))
+
+def carried_size(activation: Unary | None, size: Array, *added: Array) -> Array:
+    """Return the size of a product's terms, as the activation passes their rounding on and adds its own."""
+    size = sum(map(np.abs, added), size)
+    if activation is None:
+        return size
+    slope = max(1, abs(activation.negative_slope)) if type(activation) is LeakyRelu else 1
+    return np.asarray(slope * size + activation.term_size(size))
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class FusedLinear(_Fused):
         return self._finish((rows @ weight.T + bias).reshape(*x.shape[:-1], len(weight)), residual)
 
     def term_size(self, *inputs: Array) -> Array:
-        return self._carried(self.product.term_size(*inputs[:2]), *inputs[2:])
+        return carried_size(self.activation, self.product.term_size(*inputs[:2]), *inputs[2:])
 
     def portions(self, inputs: tuple[Array, ...]) -> Iterator[Portion]:
         residual = [widen(each, np.float64) for each in inputs[3:]]
@@ -177,7 +178,7 @@ class FusedConv2d(_Fused, Sliding):
             squares = self._shared_squares(np.pad(np.where(np.isfinite(x), x, 0), margins), weight)
         else:
             squares = self.product.reference(x, weight)
-        return self._carried(np.sqrt(squares), bias[:, None, None], *residual)
+        return carried_size(self.activation, np.sqrt(squares), bias[:, None, None], *residual)
 
     def _shared_squares(self, x: Array, weight: Array) -> Array:
         """Given squared inputs, sum the squared terms whose rounding may reach each output."""

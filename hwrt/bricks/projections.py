@@ -19,12 +19,12 @@ from hwrt.values.spec import Spec
 _PORTION_VALUES = 1 << 20
 
 
-def projected_size(x: Array, weight: Array) -> Array:
+def projected_size(x: Array, weight: Array, block: int = q8_0.block) -> Array:
     """Return how large `x @ weight.T` would be if the signs of its terms were random.
 
     It is larger where an outlier coarsens its block's scale.
     """
-    starts = np.arange(0, x.shape[-1], q8_0.block)
+    starts = np.arange(0, x.shape[-1], block)
     peaks = np.maximum.reduceat(np.square(x), starts, -1)
     energies = np.add.reduceat(np.square(weight), starts, -1)
     evenly = np.square(x).sum(-1, keepdims=True) * energies.sum(-1) / max(x.shape[-1], 1)

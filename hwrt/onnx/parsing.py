@@ -145,7 +145,10 @@ class Parser:
             else:
                 operator = OPERATORS[kind]
                 outputs = _count_named(node.output) if operator.outputs else len(node.output)
-                self._bind(step, operator, attributes, {"opset": scope.opset, "outputs": outputs})
+                opset = (
+                    {} if kind == "com.microsoft.QLinearSoftmax" else {"opset": scope.opset}
+                )  # It has its own.
+                self._bind(step, operator, attributes, opset | {"outputs": outputs})
             step.outputs = self._define(node.output, scope)
             steps.append(step)
 

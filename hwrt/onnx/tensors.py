@@ -28,6 +28,28 @@ DTYPES: dict[int, DType] = {code: DType.of(name) for code, name in _NAMES.items(
 STORAGE: dict[int, np.dtype[Any]] = {code: dtype.storage for code, dtype in DTYPES.items()}
 
 
+def _narrow(bits: int, is_signed: bool) -> np.dtype[Any]:
+    low, held = -is_signed << bits - 1, np.int32 if bits > 8 else np.int8 if is_signed else np.uint8
+    return np.dtype(held, metadata={"bits": bits, "limits": (low, low + (1 << bits) - 1)})
+
+
+# Releases of `onnx` before 1.20 have no names for the last two.
+NARROW_INTEGERS = {
+    TensorProto.UINT16: _narrow(16, False),
+    TensorProto.INT16: _narrow(16, True),
+    TensorProto.UINT4: _narrow(4, False),
+    TensorProto.INT4: _narrow(4, True),
+    25: _narrow(2, False),
+    26: _narrow(2, True),
+}
+"""Types that only a graph's constants may have. Each is held in a wider dtype, which notes its range."""
+
+
+def limits_of(dtype: np.dtype[Any]) -> tuple[int, int] | None:
+    """Return the range of one of the `NARROW_INTEGERS`, or `None` for any other dtype."""
+    return dtype.metadata["limits"] if dtype.metadata else None
+
+
 class Lacking(Exception):
     """Something valid that hwrt does not implement. These are gathered into one error."""
 
@@ -41,22 +63,25 @@ def type_name(code: int) -> str:
 def array_of(tensor: TensorProto | SparseTensorProto, external: ExternalData) -> Array:
     if isinstance(tensor, SparseTensorProto):
         return _dense(tensor, external)
-    if tensor.data_type not in STORAGE:
+    if (dtype := (STORAGE | NARROW_INTEGERS).get(tensor.data_type)) is None:
         raise Lacking(f"tensors of type {type_name(tensor.data_type)}")
-    dtype, shape, what = STORAGE[tensor.data_type], tuple(tensor.dims), f"the tensor {tensor.name!r:.200}"
+    shape, what = tuple(tensor.dims), f"the tensor {tensor.name!r:.200}"
     _require_possible(shape, what)
-    size, raw = math.prod(shape) * dtype.itemsize, None
+    bits = dtype.metadata["bits"] if dtype.metadata else 8 * dtype.itemsize
+    size, raw = -(-math.prod(shape) * bits // 8), None
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = external.read({entry.key: entry.value for entry in tensor.external_data}, size, what)
     elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, np.uint8)
     if raw is None:
         try:
-            array = numpy_helper.to_array(tensor).astype(dtype, copy=False)
+            array = numpy_helper.to_array(tensor).astype(dtype, copy=False).view(dtype)
         except (ValueError, TypeError):
             raise ModelError(f"{what} does not hold the values of its shape {list(shape)}") from None
     elif len(raw) != size:
         raise ModelError(f"{what} has {len(raw):,} bytes, but {dtype}{list(shape)} takes {size:,}")
+    elif dtype.metadata:
+        array = _widened(raw, bits, dtype)[: math.prod(shape)].reshape(shape)
     else:
         array = (raw != 0 if dtype == np.bool_ else raw.view(dtype)).reshape(shape)
     array.flags.writeable = False
@@ -83,3 +108,14 @@ def _dense(tensor: SparseTensorProto, external: ExternalData) -> Array:
     target[tuple(places.T)] = values
     array.flags.writeable = False
     return array
+
+
+def _widened(raw: Array, bits: int, dtype: np.dtype[Any]) -> Array:
+    """Return the values of narrow integers. In a byte, the lowest bits come first."""
+    low, _ = limits_of(dtype) or (0, 0)
+    if bits == 16:
+        return raw.view("<i2" if low else "<u2").astype(dtype)
+    fields = np.empty((len(raw), 8 // bits), dtype)
+    for at in range(8 // bits):
+        fields[:, at] = (raw << 8 - bits * (at + 1)).view(dtype) >> 8 - bits
+    return fields.reshape(-1)

@@ -12,7 +12,7 @@ from hwrt.bricks.arithmetic import Binary, Partial
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS
 from hwrt.bricks.fused import ACTIVATIONS
 from hwrt.bricks.fused_projection import PROJECTIONS
-from hwrt.testing import array_cases, transformer_cases
+from hwrt.testing import array_cases, quantized_cases, transformer_cases
 from hwrt.testing.generators import BLOCK_FORMATS, BLOCKS, FLOATS, INTEGERS, PLAIN, Draw, Drawn
 
 
@@ -358,5 +358,6 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "MaxPool2d": partial(_pool, True),
     "AvgPool2d": partial(_pool, False),
     **array_cases.CASES,
+    **quantized_cases.CASES,
     **transformer_cases.CASES,
 }

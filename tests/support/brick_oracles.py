@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from support import axis_oracles
+from support import axis_oracles, quantized_oracles
 
-NUMPY = dict(axis_oracles.NUMPY)
-PYTORCH = dict(axis_oracles.PYTORCH)
+NUMPY = axis_oracles.NUMPY | quantized_oracles.NUMPY
+PYTORCH = axis_oracles.PYTORCH | quantized_oracles.PYTORCH
 """These take `torch` first, and tensors in place of arrays."""
 
 

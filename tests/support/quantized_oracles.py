@@ -1,0 +1,96 @@
+"""Oracles for the bricks of quantised integers. `tests/onnx` holds their operators to ONNX Runtime."""
+
+import numpy as np
+
+
+def _spread(brick, x, parameter):
+    if parameter.size == 1:
+        return parameter.reshape(())
+    if brick.block:
+        return np.repeat(parameter, brick.block, brick.axis)[tuple(map(slice, x.shape))]
+    return np.moveaxis(parameter.reshape(parameter.size, *[1] * (x.ndim - 1)), 0, brick.axis)
+
+
+def _rounded(steps, zero, limits=None):
+    low, high = limits or (np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
+    return np.clip(np.where(np.isnan(steps), low, np.round(steps) + zero), low, high).astype(zero.dtype)
+
+
+def _quantize(brick, x, scale, zero):
+    return _rounded(
+        np.float32(x) / _spread(brick, x, np.float32(scale)), _spread(brick, x, zero), brick.limits
+    )
+
+
+def _dequantize(brick, x, scale, zero):
+    return np.float32(x.astype(int) - _spread(brick, x, zero)) * _spread(brick, x, np.float32(scale))
+
+
+def _quantize_dynamically(_, x):
+    ends = np.append(x, 0).astype(np.float32)
+    scale = np.ptp(ends) / np.float32(255) if ends.any() else np.float32(1)
+    zero = _rounded(-ends.min() / scale, np.uint8(0))
+    return _rounded(np.float32(x) / scale, zero), scale, zero
+
+
+def _add(brick, a, a_scale, a_zero, b, b_scale, b_zero, scale, zero):
+    total = _dequantize(brick, a, a_scale, a_zero) + _dequantize(brick, b, b_scale, b_zero)
+    return _quantize(brick, total, scale, zero)
+
+
+def _finished(brick, sums, scale=None, bias=None, last=None):
+    """The channels of `sums` are last."""
+    if scale is None:
+        return sums.astype(np.int32)
+    is_rounded = last is not None and last.dtype.kind != "f"
+    floats = np.float32 if is_rounded else np.float64
+    y = (
+        floats(sums + bias) * floats(scale)
+        if bias.dtype == np.int32
+        else floats(sums) * floats(scale) + floats(bias)
+    )
+    y = y if is_rounded or last is None else y + last
+    y = brick.activation.reference(y) if brick.activation else y
+    return _rounded(y, last) if is_rounded else y
+
+
+def _linear(brick, x, weight, x_zero, weight_zero, *rest):
+    return _finished(
+        brick, (x.astype(int) - x_zero) @ (weight.swapaxes(-1, -2).astype(int) - weight_zero), *rest
+    )
+
+
+def _convolution(torch, brick, *inputs):
+    x, weight, x_zero, weight_zero, *rest = (each.numpy() for each in inputs)
+    x = np.pad(x - np.float64(x_zero), [(0, 0), (0, 0), *brick.padding])
+    weight = np.moveaxis((weight.T - weight_zero.astype(float)).T, -1, 1)
+    weight = weight[:, :, 0] if x.ndim == 3 else weight
+    if not weight.size:  # PyTorch gives no output channels for no input channels.
+        x, weight = (np.zeros((len(a), n, *a.shape[2:])) for a, n in ((x, brick.groups), (weight, 1)))
+    convolve = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
+    sums = convolve(
+        torch.tensor(x), torch.tensor(weight), None, brick.stride, 0, brick.dilation, brick.groups
+    )
+    rest = [np.moveaxis(each, 1, -1) if each.ndim > 1 else each for each in rest]
+    return np.moveaxis(_finished(brick, np.moveaxis(sums.numpy().astype(int), 1, -1), *rest), -1, 1)
+
+
+def _packed_linear(brick, x, weight, scales, zeros, bias, residual=0):
+    depth = x.shape[-1]
+    if brick.bits < 8:
+        digits = np.unpackbits(weight, 1, bitorder="little")[:, : depth * brick.bits]
+        weight = digits.reshape(len(weight), depth, brick.bits) @ 2 ** np.arange(brick.bits)
+    scales, zeros = (np.repeat(np.broadcast_to(a, scales.shape), brick.block, 1) for a in (scales, zeros))
+    y = x @ ((weight[:, :depth] - zeros[:, :depth]) * scales[:, :depth]).T + bias + residual
+    return brick.activation.reference(y) if brick.activation else y
+
+
+NUMPY = {
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_dynamically,
+    "QuantizedAdd": _add,
+    "QuantizedLinear": _linear,
+    "PackedLinear": _packed_linear,
+}
+PYTORCH = {"QuantizedConv": _convolution}
