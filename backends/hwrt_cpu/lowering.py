@@ -1,7 +1,7 @@
 """Which bricks have a kernel, and what each kernel needs beyond its operands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -135,6 +135,38 @@ def _packs_filters(brick: Any, x: Spec, weight: Spec, *added: Spec) -> bool:
     return weight.ndim == 4 and _fills_panels(brick, x, weight)
 
 
+def _affine(brick: Any, x: Spec, scale: Spec, zero: Spec) -> KernelOptions:
+    limits = _limits(brick, zero) if isinstance(brick, bricks.QuantizeLinear) else ()
+    return KernelOptions([brick.axis % max(x.ndim, 1), min(brick.block or 0, 1 << 60), *limits])
+
+
+def _limits(brick: Any, zero: Spec) -> Sequence[int]:
+    held = np.iinfo(zero.dtype.storage)
+    return brick.limits or (held.min, held.max)
+
+
+def _integer_convolution(brick: bricks.QuantizedConv, x: Spec, weight: Spec, *others: Spec) -> KernelOptions:
+    (activation,), reals = _activation(brick.activation)
+    axes = zip(weight.shape[1 - x.ndim : -1], brick.stride, brick.dilation, brick.padding, strict=True)
+    slides = [each for *steps, padding in axes for each in (*steps, *padding)]
+    return KernelOptions([activation, brick.groups, *map(bool, brick.channels_last), *slides], reals)
+
+
+def _has_whole_panels(brick: bricks.QuantizedConv, x: Spec, weight: Spec, *others: Spec) -> bool:
+    return brick.groups == 1 or weight.shape[0] // brick.groups % LANES == 0
+
+
+def _packed_linear(brick: bricks.PackedLinear, x: Spec, *others: Spec) -> KernelOptions:
+    (activation,), reals = _activation(brick.activation)
+    block = brick.block if brick.block < x.shape[-1] else (x.shape[-1] // (2 * LANES) + 1) * 2 * LANES
+    return KernelOptions([activation, brick.bits, block, bool(brick.rounds)], reals)
+
+
+def _odd_blocks(node: Node) -> str | None:
+    block, depth = cast(bricks.PackedLinear, node.brick).block, node.input_specs[0].shape[-1]
+    return f"it needs a block that is divisible by {LANES}" if block < depth and block % LANES else None
+
+
 def _attention(brick: bricks.ScaledDotProductAttention, dim: int, *own: int) -> KernelOptions:
     integers = [bool(brick.is_causal), brick.softmax_number, *own]
     return KernelOptions(integers, [brick.scale_for(dim), brick.fill_limit])
@@ -255,6 +287,30 @@ LOWERINGS = LoweringTable[Recipe](
         bricks.FusedConv1d: _kernel(
             _convolution, (1,), _packs_filters, parameters=(*_SLIDING, "activation", "input_slope")
         ),
+        bricks.QuantizeLinear: _kernel(_affine, parameters=("axis", "block", "limits")),
+        bricks.DequantizeLinear: _kernel(_affine, parameters=("axis", "block")),
+        bricks.DynamicQuantizeLinear: _kernel(),
+        bricks.QuantizedAdd: _kernel(
+            lambda brick, *inputs: KernelOptions(_limits(brick, inputs[-1])), parameters=("limits",)
+        ),
+        bricks.QuantizedLinear: _kernel(
+            lambda brick, *inputs: _activation(brick.activation),
+            (1,),
+            lambda brick, x, weight, *others: weight.ndim == 2,
+            parameters=("activation",),
+        ),
+        bricks.QuantizedConv: _kernel(
+            _integer_convolution,
+            (1,),
+            _has_whole_panels,
+            parameters=(*_SLIDING, "activation", "channels_last"),
+        ),
+        bricks.PackedLinear: _kernel(
+            _packed_linear,
+            (1, 2, 3),
+            parameters=("bits", "block", "rounds", "activation"),
+            refusal=_odd_blocks,
+        ),
         bricks.MaxPool2d: _kernel(lambda brick, x: _windows(brick.slides(x))),
         bricks.AvgPool2d: _kernel(lambda brick, x: _windows(brick.slides(x), bool(brick.count_include_pad))),
         bricks.RaggedAttention: _kernel(
@@ -295,6 +351,7 @@ def weights_of(node: Node) -> list[Value]:
     """Return the constants that its kernel wants in panels."""
     lowering = LOWERINGS[type(node.brick)].lower
     constants = [node.inputs[at] for at in lowering.weights if node.inputs[at].is_constant]
+    constants = [value for value in constants if value.spec.ndim > 1]
     return constants if constants and lowering.packs(node.brick, *node.input_specs) else []
 
 

@@ -71,6 +71,10 @@ class QuantizedProduct(Quantized):
     def _weight_axes_after_outputs(self, ndim: int) -> int:
         raise NotImplementedError
 
+    def _arranged(self, sums: Symbol, shape: tuple[int, ...]) -> Any:
+        """Return the total of the partial sums in the output's shape."""
+        return sums
+
     def infer(
         self,
         x: Spec,
@@ -141,13 +145,10 @@ class QuantizedProduct(Quantized):
         return saturate(result, inputs[6].reshape(()), limits_of(DType.of(inputs[6].dtype)))
 
     def expand(self, x: Symbol, weight: Symbol, x_zero: Symbol, weight_zero: Symbol, *rest: Symbol) -> Any:
-        if x.spec.ragged and isinstance(self, QuantizedConv):
-            return NotImplemented
         shape = self._shape(x.spec, weight.spec)
         centre = self._by_channel(single(weight_zero), self._weight_axes_after_outputs(weight.ndim))
         parts = self._partial_sums(single(x) - single(x_zero).reshape(()), single(weight) - centre)
-        sums = reduce(operator.add, map(Cast(int32), parts))
-        sums = sums if sums.spec.shape == shape else Reshape(shape)(sums)
+        sums = self._arranged(reduce(operator.add, map(Cast(int32), parts)), shape)
         if not rest:
             return sums
         scale, bias = (self._by_channel(x, len(shape) - 1 - self.channel_axis(len(shape))) for x in rest[:2])
@@ -214,22 +215,34 @@ class QuantizedConv(QuantizedProduct):
 
     `x` is (batch, channels, ...), and `weight` is (outputs, ..., channels / groups), with its channels last.
     Over one axis, the weight is (outputs, 1, taps, channels / groups). `padding` has a pair for each axis:
-    before it, and after it.
+    before it, and after it. `channels_last` says, for `x` and for the result, whether it is instead
+    (batch, ..., channels).
     """
 
     stride: tuple[int, ...] = (1, 1)
     padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
     dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
+    channels_last: tuple[bool, bool] = (False, False)
 
     def channel_axis(self, ndim: int) -> int:
-        return 1
+        return ndim - 1 if self.channels_last[1] else 1
+
+    def _input_axes(self) -> tuple[int, ...]:
+        """Return the axes of `x` in the order (batch, channels, ...)."""
+        last = len(self.stride) + 1
+        return (0, last, *range(1, last)) if self.channels_last[0] else tuple(range(last + 1))
+
+    def _output_axes(self) -> tuple[int, ...]:
+        """Return the axes of (batch, channels, ...) in the order of the result."""
+        last = len(self.stride) + 1
+        return (0, *range(2, last + 1), 1) if self.channels_last[1] else tuple(range(last + 1))
 
     def _weight_axes_after_outputs(self, ndim: int) -> int:
         return ndim - 1
 
     def slides(self, x: Sequence[int], weight: Sequence[int]) -> list[Slide]:
-        """Return how the windows cross each axis, given the shapes of the two operands."""
+        """Return how the windows cross each axis, given the shapes with the channels of `x` first."""
         axes = zip(x[2:], weight[1 - len(x) : -1], self.stride, self.dilation, self.padding, strict=True)
         return [Slide(size, taps, stride, dilation, *pair) for size, taps, stride, dilation, pair in axes]
 
@@ -252,10 +265,13 @@ class QuantizedConv(QuantizedProduct):
         )
         outputs, channels = weight.shape[0], weight.shape[-1] * self.groups
         require(outputs % self.groups == 0, f"{outputs} outputs do not divide into {self.groups} groups")
-        require(x.shape[1] == channels, f"x must have {channels} channels")
-        slides = self.slides(x.shape, weight.shape)
+        require(len(self.channels_last) == 2, "channels_last must be a pair: for x, and for the result")
+        given = [x.shape[axis] for axis in self._input_axes()]
+        require(given[1] == channels, f"x must have {channels} channels")
+        slides = self.slides(given, weight.shape)
         require(all(each.windows > 0 for each in slides), "the window is larger than the padded input")
-        return (x.shape[0], outputs, *(each.windows for each in slides))
+        shape = (x.shape[0], outputs, *(each.windows for each in slides))
+        return tuple(shape[axis] for axis in self._output_axes())
 
     def _taps(self, x: Any, weight: Any, slides: Sequence[Slide]) -> Iterator[tuple[Any, Any]]:
         """Yield each tap's (groups, outputs, channels) and the (batch, groups, channels, pixels) it meets."""
@@ -273,12 +289,24 @@ class QuantizedConv(QuantizedProduct):
             )
 
     def _sums(self, x: Array, weight: Array) -> Array:
+        x = x.transpose(self._input_axes())
         slides = self.slides(x.shape, weight.shape)
         taps = self._taps(np.pad(x, [(0, 0), (0, 0), *self.padding]), weight, slides)
         sums: Array = reduce(operator.iadd, (np.ascontiguousarray(a) @ b for a, b in taps))
-        return sums.reshape(len(x), len(weight), *(each.windows for each in slides))
+        return sums.reshape(len(x), len(weight), *(each.windows for each in slides)).transpose(
+            self._output_axes()
+        )
+
+    def expand(self, x: Symbol, *others: Symbol) -> Any:  # type: ignore[override]
+        return NotImplemented if x.spec.ragged else super().expand(x, *others)
+
+    def _arranged(self, sums: Symbol, shape: tuple[int, ...]) -> Any:
+        if not self.channels_last[1]:
+            return Reshape(shape)(sums)
+        return Transpose(self._output_axes())(Reshape((shape[0], shape[-1], *shape[1:-1]))(sums))
 
     def _partial_sums(self, x: Symbol, weight: Symbol) -> Iterator[Symbol]:
+        x = Transpose(self._input_axes())(x) if self.channels_last[0] else x
         slides = self.slides(x.shape, weight.shape)
         for axis, pair in enumerate(self.padding, 2):
             before, after = (

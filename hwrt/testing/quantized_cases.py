@@ -110,16 +110,21 @@ def _linear(draw: Draw) -> Drawn:
 
 
 def _convolution(draw: Draw) -> Drawn:
-    count, groups = draw.one([1, 2, 2, 2, 3]), draw.one([1, 1, 1, 2, 19])
+    count, groups = draw.one([1, 2, 2, 2, 3]), draw.one([1, 1, 1, 2, 19, 80])
     channels, outputs = draw.one([(1, 1), (1, 2), (3, 17), (16, 32), (33, 5), (64, 48), (260, 16), (0, 3)])
-    channels, outputs = (min(channels, 3), min(outputs, 2)) if groups > 2 else (channels, outputs)
+    if groups > 2:
+        channels, outputs = draw.one([(1, 1), (1, 1), (min(channels, 3), min(outputs, 2))])
     taps, stride, dilation = (
         draw.random.choice(x, count).tolist() for x in ([1, 1, 2, 3], [1, 1, 2], [1, 1, 2])
     )
     padding = tuple(map(tuple, draw.random.integers(0, draw.one([1, 3, 3]), (count, 2)).tolist()))
     sizes = draw.random.integers(5, (150, 16, 7)[count - 1], count).tolist()
-    make = partial(bricks.QuantizedConv, tuple(stride), padding, tuple(dilation), groups)
-    x = (draw.one([1, 1, 2, 3, 0]), channels * groups, *sizes)
+    last = draw.one([False, True]), draw.one([False, True])
+    make = partial(bricks.QuantizedConv, tuple(stride), padding, tuple(dilation), groups, last)
+    x = (
+        draw.one([1, 1, 2, 3, 0]),
+        *((*sizes, channels * groups) if last[0] else (channels * groups, *sizes)),
+    )
     return _product(draw, make, x, (outputs * groups, *[1] * (count == 1), *taps, channels), 0)
 
 

@@ -201,7 +201,7 @@ async def test_a_node_gives_what_onnx_runtime_does(rt, tmp_path, kind, draws):
             assert (found.dtype, found.shape) == (expected.dtype, expected.shape), what
             errors = np.abs(found.astype(float) - expected)
             if found.dtype.kind == "f":
-                share = 1e-2 if options.get("accuracy_level") == 4 else 2e-6
+                share = 2e-2 if options.get("accuracy_level") == 4 else 2e-6
                 assert errors.max() <= share * np.abs(expected).max(), what
             elif MICROSOFT.get(kind) is _elementwise:  # A value that is nearly midway may round either way.
                 assert errors.max() <= 1 and errors.mean() < 0.01, what

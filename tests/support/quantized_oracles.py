@@ -62,6 +62,7 @@ def _linear(brick, x, weight, x_zero, weight_zero, *rest):
 
 def _convolution(torch, brick, *inputs):
     x, weight, x_zero, weight_zero, *rest = (each.numpy() for each in inputs)
+    x = np.moveaxis(x, -1, 1) if brick.channels_last[0] else x
     x = np.pad(x - np.float64(x_zero), [(0, 0), (0, 0), *brick.padding])
     weight = np.moveaxis((weight.T - weight_zero.astype(float)).T, -1, 1)
     weight = weight[:, :, 0] if x.ndim == 3 else weight
@@ -71,8 +72,9 @@ def _convolution(torch, brick, *inputs):
     sums = convolve(
         torch.tensor(x), torch.tensor(weight), None, brick.stride, 0, brick.dilation, brick.groups
     )
-    rest = [np.moveaxis(each, 1, -1) if each.ndim > 1 else each for each in rest]
-    return np.moveaxis(_finished(brick, np.moveaxis(sums.numpy().astype(int), 1, -1), *rest), -1, 1)
+    axis = -1 if brick.channels_last[1] else 1
+    rest = [np.moveaxis(each, axis, -1) if each.ndim > 1 else each for each in rest]
+    return np.moveaxis(_finished(brick, np.moveaxis(sums.numpy().astype(int), 1, -1), *rest), -1, axis)
 
 
 def _packed_linear(brick, x, weight, scales, zeros, bias, residual=0):

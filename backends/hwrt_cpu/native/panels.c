@@ -99,6 +99,21 @@ INLINE void copy_records(Row row, DType dtype, int64_t bytes) {
     }
 }
 
+// `flip` has the bits that change in each byte.
+INLINE void copy_bytes(Row row, int64_t count, uint32_t flip) {
+    for (int64_t at = 0; at + QUAD <= count; at += QUAD) {
+        char *packed = row.panel + at * LANES + row.lane * QUAD;
+        uint32_t quad;
+        memcpy(&quad, row.pack ? row.plain + at : packed, QUAD);
+        quad ^= flip * 0x01010101;
+        memcpy(row.pack ? packed : row.plain + at, &quad, QUAD);
+    }
+    for (int64_t at = count / QUAD * QUAD; at < count; at++) {
+        char *packed = row.panel + at * LANES + row.lane;
+        *(row.pack ? packed : row.plain + at) = (char)(*(row.pack ? row.plain + at : packed) ^ (char)flip);
+    }
+}
+
 INLINE void copy_row(Row row, DType dtype, int64_t column, int64_t count) {
     const int64_t bytes = bytes_of(dtype, count);
     row.panel += bytes_of(dtype, column) * LANES;
@@ -110,6 +125,8 @@ INLINE void copy_row(Row row, DType dtype, int64_t column, int64_t count) {
     case Q4_K: copy_records(row, Q4_K, bytes); break;
     case Q5_K: copy_records(row, Q5_K, bytes); break;
     case Q6_K: copy_records(row, Q6_K, bytes); break;
+    case I8: copy_bytes(row, bytes, 0); break;
+    case U8: copy_bytes(row, bytes, 0x80); break;
     default: copy_pieces(row, 0, bytes, 2);
     }
 }

@@ -8,6 +8,7 @@
 // set.
 //
 //   floats   [column][16 rows]
+//   bytes    [quad][16 rows], and then [column][16 rows] for any columns after the last whole quad
 //   records  [record][piece][16 rows], where a piece is a float16 factor or a quad of any other bytes
 //
 // So the piece at byte `at` of a plain row is at `at * LANES`. On the way, bits move within a record until
@@ -18,7 +19,8 @@
 //   a fifth bit         in byte k of the block's one quad of `high`, at bit q
 //   a fifth and sixth   in byte k of the block's quad q % 2 of `high`, from bit q / 2 * 2
 //
-// Q8_0's values get Q8_BIAS instead, since x86 multiplies unsigned by signed bytes.
+// Q8_0's values get Q8_BIAS instead, since x86 multiplies unsigned by signed bytes. For the same reason a
+// panel of uint8 holds each value less 128, as int8.
 #pragma once
 
 #include <stdbool.h>
@@ -87,6 +89,6 @@ static inline int64_t bytes_of(DType dtype, int64_t count) {
 }
 
 // Copies `count` columns of one row, from `column` on, between `plain` and lane `lane` of a panel.
-// For a block format both are whole records.
+// For a block format both are whole records, and for bytes whole quads but at the end of the row.
 void pack_row(DType dtype, char *panel, int lane, int64_t column, int64_t count, const char *plain);
 void unpack_row(DType dtype, const char *panel, int lane, int64_t column, int64_t count, char *plain);

@@ -9,7 +9,19 @@ from collections.abc import Callable
 import numpy as np
 
 from hwrt.bricks.base import Brick
-from hwrt.graph.fusion import activations, attention, chains, norms, products, projections, views
+from hwrt.bricks.quantization import Quantized
+from hwrt.graph.fusion import (
+    activations,
+    attention,
+    chains,
+    dequantized,
+    integer_products,
+    norms,
+    products,
+    projections,
+    views,
+)
+from hwrt.graph.fusion.channel_order import with_channels_last
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.fusion.rewriting import Draft
 from hwrt.graph.graph import Graph, Node
@@ -31,11 +43,14 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(norms.RULES)
     draft.sweep(attention.WITH_HEADS)
     draft.sweep(attention.PLAIN)
+    if is_quantized := any(isinstance(node.brick, Quantized) for node in graph.nodes):
+        draft.sweep(dequantized.RULES)
+        draft.sweep(integer_products.RULES)
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.CONVOLUTIONS)
     draft.sweep(views.RULES, takes_float64=True)
     draft.sweep(chains.RULES, backwards=True)
-    return draft.graph()
+    return with_channels_last(draft.graph(), draft.may_fuse) if is_quantized else draft.graph()
 
 
 def fuse_segment(graph: Graph, spares: Callable[[Node], bool], takes: Callable[[Node], bool]) -> Graph:

@@ -30,6 +30,16 @@ class Folds:
         by_output = factors.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 1))
         return self._fold((_Held(weight), by_output.tobytes()), lambda: weight * by_output)
 
+    def shared(self, values: Array | np.generic) -> Array:
+        """Return one array for all that have these values."""
+        array = np.array(values)
+        return self._known.setdefault((array.dtype, array.shape, array.tobytes()), array)
+
+    def derived(self, source: Array, label: str, make: Callable[[], Array]) -> Array:
+        """Return what `make` gives, which follows from `source` and the label alone."""
+        known = self._known.get(key := (_Held(source), label))
+        return self._known.setdefault(key, make()) if known is None else known
+
     def _fold(self, key: Hashable, make: Callable[[], Array]) -> Array | None:
         if (known := self._known.get(key)) is not None:
             return known

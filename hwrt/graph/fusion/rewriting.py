@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from hwrt.bricks.arithmetic import Add
 from hwrt.bricks.base import Brick
+from hwrt.bricks.quantization import DequantizeLinear, Quantized
 from hwrt.graph.fusion.folding import Folds
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.tracing import array_identity, outputs_of
-from hwrt.values.dtypes import WIDE_DTYPES, Array, bool_, float32, float64
+from hwrt.values.dtypes import WIDE_DTYPES, Array, bool_, float32, float64, int32
 from hwrt.values.errors import InvalidInputError
 from hwrt.values.spec import Spec
 
@@ -55,7 +58,7 @@ class Draft:
         self._writes_before, writes = [], 0
         for slot, node in enumerate(graph.nodes):
             self._writes_before.append(writes := writes + bool(node.brick.writes))
-            if self._may_fuse(node):
+            if self.may_fuse(node):
                 self._open[node.outputs[0]] = slot
 
     @cached_property
@@ -99,15 +102,16 @@ class Draft:
                     if (call := rule(self, node)) and self._replace(node, call):
                         break
 
-    def _may_fuse(self, node: Node) -> bool:
+    def may_fuse(self, node: Node) -> bool:
         """Whether a node may be fused away. What the user asked to have checked must stay to be seen."""
         brick, outputs = node.brick, {value.spec.dtype for value in node.outputs}
         is_single = outputs in ({float32}, {bool_}) and WIDE_DTYPES.isdisjoint(node.dtypes)
         is_double = outputs == {float64} and node.dtypes == {float64}
+        is_whole = isinstance(brick, Quantized) or (type(brick) is Add and node.dtypes == {int32})
         return (
             not (brick.writes or brick.budget or self._spares(node))
             and brick.assertions is Brick.assertions
-            and (is_single or is_double)
+            and (is_single or is_double or (is_whole and WIDE_DTYPES.isdisjoint(node.dtypes)))
         )
 
     def _replace(self, last: Node, call: Replacement) -> bool:
@@ -119,7 +123,8 @@ class Draft:
         replaced = self._between(given, last)
         if not replaced or fused.outputs[0].spec != last.outputs[0].spec:
             return False
-        pieces = tuple(piece for node in replaced for piece in node.pieces or (node,))
+        shared = self._shared(replaced)
+        pieces = _with_copies(shared, [piece for node in replaced for piece in node.pieces or (node,)], last)
         name, origin = (
             (call.stands_for.name, call.stands_for.origin) if call.stands_for else (last.name, None)
         )
@@ -128,15 +133,24 @@ class Draft:
             return False
 
         slot = self.position(last)
-        for node in replaced:
+        for node in (node for node in replaced if node not in shared):
             self._count_uses(node, -1)
             self._slots[self._open.pop(node.outputs[0])].pop()
         for node in (*helpers, fused):
             self._count_uses(node, 1)
             self._slots[slot].append(node)
-        if self._may_fuse(fused):
+        if self.may_fuse(fused):
             self._open[last.outputs[0]] = slot
         return True
+
+    def _shared(self, group: list[Node]) -> list[Node]:
+        """Return the dequantisations in a group that something else needs too. They stay beside it."""
+        return [
+            node
+            for node in group[:-1]
+            if type(node.brick) is DequantizeLinear
+            and self.uses[node.outputs[0]] > sum(each.inputs.count(node.outputs[0]) for each in group)
+        ]
 
     def _count_uses(self, node: Node, change: int) -> None:
         for value in node.inputs:
@@ -154,7 +168,9 @@ class Draft:
                 inner.append(value)
                 if (slot := self._open[value]) not in found:
                     waiting.append(found.setdefault(slot, self._slots[slot][-1]))
-        is_closed = all(self.uses[value] == inner.count(value) for value in inner)
+        is_closed = all(
+            self.uses[value] == inner.count(value) or self.maker(value, DequantizeLinear) for value in inner
+        )
         if not is_closed or self._writes_before[min(found)] != self._writes_before[max(found)]:
             return None
         return [found[slot] for slot in sorted(found)]
@@ -176,6 +192,27 @@ class Draft:
                 inputs.append(self._arrays.setdefault(key, Value(spec, operand)))
         outputs = outputs_of(call.brick, tuple(value.spec for value in inputs))
         yield Node(name, call.brick, tuple(inputs), tuple(map(Value, outputs)))
+
+
+def _with_copies(shared: list[Node], pieces: list[Node], last: Node) -> tuple[Node, ...]:
+    """Give the pieces their own values and names for the nodes that also stay in the graph."""
+    copies = {
+        value: Value(value.spec)
+        for node in shared
+        for each in node.pieces or (node,)
+        for value in each.outputs
+    }
+    return tuple(
+        piece
+        if not copies
+        else replace(
+            piece,
+            name=f"{last.name}/{piece.name}" if piece.outputs[0] in copies else piece.name,
+            inputs=tuple(copies.get(value, value) for value in piece.inputs),
+            outputs=tuple(copies.get(value, value) for value in piece.outputs),
+        )
+        for piece in pieces
+    )
 
 
 def host_array(operand: Operand | None) -> Array | None:

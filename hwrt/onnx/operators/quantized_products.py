@@ -1,5 +1,7 @@
 """Matrix products and convolutions of 8-bit integers."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hwrt import bricks
@@ -11,7 +13,6 @@ from hwrt.onnx.operators.quantization import (
     quantize,
     quantize_dynamically,
     to_channels_first,
-    to_channels_last,
     zero_for,
 )
 from hwrt.onnx.operators.registry import Flag, operator
@@ -144,7 +145,9 @@ def gemm(
     return quantize(result, np.ones((), np.float32), *last) if last else result
 
 
-def _convolution(x: Value, weight: Value, group: int, kernel_shape: Ints, *window: object) -> bricks.Brick:
+def _convolution(
+    x: Value, weight: Value, group: int, kernel_shape: Ints, *window: object
+) -> bricks.QuantizedConv:
     require(kernel_shape in ((), weight.shape[2:]), f"the weight is not of the kernel's shape {kernel_shape}")
     axes = window_axes(x, weight.shape[2:], *window)  # type: ignore[arg-type]
     _, _, strides, dilations, before, after = zip(*axes, strict=True)
@@ -197,7 +200,8 @@ def requantized_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    x = to_channels_first(x, channels_last)
-    brick = _convolution(x, weight, group, kernel_shape, strides, dilations, pads, auto_pad)
+    image = to_channels_first(x, channels_last)
+    brick = _convolution(image, weight, group, kernel_shape, strides, dilations, pads, auto_pad)
+    brick = replace(brick, channels_last=(bool(channels_last),) * 2)
     rest = (remembered(_scale, x_scale, weight_scale, scale), _NO_BIAS if bias is None else bias, zero)
-    return to_channels_last(apply(brick, x, _filters(weight), x_zero, weight_zero, *rest), channels_last)
+    return apply(brick, x, _filters(weight), x_zero, weight_zero, *rest)

@@ -85,6 +85,13 @@ static void read_floats(const Tensor *tensor, int64_t start, int64_t count, floa
 // The same for a tensor of integers or bools.
 static void read_integers(const Tensor *tensor, int64_t start, int64_t count, int64_t *restrict to) {
     const DType dtype = tensor->dtype;
+    for (; tensor->packed && count > 0;
+         start += CHUNK, count -= CHUNK, to += CHUNK) {  // Only bytes are packed.
+        float values[CHUNK];
+        read_floats(tensor, start, min(count, CHUNK), values);
+        for (int64_t i = 0; i < min(count, CHUNK); i++) to[i] = (int32_t)values[i];
+    }
+    if (tensor->packed) return;
     const char *from = tensor->data + bytes_of(dtype, start);
     FROM_INTEGERS(int64_t)
 }

@@ -11,13 +11,17 @@
 #include "fourier.c"
 #include "grouped_linear.c"
 #include "indexing.c"
+#include "integer_convolution.c"
+#include "integer_linear.c"
 #include "layout.c"
 #include "linear.c"
 #include "matmul.c"
 #include "noise.c"
 #include "normalization.c"
+#include "packed_linear.c"
 #include "paged_attention.c"
 #include "pooling.c"
+#include "quantization.c"
 #include "ragged_attention.c"
 #include "ragged_pool.c"
 #include "reductions.c"
@@ -50,8 +54,10 @@ const NamedKernel TABLE[] = {
     {"Cos", run_Cos},
     {"CumProd", cumulative_product},
     {"CumSum", cumulative_sum},
+    {"DequantizeLinear", dequantize_linear},
     {"DisentangledAttention", disentangled_attention},
     {"Divide", run_Divide},
+    {"DynamicQuantizeLinear", dynamic_quantize_linear},
     {"ElementwiseChain", elementwise_chain},
     {"Elu", run_Elu},
     {"Embedding", embedding},
@@ -98,10 +104,15 @@ const NamedKernel TABLE[] = {
     {"Multiply", run_Multiply},
     {"Negative", run_Negative},
     {"NotEqual", run_NotEqual},
+    {"PackedLinear", packed_linear},
     {"PagedAttention", paged_attention},
     {"Power", run_Power},
     {"QkvProjection", qkv_projection},
     {"Quantize", quantize},
+    {"QuantizeLinear", quantize_linear},
+    {"QuantizedAdd", quantized_add},
+    {"QuantizedConv", quantized_convolution},
+    {"QuantizedLinear", quantized_linear},
     {"RaggedAttention", ragged_attention},
     {"RaggedPool", ragged_pool},
     {"RandomNormal", random_normal},

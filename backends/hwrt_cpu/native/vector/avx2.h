@@ -139,6 +139,7 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *quad) {
 INLINE vi vi_load(const void *from) { return (vi){load_256(from), load_256((const char *)from + 32)}; }
 INLINE vi vi_and(vi a, vi b) { return (vi)BOTH(_mm256_and_si256, a, b); }
 INLINE vi vi_or(vi a, vi b) { return (vi)BOTH(_mm256_or_si256, a, b); }
+INLINE vi vi_xor(vi a, vi b) { return (vi)BOTH(_mm256_xor_si256, a, b); }
 INLINE vi vi_shift_left(vi x, int bits) {
     return (vi){_mm256_slli_epi32(x.low, bits), _mm256_slli_epi32(x.high, bits)};
 }
@@ -158,4 +159,28 @@ INLINE int32_t narrow_sum(int32_t front, int32_t back) { return two_words(front,
 INLINE vi vi_widen(vi narrow) {
     const vi ones = vi_splat(0x00010001);
     return (vi)BOTH(_mm256_madd_epi16, narrow, ones);
+}
+
+INLINE void vi_store(void *to, vi x) {
+    _mm256_storeu_si256((__m256i *)to, x.low), _mm256_storeu_si256((__m256i *)((char *)to + 32), x.high);
+}
+INLINE vi vi_add(vi a, vi b) { return (vi)BOTH(_mm256_add_epi32, a, b); }
+INLINE vf vf_load_bytes(const uint8_t *from) {
+    return vi_to_floats(
+        (vi){_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm256_cvtepu8_epi32(_mm_loadu_si64(from + 8))});
+}
+
+#define SATURATES_PAIRS
+
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *quad) {
+    const vi a = vi_splat(four_bytes(quad));
+    sum = vi_add(sum, vi_widen((vi)BOTH(_mm256_maddubs_epi16, a, w)));
+    __asm__ volatile("" : "+x"(sum.low), "+x"(sum.high));
+    return sum;
+}
+
+INLINE bool vi_has_large_pairs(vi w) {
+    const vi ones = vi_splat(0x01010101), sums = BOTH(_mm256_maddubs_epi16, ones, w);
+    const __m256i largest = _mm256_max_epi16(_mm256_abs_epi16(sums.low), _mm256_abs_epi16(sums.high));
+    return _mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, _mm256_set1_epi16(128)));
 }

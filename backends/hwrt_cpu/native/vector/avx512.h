@@ -57,6 +57,7 @@ INLINE vi vi_splat(int32_t x) { return _mm512_set1_epi32(x); }
 INLINE vi vi_load(const void *from) { return _mm512_loadu_si512(from); }
 INLINE vi vi_and(vi a, vi b) { return _mm512_and_si512(a, b); }
 INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_xor(vi a, vi b) { return _mm512_xor_si512(a, b); }
 INLINE vi vi_shift_left(vi x, int bits) { return _mm512_slli_epi32(x, (unsigned)bits); }
 INLINE vi vi_shift_right(vi x, int bits) { return _mm512_srai_epi32(x, (unsigned)bits); }
 INLINE vf vi_to_floats(vi x) { return _mm512_cvtepi32_ps(x); }
@@ -66,6 +67,10 @@ INLINE vi splat_four_bytes(const void *from) { return vi_splat(four_bytes(from))
 INLINE void vf_store_bytes(int8_t *to, vf x) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
 }
+
+INLINE void vi_store(void *to, vi x) { _mm512_storeu_si512(to, x); }
+INLINE vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
+INLINE vf vf_load_bytes(const uint8_t *from) { return vi_to_floats(_mm512_cvtepu8_epi32(load_128(from))); }
 
 #ifdef __AVX512VNNI__
 
@@ -83,6 +88,13 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
 INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *quad) { return vi_dot(narrow, w, quad); }
 INLINE int32_t narrow_sum(int32_t front, int32_t back) { return front + back; }
 INLINE vi vi_widen(vi narrow) { return narrow; }
+
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *quad) {
+    __asm__("vpdpbusd %2, %1, %0"
+            : "+v"(sum)
+            : "v"(splat_four_bytes(quad)), "v"(w));  // The intrinsic copies sums.
+    return sum;
+}
 
 #else
 
@@ -116,5 +128,18 @@ INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *quad) {
 
 INLINE int32_t narrow_sum(int32_t front, int32_t back) { return two_words(front, back); }
 INLINE vi vi_widen(vi narrow) { return _mm512_madd_epi16(narrow, _mm512_set1_epi16(1)); }
+
+#define SATURATES_PAIRS
+
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *quad) {
+    sum = vi_add(sum, vi_widen(_mm512_maddubs_epi16(splat_four_bytes(quad), w)));
+    __asm__ volatile("" : "+v"(sum));
+    return sum;
+}
+
+INLINE bool vi_has_large_pairs(vi w) {
+    const vi sums = _mm512_abs_epi16(_mm512_maddubs_epi16(_mm512_set1_epi8(1), w));
+    return _mm512_cmpgt_epi16_mask(sums, _mm512_set1_epi16(128));
+}
 
 #endif

@@ -6,7 +6,7 @@
 
 #include <arm_neon.h>
 
-enum { PANELS_AT_ONCE = 1, VQ_BIAS = 0 };
+enum { PANELS_AT_ONCE = 1, VQ_BIAS = 0, BYTE_DTYPE = I8 };
 
 typedef struct {
     float32x4_t part[4];
@@ -120,6 +120,7 @@ INLINE vf vi_to_floats(vi x) { EACH_PART(vf, vcvtq_f32_s32(x.part[i])); }
 INLINE vi vi_load(const void *from) { EACH_PART(vi, vreinterpretq_s32_s8(vld1q_s8((const int8_t *)from + 16 * i))); }
 INLINE vi vi_and(vi a, vi b) { EACH_PART(vi, vandq_s32(a.part[i], b.part[i])); }
 INLINE vi vi_or(vi a, vi b) { EACH_PART(vi, vorrq_s32(a.part[i], b.part[i])); }
+INLINE vi vi_xor(vi a, vi b) { EACH_PART(vi, veorq_s32(a.part[i], b.part[i])); }
 INLINE vi vi_shift_left(vi x, int bits) { EACH_PART(vi, x.part[i] << bits); }
 INLINE vi vi_shift_right(vi x, int bits) { EACH_PART(vi, x.part[i] >> bits); }
 
@@ -141,6 +142,20 @@ INLINE vi vi_dot(vi sum, vq w, const Activation *a) {
 INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *a) { return vi_dot(narrow, w, a); }
 INLINE int32_t narrow_sum(int32_t front, int32_t back) { return front + back; }
 INLINE vi vi_widen(vi narrow) { return narrow; }
+
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *a) { return vi_dot(sum, w, (const int8_t *)a); }
+INLINE void vi_store(void *to, vi x) {
+    UNROLL for (int i = 0; i < 4; i++) vst1q_s8((int8_t *)to + 16 * i, vreinterpretq_s8_s32(x.part[i]));
+}
+INLINE vi vi_add(vi a, vi b) {
+    EACH_PART(vi, vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a.part[i]), vreinterpretq_u32_s32(b.part[i]))));
+}
+
+INLINE vf vf_load_bytes(const uint8_t *from) {
+    const uint8x16_t bytes = vld1q_u8(from);
+    const uint16x8_t words[2] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)};
+    EACH_PART(vf, vcvtq_f32_u32(i % 2 ? vmovl_high_u16(words[i / 2]) : vmovl_u16(vget_low_u16(words[i / 2]))));
+}
 
 INLINE void transpose_4x4(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
     float32x4_t rows[4];

@@ -114,6 +114,7 @@ INLINE vi vi_load(const void *from) {
 }
 INLINE vi vi_and(vi a, vi b) { EACH_LANE(vi, a.lane[i] & b.lane[i]); }
 INLINE vi vi_or(vi a, vi b) { EACH_LANE(vi, a.lane[i] | b.lane[i]); }
+INLINE vi vi_xor(vi a, vi b) { EACH_LANE(vi, a.lane[i] ^ b.lane[i]); }
 INLINE vi vi_shift_left(vi x, int bits) { EACH_LANE(vi, (int32_t)((uint32_t)x.lane[i] << bits)); }
 INLINE vi vi_shift_right(vi x, int bits) { EACH_LANE(vi, x.lane[i] >> bits); }
 
@@ -125,6 +126,22 @@ INLINE vi vi_dot_small(vi narrow, vi w, const int8_t *a) {
 }
 INLINE int32_t narrow_sum(int32_t front, int32_t back) { return front + back; }
 INLINE vi vi_widen(vi narrow) { return narrow; }
+
+// Exact products of bytes: signed weights against activations of the dtype that the instruction set takes.
+enum { BYTE_DTYPE = U8 };
+
+// Adds to each lane the dot product of its quad of weights with one quad of activations. The sum wraps
+// around. With SATURATES_PAIRS, it is exact only if the front two and the back two weights of a quad sum to
+// within ±128.
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *a) {
+    const int8_t *b = (const int8_t *)w.lane;
+    EACH_LANE(vi, (int32_t)((uint32_t)sum.lane[i] + (uint32_t)(b[4 * i] * a[0] + b[4 * i + 1] * a[1] +
+                                                               b[4 * i + 2] * a[2] + b[4 * i + 3] * a[3])));
+}
+
+INLINE void vi_store(void *to, vi x) { memcpy(to, x.lane, sizeof x.lane); }
+INLINE vi vi_add(vi a, vi b) { EACH_LANE(vi, (int32_t)((uint32_t)a.lane[i] + (uint32_t)b.lane[i])); }
+INLINE vf vf_load_bytes(const uint8_t *from) { EACH_LANE(vf, (float)from[i]); }
 
 // Strides are in floats.
 INLINE void transpose_8x8(const float *from, int64_t from_stride, float *to, int64_t to_stride) {

@@ -54,6 +54,14 @@ enum { HAS_PAIR_LIMIT = 0 };
 INLINE vf vf_pair_sums(vf x) { return x; }
 #endif
 
+// Whether `vi_dot_bytes` is exact only for weights that `vi_has_large_pairs` denies.
+#ifdef SATURATES_PAIRS
+enum { MAY_SATURATE = 1 };
+#else
+enum { MAY_SATURATE = 0 };
+INLINE bool vi_has_large_pairs(vi w) { return false; }
+#endif
+
 // Loads the first `count` lanes, and gives the others `fill`. It touches no memory beyond them.
 INLINE vf vf_load_part(const float *from, int64_t count, float fill) {
     return count >= LANES ? vf_load(from) : vf_load_few(from, (int)count, fill);

@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-enum { VQ_BIAS = Q8_BIAS };
+enum { VQ_BIAS = Q8_BIAS, BYTE_DTYPE = U8 };
 
 INLINE __m128i load_128(const void *from) { return _mm_loadu_si128((const __m128i *)from); }
 INLINE __m256i load_256(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
