@@ -209,7 +209,7 @@ def _any_conv2d(draw: Draw) -> Drawn:
     if draw.one([False, True]):
         return _conv2d(draw)
     taps, stride = draw.one([(3, 1), (3, 1), (3, 1), (3, 1), (1, 1), (3, 2)])
-    groups, inputs, outputs = draw.one([(1, 16, 16), (1, 35, 70), (2, 17, 32), (1, 65, 29)])
+    groups, inputs, outputs = draw.one([(1, 16, 16), (1, 35, 70), (2, 17, 32), (1, 65, 29), (19, 1, 1)])
     size = draw.one([(7, 7), (14, 9), (11, 18), (26, 27), (6, 150)])
     x = draw.array((draw.one([1, 1, 2]), groups * inputs, *size), draw.one(FLOATS), draw.one([1, 1e5]))
     weight = draw.array((groups * outputs, inputs, taps, taps), draw.one(FLOATS), draw.one([0.1, 30]))

@@ -31,6 +31,9 @@ CORNERS = {
     "a signal of more padding than samples": (bricks.Conv1d(3, (700, 2000), 2), (5, 9), (7, 5, 4)),
     "a signal as an image of one row": (bricks.Conv2d(1, (0, 2)), (2, 70, 1, 640), (22, 70, 1, 5)),
     "a plane of several bands": (bricks.Conv2d(2, 1, groups=2), (2, 150, 131), (4, 1, 3, 3), (4,)),
+    "depthwise rows in several bands": (bricks.Conv2d(2, 1, groups=3), (2, 3, 150, 131), (3, 1, 3, 3), (3,)),
+    "depthwise bands of padding alone": (bricks.Conv2d(1, (90, 1), groups=2), (2, 3, 70), (2, 1, 3, 3)),
+    "a channel's value along long rows": (bricks.Maximum(), (3, 5, 7001), (5, 1)),
     "a window beyond the scratch": (bricks.MaxPool2d(3, 1, 3, 600), (1, 1200, 1200)),
     "one window for a plane": (bricks.AvgPool2d(7), (3, 5, 7, 7)),
     "three passes": (bricks.Sum((0, 2, 4)), (130, 2, 3, 5, 131)),
@@ -51,10 +54,12 @@ def test_a_corner_agrees_with_the_reference(path, name):
 
 
 def network_layer(seed):
-    """Float32 filters in whole panels, which the drawn cases seldom have."""
+    """Float32 filters that fill panels or read one channel, which the drawn cases seldom have."""
     one = random.Random(seed).choice
     taps, stride = one([(1, 1), (1, 1), (1, 2), (3, 1), (3, 1), (3, 2), (7, 2), (4, 4)])
-    groups, inputs, outputs = one([1, 1, 2]), one([3, 16, 37, 300 // taps**2]), one([16, 32, 80])
+    groups, inputs, outputs = one([1, 1, 2]), one([3, 16, 37, 300 // taps**2]), one([16, 24, 32, 45, 80])
+    if seed % 3 == 2:
+        groups, inputs, outputs = one([2, 37, 130]), 1, 1
     height, width = one([(4, 4), (7, 7), (7, 9), (8, 10), (14, 14), (5, 22), (16, 32), (17, 31), (3, 200)])
     activation = one([None, bricks.Relu(), bricks.Clip(-1, 2), bricks.Silu()])
     brick = bricks.FusedConv2d(stride, (taps - 1) // 2, 1, groups, activation)

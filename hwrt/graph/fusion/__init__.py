@@ -49,6 +49,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.CONVOLUTIONS)
     draft.sweep(views.RULES, takes_float64=True)
+    draft.sweep(chains.SQUARES)
     draft.sweep(chains.RULES, backwards=True)
     return with_channels_last(draft.graph(), draft.may_fuse) if is_quantized else draft.graph()
 

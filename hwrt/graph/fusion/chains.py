@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from hwrt.bricks import Power, Square
 from hwrt.bricks.chain import LINKS, MAX_INPUTS, MAX_STEPS, ElementwiseChain
-from hwrt.graph.fusion.rewriting import Draft, Replacement, Rules
+from hwrt.graph.fusion.rewriting import Draft, Replacement, Rules, scalar
 from hwrt.graph.graph import Node, Value
 from hwrt.values.dtypes import float32
 
@@ -36,4 +37,11 @@ def _next(draft: Draft, inputs: Counter[Value], last: Node) -> Node | None:
     return None
 
 
+def _square(draft: Draft, node: Node) -> Replacement | None:
+    """Match `x ** 2`, which would take a logarithm and an exponential."""
+    x, exponent = node.inputs
+    return Replacement(Square(), x) if scalar(exponent) == 2 else None
+
+
+SQUARES: Rules = {Power: (_square,)}
 RULES: Rules = dict.fromkeys(LINKS, (_chain,))

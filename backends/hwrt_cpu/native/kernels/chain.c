@@ -31,11 +31,11 @@ static void chain_task(void *context, int64_t begin, int64_t end, int thread) {
     const Chain *job = context;
     _Alignas(ALIGNMENT) float buffers[MAX_CHAINED + MAX_LINKS][CHAIN_CHUNK];
     const void *values[MAX_CHAINED + MAX_LINKS];
-    int64_t filled[MAX_CHAINED] = {0};
+    Reading readings[MAX_CHAINED] = {0};
     for (int64_t start = begin, count; start < end; start += count) {
-        count = within_runs(job->sources, job->inputs, start, min(CHAIN_CHUNK, end - start));
+        count = within_runs(job->sources, readings, job->inputs, start, min(CHAIN_CHUNK, end - start));
         for (int i = 0; i < job->inputs; i++)
-            values[i] = fetch(&job->sources[i], start, count, buffers[i], &filled[i]);
+            values[i] = fetch(&job->sources[i], &readings[i], start, count, buffers[i]);
         for (int i = 0; i < job->length; i++) {
             const Link *link = &job->links[i];
             const void *operands[] = {values[link->operands[0]], values[link->operands[1]]};

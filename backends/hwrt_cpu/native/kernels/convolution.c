@@ -1,8 +1,9 @@
 // Conv1d, Conv2d and their fused forms. A signal is an image of one row, and needs no patches if it fills the
 // lanes. Otherwise filters that fill panels go by Winograd's transforms, with pixels in the lanes if the
-// image fills those, or else as strips. Those that read one channel go as a stencil. Any others are the rows
-// of a product whose lanes are pixels.
+// image fills those, or else as strips. Those that read one channel go as depthwise.h has it, or as a
+// stencil. Any others are the rows of a product whose lanes are pixels.
 #include "blocked_product.h"
+#include "depthwise.h"
 #include "patches.h"
 #include "signal_convolution.h"
 #include "stencil.h"
@@ -87,7 +88,9 @@ static void convolve_images(Context *context, const Tensor *operands, const Opti
         if (!rectified) return;
         rectify(job.x, x->size, slope, rectified), job.x = rectified;
     }
-    if (!own[1])
+    if (!own[1] && suits_depthwise(&job))
+        convolve_depthwise(context, &job);
+    else if (!own[1])
         convolve_planes(context, job);
     else if (is_fused && suits_winograd(&job))
         convolve_by_winograd(context, &job);

@@ -24,7 +24,8 @@ typedef struct {
     DType domain;
     const char *repeated;  // all of its values, if they are broadcast
     Walk walk;
-    bool in_runs;  // the loop reads it where it lies, a run of the walk at a time
+    bool in_runs;  // the loop takes it a run of the walk at a time
+    bool spreads;  // a run repeats one value, which is laid out once; any other run is read where it lies
 } Source;
 
 typedef struct {
@@ -40,27 +41,44 @@ static Source source_for(Context *context, const Tensor *tensor, DType domain, c
     if (tensor->size < out->size) {
         source.repeated = as_plain(context, tensor, domain);
         source.walk = broadcast(tensor, tensor->rank, out, out->rank);
-        source.in_runs = source.walk.shape[0] >= LONG_RUN && source.walk.stride[0];
+        source.in_runs = source.walk.shape[0] >= LONG_RUN, source.spreads = !source.walk.stride[0];
     }
     return source;
 }
 
+// What a task knows of one source: the run that it is in, and how much of its buffer holds that run's value.
+typedef struct {
+    const char *run;
+    int64_t first, end, filled;
+} Reading;
+
 // As many of `count` elements from `start` as no source's run ends among.
-static int64_t within_runs(const Source *sources, int64_t inputs, int64_t start, int64_t count) {
-    for (const Source *source = sources; source < sources + inputs; source++)
-        if (source->in_runs) count = min(count, source->walk.shape[0] - start % source->walk.shape[0]);
+static int64_t within_runs(const Source *sources, Reading *readings, int64_t inputs, int64_t start,
+                           int64_t count) {
+    for (int i = 0; i < inputs; i++) {
+        const Source *source = &sources[i];
+        if (!source->in_runs) continue;
+        if (start >= readings[i].end) {
+            const Cursor at = seek(&source->walk, start);
+            readings[i] = (Reading){source->repeated + bytes_of(source->domain, at.offset), start,
+                                    start + source->walk.shape[0] - at.index[0]};
+        }
+        count = min(count, readings[i].end - start);
+    }
     return count;
 }
 
-// `filled` is how much of `buffer` the task has written before.
-static const void *fetch(const Source *source, int64_t start, int64_t count, void *buffer, int64_t *filled) {
+static const void *fetch(const Source *source, Reading *reading, int64_t start, int64_t count, void *buffer) {
     if (!source->repeated) return values_at(source->domain, source->tensor, start, count, buffer);
-    const Walk *walk = &source->walk;
     const int64_t width = bytes_of(source->domain, 1);
-    if (source->in_runs) return source->repeated + seek(walk, start).offset * width;
-    if (source->tensor->size > 1 || *filled < count)
-        gather(walk, width, source->repeated, start, count, buffer);
-    *filled = max(*filled, count);
+    if (!source->in_runs) {
+        gather(&source->walk, width, source->repeated, start, count, buffer);
+    } else if (!source->spreads) {
+        return reading->run + (start - reading->first) * source->walk.stride[0] * width;
+    } else if (reading->filled < count) {
+        copy_run(width, reading->run, 0, count, buffer);
+        reading->filled = count;
+    }
     return buffer;
 }
 
@@ -68,12 +86,12 @@ static void elementwise_task(void *context, int64_t begin, int64_t end, int thre
     const Elementwise *job = context;
     const DType dtype = job->out->dtype;
     Chunk buffers[MAX_INPUTS], results;
-    int64_t filled[MAX_INPUTS] = {0};
+    Reading readings[MAX_INPUTS] = {0};
     for (int64_t start = begin, count; start < end; start += count) {
-        count = within_runs(job->sources, job->options->inputs, start, min(CHUNK, end - start));
+        count = within_runs(job->sources, readings, job->options->inputs, start, min(CHUNK, end - start));
         const void *inputs[MAX_INPUTS];
         for (int i = 0; i < job->options->inputs; i++)
-            inputs[i] = fetch(&job->sources[i], start, count, &buffers[i], &filled[i]);
+            inputs[i] = fetch(&job->sources[i], &readings[i], start, count, &buffers[i]);
         char *out = job->out->data + bytes_of(dtype, start);
         job->loop(inputs, dtype == job->result ? (void *)out : &results, count, job->options);
         if (dtype != job->result) write_integers(dtype, out, results.integers, count);
@@ -107,9 +125,8 @@ static void elementwise(Context *context, const Tensor *operands, const Options 
     for (int i = 0; i < options->inputs; i++) {
         Source *source = &job.sources[i];
         *source = source_for(context, &operands[i], operation->chooses && i == 0 ? BOOL : domain, out);
-        const bool by_one = i == 1 && domain == F32 && operation->by_one_float && !source->walk.stride[0];
-        if (by_one && source->walk.shape[0] >= LONG_RUN)
-            source->in_runs = true, job.loop = operation->by_one_float;
+        if (i == 1 && domain == F32 && operation->by_one_float && source->in_runs && source->spreads)
+            source->spreads = false, job.loop = operation->by_one_float;
     }
     if (!context->fault.kind)
         parallel_for(context->pool, out->size, operation->costly ? grain_for(2) : 4 * grain_for(1),

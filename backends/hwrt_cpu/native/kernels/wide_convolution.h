@@ -74,11 +74,12 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const bool 
         wide_step(sum, a, by_offsets ? b + offsets[k] : b, 0, false, rows, panels);
     p->ahead = ahead;
 
-    const int64_t left = p->count - pixel;
+    const int64_t left = p->count - pixel, live = p->rows - filter;
     const bool is_first = p->is_first, is_last = p->is_last;
     const float *const bias = p->bias + filter, low = p->low, high = p->high;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) {
+            if (rows == 5 && r > 2 && r >= live) continue;
             const int64_t to = r * plane + n * LANES, lanes = n + 1 < panels ? LANES : left - n * LANES;
             vf x = is_first ? sum[r][n] : vf_add(vf_load_part(out + to, lanes, 0), sum[r][n]);
             if (is_last) {
@@ -90,15 +91,13 @@ INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const bool 
         }
 }
 
-// The 16 filters go as 6, 5 and 5. Only a signal's last panel may have fewer.
+// The 16 filters go as 6, 5 and 5. A last panel's go five at a time, unless only one or two are left.
 INLINE void wide_tiles(WideProduct *p, int64_t pixel, const bool by_offsets, const int panels) {
-    const int64_t rows = by_offsets ? p->rows : LANES;
     int64_t filter = 0;
-    if (rows > 5 && rows % 5) wide_tile(p, 0, pixel, by_offsets, 6, panels), filter = 6;
-    _Pragma("GCC unroll 1") for (; filter + 5 <= rows; filter += 5)
+    if (p->rows == LANES) wide_tile(p, 0, pixel, by_offsets, 6, panels), filter = 6;
+    _Pragma("GCC unroll 1") for (; filter + 2 < p->rows; filter += 5)
         wide_tile(p, filter, pixel, by_offsets, 5, panels);
-    if (!by_offsets) return;
-    _Pragma("GCC unroll 1") for (; filter < rows; filter++)
+    _Pragma("GCC unroll 1") for (; filter < p->rows; filter++)
         wide_tile(p, filter, pixel, by_offsets, 1, panels);
 }
 
@@ -211,7 +210,7 @@ static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
 static bool is_wide(const Convolution *layer) {
     enum { TURN_STEPS = 12 };
     const int64_t plane = layer->down.windows * layer->across.windows, lanes = round_up(plane, LANES);
-    return layer->filters.dtype == F32 && layer->outputs % LANES == 0 &&
+    return layer->filters.dtype == F32 && 
            (lanes - plane) * max(last_axis(&layer->filters), 8 * TURN_STEPS) <= TURN_STEPS * lanes;
 }
 
@@ -220,7 +219,7 @@ static void convolve_wide(Context *context, const Convolution *layer) {
     const int64_t panels = ceil_div(layer->down.windows * layer->across.windows, LANES);
     const int64_t most = min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), WIDEST_BAND) / LANES;
     StripItems items = {layer, .bands = ceil_div(panels, most), .strip = LANES,
-                        .strips = layer->outputs / LANES};
+                        .strips = ceil_div(layer->outputs, LANES)};
     items.band = ceil_div(panels, items.bands) * LANES;
     items.own_floats = reads_in_place(layer) ? 0 : pitch_for(items.band) * depth;
     run_items(context, &items, matrices, wide_task);

@@ -71,12 +71,18 @@ INLINE __m256 evens(vf x) {
         _mm256_permute4x64_pd(_mm256_castps_pd(_mm256_shuffle_ps(x.low, x.high, 0x88)), 0xD8));
 }
 
+INLINE __m256 odds(vf x) {
+    return _mm256_castpd_ps(
+        _mm256_permute4x64_pd(_mm256_castps_pd(_mm256_shuffle_ps(x.low, x.high, 0xDD)), 0xD8));
+}
+
 INLINE vf vf_settled(vf x) {
     __asm__ volatile("" : "+x"(x.low), "+x"(x.high));
     return x;
 }
 
 INLINE vf vf_evens(vf a, vf b) { return (vf){evens(a), evens(b)}; }
+INLINE vf vf_odds(vf a, vf b) { return (vf){odds(a), odds(b)}; }
 INLINE vf vf_add(vf a, vf b) { return (vf)BOTH(_mm256_add_ps, a, b); }
 INLINE vf vf_sub(vf a, vf b) { return (vf)BOTH(_mm256_sub_ps, a, b); }
 INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }

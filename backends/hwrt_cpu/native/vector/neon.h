@@ -90,6 +90,11 @@ INLINE vf vf_evens(vf a, vf b) {
                  vuzp1q_f32(b.part[0], b.part[1]), vuzp1q_f32(b.part[2], b.part[3])}};
 }
 
+INLINE vf vf_odds(vf a, vf b) {
+    return (vf){{vuzp2q_f32(a.part[0], a.part[1]), vuzp2q_f32(a.part[2], a.part[3]),
+                 vuzp2q_f32(b.part[0], b.part[1]), vuzp2q_f32(b.part[2], b.part[3])}};
+}
+
 INLINE float32x4_t power_of_two(float32x4_t rounded) {
     return vreinterpretq_f32_u32(vshlq_n_u32(vaddq_u32(vreinterpretq_u32_f32(rounded), vdupq_n_u32(127)), 23));
 }

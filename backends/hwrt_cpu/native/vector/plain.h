@@ -64,6 +64,7 @@ INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] :
 
 // The even lanes of `a`, then those of `b`.
 INLINE vf vf_evens(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES]); }
+INLINE vf vf_odds(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES + 1]); }
 
 // The same value, which the compiler must have ready here. It would reorder an unrolled tile, and spill sums.
 INLINE vf vf_settled(vf x) { return x; }
