@@ -85,6 +85,7 @@ class Signature:
         """By position, the dtypes that wider arrays, Python numbers and lists are converted to."""
         self.keywords: tuple[str, ...] | None = None
         """The names under which the function gets its inputs, if it was captured with a mapping."""
+        self.keyword_set: frozenset[str] | None = None
         self._layouts = Lru[Hashable, InputLayout](_MOST_LAYOUTS)
         self._alike = Lru[Hashable, InputLayout](_MOST_FAMILIES)
         """A layout for each of the latest `_kinds_of`."""
@@ -92,6 +93,7 @@ class Signature:
         if example is not None:
             if _is_mapping(example) and not isinstance(work, Brick):
                 self.keywords = tuple(example[0])
+                self.keyword_set = frozenset(self.keywords)
             self._axes = tuple(x.ragged if isinstance(x, Spec) else None for x in self._in_order(example))
 
     def bind_known(self, given: Sequence[Any]) -> Inputs | None:

@@ -6,7 +6,7 @@ again in each one that uses it, where it costs nothing.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from hwrt.onnx import scans
 from hwrt.onnx.dependence import Dependence, reads_of
 from hwrt.onnx.ports import Output, Port
-from hwrt.onnx.stages import Branch, HostStep, Import, Loop, Part, Plan, Stage, Tracer
+from hwrt.onnx.stages import Alias, Branch, HostStep, Import, Loop, Part, Plan, Stage, Tracer
 from hwrt.onnx.steps import Body, Slot, Step, Values
 
 _MOST_TRACED_BRANCHES = 3
@@ -56,11 +56,20 @@ class Cutter:
         )
         self.rounds = set[Slot]()
         """The round numbers of loops."""
-        self.read_by_loops = {x for step in dependence.staged if step.kind == "Loop" for x in reads_of(step)}
+        self.read_on_host = {x for step in self._surely_on_host(body) for x in reads_of(step)}
         self._body = body
 
     def cut(self, outputs: Sequence[Output]) -> Plan:
         return _Schedule(self, self._body).plan(outputs)
+
+    def _surely_on_host(self, body: Body) -> Iterator[Step]:
+        for step in body.steps:
+            if step in self.dependence.staged or step.operator in scans.HOST_OPERATORS:
+                yield step
+                for branch in step.branches:
+                    yield from self._surely_on_host(branch)
+            elif step.operator and step.operator.on_host is not None and self.dependence.needed_by(step):
+                yield step
 
     def note(self, step: Step) -> None:
         self.order[step] = len(self.order)
@@ -160,7 +169,7 @@ class _Schedule:
             return True
         if step.kind == "Gather":  # With its row as the input, a loop's body is the same for any length.
             return step.inputs[1] in cutter.rounds and self._is_from_host(reads[0])
-        if step.kind == "SplitToSequence" and not cutter.read_by_loops.isdisjoint(step.outputs):
+        if step.kind == "SplitToSequence" and not cutter.read_on_host.isdisjoint(step.outputs):
             return True  # A trace would fix the count of its pieces.
         if step.kind == "Range":  # A float that is not whole would need a trace for each value.
             return bool(needed) and cutter.whole.isdisjoint(reads) and cutter.floating.isdisjoint(reads)
@@ -183,6 +192,8 @@ class _Schedule:
             cutter.rounds.add(body.inputs[0])
             cutter.whole.update(body.inputs[:2])
             return Loop(step, _Schedule(cutter, body).plan(), cutter.constants)
+        if step.kind == "Identity":
+            return Alias(step)
         return HostStep(replace(step, operator=scans.ROW) if step.kind == "Gather" else step)
 
     def _is_from_host(self, slot: Slot) -> bool:

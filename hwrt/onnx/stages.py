@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +13,8 @@ from hwrt import Array, DType, InvalidInputError, Spec, StagedRun, Static
 from hwrt.bricks import Symbol
 from hwrt.onnx.limits import MAX_KNOWN_VALUES, MAX_ROUNDS, MAX_VALUE_BYTES
 from hwrt.onnx.ports import Output
-from hwrt.onnx.steps import Body, Slot, Step, Values, blaming, one_value, stack_without_rounds
+from hwrt.onnx.scans import HOST_OPERATORS
+from hwrt.onnx.steps import Body, Slot, Step, Values, blame, blaming, one_value, stack_without_rounds
 from hwrt.onnx.tensors import DTYPES
 from hwrt.onnx.values import SMALL, Work, known
 
@@ -21,6 +23,7 @@ _NUMBERS = {storage: at for at, storage in enumerate(_STORAGES)}
 _STACKED_ON_LOOP = 1 << 18
 """The most bytes that are stacked on the event loop, with each array counted as `_ARRAY_BYTES` more."""
 _ARRAY_BYTES = 256
+_RANGE_ON_LOOP = 1 << 14
 _TRUE = np.array(True)
 _TRUE.flags.writeable = False
 
@@ -139,6 +142,17 @@ class Part:
 
 
 def _static(x: Array) -> Static:
+    if type(x) is np.ndarray and x.size <= SMALL:
+        return _small_static(x.tobytes(), x.dtype, x.shape)
+    return _new_static(x)
+
+
+@lru_cache(1024)
+def _small_static(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Static:
+    return _new_static(np.frombuffer(data, dtype).reshape(shape))
+
+
+def _new_static(x: Array) -> Static:
     """Whole floats are passed as ints, since only those become symbolic."""
     if isinstance(x, list) or x.size > MAX_KNOWN_VALUES:
         shown = "a sequence" if isinstance(x, list) else Spec.of(x)
@@ -151,6 +165,16 @@ def _static(x: Array) -> Static:
     return Static((tuple(items), x.shape, _NUMBERS[DType.of(x.dtype).storage]))
 
 
+class Alias:
+    """An `Identity` of a value that is on the host."""
+
+    def __init__(self, step: Step) -> None:
+        self.reads, self.writes = [step.inputs[0] or 0], step.outputs
+
+    async def run(self, call: Call) -> None:
+        call.values[self.writes[0]] = call.values[self.reads[0]]
+
+
 class HostStep:
     """A node that NumPy computes, on the event loop if it is tiny and on a thread otherwise."""
 
@@ -158,14 +182,12 @@ class HostStep:
         assert step.operator is not None
         self._step, self._function = step, step.operator.function
         self.reads, self.writes = [slot for slot in step.inputs if slot is not None], step.outputs
+        self._only_picks = step.operator in HOST_OPERATORS
         limit = step.operator.on_host
-        self._most_on_loop = limit if limit is not None else -1 if step.kind == "Range" else math.inf
+        self._most_on_loop = math.inf if limit is None else limit
 
     async def run(self, call: Call) -> None:
         step = self._step
-        if step.kind == "Identity":
-            call.values[step.outputs[0]] = call.values[self.reads[0]]
-            return
         inputs = [await call.read(slot) for slot in step.inputs]
         if step.kind == "SequenceInsert" and isinstance(inputs[1], np.ndarray):
             call.sequence_bytes += inputs[1].nbytes
@@ -173,7 +195,7 @@ class HostStep:
                 raise InvalidInputError(
                     f"{step} makes the sequences pass the limit of {MAX_VALUE_BYTES:,} bytes"
                 )
-        if self._most_on_loop == math.inf or sum(map(_effort, inputs)) <= self._most_on_loop:
+        if self._is_tiny(inputs):
             result = self._compute(inputs)
         else:
             result = await call.run.to_thread(self._compute, inputs)
@@ -181,9 +203,22 @@ class HostStep:
             zip(step.outputs, result if isinstance(result, tuple) else (result,), strict=False)
         )
 
+    def _is_tiny(self, inputs: Sequence[Any]) -> bool:
+        if self._step.kind == "Range":
+            if not all(isinstance(x, np.ndarray) and x.size == 1 for x in inputs):
+                return False
+            start, limit, delta = (float(x.item()) for x in inputs)
+            return abs(limit - start) <= _RANGE_ON_LOOP * abs(delta)
+        return self._most_on_loop == math.inf or sum(map(_effort, inputs)) <= self._most_on_loop
+
     def _compute(self, inputs: Sequence[Any]) -> Any:
-        with Work(False, 4 * MAX_VALUE_BYTES).active(), blaming(self._step, inputs):
-            return self._function(*inputs, **self._step.attributes)
+        try:
+            if self._only_picks:
+                return self._function(*inputs, **self._step.attributes)
+            with Work(False, 4 * MAX_VALUE_BYTES).active():
+                return self._function(*inputs, **self._step.attributes)
+        except Exception as error:
+            raise blame(self._step, inputs, error) from error
 
 
 def _effort(x: Any) -> float:

@@ -205,8 +205,12 @@ def blaming(step: Step, inputs: Sequence[Any]) -> Iterator[None]:
     except TooLargeToFold:
         raise
     except Exception as error:  # Whatever a damaged graph makes of an operator's operands.
-        cause = error if isinstance(error, HwrtError) else f"{type(error).__name__}: {error}"
-        raise InvalidInputError(f"{step} cannot take {_shown(inputs)}: {cause!s:.500}") from error
+        raise blame(step, inputs, error) from error
+
+
+def blame(step: Step, inputs: Sequence[Any], error: Exception) -> InvalidInputError:
+    cause = error if isinstance(error, HwrtError) else f"{type(error).__name__}: {error}"
+    return InvalidInputError(f"{step} cannot take {_shown(inputs)}: {cause!s:.500}")
 
 
 def _shown(x: Any) -> str:

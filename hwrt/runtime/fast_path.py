@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,9 @@ class FastPath:
         ):
             return
         [linked] = run.segments
-        supervisor, part = linked.segment.supervisor, linked.segment.graph
+        supervisor, part, outputs = linked.segment.supervisor, linked.segment.graph, plan.graph.outputs
         if (
-            part.outputs != plan.graph.outputs
+            not (set(outputs) == set(part.outputs) and len(outputs) == len(part.outputs))
             or part.written
             or linked.replicas
             or session.scheduler.policy is not None
@@ -89,6 +90,9 @@ class FastPath:
             table = x.table.at(x.spec, run.rows) if x.table and type(run.rows) is Sizes else None
             sources.append((whole.index(x) if table is None else table, x.spec.dtype))
         is_as_given = part.inputs == whole and not converted
+        arrange: Callable[[Sequence[Array]], Any] = decision.specialization.arrange
+        if outputs != part.outputs:  # A segment gives them in the order in which it makes them.
+            arrange = partial(_reordered, arrange, [part.outputs.index(x) for x in outputs])
         self._forget(key)
         self.calls.put(
             key,
@@ -96,7 +100,7 @@ class FastPath:
                 run.inline,
                 supervisor,
                 None if is_as_given else sources,
-                decision.specialization.arrange,
+                arrange,
                 result.repeated(None, 0.0),
                 result.budget.us_per_token * max(run.tokens, 1),
                 decision.history,
@@ -143,6 +147,10 @@ class FastPath:
             call.history.skip(call.repeats, call.total_us)
             self._checker.note_skipped(call.repeats, call.total_us)
             self._spans.count(call.repeats, self._session.loop.now())
+
+
+def _reordered(arrange: Callable[[Sequence[Array]], Any], order: list[int], outputs: Sequence[Array]) -> Any:
+    return arrange([outputs[at] for at in order])
 
 
 def cache_key(device: object, inputs: Sequence[Any]) -> Hashable | None:

@@ -201,7 +201,9 @@ class Runtime:
         )
         if (dispatcher := self._dispatcher_of(work, inputs, session)) is None:
             return await (await _admit_operation(session, work, inputs, options)).finish()
-        fast_path = dispatcher.fast_path
+        fast_path, signature = dispatcher.fast_path, dispatcher.function.signature
+        if len(inputs) == 1 and type(named := inputs[0]) is dict and named.keys() == signature.keyword_set:
+            inputs = tuple([named[name] for name in signature.keywords or ()])
         if (
             has_default_options
             and fast_path.calls
@@ -530,7 +532,7 @@ class Runtime:
 
         A brick that is a frozen dataclass keeps its program. One that can change is traced for each call.
         """
-        if type(work) is Program and work._dispatcher.session is session:
+        if isinstance(work, Program) and work._dispatcher.session is session:
             return work._dispatcher
         if not isinstance(work, Brick):
             is_operation = not isinstance(work, Program) and isinstance(work, HardwareOperation)

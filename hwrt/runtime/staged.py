@@ -273,11 +273,13 @@ class _Totals:
         """That of the longest part."""
 
     def add(self, result: TokenResult) -> None:
-        self._run_us[result.device_id] = self._run_us.get(result.device_id, 0.0) + result.run_us
-        self._devices.update(dict.fromkeys(result.devices))
-        self._budget_us += result.budget.us_per_token * max(result.tokens_processed, 1)
-        if result.run_us > self._longest_us:
-            self._longest_us, self.placement = result.run_us, result.placement
+        run_us, times = result.run_us, self._run_us
+        times[result.device_id] = times.get(result.device_id, 0.0) + run_us
+        for device_id in result.devices:
+            self._devices[device_id] = None
+        self._budget_us += result.budget.us_per_token * (result.tokens_processed or 1)
+        if run_us > self._longest_us:
+            self._longest_us, self.placement = run_us, result.placement
 
     def result(self, run: Run, output: Any, placement: Placement) -> TokenResult:
         times, now = self._run_us, run.devices.loop.now()

@@ -71,7 +71,10 @@ def split_to_sequence(
     require(size > 0, "the parts must have a size")
     starts = range(0, x.shape[axis], size)
     require(len(starts) <= MAX_SEQUENCE_LENGTH, f"a sequence holds at most {MAX_SEQUENCE_LENGTH:,} tensors")
-    return [sliced(x, axis, at if split is None and not keepdims else slice(at, at + size)) for at in starts]
+    parts = (at if split is None and not keepdims else slice(at, at + size) for at in starts)
+    if isinstance(x, np.ndarray) and len(starts) > SMALL:
+        return [x[(*[slice(None)] * axis, part, ...)] for part in parts]
+    return [sliced(x, axis, part) for part in parts]
 
 
 @operator("ConcatFromSequence", on_host=1 << 16)
