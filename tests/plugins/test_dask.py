@@ -60,6 +60,9 @@ async def test_the_workers_devices_appear_and_tensors_and_programs_stay_there(rt
     np.testing.assert_allclose(second.output, np.tanh(np.tanh(x @ weights.T) @ weights.T), atol=1e-4)
     assert second.output.flags.writeable
     assert (await rt.device("dask:1").metrics()).bytes_moved - before < weights.nbytes / 10
+    for x in (noise(rows, 512) for rows in (3, 4, 5)):
+        result = await rt.run(program, x, device="dask:1")
+        np.testing.assert_allclose(result.output, np.tanh(x @ weights.T), atol=1e-4)
 
 
 @pytest.mark.slow
