@@ -252,6 +252,16 @@ LOWERINGS = LoweringTable[Recipe](
             (bricks.CumSum, bricks.CumProd), _kernel(_cumulative, parameters=("axis", "exclusive", "reverse"))
         ),
         bricks.Fft: _kernel(_fourier, parameters=("length", "inverse", "onesided")),
+        bricks.RoiAlign: _kernel(
+            lambda brick, *inputs: KernelOptions(
+                [brick.sampling_ratio, bool(brick.aligned), brick.mode == "max"], [brick.spatial_scale]
+            ),
+            parameters=("output_size", "spatial_scale", "sampling_ratio", "aligned", "mode"),
+        ),
+        bricks.LinearAttention: _kernel(
+            lambda brick, *inputs: KernelOptions([bool(brick.keeps_states)], [brick.scale]),
+            parameters=("scale", "keeps_states"),
+        ),
         bricks.Lstm: _recurrent_layer("input_forget"),
         bricks.Gru: _recurrent_layer("linear_before_reset"),
         bricks.Rnn: _recurrent_layer(None),

@@ -18,6 +18,7 @@ from hwrt_cuda import (
     ragged,
     recurrent,
     reductions,
+    regions,
     rnn,
     windows,
 )
@@ -44,6 +45,7 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.GatedDeltaRule: ("sharing",),
     bricks.GatedLinear: ("activation", "limit", "biases"),
     bricks.Gru: (*_LAYER, "linear_before_reset"),
+    bricks.LinearAttention: ("scale", "keeps_states"),
     bricks.Lstm: (*_LAYER, "input_forget"),
     bricks.MultiHeadAttention: ("heads", "scale", "fill", "softmax"),
     bricks.PagedAttention: ("scale", "window", "softcap", "sinks", "value_dim"),
@@ -52,6 +54,7 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.RandomNormal: ("shape",),
     bricks.RandomUniform: ("shape",),
     bricks.Rnn: _LAYER,
+    bricks.RoiAlign: ("output_size", "spatial_scale", "sampling_ratio", "aligned", "mode"),
     bricks.Rope: ("pairs", "head_dim"),
     bricks.ScaledDotProductAttention: ("is_causal", "scale", "fill", "softmax"),
     bricks.Scatter: ("axis", "reduction"),
@@ -63,7 +66,7 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
 }
 _FAMILIES = (
     *(along_axis, attention, elementwise, experts, layout, noise, normalization, products),
-    *(projections, ragged, recurrent, reductions, rnn, windows),
+    *(projections, ragged, recurrent, reductions, regions, rnn, windows),
 )
 
 

@@ -1,4 +1,4 @@
-"""Launches for `Lstm`, `Gru` and `Rnn`."""
+"""Launches for `Lstm`, `Gru`, `Rnn` and `LinearAttention`."""
 
 from hwrt import Spec, bricks
 from hwrt.graph import Node, Value
@@ -39,4 +39,16 @@ def _layer(node: Node, target: Target) -> list[KernelLaunch]:
     return [*products, steps]
 
 
-LOWERINGS: Lowerings = dict.fromkeys((bricks.Lstm, bricks.Gru, bricks.Rnn), _layer)
+def _linear_attention(node: Node, target: Target) -> list[KernelLaunch]:
+    batch, _, heads, width = node.input_specs[2].shape
+    launch = KernelLaunch.of(
+        node, "linear_attention", "linear_attention", target.blocks_for(batch * heads * width)
+    )
+    operands = [*node.inputs, *[None] * (6 - len(node.inputs)), *node.outputs]
+    return [launch._replace(operands=operands, parameters=[vars(node.brick)["scale"]])]
+
+
+LOWERINGS: Lowerings = {
+    **dict.fromkeys((bricks.Lstm, bricks.Gru, bricks.Rnn), _layer),
+    bricks.LinearAttention: _linear_attention,
+}

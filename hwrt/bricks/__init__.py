@@ -55,6 +55,7 @@ from hwrt.bricks.fused_projection import FusedProjection
 from hwrt.bricks.gated import GatedFeedForward, GatedLinear
 from hwrt.bricks.indexing import Embedding, Scatter, Take, TakeAlongAxis
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Slice, Transpose
+from hwrt.bricks.linear_attention import LinearAttention
 from hwrt.bricks.logic import (
     BitwiseAnd,
     BitwiseOr,
@@ -84,6 +85,7 @@ from hwrt.bricks.quantized_products import QuantizedConv, QuantizedLinear
 from hwrt.bricks.ragged import DisentangledAttention, RaggedAttention, RaggedPool
 from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
+from hwrt.bricks.regions import RoiAlign
 from hwrt.bricks.rnn import RNN_ACTIVATIONS, Gru, Lstm, Rnn
 from hwrt.bricks.rotary import Rope, RopeAngles
 from hwrt.bricks.routing import TopGroups, TopKRouter
@@ -158,6 +160,7 @@ __all__ = [
     "Less",
     "LessEqual",
     "Linear",
+    "LinearAttention",
     "Log",
     "LogSoftmax",
     "LogicalAnd",
@@ -195,6 +198,7 @@ __all__ = [
     "Reshape",
     "RmsNorm",
     "Rnn",
+    "RoiAlign",
     "Rope",
     "RopeAngles",
     "Round",

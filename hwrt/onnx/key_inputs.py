@@ -9,7 +9,7 @@ from hwrt.onnx.operators import Operator
 from hwrt.onnx.operators.random import key_of_round
 from hwrt.onnx.steps import Body, Slot, Step, Values
 
-_KEY_OF_ROUND = Operator(key_of_round, 1, ())
+_KEY_OF_ROUND = Operator(key_of_round, 1)
 
 
 def add_key(body: Body, constants: Values, slots: Iterator[Slot]) -> Slot | None:

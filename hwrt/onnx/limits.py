@@ -31,3 +31,5 @@ MAX_UNROLLED_STEPS = 4096
 MAX_UNIQUE_VALUES = 1 << 24
 MAX_BOX_COMPARISONS = 1 << 31
 """Of one `NonMaxSuppression`, if it were to suppress nothing."""
+MAX_IMAGE_PIXELS = 1 << 26
+"""In an image that `ImageDecoder` reads."""

@@ -20,11 +20,11 @@ from onnx import (
 )
 
 from hwrt import Array, ModelError, Spec
-from hwrt.onnx import scans
+from hwrt.onnx import flex_attention, scans
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.key_inputs import add_key
 from hwrt.onnx.limits import MAX_AXES, MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, MAX_SPARSE_VALUES
-from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator
+from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, operator_in
 from hwrt.onnx.ports import Port, UntypedPort, printable
 from hwrt.onnx.steps import Body, Slot, Step, Values
 from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
@@ -138,12 +138,15 @@ class Parser:
             elif kind in ("Scan", "SequenceMap"):
                 steps += self._scan(step, attributes, node.output, scope)
                 continue
+            elif kind == flex_attention.KIND:
+                steps += self._flex_attention(step, attributes, node.output, scope)
+                continue
             elif kind not in OPERATORS:
                 step.lacks.append(kind)
             elif _is_newer(kind, scope.opset):
                 step.lacks.append(f"{kind} as of opset {scope.opset}")
             else:
-                operator = OPERATORS[kind]
+                operator = operator_in(scope.opset, kind)
                 outputs = _count_named(node.output) if operator.outputs else len(node.output)
                 opset = (
                     {} if kind == "com.microsoft.QLinearSoftmax" else {"opset": scope.opset}
@@ -214,6 +217,15 @@ class Parser:
         rows = tuple(map(_row_of, graph.output))
         return scans.as_loop(step, body, rows, options, scope.opset, self._slots.__next__)
 
+    def _flex_attention(
+        self, step: Step, attributes: dict[str, AttributeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Step]:
+        names = [name for name in flex_attention.MODIFIERS if name in attributes]
+        modifiers = {name: self._body(attributes.pop(name).g, scope) for name in names}
+        self._bind(step, OPERATORS[step.kind], attributes, {})
+        step.outputs = self._define(outputs, scope)
+        return flex_attention.as_steps(step, modifiers, self._slots.__next__)
+
     def _body(self, graph: GraphProto, outer: _Scope) -> Body:
         scope = outer.nested()
         inputs = self._define([each.name for each in graph.input], scope)
@@ -252,8 +264,6 @@ class Parser:
                 raise ModelError(f"it is damaged: {step} has a bad attribute {name!r:.200}") from None
         given = (name for at, name in operator.refused.items() if at < len(inputs) and inputs[at] is not None)
         step.lacks.extend(f"{step.kind} with the input `{name}`" for name in given)
-        if operator.clashes(step.attributes):
-            step.lacks.append(f"{step.kind} with all of {', '.join(operator.apart)}")
         step.attributes = operator.float_defaults | step.attributes
         step.attributes |= {name: value for name, value in facts.items() if name in operator.attributes}
         while inputs and inputs[-1] is None:
@@ -270,6 +280,8 @@ class Parser:
             return tuple(value)
         if attribute.type == AttributeProto.STRINGS:
             return tuple(each.decode(errors="replace") for each in value)
+        if isinstance(value, onnx.TypeProto):
+            return str(value.WhichOneof("value"))
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         return value if isinstance(value, int | float) else ...

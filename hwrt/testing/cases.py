@@ -301,6 +301,21 @@ def _quantize(draw: Draw) -> Drawn:
     return bricks.Quantize(), [draw.one([draw.array(shape, dtype), draw.stressful(shape, dtype)])]
 
 
+def _roi_align(draw: Draw) -> Drawn:
+    """Some boxes reach past the image, some are inside out, and some are much larger than it."""
+    count, scale = draw.one([1, 5, 9, 0]), draw.one([1.0, 0.25, 0.3])
+    shape = (2, draw.size(most=33), draw.size(1, 17), draw.size(1, 17))
+    corners = draw.random.uniform(-3, 12, (count, 2))
+    reach = draw.random.uniform(-1, 9, (count, 2)) * draw.one([1, 1, 20])
+    boxes = np.hstack([corners - reach, corners + reach]) / scale
+    options: Any = draw.one([0, 0, 1, 2]), draw.one([True, False]), draw.one(("mean", "mean", "max"))
+    return bricks.RoiAlign(draw.one([(1, 1), (2, 3), (4, 2)]), scale, *options), [
+        draw.array(shape, draw.one(FLOATS), draw.one([1, 1e5])),
+        boxes.astype(np.float32),
+        draw.random.integers(0, 2, count).astype(draw.one(INTEGERS)),
+    ]
+
+
 def _noise(kind: Callable[..., Brick], draw: Draw) -> Drawn:
     return kind(draw.shape()), [draw.stressful((2,), "int64")]
 
@@ -342,6 +357,7 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     },
     "Softmax": partial(_softmax, bricks.Softmax),
     "LogSoftmax": partial(_softmax, bricks.LogSoftmax),
+    "RoiAlign": _roi_align,
     "RandomNormal": partial(_noise, bricks.RandomNormal),
     "RandomUniform": partial(_noise, bricks.RandomUniform),
     "LayerNorm": _layer_norm,

@@ -88,7 +88,25 @@ def _layer(kind: type[bricks.Lstm | bricks.Gru | bricks.Rnn], draw: Draw) -> Dra
     return brick, [x, weight, recurrence, *optional[: draw.one([*range(len(optional) + 1), 4, 5])]]
 
 
+def _linear_attention(draw: Draw) -> Drawn:
+    rows = draw.one([(1, 1), (2, 7), (1, 33), (3, 2), (2, 0), (0, 3)])
+    (queries, keys, heads), dtype = draw.one([(1, 1, 1), (4, 2, 2), (2, 2, 6), (3, 1, 3)]), draw.one(FLOATS)
+    depth, width, scale = draw.size(1, 33), draw.size(1, 129), draw.one([1, 1e5])
+    inputs = [
+        draw.array((*rows, queries, depth), dtype),
+        draw.array((*rows, keys, depth), dtype, 0.7 * depth**-0.5),
+        draw.array((*rows, heads, width), "float32", scale),
+        draw.array((rows[0], heads, depth, width), draw.one(FLOATS)),
+        draw.array((*rows, heads, draw.one([1, depth])), dtype, 0.05, -0.2),
+        draw.array((*rows, heads), dtype, 0.1, 0.5),
+    ]
+    return bricks.LinearAttention(draw.one([1.0, 0.25]), draw.one([False, True])), inputs[
+        : draw.one([5, 6, 6])
+    ]
+
+
 CASES: dict[str, Callable[[Draw], Drawn]] = {
+    "LinearAttention": _linear_attention,
     "CausalConv1d": _causal_convolution,
     "GatedDeltaRule": _gated_delta_rule,
     **{kind.__name__: partial(_layer, kind) for kind in (bricks.Lstm, bricks.Gru, bricks.Rnn)},

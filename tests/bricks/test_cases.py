@@ -9,7 +9,15 @@ from hwrt.testing.generators import SIZES, TILES, WEIGHTS, Draw
 from hwrt.values.arrays import widen
 
 DEFAULT_COUNT = 24
-TAKE_NO_LARGE_FLOATS = {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Invert", "RopeAngles"}
+TAKE_NO_LARGE_FLOATS = {
+    "BitwiseAnd",
+    "BitwiseOr",
+    "BitwiseXor",
+    "Invert",
+    "RandomNormal",
+    "RandomUniform",
+    "RopeAngles",
+}
 
 
 def test_a_case_depends_on_its_number_and_seed_alone():

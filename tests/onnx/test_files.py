@@ -111,7 +111,7 @@ async def test_a_tensor_must_fill_its_shape(rt, tmp_path, dims, message):
 
 
 async def test_an_opset_that_is_too_old_or_too_new_is_named(rt, tmp_path):
-    assert "it has opset 6, but hwrt reads opset 11" in await refusal(
+    assert "it has opset 6, but hwrt reads opset 7" in await refusal(
         rt, save(tmp_path, parse(PLAIN, 6, w=normal(3)))
     )
     assert "Add as of opset 999" in await refusal(rt, save(tmp_path, parse(PLAIN, 999, w=normal(3))))
@@ -119,21 +119,21 @@ async def test_an_opset_that_is_too_old_or_too_new_is_named(rt, tmp_path):
 
 async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
     text = """g (float[n] x, int64[1] shape, int16[1] d, bool c) => (float[n] y) {
-        a = Det(x)  b = Det(a)  e = com.microsoft.Tokenizer(b)  f = Reshape(e, shape)
-        h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = MaxPool<kernel_shape = [2]>(i)
-        m = If(c) <then_branch = p () => (float r) { r = Acosh(k) },
+        a = StringSplit(x)  b = StringSplit(a)  e = com.microsoft.Tokenizer(b)  f = Reshape(e, shape)
+        h = Pad<mode = "mirror">(f, w)  i = Cast<to = 8>(h)  j, k = Relu(i)
+        m = If(c) <then_branch = p () => (float r) { r = RegexFullMatch(k) },
                    else_branch = q () => (float r) { r = Neg(k) }>
-        unused = Sinh(x)  y = Add(m, small)
+        unused = StringConcat(x, x)  y = Add(m, small)
     }"""
-    model = parse(text, imports=', "com.microsoft": 1', w=np.array([1, 1]), small=np.ones(1, np.int16))
+    model = parse(text, imports=', "com.microsoft": 1', w=np.array([1, 1]), small=np.ones(1, np.complex64))
     assert (await refusal(rt, save(tmp_path, model))).split("\n  ")[1:] == [
-        "Acosh, at 'r'",
         "Cast with to=string, at 'i'",
-        "Det, at 'a' and 1 more",
-        "MaxPool with more than 1 of its outputs in use, at 'j'",
         "Pad with mode='mirror', at 'h'",
+        "RegexFullMatch, at 'r'",
+        "Relu with more than 1 of its outputs in use, at 'j'",
+        "StringSplit, at 'a' and 1 more",
         "com.microsoft.Tokenizer, at 'e'",
-        "tensors of type int16, at 'small'",
+        "tensors of type complex64, at 'small'",
         "the type int16, of the input 'd'",
     ]
 

@@ -1,4 +1,7 @@
-"""The node cases that ship in the `onnx` package: each passes, or is refused at load by name."""
+"""The node cases that ship in the `onnx` package.
+
+Each passes, unless an input or an output has a type that hwrt does not hold. Then it is refused by that type.
+"""
 
 import re
 import warnings
@@ -11,9 +14,14 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import hwrt
-from hwrt.onnx.operators import OLDEST_OPSET, OPERATORS
+from hwrt.onnx.operators import NEWEST_OPSET
 
 pytestmark = pytest.mark.slow
+
+HELD = {
+    getattr(onnx.TensorProto, name)
+    for name in "DOUBLE FLOAT FLOAT16 BFLOAT16 INT64 INT32 UINT64 UINT32 INT8 UINT8 BOOL".split()  # noqa: SIM905
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,18 +32,7 @@ def cases():
     cases = [
         _from_files(case) if case.model_dir else (case.name, case.model, *case.data_sets[0]) for case in found
     ]
-    for _, model, _, _ in cases:
-        _bring_forward(model)
-    return cases
-
-
-def _bring_forward(model):
-    """A case has the opset in which its operator last changed. `And` is in opset 11 as it was in 7."""
-    for opset in model.opset_import:
-        if opset.domain == "" and opset.version < OLDEST_OPSET:
-            schemas = (onnx.defs.get_schema(node.op_type, OLDEST_OPSET) for node in model.graph.node)
-            if all(schema.since_version <= opset.version for schema in schemas):
-                opset.version = OLDEST_OPSET
+    return [case for case in cases if all(each.version <= NEWEST_OPSET for each in case[1].opset_import)]
 
 
 def _from_files(case):
@@ -57,36 +54,16 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def _with_constants(model, inputs, names):
-    """Exporters write shapes and axes as constants, where the cases feed them."""
+def _is_held(model):
+    return all(port.type.tensor_type.elem_type in HELD for port in (*model.graph.input, *model.graph.output))
+
+
+def _with_constants(model, inputs):
     changed = onnx.ModelProto()
     changed.CopyFrom(model)
     for port, value in zip(model.graph.input, inputs, strict=True):
-        if port.name in names and port.type.HasField("tensor_type"):
-            changed.graph.initializer.append(numpy_helper.from_array(_array(value), port.name))
+        changed.graph.initializer.append(numpy_helper.from_array(_array(value), port.name))
     return changed
-
-
-def _structural(model):
-    return {
-        name
-        for node in model.graph.node
-        for at, name in enumerate(node.input)
-        if node.op_type == "If"
-        or (node.op_type == "Loop" and at < 2)
-        or (node.op_type in OPERATORS and at in OPERATORS[node.op_type].known)
-    }
-
-
-async def _load(rt, path, model):
-    """The program, or `None` after a refusal that names what the model has."""
-    path.write_bytes(model.SerializeToString())
-    try:
-        return await hwrt.onnx.load(rt, path)
-    except hwrt.ModelError as error:
-        if not re.search(r"needs what hwrt lacks:\n  \w|it has opset \d+, but|it trains", str(error)):
-            raise
-        return None
 
 
 def _compare(found, expected):
@@ -103,39 +80,49 @@ def _compare(found, expected):
     )
 
 
+def _expected(name, inputs, outputs, found):
+    """The standard names no generator, so a case that draws is judged by the draws that were made."""
+    if "bernoulli" in name:
+        return [(found[0] != 0).astype(outputs[0].dtype)]
+    if "training_dropout" in name and inputs[1] > 0:
+        kept = found[0] != 0
+        assert 0 < kept.sum() < kept.size
+        return [inputs[0] * kept / (1 - inputs[1]), kept][: len(outputs)]
+    return outputs
+
+
 @pytest.mark.parametrize(
     ("mode", "expansions"),
     [
-        pytest.param("run", np.s_[::4], id="run"),
+        pytest.param("run", np.s_[::8], id="run"),
         pytest.param("run", np.s_[:], id="run with every expansion", marks=pytest.mark.exhaustive),
         pytest.param("folded", np.s_[:0], id="folded", marks=pytest.mark.exhaustive),
     ],
 )
-async def test_each_node_case_passes_or_is_refused_by_name(rt, cases, tmp_path, mode, expansions):
+async def test_each_node_case_on_types_that_are_held_passes(rt, cases, mode, expansions):
     """An expansion repeats another case, with its operator written in simpler ones."""
-    plain = [case for case in cases if "_expanded" not in case[0]]
-    expanded = [case for case in cases if "_expanded" in case[0]]
-    passed, wrong = set(), []
+    held = [case for case in cases if _is_held(case[1])]
+    plain = [case for case in held if "_expanded" not in case[0]]
+    expanded = [case for case in held if "_expanded" in case[0]]
+    assert len(plain) > 1000
+    wrong = []
     for name, model, inputs, outputs in plain + expanded[expansions]:
-        if "training_dropout" in name or "bernoulli" in name:
-            continue
-        names = [port.name for port in model.graph.input]
+        inputs, outputs = list(map(_array, inputs)), list(map(_array, outputs))
         try:
-            program = await _load(rt, tmp_path / "case.onnx", model) if mode == "run" else None
-            if program is None:
-                model = _with_constants(model, inputs, _structural(model) if mode == "run" else names)
-                program = await _load(rt, tmp_path / "case.onnx", model)
-            if program is None:
-                continue
-            given = [_array(inputs[names.index(port.name)]) for port in program.inputs]
+            model = model if mode == "run" else _with_constants(model, inputs)
+            program = await hwrt.onnx.load(rt, model.SerializeToString(), seed=0)
             for device in ("cpu", "simd") if mode == "run" else ("simd",):
-                result = await rt.run(program, *given, device=device)
-                for found, expected in zip(result.output.values(), outputs, strict=True):
-                    _compare(found, _array(expected))
-            passed.update(node.op_type for node in model.graph.node)
+                result = await rt.run(program, *inputs if mode == "run" else (), device=device)
+                found = list(result.output.values())
+                for own, expected in zip(found, _expected(name, inputs, outputs, found), strict=True):
+                    _compare(own, expected)
         except (AssertionError, hwrt.HwrtError) as error:
             wrong.append(f"{name}: {error}")
     assert not wrong, "\n".join(wrong)
-    # The cases for sequences have them as inputs or outputs.
-    tested = {node.op_type for _, model, _, _ in plain for node in model.graph.node} - {"Bernoulli"}
-    assert {name for name in OPERATORS.keys() & tested - passed if "Sequence" not in name} <= set()
+
+
+async def test_each_other_node_case_is_refused_by_its_type(rt, cases):
+    for _, model, _, _ in cases:
+        if not _is_held(model):
+            with pytest.raises(hwrt.ModelError, match=re.compile(r"lacks:.*\n  the type \w+, of the", re.S)):
+                await hwrt.onnx.load(rt, model.SerializeToString())

@@ -113,7 +113,57 @@ def _noise(is_normal, brick, key):
     return pairs.view(np.float64)[:count].reshape(brick.shape)
 
 
+def _roi_align(brick, x, boxes, images):
+    """A pixel's weight in a sample is a tent over their distance. ONNX Runtime judges the operator too."""
+
+    def tents(start, end, bins, length):
+        extent = (end - start) * brick.spatial_scale
+        extent = extent if brick.aligned else max(extent, 1)
+        count = brick.sampling_ratio or max(int(np.ceil(extent / bins)), 0)
+        places = start * brick.spatial_scale - brick.aligned / 2
+        places += (np.arange(bins * count).reshape(bins, count, 1) + 0.5) * extent / max(bins * count, 1)
+        weights = np.maximum(1 - np.abs(places.clip(0, length - 1) - np.arange(length)), 0)
+        is_inside, low = (places >= -1) & (places <= length), np.floor(places.clip(0, length - 1))
+        # A sample outside, or one that has a pixel of no weight among its four, has a term of zero.
+        has_zero = (~is_inside | (low == places.clip(0, length - 1))).any((1, 2))
+        return weights * is_inside, has_zero
+
+    result = np.zeros((len(boxes), x.shape[1], *brick.output_size))
+    for out, box, image in zip(result, boxes, images, strict=True):
+        (down, zero_rows), (across, zero_columns) = (
+            tents(*box[1 - at :: 2], brick.output_size[at], x.shape[2 + at]) for at in range(2)
+        )
+        if not (down.size and across.size):
+            continue
+        if brick.mode == "mean":
+            out[:] = down.mean(1) @ x[image] @ across.mean(1).T
+            continue
+        for i, j in np.ndindex(brick.output_size):
+            heaviest = np.outer(down[i].max(0), across[j].max(0))
+            lightest = np.outer(*(np.where(w > 0, w, 1).min(0) for w in (down[i], across[j])))
+            terms = np.maximum(x[image] * heaviest, x[image] * lightest)[:, heaviest > 0]
+            out[:, i, j] = terms.max(1, initial=0 if zero_rows[i] or zero_columns[j] else -np.inf)
+    return result
+
+
+def _linear_attention(brick, q, k, v, state, log_decay, beta=None):
+    """In the papers' form, where the delta rule multiplies the state by a matrix that erases the key."""
+    heads, states = v.shape[2], [state]
+    k = k.repeat(heads // k.shape[2], 2)
+    for at in range(v.shape[1]):
+        key, rate = k[:, at, :, :, None], 1 if beta is None else beta[:, at, :, None, None]
+        erasing = np.eye(k.shape[3]) - (beta is not None) * rate * key * key.swapaxes(2, 3)
+        states.append(
+            erasing @ (np.exp(log_decay[:, at, :, :, None]) * states[-1]) + rate * key * v[:, at, :, None]
+        )
+    every, most = np.stack(states, 1)[:, 1:], max(heads, q.shape[2])
+    output = np.einsum("bthk,bthkv->bthv", q.repeat(most // q.shape[2], 2), every.repeat(most // heads, 2))
+    return (brick.scale * output, states[-1], every)[: 2 + brick.keeps_states]
+
+
 NUMPY |= {
+    "RoiAlign": _roi_align,
+    "LinearAttention": _linear_attention,
     "RandomNormal": partial(_noise, True),
     "RandomUniform": partial(_noise, False),
     "Cast": _cast,

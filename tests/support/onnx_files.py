@@ -11,12 +11,15 @@ def parse(graph, opset=18, imports="", **weights):
     return model
 
 
-def one_node(kind, inputs, constants=(), opset=19, outputs=None, **attributes):
-    """A model of one node. `inputs` are fed, and `constants` follow them. `outputs` lists dtypes."""
+def one_node(kind, inputs, constants=(), opset=19, outputs=None, version=1, **attributes):
+    """A model of one node. `inputs` are fed, and `constants` follow them. `outputs` lists dtypes.
+
+    `version` is the opset of the node's domain, if that is not the standard one.
+    """
     results = {"y" * at: np.dtype(dtype) for at, dtype in enumerate(outputs or [inputs[0].dtype], 1)}
     names = [f"x{at}" if x is not None else "" for at, x in enumerate((*inputs, *constants))]
     domain, _, name = kind.rpartition(".")
-    opsets = [helper.make_opsetid("", opset), *[helper.make_opsetid(domain, 1)] * bool(domain)]
+    opsets = [helper.make_opsetid("", opset), *[helper.make_opsetid(domain, version)] * bool(domain)]
     graph = helper.make_graph(
         [helper.make_node(name, names, list(results), domain=domain, **attributes)],
         kind,

@@ -2,13 +2,20 @@
 
 from hwrt.onnx.operators import (  # noqa: F401
     attention,
+    bits,
+    cropping,
     elementwise,
+    features,
     fused_attention,
     fused_layers,
+    gguf_blocks,
     grid_sample,
+    images,
     indexing,
     layout,
+    linear_attention,
     normalization,
+    optionals,
     packed_weights,
     pooling,
     products,
@@ -24,12 +31,16 @@ from hwrt.onnx.operators import (  # noqa: F401
     signals,
     sorting,
     suppression,
+    training,
+    transcendental,
+    trees,
     windows,
 )
+from hwrt.onnx.operators.old_forms import operator_in
 from hwrt.onnx.operators.registry import OPERATORS, Operator
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 """An operator that a later opset changes is refused there."""
 
-__all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "OPERATORS", "Operator"]
+__all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "OPERATORS", "Operator", "operator_in"]

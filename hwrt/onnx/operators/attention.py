@@ -94,6 +94,27 @@ def attention(
     return typed_as(result, q), k, v, typed_as(scores, q)
 
 
+@operator("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    q: Value, k: Value, v: Value, *, scale: float | None = None, softmax_precision: Type | None = None
+) -> Value:
+    """A node with modifiers instead becomes `flex_scores`, a softmax and `flex_output`."""
+    require(q.ndim == k.ndim == v.ndim == 4, "it needs (batch, heads, tokens, width)")
+    return typed_as(attend(widened(q, softmax_precision), k, v, None, q.shape[1], scale), q)
+
+
+def flex_scores(
+    q: Value, k: Value, *, scale: float | None = None, softmax_precision: Type | None = None
+) -> Value:
+    require(q.ndim == k.ndim == 4, "it needs (batch, heads, tokens, width)")
+    scores = matmul(widened(q, softmax_precision), turned(_for_each_head(k, q.shape[1])))
+    return multiply(scores, q.shape[3] ** -0.5 if scale is None else scale)
+
+
+def flex_output(weights: Value, v: Value) -> Value:
+    return typed_as(matmul(weights, _for_each_head(v, weights.shape[1])), v)
+
+
 def attend(
     q: Value,
     k: Value,
@@ -161,7 +182,10 @@ def _without_unseen(v: Value, bias: Value | None, heads: int) -> Value:
 
 
 def _for_each_head(x: Value, heads: int) -> Value:
-    return x if heads == x.shape[1] else take(x, np.repeat(counting(x.shape[1]), heads // x.shape[1]), 1)
+    if heads == x.shape[1]:
+        return x
+    require(heads % x.shape[1] == 0, f"{heads} heads do not divide among {x.shape[1]} of keys")
+    return take(x, apply(bricks.FloorDivide(), counting(heads), heads // x.shape[1]), 1)
 
 
 def split_heads(x: Value, count: int) -> Value:

@@ -133,37 +133,6 @@ def power(x: Value, exponent: Value) -> Value:
     return typed_as(where(vanishes, 0, result), x)
 
 
-@operator("Tan")
-def tan(x: Value) -> Value:
-    return divide(apply(bricks.Sin(), x), apply(bricks.Cos(), x))
-
-
-@operator("Atan")
-def atan(x: Value) -> Value:
-    """The angle is brought within an eighth of a turn and halved twice, where a short series is enough."""
-    size = apply(bricks.Abs(), x)
-    t = apply(bricks.Minimum(), size, divide(1.0, size))
-    for _ in range(2):
-        t = divide(t, add(apply(bricks.Sqrt(), add(multiply(t, t), 1.0)), 1.0))
-    square = multiply(t, t)
-    last, *terms = (4 * (-1) ** n / (2 * n + 1) for n in range(11 if dtype_of(x) == np.float64 else 4, 0, -1))
-    series = multiply(square, last)
-    for term in terms:
-        series = multiply(add(series, term), square)
-    angle = multiply(add(series, 4.0), t)
-    return multiply(where(less(1.0, size), subtract(math.pi / 2, angle), angle), apply(bricks.Sign(), x))
-
-
-@operator("Asin")
-def asin(x: Value) -> Value:
-    return atan(divide(x, apply(bricks.Sqrt(), multiply(subtract(1.0, x), add(x, 1.0)))))
-
-
-@operator("Acos")
-def acos(x: Value) -> Value:
-    return multiply(atan(apply(bricks.Sqrt(), divide(subtract(1.0, x), add(x, 1.0)))), 2.0)
-
-
 @operator("IsNaN")
 def is_nan(x: Value) -> Value:
     return apply(bricks.NotEqual(), x, x)
@@ -262,3 +231,20 @@ def softsign(x: Value) -> Value:
 @operator("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return apply(bricks.Silu(), x) if alpha == 1 else multiply(x, apply(bricks.Sigmoid(), multiply(x, alpha)))
+
+
+@operator("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    return typed_as(where(less(x, -lambd), add(x, bias), where(less(lambd, x), subtract(x, bias), 0.0)), x)
+
+
+@operator("SwiGLU")
+def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    require(gate.shape == x.shape, "its inputs must have one shape")
+    return multiply(swish(gate, alpha=alpha), x)
+
+
+@operator("GeGLU")
+def geglu(gate: Value, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    require(gate.shape == x.shape, "its inputs must have one shape")
+    return multiply(gelu(gate, approximate=approximate), x)

@@ -169,16 +169,6 @@ def _not_counting_back(indices: Value, size: int) -> Value:
     )
 
 
-def arrivals(targets: Array, count: int) -> Array:
-    """Return, for each of `count` places, a column of its positions in `targets`, padded with -1."""
-    reserve(count)
-    order, sizes = np.argsort(targets, kind="stable"), np.bincount(targets, minlength=count)
-    reserve((depth := int(sizes.max(initial=1))) * count)
-    table = np.full((depth, count), -1)
-    table[counting(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes), targets[order]] = order
-    return table
-
-
 def _multiples(count: int, step: int) -> Array:
     return np.arange(count) * step
 

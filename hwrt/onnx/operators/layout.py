@@ -46,13 +46,15 @@ from hwrt.onnx.values import (
 def constant(
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
     value_float: float | None = None,
     value_floats: tuple[float, ...] | None = None,
 ) -> Value:
-    if value is not None:
-        return value
+    for array in (value, sparse_value):
+        if array is not None:
+            return array
     for given, dtype in ((value_int, "i8"), (value_ints, "i8"), (value_float, "f4"), (value_floats, "f4")):
         if given is not None:
             return np.array(given, dtype)

@@ -1,6 +1,7 @@
 """Operators that rescale values by sums over their row or their channel."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
@@ -11,14 +12,18 @@ from hwrt.bricks import require
 from hwrt.onnx.operators.reductions import l1, l2, mean
 from hwrt.onnx.operators.registry import Flag, Type, operator
 from hwrt.onnx.values import (
+    Ints,
     Value,
     add,
     along,
     apply,
     as_matrix,
+    axes_of,
     axis_of,
     cast,
+    counting,
     divide,
+    dtype_of,
     equal,
     multiply,
     padded,
@@ -33,18 +38,26 @@ from hwrt.onnx.values import (
 _FLOAT32 = np.dtype(np.float32)
 
 
-def _softmax(name: str, brick: type[bricks.Softmax]) -> None:
+def _by_row(name: str, function: Callable[[Value, int], Value]) -> None:
     @operator(name)
-    def softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    def by_row(x: Value, *, axis: int | None = None, opset: int) -> Value:
         """Before opset 13 a row is all the axes from `axis` on."""
         axis = axis_of((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
         if axis == x.ndim - 1:
-            return apply(brick(), x)
-        return reshape(apply(brick(), as_matrix(x, axis)), x.shape) if opset < 13 else apply(brick(axis), x)
+            return function(x, -1)
+        return reshape(function(as_matrix(x, axis), -1), x.shape) if opset < 13 else function(x, axis)
 
 
-_softmax("Softmax", bricks.Softmax)
-_softmax("LogSoftmax", bricks.LogSoftmax)
+def _hardmax(x: Value, axis: int) -> Value:
+    if not x.size:
+        return x
+    places = along(counting(x.shape[axis]), axis % x.ndim, x.ndim)
+    return cast(equal(apply(bricks.Argmax(axis, True), x), places), dtype_of(x))
+
+
+_by_row("Softmax", lambda x, axis: apply(bricks.Softmax(axis), x))
+_by_row("LogSoftmax", lambda x, axis: apply(bricks.LogSoftmax(axis), x))
+_by_row("Hardmax", _hardmax)
 
 
 @operator("BatchNormalization", outputs=3)
@@ -149,6 +162,14 @@ def group_norm(
 def _by_channel(x: Value, scale: Value, bias: Value) -> Value:
     require(scale.shape == bias.shape == x.shape[1:2], "it needs a scale and a bias for each channel")
     return add(multiply(x, along(scale, 1, x.ndim)), along(bias, 1, x.ndim))
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    chosen = axes_of(axes or range(x.ndim), x.ndim)
+    centred = subtract(x, mean(x, chosen, True))
+    deviation = apply(bricks.Sqrt(), mean(apply(bricks.Square(), centred), chosen, True))
+    return divide(centred, add(deviation, epsilon))
 
 
 @operator("LpNormalization")

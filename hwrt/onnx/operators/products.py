@@ -1,20 +1,29 @@
-"""Matrix products."""
+"""Matrix products, and determinants."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
+from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.reductions import total
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
+    Indices,
+    Known,
     Value,
     add,
+    apply,
     broadcast_to,
     counting,
+    full,
     matmul,
     multiply,
+    precision_of,
+    remembered,
     reshape,
     take,
     transpose,
@@ -48,6 +57,34 @@ def gemm(
 
 def turned(x: Value) -> Value:
     return transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+@operator("GroupedMatMul")
+def grouped_product(
+    x: Value, weights: Value, groups: Indices, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    """Each choice of a group becomes a row with one expert, so only the chosen weights are read."""
+    require(
+        (x.ndim, weights.ndim, groups.ndim) == (2, 3, 2), "it needs rows, a stack of weights, and choices"
+    )
+    require(groups.shape[0] == x.shape[0], "it needs choices for each row")
+    (rows, choices), width = groups.shape, x.shape[1]
+    weights = weights if transB else remembered(turned, weights)
+    shape, count = (rows, choices, weights.shape[1]), rows * choices
+    if not (count and weights.size):
+        return full(shape, 0, x) if bias is None else take(bias, groups, 0)
+    copies = reshape(broadcast_to(reshape(x, (rows, 1, width)), (rows, choices, width)), (count, 1, width))
+    routes = reshape(groups, (count, 1)), full((count, 1), np.ones((), precision_of(x)), x)
+    return reshape(
+        apply(bricks.ExpertLinear(), copies, *routes, weights, *[] if bias is None else [bias]), shape
+    )
+
+
+@operator("Det", on_host=1 << 10)
+def determinant(x: Known) -> Value:
+    """The host computes it, since the pivots depend on the values."""
+    require(x.ndim > 1 and x.shape[-1] == x.shape[-2], "it needs square matrices")
+    return np.asarray(np.linalg.det(np.asarray(x, np.float64)), precision_of(x))
 
 
 @operator("Einsum")
@@ -97,7 +134,10 @@ def _diagonal(x: Value, term: list[str]) -> tuple[Value, list[str]]:
         rest, size = [at for at in range(x.ndim) if at not in pair], x.shape[pair[0]]
         require(x.shape[pair[1]] == size, f"the axes labelled {twice} differ in size")
         flat = reshape(transpose(x, rest + pair), (*(x.shape[at] for at in rest), size * size))
-        x, term = take(flat, counting(size) * (size + 1), len(rest)), [*(term[at] for at in rest), twice]
+        x, term = (
+            take(flat, multiply(counting(size), size + 1), len(rest)),
+            [*(term[at] for at in rest), twice],
+        )
     return x, term
 
 

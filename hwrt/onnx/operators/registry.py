@@ -32,15 +32,12 @@ class Operator:
         self,
         function: Callable[..., Any],
         outputs: int | None,
-        apart: tuple[str, ...] = (),
         on_host: float | None = None,
     ) -> None:
         self.on_host = on_host
         """If set, the host computes it when a `Known` input comes from the run. Up to so many values of
         input, that is done on the event loop."""
         self.gives_sequence = get_origin(inspect.signature(function).return_annotation) is list
-        self.apart = apart
-        """Attributes that it takes, but not all in effect at once."""
         self.function, self.outputs = function, outputs
         """How many it gives, or `None` for as many as the node names."""
         parameters = inspect.signature(function).parameters.values()
@@ -71,11 +68,6 @@ class Operator:
             _is_of(value, hint) for hint in _choices(self.attributes[name])
         )
 
-    def clashes(self, attributes: Mapping[str, Any]) -> bool:
-        """A flag is in effect at 1, and a list of steps above 1."""
-        given = (attributes.get(name, 0) for name in self.apart)
-        return bool(self.apart) and all(max(x, default=1) > 1 if isinstance(x, tuple) else x for x in given)
-
     def misfit(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> str | None:
         required = range(max(len(self._required), len(inputs))) if self._is_variadic else self._required
         if any(at >= len(inputs) or inputs[at] is None for at in required):
@@ -89,11 +81,9 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(
-    name: str, outputs: int | None = 1, apart: tuple[str, ...] = (), on_host: float | None = None
-) -> Callable[[F], F]:
+def operator(name: str, outputs: int | None = 1, on_host: float | None = None) -> Callable[[F], F]:
     def register(function: F) -> F:
-        OPERATORS[name] = Operator(function, outputs, apart, on_host)
+        OPERATORS[name] = Operator(function, outputs, on_host)
         return function
 
     return register

@@ -2,31 +2,32 @@
 
 import math
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hwrt import Array
+from hwrt import Array, bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.reductions import total
 from hwrt.onnx.operators.registry import Flag, operator
 from hwrt.onnx.values import (
     Ints,
     Known,
-    Like,
     Value,
     add,
     along,
     axes_of,
-    counting,
+    dtype_of,
     ints,
     is_float,
     multiply,
     padded,
     precision_of,
-    reserve,
     reshape,
+    sliced,
+    table,
     take,
+    where,
 )
 
 Coordinates = Literal[
@@ -36,6 +37,7 @@ Coordinates = Literal[
     "align_corners",
     "asymmetric",
     "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
@@ -43,10 +45,20 @@ _MOST_TAKEN = 4
 """With more taps than this, they are all taken at once."""
 
 
+class _Axis(NamedTuple):
+    """How one axis is resized. Its scale is a ratio, so that sizes in it can stay symbolic."""
+
+    length: int
+    size: int
+    ratio: tuple[float, float]
+    coordinates: Coordinates
+    region: tuple[float, float]
+
+
 @operator("Resize")
 def resize(
     x: Value,
-    roi: Like = None,
+    roi: Known | None = None,
     scales: Known | None = None,
     sizes: Known | None = None,
     *,
@@ -63,50 +75,65 @@ def resize(
     require(mode == "nearest" or is_float(x), "it interpolates only floats")
     chosen = axes_of(axes or range(x.ndim), x.ndim)
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    edges = roi.ravel().tolist() if crops and roi is not None else []
+    require(not crops or len(edges) == 2 * len(chosen), "it needs a start and an end for each axis")
+    regions = list(zip(edges, edges[len(chosen) :], strict=False)) or [(0.0, 1.0)] * len(chosen)
+    masks = []
     # The last axis comes first: its entries are taken one by one, and are fewest before the rest grow.
-    for axis, (size, scale) in sorted(zip(chosen, targets, strict=True), reverse=True):
-        length = x.shape[axis]
-        if size == length and scale == 1:
+    for at, (size, ratio), region in sorted(zip(chosen, targets, regions, strict=True), reverse=True):
+        axis = _Axis(x.shape[at], size, ratio, coordinate_transformation_mode, region)
+        if ratio[0] == ratio[1] and size == axis.length and region == (0, 1):
             continue
-        places = _places(length, size, scale, coordinate_transformation_mode)
         if mode == "nearest":
-            x = take(x, _nearest(places, nearest_mode).clip(0, length - 1).astype(np.int64), axis)
-            continue
-        narrowing = min(scale, 1.0) if antialias else 1.0
-        reach = math.ceil((1 if mode == "linear" else 2) / narrowing)
-        reserve(4 * size * reach)
-        taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
-        distance = np.abs(taps - places) * narrowing
-        weights = np.maximum(1 - distance, 0) if mode == "linear" else _cubic(distance, cubic_coeff_a)
-        if exclude_outside:
-            weights *= (taps >= 0) & (taps < length)
-        x = _blend(x, axis, taps.clip(0, length - 1), (weights / weights.sum(0)).astype(precision_of(x)))
+            x = take(x, table(_nearest, (size,), np.int64, axis, nearest_mode), at)
+        else:
+            x = _blend(x, at, axis, _Filter(mode == "cubic", cubic_coeff_a, antialias, exclude_outside))
+        if crops:
+            masks.append(along(table(_is_outside, (size,), bool, axis), at, x.ndim))
+    for is_outside in masks:
+        x = where(is_outside, np.array(extrapolation_value).astype(dtype_of(x)), x)
     return x
 
 
 def _targets(
     lengths: list[int], scales: Array | None, sizes: Array | None, policy: str
-) -> list[tuple[int, float]]:
-    """Return the size and the scale of each axis."""
+) -> list[tuple[int, tuple[float, float]]]:
+    """Return the size and the ratio of each axis."""
     given = [each for each in (scales, sizes) if each is not None and each.size]
     require(
         [each.size for each in given] == [len(lengths)], "it needs either a scale or a size for each axis"
     )
-    require((given[0] >= 0).all(), "a scale or a size is negative")
-    if given[0] is scales:  # In float32, 10 × 0.7 is the 7 that was meant.
+    if given[0] is scales:
+        factors = [float(each) for each in given[0].ravel().tolist()]
+        require(all(0 <= each < math.inf for each in factors), "a scale is negative or not finite")
         return [
-            (int(np.float32(n) * np.float32(s)), float(s)) for n, s in zip(lengths, given[0], strict=True)
+            (n * int(s) if s.is_integer() else bricks.size_from_sizes(_scaled, n, s), (s, 1))
+            for n, s in zip(lengths, factors, strict=True)
         ]
-    targets = [(size, size / n if n else 1.0) for n, size in zip(lengths, ints(given[0]), strict=True)]
+    wanted = ints(given[0])
+    require(all(size >= 0 for size in wanted), "a size is negative")
+    ratios = [(size, n) if n else (1, 1) for n, size in zip(lengths, wanted, strict=True)]
     if policy == "stretch":
-        return targets
-    scale = (min if policy == "not_larger" else max)(scale for _, scale in targets)
-    return [(int(scale * length + 0.5), scale) for length in lengths]
+        return list(zip(wanted, ratios, strict=True))
+    up, down = ratios[0]
+    for size, n in ratios[1:]:
+        if (size * down < up * n) == (policy == "not_larger"):
+            up, down = size, n
+    return [((2 * up * n + down) // (2 * down), (up, down)) for n in lengths]
 
 
-def _places(length: int, size: int, scale: float, mode: Coordinates) -> Array:
+def _scaled(length: int, scale: float) -> int:
+    """In float32, 10 × 0.7 is the 7 that was meant."""
+    return int(np.float32(length) * np.float32(scale))
+
+
+def _places(axis: _Axis) -> Array:
     """Return where each output lies among the inputs."""
-    at = counting(size).astype(np.float64)
+    length, size, (up, down), mode, (start, end) = axis
+    at, scale = np.arange(size, dtype=np.float64), up / down or 1.0
+    if mode == "tf_crop_and_resize":
+        return (start + (end - start) * (at / (size - 1) if size > 1 else at + 0.5)) * (length - 1)
     if mode == "align_corners":
         return at * (length - 1) / max(size - 1, 1)
     if mode == "asymmetric":
@@ -119,13 +146,58 @@ def _places(length: int, size: int, scale: float, mode: Coordinates) -> Array:
     return shift + (at + 0.5) / scale - 0.5
 
 
-def _nearest(places: Array, rounding: Rounding) -> Array:
-    """Return a scale such as 7 / 3 is not exact, which must not decide a tie."""
+def _snapped(places: Array) -> Array:
+    """A scale such as 7 / 3 is not exact, which must not decide a tie."""
     halves = np.rint(2 * places) / 2
-    places = np.where(np.abs(places - halves) <= 1.2e-7 * (np.abs(places) + 1), halves, places)
+    return np.where(np.abs(places - halves) <= 1.2e-7 * (np.abs(places) + 1), halves, places)
+
+
+def _is_outside(axis: _Axis) -> Array:
+    places = _snapped(_places(axis))
+    return (places < 0) | (places > axis.length - 1)
+
+
+def _nearest(axis: _Axis, rounding: Rounding) -> Array:
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    rounded: Array = (np.ceil if rounding in ("ceil", "round_prefer_floor") else np.floor)(places + shift)
-    return rounded
+    whole = np.ceil if rounding in ("ceil", "round_prefer_floor") else np.floor
+    return np.asarray(whole(_snapped(_places(axis)) + shift).clip(0, axis.length - 1))
+
+
+class _Filter(NamedTuple):
+    """How the entries around a place are weighed."""
+
+    is_cubic: bool
+    cubic_coefficient: float
+    antialias: int
+    excludes_outside: int
+
+    def narrowing(self, up: float, down: float) -> float:
+        return up / down if self.antialias and 0 < up < down else 1.0
+
+    def reach(self, up: float, down: float) -> int:
+        """Return how many entries it reads on each side."""
+        return math.ceil((1 + self.is_cubic) / self.narrowing(up, down))
+
+    def taps_and_weights(self, axis: _Axis) -> tuple[Array, Array]:
+        """Return two tables of (taps, outputs)."""
+        places, reach = _places(axis), self.reach(*axis.ratio)
+        taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
+        distance = np.abs(taps - places) * self.narrowing(*axis.ratio)
+        weights = _cubic(distance, self.cubic_coefficient) if self.is_cubic else np.maximum(1 - distance, 0)
+        if self.excludes_outside:
+            weights *= (taps >= 0) & (taps < axis.length)
+        sums = weights.sum(0)
+        return taps.clip(0, axis.length - 1), weights / np.where(sums == 0, 1, sums)
+
+
+def _taps(weighing: _Filter, axis: _Axis) -> Array:
+    """Zero times a NaN is NaN, so among many taps one with no weight reads a zero after the last entry."""
+    taps, weights = weighing.taps_and_weights(axis)
+    return taps if len(taps) <= _MOST_TAKEN else np.where(weights == 0, axis.length, taps)
+
+
+def _weights(weighing: _Filter, axis: _Axis) -> Array:
+    return weighing.taps_and_weights(axis)[1]
 
 
 def _cubic(d: Array, a: float) -> Array:
@@ -133,15 +205,13 @@ def _cubic(d: Array, a: float) -> Array:
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
-def _blend(x: Value, axis: int, taps: Array, weights: Array) -> Value:
-    """Both tables are (taps, outputs)."""
-    if len(taps) <= _MOST_TAKEN:
-        terms = zip(taps, weights, strict=True)
-        return reduce(
-            add, (multiply(take(x, tap, axis), along(weight, axis, x.ndim)) for tap, weight in terms)
-        )
-    # Zero times a NaN is NaN, so a tap with no weight reads a zero that is put after the last entry.
-    taken = take(padded(x, axis, 0, 1), np.where(weights == 0, x.shape[axis], taps), axis)
-    return total(
-        multiply(taken, reshape(weights, (*weights.shape, *[1] * (x.ndim - axis - 1)))), (axis,), False
-    )
+def _blend(x: Value, at: int, axis: _Axis, weighing: _Filter) -> Value:
+    ratio = axis.ratio if weighing.antialias else (1, 1)
+    shape = (count := 2 * bricks.size_from_sizes(_Filter.reach, weighing, *ratio), axis.size)
+    taps = table(_taps, shape, np.int64, weighing, axis)
+    weights = table(_weights, shape, precision_of(x), weighing, axis)
+    if count <= _MOST_TAKEN:
+        terms = ((sliced(taps, 0, tap), sliced(weights, 0, tap)) for tap in range(count))
+        return reduce(add, (multiply(take(x, tap, at), along(weight, at, x.ndim)) for tap, weight in terms))
+    taken = take(padded(x, at, 0, 1), taps, at)
+    return total(multiply(taken, reshape(weights, (*shape, *[1] * (x.ndim - at - 1)))), (at,), False)

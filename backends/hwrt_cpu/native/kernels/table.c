@@ -15,6 +15,7 @@
 #include "integer_linear.c"
 #include "layout.c"
 #include "linear.c"
+#include "linear_attention.c"
 #include "matmul.c"
 #include "noise.c"
 #include "normalization.c"
@@ -25,6 +26,7 @@
 #include "ragged_attention.c"
 #include "ragged_pool.c"
 #include "reductions.c"
+#include "regions.c"
 #include "rnn.c"
 #include "rotary.c"
 #include "routing.c"
@@ -123,6 +125,8 @@ const NamedKernel TABLE[] = {
     {"Reshape", copy_view},
     {"RmsNorm", rms_norm},
     {"Rnn", plain_rnn},
+    {"LinearAttention", linear_attention},
+    {"RoiAlign", roi_align},
     {"Rope", rope},
     {"RopeAngles", rope_angles},
     {"Round", run_Round},
