@@ -110,7 +110,7 @@ def _padded(x: Symbol, axis: int, size: int) -> Any:
 
 
 def _roots(powers: Array, order: int) -> Array:
-    return np.exp(-2j * np.pi * (powers % order) / order)
+    return np.asarray(np.exp(-2j * np.pi * (powers % order) / order))
 
 
 def _times(x: Symbol, factors: Array) -> Symbol:

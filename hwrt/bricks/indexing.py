@@ -1,7 +1,7 @@
 """Bricks that read and write values by index."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -149,7 +149,9 @@ class Scatter(Brick):
         places = _flat_positions(x.shape, self.axis, indices, updates.shape).reshape(-1)
         places, order = TopK(count, largest=False)(places)
         values, steps = Take()(updates, order), [1 << level for level in range((count - 1).bit_length())]
-        combine = _REDUCTIONS[self.reduction][1] if self.reduction else lambda old, new: new
+        combine: Callable[[Any, Any], Any] = (
+            _REDUCTIONS[self.reduction][1] if self.reduction else lambda old, new: new
+        )
         for step in steps if self.reduction else ():
             earlier = np.maximum(np.arange(count) - step, 0)
             is_shared = (places[earlier] == places) & (np.arange(count) >= step)

@@ -182,7 +182,8 @@ class RecurrentLayer(Brick):
         return self._run(*parts)
 
     def _run(self, x: Any, weight: Any, recurrence: Any, *optional: Any) -> tuple[Any, ...]:
-        bias, *firsts, lengths, peepholes = (*optional, *[None] * (self.states + 3 - len(optional)))
+        given_or_none: list[Any] = [*optional, *[None] * (self.states + 3 - len(optional))]
+        bias, *firsts, lengths, peepholes = given_or_none
         x = x.transpose(1, 0, 2) if self.batch_first else x
         (steps, batch, width), (_, rows, hidden) = x.shape, recurrence.shape
         functions, count = list(map(_bound, self.all_activations())), len(self.usual_activations)

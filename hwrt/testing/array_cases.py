@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def _take_along_axis(draw: Draw) -> Drawn:
 
 def _scatter(draw: Draw) -> Drawn:
     (shape, axis), dtype = _shape_and_axis(draw, 1), draw.one(PLAIN)
-    part, reduction = _part(draw, shape, axis), draw.one((None, None, "add", "multiply", "max", "min"))
+    part = _part(draw, shape, axis)
+    reduction: Any = draw.one((None, None, "add", "multiply", "max", "min"))
     indices = _indices(draw, [draw.one([size, size, 1]) for size in part], shape[axis])
     other = draw.one([dtype, dtype, draw.one(FLOATS if dtype in FLOATS else INTEGERS)])
     if dtype in FLOATS and reduction in ("add", "multiply"):

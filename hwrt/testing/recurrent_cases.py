@@ -58,7 +58,8 @@ def _activation(draw: Draw, is_bounded: bool) -> Any:
 
 
 def _layer(kind: type[bricks.Lstm | bricks.Gru | bricks.Rnn], draw: Draw) -> Drawn:
-    direction, batch_first = draw.one(("forward", "reverse", "bidirectional")), draw.one([False, True])
+    direction: Any = draw.one(("forward", "reverse", "bidirectional"))
+    batch_first = draw.one([False, True])
     ways, count = 1 + (direction == "bidirectional"), len(kind.usual_activations)
     activations = [
         _activation(draw, at % count == 0 and count > 1) for at in range(draw.one([1, ways]) * count)

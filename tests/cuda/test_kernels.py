@@ -133,6 +133,9 @@ BEYOND_THE_DRAWS = {
     "a clipped gate in tiles": lambda: biased(bricks.GatedLinear("swiglu_oai", 1.0), 9, "q8_0", 2),
     "q4_0 rows that a warp laps": lambda: linear(2, "q4_0"),
     "q4_0 tiles with half a stage left": lambda: linear(17, "q4_0"),
+    "more units than a block has threads": lambda: Case(
+        bricks.Gru(linear_before_reset=False), [noise(2, 1, 3), noise(1, 1560, 3), noise(1, 1560, 520) / 32]
+    ),
     "a row that a block laps": lambda: Case(bricks.LogSoftmax(), [noise(2, 8196)]),
     "a few long columns": lambda: Case(bricks.Softmax(1), [noise(2, 5000, 3)]),
     "a stack of deep products": lambda: Case(bricks.MatMul(), [noise(2, 1, 3, 1001), noise(2, 1001, 70)]),
@@ -219,6 +222,18 @@ async def test_rows_written_into_a_weight_reach_its_kernels(rt):
 async def test_an_index_out_of_range_is_an_error(rt, index):
     indices, table = np.array([0, index]), noise(5, 3)
     for brick, *inputs in ((bricks.Embedding(), indices, table), (bricks.Take(0), table, indices)):
+        with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of range for size 5"):
+            await rt.run(brick, *inputs)
+
+
+@pytest.mark.parametrize("index", [-6, 5, 2**32])
+async def test_so_is_one_along_an_axis_and_a_length_beyond_the_steps(rt, index):
+    indices, weight = np.array([0, index]), noise(1, 3, 3)
+    for brick, *inputs in (
+        (bricks.TakeAlongAxis(), noise(5), indices),
+        (bricks.Scatter(), noise(5), indices, noise(2)),
+        (bricks.Rnn(), noise(4, 2, 3), weight, weight, noise(1, 6), noise(1, 2, 3), indices),
+    ):
         with pytest.raises(hwrt.InvalidInputError, match=f"index {index} is out of range for size 5"):
             await rt.run(brick, *inputs)
 
