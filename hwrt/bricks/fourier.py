@@ -10,6 +10,7 @@ import numpy as np
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.indexing import Take
+from hwrt.bricks.layout import BroadcastTo
 from hwrt.bricks.logic import Where
 from hwrt.bricks.operands import require_floats
 from hwrt.bricks.symbol import Symbol
@@ -71,6 +72,8 @@ class Fft(Brick):
         if x.spec.ragged and not leading:
             return NotImplemented
         floats, rows = result.dtype.storage, x.shape[0] if leading else 1
+        if not (result.size or x.spec.ragged):
+            return BroadcastTo(result.shape)(np.zeros((), floats))
         if not (count := math.prod(leading[1:])) * samples:
             return x.sum((-2, -1), keepdims=True) + np.zeros(result.shape[-2:], floats)
         length, is_real = self.length_for(samples), self.inverse and self.onesided

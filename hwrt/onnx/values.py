@@ -245,6 +245,11 @@ def ints(x: Array, most: int = 2 * MAX_AXES) -> Ints:
     return tuple(items_of(x))
 
 
+def one_int(x: Array) -> int:
+    require(x.size == 1, f"expected one integer, not {x.size}")
+    return ints(x)[0]
+
+
 def axis_of(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise InvalidInputError(f"axis {axis} is not one of {ndim} axes")

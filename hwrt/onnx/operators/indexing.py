@@ -198,7 +198,9 @@ def non_zero(x: Known) -> Value:
 
 @operator("OneHot")
 def one_hot(indices: Value, depth: Known, values: Value, *, axis: int = -1) -> Value:
-    axis, count = axis_of(axis, indices.ndim + 1), int(depth.item())
+    axis, count = axis_of(axis, indices.ndim + 1), depth.item()
+    require(count >= 0, f"the depth cannot be {count}")
+    count = count if isinstance(count, int) else int(count)
     indices = reshape(cast(indices, np.dtype(np.int64)), (*indices.shape[:axis], 1, *indices.shape[axis:]))
     indices = add(indices, multiply(cast(less(indices, 0), np.dtype(np.int64)), count))
     is_hot = equal(indices, along(counting(count), axis, indices.ndim))

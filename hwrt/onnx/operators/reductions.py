@@ -23,6 +23,7 @@ from hwrt.onnx.values import (
     is_float,
     known,
     less,
+    one_int,
     padded,
     reshape,
     sliced,
@@ -159,7 +160,7 @@ def _reversed(x: Value, axis: int) -> Value:
 def _running(name: str, brick: type[bricks.CumSum | bricks.CumProd]) -> None:
     @operator(name)
     def run_along(x: Value, axis: Known, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
-        [at] = axes_of(ints(axis), x.ndim)
+        at = axis_of(one_int(axis), x.ndim)
         return typed_as(apply(brick(at, bool(exclusive), bool(reverse)), x), x)
 
 

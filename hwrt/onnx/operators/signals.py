@@ -18,9 +18,9 @@ from hwrt.onnx.values import (
     axis_of,
     cast,
     counting,
-    ints,
     matmul,
     multiply,
+    one_int,
     precision_of,
     reshape,
     sliced,
@@ -42,9 +42,9 @@ def dft(
     onesided: Flag = 0,
     opset: int,
 ) -> Value:
-    at = axis_of((1 if opset < 20 else -2) if axis is None else _one(axis), x.ndim)
+    at = axis_of((1 if opset < 20 else -2) if axis is None else one_int(axis), x.ndim)
     require(at < x.ndim - 1, "the last axis holds the real and imaginary parts, so it cannot be transformed")
-    brick = bricks.Fft(None if dft_length is None else _one(dft_length), bool(inverse), bool(onesided))
+    brick = bricks.Fft(None if dft_length is None else one_int(dft_length), bool(inverse), bool(onesided))
     order = list(range(x.ndim))
     order[at], order[-2] = order[-2], order[at]
     return transpose(apply(brick, transpose(x, order)), order)
@@ -62,11 +62,11 @@ def stft(
     """PyTorch's old exporter leaves out the last axis of a real signal, and ONNX Runtime allows that."""
     require(signal.ndim in (2, 3), "the signal must be (batch, samples, 1) or (batch, samples, 2)")
     require(window is None or window.ndim == 1, "the window must be a vector")
-    (batch, samples, parts), step = (*signal.shape, 1)[:3], _one(frame_step)
+    (batch, samples, parts), step = (*signal.shape, 1)[:3], one_int(frame_step)
     length = samples if window is None else window.shape[0]
     if frame_length is not None:
-        require(window is None or _one(frame_length) == length, "the window must be as long as a frame")
-        length = _one(frame_length)
+        require(window is None or one_int(frame_length) == length, "the window must be as long as a frame")
+        length = one_int(frame_length)
     require(
         step > 0 and 0 < length <= samples, f"frames of {length} by steps of {step} do not fit the signal"
     )
@@ -84,11 +84,6 @@ def stft(
         rows = reshape(framed, (batch, frames, length))
         return reshape(matmul(rows, chirp_transform.matrix(int(length), int(bins))), (batch, frames, bins, 2))
     return apply(bricks.Fft(onesided=bool(onesided)), framed)
-
-
-def _one(x: Array) -> int:
-    require(x.size == 1, f"expected one integer, not {x.size}")
-    return ints(x)[0]
 
 
 @operator("HannWindow")
@@ -115,7 +110,7 @@ def blackman_window(size: Known, *, output_datatype: Type = _FLOAT, periodic: Fl
 
 
 def _window(size: Array, dtype: np.dtype[Any], periodic: int, *weights: float) -> Value:
-    count = _one(size)
+    count = one_int(size)
     require(count >= 0, f"a window cannot have {count} values")
     return _table_as(dtype, _cosines, (count,), count, count - 1 + periodic, weights)
 
@@ -140,7 +135,7 @@ def mel_weight_matrix(
     *,
     output_datatype: Type = _FLOAT,
 ) -> Value:
-    bands, length, rate = map(_one, (num_mel_bins, dft_length, sample_rate))
+    bands, length, rate = map(one_int, (num_mel_bins, dft_length, sample_rate))
     low, high = float(lower_edge_hertz.item()), float(upper_edge_hertz.item())
     require(
         bands >= 0 and length > 0 and rate > 0, "the count of bins, the length and the rate must be positive"
