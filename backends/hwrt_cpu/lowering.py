@@ -290,8 +290,9 @@ LOWERINGS = LoweringTable[Recipe](
         ),
         bricks.ExpertGatedLinear: _kernel(_gating, (2, 3), parameters=_GATING),
         bricks.ExpertLinear: _kernel(weights=(3,), parameters=("biases",)),
-        **dict.fromkeys(
-            (bricks.Conv2d, bricks.FusedConv2d), _kernel(_convolution, (1,), packs=_packs_filters)
+        bricks.Conv2d: _kernel(_convolution, (1,), _packs_filters, parameters=(*_SLIDING, "extra_padding")),
+        bricks.FusedConv2d: _kernel(
+            _convolution, (1,), _packs_filters, parameters=(*_SLIDING, "activation", "extra_padding")
         ),
         bricks.Conv1d: _kernel(_convolution, (1,), _packs_filters, parameters=_SLIDING),
         bricks.FusedConv1d: _kernel(

@@ -161,10 +161,11 @@ class FusedConv2d(_Fused, Sliding):
     dilation: Pair = 1
     groups: int = 1
     activation: Unary | None = None
+    extra_padding: Pair = 0
 
     @property
     def product(self) -> Conv2d:
-        return Conv2d(self.stride, self.padding, self.dilation, self.groups)
+        return Conv2d(self.stride, self.padding, self.dilation, self.groups, self.extra_padding)
 
     def reference(self, x: Array, weight: Array, bias: Array, residual: Array | None = None) -> Array:
         return self._finish(self.product.reference(x, weight, bias), residual)

@@ -138,12 +138,16 @@ class _Convolution(Sliding):
 
 @dataclass(frozen=True)
 class Conv2d(_Convolution):
-    """`torch.nn.functional.conv2d`: `weight` is (outputs, channels / groups, height, width)."""
+    """`torch.nn.functional.conv2d`: `weight` is (outputs, channels / groups, height, width).
+
+    `extra_padding` is added to the padding below and on the right, and may be negative.
+    """
 
     stride: Pair = 1
     padding: Pair | Literal["same", "valid"] = 0
     dilation: Pair = 1
     groups: int = 1
+    extra_padding: Pair = 0
 
     def slides(self, x: Spec, weight: Spec) -> tuple[Slide, ...]:
         strides, dilations = _pair("stride", self.stride, 1), _pair("dilation", self.dilation, 1)
@@ -155,12 +159,15 @@ class Conv2d(_Convolution):
         else:
             padding = 0 if self.padding == "valid" else self.padding
             totals = [2 * size for size in _pair("padding", padding, 0)]
-        return tuple(
-            Slide(size, taps, stride, dilation, total // 2, total - total // 2)
-            for size, taps, stride, dilation, total in zip(
-                x.shape[-2:], weight.shape[2:], strides, dilations, totals, strict=True
+        extras = _pair("extra_padding", self.extra_padding, -MAX_STEP)
+        slides = tuple(
+            Slide(size, taps, stride, dilation, total // 2, total - total // 2 + extra)
+            for size, taps, stride, dilation, total, extra in zip(
+                x.shape[-2:], weight.shape[2:], strides, dilations, totals, extras, strict=True
             )
         )
+        require(all(each.after >= 0 for each in slides), "extra_padding takes off more padding than there is")
+        return slides
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
         _require_images(x)
@@ -173,6 +180,17 @@ class Conv2d(_Convolution):
 
     def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         return _convolved(x, weight, bias, self.slides(Spec.of(x), Spec.of(weight)), self.groups)
+
+    def expand(self, x: Symbol, weight: Symbol, *bias: Symbol) -> Any:
+        """Make uneven padding even, and drop the windows that this adds."""
+        if self.extra_padding == 0:
+            return NotImplemented
+        slides = self.slides(x.spec, weight.spec)
+        added = [-(-max(each.after - each.before, 0) // each.stride) for each in slides]
+        padding = [each.before + count * each.stride for each, count in zip(slides, added, strict=True)]
+        image = Conv2d(self.stride, padding, self.dilation, self.groups)(x, weight, *bias)
+        rows, columns = (slice(at, at + each.windows) for each, at in zip(slides, added, strict=True))
+        return image[..., rows, columns]
 
 
 @dataclass(frozen=True)
@@ -221,16 +239,13 @@ class Conv1d(_Convolution):
         return _convolved(x[..., None, :], weight, bias, slides, self.groups)[..., 0, :]
 
     def expand(self, x: Symbol, weight: Symbol, *bias: Symbol) -> Any:
-        """Convolve an image of one row. Uneven padding is made even, and the extra windows are dropped."""
+        """Convolve an image of one row."""
         _, slide = self.slides(x.spec, weight.spec)
-        added = -(-max(slide.after - slide.before, 0) // slide.stride)
-        padding = slide.before + added * slide.stride
-        brick = Conv2d((1, slide.stride), (0, padding), (1, slide.dilation), self.groups)
+        extra = 0 if slide.after == slide.before else (0, slide.after - slide.before)
+        brick = Conv2d((1, slide.stride), (0, slide.before), (1, slide.dilation), self.groups, extra)
         filters = weight if weight.ndim == 4 else weight.reshape(*weight.shape[:2], 1, slide.taps)
         image = brick(x.reshape(*x.shape[:-1], 1, slide.length), filters, *bias)
-        if slide.before == slide.after:
-            return image.reshape(*image.shape[:-2], slide.windows)
-        return image[..., 0, added : added + slide.windows]
+        return image.reshape(*image.shape[:-2], slide.windows)
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,8 @@ def _conv2d(draw: Draw) -> Drawn:
     )
     weight = draw.array((groups * outputs, inputs, *taps), draw.one(FLOATS), draw.one([0.1, 30]))
     bias = draw.one([[], [draw.array((groups * outputs,), draw.one(FLOATS))]])
-    return bricks.Conv2d(stride, padding, dilation, groups), [x, weight, *bias]
+    extra = draw.one([0, 0, 0, _pair(draw, 0, 1, 2)])
+    return bricks.Conv2d(stride, padding, dilation, groups, extra), [x, weight, *bias]
 
 
 def _any_conv2d(draw: Draw) -> Drawn:

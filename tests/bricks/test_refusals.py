@@ -80,6 +80,7 @@ REFUSALS = [
     ("Conv1d", {"dilation": 5}, [(4, 9), (6, 4, 3)], "window is larger than the padded signal"),
     ("Conv2d", {"stride": 0}, [IMAGE, FILTERS], "stride must be one or two integers from 1"),
     ("Conv2d", {"padding": -1}, [IMAGE, FILTERS], "padding must be one or two integers from 0"),
+    ("Conv2d", {"padding": 1, "extra_padding": -2}, [IMAGE, FILTERS], "more padding than there is"),
     ("Conv2d", {"padding": "full"}, [IMAGE, FILTERS], "padding must be"),
     ("Conv2d", {"padding": "same", "stride": 2}, [IMAGE, FILTERS], "needs a stride of 1"),
     ("Conv2d", {"dilation": 3}, [IMAGE, FILTERS], "window is larger than the padded image"),

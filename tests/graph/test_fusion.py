@@ -108,6 +108,11 @@ def by_channel(values):
     return values[:, None, None]
 
 
+def padded(x, axis, before, after, fill=0):
+    edges = (np.full((*x.shape[:axis], n, *x.shape[axis + 1 :]), fill, np.float32) for n in (before, after))
+    return bricks.Concatenate(axis)(next(edges), x, next(edges))
+
+
 FUSED = {
     "Transpose": [lambda x: x.transpose(1, 0, 2).transpose(0, 2, 1)],
     "Reshape": [lambda x: x.transpose(2, 0, 1).transpose(1, 2, 0)],
@@ -140,6 +145,7 @@ FUSED = {
         lambda x: Relu()(x @ W),
         lambda x: bricks.Maximum()(x @ W + B, 0),
         lambda x: x + x @ W + B,
+        lambda x: Gelu()((x.reshape(10, 12) @ W + B).reshape(2, 5, 12)),
         lambda x: Gelu()(bricks.Linear()(x, W, B) + x),
         lambda x: (h := x @ W + B) * 0.5 * (1 + Erf()(h / math.sqrt(2))),
     ],
@@ -153,6 +159,7 @@ FUSED = {
         lambda x: x * (1 + Exp()(-x)),
     ],
     "FusedLinear ElementwiseChain": [lambda x: Relu()(Relu()(x @ W) + B)],
+    "Reshape Linear Reshape": [lambda x: (x.reshape(10, 12) @ W).reshape(5, 2, 12)],
     "Linear Relu Add": [lambda x: bricks.Add()(Relu()(h := x @ W), h, name="sum")],
     "LayerNorm Multiply": [lambda x: layer_norm(x) * noise(5, 12), lambda x: (layer_norm(x) + B) * G],
 }
@@ -160,6 +167,8 @@ FUSED = {
 CONVOLVED = {
     "FusedConv2d": [
         lambda x: Conv2d()(x, FILTERS),
+        lambda x: Relu()(Conv2d(2)(padded(padded(x, 2, 0, 1), 3, 0, 1), FILTERS)),
+        lambda x: Conv2d(padding=1)(padded(x, 2, 2, 0), FILTERS),
         lambda x: Relu()(BatchNorm()(Conv2d(2, 1)(x, FILTERS), *STATISTICS)),
         lambda x: Relu()(BatchNorm()(Conv2d()(x, FILTERS, B[:5]), *STATISTICS) + noise(2, 5, 5, 4)),
         lambda x: (Conv2d()(x, FILTERS) - by_channel(B[:5])) / by_channel(G[:5]) * 2 + by_channel(B[5:10]),
@@ -168,6 +177,10 @@ CONVOLVED = {
         lambda x: BatchNorm()(Relu()(Conv2d()(x, FILTERS)), *STATISTICS),
         lambda x: BatchNorm()(Conv2d()(x, FILTERS) + noise(2, 5, 5, 4), *STATISTICS),
         lambda x: BatchNorm()(Conv2d()(x, FILTERS.astype(np.float16)), *STATISTICS),
+    ],
+    "Concatenate FusedConv2d": [
+        lambda x: Conv2d()(padded(x, 3, 1, 1, fill=1), FILTERS),
+        lambda x: Conv2d()(padded(x, 0, 1, 1), FILTERS),
     ],
     "FusedConv2d Multiply": [lambda x: Conv2d()(x, FILTERS) * B[:4]],
     "FusedConv2d Subtract": [lambda x: by_channel(B[:5]) - Conv2d()(x, FILTERS)],
@@ -178,6 +191,7 @@ SAME = bricks.Conv1d(padding=4, dilation=2)
 FILTERED = {
     "FusedConv1d": [
         lambda x: SAME(x, TAPS),
+        lambda x: SAME(padded(LEAKY(x), 2, 3, 1), TAPS),
         lambda x: x + SAME(LEAKY(x), TAPS, B[:3]),
         lambda x: Tanh()(SAME(LEAKY(x), TAPS) * G[:3, None] + B[:3, None]),
         lambda x: BatchNorm()(bricks.Conv1d(2, (0, 3))(x, TAPS), *(each[:3] for each in STATISTICS)),

@@ -240,6 +240,9 @@ def _gated(torch, brick, x, gate, up, *rest):
 def _conv2d(torch, brick, x, weight, *bias):
     """PyTorch refuses to make no channels, so it makes one that is then dropped."""
     filters, bias = (weight, bias) if len(weight) else (weight.new_zeros(1, *weight.shape[1:]), ())
+    if brick.extra_padding:
+        below, right = brick.extra_padding
+        x = torch.nn.functional.pad(x, (0, right, 0, below))
     convolve = _functional("conv2d", "stride", "padding", "dilation", "groups")
     return convolve(torch, brick, x, filters, *bias)[..., : len(weight), :, :]
 

@@ -17,6 +17,7 @@ from hwrt.graph.fusion import (
     dequantized,
     integer_products,
     norms,
+    padding,
     products,
     projections,
     views,
@@ -46,6 +47,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     if is_quantized := any(isinstance(node.brick, Quantized) for node in graph.nodes):
         draft.sweep(dequantized.RULES)
         draft.sweep(integer_products.RULES)
+    draft.sweep(padding.RULES)
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.CONVOLUTIONS)
     draft.sweep(views.RULES, takes_float64=True)

@@ -19,6 +19,7 @@ from hwrt.bricks import (
     Linear,
     MatMul,
     Multiply,
+    Reshape,
     Subtract,
     Transpose,
 )
@@ -119,6 +120,18 @@ def _linear(draft: Draft, node: Node) -> Replacement | None:
     return Replacement(Linear(), x, view.inputs[0]) if view and is_turned else None
 
 
+def _unflattened(draft: Draft, node: Node) -> Replacement | None:
+    """Match a `Linear` of rows that were flattened to a matrix for it, as GPT-2's are."""
+    product, shape = _product(draft, node.inputs[0]), node.outputs[0].spec.shape
+    if not product or type(product.brick) is not Linear or product.residual:
+        return None
+    view = draft.sole_maker(product.x, Reshape)
+    wanted = (*shape[:-1], product.x.spec.shape[-1])
+    if not (view and surely_equal(view.inputs[0].spec.shape, wanted)):
+        return None
+    return replace(product, x=view.inputs[0]).call()
+
+
 def _bias(draft: Draft, node: Node) -> Replacement | None:
     for sums, added in either_way(node):
         if product := _product(draft, sums):
@@ -190,6 +203,7 @@ def _signal_convolution(draft: Draft, node: Node) -> Replacement | None:
 
 RULES: Rules = {
     **dict.fromkeys((MatMul, Dot), (_linear,)),
+    Reshape: (_unflattened,),
     Add: (_bias, _residual),
     **dict.fromkeys((Multiply, Divide, Subtract), (_by_constant,)),
     BatchNorm: (_batch_norm,),

@@ -5,6 +5,7 @@
 // Any tap of 16 neighbouring windows is then one load. At the sides it reads the next row, and is masked.
 #pragma once
 
+#include "folds.h"
 #include "patches.h"
 
 enum { DEPTHWISE_FLOATS = 1 << 12, WIDEST_DEPTHWISE = 1 << 10, LONGEST_DEPTHWISE_SPAN = 64 };
@@ -136,11 +137,13 @@ static void depthwise_task(void *context, int64_t begin, int64_t end, int thread
             depthwise_item(job, item, scratch, 2);
 }
 
+// The filters are plain float32. A mask would hide the NaN that a weight that is not finite makes of padding.
 static bool suits_depthwise(const Convolution *layer) {
     const Slide *down = &layer->down, *across = &layer->across;
     return layer->inputs * layer->outputs == 1 && across->stride <= 2 && down->stride == across->stride &&
            across->windows == ceil_div(across->length, across->stride) && across->windows <= WIDEST_DEPTHWISE &&
-           max(max(span_of(down), span_of(across)), across->before) <= LONGEST_DEPTHWISE_SPAN;
+           max(max(span_of(down), span_of(across)), across->before) <= LONGEST_DEPTHWISE_SPAN &&
+           isfinite(sum_of((const float *)layer->filters.data, layer->filters.size));
 }
 
 static void lay_out_taps(const Depthwise *job) {
@@ -159,7 +162,6 @@ static void lay_out_taps(const Depthwise *job) {
     }
 }
 
-// The filters are plain float32.
 static void convolve_depthwise(Context *context, const Convolution *layer) {
     const Slide *down = &layer->down, *across = &layer->across;
     const int64_t width = across->windows, phases = across->stride * across->stride;
