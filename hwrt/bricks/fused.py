@@ -141,7 +141,8 @@ class FusedConv1d(_Fused, Sliding):
 
     def term_size(self, *inputs: Array) -> Array:
         x, weight, bias, *residual = inputs
-        return self._carried(self.product.term_size(self._rectified(x), weight), bias[:, None], *residual)
+        size = self.product.term_size(self._rectified(x), weight)
+        return carried_size(self.activation, size, bias[:, None], *residual)
 
     def _rectified(self, x: Array) -> Array:
         return x if self.input_slope == 1 else LeakyRelu(self.input_slope).reference(x)
