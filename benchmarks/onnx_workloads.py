@@ -107,6 +107,7 @@ ROWS = {
     "bilstm": [Workload("bilstm", f"{_RANGE} steps", signals, floor=0.8)],
     "gru": [Workload("gru", f"{_RANGE} steps", signals, floor=0.8)],
     # A last bit that differs moves an activation by a whole step of 8 bits, and later layers spread that.
+    # ONNX Runtime differs from itself by up to 0.06 on these inputs when its optimiser is off.
     "int8": [Workload("minilm-int8", f"{_RANGE} tokens", texts, tolerance=0.1)],
     "piper": [Workload("piper", "3 to 14 words", sentences, floor=0.9)],
     "fixed": [each for file in NAMES for each in _fixed_shapes(file)],

@@ -53,7 +53,10 @@ class Packing(Generic[T]):
         found = await self._cache.pool.call(self._open)
         if found is None and self._fault is not None:
             logger.warning(
-                "%s is packed in memory, as its entry in %s %s", self._name, self._folder, self._fault
+                "%s is packed in memory until it is prepared again, as its entry in %s %s",
+                self._name,
+                self._folder,
+                self._fault,
             )
         return found
 

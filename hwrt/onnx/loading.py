@@ -79,7 +79,7 @@ async def load(
     program.inputs, program.outputs = model.inputs, model.outputs
     program.metadata, program.path = metadata, file
     if file is not None:
-        program.use_packed([file, *data_files])
+        await rt.to_thread(program.use_packed, [file, *data_files])  # Its imports would stall the loop.
     specs = [_spec(port) for port in model.inputs]
     if None not in specs:  # Its one set of shapes is known, and so is all that can go wrong with it.
         try:

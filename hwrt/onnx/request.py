@@ -43,7 +43,7 @@ def request_of(
     if named:
         if unfit := named.language_keys:
             raise ModelError(f"models.{model.lower()} sets {unfit[0]}, which is not for an ONNX model")
-        source, revision, device = named.source, revision or named.revision, device or named.device
+        source, revision, device = named.source, revision or named.revision or None, device or named.device
         outputs, seed = named.outputs if outputs is None else outputs, named.seed if seed is None else seed
     require(revision is None or isinstance(revision, str), f"revision must be text, not {revision!r:.100}")
     require(revision is None or not isinstance(source, memoryview), "the bytes of a model have no revision")

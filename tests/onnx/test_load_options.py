@@ -99,6 +99,14 @@ async def test_initializers_are_replaced_or_become_inputs(rt):
     assert await outputs_of(rt, constant) == {"y": [6, 11]}
 
 
+async def test_a_seed_repeats_the_draws_of_each_run(rt):
+    data = parse("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }").SerializeToString()
+    programs = [await hwrt.onnx.load(rt, data, seed=seed) for seed in (1, 1, 2)]
+    first, again, other = [[await outputs_of(rt, each, X) for _ in range(2)] for each in programs]
+    assert first == again != other
+    assert first[0] != first[1]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
