@@ -199,13 +199,13 @@ def _delta_rule(brick: bricks.GatedDeltaRule, *inputs: Spec) -> KernelOptions:
     return KernelOptions([brick.key_heads(inputs[0], inputs[3]), brick.sharing == "tiled"])
 
 
-def _recurrent_layer(own_flag: str | None) -> Lowering[Recipe]:
+def _recurrent_layer(own_flag: str | None, weights: tuple[int, ...] = (1, 2)) -> Lowering[Recipe]:
     def options(brick: Any, *inputs: Spec) -> KernelOptions:
         flags = brick.direction == "reverse", brick.batch_first, own_flag and getattr(brick, own_flag)
         return KernelOptions([*map(bool, flags), *brick.activation_codes()], [brick.clip or 0])
 
     parameters = ("direction", "batch_first", "activations", "clip", *filter(None, [own_flag]))
-    return _kernel(options, (1, 2), parameters=parameters)
+    return _kernel(options, weights, parameters=parameters)
 
 
 def _cumulative(brick: bricks.CumSum | bricks.CumProd, x: Spec) -> KernelOptions:
@@ -263,6 +263,7 @@ LOWERINGS = LoweringTable[Recipe](
             parameters=("scale", "keeps_states"),
         ),
         bricks.Lstm: _recurrent_layer("input_forget"),
+        bricks.QuantizedLstm: _recurrent_layer("input_forget", (1,)),
         bricks.Gru: _recurrent_layer("linear_before_reset"),
         bricks.Rnn: _recurrent_layer(None),
         **dict.fromkeys((bricks.Take, bricks.Argmax, bricks.Argmin), _kernel(_along_or_flat)),

@@ -82,6 +82,7 @@ from hwrt.bricks.products import Dot, MatMul
 from hwrt.bricks.projections import GroupedLinear, Linear, QkvProjection
 from hwrt.bricks.quantization import DequantizeLinear, DynamicQuantizeLinear, QuantizedAdd, QuantizeLinear
 from hwrt.bricks.quantized_products import QuantizedConv, QuantizedLinear
+from hwrt.bricks.quantized_rnn import QuantizedLstm
 from hwrt.bricks.ragged import DisentangledAttention, RaggedAttention, RaggedPool
 from hwrt.bricks.recurrent import CausalConv1d, GatedDeltaRule
 from hwrt.bricks.reductions import Argmax, Argmin, Max, Mean, Min, Sum
@@ -188,6 +189,7 @@ __all__ = [
     "QuantizedAdd",
     "QuantizedConv",
     "QuantizedLinear",
+    "QuantizedLstm",
     "RaggedAttention",
     "RaggedPool",
     "RandomNormal",

@@ -38,7 +38,7 @@ Activation: TypeAlias = str | tuple[str, float] | tuple[str, float, float]
 """A name, or a name with its alpha and its beta."""
 
 
-def _apply(brick: Brick, *inputs: Any) -> Any:
+def apply_brick(brick: Brick, *inputs: Any) -> Any:
     """Apply a brick to symbols or to arrays, so that the reference and the expansion share their code."""
     return brick(*inputs) if any(isinstance(x, Symbol) for x in inputs) else brick.reference(*inputs)
 
@@ -55,17 +55,17 @@ RNN_ACTIVATIONS: Mapping[str, tuple[float, ...]] = {
 """Each activation with the defaults of its alpha and beta. Kernels know one by its index here."""
 
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    "sigmoid": lambda x: _apply(Sigmoid(), x),
-    "tanh": lambda x: _apply(Tanh(), x),
-    "relu": lambda x: _apply(Relu(), x),
+    "sigmoid": lambda x: apply_brick(Sigmoid(), x),
+    "tanh": lambda x: apply_brick(Tanh(), x),
+    "relu": lambda x: apply_brick(Relu(), x),
     "softsign": lambda x: x / (abs(x) + 1),
-    "softplus": lambda x: _apply(Softplus(), x),
+    "softplus": lambda x: apply_brick(Softplus(), x),
     "affine": lambda x, alpha, beta: x * alpha + beta,
-    "leaky_relu": lambda x, alpha: _apply(LeakyRelu(alpha), x),
-    "thresholded_relu": lambda x, alpha: _apply(Where(), x > alpha, x, np.zeros((), np.float32)),
-    "scaled_tanh": lambda x, alpha, beta: _apply(Tanh(), x * beta) * alpha,
-    "hard_sigmoid": lambda x, alpha, beta: _apply(Clip(0, 1), x * alpha + beta),
-    "elu": lambda x, alpha: _apply(Elu(alpha), x),
+    "leaky_relu": lambda x, alpha: apply_brick(LeakyRelu(alpha), x),
+    "thresholded_relu": lambda x, alpha: apply_brick(Where(), x > alpha, x, np.zeros((), np.float32)),
+    "scaled_tanh": lambda x, alpha, beta: apply_brick(Tanh(), x * beta) * alpha,
+    "hard_sigmoid": lambda x, alpha, beta: apply_brick(Clip(0, 1), x * alpha + beta),
+    "elu": lambda x, alpha: apply_brick(Elu(alpha), x),
 }
 _DIRECTIONS = ("forward", "reverse", "bidirectional")
 _NUDGE = 2.0**-20
@@ -185,7 +185,7 @@ class RecurrentLayer(Brick):
         given_or_none: list[Any] = [*optional, *[None] * (self.states + 3 - len(optional))]
         bias, *firsts, lengths, peepholes = given_or_none
         x = x.transpose(1, 0, 2) if self.batch_first else x
-        (steps, batch, width), (_, rows, hidden) = x.shape, recurrence.shape
+        (steps, batch, _), (_, rows, hidden) = x.shape, recurrence.shape
         functions, count = list(map(_bound, self.all_activations())), len(self.usual_activations)
         zero = np.zeros((), x.dtype.storage if isinstance(x, Symbol) else x.dtype)
         zeros = (
@@ -195,7 +195,7 @@ class RecurrentLayer(Brick):
         )
         outputs, lasts = [], []
         for way in range(self.directions):
-            given = (x.reshape(steps * batch, width) @ weight[way].T).reshape(steps, batch, rows)
+            given = self._projected(x, weight, way)
             given = given if bias is None else given + bias[way, :rows]
             own = _Direction(
                 recurrence[way].T,
@@ -210,22 +210,27 @@ class RecurrentLayer(Brick):
                 output = new[0]
                 if lengths is not None:
                     is_on = (lengths > step)[:, None]
-                    output = _apply(Where(), is_on, output, zero)
-                    new = [_apply(Where(), is_on, *pair) for pair in zip(new, states, strict=True)]
+                    output = apply_brick(Where(), is_on, output, zero)
+                    new = [apply_brick(Where(), is_on, *pair) for pair in zip(new, states, strict=True)]
                 states = list(new)
                 shown.append(output[None])
-            outputs.append(_apply(Concatenate(), *shown[::order] or [zeros[None][:0]]))
+            outputs.append(apply_brick(Concatenate(), *shown[::order] or [zeros[None][:0]]))
             lasts.append([state[None] for state in states])
-        output = _apply(Concatenate(2), *outputs)
-        ends = (_apply(Concatenate(), *each) for each in zip(*lasts, strict=True))
+        output = apply_brick(Concatenate(2), *outputs)
+        ends = (apply_brick(Concatenate(), *each) for each in zip(*lasts, strict=True))
         return output.transpose(1, 0, 2) if self.batch_first else output, *ends
+
+    def _projected(self, x: Any, weight: Any, way: int) -> Any:
+        """Return all steps' products with one direction's weight."""
+        steps, batch, width = x.shape
+        return (x.reshape(steps * batch, width) @ weight[way].T).reshape(steps, batch, weight.shape[1])
 
     def _step(self, own: _Direction, given: Any, *states: Any) -> Sequence[Any]:
         """Return the next states, from one step's product with the weight."""
         raise NotImplementedError
 
     def _clipped(self, sums: Any) -> Any:
-        return sums if self.clip is None else _apply(Clip(-self.clip, self.clip), sums)
+        return sums if self.clip is None else apply_brick(Clip(-self.clip, self.clip), sums)
 
     def reduction_length(self, *inputs: Spec) -> int:
         return inputs[0].shape[2] + inputs[2].shape[2]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hwrt import Array, Spec, bricks, convert
+from hwrt.testing import recurrent_cases
 from hwrt.testing.generators import FLOATS, Draw, Drawn
 
 _BYTES = ("uint8", "int8")
@@ -146,6 +147,17 @@ def _packed_linear(draw: Draw) -> Drawn:
     return brick, [x, weight, _scales(draw, (outputs, blocks), 0.01, draw.one(FLOATS)), zeros, *added]
 
 
+def _lstm(draw: Draw) -> Drawn:
+    floats, (x, _, recurrence, *optional) = recurrent_cases.CASES["Lstm"](draw)
+    ways, gates, hidden = recurrence.shape
+    weight, zero = _operand(draw, (ways * gates, hidden), (ways * gates,))
+    scale = _scales(draw, zero.shape, 1 / (256 * (hidden + 1) ** 0.5))
+    given = draw.array((*x.shape[:2], ways * gates), draw.one(FLOATS))
+    if floats.clip:
+        given = draw.array(given.shape, "float32", draw.one([1, 1e5]))
+    return bricks.QuantizedLstm(**vars(floats)), [given, weight, scale, zero, *optional[1:]]
+
+
 CASES: dict[str, Callable[[Draw], Drawn]] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
@@ -153,5 +165,6 @@ CASES: dict[str, Callable[[Draw], Drawn]] = {
     "QuantizedAdd": _add,
     "QuantizedLinear": _linear,
     "QuantizedConv": _convolution,
+    "QuantizedLstm": _lstm,
     "PackedLinear": _packed_linear,
 }

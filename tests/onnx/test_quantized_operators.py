@@ -2,7 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 
 import hwrt
@@ -160,6 +159,36 @@ def _gather(draw, kind):
     return [], [_integers(draw, dtype, 40, 64 // packing), *constants], options, np.float32
 
 
+def _lstm(draw, kind):
+    """With one sequence, since ONNX Runtime rounds the states of as many together as a thread has."""
+    direction, dtype = _pick(draw, "forward", "reverse", "bidirectional"), _pick(draw, *BYTES)
+    ways, hidden = 1 + (direction == "bidirectional"), _pick(draw, 5, 32)
+    covered = _pick(draw, (ways,), (ways, 4 * hidden))
+    w, r = (_weights(draw, dtype, ways, size, 4 * hidden) for size in (12, hidden))
+    coding = [_scales(draw, 0.003, *covered), np.full(covered, 128 * (dtype == np.uint8), dtype)]
+    state, peepholes = normal(ways, 1, hidden), _pick(draw, None, normal(ways, 3 * hidden))
+    optional = [_pick(draw, None, normal(ways, 8 * hidden)), None, *_pick(draw, [None] * 2, [state, -state])]
+    options = {"direction": direction, "hidden_size": hidden} | _pick(draw, {}, {"clip": 0.9})
+    return [normal(4, 1, 12)], [w, r, *optional, peepholes, *coding, *coding], options, np.float32
+
+
+def _attention(draw, kind):
+    dtype, columns = _pick(draw, *BYTES), _pick(draw, (), (72,))
+    x, x_scale, x_zero = _coded(draw, np.uint8, 2, 5, 20)
+    mask, zero = _pick(draw, None, np.int32([5, 3])), np.full(columns, 128 * (dtype == np.uint8), dtype)
+    constants = [_weights(draw, dtype, 20, 72), normal(72), x_scale, _scales(draw, 0.002, *columns), mask]
+    options = {"num_heads": 3, "unidirectional": int(draw.integers(2))}
+    return [x], [*constants, x_zero, zero], options, np.float32
+
+
+def _embedding(draw, kind):
+    dtype = _pick(draw, *BYTES)
+    coded = [_coded(draw, dtype, *shape) for shape in ((30, 16), (9, 16), (2, 16), (16,), (16,))]
+    tables, scales, zeros = zip(*coded, strict=True)
+    ids = [draw.integers(0, size, (2, 7), np.int32) for size in (30, 2)]
+    return ids, [*tables, None, *scales, *zeros], {}, [np.float32, np.int32]
+
+
 STANDARD = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
@@ -172,6 +201,9 @@ MICROSOFT = {
     **dict.fromkeys([*(f"QLinear{name}" for name in ROUNDED_ONCE.split()), "NhwcMaxPool"], _elementwise),
     "com.microsoft.QLinearConv": _convolution,
     "QGemm": _gemm,
+    "DynamicQuantizeLSTM": _lstm,
+    "QAttention": _attention,
+    "QEmbedLayerNormalization": _embedding,
     "MatMulNBits": _packed_product,
     "MatMulBnb4": _codebook_product,
     "GatherBlockQuantized": _gather,
@@ -188,13 +220,12 @@ async def test_a_node_gives_what_onnx_runtime_does(rt, tmp_path, kind, draws):
     for number in draws:
         draw = np.random.default_rng(number)
         inputs, constants, options, dtype = (STANDARD | MICROSOFT)[kind](draw, kind)
-        model = one_node(kind.rpartition(".")[2], inputs, constants, 25, [dtype])
-        model.graph.node[0].attribute.extend(onnx.helper.make_attribute(*pair) for pair in options.items())
-        if kind in MICROSOFT:
-            model.graph.node[0].domain = "com.microsoft"
-            model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+        name = f"com.microsoft.{kind.rpartition('.')[2]}" if kind in MICROSOFT else kind
+        model = one_node(
+            name, inputs, constants, 25, dtype if isinstance(dtype, list) else [dtype], **options
+        )
         feed = {f"x{at}": x for at, x in enumerate(inputs)}
-        [expected] = runtime.InferenceSession(model.SerializeToString()).run(None, feed)
+        expected, *_ = runtime.InferenceSession(model.SerializeToString()).run(None, feed)
         program = await hwrt.onnx.load(rt, save(tmp_path, model))
         for device in ("cpu", "simd"):
             found, what = (await rt.run(program, feed, device=device)).output["y"], f"{number} on {device}"

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from hwrt import bricks
+from support import axis_oracles
+
 
 def _spread(brick, x, parameter):
     if parameter.size == 1:
@@ -77,6 +80,31 @@ def _convolution(torch, brick, *inputs):
     return np.moveaxis(_finished(brick, np.moveaxis(sums.numpy().astype(int), 1, -1), *rest), -1, axis)
 
 
+def _lstm(torch, brick, given, recurrence, scale, zero, *optional):
+    """One step of the float layer's oracle at a time, from a state that has been rounded."""
+    h, c, lengths, peepholes = (*optional, *[None] * (4 - len(optional)))
+    ways, hidden, functions = brick.directions, recurrence.shape[1], brick.all_activations()
+    given = (given if brick.batch_first else given.transpose(0, 1)).unflatten(2, (ways, 4 * hidden))
+    floats = ((recurrence.double().T - zero) * scale).T.reshape(ways, 1, 4 * hidden, hidden)
+    h, c = (given.new_zeros(ways, len(given), hidden) if x is None else x.clone() for x in (h, c))
+    output, identity = given.new_zeros(*given.shape[:3], hidden), torch.eye(4 * hidden).double()[None]
+    for way, row in np.ndindex(ways, len(given)):
+        cell = bricks.Lstm("forward", False, functions[3 * way : 3 * way + 3], brick.clip, brick.input_forget)
+        steps = range(given.shape[1] if lengths is None else int(lengths[row]))
+        for step in reversed(steps) if way or brick.direction == "reverse" else steps:
+            ends = np.append(h[way, row].numpy(), 0)
+            size = np.ptp(ends) / 255 or 1
+            lowest = np.rint(ends.min() / size)
+            rounded = (h[way, row] / size).round().clamp(lowest, lowest + 255) * size
+            states = rounded[None, None], c[way, row, None, None]
+            own = None if peepholes is None else peepholes[way, None]
+            inputs = given[row, step, way, None, None], identity, floats[way], None, *states, None, own
+            output[row, step, way], h[way, row], c[way, row] = axis_oracles.PYTORCH["Lstm"](
+                torch, cell, *inputs
+            )
+    return (output if brick.batch_first else output.transpose(0, 1)).flatten(2), h, c
+
+
 def _packed_linear(brick, x, weight, scales, zeros, bias, residual=0):
     depth = x.shape[-1]
     if brick.bits < 8:
@@ -95,4 +123,4 @@ NUMPY = {
     "QuantizedLinear": _linear,
     "PackedLinear": _packed_linear,
 }
-PYTORCH = {"QuantizedConv": _convolution}
+PYTORCH = {"QuantizedConv": _convolution, "QuantizedLstm": _lstm}

@@ -2,15 +2,16 @@
 
 from typing import Literal
 
+from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.fused_attention import packed_attention
 from hwrt.onnx.operators.fused_layers import embed_layer_norm
 from hwrt.onnx.operators.products import turned
-from hwrt.onnx.operators.quantization import dequantize, quantize_dynamically
-from hwrt.onnx.operators.quantized_products import product_to_floats
-from hwrt.onnx.operators.recurrent import Direction, lstm
+from hwrt.onnx.operators.quantization import dequantize
+from hwrt.onnx.operators.quantized_products import dynamic_product, product_to_floats
+from hwrt.onnx.operators.recurrent import Activations, Direction, activations_of, run_layer
 from hwrt.onnx.operators.registry import Flag, operator
-from hwrt.onnx.values import Indices, Value, broadcast_to, reshape, sliced
+from hwrt.onnx.values import Indices, Value, add, broadcast_to, remembered, reshape, sliced
 
 
 def _third(x: Value, at: int) -> Value:
@@ -100,12 +101,29 @@ def embedding(
     )[:2]
 
 
-def _gate_weights(weight: Value, scale: Value, zero: Value) -> Value:
-    """From (directions, inputs, gates), with a scale for each direction or gate, to what `LSTM` takes."""
-    directions, inputs, gates = weight.shape
-    shape = (directions, scale.size // directions, 1)
-    scale, zero = (broadcast_to(reshape(x, shape), (directions, gates, 1)) for x in (scale, zero))
-    return dequantize(turned(weight), scale, zero, axis=2, block_size=inputs)
+def _by_gate(parameter: Value, ways: int, gates: int) -> Value:
+    """Return a scale or a zero point for each gate of each direction, where one may cover a direction."""
+    require(parameter.size in (ways, ways * gates), "it needs a scale and a zero for each direction or gate")
+    return reshape(
+        broadcast_to(reshape(parameter, (ways, parameter.size // ways)), (ways, gates)), (ways * gates,)
+    )
+
+
+def _gate_rows(
+    w: Value, w_scale: Value, w_zero: Value, r: Value, r_scale: Value, r_zero: Value, bias: Value | None
+) -> dict[str, Value]:
+    """Return the weights with a row for each gate, their scales and zeros, and the sum of both biases."""
+    ways, _, gates = w.shape
+    rows = {"w": w, "r": r}
+    rows = {name: reshape(turned(x), (ways * gates, x.shape[1])) for name, x in rows.items()}
+    parameters = {"w_scale": w_scale, "w_zero": w_zero, "r_scale": r_scale, "r_zero": r_zero}
+    rows |= {name: _by_gate(x, ways, gates) for name, x in parameters.items()}
+    if bias is not None:
+        require(bias.shape == (ways, 2 * gates), f"the bias must be ({ways}, {2 * gates})")
+        rows["bias"] = reshape(
+            add(*(sliced(bias, 1, slice(at, at + gates)) for at in (0, gates))), (ways * gates,)
+        )
+    return rows
 
 
 @operator("com.microsoft.DynamicQuantizeLSTM", outputs=3)
@@ -114,7 +132,7 @@ def dynamic_lstm(
     w: Value,
     r: Value,
     bias: Value | None,
-    lengths: Value | None,
+    lengths: Indices | None,
     first_h: Value | None,
     first_c: Value | None,
     peepholes: Value | None,
@@ -123,19 +141,21 @@ def dynamic_lstm(
     r_scale: Value,
     r_zero: Value,
     *,
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    activations: Activations = (),
+    clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int = 0,
-    input_forget: Literal[0] = 0,
+    input_forget: Flag = 0,
 ) -> tuple[Value, ...]:
-    return lstm(
-        dequantize(*quantize_dynamically(x)),
-        _gate_weights(w, w_scale, w_zero),
-        _gate_weights(r, r_scale, r_zero),
-        bias,
-        lengths,
-        first_h,
-        first_c,
-        peepholes,
-        direction=direction,
-        hidden_size=hidden_size,
+    functions = activations_of(activations, activation_alpha, activation_beta)
+    brick = bricks.QuantizedLstm(direction, False, functions, clip, bool(input_forget))
+    require(x.ndim == w.ndim == r.ndim == 3, "the input and the weights must have three axes")
+    require(
+        hidden_size in (0, r.shape[1]), f"hidden_size is {hidden_size}, but the weights have {r.shape[1]}"
     )
+    rows = remembered(_gate_rows, w, w_scale, w_zero, r, r_scale, r_zero, bias)
+    given = dynamic_product(x, turned(rows["w"]), rows["w_scale"], rows["w_zero"], rows.get("bias"))
+    weights = rows["r"], rows["r_scale"], rows["r_zero"]
+    return run_layer(brick, r.shape[1], given, weights, lengths, [first_h, first_c], peepholes)

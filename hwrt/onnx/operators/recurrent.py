@@ -111,14 +111,27 @@ def recurrent_layer(
     firsts: Sequence[Value | None],
     peepholes: Value | None = None,
 ) -> tuple[Value, ...]:
+    require(x.ndim == r.ndim == 3, "the input and the weights must have three axes")
+    hidden = r.shape[2]
+    require(hidden_size in (0, hidden), f"hidden_size is {hidden_size}, but the weights have {hidden}")
+    return run_layer(brick, hidden, x, (w, r, bias), lengths, firsts, peepholes)
+
+
+def run_layer(
+    brick: bricks.Lstm | bricks.Gru | bricks.Rnn,
+    hidden: int,
+    x: Value,
+    weights: tuple[Value, Value, Value | None],
+    lengths: Value | None,
+    firsts: Sequence[Value | None],
+    peepholes: Value | None,
+) -> tuple[Value, ...]:
     """Apply a brick to ONNX's inputs, and return ONNX's outputs."""
 
     def swapped(each: Value) -> Value:
         return transpose(each, (1, 0, 2)) if brick.batch_first else each
 
-    require(x.ndim == r.ndim == 3, "the input and the weights must have three axes")
-    ways, hidden = brick.directions, r.shape[2]
-    require(hidden_size in (0, hidden), f"hidden_size is {hidden_size}, but the weights have {hidden}")
+    ways, (w, r, bias) = brick.directions, weights
     steps, batch = x.shape[1::-1] if brick.batch_first else x.shape[:2]
     optional = [bias, *(each if each is None else swapped(each) for each in firsts), lengths, peepholes]
     while optional and optional[-1] is None:
@@ -127,7 +140,7 @@ def recurrent_layer(
     def usual(at: int) -> Value:
         if at > len(firsts):
             return full((batch,), shared(known([steps], (), np.int64)), x)
-        return full((ways, batch, hidden) if at else (ways, 2 * r.shape[1]), 0, x)
+        return full((ways, batch, hidden) if at else (ways, 2 * brick.gates * hidden), 0, x)
 
     inputs = (usual(at) if each is None else each for at, each in enumerate(optional))
     output, *lasts = trace_all(brick, x, w, r, *inputs)

@@ -26,13 +26,26 @@ FUNCTION uint8_t to_byte(float steps, ByteRange range) {
     return (uint8_t)(bits_of(steps + ROUNDER) + range.zero);
 }
 
-static void round_to_bytes(const float *x, int64_t count, ByteRange range, uint8_t *restrict to) {
-    for (int64_t i = 0; i < count; i++) to[i] = to_byte(x[i], range);
+// `to_byte` of the first `count` lanes.
+INLINE void store_bytes(uint8_t *to, int64_t count, vf steps, ByteRange range) {
+    uint8_t few[LANES];
+    steps = vf_min(vf_max(steps, vf_splat(range.low)), vf_splat(range.high));
+    vf_store_rounded(count >= LANES ? to : few, steps, (int32_t)range.zero);
+    if (count >= LANES) return;
+    UNROLL for (int size = LANES / 2; size; size /= 2)
+        if (count & size) memcpy(to + (count & -2 * size), few + (count & -2 * size), (size_t)size);
 }
 
-static void divide_to_bytes(const float *x, int64_t count, float scale, ByteRange range,
-                            uint8_t *restrict to) {
-    for (int64_t i = 0; i < count; i++) to[i] = to_byte(x[i] / scale, range);
+INLINE void round_to_bytes(const float *x, int64_t count, ByteRange range, uint8_t *to) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store_bytes(to + i, LANES, vf_load(x + i), range);
+    if (i < count) store_bytes(to + i, count - i, vf_load_part(x + i, count - i, 0), range);
+}
+
+static void divide_to_bytes(const float *x, int64_t count, float scale, ByteRange range, uint8_t *to) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store_bytes(to + i, LANES, vf_div(vf_load(x + i), vf_splat(scale)), range);
+    if (i < count) store_bytes(to + i, count - i, vf_div(vf_load_part(x + i, count - i, 0), vf_splat(scale)), range);
 }
 
 static inline float first_float(const Tensor *tensor) {

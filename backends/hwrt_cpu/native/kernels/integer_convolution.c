@@ -39,6 +39,13 @@ static void turn_channels_task(void *context, int64_t begin, int64_t end, int th
             for (int64_t i = 0; i < count * channels; i++) to[i] = from[i] ^ (uint8_t)flip;
             continue;
         }
+        if (job->pitch % QUAD) {
+            for (int64_t channel = 0; channel < channels; channel++) {
+                const uint8_t *from = job->from + (image * channels + channel) * pixels + first;
+                for (int64_t i = 0; i < count; i++) to[i * channels + channel] = from[i] ^ (uint8_t)flip;
+            }
+            continue;
+        }
         for (int64_t channel = 0; channel < channels; channel += TURNED_QUADS * QUAD) {
             _Alignas(ALIGNMENT) uint32_t words[TURNED_QUADS][TURNED_PIXELS];
             const int64_t quads = min(TURNED_QUADS, ceil_div(channels - channel, QUAD));
@@ -64,7 +71,7 @@ static void take_pixels(Context *context, IntegerConvolution *job, bool is_turne
     const Tensor *x = job->layer.operands;
     const int64_t channels = job->channels * job->layer.groups, images = job->layer.images;
     job->layer.x = as_plain(context, x, x->dtype);
-    job->x_pitch = is_turned ? channels : round_up(channels, QUAD);
+    job->x_pitch = is_turned || channels < LANES ? channels : round_up(channels, QUAD);
     job->padding = (uint8_t)(int32_t)first_float(&x[X_ZERO_OPERAND]) ^ flip;
     if (is_turned && !must_copy) return;
     const int64_t bytes = images * job->pixels * job->x_pitch;

@@ -152,8 +152,9 @@ static void store_sums(const IntegerLayer *job, const float *values, int64_t pit
         values = to, pitch = is_final ? out_pitch : FINISHED_ROWS, rows = columns, columns = pixels;
     }
     if (job->out_dtype != F32 && job->out_dtype != I32) {
+        const ByteRange range = job->range;
         for (int64_t r = 0; r < rows; r++)
-            round_to_bytes(values + r * pitch, columns, job->range, (uint8_t *)out + at + r * out_pitch);
+            round_to_bytes(values + r * pitch, columns, range, (uint8_t *)out + at + r * out_pitch);
     } else if (!is_bare) {
         finish_sums(&job->epilogue, (Sums){values, pitch, rows, columns, at, out_pitch, .bias = BIASED});
     } else {

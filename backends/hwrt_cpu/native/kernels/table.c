@@ -13,6 +13,7 @@
 #include "indexing.c"
 #include "integer_convolution.c"
 #include "integer_linear.c"
+#include "integer_lstm.c"
 #include "layout.c"
 #include "linear.c"
 #include "linear_attention.c"
@@ -115,6 +116,7 @@ const NamedKernel TABLE[] = {
     {"QuantizedAdd", quantized_add},
     {"QuantizedConv", quantized_convolution},
     {"QuantizedLinear", quantized_linear},
+    {"QuantizedLstm", quantized_lstm},
     {"RaggedAttention", ragged_attention},
     {"RaggedPool", ragged_pool},
     {"RandomNormal", random_normal},

@@ -171,6 +171,12 @@ INLINE void vi_store(void *to, vi x) {
     _mm256_storeu_si256((__m256i *)to, x.low), _mm256_storeu_si256((__m256i *)((char *)to + 32), x.high);
 }
 INLINE vi vi_add(vi a, vi b) { return (vi)BOTH(_mm256_add_epi32, a, b); }
+INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
+    const __m256i words = _mm256_and_si256(_mm256_add_epi16(to_words(x), _mm256_set1_epi16((int16_t)added)),
+                                           _mm256_set1_epi16(0xFF));
+    _mm_storeu_si128((__m128i *)to,
+                     _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
 INLINE vf vf_load_bytes(const uint8_t *from) {
     return vi_to_floats(
         (vi){_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm256_cvtepu8_epi32(_mm_loadu_si64(from + 8))});

@@ -156,6 +156,11 @@ INLINE vi vi_add(vi a, vi b) {
     EACH_PART(vi, vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a.part[i]), vreinterpretq_u32_s32(b.part[i]))));
 }
 
+INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
+    UNROLL for (int i = 0; i < 4; i++) x.part[i] = vaddq_f32(vrndnq_f32(x.part[i]), vdupq_n_f32((float)added));
+    vf_store_bytes((int8_t *)to, x);
+}
+
 INLINE vf vf_load_bytes(const uint8_t *from) {
     const uint8x16_t bytes = vld1q_u8(from);
     const uint16x8_t words[2] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)};

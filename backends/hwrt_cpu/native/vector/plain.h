@@ -142,6 +142,10 @@ INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *a) {
 
 INLINE void vi_store(void *to, vi x) { memcpy(to, x.lane, sizeof x.lane); }
 INLINE vi vi_add(vi a, vi b) { EACH_LANE(vi, (int32_t)((uint32_t)a.lane[i] + (uint32_t)b.lane[i])); }
+// Rounds values within ±255, with ties to even, and stores the lowest byte of each plus `added`.
+INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
+    for (int i = 0; i < LANES; i++) to[i] = (uint8_t)(bits_of(x.lane[i] + ROUNDER) + (uint32_t)added);
+}
 INLINE vf vf_load_bytes(const uint8_t *from) { EACH_LANE(vf, (float)from[i]); }
 
 // Strides are in floats.
