@@ -6,7 +6,7 @@ The first write to each page of a new mapping is a fault, which takes longer tha
 import contextlib
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -57,19 +57,18 @@ class MemoryPool:
             np.frombuffer(mapping, np.uint8, spec.nbytes).fill(0)
         return _lend(mapping or _map(spec.nbytes), spec)
 
-    @contextlib.contextmanager
-    def scratch(self, size: int) -> Iterator[Array]:
+    def lend_scratch(self, size: int) -> Array:
         """Lend at least `size` bytes to one run. The next run gets the same, unless it needs more."""
-        arena = self._scratch.pop() if self._scratch else None
-        if arena is None or len(arena) < size:
+        with contextlib.suppress(IndexError):
+            if len(arena := self._scratch.pop()) >= size:
+                return arena
             del arena  # The new one must not be beside it.
-            arena = np.frombuffer(_map(_size_class(max(size, SMALLEST_MAPPED))), np.uint8)
-        try:
-            yield arena
-        finally:
-            if len(arena) <= self._limit:
-                self._scratch[:] = [arena]
-                self._shrink()
+        return np.frombuffer(_map(_size_class(max(size, SMALLEST_MAPPED))), np.uint8)
+
+    def return_scratch(self, arena: Array) -> None:
+        if len(arena) <= self._limit:
+            self._scratch[:] = [arena]
+            self._shrink()
 
     def keep(self, array: Array) -> None:
         """Take an array's memory back when it is dropped. Call this at most once, when all is written."""

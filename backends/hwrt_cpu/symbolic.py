@@ -1,8 +1,7 @@
 """A graph with symbolic sizes. It is linked once, and each run writes its own sizes into the steps."""
 
 import ctypes
-from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,11 @@ from hwrt_cpu.buffers import Buffer, Stored
 from hwrt_cpu.executable import CpuExecutable, Frame, Machine
 from hwrt_cpu.lowering import KernelOptions
 
-_NO_ARENA = Stored(np.empty(0, np.uint8))
+_NO_ARENA = np.empty(0, np.uint8)
+_MOST_KNOWN = 256
+
+_AtSizes = tuple[Array, list[Callable[[], Array]], int]
+"""A run's numbers, what makes its outputs, and the size of its scratch memory."""
 
 
 class SymbolicExecutable(CpuExecutable):
@@ -24,6 +27,7 @@ class SymbolicExecutable(CpuExecutable):
     def __init__(self, machine: Machine, graph: Graph, constants: Mapping[Value, Stored]) -> None:
         self._integers: dict[Node, Sequence[int]] = {}
         super().__init__(machine, graph, constants)
+        self._known: dict[tuple[int, ...], _AtSizes] = {}
         self._sizes: list[int] = []
         """The different sizes in the steps. A run's numbers are the values of these, then its offsets."""
         numbers: dict[Hashable, int] = {}
@@ -49,41 +53,57 @@ class SymbolicExecutable(CpuExecutable):
         """For each gap, which of the run's numbers goes there."""
 
     def run(self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool) -> Sequence[Buffer]:
-        with self._sized(rows):
+        frame = self._borrow_frame(rows)
+        try:
             return super().run(inputs, rows, keep)
+        finally:
+            self._return_scratch(frame)
 
     def run_steps(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool, interrupt: ctypes.c_int
     ) -> Generator[int, None, Sequence[Buffer]]:
-        with self._sized(rows):
+        frame = self._borrow_frame(rows)
+        try:
             return (yield from super().run_steps(inputs, rows, keep, interrupt))
+        finally:
+            self._return_scratch(frame)
 
     def run_timed(
         self, inputs: Sequence[Buffer], rows: dict[str, int], keep: bool
     ) -> tuple[Sequence[Buffer], Array]:
-        with self._sized(rows):
+        frame = self._borrow_frame(rows)
+        try:
             return super().run_timed(inputs, rows, keep)
+        finally:
+            self._return_scratch(frame)
 
-    @contextmanager
-    def _sized(self, rows: dict[str, int]) -> Iterator[None]:
-        """Make the frame that the next run takes ready for these sizes."""
-        assert isinstance(rows, Sizes)
+    def _borrow_frame(self, rows: dict[str, int]) -> Frame:
+        """Return the frame that the next run takes, with these sizes in its steps and with scratch memory."""
         if self._frame.is_paused:  # That run keeps the steps as they are.
             self._steps = self._steps.copy()
             self._frame = self._new_frame()
-        frame, memory = self._frame, self._machine.memory
+        frame = self._frame
         if rows != frame.last_rows:
-            offsets = self._scratch_plan.offsets(rows)
-            numbers = np.array([*map(rows.of, self._sizes), *offsets], np.int64)
-            self._makers = [memory.maker(value.spec.live(rows)) for value in self._graph.outputs]
+            numbers, self._makers, self._scratch_bytes = self._known.get(tuple(rows.values())) or self._at(
+                rows
+            )
             self._steps.view(np.int64)[self._gaps] = numbers[self._fillers]
-            frame.last_rows, self._scratch_bytes = rows, offsets[-1]
-        with memory.scratch(self._scratch_bytes) as arena:
-            _use_arena(frame, Stored(arena))
-            try:
-                yield
-            finally:
-                _use_arena(frame, _NO_ARENA)
+            frame.last_rows = rows
+        _use_arena(frame, self._machine.memory.lend_scratch(self._scratch_bytes))
+        return frame
+
+    def _return_scratch(self, frame: Frame) -> None:
+        self._machine.memory.return_scratch(frame.arena.array)
+        _use_arena(frame, _NO_ARENA)
+
+    def _at(self, rows: dict[str, int]) -> _AtSizes:
+        assert isinstance(rows, Sizes)
+        offsets = self._scratch_plan.offsets(rows)
+        numbers = np.array([*map(rows.of, self._sizes), *offsets], np.int64)
+        makers = [self._machine.memory.maker(value.spec.live(rows)) for value in self._graph.outputs]
+        if len(self._known) >= _MOST_KNOWN:
+            del self._known[next(iter(self._known))]
+        return self._known.setdefault(tuple(rows.values()), (numbers, makers, offsets[-1]))
 
     def _plan_memory(self, views: Mapping[Value, Value]) -> MemoryPlan:
         self._scratch_plan = SymbolicMemoryPlan(self._graph, views=views)
@@ -101,8 +121,8 @@ class SymbolicExecutable(CpuExecutable):
         return super()._operand(Spec(_with_gaps(spec.shape), spec.dtype), slot, offset)
 
 
-def _use_arena(frame: Frame, arena: Stored) -> None:
-    frame.arena, frame.slots[-2] = arena, id(arena.array)
+def _use_arena(frame: Frame, arena: Array) -> None:
+    frame.arena, frame.slots[-2] = Stored(arena), id(arena)
 
 
 def _with_gaps(numbers: Sequence[int]) -> list[int]:

@@ -90,6 +90,7 @@ class Specialization:
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
         self._scratch = SymbolicMemoryPlan(self.graph) if self.template else None
+        self._latest_sizes: Sizes | None = None
         self.other_sizes = ScaledHistory() if self.template else None
         """What its runs at all sizes say of the devices."""
         self.source = source_of(*(node.brick for node in self._kinds.examples))
@@ -111,11 +112,14 @@ class Specialization:
     @property
     def as_last_used(self) -> Graph:
         """The graph, with the numbers of the latest call that it has served."""
-        return graph_at(self.graph, self.template.latest_sizes) if self.template else self.graph
+        return self.example if self._latest_sizes is None else graph_at(self.graph, self._latest_sizes)
 
     def rows_of(self, inputs: Inputs) -> dict[str, int]:
         """Return a call's counts of ragged rows, or else the values of its symbolic sizes."""
-        return self.template.sizes_of(inputs.layout) if self.template else inputs.layout.rows
+        if self.template is None:
+            return inputs.layout.rows
+        sizes = self._latest_sizes = self.template.sizes_of(inputs.layout)
+        return sizes
 
     def needs_fixed_shapes(self, supervisor: DeviceSupervisor) -> bool:
         """Whether a device, or a plugin's kernel on it, cannot take this graph with symbolic sizes."""

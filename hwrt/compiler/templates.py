@@ -11,7 +11,7 @@ from hwrt.values.spec import Spec
 
 _FREE_TRIES = 4
 """After this many symbolic traces in a row that served only one call, they are made ever more rarely."""
-_MOST_REMEMBERED = 64
+_MOST_REMEMBERED = 256
 
 
 class SizeHistory:
@@ -64,7 +64,6 @@ class Template:
         """Where the value that each size must have is, among a call's sizes and then the example's."""
         self._layout, self.is_reused = layout, False
         self._matched = Lru[InputLayout, Sizes](_MOST_REMEMBERED)
-        self.latest_sizes = self.environment.example
 
     def inputs(self) -> tuple[list[Spec], dict[int, Any]]:
         """Return the specs and the static values to trace with. The environment must be active."""
@@ -83,8 +82,7 @@ class Template:
             both = layout.sizes + self._layout.sizes
             if layout.family != self._family or layout.sizes != tuple(map(both.__getitem__, self._sources)):
                 return False
-        if not self.environment.admits(sizes := self.sizes_of(layout)):
+        if not self.environment.admits(self.sizes_of(layout)):
             return False
-        self.latest_sizes = sizes
         self.is_reused |= layout.sizes != self._layout.sizes
         return True

@@ -16,13 +16,14 @@ from hwrt.hardware.worker import Call
 from hwrt.values.arrays import as_plain
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import InvalidInputError, UnsupportedError
+from hwrt.values.lru import Lru
 from hwrt.values.memory import DeviceMemory, MemoryType
 from hwrt.values.route_record import RouteCell
 from hwrt.values.spec import Spec
 
 logger = logging.getLogger("hwrt")
 
-_MOST_ROW_COUNTS = 64
+_MOST_ROW_COUNTS = 256
 
 InlineRun = Callable[[Sequence[Any]], tuple[Sequence[Any], float] | None]
 """Runs a linked graph on the calling thread, and returns its outputs and its microseconds.
@@ -65,7 +66,7 @@ class LinkedGraph:
         writers = [at for at, node in enumerate(graph.nodes) if node.written]
         self._partly_written = range(writers[0] + 1, writers[-1] + 1) if writers else range(0)
         """The counts of finished nodes at which some, but not all, of the in-place writes have been made."""
-        self._sizes: dict[tuple[tuple[str, int], ...], RunSizes] = {}
+        self._sizes = Lru[tuple[tuple[str, int], ...], RunSizes](_MOST_ROW_COUNTS)
         self._scratch = SymbolicMemoryPlan(graph) if graph.is_symbolic else None
         self._routes: RouteMarks | None = None
         self.checked_at = -1
@@ -94,10 +95,7 @@ class LinkedGraph:
         outputs = [value.spec.live(rows) for value in self.graph.outputs]
         scratch = self._scratch.offsets(rows)[-1] if self._scratch else self.executable.transient_bytes
         allocated = scratch + sum(map(self._memory.driver.footprint, outputs))
-        if len(self._sizes) >= _MOST_ROW_COUNTS:
-            self._sizes.clear()
-        sizes = self._sizes[key] = RunSizes(inputs, outputs, allocated, sum(x.nbytes for x in outputs))
-        return sizes
+        return self._sizes.put(key, RunSizes(inputs, outputs, allocated, sum(x.nbytes for x in outputs)))
 
     def bytes_needed(self, inputs: Sequence[Array | DeviceMemory], sizes: RunSizes) -> int:
         if not self._copies_inputs:

@@ -46,14 +46,18 @@ class Placer:
         self.defaults = defaults
         self._context, self._function, self._checker, self._is_reused = context, function, checker, is_reused
         self._decisions = Lru[Hashable, PlacementDecision](_MOST_DECISIONS)
-        function.derived_caches.append(self._decisions)
+        self._keys = Lru[Hashable, Hashable](_MOST_DECISIONS)
+        """For the latest layouts that a symbolic trace has served, the key of their decision."""
+        function.derived_caches += self._decisions, self._keys
 
     def reuse(self, run: Run, symbolic: bool) -> PlacementDecision | None:
         """Return the decision that was made for an earlier call like this one, if it still holds."""
         scheduler, options = self._context.scheduler, run.options
-        decision = self._decisions.get((run.inputs.layout, options.devices, options.fallback))
-        if decision is None and symbolic and (found := self._function.find_symbolic(run.inputs)):
-            decision = self._decisions.touch(_key_of(run, found))
+        decision = self._decisions.get(exact := (run.inputs.layout, options.devices, options.fallback))
+        if decision is None and symbolic:
+            if (key := self._keys.get(exact)) is None and (found := self._function.find_symbolic(run.inputs)):
+                key = self._keys.put(exact, _key_of(run, found))
+            decision = self._decisions.touch(key)
         if decision is None or decision.epoch != scheduler.epoch:
             return None
         if decision.history is not None and decision.history.version != decision.history_version:

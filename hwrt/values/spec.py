@@ -114,7 +114,7 @@ def _of_array(shape: tuple[int, ...], storage: np.dtype[Any]) -> Spec:
     return Spec((*shape[:-1], shape[-1] * dtype.block) if shape else shape, dtype)
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1024)
 def spec_with(shape: tuple[int, ...], dtype: DType) -> Spec:
     return Spec(shape, dtype)
 
