@@ -15,7 +15,7 @@ from support.onnx_peer import assert_agrees, assert_close, count_traces, load, s
 
 pytestmark = pytest.mark.slow
 
-GENERATOR = "/decoder/decoder/generator/"
+PHASES = "/decoder/decoder/generator/Where_1_output_0"
 
 
 def published(repository, file):
@@ -55,26 +55,41 @@ def phrase(length):
     return {"input_ids": np.array([ids]), "style": normal(1, 256) / 20, "speed": np.float32([1.2])}
 
 
+def add_outputs(model, names):
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+
+
 @pytest.mark.exhaustive
-async def test_kokoro_agrees_on_both_sides_of_its_phases_and_is_not_traced_for_each_length(rt, monkeypatch):
-    """It takes the phase of bins that hold only rounding noise, so no two runtimes agree on its waveform."""
-    model, phases = kokoro("model"), f"{GENERATOR}Where_1_output_0"
-    inner = ("f0_upsamp/Resize", "LeakyRelu", "Sqrt", "Where_1")
-    model.graph.output.extend(
-        onnx.helper.make_empty_tensor_value_info(f"{GENERATOR}{x}_output_0") for x in inner
-    )
-    session, whole = session_of(model), await load(rt, model, device="cpu")
-    model.graph.node.remove(next(node for node in model.graph.node if phases in node.output))
-    model.graph.input.append(onnx.helper.make_tensor_value_info(phases, onnx.TensorProto.FLOAT, None))
-    del model.graph.output[-1]
-    with_phases, traces = await load(rt, model, device="cpu"), count_traces(monkeypatch)
+@pytest.mark.parametrize("file", ["model", "model_quantized"])
+async def test_kokoro_agrees_between_the_steps_that_amplify_rounding(rt, file):
+    """Those steps get ONNX Runtime's operands, and hwrt's own are compared with them.
+
+    They are the roundings to integers, and the phases of bins that hold only rounding noise.
+    """
+    model, kinds = kokoro(file), ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round")
+    readers = [node for node in model.graph.node if node.op_type in kinds or PHASES in node.input]
+    operands = [PHASES if PHASES in node.input else node.input[0] for node in readers]
+    add_outputs(model, names := [name for name in dict.fromkeys(operands) if name != "style"])
+    session = session_of(model)
+    for node in readers:
+        node.input[:] = [f"{name}/given" if name in names else name for name in node.input]
+    model.graph.input.extend(onnx.helper.make_tensor_value_info(f"{x}/given", 1, None) for x in names)
+    program = await load(rt, model, device="cpu")
+    for inputs in map(phrase, (6, 9)):
+        expected = dict(zip(["waveform", *names], session.run(None, inputs), strict=True))
+        output = (await rt.run(program, inputs | {f"{x}/given": expected[x] for x in names})).output
+        assert np.mean(np.abs(output[PHASES] - expected[PHASES]) < 0.5) > 0.9
+        errors = {x: np.linalg.norm(output[x] - y) / np.linalg.norm(y) for x, y in expected.items()}
+        assert {x: error for x, error in errors.items() if x != PHASES and not error < 3e-2} == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("file", ["model", "model_quantized"])
+async def test_kokoro_is_not_traced_for_each_length(rt, monkeypatch, file):
+    program, traces = await load(rt, kokoro(file), device="cpu"), count_traces(monkeypatch)
     for at, inputs in enumerate(map(phrase, (6, 9, 7, 12))):
-        *expected, angles = session.run(None, inputs)
-        assert_close((await rt.run(with_phases, inputs | {phases: angles})).output, expected, 1e-2)
-        waveform, *_, found = (await rt.run(whole, inputs)).output.values()
-        assert waveform.shape == expected[0].shape and np.isfinite(waveform).all()
-        assert np.mean(np.abs(found - angles) < 0.5) > 0.9
-        assert len(traces) == 6 * min(at + 1, 2)
+        assert np.isfinite((await rt.run(program, inputs)).output["waveform"]).all()
+        assert len(traces) == 3 * min(at + 1, 2)
 
 
 async def test_a_short_frame_has_the_signs_that_onnx_runtime_gives_its_first_and_last_bins(rt):
