@@ -139,7 +139,7 @@ class Signature:
         typing = Typing(*_weakness(specs, weak), short, statics)
         homes = {at: x.device_id for at, x in enumerate(operands) if isinstance(x, Tensor)}
         key = _key_of(given) or (tuple(specs), typing, *homes.items())
-        family = (
+        family: tuple[Any, ...] = (
             *((spec.ndim, spec.dtype.name) for spec in specs),
             *typing[:3],
             *((at, static.skeleton) for at, static in statics),

@@ -204,7 +204,7 @@ def counting(count: int) -> Value:
     return table(np.arange, (count,), np.int64, count)
 
 
-def known(items: Sequence[float], shape: Sequence[int], dtype: DTypeLike) -> Array:
+def known(items: Sequence[Any], shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Return the host array with these items. If some are symbolic sizes, a `Sized` stands in for it."""
     dtype, shape = np.dtype(dtype), tuple(map(int, shape))
     if not bricks.has_sizes(tuple(items)):
