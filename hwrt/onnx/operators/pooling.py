@@ -31,6 +31,7 @@ from hwrt.onnx.values import (
     reserve,
     reshape,
     resized,
+    sliced,
     table,
     take,
     transpose,
@@ -90,7 +91,7 @@ def max_pool(
     if _fits_a_brick(axes):
         _, taps, steps, spacing, padding, _ = zip(*axes, strict=True)
         return typed_as(
-            apply(bricks.MaxPool2d(taps, steps, padding, spacing, bool(ceil)), result), x
+            apply(bricks.MaxPool2d(taps, steps, _numbers(padding), spacing, bool(ceil)), result), x
         ), *indices
     for at, axis in enumerate(axes, 2):
         brick = bricks.MaxPool2d((axis.taps, 1), (axis.stride, 1), 0, (axis.dilation, 1))
@@ -143,7 +144,7 @@ def average_pool(
     ceil, is_dilated = ceil_mode * (auto_pad == "NOTSET"), any(axis.dilation > 1 for axis in axes)
     if _fits_a_brick(axes) and not is_dilated:
         _, taps, steps, _, padding, _ = zip(*axes, strict=True)
-        return apply(bricks.AvgPool2d(taps, steps, padding, bool(ceil), bool(count_include_pad)), x)
+        return apply(bricks.AvgPool2d(taps, steps, _numbers(padding), bool(ceil), bool(count_include_pad)), x)
     for at, axis in enumerate(axes, 2):
         x = _window_sums(x, at, axis, ceil)
         # ONNX's own case for dilated windows counts the taps beyond the padding too. ONNX Runtime does not.
@@ -200,6 +201,11 @@ def _window_sums(x: Value, at: int, axis: Axis, ceil: int) -> Value:
     return _slide(brick, x, at, axis, ceil, 0.0, full((1, 1, axis.taps, 1), np.ones((), np.float32), x))
 
 
+def _numbers(padding: Ints) -> tuple[int, int]:
+    """Automatic padding depends on sizes. It has few values, so each may have a trace."""
+    return int(padding[0]), int(padding[1])
+
+
 def _fits_a_brick(axes: Sequence[Axis]) -> bool:
     return len(axes) == 2 and all(axis.before == axis.after <= axis.taps for axis in axes)
 
@@ -211,11 +217,10 @@ def _slide(
 
     The axes of a pool can be taken in turn.
     """
+    image = padded(x, at, axis.before, axis.after + ceil * (axis.stride - 1), fill)
+    image = reshape(image, (math.prod(x.shape[:at]), 1, image.shape[at], math.prod(x.shape[at + 1 :])))
     windows = axis.windows(ceil)
-    length = (windows - 1) * axis.stride + axis.span
-    image = padded(x, at, axis.before, length - axis.before - axis.length, fill)
-    image = reshape(image, (math.prod(x.shape[:at]), 1, length, math.prod(x.shape[at + 1 :])))
-    return reshape(apply(brick, image, *weight), resized(x.shape, at, windows))
+    return reshape(sliced(apply(brick, image, *weight), 2, slice(windows)), resized(x.shape, at, windows))
 
 
 @operator("MaxRoiPool", on_host=0)
