@@ -83,6 +83,8 @@ class Signal(nn.Module):
 
 
 TEXT = {
+    "gpt2": _model("GPT2Model", **WORDS, bos_token_id=1, eos_token_id=2, use_cache=False),
+    "llama": _model("LlamaModel", **WORDS, num_key_value_heads=2, use_cache=False),
     "bert": _model("BertModel", **WORDS),
     "distilbert": _model("DistilBertModel", vocab_size=100, dim=32, n_layers=1, n_heads=4, hidden_dim=48),
     "roberta": _model("RobertaModel", **WORDS),
