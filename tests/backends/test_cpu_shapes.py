@@ -23,6 +23,7 @@ CORNERS = {
     "groups of whole panels": (bricks.Conv2d(1, 2, 2, 3), (2, 15, 9, 5), (48, 5, 3, 2)),
     "more taps than a band gathers": (bricks.Conv2d(2, 5), (2, 30, 40), (16, 2, 17, 19)),
     "tiles of padding alone": (bricks.FusedConv2d(padding=9), (16, 2, 3), (16, 16, 3, 3), (16,)),
+    "four tiles of many channels": (bricks.FusedConv2d(padding=1), (2, 150, 7, 8), (45, 150, 3, 3), (45,)),
     "bands that end within a row of tiles": (bricks.FusedConv2d(), (2, 70, 21, 90), (40, 70, 3, 3), (40,)),
     "pixels in the lanes, with no bias": (bricks.Conv2d(1, 1), (2, 70, 9, 7), (32, 70, 3, 3)),
     "taps far apart": (bricks.Conv2d(1, FAR, FAR, groups=2), (2, 5, 6), (2, 1, 3, 3), (2,)),

@@ -16,7 +16,7 @@ typedef struct {
     StripItems items;
     float slope;
     int64_t phases, pitch;  // the pitch is from one phase to the next
-    int32_t *offsets;       // of each tap of each channel in the copy
+    int64_t *offsets;       // of each tap of each channel in the copy
 } Signal;
 
 static int64_t reach_in_phase(const Slide *slide) { return (span_of(slide) - 1) / slide->stride; }
@@ -55,7 +55,8 @@ static void signal_task(void *context, int64_t begin, int64_t end, int thread) {
     for (int64_t number = begin; number < end; number++) {
         const StripItem item = take_item(&job->items, number, thread);
         if (item.is_new) copy_band(job, item.matrix, band_of(&job->items, &item), copy);
-        convolve_band(&job->items, &item, copy, 0, job->offsets, thread);
+        const int64_t lead = 4 * job->phases * job->pitch;
+        convolve_band(&job->items, &item, (BandPixels){copy, job->offsets, lead}, thread);
     }
 }
 
@@ -63,8 +64,7 @@ static void signal_task(void *context, int64_t begin, int64_t end, int thread) {
 static bool is_signal(const Convolution *layer) {
     const Slide *down = &layer->down, *across = &layer->across;
     return down->length * down->windows * down->taps == 1 && !down->before && layer->inputs &&
-           reach_in_phase(across) <= LONGEST_REACH && min(across->stride, span_of(across)) <= across->taps &&
-           last_axis(&layer->filters) <= INT32_MAX / (2 * (LONGEST_BAND + LONGEST_REACH));
+           reach_in_phase(across) <= LONGEST_REACH && min(across->stride, span_of(across)) <= across->taps;
 }
 
 // The filters are float32.
@@ -80,11 +80,11 @@ static void convolve_signal(Context *context, const Convolution *layer, float sl
     job.items.band = ceil_div(panels, job.items.bands) * LANES;
     job.pitch = pitch_for(job.items.band + reach);
     job.items.own_floats = lines * job.pitch;
-    if (!(job.offsets = temporary(context, 4 * last_axis(&layer->filters)))) return;
+    if (!(job.offsets = temporary(context, 8 * last_axis(&layer->filters)))) return;
     for (int64_t tap = 0; tap < slide->taps; tap++) {
         const int64_t at = tap * slide->dilation, first = at % slide->stride * job.pitch + at / slide->stride;
         for (int64_t c = 0; c < layer->inputs; c++)
-            job.offsets[c * slide->taps + tap] = (int32_t)(first + c * job.phases * job.pitch);
+            job.offsets[c * slide->taps + tap] = first + c * job.phases * job.pitch;
     }
     run_items(context, &job.items, layer->images * layer->groups, signal_task);
 }

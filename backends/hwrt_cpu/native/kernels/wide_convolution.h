@@ -13,12 +13,19 @@ enum {
     PACE = PANELS_AT_ONCE > 1 ? 2 : 4,  // steps of the depth from one prefetch to the next
 };
 
+// A thread's pixels of one band: where those of each step of the depth are, and how far beyond to prefetch.
+typedef struct {
+    const float *first;
+    const int64_t *offsets;
+    int64_t lead;
+} BandPixels;
+
 // One panel of filters against a band of pixels, over one chunk of the depth.
 typedef struct {
-    const float *filters, *pixels;  // [depth][16] and [depth][pitch]
-    const int32_t *offsets;         // or else, in floats, where the pixels of each step of the depth are
-    int64_t depth, count, pitch;    // the count is of pixels
-    int64_t rows;                   // how many of the panel's filters there are
+    const float *filters;  // [depth][16]
+    BandPixels pixels;
+    int64_t depth, count;  // the count is of pixels
+    int64_t rows;          // how many of the panel's filters there are
     float *out;
     const float *bias, *residual;  // the residual may be NULL
     int64_t plane;                 // floats from one filter's outputs to the next's
@@ -27,12 +34,12 @@ typedef struct {
     uintptr_t ahead, step;   // the next filters, which are prefetched `step` bytes further at each pace
 } WideProduct;
 
-// If it `fetches`, it prefetches the pixels that are `lead` floats further.
-INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, int64_t lead,
-                      const bool fetches, const int rows, const int panels) {
+INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, int64_t lead, const int rows,
+                      const int panels) {
     vf pixels[PIXEL_PANELS];
+    __asm__("" : "+r"(b));
     UNROLL for (int n = 0; n < panels; n++) {
-        if (fetches) prefetch(b + n * LANES, 4 * lead);
+        prefetch(b + n * LANES, 4 * lead);
         pixels[n] = vf_load(b + n * LANES);
     }
     UNROLL for (int r = 0; r < rows; r++) {
@@ -41,78 +48,79 @@ INLINE void wide_step(vf sum[][PIXEL_PANELS], const float *a, const float *b, in
     }
 }
 
-INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const bool by_offsets, const int rows, const int panels) {
-    enum { STEPS_AHEAD = 8 };
-    const int32_t *const offsets = p->offsets;
-    const float *a = p->filters + filter, *b = p->pixels + pixel;
-    const int64_t depth = p->depth, pitch = by_offsets ? 0 : p->pitch, plane = p->plane, at = filter * plane + pixel;
-    float *const out = p->out + at;
-    const float *const residual = p->residual && p->is_last ? p->residual + at : NULL;
+INLINE void finish_tile(const WideProduct *p, vf sum[][PIXEL_PANELS], int64_t filter, int64_t pixel,
+                        const int rows, const int panels) {
+    const int64_t left = p->count - pixel - (panels - 1) * LANES, live = p->rows - filter, plane = p->plane;
+    const bool is_first = p->is_first, is_last = p->is_last;
+    const vf low = vf_splat(p->low), high = vf_splat(p->high);
+    const float *bias = p->bias + filter, *residual = p->residual;
+    float *const out = p->out;
+    UNROLL for (int r = 0; r < rows; r++) {
+        if (rows == 5 && r > 2 && r >= live) return;
+        const int64_t at = (filter + r) * plane + pixel;
+        vf *x = sum[r];
+        if (!is_first)
+            UNROLL for (int n = 0; n < panels; n++)
+                x[n] = vf_add(vf_load_part(out + at + n * LANES, n + 1 < panels ? LANES : left, 0), x[n]);
+        if (is_last) {
+            UNROLL for (int n = 0; n < panels; n++) x[n] = vf_add(x[n], vf_splat(bias[r]));
+            if (residual)
+                UNROLL for (int n = 0; n < panels; n++)
+                    x[n] = vf_add(x[n], vf_load_part(residual + at + n * LANES, n + 1 < panels ? LANES : left, 0));
+            UNROLL for (int n = 0; n < panels; n++) x[n] = vf_min(high, vf_max(low, x[n]));
+        }
+        UNROLL for (int n = 0; n < panels; n++)
+            vf_store_part(out + at + n * LANES, n + 1 < panels ? LANES : left, x[n]);
+    }
+}
+
+INLINE void wide_tile(WideProduct *p, int64_t filter, int64_t pixel, const int rows, const int panels) {
+    const int64_t *offset = p->pixels.offsets, *const end = offset + p->depth;
+    const int64_t lead = p->pixels.lead, plane = p->plane;
+    const float *a = p->filters + filter, *b = p->pixels.first + pixel;
     const uintptr_t step = p->step;
     uintptr_t ahead = p->ahead;
     vf sum[FLOAT_TILE_ROWS][PIXEL_PANELS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
 
-    int64_t k = 0;
-    for (int64_t row = 0; k + PACE <= depth; k += PACE, ahead += step, row++) {
-        if (row < rows)
-            UNROLL for (int n = 1; n <= panels; n++) {  // The first line was the last of the tile before.
-                prefetch(out, 4 * (row * plane + n * LANES - 1));
-                if (residual) prefetch(residual, 4 * (row * plane + n * LANES - 1));
-            }
-        prefetch((const void *)ahead, 0);
-        UNROLL for (int i = 0; i < PACE; i++, a += LANES) {
-            __asm__("" : "+r"(b));
-            if (by_offsets)  // Neighbouring taps share their cache lines.
-                wide_step(sum, a, b + offsets[k + i], (panels + 1) * LANES - 1, i % 2 == 0, rows, panels);
-            else
-                wide_step(sum, a, b, STEPS_AHEAD * pitch, true, rows, panels), b += pitch;
+    // The first steps each prefetch a row of outputs. Its first line was the last of the tile before.
+    const float *const out = p->out, *const residual = p->residual && p->is_last ? p->residual : out;
+    const int64_t *const settled = offset + min(rows, p->depth);
+    NO_UNROLL for (int64_t at = filter * plane + pixel; offset < settled; offset++, a += LANES, at += plane) {
+        UNROLL for (int n = 1; n <= panels; n++) {
+            prefetch(out, 4 * (at + n * LANES - 1));
+            prefetch(residual, 4 * (at + n * LANES - 1));
         }
+        wide_step(sum, a, b + *offset, lead, rows, panels);
     }
-    for (; k < depth; k++, a += LANES, b += pitch)
-        wide_step(sum, a, by_offsets ? b + offsets[k] : b, 0, false, rows, panels);
+    for (; end - offset >= PACE; offset += PACE, ahead += step) {
+        prefetch((const void *)ahead, 0);
+        UNROLL for (int i = 0; i < PACE; i++, a += LANES) wide_step(sum, a, b + offset[i], lead, rows, panels);
+    }
+    NO_UNROLL for (; offset < end; offset++, a += LANES) wide_step(sum, a, b + *offset, lead, rows, panels);
     p->ahead = ahead;
-
-    const int64_t left = p->count - pixel, live = p->rows - filter;
-    const bool is_first = p->is_first, is_last = p->is_last;
-    const float *const bias = p->bias + filter, low = p->low, high = p->high;
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int n = 0; n < panels; n++) {
-            if (rows == 5 && r > 2 && r >= live) continue;
-            const int64_t to = r * plane + n * LANES, lanes = n + 1 < panels ? LANES : left - n * LANES;
-            vf x = is_first ? sum[r][n] : vf_add(vf_load_part(out + to, lanes, 0), sum[r][n]);
-            if (is_last) {
-                x = vf_add(x, vf_splat(bias[r]));
-                if (residual) x = vf_add(x, vf_load_part(residual + to, lanes, 0));
-                x = vf_min(vf_splat(high), vf_max(vf_splat(low), x));
-            }
-            vf_store_part(out + to, lanes, x);
-        }
+    finish_tile(p, sum, filter, pixel, rows, panels);
 }
 
 // The 16 filters go as 6, 5 and 5. A last panel's go five at a time, unless only one or two are left.
-INLINE void wide_tiles(WideProduct *p, int64_t pixel, const bool by_offsets, const int panels) {
+INLINE void wide_tiles(WideProduct *p, int64_t pixel, const int panels) {
     int64_t filter = 0;
-    if (p->rows == LANES) wide_tile(p, 0, pixel, by_offsets, 6, panels), filter = 6;
-    _Pragma("GCC unroll 1") for (; filter + 2 < p->rows; filter += 5)
-        wide_tile(p, filter, pixel, by_offsets, 5, panels);
-    _Pragma("GCC unroll 1") for (; filter < p->rows; filter++)
-        wide_tile(p, filter, pixel, by_offsets, 1, panels);
+    if (p->rows == LANES) wide_tile(p, 0, pixel, 6, panels), filter = 6;
+    NO_UNROLL for (; filter + 2 < p->rows; filter += 5) wide_tile(p, filter, pixel, 5, panels);
+    NO_UNROLL for (; filter < p->rows; filter++) wide_tile(p, filter, pixel, 1, panels);
 }
 
 static void wide_product(WideProduct p) {
+    const int64_t panels = ceil_div(p.count, LANES), paces = max(1, (p.depth - FLOAT_TILE_ROWS) / PACE);
     p.ahead = (uintptr_t)(p.filters + p.depth * LANES);
-    p.step = (uintptr_t)ceil_div(PACE * sizeof(vf), 3 * ceil_div(p.count, PIXEL_PANELS * LANES));
-    const int64_t panels = ceil_div(p.count, LANES);
+    p.step = (uintptr_t)ceil_div(p.depth * (int64_t)sizeof(vf), 3 * paces * ceil_div(panels, PIXEL_PANELS));
     for (int64_t panel = 0, taken; panel < panels; panel += taken) {
         // A tile of one panel has too few sums, so five end as three and two.
         const int64_t left = panels - panel;
         taken = left == PIXEL_PANELS + 1 ? max(1, PIXEL_PANELS - 1) : min(PIXEL_PANELS, left);
-        UNROLL for (int n = 1; n <= PIXEL_PANELS; n++) {
-            if (taken == n && p.offsets) wide_tiles(&p, panel * LANES, true, n);
-            if (taken == n && !p.offsets) wide_tiles(&p, panel * LANES, false, n);
-        }
+        UNROLL for (int n = 1; n <= PIXEL_PANELS; n++)
+            if (taken == n) wide_tiles(&p, panel * LANES, n);
     }
 }
 
@@ -124,10 +132,8 @@ static Range band_of(const StripItems *items, const StripItem *item) {
                    min(panels * (item->band + 1) / items->bands * LANES, plane)};
 }
 
-// Finishes an item's outputs. Its pixels are `pitch` apart from one step of the depth to the next, or else at
-// `offsets`.
-static void convolve_band(const StripItems *items, const StripItem *item, const float *pixels, int64_t pitch,
-                          const int32_t *offsets, int thread) {
+// Finishes an item's outputs.
+static void convolve_band(const StripItems *items, const StripItem *item, BandPixels pixels, int thread) {
     const Convolution *layer = items->layer;
     const Epilogue *epilogue = &layer->epilogue;
     const Range band = band_of(items, item);
@@ -140,11 +146,9 @@ static void convolve_band(const StripItems *items, const StripItem *item, const 
     for (int64_t k = 0; k < depth; k += DEPTH_CHUNK)
         wide_product((WideProduct){
             .filters = filters + k * LANES,
-            .pixels = pixels + k * pitch,
-            .offsets = offsets ? offsets + k : NULL,
+            .pixels = {pixels.first, pixels.offsets + k, pixels.lead},
             .depth = min(DEPTH_CHUNK, depth - k),
             .count = count,
-            .pitch = pitch,
             .rows = item->count,
             .out = epilogue->out + at,
             .bias = epilogue->bias ? epilogue->bias + item->first : no_bias,
@@ -189,20 +193,25 @@ static bool reads_in_place(const Convolution *layer) {
     return is_pointwise(layer) && plane % LANES == 0 && plane % (32 * LANES);
 }
 
+typedef struct {
+    StripItems items;
+    int64_t pitch, *offsets;  // from one step of the depth to the next, and of each step
+} WideConvolution;
+
 static void wide_task(void *context, int64_t begin, int64_t end, int thread) {
-    const StripItems *items = context;
+    enum { STEPS_AHEAD = 8 };
+    const WideConvolution *job = context;
+    const StripItems *items = &job->items;
     const Convolution *layer = items->layer;
-    const int64_t depth = last_axis(&layer->filters), plane = layer->down.windows * layer->across.windows;
     const bool in_place = reads_in_place(layer);
-    const int64_t pitch = in_place ? plane : pitch_for(items->band);
     float *lines = own_memory(items, thread);
     for (int64_t number = begin; number < end; number++) {
         const StripItem item = take_item(items, number, thread);
         const Range band = band_of(items, &item);
         if (item.is_new && !in_place)
-            gather_lines(layer, item.matrix, band.first, band.end - band.first, lines, pitch);
-        const float *pixels = in_place ? layer->x + item.matrix * depth * plane + band.first : lines;
-        convolve_band(items, &item, pixels, pitch, NULL, thread);
+            gather_lines(layer, item.matrix, band.first, band.end - band.first, lines, job->pitch);
+        const float *first = in_place ? layer->x + item.matrix * layer->inputs * job->pitch + band.first : lines;
+        convolve_band(items, &item, (BandPixels){first, job->offsets, STEPS_AHEAD * job->pitch}, thread);
     }
 }
 
@@ -216,11 +225,14 @@ static bool is_wide(const Convolution *layer) {
 
 static void convolve_wide(Context *context, const Convolution *layer) {
     const int64_t depth = last_axis(&layer->filters), matrices = layer->images * layer->groups;
-    const int64_t panels = ceil_div(layer->down.windows * layer->across.windows, LANES);
+    const int64_t plane = layer->down.windows * layer->across.windows, panels = ceil_div(plane, LANES);
     const int64_t most = min(max(PATCH_FLOATS / depth, FEWEST_PIXELS), WIDEST_BAND) / LANES;
-    StripItems items = {layer, .bands = ceil_div(panels, most), .strip = LANES,
-                        .strips = ceil_div(layer->outputs, LANES)};
-    items.band = ceil_div(panels, items.bands) * LANES;
-    items.own_floats = reads_in_place(layer) ? 0 : pitch_for(items.band) * depth;
-    run_items(context, &items, matrices, wide_task);
+    WideConvolution job = {
+        {layer, .bands = ceil_div(panels, most), .strip = LANES, .strips = ceil_div(layer->outputs, LANES)}};
+    job.items.band = ceil_div(panels, job.items.bands) * LANES;
+    job.pitch = reads_in_place(layer) ? plane : pitch_for(job.items.band);
+    job.items.own_floats = reads_in_place(layer) ? 0 : job.pitch * depth;
+    if (!(job.offsets = temporary(context, 8 * depth))) return;
+    for (int64_t k = 0; k < depth; k++) job.offsets[k] = k * job.pitch;
+    run_items(context, &job.items, matrices, wide_task);
 }

@@ -17,6 +17,7 @@ enum {
     POINTS = 6,  // along a side
     ALL_POINTS = POINTS * POINTS,
     MOST_TILES = 36,
+    FEW_TILES = 4,  // as a 7 × 7 image has; their sums for a column of points fit in 32 registers
     TRANSFORMED_STRIP = 2 * LANES,
     FILTER_DEPTH = 64,  // how many channels of a strip are transformed at a time
     FEWEST_CHANNELS = 16,
@@ -228,6 +229,61 @@ static void multiply_points(const Winograd *job, const char *strip, int64_t pane
     }
 }
 
+// Some channels of one panel of float32 filters, against a band of FEW_TILES.
+typedef struct {
+    const float *taps, *pixels;
+    int64_t depth;
+    float *sums;
+    bool accumulate;
+    const char *next;  // the taps to prefetch
+} FewTiles;
+
+// The six points of column `x`.
+INLINE void multiply_point_column(const Winograd *job, const FewTiles *p, const int x) {
+    const int64_t pitch = job->pitch, apart = POINTS * job->pixels_apart, share = 9 * sizeof(vf) / POINTS;
+    const float *taps = p->taps, *pixels = p->pixels + x * job->pixels_apart;
+    const char *next = p->next + x * p->depth * share;
+    vf sum[POINTS][FEW_TILES];
+    UNROLL for (int y = 0; y < POINTS; y++)
+        UNROLL for (int t = 0; t < FEW_TILES; t++) sum[y][t] = vf_splat(0);
+    for (int64_t k = 0; k < p->depth; k++, taps += 9 * LANES, next += share) {
+        vf column[3], line[3], points[POINTS];
+        prefetch_for_row(next, 0), prefetch_for_row(next, share / 2);
+        UNROLL for (int y = 0; y < 3; y++) {
+            UNROLL for (int i = 0; i < 3; i++) line[i] = vf_load(taps + (3 * y + i) * LANES);
+            transform_taps(line, points);
+            column[y] = vf_settled(points[x]);
+        }
+        transform_taps(column, points);
+        const float *pixel = pixels + k;
+        UNROLL for (int y = 0; y < POINTS; y++, pixel += apart) {
+            __asm__("" : "+r"(pixel));
+            UNROLL for (int t = 0; t < FEW_TILES; t++)
+                sum[y][t] = vf_settled(vf_fma(vf_splat(pixel[t * pitch]), points[y], sum[y][t]));
+        }
+    }
+    UNROLL for (int y = 0; y < POINTS; y++)
+        UNROLL for (int t = 0; t < FEW_TILES; t++) {
+            float *to = p->sums + (y * POINTS + x) * job->sums_apart + t * job->items.strip;
+            vf_store(to, p->accumulate ? vf_add(vf_load(to), sum[y][t]) : sum[y][t]);
+        }
+}
+
+// Gives the bits of `multiply_points`. For so few tiles, storing the transformed filters would take longer than
+// multiplying them, so they stay in registers.
+static void multiply_few_tiles(const Winograd *job, const float *strip, int64_t panels, const float *pixels,
+                               float *sums) {
+    const int64_t inputs = job->items.layer->inputs;
+    for (int64_t panel = 0; panel < panels; panel++)
+        for (int64_t k = 0; k < inputs; k += FILTER_DEPTH) {
+            const int64_t depth = min(FILTER_DEPTH, inputs - k);
+            const float *taps = strip + (panel * inputs + k) * 9 * LANES;
+            const FewTiles few = {taps, pixels + k, depth, sums + panel * LANES, k > 0,
+                                  (const char *)(taps + depth * 9 * LANES)};
+            UNROLL for (int x = 0; x < POINTS; x++) multiply_point_column(job, &few, x);
+        }
+}
+
 // Finishes the outputs of a run for 16 filters, from the one that is `n` into the item. Returns whether
 // all sums were finite. `spare` has room for 8 rows of a run.
 static bool finish_run(const Winograd *job, const StripItem *item, int64_t n, TileRun run, const float *sums,
@@ -283,8 +339,12 @@ static void winograd_task(void *context, int64_t begin, int64_t end, int thread)
         for (int64_t tile = first; item.is_new && tile < last; tile += run.tiles)
             transform_run(job, item.matrix, run = run_at(job, tile, last),
                           pixels + (tile - first) * job->pitch, spare);
-        multiply_points(job, filters_for(items, &item, thread), ceil_div(item.count, LANES), last - first,
-                        pixels, filters, sums);
+        const char *strip = filters_for(items, &item, thread);
+        const int64_t panels = ceil_div(item.count, LANES);
+        if (PANELS_AT_ONCE > 1 && last - first == FEW_TILES && items->layer->filters.dtype == F32)
+            multiply_few_tiles(job, (const float *)strip, panels, pixels, sums);
+        else
+            multiply_points(job, strip, panels, last - first, pixels, filters, sums);
         for (int64_t n = 0; n < item.count; n += LANES)
             for (int64_t tile = first; tile < last; tile += run.tiles)
                 if (!finish_run(job, &item, n, run = run_at(job, tile, last),

@@ -17,6 +17,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 // How many panels a tile of one row spans. Memory is read faster in several streams than in one.
 enum { STREAMS = 4 };
