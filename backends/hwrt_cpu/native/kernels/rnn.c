@@ -61,29 +61,30 @@ typedef struct {
     bool is_second_half;  // of a step of such a Gru
 } Track;
 
-// One row against `panels` panels of floats, in the order of `strip_product`. A recurrence is in the cache
-// from the step before, and there the prefetches of that function only take the place of loads.
-INLINE void cached_row_tile(const float *x, const float *b, int64_t depth, float *to, const int panels) {
-    for (int64_t first = 0; first < depth; first += DEPTH_CHUNK) {
-        vf sum[2 * STREAMS];
+// One row against panels of floats, without the prefetches of `float_tile`, which take the place of loads.
+INLINE void cached_row_tile(const FloatProduct *p, const int panels) {
+    vf sum[2 * STREAMS];
     UNROLL for (int n = 0; n < panels; n++) sum[n] = vf_splat(0);
-        for (int64_t k = first; k < min(depth, first + DEPTH_CHUNK); k++)
-            UNROLL for (int n = 0; n < panels; n++)
-                sum[n] = vf_fma(vf_splat(x[k]), vf_load(b + (n * depth + k) * LANES), sum[n]);
+    for (int64_t k = 0; k < p->depth; k++)
         UNROLL for (int n = 0; n < panels; n++)
-            vf_store(to + n * LANES, first ? vf_add(vf_load(to + n * LANES), sum[n]) : sum[n]);
-    }
+            sum[n] = vf_fma(vf_splat(p->a[k]), vf_load((const float *)(p->b + n * p->b_panel) + k * LANES), sum[n]);
+    UNROLL for (int n = 0; n < panels; n++)
+        vf_store(p->c + n * LANES, p->accumulate ? vf_add(vf_load(p->c + n * LANES), sum[n]) : sum[n]);
 }
 
-// A strip has fewer than 2 * STREAMS panels.
-static void multiply_panel_strip(FloatProduct product, int64_t rows, int64_t panels) {
-    if (rows > 1 || product.dtype != F32 || !product.depth) {
-        strip_product(product, rows, panels);
-        return;
+// Like `strip_product`, for fewer than 2 * STREAMS panels that an earlier step has left in the cache.
+// Fetching the next strip meanwhile would push this one out of the first level.
+static void cached_strip_product(FloatProduct product, int64_t rows, int64_t panels) {
+    const int64_t depth = product.depth;
+    const bool is_float_row = rows == 1 && product.dtype == F32;
+    product.b_step = bytes_of(product.dtype, LANES), product.b_panel = depth * product.b_step;
+    for (int64_t k = 0; k < depth || k == 0; k += DEPTH_CHUNK) {
+        product.depth = min(DEPTH_CHUNK, depth - k), product.accumulate = k > 0;
+        UNROLL for (int count = 1; count < 2 * STREAMS; count++)
+            if (is_float_row && panels == count) cached_row_tile(&product, count);
+        if (!is_float_row) float_product(&product, rows, panels);
+        product.a += product.depth, product.b += product.depth * product.b_step;
     }
-    UNROLL for (int count = 1; count < 2 * STREAMS; count++)
-        if (panels == count)
-            cached_row_tile(product.a, (const float *)product.b, product.depth, product.c, count);
 }
 
 // Multiplies `rows` rows by the panels from `first` up to `end`, into the same columns of `product.c`. The
@@ -100,7 +101,7 @@ static void multiply_panels(const PanelMatrix *matrix, int64_t first, int64_t en
             const int64_t strip = is_backwards ? strips - 1 - nth : nth, at = start + strip * STREAMS;
             product.b = is_rest ? matrix->rest + (at - matrix->whole) * bytes : matrix->panels + at * bytes;
             product.c = to + at * LANES;
-            multiply_panel_strip(product, rows, strip == strips - 1 ? start + count - at : STREAMS);
+            cached_strip_product(product, rows, strip == strips - 1 ? start + count - at : STREAMS);
         }
     }
 }
