@@ -256,7 +256,8 @@ class _Pool(Sliding):
 
     def slides(self, x: Spec) -> tuple[Slide, ...]:
         taps, padding = _pair("kernel_size", self.kernel_size, 1), _pair("padding", self.padding, 0)
-        require(all(map(int.__le__, padding, taps)), f"padding {padding} is more than the kernel size {taps}")
+        fits = all(amount <= count for amount, count in zip(padding, taps, strict=True))
+        require(fits, f"padding {padding} is more than the kernel size {taps}")
         strides = taps if self.stride is None else _pair("stride", self.stride, 1)
         dilations = _pair("dilation", getattr(self, "dilation", 1), 1)
         ceil_mode = bool(getattr(self, "ceil_mode", False))
