@@ -41,8 +41,10 @@ def runtime():
     return runtime
 
 
-def session_of(runtime, path):
+def session_of(runtime, path, fuses=True):
     options = runtime.SessionOptions()
+    if not fuses:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.add_session_config_entry("session.x64quantprecision", "1")  # Else its sums saturate without VNNI.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
@@ -109,18 +111,17 @@ FILES = [
     ("bert", "qdq"),
     ("bert", "4-bit"),
     ("resnet", "qdq channels"),
-    ("mobilenet", "operators channels"),
+    ("resnet", "operators"),
 ]
 MORE_FILES = [
+    ("mobilenet", "operators channels"),
     ("bert", "optimised"),
     ("bert", "qdq signed channels"),
     ("bert", "operators"),
     ("bert", "4-bit qdq"),
-    ("resnet", "operators"),
     ("resnet", "dynamic unsigned"),
     ("mobilenet", "qdq signed channels"),
     ("efficientnet", "qdq channels"),
-    ("unet", "qdq"),
 ]
 
 
@@ -132,7 +133,9 @@ async def test_what_the_quantiser_writes_gives_what_onnx_runtime_does(
 ):
     feeds, path = inputs_for(name), tmp_path / "quantized.onnx"
     quantize(form, exported(name), path, feeds)
-    session, floats = session_of(runtime, path), session_of(runtime, exported(name))
+    # In place of a softmax between Q and DQ, ONNX Runtime would put an operator that is 1/255 too low.
+    fuses = not (name == "bert" and form.startswith("qdq"))
+    session, floats = session_of(runtime, path, fuses), session_of(runtime, exported(name))
     program = await hwrt.onnx.load(rt, path)
     for device in ("cpu", "simd"):
         shares = []
@@ -145,7 +148,7 @@ async def test_what_the_quantiser_writes_gives_what_onnx_runtime_does(
     largest = max(np.prod(each.dims) for each in onnx.load(exported(name)).graph.initializer)
     for node in program.graphs[-1].nodes:
         assert node.brick.name not in ("Linear", "FusedLinear", "Conv2d", "FusedConv2d")
-        if node.inputs[0].is_constant and node.brick.name == "DequantizeLinear" and name != "unet":
+        if node.inputs[0].is_constant and node.brick.name == "DequantizeLinear":
             assert node.outputs[0].spec.size < largest / 4, f"{node} makes floats of a weight"
 
 

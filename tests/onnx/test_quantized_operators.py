@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import hwrt
@@ -116,7 +117,7 @@ def _elementwise(draw, kind):
     if kind == "QLinearConcat":
         return [output[0]], [output[1], x, *of_x, *_coded(draw, dtype, 2, 6, 3, 8)], {"axis": -2}, dtype
     if kind == "QLinearSoftmax":
-        output = [np.float32(1 / 256), dtype(np.iinfo(dtype).min)]
+        output = [np.float32(1 / _pick(draw, 256, 255, 200.7)), dtype(np.iinfo(dtype).min)]
     window = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
     if kind == "NhwcMaxPool":
         return [x], [], window, dtype
@@ -221,9 +222,8 @@ async def test_a_node_gives_what_onnx_runtime_does(rt, tmp_path, kind, draws):
         draw = np.random.default_rng(number)
         inputs, constants, options, dtype = (STANDARD | MICROSOFT)[kind](draw, kind)
         name = f"com.microsoft.{kind.rpartition('.')[2]}" if kind in MICROSOFT else kind
-        model = one_node(
-            name, inputs, constants, 25, dtype if isinstance(dtype, list) else [dtype], **options
-        )
+        model = one_node(name, inputs, constants, 25, dtype if isinstance(dtype, list) else [dtype])
+        model.graph.node[0].attribute.extend(onnx.helper.make_attribute(*pair) for pair in options.items())
         feed = {f"x{at}": x for at, x in enumerate(inputs)}
         expected, *_ = runtime.InferenceSession(model.SerializeToString()).run(None, feed)
         program = await hwrt.onnx.load(rt, save(tmp_path, model))

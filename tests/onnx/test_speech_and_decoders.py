@@ -92,6 +92,31 @@ async def test_kokoro_is_not_traced_for_each_length(rt, monkeypatch, file):
         assert len(traces) == 3 * min(at + 1, 2)
 
 
+@pytest.mark.exhaustive
+async def test_each_layer_of_the_quantised_kokoro_agrees_given_the_integers_of_onnx_runtime(rt):
+    """One integer that rounds the other way changes all later ones, so each layer gets ONNX Runtime's."""
+    model, inputs = kokoro("model_quantized"), phrase(9)
+    roundings = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    floats = [node.input[0] for node in roundings]
+    integers = [name for node in roundings for name in node.output]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, floats + integers))
+    results = session_of(model).run(None, inputs)
+    expected, given = results[: -len(integers)], dict(zip(integers, results[-len(integers) :], strict=True))
+    assert (await rt.run(await load(rt, kokoro("model_quantized")), inputs)).output["waveform"].std() > 0.01
+
+    del model.graph.output[-len(integers) :]
+    for node in roundings:
+        model.graph.node.remove(node)
+    for name, x in given.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, x.shape))
+    found = (await rt.run(await load(rt, model, device="cpu"), inputs | given)).output
+    pairs = zip(found.items(), expected, strict=True)
+    errors = {name: np.linalg.norm(a - b) / np.linalg.norm(b) for (name, a), b in pairs}
+    assert errors["waveform"] < 1e-4 and np.quantile(list(errors.values()), 0.9) < 1e-4
+    assert sum(error > 0.02 for error in errors.values()) <= 1  # That one holds the phases.
+
+
 async def test_a_short_frame_has_the_signs_that_onnx_runtime_gives_its_first_and_last_bins(rt):
     signal = np.float32(np.sin(np.arange(2000) / 30))[None, :, None]
     node = one_node("STFT", [signal], [np.array(5), np.hanning(21)[:20].astype(np.float32), np.array(20)])

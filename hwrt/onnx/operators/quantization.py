@@ -5,21 +5,22 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from hwrt import Brick, TraceError, bricks
+from hwrt import Brick, bricks
 from hwrt.bricks import Symbol, require
+from hwrt.onnx.multiple_outputs import trace_all
 from hwrt.onnx.operators import pooling, reductions
 from hwrt.onnx.operators.registry import OPERATORS, Flag, operator
 from hwrt.onnx.operators.windows import AutoPad
 from hwrt.onnx.tensors import NARROW_INTEGERS, STORAGE, limits_of
 from hwrt.onnx.values import (
     Ints,
-    TooLargeToFold,
     Value,
     add,
     apply,
     axis_of,
     cast,
     concatenate,
+    divide,
     dtype_of,
     is_float,
     multiply,
@@ -37,10 +38,7 @@ FLOAT32 = np.dtype(np.float32)
 
 def on_device(brick: Brick, *operands: Value) -> Any:
     """Like `apply`, but never folded: the result would be a float copy of a quantised weight."""
-    try:
-        return brick(*map(shared, operands))
-    except TraceError:  # At load there is no trace yet.
-        raise TooLargeToFold from None
+    return trace_all(brick, *operands)
 
 
 def zero_for(zero: Value | None, dtype: np.dtype[Any], shape: Ints = ()) -> Value:
@@ -156,8 +154,9 @@ def leaky_relu(
 def softmax(
     x: Value, x_scale: Value, x_zero: Value | None, scale: Value, zero: Value, *, axis: int = -1, opset: int
 ) -> Value:
+    """As in ONNX Runtime, a probability of 1 is a whole number of steps, rounded down."""
     result = OPERATORS["Softmax"].function(dequantize(x, x_scale, x_zero), axis=axis, opset=opset)
-    return quantize(result, scale, zero)
+    return quantize(result, divide(1.0, apply(bricks.Floor(), divide(1.0, scale))), zero)
 
 
 @operator("com.microsoft.QLinearWhere")
