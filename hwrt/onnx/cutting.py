@@ -19,6 +19,10 @@ from hwrt.onnx.steps import Body, Slot, Step, Values
 
 _MOST_TRACED_BRANCHES = 3
 """A part is traced for each combination of the branches in it, so further ones run on their own."""
+_MOST_SIZES_TOGETHER = 8
+"""Sizes of 0 and 1 are fixed in a trace, so a part is traced for each combination of those. A detector may
+have one size for each class. Beyond this many, independent steps are parts of their own, which the host
+joins."""
 _SHAPE_READERS = frozenset({"Shape", "Size"})
 _SAME_TYPE = frozenset(
     {"Abs", "Add", "Ceil", "Concat", "Div", "Flatten", "Floor", "Identity", "Max", "Min", "Mod", "Mul", "Neg"}
@@ -98,6 +102,7 @@ class _Level:
     """A part, and the host's stages before it."""
 
     host: list[Stage] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     exports: dict[Slot, None] = field(default_factory=dict)
     ports: list[tuple[Output, Slot]] = field(default_factory=list)
 
@@ -132,8 +137,8 @@ class _Schedule:
             self._export(outputs)
         stages: list[Stage] = []
         for at in range(max(levels, default=-1), -1, -1):  # A part tells the earlier ones what to export.
-            if levels[at].exports or levels[at].ports:
-                stages.append(self._part(at, is_last=bool(ports) and not stages))
+            for exports, own_ports in self._groups(at):
+                stages.append(self._part(at, exports, own_ports, is_last=bool(own_ports) and not stages))
             stages += reversed(levels[at].host)
         return Plan(stages[::-1], () if ports else outputs)
 
@@ -147,6 +152,7 @@ class _Schedule:
             self._traced_branches[level] += 1
         (cutter.floating if self._floats(step, reads) else self._own).update(step.outputs)
         self._traced.update(step.outputs)
+        self._levels[level].steps.append(step)
         known = level + 1
         if cutter.is_foldable(step):
             known = min(known, max([level, *(self._known[x] for x in reads if x in cutter.dependence.live)]))
@@ -171,6 +177,8 @@ class _Schedule:
             return step.inputs[1] in cutter.rounds and self._is_from_host(reads[0])
         if step.kind == "SplitToSequence" and not cutter.read_on_host.isdisjoint(step.outputs):
             return True  # A trace would fix the count of its pieces.
+        if step.kind == "Concat":
+            return len(cutter.dependence.sized.intersection(reads)) > _MOST_SIZES_TOGETHER
         if step.kind == "Range":  # A float that is not whole would need a trace for each value.
             return bool(needed) and cutter.whole.isdisjoint(reads) and cutter.floating.isdisjoint(reads)
         return bool(needed) and step.operator.on_host is not None
@@ -216,25 +224,47 @@ class _Schedule:
             if slot in self._traced:
                 self._levels[self._ready[slot]].exports[slot] = None
 
-    def _part(self, level: int, is_last: bool) -> Part:
-        cutter, dependence, at = self._cutter, self._cutter.dependence, self._levels[level]
+    def _groups(self, level: int) -> list[tuple[list[Slot], list[tuple[Output, Slot]]]]:
+        """Return the exports and the ports of each part of a level. One with ports comes first."""
+        at, constants = self._levels[level], self._cutter.constants
+        exports = list(at.exports)
+        if sum(isinstance(stage, HostStep) for stage in at.host) <= _MOST_SIZES_TOGETHER:
+            return [(exports, at.ports)] if exports or at.ports else []
+        leaders: dict[Slot | None, Slot | None] = {}
+
+        def leader(slot: Slot | None) -> Slot | None:
+            while (above := leaders.setdefault(slot, slot)) != slot:
+                leaders[slot], slot = leaders[above], above
+            return slot
+
+        for step in at.steps:
+            operands = (x for x in reads_of(step) if self._ready[x] == level and x not in constants)
+            for slot in (*operands, *step.outputs):
+                leaders[leader(slot)] = leader(step.outputs[0])
+        for _, slot in at.ports:
+            leaders[leader(slot)] = leader(None)
+        groups: dict[Slot | None, list[Slot]] = {leader(None): []} if at.ports else {}
+        for slot in exports:
+            groups.setdefault(leader(slot), []).append(slot)
+        return [(slots, at.ports if first == leader(None) else []) for first, slots in groups.items()]
+
+    def _part(
+        self, level: int, exports: list[Slot], ports: Sequence[tuple[Output, Slot]], is_last: bool
+    ) -> Part:
+        cutter = self._cutter
         steps, imports = set[Step](), dict[Slot, Import]()
-        waiting = [(slot, False) for slot in (*at.exports, *(slot for _, slot in at.ports))]
-        seen = set[tuple[Slot, bool]]()
+        waiting = [(slot, Import.ARRAY) for slot in (*exports, *(slot for _, slot in ports))]
+        seen = set[tuple[Slot, Import]]()
         while waiting:
-            slot, is_needed = wanted = waiting.pop()
+            slot, how = wanted = waiting.pop()
             if wanted in seen or slot in cutter.constants:
                 continue
             seen.add(wanted)
-            is_live = slot in dependence.live
             if slot in cutter.floating or (slot in self._own and self._ready[slot] == level):
                 steps.add(step := cutter.producers[slot])
-                needed = dependence.needed_by(step)
-                waiting += [(x, x in needed or (is_needed and x in dependence.live)) for x in reads_of(step)]
-            elif is_needed:
-                imports[slot] = Import.KNOWN
+                waiting += self._operands(step, how)
             else:
-                imports.setdefault(slot, Import.ARRAY if is_live else Import.KNOWN_IF_SMALL)
+                imports[slot] = max(how, imports.get(slot, how))
         for slot in list(imports):  # A shape need not be passed beside the array that has it.
             reader = cutter.producers.get(slot)
             if reader and reader.kind in _SHAPE_READERS and reader.inputs[0] in imports:
@@ -242,4 +272,18 @@ class _Schedule:
                 del imports[slot]
         self._export(imports)
         ordered = sorted(steps, key=lambda step: cutter.order[step])
-        return Part(cutter.tracer, ordered, imports, list(at.exports), at.ports, is_last)
+        return Part(cutter.tracer, ordered, imports, exports, ports, is_last)
+
+    def _operands(self, step: Step, result: Import) -> Iterator[tuple[Slot, Import]]:
+        """Yield what a step reads, and how much the trace must know of it to know so much of its result."""
+        dependence, operator = self._cutter.dependence, step.operator
+        needed = dependence.needed_by(step)
+        seen = {x for at, x in enumerate(step.inputs) if operator and at in operator.known}
+        used = {x for at, x in enumerate(step.inputs) if operator and at not in operator.like}
+        for slot in reads_of(step):
+            if slot in dependence.live:
+                yield slot, Import.KNOWN if slot in needed or result is Import.KNOWN else Import.ARRAY
+            elif step.branches or slot in seen or (slot in used and result is not Import.ARRAY):
+                yield slot, Import.KNOWN_IF_SMALL
+            else:
+                yield slot, Import.ARRAY

@@ -25,7 +25,9 @@ class Dependence:
         self.sequences = {slot for slot, value in constants.items() if isinstance(value, list)}
         self.staged = set[Step]()
         """The branches and loops that cannot be traced as a whole. Their bodies are programs of their own."""
-        self._constants, self._sized = constants, set[Slot]()
+        self.sized = set[Slot]()
+        """The values whose sizes follow from values."""
+        self._constants = constants
         self.needs_values = self._visit(body)
         """Whether a size, a branch or a count of rounds has to be found during the run."""
 
@@ -57,9 +59,9 @@ class Dependence:
         needs_value = bool(self.needed_by(step))
         if needs_value:
             self.live.update(dict.fromkeys(step.outputs, self._inputs_behind(step.inputs)))
-        if needs_value or not self._sized.isdisjoint(step.inputs):
+        if needs_value or not self.sized.isdisjoint(step.inputs):
             step.is_bounded = True
-            self._sized.update(step.outputs)
+            self.sized.update(step.outputs)
         if step.operator.gives_sequence or (step.kind == "Identity" and step.inputs[0] in self.sequences):
             self.sequences.update(step.outputs)
         return needs_value
@@ -82,10 +84,10 @@ class Dependence:
         if step in self.staged:
             sources = [*step.inputs, *free_slots(body)]
             self.live.update(dict.fromkeys(body.inputs, self._inputs_behind(sources)))
-            self._sized.update(carried)  # They may grow with each round.
+            self.sized.update(carried)  # They may grow with each round.
             self._visit(body)
             self.live.update(dict.fromkeys(step.outputs, self._inputs_behind(sources)))
-            self._sized.update(step.outputs)
+            self.sized.update(step.outputs)
         for at, (mine, its) in enumerate(zip(step.outputs, results, strict=True)):
             self._pass([its, *carried[at : at + 1]], mine)
         return step in self.staged
@@ -113,7 +115,7 @@ class Dependence:
     def _pass(self, sources: Sequence[Slot | None], target: Slot) -> None:
         """Note that `target` is one of `sources`."""
         self._spread(sources, [target])
-        for kind in (self._sized, self.sequences):
+        for kind in (self.sized, self.sequences):
             if not kind.isdisjoint(sources):
                 kind.add(target)
 

@@ -24,6 +24,7 @@ _STACKED_ON_LOOP = 1 << 18
 """The most bytes that are stacked on the event loop, with each array counted as `_ARRAY_BYTES` more."""
 _ARRAY_BYTES = 256
 _RANGE_ON_LOOP = 1 << 14
+_JOINED_ON_LOOP = 1 << 16
 _TRUE = np.array(True)
 _TRUE.flags.writeable = False
 
@@ -94,14 +95,14 @@ class Plan:
         return results
 
 
-class Import(enum.Enum):
-    """How a part takes a value from the host."""
+class Import(enum.IntEnum):
+    """How a part takes a value from the host. A later way serves the uses of an earlier one."""
 
     ARRAY = enum.auto()
+    KNOWN_IF_SMALL = enum.auto()
+    """It follows from shapes, and a size follows from it. That may be by way of a table, such as a mask."""
     KNOWN = enum.auto()
     """As a static input, which the trace can read."""
-    KNOWN_IF_SMALL = enum.auto()
-    """It follows from shapes. So it is either a list of sizes, or a table such as a mask."""
 
 
 class Part:
@@ -184,7 +185,9 @@ class HostStep:
         self.reads, self.writes = [slot for slot in step.inputs if slot is not None], step.outputs
         self._only_picks = step.operator in HOST_OPERATORS
         limit = step.operator.on_host
-        self._most_on_loop = math.inf if limit is None else limit
+        self._most_on_loop = (
+            _JOINED_ON_LOOP if step.kind == "Concat" else math.inf if limit is None else limit
+        )
 
     async def run(self, call: Call) -> None:
         step = self._step

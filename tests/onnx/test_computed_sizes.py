@@ -9,7 +9,7 @@ import pytest
 import hwrt
 from hwrt.onnx.operators import suppression
 from support.onnx_files import normal, one_node, parse
-from support.onnx_peer import assert_agrees, load
+from support.onnx_peer import assert_agrees, count_traces, load
 
 CONSTANTS = {
     "zero": np.array(0),
@@ -168,6 +168,26 @@ async def test_a_large_suppression_stays_off_the_loop(rt, monkeypatch):
     inputs = [normal(1, 500, 4), normal(1, 1, 500)]
     await rt.run(await load(rt, one_node("NonMaxSuppression", inputs, [[9]], outputs=["int64"])), *inputs)
     assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.slow
+async def test_a_size_for_each_class_is_not_traced_for_each_combination(rt, monkeypatch):
+    classes = range(10)
+    nodes = " ".join(
+        f"""c{n} = Constant<value_int = {n}>()  s{n} = Gather(x, c{n})  m{n} = Greater(s{n}, half)
+        k{n} = Compress(s{n}, m{n})  e{n} = Exp(k{n})  size{n} = Shape(k{n})
+        l{n} = ConstantOfShape<value = int64[1] {{{n}}}>(size{n})"""
+        for n in classes
+    )
+    scores, labels = (", ".join(f"{name}{n}" for n in classes) for name in "el")
+    text = f"""g (float[10, 4] x) => (float[?] y, int64[?] labels, float[?] e3) {{ {nodes}
+        all = Concat<axis = 0>({scores})  y = Neg(all)  labels = Concat<axis = 0>({labels}) }}"""
+    images = [[x] for x in normal(60, 10, 4)]
+    program = await assert_agrees(rt, model(text), images[:40], ["cpu"])
+    traces = count_traces(monkeypatch)
+    for [x] in images[40:]:
+        await rt.run(program, np.float32(x))
+    assert len(traces) <= 3
 
 
 async def test_the_parts_share_one_copy_of_a_weight(rt):
