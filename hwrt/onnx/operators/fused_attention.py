@@ -20,10 +20,10 @@ from hwrt.onnx.values import (
     add,
     along,
     apply,
+    as_matrix,
     cast,
     concatenate,
     counting,
-    equal,
     full,
     ints,
     less,
@@ -81,10 +81,10 @@ def projected_attention(
 
 def _projections(weights: Value, bias: Value | None, sizes: Ints) -> dict[tuple[str, int], Value]:
     given = {"weight": weights} | ({} if bias is None else {"bias": bias})
-    return {(name, at): part for name, x in given.items() for at, part in enumerate(_thirds(x, sizes))}
+    return {(name, at): part for name, x in given.items() for at, part in enumerate(thirds(x, sizes))}
 
 
-def _thirds(x: Value, sizes: Sequence[int] = ()) -> tuple[Value, ...]:
+def thirds(x: Value, sizes: Sequence[int] = ()) -> tuple[Value, ...]:
     require(len(sizes) in (0, 3), "it needs a size for each of the queries, keys and values")
     return pieces(x, -1, list(sizes) or [x.shape[-1] // 3] * 3)
 
@@ -107,7 +107,7 @@ def packed_attention(
 
     Those are three arrays, or one with three equal parts in each row. The cache is keys and values, stacked.
     """
-    q, k, v = qkv if isinstance(qkv, list) else _thirds(qkv)
+    q, k, v = qkv if isinstance(qkv, list) else thirds(qkv)
     cache = [] if past is None else [sliced(past, 0, at) for at in range(2)]
     if do_rotary:
         seen = 0 if past is None else past.shape[3] if past_length is None else reshape(past_length, ())
@@ -175,9 +175,7 @@ def _with_cache(
     by_head = [x if x.ndim == 4 else split_heads(x, heads) for x in (k, v)]
     if cache and past_length is not None:
         seen = start = cast(reshape(past_length, ()), _INT64)
-        k, v = by_head = [
-            _written(old, new, start, old.shape[2]) for old, new in zip(cache, by_head, strict=True)
-        ]
+        k, v = by_head = written(cache, by_head, start, cache[0].shape[2])
         end = add(start, queries)
     elif cache:
         k, v = by_head = [concatenate([old, new], 2) for old, new in zip(cache, by_head, strict=True)]
@@ -192,19 +190,24 @@ def _with_cache(
     return attend(q, k, v, bias, heads, scale or None), by_head[0], by_head[1], bias
 
 
-def _written(cache: Value, new: Value, start: Value, length: int) -> Value:
-    """Return `length` entries for each head: the cache's before `start`, then the new ones, then zeros.
+def written(
+    caches: Sequence[Value], news: Sequence[Value], start: Value, length: int, skipped: Value | None = None
+) -> list[Value]:
+    """Return `length` entries for each head: a cache's before `start`, then the new ones, then zeros.
 
-    `start` is one number, or one for each of the batch.
+    The first `skipped` of those are left out. Both are one number, or one for each of the batch.
     """
-    batch, heads, room, width = cache.shape
-    count, start, places = new.shape[2], reshape(start, (start.size, 1, 1)), counting(length)
-    ahead = subtract(places, start)
+    (batch, heads, room, _), count = caches[0].shape, news[0].shape[2]
+    places = counting(length) if skipped is None else add(counting(length), along(skipped, 0, 3))
+    ahead, stride = subtract(places, along(start, 0, 3)), room + count + 1
     sources = where(less(ahead, 0), places, add(apply(bricks.Minimum(), ahead, count), room))
-    sources = take(counting(room + count + 1), sources, 0)  # It refuses a start beyond the cache.
-    both = concatenate([cache, new, full((batch, heads, 1, width), 0, new)], 2)
-    firsts = reshape(multiply(counting(batch * heads), room + count + 1), (batch, heads, 1))
-    return take(reshape(both, (batch * heads * (room + count + 1), width)), add(firsts, sources), 0)
+    sources = take(counting(stride), sources, 0)  # It refuses a start beyond the cache.
+    rows = add(reshape(multiply(counting(batch * heads), stride), (batch, heads, 1)), sources)
+    joined = (
+        concatenate([cache, new, full((batch, heads, 1, new.shape[3]), 0, new)], 2)
+        for cache, new in zip(caches, news, strict=True)
+    )
+    return [take(as_matrix(each, 3), rows, 0) for each in joined]
 
 
 @operator("com.microsoft.MultiHeadAttention", outputs=4)
@@ -247,105 +250,15 @@ def multi_head_attention(
 
 
 def _bias_parts(bias: Value, width: int) -> dict[int, Value]:
-    return dict(enumerate(_thirds(bias, (width, width, bias.size - 2 * width))))
+    return dict(enumerate(thirds(bias, (width, width, bias.size - 2 * width))))
 
 
 def _unpacked(x: Value) -> Sequence[Value]:
     """Return the arrays that are packed as (batch, tokens, heads, count, width), or side by side."""
     if x.ndim == 3:
-        return _thirds(x)
+        return thirds(x)
     batch, tokens, heads, count, width = x.shape
     return [reshape(sliced(x, 3, at), (batch, tokens, heads * width)) for at in range(count)]
-
-
-@operator("com.microsoft.GroupQueryAttention", outputs=4)
-def group_query_attention(
-    q: Value,
-    k: Value | None,
-    v: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    seqlens_k: Indices,
-    total_sequence_length: Known,
-    cos_cache: Value | None = None,
-    sin_cache: Value | None = None,
-    position_ids: Indices | None = None,
-    attention_bias: Value | None = None,
-    head_sink: Value | None = None,
-    k_scale: Refused = None,
-    v_scale: Refused = None,
-    q_norm_weight: Value | None = None,
-    k_norm_weight: Value | None = None,
-    query_seqlens: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    causal: Flag = 1,
-    do_rotary: Flag = 0,
-    k_norm_epsilon: float | None = None,
-    k_quant_type: Literal["NONE"] = "NONE",
-    kv_cache_bit_width: Literal[0] = 0,
-    local_window_size: int = -1,
-    q_norm_epsilon: float | None = None,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: Literal[0, 1, 2] = 0,
-    rotary_interleaved: Flag = 0,
-    scale: float = 0.0,
-    sliding_window_cache: Literal[0] = 0,
-    smooth_softmax: Literal[-1, 0, 1] = 0,
-    softcap: float = 0.0,
-    v_quant_type: Literal["NONE"] = "NONE",
-) -> tuple[Value, ...]:
-    """Each sequence has its own length, `seqlens_k` + 1. The new cache is no shorter than the old."""
-    require((past_key is None) == (past_value is None), "it needs both past_key and past_value, or neither")
-    (batch, queries, width), [total] = q.shape, ints(total_sequence_length)
-    width //= num_heads if k is not None else num_heads + 2 * kv_num_heads
-    if k is None or v is None:
-        q, k, v = _thirds(q, [count * width for count in (num_heads, kv_num_heads, kv_num_heads)])
-    if q_norm_weight is not None and k_norm_weight is not None:
-        q = _normalized(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-        k = _normalized(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-
-    lengths = add(cast(reshape(seqlens_k, (batch, 1)), _INT64), 1)
-    is_prompt = query_seqlens is None and queries == total
-    fresh = queries if query_seqlens is None else reshape(query_seqlens, (batch, 1))
-    seen = np.zeros((1, 1), np.int64) if is_prompt else subtract(lengths, fresh)
-    positions = add(seen, counting(queries))
-    if do_rotary:
-        assert cos_cache is not None and sin_cache is not None, "do_rotary needs cos_cache and sin_cache"
-        places = positions if position_ids is None else position_ids
-        if is_prompt and position_ids is not None:  # A prompt's positions count on from the first.
-            places = add(positions, take(position_ids, np.array(0), None))
-        cos, sin = (apply(bricks.Embedding(), places, x) for x in (cos_cache, sin_cache))
-        q, k = (rotated(x, cos, sin, width, bool(rotary_interleaved)) for x in (q, k))
-
-    k, v = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    length = total if past_key is None else max(total, past_key.shape[2])
-    if is_prompt or past_key is None or past_value is None:
-        k, v = (padded(x, 2, 0, length - x.shape[2]) for x in (k, v))
-    else:
-        k, v = _written(past_key, k, seen, length), _written(past_value, v, seen, length)
-    present = k, v
-    k, v = (sliced(x, 2, slice(total)) for x in present)
-
-    ahead = subtract(counting(total), reshape(positions, (positions.shape[0], 1, queries, 1)))
-    allowed = [less(counting(total), reshape(lengths, (batch, 1, 1, 1)))]
-    allowed += [less(ahead, 1)] * causal
-    if local_window_size > 0:
-        allowed.append(less(-local_window_size, ahead))
-    added = 0.0 if attention_bias is None else sliced(attention_bias, 3, slice(total))
-    bias = where(reduce(lambda a, b: apply(bricks.LogicalAnd(), a, b), allowed), added, -math.inf)
-    sinks = np.zeros(num_heads, np.float32) if head_sink is None and smooth_softmax == 1 else head_sink
-    result = attend(q, k, v, bias, num_heads, scale or None, softcap, sinks)
-    if not qk_output:
-        return result, *present
-    scores = stages(split_heads(q, num_heads), k, bias, scale or width**-0.5, softcap, sinks)
-    return result, *present, scores[3] if qk_output == 2 else where(equal(bias, -math.inf), 0.0, scores[2])
-
-
-def _normalized(x: Value, weight: Value, epsilon: float) -> Value:
-    heads = reshape(x, (*x.shape[:2], x.shape[2] // weight.size, weight.size))
-    return reshape(apply(bricks.RmsNorm(epsilon), heads, weight), x.shape)
 
 
 @operator("com.microsoft.RotaryEmbedding")
@@ -371,6 +284,49 @@ def fused_rotary_embedding(
         cos,
         sin,
         positions,
+        interleaved=interleaved,
+        num_heads=heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+@operator("com.microsoft.MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Value,
+    positions: Indices,
+    cos: Value,
+    sin: Value,
+    *,
+    mrope_section: Ints,
+    interleaved: Flag = 0,
+    is_packed_batching: Literal[0] = 0,
+    mrope_layout: Flag = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """A token has a position in time, in height and in width, and each pair turns by one of those."""
+    pairs = np.arange(
+        rotary_embedding_dim // 2 if 0 < rotary_embedding_dim < 2 * cos.shape[1] else cos.shape[1]
+    )
+    require(len(mrope_section) == 3 and sum(mrope_section) == len(pairs), "its sections are not the pairs")
+    require(positions.ndim == 3 and positions.shape[0] == 3, "it needs three positions for each token")
+    if mrope_layout:
+        sections = np.where(pairs < 3 * np.array(mrope_section)[pairs % 3], pairs % 3, 0)
+    else:
+        sections = np.searchsorted(np.cumsum(mrope_section), pairs, "right")
+
+    def chosen(angles: Value) -> Value:
+        rows = sliced(apply(bricks.Embedding(), positions, angles), 3, slice(len(pairs)))
+        time, height, width = (sliced(rows, 0, at) for at in range(3))
+        result = where(sections == 0, time, where(sections == 1, height, width))
+        return result if scale == 1 else multiply(result, scale)
+
+    heads = num_heads or (x.shape[1] if x.ndim == 4 else x.shape[2] // (2 * cos.shape[1]))
+    return rotary_embedding(
+        x,
+        chosen(cos),
+        chosen(sin),
         interleaved=interleaved,
         num_heads=heads,
         rotary_embedding_dim=rotary_embedding_dim,

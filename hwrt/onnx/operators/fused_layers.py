@@ -13,7 +13,7 @@ from hwrt.onnx.operators.elementwise import clip, swish
 from hwrt.onnx.operators.normalization import group_norm, inverse_root_mean_square, layer_norm, rms_norm
 from hwrt.onnx.operators.products import gemm, turned
 from hwrt.onnx.operators.reductions import total
-from hwrt.onnx.operators.registry import OPERATORS, Flag, Type, operator
+from hwrt.onnx.operators.registry import OPERATORS, Flag, Refused, Type, operator
 from hwrt.onnx.operators.windows import AutoPad, conv
 from hwrt.onnx.values import (
     Indices,
@@ -91,6 +91,11 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
 @operator("com.microsoft.BiasAdd")
 def bias_add(x: Value, bias: Value, skip: Value) -> Value:
     return _plus(x, bias, skip)
+
+
+@operator("com.microsoft.GatedAdd")
+def gated_add(x: Value, y: Value, gate: Value, gate_weight: Refused = None) -> Value:
+    return add(x, multiply(y, gate))
 
 
 @operator("com.microsoft.BiasSoftmax")

@@ -5,9 +5,10 @@ from typing import Literal
 from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.multiple_outputs import trace_all
+from hwrt.onnx.operators.grouped_queries import normalized_by_head
 from hwrt.onnx.operators.registry import operator
 from hwrt.onnx.operators.windows import conv
-from hwrt.onnx.values import Value, apply, broadcast_to, concatenate, full, reshape, sliced
+from hwrt.onnx.values import Value, add, apply, broadcast_to, concatenate, full, multiply, reshape, sliced
 
 
 @operator("com.microsoft.CausalConvWithState", outputs=2)
@@ -20,7 +21,9 @@ def causal_conv(
     *,
     activation: Literal["none", "silu", "swish"] = "none",
     dilation: int = 1,
+    channels_last: Literal[0] = 0,
     ndim: Literal[1] = 1,
+    state_window: Literal[0] = 0,
 ) -> tuple[Value, Value]:
     require(x.ndim == weight.ndim == 3 and dilation > 0, "it needs three axes, and a positive dilation")
     batch, channels, length = x.shape
@@ -47,6 +50,7 @@ def linear_attention(
     v_num_heads: int = 0,
     chunk_size: int = 64,
     scale: float = 0.0,
+    state_window: Literal[0] = 0,
     update_rule: Literal["linear", "gated", "delta", "gated_delta"] = "gated_delta",
     outputs: int,
 ) -> tuple[Value, ...]:
@@ -55,7 +59,10 @@ def linear_attention(
         "a gated rule needs `decay` and a delta rule `beta`, and no other takes them",
     )
     heads = v_num_heads or kv_num_heads
-    q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, heads)
+    q, v = _by_head(q, q_num_heads), _by_head(v, heads)
+    k = _by_head(
+        k, k.shape[-1] // max(q.shape[3], 1)
+    )  # ONNX Runtime's keys may have fewer than kv_num_heads.
     batch, tokens, _, width = k.shape
     state = full((batch, heads, width, v.shape[3]), 0, v) if past_state is None else past_state
     decay = full((batch, tokens, heads, 1), 0, v) if decay is None else _by_head(decay, heads)
@@ -63,6 +70,26 @@ def linear_attention(
     brick = bricks.LinearAttention(scale or width**-0.5, keeps_states=outputs > 2)
     result, *states = trace_all(brick, q, k, v, state, decay, *rates)
     return reshape(result, (batch, tokens, result.shape[2] * result.shape[3])), *states
+
+
+@operator("com.microsoft.LinearAttentionGate", outputs=2)
+def gates(a: Value, bias: Value, scale: Value, b: Value | None = None, *, outputs: int) -> tuple[Value, ...]:
+    require(b is not None or outputs < 2, "it needs `b` to give beta")
+    decay = multiply(apply(bricks.Softplus(), add(a, bias)), scale)
+    return (decay,) if b is None else (decay, apply(bricks.Sigmoid(), b))
+
+
+@operator("com.microsoft.GatedRMSNorm")
+def gated_norm(
+    x: Value,
+    scale: Value,
+    gate: Value,
+    *,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+    epsilon: float = 1e-5,
+) -> Value:
+    opened = apply(bricks.Sigmoid() if activation == "sigmoid" else bricks.Silu(), gate)
+    return multiply(normalized_by_head(x, scale, epsilon), opened)
 
 
 def _by_head(x: Value, heads: int) -> Value:
