@@ -66,14 +66,18 @@ class _Fused(Brick):
 
     def _finish(self, sums: Array, residual: Array | None) -> Array:
         """Add the residual and apply the activation. This may change `sums`."""
-        sums = sums if residual is None else sums + residual
-        if self.activation is None:
-            return sums
-        flat = sums.reshape(-1)
-        for first in range(0, flat.size, _VALUES_AT_ONCE):
-            part = flat[first : first + _VALUES_AT_ONCE]
-            part[:] = self.activation.reference(part)
-        return flat.reshape(sums.shape)
+        return activated(self.activation, sums if residual is None else sums + residual)
+
+
+def activated(activation: Unary | None, sums: Array) -> Array:
+    """Apply an activation's reference. This may change `sums`."""
+    if activation is None:
+        return sums
+    flat = sums.reshape(-1)
+    for first in range(0, flat.size, _VALUES_AT_ONCE):
+        part = flat[first : first + _VALUES_AT_ONCE]
+        part[:] = activation.reference(part)
+    return flat.reshape(sums.shape)
 
 
 def carried_size(activation: Unary | None, size: Array, *added: Array) -> Array:

@@ -14,7 +14,7 @@ from hwrt.bricks.activations import Relu
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.casts import Cast
 from hwrt.bricks.functions import Clip, Unary
-from hwrt.bricks.fused import ACTIVATIONS, carried_size
+from hwrt.bricks.fused import ACTIVATIONS, activated, carried_size
 from hwrt.bricks.layout import BroadcastTo, Concatenate, Reshape, Transpose
 from hwrt.bricks.operands import require_counts, require_floats
 from hwrt.bricks.products import MatMul
@@ -61,7 +61,7 @@ class QuantizedProduct(Quantized):
         raise NotImplementedError
 
     def _sums(self, x: Array, weight: Array) -> Array:
-        """Return the sums of operands from which the zero points have been taken, all in float64."""
+        """Return the int32 sums of float32 operands from which the zero points have been taken."""
         raise NotImplementedError
 
     def _partial_sums(self, x: Symbol, weight: Symbol) -> Iterator[Symbol]:
@@ -123,8 +123,8 @@ class QuantizedProduct(Quantized):
         """Return what is added up before the activation."""
         x, weight, x_zero, weight_zero, *rest = inputs
         centre = self._by_channel(weight_zero, self._weight_axes_after_outputs(weight.ndim))
-        sums = self._sums(x.astype(np.float64) - x_zero.reshape(()), weight.astype(np.float64) - centre)
-        sums = sums.astype(np.int64).astype(np.int32)
+        pairs = (x, x_zero.reshape(())), (weight, centre)
+        sums = self._sums(*(np.subtract(*pair, dtype=np.float32) for pair in pairs))
         if not rest:
             return [sums]
         after = sums.ndim - 1 - self.channel_axis(sums.ndim)
@@ -139,7 +139,7 @@ class QuantizedProduct(Quantized):
 
     def reference(self, *inputs: Array) -> Array:
         result: Array = reduce(operator.add, self._terms(*inputs))
-        result = result if self.activation is None else self.activation.reference(result)
+        result = activated(self.activation, result)
         if not _requantizes(inputs):
             return result
         return saturate(result, inputs[6].reshape(()), limits_of(DType.of(inputs[6].dtype)))
@@ -179,6 +179,12 @@ def _exact_spans(depth: int) -> Iterator[slice]:
     return (slice(first, first + EXACT_TERMS) for first in range(0, max(depth, 1), EXACT_TERMS))
 
 
+def _exact_product(a: Array, b: Array) -> Array:
+    """Return `a @ b` as int32. NumPy multiplies floats far faster than integers."""
+    parts = ((a[..., span] @ b[..., span, :]).astype(np.int32) for span in _exact_spans(a.shape[-1]))
+    return np.asarray(reduce(operator.iadd, parts))
+
+
 @dataclass(frozen=True)
 class QuantizedLinear(QuantizedProduct):
     """The rows of `x` against a `weight` of (outputs, inputs), as `QuantizedProduct` describes.
@@ -202,7 +208,7 @@ class QuantizedLinear(QuantizedProduct):
 
     def _sums(self, x: Array, weight: Array) -> Array:
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if weight.ndim == 2 else x
-        return np.asarray(rows @ weight.swapaxes(-1, -2)).reshape(*x.shape[:-1], weight.shape[-2])
+        return _exact_product(rows, weight.swapaxes(-1, -2)).reshape(*x.shape[:-1], weight.shape[-2])
 
     def _partial_sums(self, x: Symbol, weight: Symbol) -> Iterator[Symbol]:
         turned = Transpose((*range(weight.ndim - 2), weight.ndim - 1, weight.ndim - 2))(weight)
@@ -292,7 +298,7 @@ class QuantizedConv(QuantizedProduct):
         x = x.transpose(self._input_axes())
         slides = self.slides(x.shape, weight.shape)
         taps = self._taps(np.pad(x, [(0, 0), (0, 0), *self.padding]), weight, slides)
-        sums: Array = reduce(operator.iadd, (np.ascontiguousarray(a) @ b for a, b in taps))
+        sums: Array = reduce(operator.iadd, (_exact_product(np.ascontiguousarray(a), b) for a, b in taps))
         return sums.reshape(len(x), len(weight), *(each.windows for each in slides)).transpose(
             self._output_axes()
         )

@@ -44,10 +44,10 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
     draft.sweep(norms.RULES)
     draft.sweep(attention.WITH_HEADS)
     draft.sweep(attention.PLAIN)
+    draft.sweep(padding.RULES)
     if is_quantized := any(isinstance(node.brick, Quantized) for node in graph.nodes):
         draft.sweep(dequantized.RULES)
         draft.sweep(integer_products.RULES)
-    draft.sweep(padding.RULES)
     draft.sweep(products.RULES, takes_float64=True)
     draft.sweep(products.CONVOLUTIONS)
     draft.sweep(views.RULES, takes_float64=True)

@@ -7,8 +7,6 @@ import numpy as np
 
 from hwrt.bricks import (
     Add,
-    BroadcastTo,
-    Concatenate,
     Conv1d,
     Conv2d,
     DequantizeLinear,
@@ -135,24 +133,6 @@ def _packed(draft: Draft, integers: Array, zeros: Array) -> tuple[int, Array, Ar
     return bits, draft.folds.derived(integers, "nibbles", nibbles) if bits == 4 else integers, centres
 
 
-def _is_zero(draft: Draft, value: Value) -> bool:
-    spread = draft.sole_maker(value, BroadcastTo)
-    array = host_array(spread.inputs[0] if spread else value)
-    return array is not None and not array.any()
-
-
-def _unpadded(draft: Draft, x: Value, padding: list[list[int]]) -> Value:
-    """Return an image without the zeros that were joined to it, which are added to `padding`."""
-    while (node := draft.sole_maker(x, Concatenate)) and (axis := cast(Concatenate, node.brick).axis) > 1:
-        kept = [at for at, part in enumerate(node.inputs) if not _is_zero(draft, part)]
-        if len(kept) != 1:
-            break
-        for at, part in enumerate(node.inputs):
-            padding[axis - 2][at > kept[0]] += part.spec.shape[axis] if at != kept[0] else 0
-        x = node.inputs[kept[0]]
-    return x
-
-
 def _convolution(draft: Draft, node: Node) -> Replacement | None:
     brick, (x, filters, *bias) = cast(Conv1d | Conv2d, node.brick), node.inputs
     count = 1 if type(brick) is Conv1d else 2
@@ -160,14 +140,13 @@ def _convolution(draft: Draft, node: Node) -> Replacement | None:
     if not weight or weight.axis or weight.block or x.spec.ndim != count + 2:
         return None
     slides = brick.slides(x.spec, filters.spec)[-count:]
-    padding = [[each.before, each.after] for each in slides]
-    if not (given := _coded(draft, _unpadded(draft, x, padding))) or given.axis is not None:
+    if not (given := _coded(draft, x)) or given.axis is not None:
         return None
     values, (outputs, channels, *taps) = weight.values, filters.spec.shape
     values = _viewed(Reshape((outputs, channels, 1, *taps)), values) if len(taps) == 1 else values
     product = QuantizedConv(
         tuple(each.stride for each in slides),
-        tuple((before, after) for before, after in padding),
+        tuple((each.before, each.after) for each in slides),
         tuple(each.dilation for each in slides),
         brick.groups,
     )
