@@ -41,6 +41,8 @@ CORNERS = {
     "a narrow matrix of many rows": (bricks.Max(0), (20_000, 3)),
     "a few rows by many columns": (bricks.MatMul(), (2, 3, 259), (2, 259, 2100)),
     "stacks of long dot products": (bricks.MatMul(), (2, 1, 3, 9000), (3, 9000, 1)),
+    "four phases woven together": (bricks.Transpose((0, 2, 1)), (3, 4, 1301)),
+    "two phases woven together": (bricks.Transpose((0, 2, 1)), (3, 2, 1301)),
     "a turn with axes between": (bricks.Transpose((3, 1, 0, 2)), (3, 2, 70, 41)),
     "a mask for whole queries": (bricks.ScaledDotProductAttention(), (200, 8), (300, 8), (300, 5), (200, 1)),
     "a mask of one value": (bricks.ScaledDotProductAttention(), (5, 8), (9, 8), (9, 5), ()),

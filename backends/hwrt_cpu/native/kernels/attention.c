@@ -59,12 +59,20 @@ static int64_t reach_of(const DenseAttention *job, int64_t first, int64_t rows) 
     return job->is_causal ? min(job->keys, min(first % job->queries + rows, job->queries)) : job->keys;
 }
 
+static inline void prefetch_floats(const void *floats, int64_t first, int64_t count) {
+    for (int64_t n = 0; n < count; n += LANES) prefetch_for_row(floats, 4 * (first + n));
+}
+
 static void load_span(const DenseAttention *job, const QueryBand *band, int64_t first, int64_t count) {
     const int64_t dim = job->dim, value_dim = job->value_dim;
     const int64_t k_start = row_start(job, first, job->keys, dim), k_pitch = job->abreast * dim;
     const int64_t v_start = row_start(job, first, job->keys, value_dim), v_pitch = job->abreast * value_dim;
     for (int64_t key = 0; key < count; key += LANES) {
         const int64_t keys = min(LANES, count - key);
+        for (int64_t i = 0; i < keys && job->values_in_place; i++) {  // So few queries wait for memory.
+            prefetch_floats(job->k->data, k_start + (key + i + LANES) * k_pitch, dim);
+            prefetch_floats(job->v->data, v_start + (key + i) * v_pitch, value_dim);
+        }
         if (keys < LANES) memset(band->keys + key * dim, 0, (size_t)dim * sizeof(vf));
         transpose(values_at(F32, job->k, k_start + key * k_pitch, keys * dim, band->converted), k_pitch,
                   band->keys + key * dim, LANES, keys, dim);
@@ -121,9 +129,10 @@ static void apply_mask(const DenseAttention *job, int64_t row, int64_t start, in
 }
 
 // Turns a query's scores into weights, and scales what it has so far to match them.
-static void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, float *scores, int64_t seen) {
-    const float before = band->largest[r], found = largest_of(scores, seen),
-                largest = found > before ? found : before;
+// `found` is the largest of them.
+INLINE void weigh_scores(const DenseAttention *job, QueryBand *band, int64_t r, float *scores, int64_t seen,
+                         float found) {
+    const float before = band->largest[r], largest = found > before ? found : before;
     const float sum = exponentiate(scores, seen, largest == -INFINITY ? 0 : largest, scores);
     if (largest > before && before > -INFINITY) {
         const float kept = exponential(before - largest);
@@ -141,7 +150,7 @@ static void weigh_carefully(const DenseAttention *job, QueryBand *band, int64_t 
     int visible[KEY_SPAN], count = 0;
     for (int i = 0; i < band->withheld_count && band->withheld[i] < seen; i++)
         if (scores[band->withheld[i]] != -INFINITY) visible[count++] = band->withheld[i];
-    weigh_scores(job, band, r, scores, seen);
+    weigh_scores(job, band, r, scores, seen, largest_of(scores, seen));
     if (isnan(band->weights[r]))
         memset(scores, 0, 4 * (size_t)seen);
     else
@@ -165,15 +174,21 @@ static void attend_tile(const DenseAttention *job, QueryBand *band, int64_t row,
         .c_stride = KEY_SPAN,
     };
     float_product(&scoring, rows, ceil_div(count, LANES));
+    // Each pass takes all rows, so that one row's steps need not wait for each other.
+    int64_t seen[QUERY_TILE];
+    float peaks[QUERY_TILE];
     for (int64_t r = 0; r < rows; r++) {
-        const int64_t query = band->first + row + r,
-                      seen = max(0, min(count, reach_of(job, query, 1) - start));
-        if (job->mask) apply_mask(job, query, start, seen, scores[r]);
+        const int64_t query = band->first + row + r;
+        seen[r] = max(0, min(count, reach_of(job, query, 1) - start));
+        if (job->mask) apply_mask(job, query, start, seen[r], scores[r]);
+    }
+    for (int64_t r = 0; r < rows; r++) peaks[r] = largest_of(scores[r], seen[r]);
+    for (int64_t r = 0; r < rows; r++) {
         if (band->is_careful)
-            weigh_carefully(job, band, row + r, scores[r], start, seen);
+            weigh_carefully(job, band, row + r, scores[r], start, seen[r]);
         else
-            weigh_scores(job, band, row + r, scores[r], seen);
-        if (seen < count) memset(scores[r] + seen, 0, 4 * (size_t)(count - seen));
+            weigh_scores(job, band, row + r, scores[r], seen[r], peaks[r]);
+        if (seen[r] < count) memset(scores[r] + seen[r], 0, 4 * (size_t)(count - seen[r]));
     }
     FloatProduct mixing = {
         .a = scores[0],
@@ -219,6 +234,19 @@ static float share_of(const DenseAttention *job, float weights) {
     return 1 / (job->softmax == PLAIN_SOFTMAX && job->keys ? weights : at_least(weights, 1));
 }
 
+// The processor does not foresee the short pieces of rows that a head has when heads lie side by side.
+static void prefetch_next_head(const DenseAttention *job, int64_t head, int64_t row, int64_t rows) {
+    const int64_t dim = job->dim, value_dim = job->value_dim;
+    const int64_t query = row_start(job, (head + 1) * job->queries + row, job->queries, 1);
+    const int64_t key = row_start(job, (head + 1) * job->keys + min(row, job->keys - 1), job->keys, 1);
+    for (int64_t step = 0; step < rows * job->abreast; step += job->abreast) {
+        prefetch_floats(job->q, (query + step) * dim, dim);
+        prefetch_floats(job->out, (query + step) * value_dim, value_dim);
+        prefetch_floats(job->k->data, (key + step) * dim, dim);
+        prefetch_floats(job->v->data, (key + step) * value_dim, value_dim);
+    }
+}
+
 // Returns whether all the outputs are finite.
 static bool attend_band(const DenseAttention *job, int64_t item, int thread, bool is_careful) {
     QueryBand band;
@@ -229,8 +257,11 @@ static bool attend_band(const DenseAttention *job, int64_t item, int thread, boo
         const int64_t count = min(KEY_SPAN, reach - start);
         load_span(job, &band, item / job->bands * job->keys + start, count);
         if (is_careful && job->softmax == SAFE_SOFTMAX) withhold_values(job, &band, count);
-        for (int64_t row = 0; row < band.rows; row += QUERY_TILE)
-            attend_tile(job, &band, row, min(QUERY_TILE, band.rows - row), start);
+        for (int64_t row = 0; row < band.rows; row += QUERY_TILE) {
+            const int64_t rows = min(QUERY_TILE, band.rows - row);
+            if (job->abreast > 1 && job->bands == 1 && !start) prefetch_next_head(job, item, row, rows);
+            attend_tile(job, &band, row, rows, start);
+        }
     }
     float *out = job->out + row_start(job, band.first, job->queries, value_dim);
     vf zeros = vf_splat(0);

@@ -63,38 +63,60 @@ INLINE void copy_phases(const Depthwise *job, const float *plane, int64_t top, i
     }
 }
 
-// `side` is that of a square filter that is worth unrolling, or 0. It prefetches what follows `ahead`.
-INLINE void weigh_plane(const Depthwise *job, const float *copy, int64_t channel, int64_t count, float *out,
-                        const float *ahead, const int stride, const int side) {
-    const Convolution *layer = job->layer;
-    const Epilogue *epilogue = &layer->epilogue;
-    const int64_t rows = side ? side : layer->down.taps, columns = side ? side : layer->across.taps;
-    const float *restrict weights = (const float *)layer->filters.data + channel * rows * columns;
-    const int64_t *offsets = job->offsets, mask_pitch = job->mask_pitch;
-    const int32_t *masks = job->masks;
-    const bool clamps = epilogue->activation == CLAMP && !epilogue->residual;
-    const vf low = vf_splat(clamps ? epilogue->first : -INFINITY);
-    const vf high = vf_splat(clamps ? epilogue->second : INFINITY);
-    const vf bias = vf_splat(epilogue->bias ? epilogue->bias[channel] : 0);
-    vf held[9];
-    const float *taps[9];
-    UNROLL for (int tap = 0; tap < side * side; tap++)
-        held[tap] = vf_splat(weights[tap % 3 * 3 + tap / 3]), taps[tap] = copy + offsets[tap];
-    for (int64_t i = 0; i < count; i += LANES) {
-        UNROLL for (int n = 0; n < stride * stride; n++) prefetch(ahead, 4 * (i * stride * stride + n * LANES));
-        vf total = bias;
-        UNROLL for (int x = 0; x < side; x++) {
-            vf sum = vf_mul(held[3 * x], vf_load(taps[3 * x] + i));
-            UNROLL for (int y = 1; y < side; y++) sum = vf_fma(held[3 * x + y], vf_load(taps[3 * x + y] + i), sum);
-            total = vf_add(total, masked(sum, masks + x * mask_pitch + i));
+// What the planes of an item share.
+typedef struct {
+    int64_t count;  // of each one's outputs
+    const int64_t *offsets;
+    const int32_t *masks;
+    int64_t mask_pitch, rows, columns;  // the last two are the filter's
+    vf low, high;
+} Weighing;
+
+// One plane of an item. What follows `ahead` is prefetched.
+typedef struct {
+    const float *copy, *weights, *ahead;
+    float bias, *out;
+} WeighedPlane;
+
+// `side` is that of a square filter that is worth unrolling, or 0.
+INLINE void weigh_plane(const Weighing *w, WeighedPlane p, const int stride, const int side) {
+    const int64_t rows = side ? side : w->rows, columns = side ? side : w->columns;
+    float held[9];  // Copies that no store can change stay in registers.
+    int64_t held_offsets[9];
+    UNROLL for (int tap = 0; tap < side * side; tap++) held[tap] = p.weights[tap], held_offsets[tap] = w->offsets[tap];
+    const float *weights = side ? held : p.weights;
+    const int64_t *offsets = side ? held_offsets : w->offsets;
+    for (int64_t i = 0; i < w->count; i += LANES) {
+        UNROLL for (int n = 0; n < stride * stride; n++) prefetch(p.ahead, 4 * (i * stride * stride + n * LANES));
+        vf total = vf_splat(p.bias);
+        _Pragma("GCC unroll 3") for (int64_t x = 0; x < columns; x++) {
+            vf sum = vf_mul(vf_splat(weights[x]), vf_load(p.copy + offsets[x * rows] + i));
+            _Pragma("GCC unroll 2") for (int64_t y = 1; y < rows; y++)
+                sum = vf_fma(vf_splat(weights[y * columns + x]), vf_load(p.copy + offsets[x * rows + y] + i), sum);
+            total = vf_add(total, masked(sum, w->masks + x * w->mask_pitch + i));
         }
-        for (int64_t x = 0; !side && x < columns; x++) {
-            vf sum = vf_splat(0);
-            for (int64_t y = 0; y < rows; y++)
-                sum = vf_fma(vf_splat(weights[y * columns + x]), vf_load(copy + offsets[x * rows + y] + i), sum);
-            total = vf_add(total, masked(sum, masks + x * mask_pitch + i));
-        }
-        vf_store_part(out + i, count - i, vf_min(high, vf_max(low, total)));
+        vf_store_part(p.out + i, w->count - i, vf_min(w->high, vf_max(w->low, total)));
+    }
+}
+
+// The same for 3 × 3 neighbours at a stride of 1. It loads each row once, and shifts the columns' sums.
+INLINE void weigh_neighbours(const Weighing *w, WeighedPlane p) {
+    const float *top = p.copy + w->offsets[3], *middle = p.copy + w->offsets[4], *bottom = p.copy + w->offsets[5];
+    vf weights[9], sums[3], left = vf_splat(0);
+    UNROLL for (int tap = 0; tap < 9; tap++) weights[tap] = vf_splat(p.weights[tap]);
+    UNROLL for (int x = 0; x < 3; x++)
+        sums[x] = vf_fma(weights[6 + x], vf_load(bottom),
+                         vf_fma(weights[3 + x], vf_load(middle), vf_mul(weights[x], vf_load(top))));
+    for (int64_t i = 0; i < w->count; i += LANES) {
+        prefetch(p.ahead, 4 * i);
+        vf total = vf_add(vf_splat(p.bias), masked(vf_one_before(left, sums[0]), w->masks + i));
+        total = vf_add(total, sums[1]), left = sums[0];
+        const vf right = sums[2], a = vf_load(top + i + LANES), b = vf_load(middle + i + LANES),
+                 c = vf_load(bottom + i + LANES);
+        UNROLL for (int x = 0; x < 3; x++)
+            sums[x] = vf_fma(weights[6 + x], c, vf_fma(weights[3 + x], b, vf_mul(weights[x], a)));
+        total = vf_add(total, masked(vf_one_after(right, sums[2]), w->masks + 2 * w->mask_pitch + i));
+        vf_store_part(p.out + i, w->count - i, vf_min(w->high, vf_max(w->low, total)));
     }
 }
 
@@ -112,13 +134,23 @@ INLINE void depthwise_item(const Depthwise *job, int64_t item, float *scratch, c
     for (int64_t n = 0; n < planes; n++)
         copy_phases(job, x + n * pixels, top, read, ys, scratch + n * job->plane_floats, stride);
     const float *ahead = x + (planes - 1) * pixels + min(max(top + read, 0), down->length) * across->length;
+    const bool clamps = epilogue->activation == CLAMP && !epilogue->residual;
+    const Weighing weighing = {count, job->offsets, job->masks, job->mask_pitch, down->taps, across->taps,
+                               vf_splat(clamps ? epilogue->first : -INFINITY),
+                               vf_splat(clamps ? epilogue->second : INFINITY)};
+    const bool is_small = down->taps == 3 && across->taps == 3;
+    const bool shifts = is_small && stride == 1 && across->dilation == 1 && across->before == 1;
     for (int64_t n = 0, channel = first % layer->groups; n < planes; n++) {
-        const float *copy = scratch + n * job->plane_floats;
-        float *out = epilogue->out + at + n * count;
-        if (down->taps == 3 && across->taps == 3)
-            weigh_plane(job, copy, channel, count, out, ahead + n * pixels, stride, 3);
+        const WeighedPlane plane = {scratch + n * job->plane_floats,
+                                    (const float *)layer->filters.data + channel * last_axis(&layer->filters),
+                                    ahead + n * pixels, epilogue->bias ? epilogue->bias[channel] : 0,
+                                    epilogue->out + at + n * count};
+        if (shifts)
+            weigh_neighbours(&weighing, plane);
+        else if (is_small)
+            weigh_plane(&weighing, plane, stride, 3);
         else
-            weigh_plane(job, copy, channel, count, out, ahead + n * pixels, stride, 0);
+            weigh_plane(&weighing, plane, stride, 0);
         if (++channel == layer->groups) channel = 0;
     }
     if (epilogue->residual)

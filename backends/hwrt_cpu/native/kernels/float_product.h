@@ -15,6 +15,11 @@ typedef struct {
     int64_t offset, bytes, apart;
 } Upcoming;
 
+// Hears how many rows are complete, after some of the tiles. It may not hear of the last rows.
+typedef struct Progress {
+    void (*report)(struct Progress *self, int64_t rows);
+} Progress;
+
 typedef struct {
     const float *a;
     int64_t a_stride;  // floats from one row to the next
@@ -24,9 +29,10 @@ typedef struct {
     int64_t depth;
     float *c;
     int64_t c_stride;
-    bool accumulate;    // add the product to C, rather than store it
-    const char *next;   // the B of the next product, to prefetch meanwhile, or NULL if B goes on
-    Upcoming upcoming;  // if it is given, each tile of rows prefetches a share of this instead
+    bool accumulate;     // add the product to C, rather than store it
+    const char *next;    // the B of the next product, to prefetch meanwhile, or NULL if B goes on
+    Upcoming upcoming;   // if it is given, each tile of rows prefetches a share of this instead
+    Progress *progress;  // or NULL
 } FloatProduct;
 
 // A tile prefetches for each of its panels, `step` bytes further at each depth.
@@ -69,10 +75,13 @@ INLINE void float_tile(const FloatProduct *p, const Lookahead *look, int64_t row
 }
 
 INLINE void float_tiles(const FloatProduct *p, const Lookahead *look, int64_t rows, int64_t panel,
-                        const DType dtype, const int panels) {
+                        int64_t end, const DType dtype, const int panels) {
+    Progress *const progress = panel + panels == end ? p->progress : NULL;
     int64_t row = 0;
-    for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS)
+    for (; row + FLOAT_TILE_ROWS <= rows; row += FLOAT_TILE_ROWS) {
         float_tile(p, look, row, panel, dtype, FLOAT_TILE_ROWS, panels);
+        if (progress) progress->report(progress, row + FLOAT_TILE_ROWS);
+    }
     UNROLL for (int rest = 1; rest < FLOAT_TILE_ROWS; rest++)
         if (rows - row == rest) float_tile(p, look, row, panel, dtype, rest, panels);
 }
@@ -81,7 +90,7 @@ INLINE void float_panels(const FloatProduct *p, const Lookahead *look, int64_t r
                          const DType dtype) {
     int64_t panel = 0;
     if (PANELS_AT_ONCE > 1 && dtype == F32)
-        for (; panel + STREAMS <= panels; panel += STREAMS) float_tiles(p, look, rows, panel, dtype, STREAMS);
+        for (; panel + STREAMS <= panels; panel += STREAMS) float_tiles(p, look, rows, panel, panels, dtype, STREAMS);
     else
         for (; rows == 1 && panel + STREAMS <= panels; panel += STREAMS)
             float_tile(p, look, 0, panel, dtype, 1, STREAMS);
@@ -91,14 +100,15 @@ INLINE void float_panels(const FloatProduct *p, const Lookahead *look, int64_t r
             float_tile(p, look, 0, panel, dtype, few, 2);
     if (PANELS_AT_ONCE > 1)
         for (; panel + PANELS_AT_ONCE <= panels; panel += PANELS_AT_ONCE)
-            float_tiles(p, look, rows, panel, dtype, PANELS_AT_ONCE);
-    for (; panel < panels; panel++) float_tiles(p, look, rows, panel, dtype, 1);
+            float_tiles(p, look, rows, panel, panels, dtype, PANELS_AT_ONCE);
+    for (; panel < panels; panel++) float_tiles(p, look, rows, panel, panels, dtype, 1);
 }
 
 // Memory keeps pace with the product only if it is asked evenly, all through the tiles.
 static inline Lookahead lookahead_of(const FloatProduct *p, int64_t rows) {
+    const int64_t lead = (rows == 1 ? ROW_LEAD : 1) * PREFETCH_BYTES;
     if (!p->upcoming.at)
-        return (Lookahead){p->next ? p->next : p->b, p->next ? 0 : PREFETCH_BYTES, p->b_panel, p->b_step};
+        return (Lookahead){p->next ? p->next : p->b, p->next ? 0 : lead, p->b_panel, p->b_step};
     const int64_t step = ceil_div(p->upcoming.bytes, max(1, ceil_div(rows, FLOAT_TILE_ROWS) * p->depth));
     return (Lookahead){p->upcoming.at, p->upcoming.offset, p->upcoming.apart, step, step * p->depth};
 }

@@ -18,18 +18,23 @@ static void view_task(void *context, int64_t begin, int64_t end, int thread) {
     gather(&job->walk, job->width, job->from, begin, end - begin, job->to + begin * job->width);
 }
 
+// A tile of few rows is wider.
+static int64_t turned_columns(const Walk *walk) {
+    return TURNED_COLUMNS * max(1, TURNED_ROWS / walk->shape[0]);
+}
+
 // An item is a tile of the innermost axis and `across`, so that each cache line is used whole on both sides.
 static void turning_task(void *context, int64_t begin, int64_t end, int thread) {
     const ViewCopy *job = context;
     const Walk *walk = &job->walk;
     const int64_t length = walk->shape[0], breadth = walk->shape[job->across], width = job->width;
-    const int64_t down = ceil_div(length, TURNED_ROWS), over = ceil_div(breadth, TURNED_COLUMNS);
+    const int64_t most = turned_columns(walk), down = ceil_div(length, TURNED_ROWS),
+                  over = ceil_div(breadth, most);
     int64_t between = 1;
     for (int axis = 1; axis < job->across; axis++) between *= walk->shape[axis];
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item % down * TURNED_ROWS, rows = min(TURNED_ROWS, length - row);
-        const int64_t column = item / down % over * TURNED_COLUMNS,
-                      columns = min(TURNED_COLUMNS, breadth - column);
+        const int64_t column = item / down % over * most, columns = min(most, breadth - column);
         const int64_t plane = item / down / over, to_stride = between * length;
         const int64_t start =
             (plane / between * breadth + column) * to_stride + plane % between * length + row;
@@ -72,8 +77,8 @@ static void copy_view(Context *context, const Tensor *operands, const Options *o
         return;
     }
     const int64_t length = job.walk.shape[0], breadth = job.walk.shape[job.across];
-    const int64_t tiles =
-        out->size / length / breadth * ceil_div(length, TURNED_ROWS) * ceil_div(breadth, TURNED_COLUMNS);
+    const int64_t tiles = out->size / length / breadth * ceil_div(length, TURNED_ROWS) *
+                          ceil_div(breadth, turned_columns(&job.walk));
     parallel_for(context->pool, tiles, 4 * grain_for(out->size / tiles), turning_task, &job);
 }
 

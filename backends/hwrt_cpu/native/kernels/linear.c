@@ -11,6 +11,26 @@ typedef struct {
     Epilogue epilogue;
 } Layer;
 
+// Finishes an item's rows as its tiles complete them. The next tile then hides the stores' wait for memory.
+typedef struct {
+    Progress progress;
+    Epilogue epilogue;
+    Sums sums;
+    int64_t done;
+} Finishing;
+
+static void finish_rows(Progress *progress, int64_t rows) {
+    Finishing *self = (Finishing *)progress;
+    Sums sums = self->sums;
+    const float *residual = self->epilogue.residual;
+    for (int64_t r = rows; residual && r < min(rows + FLOAT_TILE_ROWS, sums.rows); r++)
+        for (int64_t n = 0; n < sums.columns; n += LANES)
+            prefetch(residual, 4 * (sums.at + r * sums.out_pitch + n));
+    sums.values += self->done * sums.pitch, sums.at += self->done * sums.out_pitch;
+    sums.rows = rows - self->done, self->done = rows;
+    finish_sums(&self->epilogue, sums);
+}
+
 static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
     const Layer *job = context;
     const Projection *projection = &job->projection;
@@ -18,21 +38,24 @@ static void layer_task(void *context, int64_t begin, int64_t end, int thread) {
     Products products;
     for (int64_t item = begin; item < end; item++) {
         const int64_t row = item / job->strips * job->band;
-        const Band band = {.rows = min(job->band, projection->rows - row), .first = row};
+        Band band = {.rows = min(job->band, projection->rows - row), .first = row};
         int64_t first = item % job->strips * projection->strip;
         int which = 0;
         while (first >= weights[which].shape[0])
             first -= round_up(weights[which++].shape[0], projection->strip);
         const int64_t width = weights[which].shape[0], columns = min(projection->strip, width - first);
+        Finishing finishing = {{finish_rows},
+                               job->epilogue,
+                               {*products.values, WIDEST_STRIP, band.rows, columns, row * width + first,
+                                width, first, BY_COLUMN}};
+        finishing.epilogue.out = (float *)job->outputs[which].data;
+        if (!job->gating && !projection->biases) band.progress = &finishing.progress;
 
         if (job->gating)
             project_gated_strip(projection, *job->gating, &band, first, columns, thread, &products);
         else
             project_strip(projection, which, &band, first, columns, thread, &products);
-        Epilogue epilogue = job->epilogue;
-        epilogue.out = (float *)job->outputs[which].data;
-        finish_sums(&epilogue, (Sums){*products.values, WIDEST_STRIP, band.rows, columns, row * width + first,
-                                      width, first, BY_COLUMN});
+        finish_rows(&finishing.progress, band.rows);
     }
 }
 

@@ -22,6 +22,7 @@ typedef struct {
     int64_t matrix, rows;
     int64_t first;           // the rows are neighbours from this one on,
     const int64_t *sources;  // unless this lists them
+    Progress *progress;      // or NULL; only a product of floats reports to it
 } Band;
 
 typedef struct {
@@ -122,10 +123,12 @@ static const float *floats_of(const Projection *job, const Band *band, float *sp
 static void strip_product(FloatProduct product, int64_t rows, int64_t panels) {
     const int64_t depth = product.depth, step = bytes_of(product.dtype, LANES);
     const char *strip = product.b;
+    Progress *const progress = product.progress;
     product.b_step = step, product.b_panel = depth * step;
     for (int64_t k = 0; k < depth || k == 0; k += DEPTH_CHUNK) {
         product.depth = min(DEPTH_CHUNK, depth - k), product.accumulate = k > 0;
         const int64_t next = k + product.depth < depth ? k + product.depth : 0;
+        product.progress = next ? NULL : progress;
         if (rows > 1)
             product.upcoming = (Upcoming){strip, (next ? next : panels * depth) * step,
                                           min(DEPTH_CHUNK, depth - next) * step, product.b_panel};
@@ -160,6 +163,7 @@ static void multiply_strip(const Projection *job, int which, const Band *band, i
         .depth = depth,
         .c = *to->values,
         .c_stride = WIDEST_STRIP,
+        .progress = band->progress,
     };
     strip_product(product, band->rows, panels);
 }

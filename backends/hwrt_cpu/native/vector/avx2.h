@@ -76,6 +76,14 @@ INLINE __m256 odds(vf x) {
         _mm256_permute4x64_pd(_mm256_castps_pd(_mm256_shuffle_ps(x.low, x.high, 0xDD)), 0xD8));
 }
 
+INLINE __m256 one_after(__m256 a, __m256 b) {
+    return (__m256)_mm256_alignr_epi8((__m256i)_mm256_permute2f128_ps(a, b, 0x21), (__m256i)a, 4);
+}
+
+INLINE __m256 one_before(__m256 a, __m256 b) {
+    return (__m256)_mm256_alignr_epi8((__m256i)b, (__m256i)_mm256_permute2f128_ps(a, b, 0x21), 12);
+}
+
 INLINE vf vf_settled(vf x) {
     __asm__ volatile("" : "+x"(x.low), "+x"(x.high));
     return x;
@@ -83,6 +91,8 @@ INLINE vf vf_settled(vf x) {
 
 INLINE vf vf_evens(vf a, vf b) { return (vf){evens(a), evens(b)}; }
 INLINE vf vf_odds(vf a, vf b) { return (vf){odds(a), odds(b)}; }
+INLINE vf vf_one_after(vf a, vf b) { return (vf){one_after(a.low, a.high), one_after(a.high, b.low)}; }
+INLINE vf vf_one_before(vf a, vf b) { return (vf){one_before(a.high, b.low), one_before(b.low, b.high)}; }
 INLINE vf vf_add(vf a, vf b) { return (vf)BOTH(_mm256_add_ps, a, b); }
 INLINE vf vf_sub(vf a, vf b) { return (vf)BOTH(_mm256_sub_ps, a, b); }
 INLINE vf vf_mul(vf a, vf b) { return (vf)BOTH(_mm256_mul_ps, a, b); }

@@ -40,6 +40,9 @@ INLINE vf vf_odds(vf a, vf b) {
         a, _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31), b);
 }
 
+INLINE vf vf_one_after(vf a, vf b) { return (vf)_mm512_alignr_epi32((vi)b, (vi)a, 1); }
+INLINE vf vf_one_before(vf a, vf b) { return (vf)_mm512_alignr_epi32((vi)b, (vi)a, LANES - 1); }
+
 INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
 INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
 INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }

@@ -85,6 +85,12 @@ INLINE vf vf_settled(vf x) {
     return x;
 }
 
+INLINE vf vf_one_after(vf a, vf b) {
+    EACH_PART(vf, vextq_f32(a.part[i], (i < 3 ? a : b).part[(i + 1) % 4], 1));
+}
+
+INLINE vf vf_one_before(vf a, vf b) { EACH_PART(vf, vextq_f32((i ? b : a).part[(i + 3) % 4], b.part[i], 3)); }
+
 INLINE vf vf_evens(vf a, vf b) {
     return (vf){{vuzp1q_f32(a.part[0], a.part[1]), vuzp1q_f32(a.part[2], a.part[3]),
                  vuzp1q_f32(b.part[0], b.part[1]), vuzp1q_f32(b.part[2], b.part[3])}};

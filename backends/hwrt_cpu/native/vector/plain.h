@@ -66,6 +66,10 @@ INLINE vf vf_min(vf a, vf b) { EACH_LANE(vf, a.lane[i] < b.lane[i] ? a.lane[i] :
 INLINE vf vf_evens(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES]); }
 INLINE vf vf_odds(vf a, vf b) { EACH_LANE(vf, (i < LANES / 2 ? a : b).lane[2 * i % LANES + 1]); }
 
+// Of `a` followed by `b`, the 16 lanes that start one after `a` does, and those that start one before `b`.
+INLINE vf vf_one_after(vf a, vf b) { EACH_LANE(vf, (i + 1 < LANES ? a : b).lane[(i + 1) % LANES]); }
+INLINE vf vf_one_before(vf a, vf b) { EACH_LANE(vf, (i ? b : a).lane[(i + LANES - 1) % LANES]); }
+
 // The same value, which the compiler must have ready here. It would reorder an unrolled tile, and spill sums.
 INLINE vf vf_settled(vf x) { return x; }
 
