@@ -1,7 +1,7 @@
 """`Resize`, an axis at a time. The host works out which entries each output reads, and their weights."""
 
 import math
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -178,26 +178,30 @@ class _Filter(NamedTuple):
         """Return how many entries it reads on each side."""
         return math.ceil((1 + self.is_cubic) / self.narrowing(up, down))
 
-    def taps_and_weights(self, axis: _Axis) -> tuple[Array, Array]:
-        """Return two tables of (taps, outputs)."""
-        places, reach = _places(axis), self.reach(*axis.ratio)
-        taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
-        distance = np.abs(taps - places) * self.narrowing(*axis.ratio)
-        weights = _cubic(distance, self.cubic_coefficient) if self.is_cubic else np.maximum(1 - distance, 0)
-        if self.excludes_outside:
-            weights *= (taps >= 0) & (taps < axis.length)
-        sums = weights.sum(0)
-        return taps.clip(0, axis.length - 1), weights / np.where(sums == 0, 1, sums)
+
+@lru_cache(1)
+def _tables(weighing: _Filter, axis: _Axis) -> tuple[Array, Array]:
+    """Return two tables of (taps, outputs). A run asks for one and then for the other."""
+    places, reach = _places(axis), weighing.reach(*axis.ratio)
+    taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, 1 + reach)[:, None]
+    distance = np.abs(taps - places) * weighing.narrowing(*axis.ratio)
+    weights = (
+        _cubic(distance, weighing.cubic_coefficient) if weighing.is_cubic else np.maximum(1 - distance, 0)
+    )
+    if weighing.excludes_outside:
+        weights *= (taps >= 0) & (taps < axis.length)
+    sums = weights.sum(0)
+    return taps.clip(0, axis.length - 1), weights / np.where(sums == 0, 1, sums)
 
 
 def _taps(weighing: _Filter, axis: _Axis) -> Array:
     """Zero times a NaN is NaN, so among many taps one with no weight reads a zero after the last entry."""
-    taps, weights = weighing.taps_and_weights(axis)
+    taps, weights = _tables(weighing, axis)
     return taps if len(taps) <= _MOST_TAKEN else np.where(weights == 0, axis.length, taps)
 
 
 def _weights(weighing: _Filter, axis: _Axis) -> Array:
-    return weighing.taps_and_weights(axis)[1]
+    return _tables(weighing, axis)[1]
 
 
 def _cubic(d: Array, a: float) -> Array:

@@ -1,11 +1,8 @@
 // LinearAttention. The columns of a head's state do not affect each other, so an item is a strip of them,
 // which stays in the cache through all tokens.
-#include <math.h>
-#include <string.h>
-
 #include "convert.h"
 
-enum { STATE_STRIP = 64 };
+enum { STATE_VECTORS = 4, STATE_STRIP = STATE_VECTORS * LANES };
 
 typedef struct {
     const float *q, *k, *v, *first_state, *log_decay, *beta;
@@ -14,46 +11,69 @@ typedef struct {
     float scale;
 } LinearHeads;
 
-// `sums` becomes `vector` times a strip of the state.
-static inline void read_state(const LinearHeads *job, const float *state, const float *vector, int64_t count,
-                              float *restrict sums) {
-    for (int64_t j = 0; j < count; j++) sums[j] = 0;
-    for (int64_t i = 0; i < job->depth; i++)
-        for (int64_t j = 0; j < count; j++) sums[j] += vector[i] * state[i * job->width + j];
+#define EACH_STATE_VECTOR(n, count) UNROLL for (int n = 0; n < STATE_VECTORS; n++) if (n * LANES < (count))
+
+// `sums` becomes `vector` times a strip of the state, with each row decayed if `logs` is given.
+INLINE void read_state(const LinearHeads *job, const float *state, const float *vector, const float *logs,
+                       int64_t count, vf *sums) {
+    float decay = 1;
+    UNROLL for (int n = 0; n < STATE_VECTORS; n++) sums[n] = vf_splat(0);
+    for (int64_t i = 0; i < job->depth; i++, state += job->width) {
+        if (logs && i < job->decays) decay = expf(logs[i]);
+        const vf factor = vf_splat(vector[i] * decay);
+        EACH_STATE_VECTOR(n, count)
+        sums[n] = vf_fma(factor, vf_load_part(state + n * LANES, count - n * LANES, 0), sums[n]);
+    }
 }
 
-static inline __attribute__((always_inline)) void follow_strip(const LinearHeads *job, int64_t matrix,
-                                                               int64_t column, int64_t count) {
+// Decays a strip of the state and adds `key` times `added`. `sums` becomes `query` times the result.
+INLINE void update_state(const LinearHeads *job, float *state, const float *key, const float *query,
+                         const float *logs, int64_t count, const vf *added, vf *sums) {
+    vf decay = vf_splat(1);
+    UNROLL for (int n = 0; n < STATE_VECTORS; n++) sums[n] = vf_splat(0);
+    for (int64_t i = 0; i < job->depth; i++, state += job->width) {
+        if (i < job->decays) decay = vf_splat(expf(logs[i]));
+        const vf writing = vf_splat(key[i]), reading = vf_splat(query[i]);
+        EACH_STATE_VECTOR(n, count) {
+            const vf old = vf_load_part(state + n * LANES, count - n * LANES, 0);
+            const vf row = vf_fma(writing, added[n], vf_mul(old, decay));
+            vf_store_part(state + n * LANES, count - n * LANES, row);
+            sums[n] = vf_fma(reading, row, sums[n]);
+        }
+    }
+}
+
+INLINE void follow_strip(const LinearHeads *shared, int64_t matrix, int64_t column, int64_t count) {
+    const LinearHeads own_copy = *shared, *job = &own_copy;  // Stores to the state cannot change this one.
     const int64_t depth = job->depth, width = job->width, head = matrix % job->heads;
     const int64_t readers = job->output_heads / job->heads;
-    float *state = job->state + matrix * depth * width + column, added[STATE_STRIP], sums[STATE_STRIP];
+    float *state = job->state + matrix * depth * width + column;
     for (int64_t i = 0; i < depth; i++)
         memcpy(state + i * width, job->first_state + (matrix * depth + i) * width + column, 4 * count);
     for (int64_t at = 0; at < job->tokens; at++) {
         const int64_t token = matrix / job->heads * job->tokens + at, own = token * job->heads + head;
         const float *k = job->k + (token * job->key_heads + head * job->key_heads / job->heads) * depth;
-        float decay = 1;
-        for (int64_t i = 0; i < depth; i++) {
-            if (i < job->decays) decay = expf(job->log_decay[own * job->decays + i]);
-            for (int64_t j = 0; j < count; j++) state[i * width + j] *= decay;
-        }
-        memcpy(added, job->v + own * width + column, 4 * count);
+        const float *logs = job->log_decay + own * job->decays, *v = job->v + own * width + column;
+        vf added[STATE_VECTORS], sums[STATE_VECTORS];
+        UNROLL for (int n = 0; n < STATE_VECTORS; n++) added[n] =
+            n * LANES < count ? vf_load_part(v + n * LANES, count - n * LANES, 0) : vf_splat(0);
         if (job->beta) {
-            read_state(job, state, k, count, sums);
-            for (int64_t j = 0; j < count; j++) added[j] = job->beta[own] * (added[j] - sums[j]);
+            read_state(job, state, k, logs, count, sums);
+            EACH_STATE_VECTOR(n, count) added[n] = vf_mul(vf_splat(job->beta[own]), vf_sub(added[n], sums[n]));
         }
-        for (int64_t i = 0; i < depth; i++) {
-            const float key = k[i];
-            for (int64_t j = 0; j < count; j++) state[i * width + j] += key * added[j];
+        for (int64_t reader = head * readers; reader < (head + 1) * readers; reader++) {
+            const float *q =
+                job->q + (token * job->query_heads + reader * job->query_heads / job->output_heads) * depth;
+            float *out = job->out + (token * job->output_heads + reader) * width + column;
+            if (reader == head * readers)
+                update_state(job, state, k, q, logs, count, added, sums);
+            else
+                read_state(job, state, q, NULL, count, sums);
+            EACH_STATE_VECTOR(n, count)
+            vf_store_part(out + n * LANES, count - n * LANES, vf_mul(vf_splat(job->scale), sums[n]));
         }
         for (int64_t i = 0; job->states && i < depth; i++)
             memcpy(job->states + (own * depth + i) * width + column, state + i * width, 4 * count);
-        for (int64_t reader = head * readers; reader < (head + 1) * readers; reader++) {
-            const int64_t query = token * job->query_heads + reader * job->query_heads / job->output_heads;
-            float *out = job->out + (token * job->output_heads + reader) * width + column;
-            read_state(job, state, job->q + query * depth, count, sums);
-            for (int64_t j = 0; j < count; j++) out[j] = job->scale * sums[j];
-        }
     }
 }
 
