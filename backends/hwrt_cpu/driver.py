@@ -50,7 +50,7 @@ class CpuOptions(Section):
 
     threads: int | None = Field(None, ge=1, le=1024)
     """By default, the cores that the process may use, divided by `processes`."""
-    isa: Annotated[Literal["scalar", "avx2", "avx512bw", "avx512", "neon"], AnyCase] | None = None
+    isa: Annotated[Literal["scalar", "avx2", "avxvnni", "avx512bw", "avx512", "neon"], AnyCase] | None = None
     """The widest vector path to use."""
 
 

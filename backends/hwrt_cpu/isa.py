@@ -14,7 +14,8 @@ from hwrt_cpu.executable import CpuExecutable, Machine
 logger = logging.getLogger("hwrt.cpu")
 
 # Narrowest first. `neon` needs the dot-product instructions, and `avx512bw` is AVX-512 without VNNI.
-PATHS = ("scalar", "neon", "avx2", "avx512bw", "avx512")
+# `avxvnni` is `avx2` with a faster product of 8-bit integers, and gives the same bits.
+PATHS = ("scalar", "neon", "avx2", "avxvnni", "avx512bw", "avx512")
 
 
 def choose(context: int, cap: str | None) -> tuple[str, int]:
@@ -52,17 +53,33 @@ def probe(machine: Machine) -> list[Array]:
         np.zeros((1, 1), np.int32),
         convert(long_rows, "float32"),
         *(convert(weight.reshape(10, 256), dtype) for dtype in BLOCK_FORMATS),
+        (127 * weight).astype(np.int8),
+        np.array(3, np.int8),
+        np.full((40, 1), 2.0**-10, np.float32),
+        np.zeros(40, np.float32),
     ]
 
     def program(x: Any, half: Any, brain: Any, *rest: Any) -> Any:
-        cache, (long_rows, *in_blocks) = rest[:5], rest[5:]
+        cache, (long_rows, *in_blocks) = rest[:5], rest[5:-4]
         bricks.StoreKv()(x, x, *cache)
         return (
             *(bricks.Linear()(long_rows, each) for each in in_blocks),
             bricks.MaxPool2d(2)(bricks.Transpose((0, 2, 1))(bricks.Reshape((1, 56, 8))(x))),
             bricks.GatedLinear()(x, half, brain),
             bricks.PagedAttention()(x, *cache),
+            *_integer_work(x, *rest[-4:]),
         )
 
     graph = trace(program, list(map(Spec.of, arrays))).graph
-    return list(map(np.asarray, CpuExecutable(machine, graph, {}).loaded().run(arrays, {}, False)))
+    results = CpuExecutable(machine, graph, {}).loaded().run(arrays, {}, False)
+    return [np.asarray(each, np.float32) for each in results]
+
+
+def _integer_work(x: Any, weight: Any, zero: Any, scales: Any, bias: Any) -> list[Any]:
+    rounded, _, x_zero = bricks.DynamicQuantizeLinear()(x)
+    taps = weight.reshape((64, 1, 40, 1))[:, :, :3]
+    return [
+        bricks.QuantizedLinear()(rounded, weight, x_zero, zero, scales.reshape((40,)), bias, zero),
+        bricks.QuantizedConv((1,), ((1, 1),), (1,), 64)(rounded.reshape((1, 64, 7)), taps, x_zero, zero),
+        bricks.PackedLinear(8, 64)(x, weight, scales, scales, bias),
+    ]

@@ -12,7 +12,8 @@ from support import without
 def pytest_generate_tests(metafunc):
     """The vector paths that this processor has. This file may be imported before `--cpu-library` is read."""
     paths = [path for path in isa.PATHS if library.load().hwrt_kernels(path.encode())]
-    for name, values in (("path_name", paths), ("path_or_simd", ["simd", *paths])):
+    usual = [path for path in paths if path != "avxvnni"]  # It differs from avx2 only for 8-bit integers.
+    for name, values in (("path_name", usual), ("path_or_simd", ["simd", *usual]), ("any_path_name", paths)):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, values, scope="module")
 
@@ -75,3 +76,9 @@ def thread_counts(path_name):
     """One vector path, with 1, 2 and 7 threads."""
     with ExitStack() as stack:
         yield [stack.enter_context(opened("cpu", isa=path_name, threads=count)) for count in (1, 2, 7)]
+
+
+@pytest.fixture(scope="module")
+def any_path(any_path_name):
+    with opened("cpu", isa=any_path_name, threads=3) as blocking:
+        yield blocking

@@ -51,7 +51,15 @@ def run_emulated(built, keywords, *tests):
 def test_the_neon_kernels_agree_with_the_references(built):
     tests = [
         f"backends/test_{name}.py"
-        for name in ("kernels", "cpu_bits", "cpu_decoding", "cpu_experts", "cpu_functions", "cpu_shapes")
+        for name in (
+            "kernels",
+            "cpu_bits",
+            "cpu_decoding",
+            "cpu_experts",
+            "cpu_functions",
+            "cpu_integers",
+            "cpu_shapes",
+        )
     ]
     run_emulated(built, f"(neon and not drawn) or ({MODELS} and {SAMPLE})", *tests, "llm/test_tiny_models.py")
 

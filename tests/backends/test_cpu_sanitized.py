@@ -17,6 +17,7 @@ TESTS = [
     "backends/test_cpu_bits.py",
     "backends/test_cpu_decoding.py",
     "backends/test_cpu_functions.py",
+    "backends/test_cpu_integers.py",
     "backends/test_cpu_ragged_attention.py",
     "backends/test_cpu_shapes.py",
     "runtime/test_ragged.py",

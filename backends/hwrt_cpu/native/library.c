@@ -1,6 +1,9 @@
 // The functions that Python calls. A whole program runs in one call, so it runs without the GIL.
 #include <stdlib.h>
 #include <string.h>
+#ifdef HWRT_AVXVNNI
+#include <cpuid.h>
+#endif
 #if defined(HWRT_NEON) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -10,8 +13,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-extern const NamedKernel kernels_scalar[], kernels_avx2[], kernels_avx512bw[], kernels_avx512[],
-    kernels_neon[];
+extern const NamedKernel kernels_scalar[], kernels_avx2[], kernels_avxvnni[], kernels_avx512bw[],
+    kernels_avx512[], kernels_neon[];
 
 // Temporaries are kept for the next run, up to this size each.
 enum { KEPT_BYTES = 8 << 20 };
@@ -53,6 +56,12 @@ EXPORT const NamedKernel *hwrt_kernels(const char *isa) {
 #ifdef HWRT_AVX2
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (!strcmp(isa, "avx2") && avx2) return kernels_avx2;
+#endif
+#ifdef HWRT_AVXVNNI
+    unsigned features, unused;  // Not every compiler that builds this path can ask for it by name.
+    if (!strcmp(isa, "avxvnni") && avx2 && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) &&
+        features & 1 << 4)
+        return kernels_avxvnni;
 #endif
 #ifdef HWRT_AVX512
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");

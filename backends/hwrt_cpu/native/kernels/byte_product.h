@@ -8,7 +8,7 @@
 
 enum {
     QUAD_BYTES = QUAD * LANES,  // one quad of each row of a panel
-    BYTE_TILE_ROWS = PANELS_AT_ONCE > 1 ? 6 : 4,
+    BYTE_TILE_ROWS = PANELS_AT_ONCE > 1 || !MAY_SATURATE ? 6 : 4,
     BYTE_TILE_PANELS = PANELS_AT_ONCE > 1 ? STREAMS : 1,
 };
 
@@ -149,12 +149,16 @@ INLINE void byte_tiles(ByteProduct *p, int64_t rows, int panel, const int panels
 }
 
 // Writes `rows` rows of whole panels.
-static void byte_product(ByteProduct p, int64_t rows) {
+static void byte_product(ByteProduct *product, int64_t rows) {
+    ByteProduct p = *product;  // The stores of the tiles cannot change a copy.
     const int panels = (int)ceil_div(p.strip->columns, LANES);
     int panel = 0;
     if (BYTE_TILE_PANELS > 1 && panels == BYTE_TILE_PANELS) byte_tiles(&p, rows, 0, BYTE_TILE_PANELS), panel = panels;
+    if (BYTE_TILE_PANELS == 1 && !MAY_SATURATE && rows == 1 && panels == STREAMS)  // One sum would wait for itself.
+        byte_tile(&p, 0, 0, 1, STREAMS), panel = panels;
     for (; PANELS_AT_ONCE > 1 && panel + 2 <= panels; panel += 2) byte_tiles(&p, rows, panel, 2);
     for (; panel < panels; panel++) byte_tiles(&p, rows, panel, 1);
+    product->upcoming = p.upcoming;
 }
 
 // Spreads the prefetch of `bytes` at `next` over the tiles of `rows` rows. They ask for a line at a time.

@@ -168,14 +168,36 @@ static void open_channels_task(void *context, int64_t begin, int64_t end, int th
     }
 }
 
-// One window's sums for `panels` vectors of channels. `taps` has where each tap's pixel is.
-INLINE void sum_channels(const uint8_t *const *taps, int64_t count, const float *filters, float *to, const int panels) {
-    vf sum[STREAMS];
-    UNROLL for (int n = 0; n < panels; n++) sum[n] = vf_splat(0);
-    for (int64_t tap = 0; tap < count; tap++)
+enum { CHANNELWISE_PIXELS = 4 };
+
+// The sums of `windows` neighbours for `panels` vectors of channels from `at` on. `taps` has where each tap's
+// pixel is for the first window, and the next is `step` further on, unless it is `padding`.
+INLINE void sum_channels(const IntegerLayer *layer, const OutputStrip *strip, const uint8_t *const *taps,
+                         const uint8_t *padding, int64_t step, int64_t at, float *to, const int windows, const int panels) {
+    const float *filters = (const float *)(strip + 1) + at;
+    vf sum[CHANNELWISE_PIXELS][STREAMS];
+    UNROLL for (int r = 0; r < windows; r++)
+        UNROLL for (int n = 0; n < panels; n++) sum[r][n] = vf_splat(0);
+    for (int64_t tap = 0; tap < layer->depth; tap++, filters += WIDEST_STRIP) {
+        const uint8_t *x = taps[tap] + at;
+        const int64_t apart = taps[tap] == padding ? 0 : step;
+        UNROLL for (int r = 0; r < windows; r++)
+            UNROLL for (int n = 0; n < panels; n++)
+                sum[r][n] = vf_fma(vf_load_bytes(x + r * apart + n * LANES), vf_load(filters + n * LANES), sum[r][n]);
+    }
+    const bool are_final = layer->out_dtype == I32;
+    UNROLL for (int r = 0; r < windows; r++)
         UNROLL for (int n = 0; n < panels; n++)
-            sum[n] = vf_fma(vf_load_bytes(taps[tap] + n * LANES), vf_load(filters + tap * WIDEST_STRIP + n * LANES), sum[n]);
-    UNROLL for (int n = 0; n < panels; n++) vf_store(to + n * LANES, sum[n]);
+            scale_sums(strip, are_final, vf_to_integers(sum[r][n]), strip->starts, at + n * LANES, to + r * WIDEST_STRIP);
+}
+
+INLINE void sum_windows(const IntegerLayer *layer, const OutputStrip *strip, const uint8_t *const *taps,
+                        const uint8_t *padding, int64_t step, float *to, const int windows) {
+    const int panels = windows == 1 ? 2 * PANELS_AT_ONCE : PANELS_AT_ONCE;
+    int64_t at = 0;
+    for (; at + (panels - 1) * LANES < strip->weights.columns; at += panels * LANES)
+        sum_channels(layer, strip, taps, padding, step, at, to, windows, panels);
+    for (; at < strip->weights.columns; at += LANES) sum_channels(layer, strip, taps, padding, step, at, to, windows, 1);
 }
 
 static void find_taps(const IntegerConvolution *job, const uint8_t *image, const WindowPlace *place,
@@ -193,7 +215,8 @@ static void channelwise_task(void *context, int64_t begin, int64_t end, int thre
     const IntegerConvolution *job = context;
     const IntegerLayer *layer = &job->layer;
     const Slide *across = &job->slides[2];
-    const int64_t count = layer->depth, reach = (across->taps - 1) * across->dilation;
+    const int64_t reach = (across->taps - 1) * across->dilation, step = across->stride * job->x_pitch;
+    const Range inner = inside(-across->before, across->stride, across->windows, across->length - reach);
     const uint8_t *taps[MOST_CHANNELWISE_TAPS];
     uint8_t padding[WIDEST_STRIP];
     memset(padding, job->padding, sizeof padding);
@@ -202,28 +225,24 @@ static void channelwise_task(void *context, int64_t begin, int64_t end, int thre
         const int64_t index = item % layer->strips, first = index * WIDEST_STRIP;
         const OutputStrip *strip = (const OutputStrip *)(layer->strips_room + index * layer->strip_bytes);
         const uint8_t *image = layer->x + band.image * job->pixels * job->x_pitch + first;
-        const int64_t panels = ceil_div(strip->weights.columns, LANES);
         WindowPlace place = window_place(job->slides, band.first);
         ScaledSums sums;
-        for (int64_t r = 0; r < band.rows; r++, next_window(job->slides, &place)) {
-            const int64_t left = pixel_of(across, place.at[2], 0), step = across->stride * job->x_pitch;
-            if (r && place.at[2] && left >= across->stride && left + reach < across->length)
-                for (int64_t tap = 0; tap < count; tap++) taps[tap] += taps[tap] == padding ? 0 : step;
-            else
-                find_taps(job, image, &place, padding, taps);
-            UNROLL for (int n = 1; n <= STREAMS; n++)
-                if (panels == n) sum_channels(taps, count, (const float *)(strip + 1), sums.values[r], n);
-        }
-        for (int64_t r = 0; r < band.rows; r++)
-            for (int64_t at = 0; at < panels * LANES; at += LANES) {
-                int32_t whole[LANES];
-                for (int n = 0; n < LANES; n++) whole[n] = (int32_t)sums.values[r][at + n];
-                const vi sum = vi_add(vi_load(whole), vi_load(strip->starts + at));
-                if (layer->out_dtype == I32)
-                    vi_store(sums.values[r] + at, sum);
+        for (int64_t r = 0; r < band.rows;) {
+            // The windows that lie within a row of pixels are alike. Each of the others is taken alone.
+            const bool is_inner = place.at[2] >= inner.first && place.at[2] < inner.end;
+            int64_t left = is_inner ? min(inner.end - place.at[2], band.rows - r) : 1;
+            find_taps(job, image, &place, padding, taps);
+            place.at[2] += left - 1, next_window(job->slides, &place);
+            while (left) {
+                const int windows = left >= CHANNELWISE_PIXELS ? CHANNELWISE_PIXELS : 1;
+                if (windows > 1)
+                    sum_windows(layer, strip, taps, padding, step, sums.values[r], CHANNELWISE_PIXELS);
                 else
-                    vf_store(sums.values[r] + at, vf_add(vf_mul(vi_to_floats(sum), vf_load(strip->scales + at)), vf_load(strip->biases + at)));
+                    sum_windows(layer, strip, taps, padding, step, sums.values[r], 1);
+                r += windows, left -= windows;
+                for (int64_t tap = 0; left && tap < layer->depth; tap++) taps[tap] += taps[tap] == padding ? 0 : windows * step;
             }
+        }
         store_sums(layer, *sums.values, WIDEST_STRIP, band.rows, strip->weights.columns, output_at(layer, &band, 0, first));
     }
 }

@@ -32,6 +32,7 @@ typedef struct {
     int32_t zeros[WIDEST_STRIP];  // as int8 weights have them
     float scales[WIDEST_STRIP], biases[WIDEST_STRIP];
     bool has_zeros;
+    bool lacks_sums;  // if so, the starts have yet to lose x_zero Σ w
     ByteStrip weights;
 } OutputStrip;
 
@@ -119,17 +120,34 @@ static void open_strip(const IntegerLayer *job, int64_t index, OutputStrip *stri
     read_parameters(job, group * job->group_channels + first, columns, strip);
     strip->weights =
         byte_strip(&job->weight, job->depth, group * job->outputs + first, columns, (char *)(strip + 1));
-    if (!job->x_zero) return;
-    int32_t sums[WIDEST_STRIP];
-    sum_weights(&strip->weights, sums);
-    for (int n = 0; n < WIDEST_STRIP; n++)
+    strip->lacks_sums = job->x_zero;
+}
+
+static void take_sums(const IntegerLayer *job, const int32_t *sums, OutputStrip *strip) {
+    for (int64_t n = 0; n < round_up(strip->weights.columns, LANES); n++)
         strip->starts[n] = (int32_t)((uint32_t)strip->starts[n] - (uint32_t)job->x_zero * (uint32_t)sums[n]);
+    strip->lacks_sums = false;
 }
 
 static void open_strips_task(void *context, int64_t begin, int64_t end, int thread) {
     const IntegerLayer *job = context;
-    for (int64_t index = begin; index < end; index++)
-        open_strip(job, index, (OutputStrip *)(job->strips_room + index * job->strip_bytes));
+    for (int64_t index = begin; index < end; index++) {
+        OutputStrip *strip = (OutputStrip *)(job->strips_room + index * job->strip_bytes);
+        int32_t sums[WIDEST_STRIP];
+        open_strip(job, index, strip);
+        if (strip->lacks_sums) sum_weights(&strip->weights, sums), take_sums(job, sums, strip);
+    }
+}
+
+// Stores int32 sums plus their starts, as the product would have.
+INLINE void scale_sums(const OutputStrip *strip, bool are_final, vi sums, const int32_t *starts, int64_t at,
+                       float *to) {
+    sums = vi_add(sums, vi_load(starts + at));
+    if (are_final)
+        vi_store(to + at, sums);
+    else
+        vf_store(to + at, vf_add(vf_mul(vi_to_floats(sums), vf_load(strip->scales + at)),
+                                 vf_load(strip->biases + at)));
 }
 
 typedef struct {
@@ -197,32 +215,63 @@ static void sum_rows(const IntegerLayer *job, const uint8_t *x, int64_t rows, ui
     }
 }
 
-static void multiply_band(const IntegerLayer *job, const ByteBand *band, const uint8_t *x,
-                          const uint32_t *row_sums, const OutputStrip *strip, int64_t first) {
-    const int64_t columns = strip->weights.columns, strip_bytes = WIDEST_STRIP * job->depth;
-    const bool is_in_place = columns % LANES == 0 && job->out_strides.column == 1 &&
-                             (job->out_dtype == F32 || job->out_dtype == I32);
+// What a thread has made of the band that it worked on last. The band's rows follow, and then its first tile.
+typedef struct {
+    _Alignas(ALIGNMENT) uint32_t sums[BYTE_BAND];
+    int64_t index;
+    const uint8_t *x;
+    uint8_t *first_tile;  // a row of ones, and the band's first rows
+    bool has_sums;
+} HeldBand;
+
+enum { LEADING_ROWS = BYTE_TILE_ROWS - 1 };
+
+static void hold_band(const IntegerLayer *job, const ByteBand *band, int64_t index, HeldBand *held) {
+    held->index = index, held->has_sums = false, held->x = band_rows(job, band, (uint8_t *)(held + 1));
+    if (job->is_shared || !job->x_zero) return;
+    held->first_tile = memset((uint8_t *)(held + 1) + job->band * job->pitch, 1, (size_t)job->pitch);
+    memcpy(held->first_tile + job->pitch, held->x, (size_t)(min(LEADING_ROWS, band->rows) * job->pitch));
+}
+
+// A strip that lacks its sums gets them from a row of ones in the first tile. A pass of their own would do
+// nothing while it waits for the weights.
+static void multiply_band(const IntegerLayer *job, const ByteBand *band, const HeldBand *held,
+                          OutputStrip *strip, int64_t first) {
+    static const int32_t no_starts[WIDEST_STRIP];
+    const int64_t columns = strip->weights.columns;
+    const bool are_final = job->out_dtype == I32;
+    const bool is_in_place =
+        columns % LANES == 0 && job->out_strides.column == 1 && (job->out_dtype == F32 || are_final);
     const int64_t next = band->group * job->outputs + (first + columns < job->outputs ? first + columns : 0);
     ScaledSums buffer;
-    _Alignas(ALIGNMENT) int32_t starts[FINISHED_ROWS][WIDEST_STRIP];
-    for (int64_t row = 0; row < band->rows; row += FINISHED_ROWS) {
-        const int64_t rows = min(FINISHED_ROWS, band->rows - row), at = output_at(job, band, row, first);
+    _Alignas(ALIGNMENT) int32_t starts[FINISHED_ROWS][WIDEST_STRIP], leading[BYTE_TILE_ROWS][WIDEST_STRIP];
+    ByteProduct product = {held->first_tile,      job->pitch,
+                           &strip->weights,       no_starts,
+                           .c = (float *)leading, .c_stride = WIDEST_STRIP};
+    int64_t done = strip->lacks_sums ? min(LEADING_ROWS, band->rows) : 0;
+    spread_prefetch(&product, band->rows, job->weight.data + next * job->depth, WIDEST_STRIP * job->depth);
+    if (done) byte_product(&product, 1 + done), take_sums(job, *leading, strip);
+
+    product.starts_stride = strip->has_zeros ? WIDEST_STRIP : 0;
+    product.scales = are_final ? NULL : strip->scales, product.biases = strip->biases;
+    product.c_stride = is_in_place ? job->out_strides.row : WIDEST_STRIP;
+    for (int64_t row = 0, rows; row < band->rows; row += rows, done = 0) {
+        rows = min(FINISHED_ROWS - (done > 0), band->rows - row);
+        const int64_t at = output_at(job, band, row, first);
+        const int32_t *own = strip->has_zeros ? *starts : strip->starts;
+        float *to = is_in_place ? job->epilogue.out + at : *buffer.values;
         for (int64_t r = 0; strip->has_zeros && r < rows; r++)
             for (int n = 0; n < WIDEST_STRIP; n++)
                 starts[r][n] =
-                    (int32_t)((uint32_t)strip->starts[n] - (uint32_t)strip->zeros[n] * row_sums[row + r]);
-        ByteProduct product = {x + row * job->pitch,
-                               job->pitch,
-                               &strip->weights,
-                               strip->has_zeros ? *starts : strip->starts,
-                               strip->has_zeros ? WIDEST_STRIP : 0,
-                               job->out_dtype == I32 ? NULL : strip->scales,
-                               strip->biases,
-                               is_in_place ? job->epilogue.out + at : *buffer.values,
-                               is_in_place ? job->out_strides.row : WIDEST_STRIP};
-        spread_prefetch(&product, rows, job->weight.data + next * job->depth, row ? 0 : strip_bytes);
-        byte_product(product, rows);
-        store_sums(job, product.c, product.c_stride, rows, columns, at);
+                    (int32_t)((uint32_t)strip->starts[n] - (uint32_t)strip->zeros[n] * held->sums[row + r]);
+        for (int64_t r = 0; r < done; r++)
+            for (int64_t n = 0; n < columns; n += LANES)
+                scale_sums(strip, are_final, vi_load(leading[1 + r] + n), own + r * product.starts_stride, n,
+                           to + r * product.c_stride);
+        product.a = held->x + (row + done) * job->pitch, product.starts = own + done * product.starts_stride;
+        product.c = to + done * product.c_stride;
+        byte_product(&product, rows - done);
+        store_sums(job, to, product.c_stride, rows, columns, at);
     }
 }
 
@@ -232,29 +281,19 @@ static inline ByteBand byte_band(const IntegerLayer *job, int64_t index) {
     return (ByteBand){plane / job->groups, plane % job->groups, first, min(job->band, job->rows - first)};
 }
 
-// What a thread has made of the band that it worked on last. The band's rows follow.
-typedef struct {
-    _Alignas(ALIGNMENT) uint32_t sums[BYTE_BAND];
-    int64_t index;
-    const uint8_t *x;
-    bool has_sums;
-} HeldBand;
-
 static void integer_layer_task(void *context, int64_t begin, int64_t end, int thread) {
     const IntegerLayer *job = context;
     HeldBand *held = (HeldBand *)(job->bands_room + thread * job->band_bytes);
     for (int64_t item = begin; item < end; item++) {
         const ByteBand band = byte_band(job, item / job->strips);
-        if (held->index != item / job->strips)
-            held->index = item / job->strips, held->x = band_rows(job, &band, (uint8_t *)(held + 1)),
-            held->has_sums = false;
+        if (held->index != item / job->strips) hold_band(job, &band, item / job->strips, held);
         const int64_t index = band.group * job->strips + item % job->strips;
         OutputStrip *strip =
             (OutputStrip *)(job->strips_room + (job->is_shared ? index : thread) * job->strip_bytes);
         if (!job->is_shared) open_strip(job, index, strip);
         if (strip->has_zeros && !held->has_sums)
             sum_rows(job, held->x, band.rows, held->sums), held->has_sums = true;
-        multiply_band(job, &band, held->x, held->sums, strip, item % job->strips * WIDEST_STRIP);
+        multiply_band(job, &band, held, strip, item % job->strips * WIDEST_STRIP);
     }
 }
 
@@ -270,9 +309,14 @@ static void run_integer_layer(Context *context, IntegerLayer *job) {
         job->bands++;
     job->band = round_up(ceil_div(job->rows, job->bands), BYTE_TILE_ROWS),
     job->bands = ceil_div(job->rows, job->band);
-    job->is_shared = job->images * job->bands > 1;
+    // A strip is opened for each band where that is cheap beside the product: if it is read in place, and is
+    // long.
+    const bool is_cheap = !MAY_SATURATE && job->weight.packed && job->depth % QUAD == 0 &&
+                          job->outputs % LANES == 0 && job->depth >= 256 && job->images * job->bands <= 4;
+    job->is_shared = job->images * job->bands > 1 && !is_cheap;
     const int64_t panels = min(STREAMS, ceil_div(job->outputs, LANES)), strips = job->groups * job->strips;
-    job->band_bytes = (int64_t)sizeof(HeldBand) + round_up(job->band * job->pitch, ALIGNMENT);
+    job->band_bytes =
+        (int64_t)sizeof(HeldBand) + round_up((job->band + BYTE_TILE_ROWS) * job->pitch, ALIGNMENT);
     job->strip_bytes =
         (int64_t)sizeof(OutputStrip) + panels * (panel_room(job->depth) + split_room(job->depth));
     job->bands_room = temporary(context, threads * job->band_bytes);

@@ -30,10 +30,12 @@ static void open_recurrence_task(void *context, int64_t begin, int64_t end, int 
         const int64_t gates = 4 * job->hidden, first = index % job->strips * WIDEST_STRIP;
         const int64_t row = index / job->strips * gates + first, columns = min(WIDEST_STRIP, gates - first);
         int32_t *totals = job->totals + index * WIDEST_STRIP;
-        job->weights[index] = byte_strip(&job->recurrence, job->hidden, row, columns, job->strips_room + index * job->strip_bytes);
+        job->weights[index] = byte_strip(&job->recurrence, job->hidden, row, columns,
+                                         job->strips_room + index * job->strip_bytes);
         sum_weights(&job->weights[index], totals);
         for (int64_t n = 0; n < columns; n++)
-            totals[n] = (int32_t)((uint32_t)totals[n] - (uint32_t)job->hidden * (uint32_t)recurrence_zero(job, row + n));
+            totals[n] = (int32_t)((uint32_t)totals[n] -
+                                  (uint32_t)job->hidden * (uint32_t)recurrence_zero(job, row + n));
     }
 }
 
@@ -55,21 +57,26 @@ static RoundedState round_state(const float *h, int64_t hidden, uint8_t *bytes) 
 }
 
 // Takes the zero points out of one sequence's int32 sums, and scales them in place.
-static void scale_state_sums(const IntegerLstm *job, int64_t direction, RoundedState state, float *restrict sums) {
+static void scale_state_sums(const IntegerLstm *job, int64_t direction, RoundedState state,
+                             float *restrict sums) {
     const int64_t gates = 4 * job->hidden, first = direction * gates;
     const int32_t *totals = job->totals + direction * job->strips * WIDEST_STRIP;
     for (int64_t n = 0; n < gates; n++) {
-        const uint32_t shift = state.zero * (uint32_t)totals[n] + state.sum * (uint32_t)recurrence_zero(job, first + n);
+        const uint32_t shift =
+            state.zero * (uint32_t)totals[n] + state.sum * (uint32_t)recurrence_zero(job, first + n);
         sums[n] = (float)(int32_t)(bits_of(sums[n]) - shift) * (state.scale * job->scales[first + n]);
     }
 }
 
-static void run_integer_track(const IntegerLstm *job, int64_t direction, int64_t first, int64_t rows, char *room) {
+static void run_integer_track(const IntegerLstm *job, int64_t direction, int64_t first, int64_t rows,
+                              char *room) {
     static const int32_t no_starts[WIDEST_STRIP];
     static const GateFunction usual[] = {{GATE_SIGMOID}, {GATE_TANH}, {GATE_TANH}};
     const GateFunction *functions = job->functions[direction];
-    const bool is_usual = !job->clip && functions[0].kind == GATE_SIGMOID && functions[1].kind == GATE_TANH && functions[2].kind == GATE_TANH;
-    const int64_t hidden = job->hidden, pitch = round_up(hidden, LANES), sums_pitch = job->strips * WIDEST_STRIP;
+    const bool is_usual = !job->clip && functions[0].kind == GATE_SIGMOID && functions[1].kind == GATE_TANH &&
+                          functions[2].kind == GATE_TANH;
+    const int64_t hidden = job->hidden, pitch = round_up(hidden, LANES),
+                  sums_pitch = job->strips * WIDEST_STRIP;
     float *const states[2] = {memset(room, 0, (size_t)job->room_bytes), (float *)room + rows * pitch};
     float *sums = states[1] + rows * pitch;
     uint8_t *bytes = (uint8_t *)(sums + rows * sums_pitch);
@@ -77,28 +84,40 @@ static void run_integer_track(const IntegerLstm *job, int64_t direction, int64_t
     const int64_t state_at = (direction * job->batch + first) * hidden;
     for (int64_t r = 0; r < rows; r++)
         for (int which = 0; which < 2; which++)
-            if (job->firsts[which]) memcpy(states[which] + r * pitch, job->firsts[which] + state_at + r * hidden, 4 * (size_t)hidden);
+            if (job->firsts[which])
+                memcpy(states[which] + r * pitch, job->firsts[which] + state_at + r * hidden,
+                       4 * (size_t)hidden);
 
     for (int64_t turn = 0; turn < job->steps; turn++) {
         RoundedState rounded[BYTE_TILE_ROWS];
-        for (int64_t r = 0; r < rows; r++) rounded[r] = round_state(states[0] + r * pitch, hidden, bytes + r * pitch);
+        for (int64_t r = 0; r < rows; r++)
+            rounded[r] = round_state(states[0] + r * pitch, hidden, bytes + r * pitch);
         for (int64_t nth = 0; nth < job->strips; nth++) {
-            const int64_t strip = turn & 1 ? job->strips - 1 - nth : nth;  // It starts with what is in the cache.
-            byte_product((ByteProduct){bytes, pitch, &job->weights[direction * job->strips + strip], no_starts,
-                                       .c = sums + strip * WIDEST_STRIP, .c_stride = sums_pitch, .upcoming = room}, rows);
+            const int64_t strip =
+                turn & 1 ? job->strips - 1 - nth : nth;  // It starts with what is in the cache.
+            byte_product(
+                &(ByteProduct){bytes, pitch, &job->weights[direction * job->strips + strip], no_starts,
+                               .c = sums + strip * WIDEST_STRIP, .c_stride = sums_pitch, .upcoming = room},
+                rows);
         }
         for (int64_t r = 0; r < rows; r++) {
             const int64_t length = job->lengths ? job->lengths[first + r] : job->steps;
             const int64_t step = turn < length && (direction || job->is_reversed) ? length - 1 - turn : turn;
-            const int64_t row = job->batch_first ? (first + r) * job->steps + step : step * job->batch + first + r;
+            const int64_t row =
+                job->batch_first ? (first + r) * job->steps + step : step * job->batch + first + r;
             const int64_t at = (row * job->directions + direction) * hidden;
             if (turn >= length) {
                 memset(job->out + at, 0, 4 * (size_t)hidden);
                 continue;
             }
             scale_state_sums(job, direction, rounded[r], sums + r * sums_pitch);
-            const Units units = {.end = hidden, .hidden = hidden, .given = job->given + 4 * at, .sums = sums + r * sums_pitch,
-                                 .next_h = states[0] + r * pitch, .c = states[1] + r * pitch, .out = job->out + at};
+            const Units units = {.end = hidden,
+                                 .hidden = hidden,
+                                 .given = job->given + 4 * at,
+                                 .sums = sums + r * sums_pitch,
+                                 .next_h = states[0] + r * pitch,
+                                 .c = states[1] + r * pitch,
+                                 .out = job->out + at};
             if (is_usual)
                 lstm_units(&units, usual, 0, peepholes, job->input_forget);
             else
@@ -114,7 +133,8 @@ static void integer_tracks_task(void *context, int64_t begin, int64_t end, int t
     const IntegerLstm *job = context;
     for (int64_t item = begin; item < end; item++) {
         const int64_t first = item % job->tracks * job->track_rows;
-        run_integer_track(job, item / job->tracks, first, min(job->track_rows, job->batch - first), job->room + thread * job->room_bytes);
+        run_integer_track(job, item / job->tracks, first, min(job->track_rows, job->batch - first),
+                          job->room + thread * job->room_bytes);
     }
 }
 
@@ -136,7 +156,8 @@ static void quantized_lstm(Context *context, const Tensor *operands, const Optio
         .recurrence = operands[1],
         .scales = as_floats(context, &operands[2]),
         .zeros = as_floats(context, &operands[3]),
-        .firsts = {optional_floats(context, operands, options, 4), optional_floats(context, operands, options, 5)},
+        .firsts = {optional_floats(context, operands, options, 4),
+                   optional_floats(context, operands, options, 5)},
         .lengths = options->inputs > 6 ? as_integers(context, &operands[6]) : NULL,
         .peepholes = optional_floats(context, operands, options, 7),
         .out = (float *)outputs[0].data,
@@ -145,17 +166,21 @@ static void quantized_lstm(Context *context, const Tensor *operands, const Optio
     for (int64_t row = 0; job.lengths && row < job.batch; row++)
         if (!in_range(context, job.lengths[row], job.steps + 1)) return;
     if (!job.batch || !job.hidden) return;
-    for (int at = 0; at < 3 * job.directions; at++) job.functions[at / 3][at % 3] = gate_function(integers + 3 + 3 * at);
+    for (int at = 0; at < 3 * job.directions; at++)
+        job.functions[at / 3][at % 3] = gate_function(integers + 3 + 3 * at);
     if (4 * job.hidden % LANES)  // The second direction would start within a panel.
-        job.recurrence.data = (char *)as_plain(context, &operands[1], operands[1].dtype), job.recurrence.packed = false;
+        job.recurrence.data = (char *)as_plain(context, &operands[1], operands[1].dtype),
+        job.recurrence.packed = false;
     job.track_rows = min(BYTE_TILE_ROWS, ceil_div(job.batch, ceil_div(threads, job.directions)));
     job.tracks = ceil_div(job.batch, job.track_rows), job.strips = ceil_div(4 * job.hidden, WIDEST_STRIP);
     const int64_t strips = job.directions * job.strips;
     job.strip_bytes = STREAMS * (panel_room(job.hidden) + split_room(job.hidden));
-    job.room_bytes = round_up(job.track_rows * (9 * round_up(job.hidden, LANES) + 4 * job.strips * WIDEST_STRIP), ALIGNMENT);
+    job.room_bytes = round_up(
+        job.track_rows * (9 * round_up(job.hidden, LANES) + 4 * job.strips * WIDEST_STRIP), ALIGNMENT);
     job.weights = temporary(context, strips * (int64_t)sizeof *job.weights);
     job.totals = temporary(context, bytes_of(I32, strips * WIDEST_STRIP));
-    job.strips_room = temporary(context, strips * job.strip_bytes), job.room = temporary(context, threads * job.room_bytes);
+    job.strips_room = temporary(context, strips * job.strip_bytes),
+    job.room = temporary(context, threads * job.room_bytes);
     if (context->fault.kind) return;
     parallel_for(context->pool, strips, grain_for(job.hidden * LANES), open_recurrence_task, &job);
     parallel_for(context->pool, job.directions * job.tracks, 1, integer_tracks_task, &job);

@@ -1,4 +1,5 @@
-// The primitives on AVX2, with FMA and F16C. A vector is two registers.
+// The primitives on AVX2, with FMA and F16C. A vector is two registers. With AVX-VNNI, only
+// `vi_dot_bytes` differs.
 //
 // The byte multiply of AVX2 adds two neighbouring products in 16 bits, and saturates. Against Q8_0's weights
 // it is exact only while two neighbouring activations sum to within ±128, so they are rounded to keep that.
@@ -187,10 +188,26 @@ INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
     _mm_storeu_si128((__m128i *)to,
                      _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
+INLINE vi vf_to_integers(vf whole) {
+    return (vi){_mm256_cvtps_epi32(whole.low), _mm256_cvtps_epi32(whole.high)};
+}
 INLINE vf vf_load_bytes(const uint8_t *from) {
     return vi_to_floats(
         (vi){_mm256_cvtepu8_epi32(_mm_loadu_si64(from)), _mm256_cvtepu8_epi32(_mm_loadu_si64(from + 8))});
 }
+
+#ifdef __AVXVNNI__
+
+INLINE vi vi_dot_bytes(vi sum, vi w, const uint8_t *quad) {
+    const __m256i a = _mm256_set1_epi32(four_bytes(quad));
+    __asm__("%{vex%} vpdpbusd %2, %1, %0"
+            : "+x"(sum.low)
+            : "x"(a), "x"(w.low));  // The intrinsic copies sums.
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.high) : "x"(a), "x"(w.high));
+    return sum;
+}
+
+#else
 
 #define SATURATES_PAIRS
 
@@ -206,3 +223,5 @@ INLINE bool vi_has_large_pairs(vi w) {
     const __m256i largest = _mm256_max_epi16(_mm256_abs_epi16(sums.low), _mm256_abs_epi16(sums.high));
     return _mm256_movemask_epi8(_mm256_cmpgt_epi16(largest, _mm256_set1_epi16(128)));
 }
+
+#endif

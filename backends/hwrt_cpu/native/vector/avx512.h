@@ -81,6 +81,7 @@ INLINE vi vi_add(vi a, vi b) { return _mm512_add_epi32(a, b); }
 INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8(vi_add(_mm512_cvtps_epi32(x), vi_splat(added))));
 }
+INLINE vi vf_to_integers(vf whole) { return _mm512_cvtps_epi32(whole); }
 INLINE vf vf_load_bytes(const uint8_t *from) { return vi_to_floats(_mm512_cvtepu8_epi32(load_128(from))); }
 
 #ifdef __AVX512VNNI__

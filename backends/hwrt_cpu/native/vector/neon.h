@@ -167,6 +167,8 @@ INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
     vf_store_bytes((int8_t *)to, x);
 }
 
+INLINE vi vf_to_integers(vf whole) { EACH_PART(vi, vcvtq_s32_f32(whole.part[i])); }
+
 INLINE vf vf_load_bytes(const uint8_t *from) {
     const uint8x16_t bytes = vld1q_u8(from);
     const uint16x8_t words[2] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes)};

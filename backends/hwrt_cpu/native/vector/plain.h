@@ -150,6 +150,7 @@ INLINE vi vi_add(vi a, vi b) { EACH_LANE(vi, (int32_t)((uint32_t)a.lane[i] + (ui
 INLINE void vf_store_rounded(uint8_t *to, vf x, int32_t added) {
     for (int i = 0; i < LANES; i++) to[i] = (uint8_t)(bits_of(x.lane[i] + ROUNDER) + (uint32_t)added);
 }
+INLINE vi vf_to_integers(vf whole) { EACH_LANE(vi, (int32_t)whole.lane[i]); }
 INLINE vf vf_load_bytes(const uint8_t *from) { EACH_LANE(vf, (float)from[i]); }
 
 // Strides are in floats.
