@@ -32,6 +32,7 @@ class Model:
 
     def __init__(self, name: str, file: ModelFile, seed: int | None) -> None:
         self.__name__, self._external, self._keys = printable(name), file.external, noise.keys(seed)
+        self._seed = seed
         parsed = Parser(file.proto, file.external)
         file.external.release_held()
         self.inputs, self.outputs = parsed.inputs, parsed.outputs
@@ -71,8 +72,10 @@ class Model:
                 x.dtype == port.dtype.storage if isinstance(x, np.ndarray) else x.dtype is port.dtype
             )
             call.values[slot] = x if is_as_declared else await _widened(run, x, port)
-        if self._key_slot is not None:  # A rehearsal must not change what a seed gives.
-            call.values[self._key_slot] = next(noise.keys(0) if run.is_rehearsal else self._keys)
+        if self._key_slot is not None:
+            position = 0 if run.is_rehearsal else run.compared_position  # Neither advances a seed's series.
+            key = next(self._keys) if position is None else noise.key(self._seed or 0, position)
+            call.values[self._key_slot] = key
         try:
             await self.plan.run(call)
         except InvalidInputError as error:

@@ -7,10 +7,11 @@ from numbers import Integral
 
 import numpy as np
 
-from hwrt import Array, InvalidInputError, Spec
+from hwrt import Array, InvalidInputError
 
-KEY_SPEC = Spec((2,), "int64")
-"""A seed, and a number for the run."""
+
+def key(seed: int, run: int) -> Array:
+    return np.array([int(seed), run % 2**64], np.uint64).view(np.int64)
 
 
 def keys(seed: int | None) -> Iterator[Array]:
@@ -21,8 +22,7 @@ def keys(seed: int | None) -> Iterator[Array]:
     if not (seed is None or (isinstance(seed, Integral) and 0 <= seed < 2**64)):
         raise InvalidInputError(f"seed must be None or an integer from 0 to 2**64 - 1, not {seed!r:.100}")
 
-    def key(run: int) -> Array:
-        first = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
-        return np.array([first, run], np.uint64).view(np.int64)
+    def of_run(run: int) -> Array:
+        return key(int.from_bytes(os.urandom(8)) if seed is None else seed, run)
 
-    return map(key, itertools.count())
+    return map(of_run, itertools.count())

@@ -11,7 +11,7 @@ from hwrt.bricks import require
 from hwrt.onnx.operators import OPERATORS, Operator
 from hwrt.onnx.ports import printable
 from hwrt.onnx.steps import Body, Slot, Step
-from hwrt.onnx.values import Known, Value, axis_of, sliced, transpose
+from hwrt.onnx.values import Known, Like, Value, axis_of, padded, sliced, transpose
 
 _OPTIONS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
 _COPIED_ROW = 1 << 12
@@ -45,15 +45,26 @@ def _item(x: Any, at: Known) -> Any:
     return x[at.item()] if isinstance(x, list) else x
 
 
+def _head(x: Array, length: Known) -> Array:
+    require(0 <= length.item() <= len(x), f"a sequence's length must be from 0 to {len(x)}")
+    return x[: length.item()]
+
+
+def _filled(x: Value, scanned: Like) -> Value:
+    return padded(x, 0, 0, scanned.shape[0] - x.shape[0])
+
+
 def _arranged(x: Value, *, axis: int, is_reversed: int) -> Value:
     axes = list(range(1, x.ndim))
     axes.insert(axis_of(axis, x.ndim), 0)
     return transpose(sliced(x, 0, slice(None, None, -1)) if is_reversed else x, axes)
 
 
-HOST_OPERATORS = [Operator(function, 1, on_host=math.inf) for function in (_length, _row, _count, _item)]
-_LENGTH, ROW, _COUNT, _ITEM = HOST_OPERATORS
-_ARRANGED = Operator(_arranged, 1)
+HOST_OPERATORS = [
+    Operator(function, 1, on_host=math.inf) for function in (_length, _row, _count, _item, _head)
+]
+_LENGTH, ROW, _COUNT, _ITEM, _HEAD = HOST_OPERATORS
+_ARRANGED, _FILLED = Operator(_arranged, 1), Operator(_filled, 1)
 
 
 def as_loop(
@@ -67,17 +78,27 @@ def as_loop(
     """Return the steps that stand for a `Scan` with this body, whose outputs are `declared`."""
     allowed = ("num_scan_inputs", *(_OPTIONS if opset >= 9 else ["directions"]))
     scan.lacks += [f"Scan with {printable(str(name))}" for name in options if name not in allowed]
-    if opset < 9 and scan.inputs and scan.inputs[0] is not None:
-        scan.lacks.append("Scan with the input `sequence_lens`")
     if scan.lacks:
         return [scan]
     if opset >= 9:
         return _rewrite(scan, body, declared, options, new_slot)
     # Before opset 9 every input and output has a batch axis in front, so this is a scan of scans.
-    rows, results = tuple(new_slot() for _ in scan.inputs[1:]), tuple(new_slot() for _ in scan.outputs)
     options = {**options, "scan_input_directions": options.get("directions")}
-    steps = _rewrite(Step(scan.label, "Scan", rows, results), body, declared, options, new_slot)
+    rows, results = tuple(new_slot() for _ in scan.inputs[1:]), tuple(new_slot() for _ in scan.outputs)
+    inputs, outputs, before, after = list(rows), list(results), list[Step](), list[Step]()
     outer = Step(scan.label, "Scan", scan.inputs[1:], scan.outputs)
+    scanned = options.get("num_scan_inputs")
+    if scan.inputs and scan.inputs[0] is not None and isinstance(scanned, int) and 0 < scanned <= len(rows):
+        length, states = new_slot(), len(rows) - scanned
+        for at in range(states, len(inputs)):
+            inputs[at] = new_slot()
+            before.append(Step(scan.label, "Scan", (rows[at], length), (inputs[at],), _HEAD))
+        for at in range(states, len(outputs)):
+            outputs[at] = new_slot()
+            after.append(Step(scan.label, "Scan", (outputs[at], rows[-1]), (results[at],), _FILLED))
+        outer.inputs, rows = (*outer.inputs, scan.inputs[0]), (*rows, length)
+    inner = Step(scan.label, "Scan", tuple(inputs), tuple(outputs))
+    steps = [*before, *_rewrite(inner, body, declared, options, new_slot), *after]
     return _rewrite(outer, Body(steps, results, rows), (), {"num_scan_inputs": len(rows)}, new_slot)
 
 

@@ -128,7 +128,9 @@ class StagedDispatcher(Dispatcher):
         staged = StagedRun(self, run, totals)
         try:
             if observers := self.checker.observers:
-                with ObservedCall(observers, run.tokens):
+                observed = ObservedCall(observers, run.tokens)
+                staged.compared_position = observed.compared_position
+                with observed:
                     output = await self._conduct(run, staged)
             else:
                 output = await self._conduct(run, staged)
@@ -213,6 +215,8 @@ class StagedRun:
     ) -> None:
         self._dispatcher, self._session, self._run = dispatcher, dispatcher.session, run
         self._totals, self._reached, self._plain = totals, reached, _plain_options_of(run.options)
+        self.compared_position: int | None = None
+        """The call's position in an attached `BrickTracer`. Any noise should then follow from it."""
 
     @property
     def is_rehearsal(self) -> bool:

@@ -252,6 +252,15 @@ async def test_it_is_profiled_and_compared_across_its_parts(rt):
     assert comparison.is_equivalent() and comparison.steps > 2
 
 
+async def test_two_devices_are_compared_on_the_same_noise(rt):
+    program = await load(
+        rt, model("g (float[n] x) => (float[n] y) { r = RandomNormalLike(x)  y = Add(x, r) }")
+    )
+    assert (await hwrt.observe.parity(rt, program, normal(99), devices=["cpu", "simd"])).is_equivalent()
+    first, second = [(await rt.run(program, normal(99))).output["y"] for _ in range(2)]
+    assert (first != second).any()
+
+
 def test_the_blocking_runtime_runs_one():
     x = normal(9, 3)
     with hwrt.blocking.Runtime() as rt:

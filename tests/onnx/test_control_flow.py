@@ -159,6 +159,17 @@ async def test_it_agrees_with_onnx_runtime(rt, name):
     assert (await assert_agrees(rt, model(text), calls)).is_staged
 
 
+async def test_a_scan_of_opset_8_stops_at_the_length_of_each_sequence(rt):
+    text = """g (int64[b] lengths, float[b, 2] start, float[b, n, 2] x)
+        => (float[b, 2] last, float[b, n, 2] all) {
+        last, all = Scan(lengths, start, x) <num_scan_inputs = 1, directions = [1],
+            body = each (float[2] h, float[2] row) => (float[2] next, float[2] out) {
+                next = Add(h, row)  out = Neg(next) }> }"""
+    program = await assert_agrees(rt, parse(text, 8), [[[4, 1, 2], normal(3, 2), normal(3, 4, 2)]], ["cpu"])
+    with pytest.raises(hwrt.InvalidInputError, match="length must be from 0 to 4"):
+        await rt.run(program, np.array([5]), normal(1, 2), normal(1, 4, 2))
+
+
 async def test_a_scan_is_traced_once_whatever_its_length(rt, monkeypatch):
     program = await load(rt, model(RECURRENCE), device="cpu")
     traces = count_traces(monkeypatch)
