@@ -239,7 +239,7 @@ def max_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    result = pooling.max_pool(
+    [result] = pooling.max_pool(
         to_channels_first(x, 1),
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
@@ -247,5 +247,6 @@ def max_pool(
         dilations=dilations,
         pads=pads,
         strides=strides,
+        outputs=1,
     )
     return to_channels_last(result, 1)
