@@ -26,7 +26,8 @@ typedef struct {
 
 // From the three integers that `activation_codes` gives for it.
 static inline GateFunction gate_function(const int64_t *code) {
-    return (GateFunction){(GateFunctionKind)code[0], float_of((uint32_t)code[1]), float_of((uint32_t)code[2])};
+    return (GateFunction){(GateFunctionKind)code[0], float_of((uint32_t)code[1]),
+                          float_of((uint32_t)code[2])};
 }
 
 #define MAP_UNITS(value)              \
@@ -121,7 +122,8 @@ INLINE void lstm_units(const Units *units, const GateFunction *functions, float 
         const vf c = vf_load(units->c + unit);
         vf shown = total_at(units, 1, unit);
         if (peepholes) shown = vf_fma(gate_at(units, peepholes, 1, unit), c, shown);
-        store_output(units, unit, vf_mul(activated(functions[0], clip, shown), activated(functions[2], 0, c)));
+        store_output(units, unit,
+                     vf_mul(activated(functions[0], clip, shown), activated(functions[2], 0, c)));
     }
 }
 
