@@ -86,6 +86,9 @@ class Brick(ABC):
     sets_dtype: ClassVar[bool] = False
     """Whether its parameters decide the output's dtype, whatever the inputs' are."""
 
+    takes_float64: ClassVar[bool] = True
+    """Whether it has float64 arithmetic. If not, a trace rounds its float64 inputs to float32."""
+
     compares: ClassVar[bool] = False
     """Whether it only compares its inputs, so that any two integers need no common dtype."""
 

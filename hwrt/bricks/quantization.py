@@ -32,7 +32,7 @@ _WIDEST = 1 << 16
 class Quantized(Brick):
     """The base of the bricks that take or give quantised integers. Their floats are never float64."""
 
-    sets_dtype = True
+    sets_dtype, takes_float64 = True, False
 
 
 def require_bytes(**inputs: Spec) -> None:

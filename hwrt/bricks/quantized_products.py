@@ -303,7 +303,7 @@ class QuantizedConv(QuantizedProduct):
             self._output_axes()
         )
 
-    def expand(self, x: Symbol, *others: Symbol) -> Any:  # type: ignore[override]
+    def expand(self, x: Symbol, *others: Symbol) -> Any:
         return NotImplemented if x.spec.ragged else super().expand(x, *others)
 
     def _arranged(self, sums: Symbol, shape: tuple[int, ...]) -> Any:

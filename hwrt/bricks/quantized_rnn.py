@@ -39,8 +39,8 @@ class QuantizedLstm(Quantized, Lstm):
         require(scale.shape == zero.shape == (rows,), "each row of the recurrence needs a scale and a zero")
         require(zero.dtype is recurrence.dtype, "a zero point must have the dtype of its tensor")
         require(len(optional) <= 4, "after zero it takes only h, c, lengths and peepholes")
-        weights = (Spec((ways, 4 * hidden, size)) for size in (rows, hidden))
-        return super().infer(given, *weights, None, *optional)
+        weight, floats = (Spec((ways, 4 * hidden, size)) for size in (rows, hidden))
+        return super().infer(given, weight, floats, None, *optional)
 
     def _floats(self, given: Any, recurrence: Any, scale: Any, zero: Any) -> Any:
         hidden = recurrence.shape[1]
@@ -49,7 +49,7 @@ class QuantizedLstm(Quantized, Lstm):
         )
         return ((steps - centre[:, None]) * scale[:, None]).reshape(self.directions, 4 * hidden, hidden)
 
-    def _run(self, *inputs: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def _run(self, *inputs: Any) -> tuple[Any, ...]:
         return super()._run(inputs[0], None, self._floats(*inputs[:4]), None, *inputs[4:])
 
     def _projected(self, x: Any, weight: Any, way: int) -> Any:

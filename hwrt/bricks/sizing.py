@@ -30,18 +30,7 @@ class Static:
 
     def __init__(self, value: Any) -> None:
         integers: list[int] = []
-
-        def skeleton(part: Any) -> Hashable:
-            if type(part) is tuple:
-                return tuple(map(skeleton, part))
-            if type(part) is int:
-                integers.append(part)
-                return None
-            if type(part) not in (bool, float):
-                raise InvalidInputError(f"a static input holds Python numbers and tuples, not {part!r:.80}")
-            return repr(part)
-
-        self.value, self.skeleton = value, skeleton(value)
+        self.value, self.skeleton = value, _skeleton(value, integers)
         """All of it but the ints."""
         self.integers = tuple(integers)
 
@@ -59,11 +48,24 @@ class Static:
 
     def with_integers(self, take: Callable[[], int]) -> Any:
         """Return the value, with the next result of `take` in place of each int."""
+        return _filled(self.value, take)
 
-        def filled(part: Any) -> Any:
-            return tuple(map(filled, part)) if type(part) is tuple else take() if type(part) is int else part
 
-        return filled(self.value)
+def _skeleton(part: Any, integers: list[int]) -> Hashable:
+    if type(part) is tuple:
+        return tuple(_skeleton(each, integers) for each in part)
+    if type(part) is int:
+        integers.append(part)
+        return None
+    if type(part) not in (bool, float):
+        raise InvalidInputError(f"a static input holds Python numbers and tuples, not {part!r:.80}")
+    return repr(part)
+
+
+def _filled(part: Any, take: Callable[[], int]) -> Any:
+    if type(part) is tuple:
+        return tuple(_filled(each, take) for each in part)
+    return take() if type(part) is int else part
 
 
 @dataclass(frozen=True, eq=False)

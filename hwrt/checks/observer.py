@@ -44,8 +44,6 @@ class Observer:
 
     sees: Literal["times", "outputs", "inputs"] = "outputs"
     """With "inputs", each step has its inputs too, weights included. A router always has its logits."""
-    compares_runs = False
-    """Whether its runs are compared by position with another observer's, and so must draw the same noise."""
 
     def begin_run(self) -> int:
         """Called on the loop. What it returns is the position of this run's steps."""

@@ -48,6 +48,8 @@ def promote_operands(
 
     `short` marks the int32 operands that stand for integers of 16 bits, which float32 holds exactly.
     """
+    if not brick.takes_float64:
+        return Promoted({at: float32 for at, spec in enumerate(specs) if spec.dtype is float64}, False)
     positions = brick.promoted_inputs(*specs)
     if not positions:
         return Promoted({}, all(weak) and not brick.sets_dtype)

@@ -11,39 +11,46 @@ from hwrt.values.sizes import Sizes, as_examples
 
 def graph_at(graph: Graph, sizes: Sizes) -> Graph:
     """Return the graph as tracing at these sizes would give it. Its tables become constants."""
-    values: dict[Value, Value] = {}
-    nodes: dict[Node, Node] = {}
-    bricks: dict[int, Brick] = {}
-
-    def value_at(value: Value) -> Value:
-        if value.table is None and not value.spec.is_symbolic:
-            return value
-        if value not in values:
-            constant = None if value.table is None else value.table.at(value.spec, sizes)
-            values[value] = Value(value.spec.live(sizes), constant)
-        return values[value]
-
-    def node_at(node: Node) -> Node:
-        if node not in nodes:
-            if id(node.brick) not in bricks:
-                bricks[id(node.brick)] = map_sizes(node.brick, sizes.of)
-            nodes[node] = Node(
-                node.name,
-                bricks[id(node.brick)],
-                tuple(map(value_at, node.inputs)),
-                tuple(map(value_at, node.outputs)),
-                node.part_of and node_at(node.part_of),
-                node.is_named,
-                tuple(map(node_at, node.pieces)),
-            )
-        return nodes[node]
-
+    copier = _Copier(sizes)
     with as_examples():
         return Graph(
-            tuple(map(value_at, graph.inputs)),
-            tuple(map(node_at, graph.nodes)),
-            tuple(map(value_at, graph.outputs)),
+            tuple(map(copier.value, graph.inputs)),
+            tuple(map(copier.node, graph.nodes)),
+            tuple(map(copier.value, graph.outputs)),
         )
+
+
+class _Copier:
+    """Copies each value, brick and node once, with numbers for its sizes."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._values: dict[Value, Value] = {}
+        self._nodes: dict[Node, Node] = {}
+        self._bricks: dict[int, Brick] = {}
+
+    def value(self, value: Value) -> Value:
+        if value.table is None and not value.spec.is_symbolic:
+            return value
+        if value not in self._values:
+            constant = None if value.table is None else value.table.at(value.spec, self._sizes)
+            self._values[value] = Value(value.spec.live(self._sizes), constant)
+        return self._values[value]
+
+    def node(self, node: Node) -> Node:
+        if node not in self._nodes:
+            if id(node.brick) not in self._bricks:
+                self._bricks[id(node.brick)] = map_sizes(node.brick, self._sizes.of)
+            self._nodes[node] = Node(
+                node.name,
+                self._bricks[id(node.brick)],
+                tuple(map(self.value, node.inputs)),
+                tuple(map(self.value, node.outputs)),
+                node.part_of and self.node(node.part_of),
+                node.is_named,
+                tuple(map(self.node, node.pieces)),
+            )
+        return self._nodes[node]
 
 
 def symbolically(nodes: Iterable[Node], records_guards: bool = True) -> AbstractContextManager[None]:

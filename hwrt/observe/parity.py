@@ -12,6 +12,7 @@ from hwrt.observe.events import numbers_of, relative_distance, summarize
 from hwrt.observe.tracer import BrickTracer
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
+from hwrt.runtime.staged import comparing
 from hwrt.values.errors import require
 
 if TYPE_CHECKING:
@@ -86,9 +87,10 @@ async def _trace(
     runs once more as it usually does, and must give the same.
     """
     tracer = BrickTracer(check=True)
-    with program.attach(tracer):
-        stepwise = await run()
-    whole = await run()
+    with comparing():
+        with program.attach(tracer):
+            stepwise = await run()
+        whole = await run()
     limit = _FUSED if Feature.FUSES in rt.device(device_id).capabilities.features else _SAME_DEVICE
 
     def conclude() -> None:

@@ -34,8 +34,6 @@ class BrickTracer(Observer):
     own inputs, which is what tells a wrong step from one that inherits drift.
     """
 
-    compares_runs = True
-
     def __init__(self, verbose: bool = False, *, check: bool = False) -> None:
         self.verbose, self.sees = verbose, "inputs" if check else "outputs"
         self.events: list[TraceEvent] = []

@@ -73,9 +73,8 @@ class Model:
             )
             call.values[slot] = x if is_as_declared else await _widened(run, x, port)
         if self._key_slot is not None:
-            position = 0 if run.is_rehearsal else run.compared_position  # Neither advances a seed's series.
-            key = next(self._keys) if position is None else noise.key(self._seed or 0, position)
-            call.values[self._key_slot] = key
+            is_fixed = run.is_rehearsal or run.is_compared  # Neither advances a seed's series.
+            call.values[self._key_slot] = next(noise.keys(self._seed or 0) if is_fixed else self._keys)
         try:
             await self.plan.run(call)
         except InvalidInputError as error:

@@ -10,10 +10,6 @@ import numpy as np
 from hwrt import Array, InvalidInputError
 
 
-def key(seed: int, run: int) -> Array:
-    return np.array([int(seed), run % 2**64], np.uint64).view(np.int64)
-
-
 def keys(seed: int | None) -> Iterator[Array]:
     """Return the key of each run in turn. Threads may share the iterator.
 
@@ -22,7 +18,8 @@ def keys(seed: int | None) -> Iterator[Array]:
     if not (seed is None or (isinstance(seed, Integral) and 0 <= seed < 2**64)):
         raise InvalidInputError(f"seed must be None or an integer from 0 to 2**64 - 1, not {seed!r:.100}")
 
-    def of_run(run: int) -> Array:
-        return key(int.from_bytes(os.urandom(8)) if seed is None else seed, run)
+    def key(run: int) -> Array:
+        first = int.from_bytes(os.urandom(8)) if seed is None else int(seed)
+        return np.array([first, run], np.uint64).view(np.int64)
 
-    return map(of_run, itertools.count())
+    return map(key, itertools.count())

@@ -11,22 +11,21 @@ _KEEPING = frozenset(
 
 def read_shapes_early(body: Body) -> None:
     """PyTorch writes `y[mask] = x` with the shape of `y`, which an earlier such line has just made."""
-    alike, shapes = dict[Slot, Slot](), dict[Slot, Slot]()
+    _redirect(body, {}, {})
 
-    def visit(body: Body) -> None:
-        for step in body.steps:
-            for branch in step.branches:
-                visit(branch)
-            if not (step.inputs and step.outputs) or (first := step.inputs[0]) is None:
-                continue
-            source, result = alike.get(first, first), step.outputs[0]
-            if step.kind in _KEEPING:
-                alike[result] = source
-            elif step.kind == "ConstantOfShape" and first in shapes:
-                alike[result] = shapes[first]
-            elif step.kind == "Shape":
-                step.inputs = (source,)
-                if not step.attributes:
-                    shapes[result] = source
 
-    visit(body)
+def _redirect(body: Body, alike: dict[Slot, Slot], shapes: dict[Slot, Slot]) -> None:
+    for step in body.steps:
+        for branch in step.branches:
+            _redirect(branch, alike, shapes)
+        if not (step.inputs and step.outputs) or (first := step.inputs[0]) is None:
+            continue
+        source, result = alike.get(first, first), step.outputs[0]
+        if step.kind in _KEEPING:
+            alike[result] = source
+        elif step.kind == "ConstantOfShape" and first in shapes:
+            alike[result] = shapes[first]
+        elif step.kind == "Shape":
+            step.inputs = (source,)
+            if not step.attributes:
+                shapes[result] = source

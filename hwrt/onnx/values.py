@@ -210,7 +210,8 @@ def known(items: Sequence[Any], shape: Sequence[int], dtype: DTypeLike) -> Array
     if not bricks.has_sizes(tuple(items)):
         return np.array(items, dtype).reshape(shape)
     sized: Any = Sized(items, shape, dtype)
-    is_exact = dtype.kind != "b" and holds(dtype, [item for item in items if type(item) is bricks.Size])
+    sizes: list[Any] = [item for item in items if type(item) is bricks.Size]
+    is_exact = dtype.kind != "b" and holds(dtype, sizes)
     result: Array = sized if is_exact else np.asarray(sized)
     return result
 

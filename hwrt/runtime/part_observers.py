@@ -19,7 +19,6 @@ class ObservedCall:
 
     def __init__(self, observers: Sequence[Observer], tokens: int) -> None:
         self.positions = {id(each): each.begin_run() for each in observers}
-        self.compared_position = next((self.positions[id(x)] for x in observers if x.compares_runs), None)
         self._timed, self._tokens = [each for each in observers if each.sees == "times"], tokens
         self._sums: dict[tuple[str, str, str], tuple[Node, Array]] = {}
         self._latest: Timing | None = None

@@ -1,6 +1,8 @@
 """Programs that run in parts, with Python code between them that may look at values."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -32,6 +34,17 @@ _MOST_PARTS = 4096
 _MOST_CHECKED = 64
 _NO_BUDGET = TokenBudget(1e18)
 """A caller's budget is for the whole call, so no part is held to one of its own."""
+_is_comparing = ContextVar("hwrt compares calls", default=False)
+
+
+@contextmanager
+def comparing() -> Iterator[None]:
+    """Mark the calls in this block as compared with each other."""
+    token = _is_comparing.set(True)
+    try:
+        yield
+    finally:
+        _is_comparing.reset(token)
 
 
 class PartDispatcher(Dispatcher):
@@ -128,9 +141,7 @@ class StagedDispatcher(Dispatcher):
         staged = StagedRun(self, run, totals)
         try:
             if observers := self.checker.observers:
-                observed = ObservedCall(observers, run.tokens)
-                staged.compared_position = observed.compared_position
-                with observed:
+                with ObservedCall(observers, run.tokens):
                     output = await self._conduct(run, staged)
             else:
                 output = await self._conduct(run, staged)
@@ -215,8 +226,11 @@ class StagedRun:
     ) -> None:
         self._dispatcher, self._session, self._run = dispatcher, dispatcher.session, run
         self._totals, self._reached, self._plain = totals, reached, _plain_options_of(run.options)
-        self.compared_position: int | None = None
-        """The call's position in an attached `BrickTracer`. Any noise should then follow from it."""
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether `parity` made the call. All such calls should draw the same noise."""
+        return _is_comparing.get()
 
     @property
     def is_rehearsal(self) -> bool:

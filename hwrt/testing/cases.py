@@ -198,7 +198,7 @@ def _conv2d(draw: Draw) -> Drawn:
     )
     weight = draw.array((groups * outputs, inputs, *taps), draw.one(FLOATS), draw.one([0.1, 30]))
     bias = draw.one([[], [draw.array((groups * outputs,), draw.one(FLOATS))]])
-    extra = draw.one([0, 0, 0, _pair(draw, 0, 1, 2)])
+    extra: Any = draw.one([0, 0, 0, _pair(draw, 0, 1, 2)])
     return bricks.Conv2d(stride, padding, dilation, groups, extra), [x, weight, *bias]
 
 

@@ -153,7 +153,7 @@ def _lstm(draw: Draw) -> Drawn:
     weight, zero = _operand(draw, (ways * gates, hidden), (ways * gates,))
     scale = _scales(draw, zero.shape, 1 / (256 * (hidden + 1) ** 0.5))
     given = draw.array((*x.shape[:2], ways * gates), draw.one(FLOATS))
-    if floats.clip:
+    if vars(floats)["clip"]:
         given = draw.array(given.shape, "float32", draw.one([1, 1e5]))
     return bricks.QuantizedLstm(**vars(floats)), [given, weight, scale, zero, *optional[1:]]
 

@@ -162,6 +162,11 @@ async def test_every_brick_has_the_precision_of_float64(rt, names, numbers):
         inputs = [widen(x, np.float64) for x in drawn]
         if brick.name in ("Cast", "Quantize") or all(x.dtype != np.float64 for x in inputs):
             continue
+        if not brick.takes_float64:
+            single = [x.astype(np.float32) if x.dtype == np.float64 else x for x in inputs]
+            ours, theirs = [(await rt.run(brick, *each, device="cpu")).output for each in (inputs, single)]
+            np.testing.assert_equal(ours, theirs, repr(brick))
+            continue
         promoted = brick.promoted_inputs(*map(Spec.of, inputs))
         # A factor just below 1 fills the digits that float32 lacks.
         inputs = [np.asarray(x * (1 - 1e-9 / 3)) if at in promoted else x for at, x in enumerate(inputs)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from hwrt.bricks import (
     Add,
+    Brick,
     Cast,
     Clip,
     Multiply,
@@ -27,7 +28,7 @@ from hwrt.values.sizes import surely_equal
 
 _INTEGER_PRODUCTS = (QuantizedLinear, QuantizedConv)
 _SCALE, _BIAS = 4, 5
-_BIAS_POSITIONS = {**dict.fromkeys(_INTEGER_PRODUCTS, _BIAS), PackedLinear: 4}
+_BIAS_POSITIONS: dict[type[Brick], int] = {**dict.fromkeys(_INTEGER_PRODUCTS, _BIAS), PackedLinear: 4}
 
 
 def whole_bias(draft: Draft, bias: Operand, scale: Operand) -> Operand:

@@ -197,9 +197,7 @@ def _by_phase(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis],
     runs, reaches = list(map(_runs_of_phases, axes)), [(axis.span - 1) // axis.stride for axis in axes]
     sizes = [axis.length + reach for axis, reach in zip(axes, reaches, strict=True)]
 
-    def joined(*chosen: Phases) -> Value:
-        if len(chosen) < len(axes):
-            return concatenate([joined(*chosen, run) for run in runs[len(chosen)]], 2 + len(chosen))
+    def part(chosen: tuple[Phases, ...]) -> Value:
         shape = (x.shape[0], weight.shape[1] * groups, *(len(run.phases) for run in chosen), *sizes)
         if chosen not in filters:
             return full(shape, 0 if bias is None else along(typed_as(bias, x), 1, len(shape)), x)
@@ -209,7 +207,11 @@ def _by_phase(x: Value, weight: Value, bias: Value | None, axes: Sequence[Axis],
         ]
         return reshape(_convolve(x, filters[chosen], biases.get(chosen), plain, groups), shape)
 
-    return joined()
+    parts = list(map(part, itertools.product(*runs)))
+    for at in reversed(range(len(axes))):
+        count = len(runs[at])
+        parts = [concatenate(parts[first : first + count], 2 + at) for first in range(0, len(parts), count)]
+    return parts[0]
 
 
 def _phase_filters(weight: Value, groups: int, axes: tuple[Axis, ...]) -> dict[tuple[Phases, ...], Value]:
