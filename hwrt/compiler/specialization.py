@@ -17,6 +17,7 @@ from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
 from hwrt.compiler.signature import InputLayout, Inputs, Typing
 from hwrt.compiler.templates import Template
+from hwrt.compiler.uses import BrickUses
 from hwrt.devices.sources import source_of
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.graph.graph import Graph, Node, Value
@@ -24,7 +25,7 @@ from hwrt.graph.memory_plan import SymbolicMemoryPlan
 from hwrt.graph.segments import assign
 from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace
-from hwrt.hardware.types import BrickUse, Feature, Forecast, Placement, Survey
+from hwrt.hardware.types import Feature, Forecast, Placement, Survey
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.history import ScaledHistory
 from hwrt.scheduling.partition import SCRATCH_MARGIN, Partition, PartitionTarget, partition, working_bytes
@@ -95,6 +96,7 @@ class Specialization:
         """What its runs at all sizes say of the devices."""
         self.source = source_of(*(node.brick for node in self._kinds.examples))
         """The users' own bricks among its nodes."""
+        self._signatures = [(node.brick.name, node.input_specs) for node in self._kinds.examples]
         self._operation = _operation_of(self._kinds)
         self._support = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
         self._surveys = Lru[Hashable, Survey](64)
@@ -324,7 +326,7 @@ class Specialization:
             before = sum(n * (x.operations + x.bytes) for n, x in zip(kinds.counts, example, strict=True))
             growth = sum(map(sum, weights)) / max(before, 1)
             joint = {ids: each._replace(run_us=each.run_us * growth) for ids, each in joint.items()}
-        ranked = sorted(zip(weights, kinds.examples, strict=True), key=lambda pair: -sum(pair[0]))
+        ranked = tuple(sorted(range(len(weights)), key=lambda at: -sum(weights[at])))
         return Survey(
             self.name,
             refusals,
@@ -332,7 +334,7 @@ class Specialization:
             self._wanted,
             forecasts | joint,
             f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
-            tuple(dict.fromkeys(_use_of(node, rows) for _, node in ranked)),
+            BrickUses(self._signatures, ranked, rows),
             len(self.graph.nodes) == 1,
             self._precision,
             frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
@@ -419,9 +421,3 @@ def _operation_of(kinds: Kinds) -> str:
 
 def _size_class(amount: int) -> float:
     return round(2 * math.log2(max(amount, 1))) / 2
-
-
-def _use_of(node: Node, rows: dict[str, int]) -> BrickUse:
-    specs = node.input_specs
-    size = max((rows.of(x.size) if isinstance(rows, Sizes) else x.live(rows).size for x in specs), default=0)
-    return BrickUse(node.brick.name, frozenset(spec.dtype.name for spec in specs), size)

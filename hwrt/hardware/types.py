@@ -1,6 +1,6 @@
 """The types that the hardware protocols take and return."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -245,7 +245,7 @@ class Survey:
     """By device. A key such as "a:0+b:0" offers to cut the work between those devices."""
     kind: str | None = None
     """The operation, dtype and size class under which its times are remembered, if they are."""
-    bricks: tuple[BrickUse, ...] = ()
+    bricks: Sequence[BrickUse] = ()
     """Each different use once, the costliest first."""
     is_one_brick: bool = False
     precision: DType | None = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hwrt.hardware.types import Estimate, Forecast, Survey
+from hwrt.hardware.types import Estimate, Feature, Forecast, HardwareType, Survey
 from hwrt.scheduling.affinity import affinity
 from hwrt.scheduling.history import STABLE, Learned
 from hwrt.scheduling.state import Candidate, SchedulerState
@@ -16,6 +16,8 @@ _TOO_SLOW_FACTOR = 3
 _FIRST_TRIALS_US = 100_000
 """What a run may be expected to lose, beyond the credit, on a device that has no estimate yet."""
 _STALE_CALLS = 200
+_FASTEST_KIND = "it is the fastest kind of device that can run all of it"
+SLOWER_KIND = "it is a slower kind of device"
 
 
 class Contender(NamedTuple):
@@ -61,7 +63,30 @@ def contender_for(id: str, device: Candidate, work: Survey, state: SchedulerStat
     return Contender(id, device, device.queue_us, overhead_us + moving_us, run_us, moving_us, source, learned)
 
 
+def superior_of(each: Contender, contenders: Sequence[Contender], work: Survey) -> Contender | None:
+    """Return the device with vector kernels for a whole program, if `each` has only references for it.
+
+    They share the processor, so neither a trial nor an overflow from the queue would gain anything. That is
+    assumed unless the limits promise the references half the time, as when the kernels have few threads.
+    """
+    if work.is_one_brick or work.resident_bytes.get(each.id) or not _has(each, work, Feature.REFERENCE):
+        return None
+    longest_us = _OVERRULE_FACTOR * work.forecasts[each.id].run_us
+    kernels = (x for x in contenders if x is not each and _has(x, work, Feature.COMPILED, Feature.VECTOR))
+    return next((x for x in kernels if work.forecasts[x.id].run_us <= longest_us), None)
+
+
+def _has(each: Contender, work: Survey, *features: Feature) -> bool:
+    """Whether it is one device on this machine's processor, with a forecast and these features."""
+    device = each.device
+    is_here = each.id == device.id and device.hardware_type != HardwareType.GPU and not device.is_remote
+    return is_here and each.id in work.forecasts and device.capabilities.features.issuperset(features)
+
+
 def choose_earliest(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> DeviceChoice:
+    everyone, contenders = contenders, [x for x in contenders if not superior_of(x, contenders, work)]
+    if len(contenders) == 1 < len(everyone):
+        return DeviceChoice(contenders[0], _FASTEST_KIND)
     known = [each for each in contenders if each.learned and each.learned.samples >= STABLE]
     if not known:
         return _first_guess([each for each in contenders if each.id == each.device.id], work, state)
@@ -137,6 +162,5 @@ def _first_guess(contenders: Sequence[Contender], work: Survey, state: Scheduler
             first, f"{brick.name} of {brick.size:,} values prefers {trait}", f"the brick prefers {trait}"
         )
     if speed:
-        why = "it is the fastest kind of device that can run all of it"
-        return DeviceChoice(first, why, "it is a slower kind of device")
+        return DeviceChoice(first, _FASTEST_KIND, SLOWER_KIND)
     return DeviceChoice(first, "it comes first among equals", "it comes later, or is a slower kind of device")

@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hwrt.hardware.types import Estimate, HardwareType, Placement, Survey
-from hwrt.scheduling.earliest_finish import Contender, DeviceChoice, choose_earliest, contender_for
+from hwrt.scheduling.earliest_finish import (
+    SLOWER_KIND,
+    Contender,
+    DeviceChoice,
+    choose_earliest,
+    contender_for,
+    superior_of,
+)
 from hwrt.scheduling.settings import Rule
 from hwrt.scheduling.state import Candidate, SchedulerState
 from hwrt.values.dtypes import DType
@@ -143,7 +150,7 @@ class _Decision:
             if objections := self.objections.get(each.id):
                 estimates.append(Estimate(each.id, _summary(objections)))
             elif each is not winner:
-                estimates.append(each.estimate(self._loss(each, choice, each in contenders)))
+                estimates.append(each.estimate(self._loss(each, choice, contenders)))
         reasons = [f"{each.device_id}: {each.verdict}" for each in estimates]
         if self.requested and not self.chosen:
             reasons.append(self.state.explain_absence(self.requested, self.wanted))
@@ -166,7 +173,7 @@ class _Decision:
         )
         candidates = [
             choice.winner.estimate(choice.why),
-            *(each.estimate(self._loss(each, choice, True)) for each in others),
+            *(each.estimate(self._loss(each, choice, contenders)) for each in others),
         ]
         if (answer := self.state.ask_policy(self.work, candidates)) is None:
             return choice
@@ -201,10 +208,12 @@ class _Decision:
             return "it has the highest priority" if len(able) > 1 else "it alone can run all of it"
         return f"{lead}, and {choice.why}" if rivals > 1 else lead
 
-    def _loss(self, loser: Contender, choice: DeviceChoice, competed: bool) -> str:
-        winner = choice.winner
+    def _loss(self, loser: Contender, choice: DeviceChoice, contenders: Sequence[Contender]) -> str:
+        winner, competed = choice.winner, loser in contenders
         if competed and choice.loss:
             return choice.loss
+        if competed and superior_of(loser, contenders, self.work):
+            return SLOWER_KIND
         if competed and winner.learned and not loser.learned and loser.finish_us < winner.finish_us:
             return f"its limits give {_duration(loser.finish_us)}, but it has not been timed on this work"
         if competed:

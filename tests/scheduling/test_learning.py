@@ -191,3 +191,20 @@ async def test_a_device_that_loses_for_want_of_a_history_is_not_called_slower():
         placement = await rt.place(bricks.Add(), LARGE, LARGE)
     assert placement.devices == ("a:0",)
     assert placement.reasons[1].endswith("but it has not been timed on this work")
+
+
+async def test_a_program_that_has_vector_kernels_is_neither_tried_nor_queued_on_the_references(rt):
+    if hardware.Feature.VECTOR not in rt.device("cpu").capabilities.features:
+        pytest.skip("this processor has no vector kernels")
+    weight, placements = np.eye(64, dtype=np.float32), []
+    program = await rt.capture(lambda x: bricks.Tanh()(x @ weight).sum(0), hwrt.Spec((2, 64)))
+
+    async def call_often():
+        for rows in range(500, 540):
+            placements.append((await rt.run(program, np.ones((rows, 64), np.float32))).placement)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(4):
+            group.start_soon(call_often)
+    assert {each.devices for each in placements} == {("cpu:0",)}
+    assert "simd:0: it is a slower kind of device" in placements[-1].reasons
