@@ -43,12 +43,15 @@ class Softmax(Numeric):
 
 @dataclass(frozen=True)
 class LogSoftmax(Softmax):
-    """The logarithm of `Softmax`, exact even where that underflows."""
+    """The logarithm of `Softmax`, exact even where that underflows or rounds to 1."""
 
     def reference(self, x: Array) -> Array:
         x = as_floats(x)
         shifted: Array = x - x.max(self.axis, keepdims=True, initial=-np.inf)
-        shifted -= np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        weights = np.exp(shifted)
+        ones = weights == 1  # The first of these would swallow the small ones in a sum.
+        others = (weights - ones).sum(self.axis, keepdims=True)
+        shifted -= np.log1p(others + (ones.sum(self.axis, x.dtype, keepdims=True) - 1))
         return shifted
 
     def term_size(self, *inputs: Array) -> Array:

@@ -85,15 +85,17 @@ class Model:
     def check(self, *specs: Spec) -> None:
         """Refuse inputs that are not what the file declares.
 
-        Published files give one name to axes of different sizes, so only a batch axis has to agree.
+        Published files give one name to axes of different sizes, such as CLIP's texts and images.
+        So only the batch axis of inputs of one rank has to agree.
         """
         try:
             require_fit(self.inputs, specs)
         except InvalidInputError as error:
             raise InvalidInputError(f"{self.__name__}: {error}") from None
-        ports, given = [self.inputs[at] for at in self._batched], [specs[at] for at in self._batched]
-        if fault := disagreement(ports, given, "batch"):
-            raise InvalidInputError(f"{self.__name__}: {fault}")
+        for rank in {specs[at].ndim for at in self._batched}:
+            alike = [at for at in self._batched if specs[at].ndim == rank]
+            if fault := disagreement([self.inputs[at] for at in alike], [specs[at] for at in alike], "batch"):
+                raise InvalidInputError(f"{self.__name__}: {fault}")
 
     def trace(self, body: Body, given: Values, ports: Sequence[Output | None]) -> list[Any]:
         """Trace some steps. Each of their outputs that has a port gets the type that it declares."""

@@ -16,7 +16,7 @@ import numpy as np
 from hwrt import Array, bricks
 from hwrt.bricks import Symbol
 from hwrt.onnx.limits import FOLDING_BYTES
-from hwrt.onnx.operators import Operator
+from hwrt.onnx.operators import OPERATORS, Operator
 from hwrt.onnx.sized import Sized, items_of
 from hwrt.onnx.values import SMALL, Work, dtype_of, formulas, holds, known, remembered
 
@@ -54,6 +54,7 @@ _ON_WHOLE_NUMBERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["Ceil", "Floor", "Round"], operator.pos),
 }
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {"Div": _truncated, "Mod": operator.mod}
+_ROUNDINGS: dict[str, Callable[..., Any]] = {"Ceil": lambda a, b: -(-a // b), "Floor": operator.floordiv}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ReduceMax": max,
     "ReduceMin": min,
@@ -77,6 +78,9 @@ def apply_operator(kind: str, node: Operator, inputs: Sequence[Any], attributes:
     """Return what the operator gives. Its `Known` inputs must have gone through `on_host`."""
     if not (formulas() or any(type(x) is Sized for x in inputs)) and not _has_symbolic_shape(inputs):
         return remembered(node.function, *inputs, **attributes)
+    to_integers = kind == "Cast" and attributes["to"].kind in "iu"
+    if (to_integers or kind in _ROUNDINGS) and (rounded := _rounded_quotient(kind, inputs[0])) is not None:
+        inputs = [rounded]
     if (result := _exactly(kind, node, inputs, attributes)) is not None:
         return result
     is_read = [at in node.known or at in node.like for at in range(len(inputs))]
@@ -88,7 +92,29 @@ def apply_operator(kind: str, node: Operator, inputs: Sequence[Any], attributes:
         if operand is not given:
             formulas()[id(operand)] = operand, _formula_of(given)
     _note_formulas(node, inputs, attributes, result)
-    return result
+    # Each new set of sizes evaluates the formulas, so one ends as soon as it gives a whole number.
+    return on_host(result) if to_integers and bricks.surely_equal(result.size, 1) else result
+
+
+def _rounded_quotient(kind: str, x: Any) -> Any:
+    """Return `x` rounded as by this operator, if it is a float quotient of sizes and whole constants.
+
+    A division of whole numbers that the type holds never rounds across a whole number.
+    """
+    formula = _formula_of(x) if isinstance(x, Symbol) else None
+    if formula is None or formula.function is not OPERATORS["Div"].function:
+        return None
+    sizes, divisors = formula.operands
+    if not (isinstance(sizes, Formula) and getattr(sizes.function, "func", None) is known):
+        return None
+    if not (isinstance(divisors, np.ndarray) and divisors.size <= SMALL and divisors.dtype.itemsize >= 4):
+        return None
+    dividends = sizes.function(*sizes.operands)
+    numbers = [*items_of(dividends), *items_of(divisors)]
+    if not (divisors.all() and all(type(each) is not float or each.is_integer() for each in numbers)):
+        return None
+    result = _elementwise(_ROUNDINGS.get(kind, _truncated), [dividends, divisors])
+    return known(result.ravel().tolist(), result.shape, dtype_of(x))
 
 
 def on_host(x: Any) -> Any:
@@ -194,16 +220,17 @@ def _formula_of(x: Any) -> Formula | None:
 
 def _evaluate(formula: Formula) -> Array:
     """Compute a formula whose sizes are numbers."""
-
-    def value(x: Any) -> Any:
-        if not isinstance(x, Formula):
-            return x
-        work.memo = {}
-        result = x.function(*map(value, x.operands), **x.attributes)
-        return result[x.output] if isinstance(result, tuple) else result
-
     with (work := Work(False, FOLDING_BYTES)).active():
-        return np.asarray(value(formula))
+        return np.asarray(_value_of(formula, work))
+
+
+def _value_of(x: Any, work: Work) -> Any:
+    if not isinstance(x, Formula):
+        return x
+    operands = [_value_of(each, work) for each in x.operands]
+    work.memo = {}
+    result = x.function(*operands, **x.attributes)
+    return result[x.output] if isinstance(result, tuple) else result
 
 
 def _item(formula: Formula, at: int) -> int:

@@ -59,7 +59,7 @@ class ShapeEnvironment:
 
     @property
     def example(self) -> "Sizes":
-        return Sizes(self, self._examples[: len(self.names)])
+        return Sizes(self, self._examples[: len(self.names)], self._examples[len(self.names) :])
 
     @contextmanager
     def active(self, records_guards: bool = True) -> Iterator[None]:
@@ -133,9 +133,11 @@ class ShapeEnvironment:
 class Sizes(dict[str, int]):
     """The values of a trace's variables in one call, by name. A run gets them as its `rows`."""
 
-    def __init__(self, environment: ShapeEnvironment, values: Sequence[int]) -> None:
+    def __init__(
+        self, environment: ShapeEnvironment, values: Sequence[int], derived: Sequence[int] = ()
+    ) -> None:
         super().__init__(zip(environment.names, values, strict=True))
-        self.environment, self._atoms = environment, list(values)
+        self.environment, self._atoms = environment, [*values, *derived]
         self._values: dict[int, int] = {}
         """By the id of each size that has been asked for. The environment keeps those alive."""
         self.size_class = tuple([round(_CLASSES_IN_AN_OCTAVE * math.log2(abs(n) or 1)) for n in values])

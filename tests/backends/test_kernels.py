@@ -95,6 +95,13 @@ def test_infinities_and_nan_go_where_the_reference_puts_them(device, brick):
     assert_agrees(brick, [x], device.run(brick, x))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_log_probability_near_zero_keeps_its_digits(device, axis):
+    x = np.where(np.eye(19), 0, -20).astype(np.float32)
+    found = device.run(bricks.LogSoftmax(axis), x)
+    np.testing.assert_allclose(found.diagonal(), -18 * np.exp(-20.0), 1e-5)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
 def test_a_bad_activation_spoils_its_own_row_of_a_quantized_product_only(device, bad, dtype):

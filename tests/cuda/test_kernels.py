@@ -198,6 +198,13 @@ async def test_infinities_and_nan_go_where_the_reference_puts_them(rt, brick):
     await check(rt, "cuda", Case(brick, [x]))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+async def test_a_log_probability_near_zero_keeps_its_digits(rt, axis):
+    x = np.where(np.eye(19), 0, -20).astype(np.float32)
+    found = (await rt.run(bricks.LogSoftmax(axis), x, device="cuda")).output
+    np.testing.assert_allclose(found.diagonal(), -18 * np.exp(-20.0), 1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["q8_0", "q4_0", "q4_k", "q6_k"])
 @pytest.mark.parametrize("rows", [3, 9])
 async def test_a_bad_activation_spoils_only_its_own_row_of_a_quantized_product(rt, rows, dtype):

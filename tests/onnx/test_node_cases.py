@@ -26,11 +26,12 @@ HELD = {
 
 @pytest.fixture(scope="module")
 def cases():
-    """Each case's name, model, inputs and outputs. Older releases keep them as files."""
+    """Each case's name, model, inputs, outputs and tolerances. Older releases keep them as files."""
     with warnings.catch_warnings(action="ignore"):
         found = load_model_tests(kind="node")
     cases = [
-        _from_files(case) if case.model_dir else (case.name, case.model, *case.data_sets[0]) for case in found
+        (*(_from_files(x) if x.model_dir else (x.name, x.model, *x.data_sets[0])), (x.rtol, x.atol))
+        for x in found
     ]
     return [case for case in cases if all(each.version <= NEWEST_OPSET for each in case[1].opset_import)]
 
@@ -66,18 +67,16 @@ def _with_constants(model, inputs):
     return changed
 
 
-def _compare(found, expected):
+def _compare(found, expected, rtol, atol):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     dtype = hwrt.DType.of(found.dtype)
     if not dtype.is_float:
         return np.testing.assert_array_equal(found, expected)
-    # Narrow floats are computed in float32, and the expected values with a rounding at each step.
-    return np.testing.assert_allclose(
-        found.astype(float),
-        expected.astype(float),
-        max(1e-3, 4 * dtype.epsilon),
-        max(1e-6, 2 * dtype.epsilon),
-    )
+    if (
+        dtype.is_narrow_float
+    ):  # They are computed in float32, and the expected values with a rounding at each step.
+        rtol, atol = max(rtol, 4 * dtype.epsilon), atol and max(atol, 2 * dtype.epsilon)
+    return np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, atol)
 
 
 def _expected(name, inputs, outputs, found):
@@ -106,7 +105,7 @@ async def test_each_node_case_on_types_that_are_held_passes(rt, cases, mode, exp
     expanded = [case for case in held if "_expanded" in case[0]]
     assert len(plain) > 1000
     wrong = []
-    for name, model, inputs, outputs in plain + expanded[expansions]:
+    for name, model, inputs, outputs, tolerances in plain + expanded[expansions]:
         inputs, outputs = list(map(_array, inputs)), list(map(_array, outputs))
         try:
             model = model if mode == "run" else _with_constants(model, inputs)
@@ -115,14 +114,14 @@ async def test_each_node_case_on_types_that_are_held_passes(rt, cases, mode, exp
                 result = await rt.run(program, *inputs if mode == "run" else (), device=device)
                 found = list(result.output.values())
                 for own, expected in zip(found, _expected(name, inputs, outputs, found), strict=True):
-                    _compare(own, expected)
+                    _compare(own, expected, *tolerances)
         except (AssertionError, hwrt.HwrtError) as error:
             wrong.append(f"{name}: {error}")
     assert not wrong, "\n".join(wrong)
 
 
 async def test_each_other_node_case_is_refused_by_its_type(rt, cases):
-    for _, model, _, _ in cases:
+    for _, model, *_ in cases:
         if not _is_held(model):
             with pytest.raises(hwrt.ModelError, match=re.compile(r"lacks:.*\n  the type \w+, of the", re.S)):
                 await hwrt.onnx.load(rt, model.SerializeToString())

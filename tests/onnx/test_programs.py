@@ -171,6 +171,23 @@ async def test_a_bad_input_is_named(rt, program, given, message, device):
         await rt.run(program, *given, device=device)
 
 
+async def test_texts_and_images_may_share_the_name_of_their_batch_axis(rt):
+    text = """g (float[batch, 4] texts, float[batch, 1, 4] images) => (float[batch, batch, 4] y) {
+        y = Mul(texts, images) }"""
+    program, texts, images = (
+        await hwrt.onnx.load(rt, parse(text).SerializeToString()),
+        normal(3, 4),
+        normal(2, 1, 4),
+    )
+    np.testing.assert_array_equal((await rt.run(program, texts, images)).output["y"], texts * images)
+
+
+async def test_an_empty_batch_can_be_reshaped_with_one_size_left_open(rt):
+    x, shape = np.zeros((0, 5, 12), np.float32), np.array([0, 5, -1, 4])
+    program = await hwrt.onnx.load(rt, one_node("Reshape", [x], [shape], allowzero=1).SerializeToString())
+    assert (await rt.run(program, x)).output["y"].shape == (0, 5, 3, 4)
+
+
 async def test_a_size_that_the_graph_cannot_take_names_the_input_and_the_node(rt, tmp_path):
     text = "g (float[n, 4] x) => (float[n, 4] y) { y = Add(x, positions) }"
     program = await hwrt.onnx.load(rt, save(tmp_path, parse(text, positions=normal(8, 4))))

@@ -19,6 +19,7 @@ CONSTANTS = {
     "before": np.int64([-(2**63)]),
     "ones": np.int64([1, 1]),
     "scale": np.float32(1.5),
+    "signed": np.float32([2, -4]),
     "table": noise(1, 40),
 }
 PROLOGUE = """
@@ -59,6 +60,11 @@ INTEGERS = {
     "the shape itself": "y = Identity(shape)",
     "negative quotients": "m = Sub(three, shape) k = Sub(m, three) y = Div(k, two)",
     "positions": "e = Add(rows, columns) y = Range(rows, e, one)",
+    "a quotient of floats, rounded up": """
+        f = Cast<to=1>(shape) q = Div(f, signed) c = Ceil(q) g = Mul(c, signed) y = Cast<to=7>(g)""",
+    "a quotient, rounded down": "f = Cast<to=1>(shape) q = Div(f, signed) c = Floor(q) y = Cast<to=7>(c)",
+    "a quotient of floats, truncated": "f = Cast<to=1>(shape) q = Div(f, signed) y = Cast<to=7>(q)",
+    "a root": "f = Cast<to=1>(columns) r = Sqrt(f) k = Cast<to=7>(r) y = Mul(shape, k)",
     "a size that wraps": "big = Mul(shape, hundred) b = Cast<to=3>(big) y = Cast<to=7>(b)",
 }
 

@@ -1,9 +1,15 @@
 // Softmax, LogSoftmax and the norms. Where there are rows, a block takes one, and is as wide as it is worth.
 #include "prelude.cuh"
 
-DEVICE float normalized(float shifted, float sum, bool logarithm) {
-    return logarithm ? shifted - logf(sum) : expf(shifted) / sum;
-}
+// The sum of a softmax's weights. Those of 1 are counted apart, since they would swallow the small ones.
+struct WeightSum {
+    float ones = 0, others = 0;
+
+    __device__ float add(float shifted) { return shifted == 0 ? ones += 1 : others += expf(shifted); }
+    __device__ float normalized(float shifted, bool logarithm) const {
+        return logarithm ? shifted - log1pf(others + (ones - 1)) : expf(shifted) / (ones + others);
+    }
+};
 
 // Calls `use(x, i)` for this thread's share of a row, or with `out`, stores what that returns.
 template <class Use>
@@ -26,13 +32,14 @@ KERNEL(softmax_rows, 1024) {
     const Tensor x = operand(step, 0), out = operand(step, 1);
     const i64 length = x.last();
     for (i64 start = blockIdx.x * length; start < x.size; start += gridDim.x * length) {
-        float largest = -infinity(), sum = 0;
+        float largest = -infinity();
+        WeightSum sum;
         visit_row(x, start, length, [&](float v, i64) { return largest = fmaxf(largest, v); });
         largest = block_reduce<Max>(largest);
-        visit_row(x, start, length, [&](float v, i64) { return sum += expf(v - largest); });
-        sum = block_reduce<Sum>(sum);
+        visit_row(x, start, length, [&](float v, i64) { return sum.add(v - largest); });
+        sum.ones = block_reduce<Sum>(sum.ones), sum.others = block_reduce<Sum>(sum.others);
         visit_row(
-            x, start, length, [&](float v, i64) { return normalized(v - largest, sum, step.options[0]); },
+            x, start, length, [&](float v, i64) { return sum.normalized(v - largest, step.options[0]); },
             out.floats());
     }
 }
@@ -59,13 +66,15 @@ KERNEL(softmax_columns, 256) {
     for (i64 left = (i64)blockIdx.x * together; left < columns; left += (i64)gridDim.x * together) {
         const i64 column = left + threadIdx.x % together, top = column / inner * span + column % inner;
         const i64 start = top + threadIdx.x / together * inner, end = column < columns ? top + span : 0;
-        float largest = -infinity(), sum = 0;
+        float largest = -infinity();
+        WeightSum sum;
         for (i64 i = start; i < end; i += stride) largest = fmaxf(largest, load(x, i));
         largest = column_reduce<Max>(largest, together);
-        for (i64 i = start; i < end; i += stride) sum += expf(load(x, i) - largest);
-        sum = column_reduce<Sum>(sum, together);
+        for (i64 i = start; i < end; i += stride) sum.add(load(x, i) - largest);
+        sum.ones = column_reduce<Sum>(sum.ones, together),
+        sum.others = column_reduce<Sum>(sum.others, together);
         for (i64 i = start; i < end; i += stride)
-            out.floats()[i] = normalized(load(x, i) - largest, sum, step.options[0]);
+            out.floats()[i] = sum.normalized(load(x, i) - largest, step.options[0]);
     }
 }
 

@@ -125,6 +125,9 @@ def reshape_to(x: Value, shape: Known, *, allowzero: Flag = 0) -> Value:
     unknown = [axis for axis, size in enumerate(sizes) if size < 0]
     if len(unknown) == 1 and (rest := -math.prod(sizes)) and x.size % rest == 0:
         sizes[unknown[0]] = x.size // rest
+    elif len(unknown) == 1 and not (rest or x.size):  # As in ONNX Runtime, the empty axes are left out.
+        held, asked = (math.prod(size or 1 for size in each) for each in (x.shape, sizes))
+        sizes[unknown[0]] = held // -asked
     return reshape(x, sizes)
 
 
@@ -244,6 +247,7 @@ def pad(
             continue
         x = padded(x, axis, min(before, 0), min(after, 0))
         if before > 0 or after > 0:
+            require(x.shape[axis], f"an empty axis cannot be padded in the mode {mode}")
             sizes = x.shape[axis], max(before, 0), max(after, 0)
             x = take(x, table(_padded_indices, (sum(sizes),), np.int64, *sizes, mode), axis)
     return x

@@ -11,6 +11,20 @@ typedef struct {
     bool logarithm;
 } Softmax;
 
+// Where the weights sum to less than this, the largest has swallowed digits of the others.
+#define NEARLY_ONE 1.0625f
+
+// The weights, with 0 for the one that is 1. Each of the others is under a half.
+INLINE vf all_but_one(vf weights) { return vf_min(weights, vf_sub(vf_splat(1), weights)); }
+
+static float log_of_sum(const float *weights, int64_t count, float sum) {
+    if (!(sum < NEARLY_ONE)) return logf(sum);
+    vf others = vf_splat(0);
+    for (int64_t i = 0; i < count; i += LANES)
+        others = vf_add(others, all_but_one(vf_load_part(weights + i, count - i, 0)));
+    return log1pf(vf_sum(others));
+}
+
 static void softmax_rows_task(void *context, int64_t begin, int64_t end, int thread) {
     const Softmax *job = context;
     const int64_t length = job->length;
@@ -18,7 +32,7 @@ static void softmax_rows_task(void *context, int64_t begin, int64_t end, int thr
         const float *x = job->x + row * length;
         float *restrict out = job->out + row * length;
         const float largest = largest_of(x, length), sum = exponentiate(x, length, largest, out);
-        const float log_sum = job->logarithm ? logf(sum) : 0, share = 1 / sum;
+        const float log_sum = job->logarithm ? log_of_sum(out, length, sum) : 0, share = 1 / sum;
         if (job->logarithm)
             for (int64_t i = 0; i < length; i++) out[i] = x[i] - largest - log_sum;
         else
@@ -34,16 +48,17 @@ static void softmax_columns_task(void *context, int64_t begin, int64_t end, int 
         const int64_t column = item % strips * LANES, lanes = inner - column;
         const float *x = job->x + item / strips * span + column;
         float *out = job->out + item / strips * span + column;
-        vf peak = vf_splat(-INFINITY), sum = vf_splat(0);
+        vf peak = vf_splat(-INFINITY), sum = vf_splat(0), others = sum;
         for (int64_t i = 0; i < span; i += inner) peak = vf_max(peak, vf_load_part(x + i, lanes, 0));
         for (int64_t i = 0; i < span; i += inner) {
             const vf weight = vf_exp(vf_sub(vf_load_part(x + i, lanes, 0), peak));
             vf_store_part(out + i, lanes, weight);
-            sum = vf_add(sum, weight);
+            sum = vf_add(sum, weight), others = vf_add(others, all_but_one(weight));
         }
-        float logs[LANES];
-        vf_store(logs, sum);
-        for (int lane = 0; job->logarithm && lane < LANES; lane++) logs[lane] = logf(logs[lane]);
+        float logs[LANES], rests[LANES];
+        vf_store(logs, sum), vf_store(rests, others);
+        for (int lane = 0; job->logarithm && lane < LANES; lane++)
+            logs[lane] = logs[lane] < NEARLY_ONE ? log1pf(rests[lane]) : logf(logs[lane]);
         for (int64_t i = 0; i < span; i += inner) {
             const vf result = job->logarithm
                                   ? vf_sub(vf_sub(vf_load_part(x + i, lanes, 0), peak), vf_load(logs))

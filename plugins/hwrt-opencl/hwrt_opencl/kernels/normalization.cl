@@ -6,12 +6,15 @@
 KERNEL softmax(long length, long inner, long wants_log, global const float *x, global float *out) {
     local float shared[LANES];
     long first = get_group_id(0) / inner * length * inner + get_group_id(0) % inner;
-    float largest = -INFINITY, total = 0;
+    float largest = -INFINITY, ones = 0, others = 0;
     EACH_OF_ROW largest = fmax(largest, x[first + i * inner]);
     largest = group_max(largest, shared);
-    EACH_OF_ROW total += exp(x[first + i * inner] - largest);
-    total = group_sum(total, shared);
-    float log_total = log(total);
+    EACH_OF_ROW {  // Weights of 1 are counted apart, since they would swallow the small ones.
+        float shifted = x[first + i * inner] - largest;
+        ones += shifted == 0, others += shifted == 0 ? 0 : exp(shifted);
+    }
+    ones = group_sum(ones, shared), others = group_sum(others, shared);
+    float total = ones + others, log_total = log1p(others + (ones - 1));
     EACH_OF_ROW {
         float shifted = x[first + i * inner] - largest;
         out[first + i * inner] = wants_log ? shifted - log_total : exp(shifted) / total;
