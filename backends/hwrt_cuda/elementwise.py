@@ -25,7 +25,7 @@ _PAIRINGS = _named("Add Subtract Multiply Divide Power Maximum Minimum")
 _RUN = 4
 
 
-def _of_floats(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
+def float_function(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
     """Return the function and the parameters that `of_float` takes."""
     function = _UNARY.index(type(brick))
     match brick:
@@ -41,7 +41,7 @@ def _of_floats(brick: bricks.Brick) -> tuple[int, tuple[float, float]]:
 def _unary(node: Node, target: Target) -> list[KernelLaunch]:
     brick, x, out = node.brick, node.input_specs[0], node.outputs[0].spec
     in_floats = x.dtype.is_float or out.dtype.is_float
-    function, parameters = _of_floats(brick)
+    function, parameters = float_function(brick)
     options = [function]
     if isinstance(brick, bricks.Clip) and not in_floats:
         held, (low, high) = np.iinfo(out.dtype.storage), brick.limits
@@ -75,7 +75,7 @@ def _chain(node: Node, target: Target) -> list[KernelLaunch]:
     (out,), options = node.outputs, [len(node.inputs), len(node.brick.steps)]
     for brick, *operands in node.brick.steps:
         function, parameters = (
-            (_PAIRINGS.index(type(brick)), (0.0, 0.0)) if len(operands) == 2 else _of_floats(brick)
+            (_PAIRINGS.index(type(brick)), (0.0, 0.0)) if len(operands) == 2 else float_function(brick)
         )
         with np.errstate(over="ignore"):  # A limit beyond float32 is as good as none.
             bits = np.array(parameters, np.float32).view(np.int64).item()

@@ -10,11 +10,13 @@ from hwrt_cuda import (
     attention,
     elementwise,
     experts,
+    fourier,
     layout,
     noise,
     normalization,
     products,
     projections,
+    quantized,
     ragged,
     recurrent,
     reductions,
@@ -35,12 +37,17 @@ _REFUSALS: dict[type[bricks.Brick], Callable[[Node], str | None]] = {
     **dict.fromkeys(windows.LOWERINGS, windows.refusal),
 }
 _LAYER = ("direction", "batch_first", "activations", "clip")
+_SLIDING = ("stride", "padding", "dilation", "groups")
 _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.CausalConv1d: ("activation",),
+    bricks.Conv1d: _SLIDING,
     **dict.fromkeys((bricks.CumProd, bricks.CumSum), ("axis", "exclusive", "reverse")),
+    bricks.DequantizeLinear: ("axis", "block"),
     bricks.DisentangledAttention: ("heads", "scale"),
     bricks.ExpertGatedLinear: ("activation", "limit", "biases"),
     bricks.ExpertLinear: ("biases",),
+    bricks.Fft: ("length", "inverse", "onesided"),
+    bricks.FusedConv1d: (*_SLIDING, "activation", "input_slope"),
     bricks.FusedProjection: ("projection", "eps", "adds_residual", "biases"),
     bricks.GatedDeltaRule: ("sharing",),
     bricks.GatedLinear: ("activation", "limit", "biases"),
@@ -48,8 +55,14 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.LinearAttention: ("scale", "keeps_states"),
     bricks.Lstm: (*_LAYER, "input_forget"),
     bricks.MultiHeadAttention: ("heads", "scale", "fill", "softmax"),
+    bricks.PackedLinear: ("bits", "block", "rounds", "activation"),
     bricks.PagedAttention: ("scale", "window", "softcap", "sinks", "value_dim"),
     bricks.QkvProjection: ("biases",),
+    bricks.QuantizedAdd: ("limits",),
+    bricks.QuantizedConv: (*_SLIDING, "activation", "channels_last"),
+    bricks.QuantizedLinear: ("activation",),
+    bricks.QuantizedLstm: (*_LAYER, "input_forget"),
+    bricks.QuantizeLinear: ("axis", "block", "limits"),
     bricks.RaggedAttention: ("heads", "scale", "is_causal", "window", "kv_heads"),
     bricks.RandomNormal: ("shape",),
     bricks.RandomUniform: ("shape",),
@@ -65,8 +78,8 @@ _PARAMETERS: dict[type[bricks.Brick], tuple[str, ...]] = {
     bricks.TopKRouter: ("k", "normalize", "scores"),
 }
 _FAMILIES = (
-    *(along_axis, attention, elementwise, experts, layout, noise, normalization, products),
-    *(projections, ragged, recurrent, reductions, regions, rnn, windows),
+    *(along_axis, attention, elementwise, experts, fourier, layout, noise, normalization, products),
+    *(projections, quantized, ragged, recurrent, reductions, regions, rnn, windows),
 )
 
 

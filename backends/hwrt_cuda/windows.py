@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hwrt import bricks
 from hwrt.graph import Node
@@ -20,7 +21,7 @@ def refusal(node: Node) -> str | None:
 
 
 def _slides(node: Node) -> Sequence[Slide]:
-    assert isinstance(node.brick, bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d)
+    assert isinstance(node.brick, bricks.Conv1d | bricks.Conv2d | bricks.MaxPool2d | bricks.AvgPool2d)
     return node.brick.slides(*node.input_specs[:2])
 
 
@@ -30,7 +31,12 @@ def _launch(node: Node, kernel: str, blocks: int, *options: int) -> list[KernelL
         n for each in _slides(node) for n in (each.taps, each.stride, each.dilation, each.before, each.after)
     ]
     operands = [x, *node.outputs, *affine]
-    return [KernelLaunch("windows", kernel, blocks, 256, operands, node.outputs, options=[*slides, *options])]
+    launch = KernelLaunch("windows", kernel, blocks, 256, operands, node.outputs, options=[*slides, *options])
+    if isinstance(node.brick, bricks.Conv1d):  # The kernels see an image of one row.
+        flat = {at: each.spec for at, each in enumerate(operands[:3]) if each.spec.ndim < 4}
+        views = {at: replace(x, shape=(*x.shape[:-1], 1, x.shape[-1])) for at, x in flat.items()}
+        launch = launch._replace(views=views)
+    return [launch]
 
 
 def _convolve(node: Node, target: Target) -> list[KernelLaunch]:
@@ -50,4 +56,9 @@ def _pool(node: Node, target: Target) -> list[KernelLaunch]:
     return _launch(node, "max_pool", blocks, by_warps)
 
 
-LOWERINGS: Lowerings = {bricks.AvgPool2d: _pool, bricks.Conv2d: _convolve, bricks.MaxPool2d: _pool}
+LOWERINGS: Lowerings = {
+    bricks.AvgPool2d: _pool,
+    bricks.Conv1d: _convolve,
+    bricks.Conv2d: _convolve,
+    bricks.MaxPool2d: _pool,
+}

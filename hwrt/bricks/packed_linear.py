@@ -68,6 +68,8 @@ class PackedLinear(Quantized):
         return FusedLinear(self.activation).reference(x, self._floats(x, weight, scales, zeros), *added)
 
     def expand(self, x: Symbol, weight: Symbol, scales: Symbol, zeros: Symbol, *added: Symbol) -> Any:
+        if x.spec.ragged and x.ndim == 1:
+            return NotImplemented
         (outputs, size), depth = weight.shape, x.spec.shape[-1]
         if self.bits < 8:
             places = (1 << np.arange(0, 8, self.bits)).astype(np.uint8)

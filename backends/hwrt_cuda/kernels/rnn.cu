@@ -4,6 +4,7 @@
 // states are its rows of the last states. In each step a warp takes a few rows of the recurrence at a time,
 // and then a thread takes a hidden unit.
 #include "functions.cuh"
+#include "quantization.cuh"
 
 enum {
     GIVEN,
@@ -16,7 +17,9 @@ enum {
     OUT,
     LAST_H,
     LAST_C,
-    SUMS
+    SUMS,
+    SCALES,  // of the rows of a QuantizedLstm's recurrence
+    ZEROS
 };  // operands
 enum { IS_REVERSED, BATCH_FIRST, OWN_FLAG, ACTIVATIONS };  // options
 enum { ROWS_AT_ONCE = 4 };
@@ -26,21 +29,29 @@ struct Track {
     const Step &step;
     Tensor recurrence, bias;
     i64 direction, hidden, gates;
-    const float *given;  // this step's products with the weight
-    float *sums;         // and those with the recurrence, with their bias
+    i64 given;    // where this step's products with the weight start
+    float *sums;  // and those with the recurrence, with their bias
 
     // Multiplies `h` by the recurrence's rows for the gates from `first` up to `end`.
     __device__ void recur(const float *h, i64 first, i64 end) const {
         const i64 rows = gates * hidden, last = end * hidden - 1;
+        const Tensor scales = operand(step, SCALES), zeros = operand(step, ZEROS);
+        const bool is_quantized = scales.dtype != ABSENT;
         __syncthreads();
+        const ByteScale rounding = is_quantized ? scale_of(h) : ByteScale{};
         for (i64 row = first * hidden + threadIdx.x / WARP * ROWS_AT_ONCE; row <= last;
              row += blockDim.x / WARP * ROWS_AT_ONCE) {
             float own[ROWS_AT_ONCE] = {};
-            for (i64 k = lane_index(); k < hidden; k += WARP)
+            for (i64 k = lane_index(); k < hidden; k += WARP) {
+                const float state = is_quantized ? rounding.rounded(h[k]) : h[k];
 #pragma unroll
-                for (int n = 0; n < ROWS_AT_ONCE; n++)
+                for (int n = 0; n < ROWS_AT_ONCE; n++) {
+                    const i64 line = direction * rows + at_most(row + n, last);
+                    const float weight = load(recurrence, line * hidden + k);
                     own[n] +=
-                        h[k] * load(recurrence, (direction * rows + at_most(row + n, last)) * hidden + k);
+                        state * (is_quantized ? (weight - load(zeros, line)) * load(scales, line) : weight);
+                }
+            }
 #pragma unroll
             for (int n = 0; n < ROWS_AT_ONCE; n++) {
                 const float sum = warp_reduce<Sum>(own[n]);
@@ -50,11 +61,18 @@ struct Track {
         __syncthreads();
     }
 
+    __device__ ByteScale scale_of(const float *h) const {
+        float low = 0, high = 0;
+        for (i64 k = threadIdx.x; k < hidden; k += blockDim.x)
+            low = smaller(low, h[k]), high = larger(high, h[k]);
+        return byte_scale(low, high);
+    }
+
     __device__ float bias_at(i64 at) const {
         return bias.dtype == ABSENT ? 0 : load(bias, 2 * direction * gates * hidden + at);
     }
     __device__ float input(i64 gate, i64 unit) const {
-        return given[gate * hidden + unit] + bias_at(gate * hidden + unit);
+        return load(operand(step, GIVEN), given + gate * hidden + unit) + bias_at(gate * hidden + unit);
     }
     __device__ float total(i64 gate, i64 unit) const {
         return input(gate, unit) + sums[gate * hidden + unit];
@@ -144,7 +162,7 @@ KERNEL(recurrent_steps, 512) {
                 turn < length && (direction || step.options[IS_REVERSED]) ? length - 1 - turn : turn;
             const i64 row =
                 (batch_first ? sequence * steps + at : at * batch + sequence) * directions + direction;
-            track.given = operand(step, GIVEN).floats() + row * rows;
+            track.given = row * rows;
             if (turn < length && c) {
                 lstm_step(track, h, c);
             } else if (turn < length && track.gates == 3) {

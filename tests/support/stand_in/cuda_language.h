@@ -55,6 +55,7 @@ inline float __uint_as_float(unsigned bits) {
     return x;
 }
 inline int __float2int_rn(float x) { return x != x ? 0 : (int)nearbyintf(fminf(fmaxf(x, -2e9f), 2e9f)); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return exchange_in_warp(value, lane); }
