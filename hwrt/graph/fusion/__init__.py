@@ -41,6 +41,7 @@ def fuse(graph: Graph, folds: Folds, spares: Callable[[Brick], bool]) -> Graph:
         return graph
     draft = Draft(graph, folds, lambda node: node.is_named or spares(node.brick))
     draft.sweep(activations.RULES, takes_float64=True)
+    draft.sweep(norms.SOFTMAXES, takes_float64=True)
     draft.sweep(norms.RULES)
     draft.sweep(attention.WITH_HEADS)
     draft.sweep(attention.PLAIN)

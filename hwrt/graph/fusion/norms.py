@@ -4,7 +4,21 @@ from typing import cast
 
 import numpy as np
 
-from hwrt.bricks import Add, Divide, Exp, LayerNorm, Max, Mean, Multiply, RmsNorm, Softmax, Subtract, Sum
+from hwrt.bricks import (
+    Add,
+    Divide,
+    Exp,
+    LayerNorm,
+    Log,
+    LogSoftmax,
+    Max,
+    Mean,
+    Multiply,
+    RmsNorm,
+    Softmax,
+    Subtract,
+    Sum,
+)
 from hwrt.bricks.reductions import Reduction
 from hwrt.graph.fusion.algebra import factors, is_about, polynomial
 from hwrt.graph.fusion.rewriting import Draft, Operand, Replacement, Rules, either_way, host_array
@@ -114,17 +128,36 @@ def _with_row(norm: Node, *inputs: Operand) -> Replacement:
     )
 
 
+def _shifted_sum(draft: Draft, total: Value) -> tuple[Node, Node, int] | None:
+    """Return the `Exp`, the `Subtract` and the axis, if `total` is `sum(exp(x - max(x)))`."""
+    summing = draft.maker(total, Sum)
+    exponential = summing and draft.maker(summing.inputs[0], Exp)
+    shift = exponential and draft.maker(exponential.inputs[0], Subtract)
+    largest = shift and draft.maker(shift.inputs[1], Max)
+    if not (summing and exponential and shift and largest):
+        return None
+    axes = _kept_axes(summing)
+    fits = largest.inputs[0] is shift.inputs[0] and len(axes) == 1 and _kept_axes(largest) == axes
+    return (exponential, shift, axes[0]) if fits else None
+
+
 def _softmax(draft: Draft, node: Node) -> Replacement | None:
     """Match `e / sum(e)`, where e is `exp(x - max(x))`."""
     weights, total = node.inputs
-    exponential, summing = draft.maker(weights, Exp), draft.maker(total, Sum)
-    shift = exponential and draft.maker(exponential.inputs[0], Subtract)
-    largest = shift and draft.maker(shift.inputs[1], Max)
-    if not (summing and shift and largest and summing.inputs[0] is weights):
+    if not (found := _shifted_sum(draft, total)):
         return None
-    x, axes = shift.inputs[0], _kept_axes(summing)
-    fits = largest.inputs[0] is x and len(axes) == 1 and _kept_axes(largest) == axes
-    return Replacement(Softmax(axes[0]), x) if fits else None
+    exponential, shift, axis = found
+    return Replacement(Softmax(axis), shift.inputs[0]) if exponential.outputs[0] is weights else None
 
 
-RULES: Rules = {Multiply: (_norm, _weight), Divide: (_norm, _softmax), Add: (_bias,)}
+def _log_softmax(draft: Draft, node: Node) -> Replacement | None:
+    """Match `s - log(sum(exp(s)))`, where s is `x - max(x)`."""
+    shifted, logarithm = node.inputs[0], draft.maker(node.inputs[1], Log)
+    if not (found := logarithm and _shifted_sum(draft, logarithm.inputs[0])):
+        return None
+    _, shift, axis = found
+    return Replacement(LogSoftmax(axis), shift.inputs[0]) if shift.outputs[0] is shifted else None
+
+
+SOFTMAXES: Rules = {Divide: (_softmax,), Subtract: (_log_softmax,)}
+RULES: Rules = {Multiply: (_norm, _weight), Divide: (_norm,), Add: (_bias,)}
