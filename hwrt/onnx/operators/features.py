@@ -1,14 +1,39 @@
 """The operators of classical machine learning that prepare numeric features."""
 
 import itertools
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import numpy as np
 
 from hwrt import Array
 from hwrt.bricks import require
+from hwrt.onnx.operators.elementwise import is_nan
+from hwrt.onnx.operators.reductions import l1, l2, largest
 from hwrt.onnx.operators.registry import operator
-from hwrt.onnx.values import Indices, Ints, Known, Value, cast, dtype_of, less, reserve, reshape, take
+from hwrt.onnx.operators.scores import FLOAT32, Floats, feature_rows
+from hwrt.onnx.values import (
+    Indices,
+    Ints,
+    Known,
+    Value,
+    as_matrix,
+    cast,
+    concatenate,
+    divide,
+    dtype_of,
+    equal,
+    is_float,
+    less,
+    multiply,
+    padded,
+    precision_of,
+    reserve,
+    reshape,
+    subtract,
+    take,
+    where,
+)
 
 
 @operator("ai.onnx.ml.ArrayFeatureExtractor")
@@ -21,6 +46,59 @@ def extract_features(x: Value, indices: Indices) -> Value:
 @operator("ai.onnx.ml.Binarizer")
 def binarize(x: Value, *, threshold: float = 0.0) -> Value:
     return cast(less(threshold, x), dtype_of(x))
+
+
+@operator("ai.onnx.ml.Scaler")
+def scale_features(x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Value:
+    shifted = subtract(cast(x, precision_of(x)), _for_each_feature(offset, x, FLOAT32))
+    return cast(multiply(shifted, _for_each_feature(scale, x, FLOAT32)), FLOAT32)
+
+
+@operator("ai.onnx.ml.Normalizer")
+def normalize_rows(x: Value, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Value:
+    """As in ONNX Runtime, `MAX` is the largest signed value. A row whose norm is zero stays as it is."""
+    rows = cast(feature_rows(x), FLOAT32)
+    norms = {"MAX": largest, "L1": l1, "L2": l2}[norm](rows, (1,), True)
+    return reshape(divide(rows, where(equal(norms, 0.0), 1.0, norms)), x.shape)
+
+
+@operator("ai.onnx.ml.Imputer")
+def impute(
+    x: Value,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Value:
+    if not is_float(x):
+        return where(
+            equal(x, replaced_value_int64), _for_each_feature(imputed_value_int64s, x, dtype_of(x)), x
+        )
+    is_missing = is_nan(x) if math.isnan(replaced_value_float) else equal(x, replaced_value_float)
+    return where(is_missing, _for_each_feature(imputed_value_floats, x, precision_of(x)), x)
+
+
+@operator("ai.onnx.ml.FeatureVectorizer")
+def join_features(first: Value, *others: Value, inputdimensions: Ints) -> Value:
+    """Each input is cut to its width, or filled up with zeros. A vector is one row."""
+    require(
+        len(inputdimensions) == 1 + len(others) and min(inputdimensions) >= 0,
+        "it needs a width for each input",
+    )
+    matrices = (cast(as_matrix(x, int(x.ndim > 1)), FLOAT32) for x in (first, *others))
+    pairs = zip(matrices, inputdimensions, strict=True)
+    return concatenate([padded(x, 1, 0, width - x.shape[1]) for x, width in pairs], 1)
+
+
+def _for_each_feature(values: Floats, x: Value, dtype: np.dtype[Any]) -> Array:
+    """Return an attribute's values, shaped to broadcast along the last axis."""
+    require(x.ndim > 0, "it takes no scalar")
+    require(
+        len(values) == 1 or len(values) == x.shape[-1],
+        f"it has {len(values):,} values for this type, and needs one in all or one for each feature",
+    )
+    return np.array(values, dtype)
 
 
 @operator("TfIdfVectorizer", on_host=1 << 6)

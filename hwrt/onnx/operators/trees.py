@@ -1,42 +1,55 @@
-"""`TreeEnsemble`. All rows go down all trees together, a level at a time."""
+"""`TreeEnsemble`, and the tables that all ensembles run on. All rows go down all trees a level at a time."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from hwrt import Array, InvalidInputError, bricks
+from hwrt import Array, InvalidInputError
 from hwrt.bricks import require
 from hwrt.onnx.operators.elementwise import is_nan
-from hwrt.onnx.operators.reductions import largest, mean, smallest, total
+from hwrt.onnx.operators.reductions import largest, smallest, total
 from hwrt.onnx.operators.registry import operator
+from hwrt.onnx.operators.scores import INT64, Transform, transformed
 from hwrt.onnx.values import (
     Ints,
     Value,
     add,
-    along,
-    apply,
     broadcast_to,
     cast,
+    concatenate,
     counting,
+    divide,
     equal,
     less,
     multiply,
     remembered,
     reserve,
+    reshape,
+    sliced,
     take,
+    transpose,
     where,
 )
 
-_INT64 = np.dtype(np.int64)
+Aggregate: TypeAlias = Literal["SUM", "MIN", "MAX"]
+
 _UNEQUAL, _MEMBER = 5, 6
 _TAKES_TRUE_BRANCH = np.array(
     [[1, 1, 0], [1, 0, 0], [0, 1, 1], [0, 0, 1], [0, 1, 0], [1, 0, 1], [0, 0, 0]], bool
 )
 """For each mode of a node, and a feature that is below, at or above its split."""
-_AGGREGATES = ((mean, 0.0), (total, 0.0), (smallest, math.inf), (largest, -math.inf))
-"""Each with what a leaf gives to the targets that are not its own."""
+_AGGREGATES = {
+    "SUM": (total, np.add, 0.0),
+    "MIN": (smallest, np.minimum, math.inf),
+    "MAX": (largest, np.maximum, -math.inf),
+}
+"""How trees are combined, how the votes of one leaf are, and what a leaf gives to a target with no vote."""
+_NUMBERED_AGGREGATES: tuple[Aggregate, ...] = ("SUM", "SUM", "MIN", "MAX")
+"""The first is the average, whose sum is then divided."""
 _MOST_LEVELS = 1000
+_TARGETS_AT_ONCE, _MOST_PARTS = 8, 64
+"""Votes are read for a few targets at a time, so that no array has rows × trees × targets values."""
 
 
 @operator("ai.onnx.ml.TreeEnsemble")
@@ -61,10 +74,7 @@ def tree_ensemble(
     post_transform: Literal[0, 1, 2, 3] = 0,
 ) -> Value:
     require(x.ndim == 2, "it takes a matrix of (rows, features)")
-    require(
-        all(0 <= each < x.shape[1] for each in nodes_featureids), "a node reads a feature that is not there"
-    )
-    aggregate, nothing = _AGGREGATES[aggregate_function]
+    aggregate = _NUMBERED_AGGREGATES[aggregate_function]
     forest = remembered(
         _forest,
         branches=((nodes_falsenodeids, nodes_falseleafs), (nodes_truenodeids, nodes_trueleafs)),
@@ -76,18 +86,104 @@ def tree_ensemble(
         roots=tree_roots,
         leaves=len(leaf_targetids),
     )
-    nodes = broadcast_to(forest["roots"], (x.shape[0], len(tree_roots)))
-    starts = along(multiply(counting(x.shape[0]), x.shape[1]), 0, 2)
+    votes = remembered(
+        _votes, targets=leaf_targetids, weights=leaf_weights, count=n_targets, aggregate=aggregate
+    )
+    scores = aggregated(reached_leaves(x, forest), votes, n_targets, aggregate)
+    scores = scores if aggregate_function else divide(scores, float(len(tree_roots)))
+    return transformed(scores, get_args(Transform)[post_transform])
+
+
+def reached_leaves(x: Value, forest: dict[str, Array]) -> Value:
+    """Return the leaf that each row reaches from each root. The rows are the last axis."""
+    require(int(forest["width"]) <= x.shape[1], "a node reads a feature that is not there")
+    nodes = broadcast_to(forest["roots"][..., None], (*forest["roots"].shape, x.shape[0]))
+    starts = multiply(counting(x.shape[0]), x.shape[1])
     for _ in range(int(forest["levels"])):
-        value, split = (
-            take(x, add(take(forest["features"], nodes, 0), starts), None),
-            take(forest["splits"], nodes, 0),
-        )
-        order = where(less(value, split), 0, add(cast(less(split, value), _INT64), 1))
+        value = take(x, add(take(forest["features"], nodes, 0), starts), None)
+        split = take(forest["splits"], nodes, 0)
+        order = where(less(value, split), 0, add(cast(less(split, value), INT64), 1))
         nodes = take(forest["next"], add(multiply(nodes, 4), where(is_nan(value), 3, order)), None)
-    votes = remembered(_votes, targets=leaf_targetids, weights=leaf_weights, count=n_targets, nothing=nothing)
-    scores = aggregate(take(votes, nodes, 0), (1,), False)
-    return _transformed(where(equal(scores, nothing), 0.0, scores) if nothing else scores, post_transform)
+    return nodes
+
+
+def aggregated(leaves: Value, votes: Array, count: int, aggregate: Aggregate) -> Value:
+    """Return each row's scores for `count` targets, from its leaves and a `vote_table`.
+
+    The leaves are (trees, groups, rows). Each group of trees has its own targets.
+    """
+    reduce, _, nothing = _AGGREGATES[aggregate]
+    scores = concatenate([reduce(take(part, leaves, 0), (0,), False) for part in votes], 2)
+    groups, rows, width = scores.shape
+    scores = sliced(reshape(transpose(scores, (1, 0, 2)), (rows, groups * width)), 1, slice(count))
+    return where(equal(scores, nothing), 0.0, scores) if nothing else scores
+
+
+def vote_table(
+    places: tuple[Array, Array], weights: Array, shape: tuple[int, int], aggregate: Aggregate
+) -> Array:
+    """Return a table of (leaves, targets) with the weights at their places, in parts of a few targets."""
+    (leaves, targets), (_, combine, nothing) = places, _AGGREGATES[aggregate]
+    require(
+        shape[1] > 0 and ((targets >= 0) & (targets < shape[1])).all(),
+        "a leaf has a target that is not there",
+    )
+    parts = min(-(-shape[1] // _TARGETS_AT_ONCE), _MOST_PARTS)
+    width = -(-shape[1] // parts)
+    reserve(parts * shape[0] * width)
+    votes = np.full((parts, shape[0], width), nothing, weights.dtype)
+    combine.at(votes.reshape(-1), (targets // width * shape[0] + leaves) * width + targets % width, weights)
+    return votes
+
+
+def forest_tables(
+    *,
+    branches: tuple[Array, Array],
+    features: Array,
+    modes: Array,
+    splits: Array,
+    takes_missing: Array,
+    roots: Array,
+    leaves: int,
+    members: Array | None = None,
+) -> dict[str, Array]:
+    """Return tables over the leaves and then the nodes. Each has a `next` for below, at, above and NaN.
+
+    The false and true `branches` and the `roots` are numbered in that way too. A leaf leads to itself.
+    A test for membership becomes a search tree over the members.
+    """
+    require(features.min(initial=0) >= 0, "a node reads a feature that is not there")
+    false, true = branches
+    is_true = np.column_stack([_TAKES_TRUE_BRANCH[modes], takes_missing | (modes == _UNEQUAL)])
+    following = np.where(is_true, true[:, None], false[:, None])
+    searches: list[tuple[int, Any, list[int]]] = []
+
+    def search(node: int, values: Array) -> int:
+        if not values.size:
+            return int(false[node])
+        half = len(values) // 2
+        below, above = search(node, values[:half]), search(node, values[half + 1 :])
+        searches.append((features[node], values[half], [below, true[node], above, following[node, 3]]))
+        return leaves + len(features) + len(searches) - 1
+
+    members = np.zeros(0) if members is None else members.ravel()
+    sets, tests = np.split(members, np.flatnonzero(np.isnan(members))), np.flatnonzero(modes == _MEMBER)
+    require(len(sets) >= len(tests), "a test for membership has no members")
+    for node, values in zip(tests.tolist(), sets, strict=False):
+        following[node, :3] = search(node, np.unique(values[~np.isnan(values)]))
+    of_leaves = np.zeros(leaves, np.int64), np.zeros(leaves, splits.dtype), np.arange(leaves).repeat(4)
+    columns, limits, ways = (
+        np.concatenate([first, own.ravel(), np.array([each[at] for each in searches], own.dtype).ravel()])
+        for at, (first, own) in enumerate(zip(of_leaves, (features, splits, following), strict=True))
+    )
+    return {
+        "features": columns,
+        "splits": limits,
+        "next": ways,
+        "roots": roots,
+        "levels": _levels(ways.reshape(-1, 4), roots, leaves),
+        "width": np.array(int(features.max(initial=-1)) + 1, np.uint64),
+    }
 
 
 def _forest(
@@ -101,10 +197,6 @@ def _forest(
     roots: Ints,
     leaves: int,
 ) -> dict[str, Array]:
-    """Return tables over the leaves and then the nodes. Each has a `next` for below, at, above and NaN.
-
-    A leaf leads to itself. A test for membership becomes a search tree over the members.
-    """
     count, ways = len(features), []
     require(modes.shape == splits.shape == (count,) and modes.max(initial=0) <= _MEMBER, "a node has no test")
     for targets, to_leaves in (*branches, (roots, (0,) * len(roots))):
@@ -112,30 +204,16 @@ def _forest(
         require(((at >= 0) & (at < np.where(is_leaf, leaves, count))).all(), "a branch leads nowhere")
         ways.append(np.where(is_leaf, at, at + leaves))
     false, true, starts = ways
-    on_nan = np.array(takes_missing or [0] * count, bool) | (modes == _UNEQUAL)
-    is_true = np.column_stack([_TAKES_TRUE_BRANCH[modes], on_nan])
-    rows: list[tuple[int, Any, list[int]]] = [(0, 0, [leaf] * 4) for leaf in range(leaves)]
-    rows += zip(features, splits, np.where(is_true, true[:, None], false[:, None]).tolist(), strict=True)
-
-    def search(node: int, values: Array) -> int:
-        if not values.size:
-            return int(false[node])
-        half = len(values) // 2
-        below, above = search(node, values[:half]), search(node, values[half + 1 :])
-        rows.append((features[node], values[half], [below, true[node], above, rows[leaves + node][2][3]]))
-        return len(rows) - 1
-
-    members = np.zeros(0) if members is None else members.ravel()
-    sets, tests = np.split(members, np.flatnonzero(np.isnan(members))), np.flatnonzero(modes == _MEMBER)
-    require(len(sets) >= len(tests), "a test for membership has no members")
-    for node, values in zip(tests.tolist(), sets, strict=False):
-        rows[leaves + node][2][:3] = [search(node, np.unique(values[~np.isnan(values)]))] * 3
-    columns, limits, following = zip(*rows, strict=True)
-    tables = {"features": np.array(columns, np.int64), "next": np.array(following, np.int64), "roots": starts}
-    return tables | {
-        "splits": np.array(limits, splits.dtype),
-        "levels": _levels(tables["next"], starts, leaves),
-    }
+    return forest_tables(
+        branches=(false, true),
+        features=np.array(features, np.int64),
+        modes=modes,
+        splits=splits,
+        takes_missing=np.array(takes_missing or False, bool),
+        roots=starts[:, None],
+        leaves=leaves,
+        members=members,
+    )
 
 
 def _levels(following: Array, nodes: Array, leaves: int) -> Array:
@@ -146,17 +224,6 @@ def _levels(following: Array, nodes: Array, leaves: int) -> Array:
     raise InvalidInputError(f"a tree has a cycle, or more than {_MOST_LEVELS:,} levels")
 
 
-def _votes(*, targets: Ints, weights: Array, count: int, nothing: float) -> Array:
-    require(all(0 <= each < count for each in targets), "a leaf has a target that is not there")
-    reserve(len(targets) * count)
-    votes = np.full((len(targets), count), nothing, weights.dtype)
-    votes[np.arange(len(targets)), list(targets)] = weights
-    return votes
-
-
-def _transformed(scores: Value, kind: int) -> Value:
-    """The kinds are none, a softmax, the logistic function, and a softmax that leaves zeros as they are."""
-    if kind == 3:
-        is_zero = equal(scores, 0.0)
-        return where(is_zero, 0.0, apply(bricks.Softmax(), where(is_zero, -math.inf, scores)))
-    return apply(bricks.Softmax() if kind == 1 else bricks.Sigmoid(), scores) if kind else scores
+def _votes(*, targets: Ints, weights: Array, count: int, aggregate: Aggregate) -> Array:
+    places = np.arange(len(targets)), np.array(targets, np.int64)
+    return vote_table(places, weights, (len(targets), count), aggregate)
