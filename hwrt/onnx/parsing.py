@@ -142,7 +142,7 @@ class Parser:
                 steps += self._flex_attention(step, attributes, node.output, scope)
                 continue
             elif kind not in OPERATORS:
-                step.lacks.append(kind)
+                step.lacks.append(kind + _advice(kind, node))
             elif _is_newer(kind, scope.opset):
                 step.lacks.append(f"{kind} as of opset {scope.opset}")
             else:
@@ -321,6 +321,13 @@ def _require_recent(kind: str, opset: int) -> None:
             f"it has opset {opset}, but hwrt reads opset {OLDEST_OPSET} and later. "
             "Export it again, or convert it with onnx.version_converter"
         )
+
+
+def _advice(kind: str, node: NodeProto) -> str:
+    """Return how to load a model without an operator that hwrt lacks, if there is a usual way."""
+    if kind != "ai.onnx.ml.ZipMap" or not node.input:
+        return ""
+    return f" (for the scores as a tensor, load with outputs=[...] and name {node.input[0]!r:.200} there)"
 
 
 def _count_named(outputs: Sequence[str]) -> int:

@@ -6,6 +6,7 @@ read straight into an aligned array, and protobuf parses what is left in small p
 """
 
 import io
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, helper
+from onnx import AttributeProto, ModelProto, TensorProto, helper
 
 from hwrt import Array, ModelError
 from hwrt.onnx.external import ExternalData
@@ -30,6 +31,12 @@ _MAX_DEPTH = 100
 _VARINT, _DELIMITED, _WIDTHS = 0, 2, {1: 8, 5: 4}
 _FIXED_WIDTH_VALUES = ("raw_data", "float_data", "double_data")
 _VALUES = (*_FIXED_WIDTH_VALUES, "int32_data", "int64_data", "uint64_data")
+_LIST_ITEMS = re.compile(
+    rb"(?:\x3d.{4}|\x40[\x80-\xff]{0,9}[\x00-\x7f]|\x4a(?:%b))*+"
+    % b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(16)),
+    re.DOTALL,
+)
+"""A run of an attribute's `floats`, `ints` or short `strings`. A forest has millions, and each is a field."""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -122,6 +129,8 @@ class _Reader:
                 values.append((field.name, self._array(size)))
             else:
                 pending += self._bytes(start, self._at + size)
+                if isinstance(message, AttributeProto):
+                    pending += self._list_items(end)
                 if len(pending) >= _PIECE:
                     flush()
         flush()
@@ -130,6 +139,12 @@ class _Reader:
         elif values:
             message.Clear()
             message.MergeFromString(self._bytes(first, end))
+
+    def _list_items(self, end: int) -> bytes:
+        """Read as many items of a list as follow within one piece."""
+        start = self._at
+        items = _LIST_ITEMS.match(self._bytes(start, min(start + _PIECE, end)))
+        return self._bytes(start, start + (items.end() if items else 0))
 
     def _array(self, size: int) -> Array:
         array = np.empty(size, np.uint8)

@@ -140,6 +140,9 @@ FUSED = {
         lambda x: x * ((x * x).mean(-1, keepdims=True) + 1e-2) ** -0.5,
     ],
     "Softmax": [softmax],
+    "LogSoftmax": [
+        lambda x: (s := x - x.max(1, keepdims=True)) - bricks.Log()(Exp()(s).sum(1, keepdims=True))
+    ],
     "Linear": [lambda x: x @ W, lambda x: B + x @ W, lambda x: x @ W + B[None] + 2],
     "FusedLinear": [
         lambda x: Relu()(x @ W),

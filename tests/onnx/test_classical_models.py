@@ -350,7 +350,14 @@ async def test_a_file_that_ends_in_zipmap_loads_with_the_outputs_before_it(rt):
         TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, [])
     )
     model.graph.output[1].CopyFrom(helper.make_value_info("maps", helper.make_sequence_type_proto(entry)))
-    with pytest.raises(hwrt.ModelError, match="ZipMap"):
+    with pytest.raises(hwrt.ModelError, match=r"ZipMap .*outputs=\[...\] and name 'yy'"):
         await hwrt.onnx.load(rt, model.SerializeToString())
     program = await hwrt.onnx.load(rt, model.SerializeToString(), outputs=["y", "yy"])
     np.testing.assert_allclose((await rt.run(program, *inputs)).output["yy"], expected[1], 1e-5, 1e-6)
+
+
+async def test_the_items_of_a_list_do_not_count_as_entries_of_the_graph(rt):
+    x = np.array([1_000_000, -5])
+    keys = range(1_000_001)
+    model = one_node("ai.onnx.ml.LabelEncoder", [x], keys_int64s=keys, values_int64s=keys[::-1], version=2)
+    assert (await run(rt, model, x))[0].tolist() == [0, -1]
