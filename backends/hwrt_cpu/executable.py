@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hwrt import Array, InvalidInputError, Spec
-from hwrt.bricks import Reshape, TopKRouter
+from hwrt.bricks import Reshape, TopKRouter, give_way
 from hwrt.graph import Graph, MemoryPlan, Node, Value, plan_memory
 from hwrt.hardware import DTYPE_CODES, MAX_RANK, Executable, RouteCell
 from hwrt_cpu import library
@@ -85,6 +85,7 @@ class CpuExecutable(Executable[Buffer]):
         """Each value's slot, and its offset there."""
         self._steps = np.zeros(len(graph.nodes), library.STEP)
         for step, node in zip(self._steps, graph.nodes, strict=True):
+            give_way()
             self._describe(step, node, locations)
         self._slot_count = len(own_slots) + 1
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hwrt import Array, Spec
-from hwrt.bricks import Size
+from hwrt.bricks import Size, give_way
 from hwrt.graph import Graph, MemoryPlan, Node, Sizes, SymbolicMemoryPlan, Value
 from hwrt_cpu import library
 from hwrt_cpu.buffers import Buffer, Stored
@@ -40,6 +40,7 @@ class SymbolicExecutable(CpuExecutable):
                     self._sizes[sizes[word] : sizes[word] + 1] = [size]
 
         for at, node in enumerate(graph.nodes):
+            give_way()
             step = at * library.STEP.itemsize // 8
             note(step + _word(library.STEP, "integers"), self._integers.pop(node))
             for position, value in enumerate((*node.inputs, *node.outputs)):

@@ -96,6 +96,7 @@ from hwrt.bricks.symbol import Symbol
 from hwrt.bricks.transformer_layer import TransformerLayer
 from hwrt.bricks.windows import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from hwrt.values.errors import require
+from hwrt.values.pacing import give_way
 from hwrt.values.sizes import Size, guarding_text, surely_equal
 
 __all__ = [
@@ -237,6 +238,7 @@ __all__ = [
     "budget_met",
     "custom",
     "equiv_scalar",
+    "give_way",
     "guarding_text",
     "has_sizes",
     "map_sizes",

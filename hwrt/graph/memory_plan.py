@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from hwrt.graph.graph import Graph, Value
+from hwrt.values.pacing import give_way
 from hwrt.values.sizes import Size, Sizes, as_examples
 
 
@@ -84,6 +85,7 @@ def _lifetimes(graph: Graph, views: Mapping[Value, Value]) -> Iterator[tuple[lis
     """Yield for each node the values that need a place from then on, and those that need none after it."""
     outputs, holders = set(graph.outputs), Counter(views.values())
     for node, expired in zip(graph.nodes, graph.expiring(), strict=True):
+        give_way()
         ended = []
         for value in expired:
             holders[whole := views.get(value, value)] -= 1

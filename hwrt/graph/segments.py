@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hwrt.graph.expansion import expansions, pieces_of
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.values.errors import TraceError
+from hwrt.values.pacing import give_way
 
 Supports = Callable[[Node], str | None]
 """`None` if a device can run the node, else the reason why it cannot."""
@@ -40,6 +41,7 @@ def assign(
         raise TraceError(f"{nodes[0].brick.name} is nested in more than {MAX_EXPANSION_DEPTH} expansions")
     assignment = Assignment()
     for node in nodes:
+        give_way()
         outcome = _assign_node(node, devices, depth, may_unroll)
         assignment.placed += outcome.placed
         assignment.refused += outcome.refused

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from hwrt.bricks.base import Brick
 from hwrt.bricks.sizing import map_sizes
 from hwrt.graph.graph import Graph, Node, Value
+from hwrt.values.pacing import give_way
 from hwrt.values.sizes import Sizes, as_examples
 
 
@@ -39,6 +40,7 @@ class _Copier:
 
     def node(self, node: Node) -> Node:
         if node not in self._nodes:
+            give_way()
             if id(node.brick) not in self._bricks:
                 self._bricks[id(node.brick)] = map_sizes(node.brick, self._sizes.of)
             self._nodes[node] = Node(

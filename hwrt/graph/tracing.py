@@ -21,6 +21,7 @@ from hwrt.values.arrays import as_array, convert, is_weak, short_type
 from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
 from hwrt.values.errors import BrickError, HwrtError, InvalidInputError, TraceError, describe, require
 from hwrt.values.memory import Tensor
+from hwrt.values.pacing import give_way
 from hwrt.values.sizes import active_environment, as_size, guarding_text
 from hwrt.values.spec import Spec
 
@@ -124,6 +125,7 @@ class Tracer:
             recorder.reset(token)
 
     def record(self, brick: Brick, inputs: Sequence[Any], name: str | None) -> Any:
+        give_way()
         brick = map_sizes(brick, as_size)  # A cache may have kept it from another trace.
         if (environment := active_environment()) is None:
             return self._record(brick, inputs, name)

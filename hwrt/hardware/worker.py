@@ -13,6 +13,7 @@ import anyio.lowlevel
 from hwrt.hardware.loop import Event, Loop
 from hwrt.hardware.queue import Entry, LaunchQueue, Priority
 from hwrt.values.errors import DeviceUnavailableError, HwrtError, describe
+from hwrt.values.pacing import pace_this_thread
 
 T = TypeVar("T")
 
@@ -226,6 +227,7 @@ class Worker:
 
     def _serve(self, ended: anyio.Event) -> None:
         """The thread's main loop: run each call until it ends or pauses, and post its end to the loop."""
+        pace_this_thread()
         call = self.queue.get()
         while call is not None:
             if call.watcher is not None:

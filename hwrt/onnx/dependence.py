@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from hwrt.bricks import give_way
 from hwrt.onnx.limits import MAX_UNROLLED_ROUNDS, MAX_UNROLLED_STEPS
 from hwrt.onnx.steps import Body, Slot, Step, Values
 
@@ -34,6 +35,7 @@ class Dependence:
     def label_indices(self, body: Body) -> None:
         """A device reports an index out of range under its node's name, which must then name its source."""
         for step in body.steps:
+            give_way()
             for branch in step.branches:
                 self.label_indices(branch)
             indices = step.operator.indices if step.operator else ()

@@ -20,6 +20,7 @@ from onnx import (
 )
 
 from hwrt import Array, ModelError, Spec
+from hwrt.bricks import give_way
 from hwrt.onnx import flex_attention, scans
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.key_inputs import add_key
@@ -113,6 +114,7 @@ class Parser:
         if scope.depth > MAX_NESTING:
             raise ModelError(f"its branches and functions nest more than {MAX_NESTING} deep")
         for node in nodes:
+            give_way()
             self._nodes += 1
             if self._nodes > MAX_NODES:
                 raise ModelError(f"it has more than {MAX_NODES:,} nodes, counting those of each call")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hwrt import Array, Brick, DType, InvalidInputError, Spec, bricks
-from hwrt.bricks import Symbol, require, surely_equal
+from hwrt.bricks import Symbol, give_way, require, surely_equal
 from hwrt.onnx.limits import MAX_AXES, MAX_FOLDED_VALUES, MAX_STEPS, MAX_TABLE_BYTES
 from hwrt.onnx.sized import Sized, items_of
 
@@ -49,6 +49,7 @@ class Work:
     formulas: dict[int, tuple[Symbol, Any]] = field(default_factory=dict)
 
     def step(self, count: int = 1) -> None:
+        give_way()
         self.steps -= count
         if self.steps < 0:
             raise InvalidInputError(f"the model takes more than {MAX_STEPS:,} steps")

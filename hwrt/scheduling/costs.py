@@ -9,6 +9,7 @@ from hwrt.bricks.budget import Cost
 from hwrt.graph.graph import Node, Value
 from hwrt.hardware.limits import Limits
 from hwrt.values.dtypes import Array, float32
+from hwrt.values.pacing import give_way
 from hwrt.values.sizes import Sizes
 from hwrt.values.spec import Spec
 
@@ -102,6 +103,7 @@ class Kinds:
         self.of_node: list[int] = []
         numbers: dict[Hashable, int] = {}
         for position, node in enumerate(nodes):
+            give_way()
             brick, place = node.brick, places and places[position]
             reads = depends_on_values(node) and tuple(v for v in node.inputs if v.spec.dtype.is_integer)
             kind = numbers.setdefault(

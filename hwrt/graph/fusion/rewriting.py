@@ -15,6 +15,7 @@ from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.tracing import array_identity, outputs_of
 from hwrt.values.dtypes import WIDE_DTYPES, Array, bool_, float32, float64, int32
 from hwrt.values.errors import InvalidInputError
+from hwrt.values.pacing import give_way
 from hwrt.values.spec import Spec
 
 
@@ -96,6 +97,7 @@ class Draft:
         Only rules that hold their constants to the precision of the work may take float64.
         """
         for value in sorted(self._open, key=self._open.__getitem__, reverse=backwards):
+            give_way()
             if value in self._open and (takes_float64 or value.spec.dtype is not float64):
                 node = self._slots[self._open[value]][-1]
                 for rule in rules.get(type(node.brick), ()):
