@@ -284,6 +284,10 @@ class Specialization:
             if supervisor.is_online
             and not (self._precision and not supervisor.device.capabilities.computes_in(self._precision))
         ]
+        whole = (supervisors[id] for id in online if not refusals[id])
+        if any(each.has(Feature.COMPILED) and each.has(Feature.VECTOR) for each in whole):
+            # Limits can favour the references' products, but a run that is shared with them is slower.
+            online = [id for id in online if not supervisors[id].has(Feature.REFERENCE)]
         config = self._context.config
         is_free = not (request.devices or config.device.prefer or config.scheduler.mode == "fixed")
         if is_free and not self.graph.written and any(0 < len(refusals[id]) < traced for id in online):

@@ -1,5 +1,7 @@
 """Placement that learns, on simulated devices and a virtual clock."""
 
+from dataclasses import replace
+
 import anyio
 import numpy as np
 import pytest
@@ -208,3 +210,18 @@ async def test_a_program_that_has_vector_kernels_is_neither_tried_nor_queued_on_
             group.start_soon(call_often)
     assert {each.devices for each in placements} == {("cpu:0",)}
     assert "simd:0: it is a slower kind of device" in placements[-1].reasons
+
+
+async def test_a_program_that_has_vector_kernels_is_not_partitioned_with_the_references(rt):
+    if hardware.Feature.VECTOR not in rt.device("cpu").capabilities.features:
+        pytest.skip("this processor has no vector kernels")
+    # As when BLAS was timed a little faster than the kernels, though it is slower in all else.
+    measured = replace(await rt.limits("cpu"), throughput=1e10, bandwidth=1e10, hop_us=1)
+    await rt.limits("simd")
+    rt._session.devices["cpu:0"].limits = measured
+    rt._session.devices["simd:0"].limits = replace(measured, throughput=1.5e10, bandwidth=1e9)
+    x = np.ones((512, 512), np.float32)
+    program = await rt.capture(lambda x: bricks.Softmax()(bricks.Tanh()(x + 1).T) @ x, x)
+    placement = (await rt.run(program, x)).placement
+    assert placement.devices == ("cpu:0",)
+    assert [each.device_id for each in placement.candidates if "simd:0" in each.device_id] == ["simd:0"]
