@@ -106,7 +106,7 @@ INLINE void float_panels(const FloatProduct *p, const Lookahead *look, int64_t r
 
 // Memory keeps pace with the product only if it is asked evenly, all through the tiles.
 static inline Lookahead lookahead_of(const FloatProduct *p, int64_t rows) {
-    const int64_t lead = (rows == 1 ? ROW_LEAD : 1) * PREFETCH_BYTES;
+    const int64_t lead = rows == 1 ? float_row_lead() : PREFETCH_BYTES;
     if (!p->upcoming.at)
         return (Lookahead){p->next ? p->next : p->b, p->next ? 0 : lead, p->b_panel, p->b_step};
     const int64_t step = ceil_div(p->upcoming.bytes, max(1, ceil_div(rows, FLOAT_TILE_ROWS) * p->depth));

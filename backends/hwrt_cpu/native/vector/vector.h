@@ -105,8 +105,13 @@ enum { ROW_LEAD = 3, Q8_ROW_STREAMS = 1 };
 INLINE void prefetch_for_row(const void *at, int64_t bytes) {
     __asm__ volatile("prefetcht1 %a0" : : "p"((uintptr_t)at + (uintptr_t)bytes));
 }
+
+// How many bytes ahead a float product of one row prefetches. On Zen 4, a long lead in four streams costs a third
+// of the memory bandwidth.
+INLINE int64_t float_row_lead(void) { return __builtin_cpu_is("amd") ? 256 : 1536; }
 #else
 enum { ROW_LEAD = 1, Q8_ROW_STREAMS = STREAMS };
 
 INLINE void prefetch_for_row(const void *at, int64_t bytes) { prefetch(at, bytes); }
+INLINE int64_t float_row_lead(void) { return 512; }
 #endif
