@@ -83,6 +83,7 @@ class Runtime(Facade[hwrt.Runtime]):
     zeros = blocking(hwrt.Runtime.zeros)
     get = blocking(hwrt.Runtime.get)
     write = blocking(hwrt.Runtime.write)
+    freeze = blocking(hwrt.Runtime.freeze)
     free = blocking(hwrt.Runtime.free)
     limits = blocking(hwrt.Runtime.limits)
     drain = blocking(hwrt.Runtime.drain)

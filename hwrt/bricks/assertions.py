@@ -1,7 +1,7 @@
 """Statements about a brick's output, and how each is checked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from inspect import iscoroutinefunction
 from numbers import Real
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from hwrt.bricks.accuracy import Accuracy, accuracy_of
 from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.comparison import Mismatch, compare, first_index
 from hwrt.values.arrays import widen
@@ -38,6 +39,8 @@ class Evidence:
     """The inputs that the brick changes in place, after the run. `inputs` has them from before it."""
     exact_weights: frozenset[DType] = frozenset()
     """Formats for which the device declares that it rounds no activation."""
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict)
+    """What the device declares for its kernels, by the name of the brick's class."""
 
     def read_only(self) -> "Evidence":
         """Return the same run, in views that a check cannot write through."""
@@ -96,11 +99,12 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
     )
 
     def find(run: Evidence) -> Mismatch | None:
-        brick, limit = run.brick, tolerance
+        brick, limit, declared = run.brick, tolerance, Accuracy()
         if limit is None:
+            declared = accuracy_of(brick, run.accuracy)
             exact = [each for each in run.exact_weights if each.is_float and brick.may_round_activations]
             specs = (Spec(spec.shape) if spec.dtype in exact else spec for spec in map(Spec.of, run.inputs))
-            limit = brick.tolerance(*specs, precision=run.arithmetic)
+            limit = brick.tolerance(*specs, precision=run.arithmetic) + declared.relative
         for given, index in brick.portions(run.inputs):
             inputs = [widen(array, np.float64) for array in given]
             inputs = [x.copy() if position in brick.writes else x for position, x in enumerate(inputs)]
@@ -112,7 +116,10 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
                 scales[len(expected) :] or (None,) * len(run.written),
             )
             for found, right, size in zip(run.outputs, expected, scales, strict=True):
-                if mismatch := compare(found[index], right, limit, size, as_rounding=tolerance is None):
+                mismatch = compare(
+                    found[index], right, limit, size, as_rounding=tolerance is None, extra=declared
+                )
+                if mismatch:
                     return mismatch.within(found.shape, index)
             for found, position, size in zip(run.written, brick.writes, of_written, strict=True):
                 if mismatch := compare(found, inputs[position], limit + DType.of(found.dtype).epsilon, size):

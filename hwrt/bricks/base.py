@@ -77,6 +77,9 @@ class Brick(ABC):
     unrolls: ClassVar[bool] = False
     """Whether its expansion grows with its input's length, and so is made only as a last resort."""
 
+    is_foreign: ClassVar[bool] = False
+    """Whether it stands for another runtime's operator. A device with a kernel for it is tried first."""
+
     writes: ClassVar[tuple[int, ...]] = ()
     """Positions of the inputs that the brick changes in place. Each must be a `Tensor`."""
 
@@ -148,6 +151,10 @@ class Brick(ABC):
         A backend gets the node only if it declares each of these names, as it does a new parameter.
         """
         return ()
+
+    def inner_bricks(self) -> Iterator["Brick"]:
+        """Yield the bricks among its parameters, such as the activation of a fused product."""
+        return _bricks_in(tuple(vars(self).values()))
 
     def in_float64(self) -> Self:
         """Return the brick as it is applied to float64 inputs, for one whose reference rounds to float32."""
@@ -248,6 +255,14 @@ class Numeric(Brick):
 
     def promoted_inputs(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs))
+
+
+def _bricks_in(value: object) -> Iterator[Brick]:
+    if isinstance(value, Brick):
+        yield value
+    elif isinstance(value, tuple):
+        for each in value:
+            yield from _bricks_in(each)
 
 
 def _as_numbers(output: object) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from hwrt.bricks.accuracy import Accuracy
 from hwrt.values.arrays import widen
 from hwrt.values.dtypes import Array, DType, float64
 
@@ -39,7 +40,13 @@ def first_index(mask: Array) -> tuple[int, ...] | None:
 
 
 def compare(
-    found: Array, expected: Array, tolerance: float, scale: Array | None = None, *, as_rounding: bool = False
+    found: Array,
+    expected: Array,
+    tolerance: float,
+    scale: Array | None = None,
+    *,
+    as_rounding: bool = False,
+    extra: Accuracy | None = None,
 ) -> Mismatch | None:
     """Return the first element further than `tolerance * (|expected| + scale)` from the reference, if any.
 
@@ -48,8 +55,9 @@ def compare(
     be equal, and NaN and infinity must stand where the reference has them.
 
     With `as_rounding`, the tolerance is for rounding alone, and the errors together must look like it.
+    Of the `extra` that a device declares, its relative error is expected to be in `tolerance` already.
     """
-    dtype, found = DType.of(found.dtype), widen(found, np.float64)
+    dtype, found, extra = DType.of(found.dtype), widen(found, np.float64), extra or Accuracy()
     if found.shape != expected.shape:
         return Mismatch(f"shape {expected.shape}", f"shape {found.shape}")
     if not dtype.is_float:
@@ -62,15 +70,16 @@ def compare(
         if scale is None:
             finite = expected[np.isfinite(rounded)]
             scale = np.sqrt(np.mean(np.square(finite, dtype=np.float64))) if finite.size else np.zeros(())
-        allowed = np.asarray(tolerance * (np.abs(expected) + scale) + float(np.finfo(arithmetic).tiny))
+        least = extra.absolute + float(np.finfo(arithmetic).tiny)
+        allowed = np.asarray(tolerance * (np.abs(expected) + scale) + least)
         close = np.isfinite(expected) & np.isfinite(found) & (np.abs(found - expected) <= allowed)
-        same = (found == rounded) | (np.isnan(found) & np.isnan(expected))
+        same = (found == rounded) | ((np.isnan(found) | extra.drops_nan) & np.isnan(expected))
     index = first_index(np.asarray(~(close | same)))
     if index is not None:
         return Mismatch(
             f"{expected[index]:.{digits}g} ± {allowed[index]:.2g}", f"{found[index]:.{digits}g}", index
         )
-    if not (as_rounding and tolerance > _WIDE):
+    if not (as_rounding and tolerance - extra.relative > _WIDE):
         return None
     with np.errstate(all="ignore"):
         errors, values = (np.where(close, each / allowed, 0) for each in (found - expected, expected))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hwrt.bricks.base import Brick
 from hwrt.values.spec import Spec
@@ -69,10 +69,7 @@ def unhandled_parameter(
         value = getattr(brick, field.name)
         if handled is not None and field.name not in handled and not _is_default(field, value):
             return f"{kind.__name__}.{field.name}"
-        for inner in _bricks_in(value):
-            if name := unhandled_parameter(inner, declared):
-                return name
-    return None
+    return next(filter(None, (unhandled_parameter(inner, declared) for inner in brick.inner_bricks())), None)
 
 
 @functools.cache
@@ -91,11 +88,3 @@ def _assumed(kind: type[Brick]) -> Collection[str] | None:
 def _is_default(field: "dataclasses.Field[object]", value: object) -> bool:
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     return value is default or (isinstance(value, int | float | str | tuple | Brick) and value == default)
-
-
-def _bricks_in(value: object) -> Iterator[Brick]:
-    if isinstance(value, Brick):
-        yield value
-    elif isinstance(value, tuple):
-        for each in value:
-            yield from _bricks_in(each)

@@ -11,16 +11,17 @@ from hwrt.bricks.assertions import Assertion
 from hwrt.bricks.base import Brick
 from hwrt.bricks.budget import TokenBudget
 from hwrt.bricks.routing import TopKRouter
+from hwrt.checks.boundary_check import BoundaryCheck, cost_of_checking
 from hwrt.checks.budgets import Budgets, RunBudget
 from hwrt.checks.inspection import Inspection, Sampling
 from hwrt.checks.node_sampler import NodeSampler, bytes_of
 from hwrt.checks.observer import Observer
-from hwrt.checks.output_check import OutputCheck
 from hwrt.checks.shadow import ShadowChecks
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
 from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation
 from hwrt.graph.graph import Node
+from hwrt.hardware.types import Feature
 from hwrt.runs.result import TokenResult
 from hwrt.runs.run import Run, RunHook
 from hwrt.scheduling.partition import working_bytes
@@ -47,22 +48,42 @@ class PlanChecks:
     def __init__(self, plan: Plan, max_bytes: int) -> None:
         nodes = plan.graph.nodes
         self.budgets = Budgets(nodes, [plan.supervisors[node] for node in nodes])
-        self.kernels = NodeSampler([node for _, node in plan.assignments], max_bytes)
+        compiled = {node for node, each in plan.supervisors.items() if each.has(Feature.SUBGRAPHS)}
+        compiled = compiled if len(plan.assignments) > 1 else set()  # A single node exposes everything.
+        self.in_subgraphs = [node for _, node in plan.assignments if node in compiled]
+        """The nodes that are checked only at the boundaries of their segments."""
+        self.kernels = NodeSampler([node for _, node in plan.assignments if node not in compiled], max_bytes)
         """Chooses nodes for shadow checks."""
         # A fused node that runs in parts is checked through those.
         checked = [node for node in plan.supervisors if node not in plan.expanded_fusions]
         sampled = [(node, each) for node in checked for each in node.brick.assertions if each.sampled]
+        sampled = [
+            (node, each) for node, each in sampled if node not in compiled or each not in Brick.assertions
+        ]
         self.assertions = NodeSampler(list(dict.fromkeys(node for node, _ in sampled)), max_bytes)
         """Chooses nodes for sampled assertions."""
         self.has_own_samples = any(each not in Brick.assertions for _, each in sampled)
+        self.exposed_in_subgraphs = [node for node, _ in sampled if node in compiled]
+        """Every sample exposes all of these, so that one more compile serves them all."""
+        self.is_turn_of_boundaries = bool(self.in_subgraphs)
+        """If so, the next check is of its subgraphs. They take turns with samples of its other nodes."""
+        self.boundary_us: float | None = None
         self.working_bytes = working_bytes(plan.graph)
         self.base: dict[tuple[str, ...], Instrumentation] = {}
         self.prepared: _Prepared | None = None
         self.is_preparing = False
         self.output_tolerance = 1.0
-        """A factor that grows with each alarm of an `OutputCheck`, so that false ones die out."""
+        """A factor that grows with each alarm of a `BoundaryCheck`, so that false ones die out."""
         self.runs = 0
         self.last_budget: tuple[object, RunBudget] | None = None
+
+    def next_cost_us(self, rows: dict[str, int]) -> float:
+        """Estimate the time of the next check. That of the boundaries is kept until they are checked."""
+        if not self.is_turn_of_boundaries:
+            return self.assertions.cost_us
+        if self.boundary_us is None:
+            self.boundary_us = cost_of_checking(self.in_subgraphs, rows)
+        return self.boundary_us
 
 
 class Checker(RunHook):
@@ -147,7 +168,7 @@ class Checker(RunHook):
 
         runs, self.skipped = self.skipped + 1, 0
         is_shadowed = self.shadows.random() < settings.shadow_rate * runs
-        is_sampled = self.credit_us >= checks.assertions.cost_us and settings.assertions == "sampled"
+        is_sampled = settings.assertions == "sampled" and self.credit_us >= checks.next_cost_us(run.rows)
         if (is_shadowed or is_sampled) and not (checks.is_preparing or checks.prepared):
             self._choose_sample(run, checks, is_sampled, is_shadowed and not self.shadows.is_behind)
         sampling = None if checks.prepared is None else self._take_sample(run, checks)
@@ -181,6 +202,12 @@ class Checker(RunHook):
             logger.warning("%s", error)
 
     def _choose_sample(self, run: Run, checks: PlanChecks, is_sampled: bool, is_shadowed: bool) -> None:
+        if checks.is_turn_of_boundaries:
+            if is_sampled or is_shadowed:
+                checks.is_turn_of_boundaries = not (checks.kernels.upcoming or checks.assertions.upcoming)
+                self._check_boundaries(run, checks, is_sampled, only_subgraphs=True)
+            return
+        checks.is_turn_of_boundaries = bool(checks.in_subgraphs)
         sampling = Sampling(
             checks.assertions.take() if is_sampled else (),
             checks.kernels.take() if is_shadowed else (),
@@ -198,12 +225,19 @@ class Checker(RunHook):
             or len(run.plan.assignments) == 1
         ):
             self._prepare_sample(run.plan, checks, sampling)
-        elif OutputCheck.suits(run, self.settings.max_bytes):
-            checks.is_preparing = True
-            done = partial(self._conclude_output_check, run.plan, checks)
-            run.listeners = (*run.listeners, OutputCheck(self.context, checks.output_tolerance, done))
+        else:
+            self._check_boundaries(run, checks, is_paid=True, only_subgraphs=False)
 
-    def _conclude_output_check(self, plan: Plan, checks: PlanChecks, differs: bool, spent_us: float) -> None:
+    def _check_boundaries(self, run: Run, checks: PlanChecks, is_paid: bool, only_subgraphs: bool) -> None:
+        checks.is_preparing, checks.boundary_us = True, None
+        self.credit_us = min(self.credit_us, 0.0) if is_paid else self.credit_us
+        done = partial(self._conclude_boundary_check, run.plan, checks)
+        check = BoundaryCheck(self.context, only_subgraphs, checks.output_tolerance, done)
+        run.listeners = (*run.listeners, check)
+
+    def _conclude_boundary_check(
+        self, plan: Plan, checks: PlanChecks, differs: bool, spent_us: float
+    ) -> None:
         """Outputs that look wrong are worth holding up the device for the link that finds the kernel."""
         checks.is_preparing = False
         self.credit_us -= spent_us
@@ -213,7 +247,7 @@ class Checker(RunHook):
 
     def _prepare_sample(self, plan: Plan, checks: PlanChecks, sampling: Sampling) -> None:
         base = self.base_instrumentation(plan)
-        nodes = dict.fromkeys((*sampling.sampled, *sampling.shadowed), True)
+        nodes = dict.fromkeys((*sampling.sampled, *sampling.shadowed, *checks.exposed_in_subgraphs), True)
         wanted = Instrumentation({**base.nodes, **nodes}, base.is_timed)
         if nodes.items() <= base.nodes.items():
             checks.prepared = _Prepared(sampling, base, base, uses_spare=False)

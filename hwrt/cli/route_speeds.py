@@ -10,9 +10,9 @@ from pathlib import Path
 
 import hwrt
 from hwrt.bricks import require
-from hwrt.memory import packed_store
 from hwrt.routes import Residency, RouteWindow, measure_disk_rate, predict_speed
 from hwrt.routes.disk_rate import largest_file
+from hwrt.values import packed_store
 from hwrt.values.settings import parse_size
 
 _STORE = "disk_rate.json"

@@ -13,14 +13,14 @@ from hwrt.bricks.base import Brick
 from hwrt.compiler.constants import ConstantStore
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
-from hwrt.compiler.signature import Inputs, Signature, Typing, share_inputs
+from hwrt.compiler.signature import DynamicAxes, InputLayout, Inputs, Signature, Typing, share_inputs
 from hwrt.compiler.specialization import Key, Specialization
 from hwrt.compiler.templates import SizeHistory, Template
 from hwrt.devices.sources import source_of
 from hwrt.graph.fusion import Folds, fuse
 from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace, name_of, trace
-from hwrt.hardware.types import Placement, Survey
+from hwrt.hardware.types import Feature, Placement, Survey
 from hwrt.scheduling.placement import DeviceRequest, listed
 from hwrt.values.dtypes import float64
 from hwrt.values.errors import HwrtError, InvalidInputError, UnsupportedError, UseAfterFreeError
@@ -65,6 +65,8 @@ class CompiledFunction:
         self._histories = Lru[Hashable, SizeHistory](MAX_SPECIALIZATIONS)
         self._symbolic: list[Specialization] = []
         """Those of the specializations that have a template, from the newest."""
+        self._general_patterns = Lru[Hashable, bool](MAX_SPECIALIZATIONS)
+        """Those of the templates for declared axes that have been traced, or have failed to be."""
         self._is_closed = False
 
     @property
@@ -83,6 +85,7 @@ class CompiledFunction:
     def clear(self) -> None:
         self.specializations.clear()
         self._histories.clear()
+        self._general_patterns.clear()
         self._symbolic = []
         if self._constants.packed:
             self._constants.packed.close()
@@ -175,7 +178,12 @@ class CompiledFunction:
                     f"no device can run these nodes of {self.name}:{listed(partition.refused)}"
                 )
             plan = Plan(
-                self._context, specialization.graph, partition.placed, placement.device_id, self._constants
+                self._context,
+                specialization.graph,
+                partition.placed,
+                placement.device_id,
+                self._constants,
+                specialization.claims,
             )
             prepare(plan)
             return plan
@@ -193,7 +201,9 @@ class CompiledFunction:
         self, inputs: Inputs, request: DeviceRequest, exact: bool, symbolic: bool
     ) -> tuple[Specialization, Survey]:
         context = self._context
-        if (found := self._find(inputs, exact)) is None:
+        is_general = symbolic and self.signature.dynamic_axes and self._compiles_subgraphs(request)
+        found = await self._general(inputs) if is_general else None
+        if (found := found or self._find(inputs, exact)) is None:
             async with self._tracing:
                 tracing = partial(self._trace, inputs, exact, request)
                 found = self._find(inputs, exact) or self._keep(
@@ -210,6 +220,39 @@ class CompiledFunction:
             found = self.specializations.touch(plain.key) or self._keep(plain)
         return found, await found.survey(inputs, request)
 
+    def _compiles_subgraphs(self, request: DeviceRequest) -> bool:
+        """Whether a named device compiles whole subgraphs, and can do so once for all sizes."""
+        named = self._context.named(request)
+        return any(each.has(Feature.SUBGRAPHS) and each.has(Feature.SYMBOLIC_SIZES) for each in named)
+
+    async def _general(self, inputs: Inputs) -> Specialization | None:
+        """Return a trace in which each axis that is declared dynamic is symbolic, if one serves this call."""
+        layout = inputs.layout
+        if found := self._matching(layout):
+            return found
+        template = Template.for_axes(layout, self.signature.dynamic_axes)
+        async with self._tracing:
+            if template is not None and template.pattern not in self._general_patterns:
+                tracing = partial(self._trace_symbolically, template, inputs)
+                found = await self._context.user_code.call(tracing, source_of(self.work))
+                self._general_patterns.put(template.pattern, True)
+                if found is not None:
+                    self._keep(found)
+        return self._matching(layout)
+
+    async def traced_with(self, inputs: Inputs, axes: DynamicAxes) -> Specialization:
+        """Return a new trace, with these axes symbolic. It is not kept, and no device is asked."""
+
+        def build() -> Specialization:
+            layout = inputs.layout
+            if (template := Template.for_axes(layout, axes)) is not None:
+                return self._symbolic_trace(template, layout)
+            statics = {at: x.value for at, x in layout.typing.statics}
+            traced = self._fused(layout.specs, layout.typing, statics)
+            return self._specialization((layout.specs, layout.typing, None), traced)
+
+        return await self._context.user_code.call(build, source_of(self.work))
+
     async def _symbolic_survey(
         self, specialization: Specialization, inputs: Inputs, request: DeviceRequest
     ) -> Survey | None:
@@ -221,7 +264,9 @@ class CompiledFunction:
         survey = await specialization.survey(inputs, request)
         try:
             placement = context.scheduler.place(survey, request, specialization.other_sizes)
-            if not fixed.isdisjoint(placement.devices):
+            # A named device that compiles subgraphs shares its work only with those that take any size.
+            keeps_sizes = placement.favours_first and self._compiles_subgraphs(request)
+            if not (keeps_sizes or fixed.isdisjoint(placement.devices)):
                 return None
         except HwrtError:  # The survey is for sizes near these. Their own may fit, or gives the right error.
             return None
@@ -239,11 +284,14 @@ class CompiledFunction:
         if layout.rows and not exact:
             roomy = (key for key, each in known.items() if each.fits(layout))
             key = min(roomy, key=lambda key: sum(spec.size for spec in key[0]), default=key)
-        if (found := known.touch(key)) is None and not layout.rows:
-            for each in self._symbolic:
-                if each.template and each.template.matches(layout):
-                    return known.touch(each.key)
-        return found
+        return known.touch(key) or (None if layout.rows else self._matching(layout))
+
+    def _matching(self, layout: InputLayout) -> Specialization | None:
+        """Return a symbolic trace that serves these inputs."""
+        for each in self._symbolic:
+            if each.template and each.template.matches(layout):
+                return self.specializations.touch(each.key)
+        return None
 
     def _trace(self, inputs: Inputs, exact: bool, request: DeviceRequest) -> Specialization:
         """Unless `exact`, ragged axes are rounded up to a power of two, so that a few traces serve all."""
@@ -266,15 +314,17 @@ class CompiledFunction:
         return specialization
 
     def _trace_symbolically(self, template: Template, inputs: Inputs) -> Specialization | None:
-        layout = inputs.layout
         try:
-            with template.environment.active():
-                specs, statics = template.inputs()
-                traced = self._fused(specs, layout.typing, statics)
-            return self._specialization(((), Typing(), template), traced)
+            return self._symbolic_trace(template, inputs.layout)
         except Exception as error:  # A trace with numbers either works, or reports the caller's mistake.
             logger.debug("%s is not traced with symbolic sizes: %s", self.name, error, exc_info=True)
             return None
+
+    def _symbolic_trace(self, template: Template, layout: InputLayout) -> Specialization:
+        with template.environment.active():
+            specs, statics = template.inputs()
+            traced = self._fused(specs, layout.typing, statics)
+        return self._specialization(((), Typing(), template), traced)
 
     def _fused(self, specs: Sequence[Spec], typing: Typing, statics: dict[int, Any]) -> Trace:
         traced = trace(self.work, specs, self.signature.keywords, *typing[:3], statics)

@@ -66,7 +66,9 @@ def segments_of(
     devices: Mapping[str, DeviceSupervisor],
     instrumentation: Instrumentation,
     may_fuse: bool,
+    subgraphs: Sequence[Hashable] = (),
 ) -> list[Segment]:
+    """`subgraphs` has a key for each node, if a device has claimed them in groups."""
     spans, nodes, wanted = spans_of(placed), [node for _, node in placed], instrumentation.nodes
     exposed = {
         node: (*node.outputs, *(node.inputs if wanted[node] or node.written else ()))
@@ -79,6 +81,7 @@ def segments_of(
     batches = [total // _MOST_EXPOSED_BYTES for total in accumulate(sizes)]
     steps = zip(exposed, batches, [0, *batches], strict=False)
     borders |= {spans[node].stop for node, batch, before in steps if batch > before}
+    borders |= {at for at in range(1, len(subgraphs)) if subgraphs[at] != subgraphs[at - 1]}
     if instrumentation.is_timed:  # A device that cannot time its nodes gets them one at a time.
         borders |= {spans[node.origin].start for id, node in placed if not devices[id].has(Feature.TIMED)}
 

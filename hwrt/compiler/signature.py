@@ -14,13 +14,15 @@ from hwrt.graph.promotion import Floats
 from hwrt.graph.tracing import name_of
 from hwrt.memory.tensors import Tensors
 from hwrt.values.arrays import as_array, is_weak, short_type
-from hwrt.values.dtypes import Array, DType, float32, float64, int32, uint64
+from hwrt.values.dtypes import Array, DType, float32, float64, int32, opaque, uint64
 from hwrt.values.errors import InvalidInputError, locate
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.spec import Spec, spec_with
 
 Operand = Array | Tensor | Spec
+DynamicAxes = Mapping[int, Mapping[int, str]]
+"""By an input's position and then by axis, the name of each size that is declared to change."""
 
 _MOST_LAYOUTS = 512
 _MOST_FAMILIES = 32
@@ -86,6 +88,7 @@ class Signature:
         self.keywords: tuple[str, ...] | None = None
         """The names under which the function gets its inputs, if it was captured with a mapping."""
         self.keyword_set: frozenset[str] | None = None
+        self.dynamic_axes: DynamicAxes = {}
         self._layouts = Lru[Hashable, InputLayout](_MOST_LAYOUTS)
         self._alike = Lru[Hashable, InputLayout](_MOST_FAMILIES)
         """A layout for each of the latest `_kinds_of`."""
@@ -122,6 +125,10 @@ class Signature:
         literals = {at: x for at, x in enumerate(operands) if x is not given[at] and is_weak(given[at])}
         weak = dict(literals)
         for at, (operand, axis) in enumerate(zip(operands, axes, strict=True)):
+            if self._dtypes.get(at) is opaque:
+                specs.append(Spec((), opaque))
+                weak.pop(at, None)
+                continue
             spec = spec_of(operand)
             if at in self._dtypes and _converts(spec.dtype, self._dtypes[at], at in literals):
                 spec = Spec(spec.shape, self._dtypes[at], spec.ragged)
@@ -164,6 +171,8 @@ class Signature:
     def _operand(self, at: int, given: Any) -> Operand:
         if isinstance(given, Static):
             return _NO_VALUES
+        if self._dtypes.get(at) is opaque:
+            return given  # type: ignore[no-any-return]  # Only a staged program's conductor gets it.
         try:
             return given if isinstance(given, Tensor | Spec) else as_array(given)
         except InvalidInputError as error:

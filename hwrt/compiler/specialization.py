@@ -6,12 +6,14 @@ import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import anyio
 
+from hwrt.bricks.accuracy import accuracy_of
+from hwrt.compiler.claims import Claims
 from hwrt.compiler.constants import ConstantStore
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.plan import Plan
@@ -25,7 +27,9 @@ from hwrt.graph.memory_plan import SymbolicMemoryPlan
 from hwrt.graph.segments import assign
 from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace
-from hwrt.hardware.types import Feature, Forecast, Placement, Survey
+from hwrt.hardware.limits import Limits
+from hwrt.hardware.types import Feature, Forecast, HardwareType, Placement, Survey
+from hwrt.scheduling import standby
 from hwrt.scheduling.costs import Kinds, Load, load_of
 from hwrt.scheduling.history import ScaledHistory
 from hwrt.scheduling.partition import SCRATCH_MARGIN, Partition, PartitionTarget, partition, working_bytes
@@ -100,16 +104,20 @@ class Specialization:
         self._operation = _operation_of(self._kinds)
         self._support = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
         self._surveys = Lru[Hashable, Survey](64)
-        self._plans = Lru[Hashable, Plan](_MOST_PLANS)
+        self._plans = Lru[tuple[tuple[str, ...], bool, Homes], Plan](_MOST_PLANS)
         self.building = defaultdict[tuple[str, ...], anyio.Lock](anyio.Lock)
         """For each set of devices, a lock that is held while a plan for it is built."""
         self.trials: dict[tuple[str, ...], Trial] = {}
         """The devices whose plans are being linked for a trial run, and those where that has failed."""
+        self.losses: dict[tuple[str, ...], int] = {}
+        """For the devices that have compiled subgraphs for a trial, the decisions in a row against them."""
+        self._example = _example_of(self.graph, self.template)
+        self.claims = Claims(name, self.graph, self._example)
 
-    @cached_property
+    @property
     def example(self) -> Graph:
         """The graph, with the example's numbers in place of any symbolic sizes."""
-        return graph_at(self.graph, self.template.environment.example) if self.template else self.graph
+        return self._example()
 
     @property
     def as_last_used(self) -> Graph:
@@ -142,6 +150,11 @@ class Specialization:
         self._plans.clear()
         self.linked_on = frozenset()
 
+    def forget_plans_on(self, device_ids: tuple[str, ...]) -> None:
+        for key in [key for key in self._plans if key[0] == device_ids]:
+            del self._plans[key]
+        self.linked_on -= set(device_ids)
+
     def fits(self, layout: InputLayout) -> bool:
         """Whether these inputs differ from the traced ones only by having fewer ragged rows."""
         return (
@@ -171,7 +184,7 @@ class Specialization:
 
     def has_work_for(self, device_id: str) -> bool:
         """Whether the device can run any of the nodes, or of their parts."""
-        alone = {device_id: partial(_supports, self._context.devices[device_id], {})}
+        alone = {device_id: partial(self._supports, self._context.devices[device_id], {})}
         return any(assign([node], alone).placed for node in self._example_kinds())
 
     def requirements(self) -> OperationRequirements:
@@ -226,9 +239,9 @@ class Specialization:
         }
         holders = {value: home for value, home in homes.items() if home}
         targets = []
-        for supervisor in map(self._context.devices.__getitem__, device_ids):
+        for at, supervisor in enumerate(map(self._context.devices.__getitem__, device_ids)):
             usage = supervisor.status().memory_usage if len(device_ids) > 1 else None
-            supports = partial(_supports, supervisor, holders)
+            supports = partial(self._supports, supervisor, holders)
             targets.append(
                 PartitionTarget(
                     supervisor.id,
@@ -237,9 +250,18 @@ class Specialization:
                     usage.free if usage else None,
                     supervisor.footprint,
                     supervisor.has(Feature.REFERENCE),
+                    is_last_resort=supervisor.is_standby and not (favours_first and at == 0),
                 )
             )
         return partition(graph, targets, holders, favours_first)
+
+    def _supports(self, supervisor: DeviceSupervisor, holders: Mapping[Value, str], node: Node) -> str | None:
+        for value in node.written:
+            if holders.get(value, supervisor.id) != supervisor.id:
+                return f"it writes in place to a tensor on {holders[value]}"
+        if float64 in node.dtypes and not (has := supervisor.device.capabilities).computes_in(float64):
+            return f"it computes in {has.best_precision}, so float64 is kept off it unless it is named"
+        return self.claims.refusal(supervisor, node) or supervisor.supports(node)
 
     def _support_key(self, inputs: Inputs, request: DeviceRequest) -> Hashable:
         return self.homes(inputs), self._context.devices.version, request.devices, request.fallback
@@ -270,7 +292,7 @@ class Specialization:
         is_bound, named = request.devices and not request.fallback, self._context.named(request)
         refusals = {}
         for id, supervisor in supervisors.items():
-            alone = {id: partial(_supports, supervisor, holders)}
+            alone = {id: partial(self._supports, supervisor, holders)}
             lines = (
                 line
                 for node in nodes
@@ -282,6 +304,7 @@ class Specialization:
             id
             for id, supervisor in supervisors.items()
             if supervisor.is_online
+            and not supervisor.is_standby
             and not (self._precision and not supervisor.device.capabilities.computes_in(self._precision))
         ]
         whole = (supervisors[id] for id in online if not refusals[id])
@@ -342,10 +365,33 @@ class Specialization:
             len(self.graph.nodes) == 1,
             self._precision,
             frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
+            {id: name for id, each in supervisors.items() if (name := self._lossy_brick(each))},
+            frozenset(id for id, each in supervisors.items() if self._has_foreign_kernels(each)),
         )
 
+    def _lossy_brick(self, supervisor: DeviceSupervisor) -> str | None:
+        declared = supervisor.device.capabilities.accuracy
+        bricks = (node.brick for node in self._kinds.examples) if declared else ()
+        return next((brick.name for brick in bricks if accuracy_of(brick, declared).is_lossy), None)
+
+    def _has_foreign_kernels(self, supervisor: DeviceSupervisor) -> bool:
+        foreign = [node for node in self._kinds.examples if node.brick.is_foreign]
+        return (
+            bool(foreign) and supervisor.has(Feature.SUBGRAPHS) and not any(map(supervisor.supports, foreign))
+        )
+
+    def _limits_of(self, supervisor: DeviceSupervisor) -> Limits:
+        """A standby device is not measured, and is assumed to be as fast as its processor's own kernels."""
+        peers = (
+            self._context.devices.values()
+            if supervisor.is_standby and supervisor.limits.source == "nominal"
+            else ()
+        )
+        kernels = (x for x in peers if x.device.hardware_type == HardwareType.CPU and x.has(Feature.COMPILED))
+        return next((x for x in kernels if x.has(Feature.VECTOR)), supervisor).limits
+
     def _forecast(self, supervisor: DeviceSupervisor, loads: Sequence[Load], inputs: Inputs) -> Forecast:
-        limits, graph, rows = supervisor.limits, self.graph, self.rows_of(inputs)
+        limits, graph, rows = self._limits_of(supervisor), self.graph, self.rows_of(inputs)
         run_us = limits.launch_us + sum(
             n * load.expected_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
         )
@@ -375,18 +421,30 @@ class Specialization:
             memory += self._scratch.offsets(rows)[-1]
         copied = 0 if limits.borrows else sum(spec.nbytes for spec in (*passed, *outputs))
         moving_us = sum(limits.hop_us + 2 * limits.copy_us(spec.nbytes) for spec in away)
+        least_us = compile_us = 0.0
+        if limits.source == "measured":
+            least_us = sum(
+                n * load.least_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
+            )
+        if supervisor.has(Feature.SUBGRAPHS) and supervisor.id not in self.linked_on:
+            size = sum(value.spec.nbytes for value in graph.constants)
+            compile_us = standby.compile_us(len(graph.nodes), size, supervisor.last_link_s is None)
+        overhead_us = limits.hop_us + limits.copy_us(copied)
         return Forecast(
-            run_us, limits.hop_us + limits.copy_us(copied), moving_us, memory, f"{limits.source} limits"
+            run_us, overhead_us, moving_us, memory, f"{limits.source} limits", least_us, compile_us
         )
 
 
-def _supports(supervisor: DeviceSupervisor, holders: Mapping[Value, str], node: Node) -> str | None:
-    for value in node.written:
-        if holders.get(value, supervisor.id) != supervisor.id:
-            return f"it writes in place to a tensor on {holders[value]}"
-    if float64 in node.dtypes and not (has := supervisor.device.capabilities).computes_in(float64):
-        return f"it computes in {has.best_precision}, so float64 is kept off it unless it is named"
-    return supervisor.supports(node)
+def _example_of(graph: Graph, template: Template | None) -> Callable[[], Graph]:
+    """Return what makes the example when it is first wanted. Threads that ask at once get the same one."""
+    made: dict[None, Graph] = {} if template else {None: graph}
+
+    def example() -> Graph:
+        if template and not made:
+            made.setdefault(None, graph_at(graph, template.environment.example))
+        return made[None]
+
+    return example
 
 
 def _require_own_dtype(program: str, written: Value, operand: object) -> None:

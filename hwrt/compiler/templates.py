@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Any
 
-from hwrt.compiler.signature import InputLayout
+from hwrt.compiler.signature import DynamicAxes, InputLayout
 from hwrt.values.lru import Lru
 from hwrt.values.sizes import ShapeEnvironment, Sizes
 from hwrt.values.spec import Spec
@@ -52,9 +52,12 @@ class Template:
     """The inputs of a symbolic trace: a variable or a fixed number for each size and each static int."""
 
     def __init__(self, layout: InputLayout, groups: Sequence[int | None]) -> None:
+        """Positions with one number in `groups` share a variable, and those with `None` are fixed."""
         self._family = layout.family
         pairs = list(zip(groups, layout.sizes, strict=True))
-        examples = {group: size for group, size in pairs if group is not None}
+        self.pattern = layout.family, tuple(size if group is None else (group,) for group, size in pairs)
+        # A size of 0 or 1 is traced as a larger one. The guards then tell whether the trace serves it too.
+        examples = {group: size if abs(size) > 1 else 2 for group, size in pairs if group is not None}
         self.environment = ShapeEnvironment(list(examples.values()))
         variables = dict(zip(examples, self.environment.variables, strict=True))
         self._pattern = [size if group is None else variables[group] for group, size in pairs]
@@ -64,6 +67,19 @@ class Template:
         """Where the value that each size must have is, among a call's sizes and then the example's."""
         self._layout, self.is_reused = layout, False
         self._matched = Lru[InputLayout, Sizes](_MOST_REMEMBERED)
+
+    @classmethod
+    def for_axes(cls, layout: InputLayout, axes: DynamicAxes) -> "Template | None":
+        """Return the template with a variable for each name, or for each size that a name has here."""
+        numbers, groups = dict[Hashable, int](), list[int | None]()
+        for at, spec in enumerate(layout.specs):
+            names = [axes.get(at, {}).get(axis) for axis in range(spec.ndim)]
+            pairs = zip(names, spec.shape, strict=True)
+            groups += [
+                None if x is None else numbers.setdefault((x, size), len(numbers)) for x, size in pairs
+            ]
+        groups += [None] * (len(layout.sizes) - len(groups))
+        return cls(layout, groups) if numbers and not layout.rows else None
 
     def inputs(self) -> tuple[list[Spec], dict[int, Any]]:
         """Return the specs and the static values to trace with. The environment must be active."""

@@ -25,6 +25,7 @@ from hwrt.config.sources import CONFIG_VARIABLE, Layers
 from hwrt.config.telemetry import TelemetrySettings
 from hwrt.devices.health import HealthSettings
 from hwrt.hardware.changing import ChangingBackend
+from hwrt.hardware.compile_cache import CompileCache
 from hwrt.hardware.discovery import Discovery, PluginSettings, backend_of
 from hwrt.hardware.policy import PlacementPolicy
 from hwrt.hardware.types import HardwareConfig
@@ -40,6 +41,7 @@ class Config(Section):
 
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("hwrt"))
     packed_cache_size: Size = Field("20 GiB", validate_default=True)
+    cache_compiles_from: NonNegativeFloat = 0.05
     offline: bool = False
     processes: PositiveInt = 1
     drain_timeout: NonNegativeFloat | None = None
@@ -150,6 +152,7 @@ class Config(Section):
             queue_depth=self.device.queue_depth,
             processes=self.processes,
             cache_dir=self.cache_dir,
+            compile_cache=CompileCache(self.cache_dir, self.packed_cache_size, self.cache_compiles_from),
         )
 
 

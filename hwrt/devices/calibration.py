@@ -15,6 +15,7 @@ from hwrt.devices.registry import DeviceRegistry
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.hardware.host import host_cores, processor_name
 from hwrt.hardware.limits import Limits, MeasuredDevice
+from hwrt.hardware.types import Feature
 from hwrt.hardware.worker import Worker
 from hwrt.scheduling.history import History
 from hwrt.scheduling.settings import SchedulerSettings
@@ -64,7 +65,9 @@ class Calibration:
         """Have a device measured before its first run. Its figures are stored only if it has a `version`."""
         if version is not None:
             self._versions[supervisor.id] = version
-        if self._settings.measure and isinstance(supervisor.device, MeasuredDevice):
+        # Measuring links some dozens of programs, which a device that compiles subgraphs is slow at.
+        is_quick = isinstance(supervisor.device, MeasuredDevice) and not supervisor.has(Feature.SUBGRAPHS)
+        if self._settings.measure and is_quick:
             self._unmeasured.add(supervisor.id)
 
     def waive(self) -> None:
@@ -145,7 +148,7 @@ class Calibration:
         for id in self._versions:
             has = self._devices[id].device.capabilities
             traits = asdict(has) | {"dtypes": sorted(map(str, has.dtypes)), "features": sorted(has.features)}
-            del traits["exact_weights"], traits["parameters"]
+            del traits["exact_weights"], traits["parameters"], traits["accuracy"]
             text = repr((machine, self._versions[id], traits))
             fingerprints[id] = f"{id} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
         return Store(self._cache_dir, fingerprints)

@@ -29,8 +29,7 @@ async def run_alone(
         launch = await wait_for(device.launch(linked, inputs, rows={}, keep=False, on_start=lambda: None))
     finally:
         await wait_for(device.free_memory(linked))
-    outputs, has = tuple(map(np.asarray, launch.outputs)), device.capabilities
-    return Evidence(brick, tuple(inputs), outputs, has.precision, exact_weights=has.exact_weights)
+    return device.capabilities.evidence(brick, inputs, list(map(np.asarray, launch.outputs)))
 
 
 async def probe(device: HardwareDevice, watchdog: Watchdog | None) -> None:

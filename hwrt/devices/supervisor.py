@@ -5,7 +5,7 @@ import logging
 import math
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +20,7 @@ from hwrt.devices.user_code import Slot
 from hwrt.devices.watchdog import Watchdog
 from hwrt.graph.expansion import expand
 from hwrt.graph.graph import Graph, Node, Value
+from hwrt.hardware.claim import Claim
 from hwrt.hardware.device import DriverDevice
 from hwrt.hardware.limiter import Limiter
 from hwrt.hardware.limits import Limits
@@ -32,6 +33,7 @@ from hwrt.hardware.started_runs import LaunchArguments
 from hwrt.hardware.state import DeviceState, cause_of, typed_error
 from hwrt.hardware.types import DeviceStatus, Feature, Launch
 from hwrt.hardware.worker import Call
+from hwrt.scheduling.standby import is_standby
 from hwrt.values.errors import DeviceLostError, DeviceUnavailableError, HwrtError, OutOfMemoryError, describe
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.spec import Spec
@@ -89,6 +91,8 @@ class DeviceSupervisor:
         self.breaker = CircuitBreaker(settings, loop.now)
         self.watchdog = Watchdog(device, self.state, settings, loop, self._note_hang)
         self.quarantined: dict[Hashable, Quarantine] = {}
+        self._quarantined_nodes: dict[Hashable, str] = {}
+        """Why each node of a quarantined subgraph is, by its program, its name and its kernel."""
         self.evictables = weakref.WeakSet[Evictable]()
         self.budget_misses = self._faults = 0
         self.jobs = 0
@@ -163,6 +167,19 @@ class DeviceSupervisor:
         except Exception as error:
             return f"its `supports` raised {describe(error)}"
         return refusal if refusal or self.driver_device else parameter_refusal(node, self.device.capabilities)
+
+    @property
+    def claims_subgraphs(self) -> bool:
+        """Whether it wants to be shown each graph. A device without a driver does if it has `claim`."""
+        return self.driver_device.claims_subgraphs if self.driver_device else hasattr(self.device, "claim")
+
+    def claim(self, graph: Graph, runnable: Sequence[Node]) -> Claim:
+        claim: Claim = self.device.claim(graph, runnable)  # type: ignore[attr-defined]
+        return claim
+
+    @property
+    def is_standby(self) -> bool:
+        return is_standby(self.device.hardware_type, self.device.capabilities)
 
     def footprint(self, spec: Spec) -> int:
         if self.driver_device:
@@ -402,6 +419,22 @@ class DeviceSupervisor:
             self._on_change()
         return is_new
 
+    def quarantine_subgraph(self, program: str, nodes: Sequence[Node], reason: str) -> None:
+        """Stop running these nodes of a program. Their kernels may be sound in other subgraphs."""
+        keys = [_node_key(program, node) for node in nodes]
+        if keys[0] not in self._quarantined_nodes:
+            self._quarantined_nodes |= dict.fromkeys(keys, f"its subgraph is quarantined, as {reason}")
+            self.quarantined[keys[0]] = Quarantine(f"a subgraph of {program}", (), reason)
+            self._faults += 1
+            logger.error(
+                "a subgraph of %s is quarantined on %s: %s. `hwrt parity` can name the node",
+                *(program, self.id, reason),
+            )
+            self._on_change()
+
+    def subgraph_quarantine(self, program: str, node: Node) -> str | None:
+        return self._quarantined_nodes.get(_node_key(program, node)) if self._quarantined_nodes else None
+
     async def close(self) -> None:
         try:
             if self.state.hung is None:
@@ -479,6 +512,10 @@ class DeviceSupervisor:
                 logger.warning("%s is back: its slow call has returned", self.id)
             elif state.out is None and not self._tasks.is_closed:
                 self._take_out(f"its slow call has returned, but it fails a probe: {describe(failure)}")
+
+
+def _node_key(program: str, node: Node) -> Hashable:
+    return program, node.origin.name, kernel_of(node.origin)
 
 
 def kernel_of(node: Node) -> Hashable:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from hwrt.bricks.base import Brick
 from hwrt.bricks.sizing import Table, map_sizes, sizes_in
 from hwrt.values.dtypes import Array, DType
@@ -27,6 +29,15 @@ class Value:
     @property
     def is_constant(self) -> bool:
         return self.constant is not None
+
+    @cached_property
+    def is_frozen(self) -> bool:
+        """Whether it is a constant whose values never change, so that a device may compile them in.
+
+        Those are host arrays, and tensors that have been frozen by the time that this is first asked.
+        """
+        constant = self.constant
+        return constant.is_frozen if isinstance(constant, Tensor) else isinstance(constant, np.ndarray)
 
     @property
     def tiered_on(self) -> str | None:

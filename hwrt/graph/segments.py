@@ -1,7 +1,10 @@
 """Give each node a device, and cut the graph where the device changes."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import groupby
 from typing import NamedTuple
 
 from hwrt.graph.expansion import expansions, pieces_of
@@ -69,6 +72,37 @@ def _assign_node(node: Node, devices: Mapping[str, Supports], depth: int, may_un
     if ways:
         return assign(pieces_of(node) or ways[0], devices, depth + 1, may_unroll)
     return Assignment(refused=[f"{node}: {'; '.join(reasons)}"])
+
+
+def grouped(
+    placed: Sequence[tuple[str, Node]], key_of: Callable[[str, Node], Hashable]
+) -> list[tuple[str, Node]]:
+    """Reorder the nodes so that those with one key are neighbours, as far as their operands allow.
+
+    The parts of a traced node stay together. No node may write in place.
+    """
+    units = [list(parts) for _, parts in groupby(placed, lambda pair: pair[1].origin)]
+    makers = {value: at for at, unit in enumerate(units) for _, node in unit for value in node.outputs}
+    users, lacking = defaultdict[int, list[int]](list), []
+    for at, unit in enumerate(units):
+        needed = {makers.get(value, at) for _, node in unit for value in node.inputs} - {at}
+        lacking.append(len(needed))
+        for maker in needed:
+            users[maker].append(at)
+    keys, ready = [key_of(*unit[0]) for unit in units], defaultdict[Hashable, list[int]](list)
+    for at in (at for at, count in enumerate(lacking) if not count):
+        ready[keys[at]].append(at)
+    ordered: list[tuple[str, Node]] = []
+    while ready:
+        key = min(ready, key=lambda each: ready[each][0])
+        while ready[key]:
+            ordered += units[at := heappop(ready[key])]
+            for user in users[at]:
+                lacking[user] -= 1
+                if not lacking[user]:
+                    heappush(ready[keys[user]], user)
+        del ready[key]
+    return ordered
 
 
 def split(

@@ -1,5 +1,6 @@
 """The hardware layer: all that a backend imports, beside `hwrt.bricks` and `hwrt.graph`."""
 
+from hwrt.bricks.accuracy import Accuracy
 from hwrt.bricks.layout import View
 from hwrt.bricks.reductions import Reduction
 from hwrt.bricks.windows import Slide
@@ -7,6 +8,8 @@ from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.backend import DriverBackend
 from hwrt.hardware.background import BackgroundDriver
 from hwrt.hardware.changing import ChangingBackend
+from hwrt.hardware.claim import Claim
+from hwrt.hardware.compile_cache import CompileCache
 from hwrt.hardware.driver import NEVER, Driver, Executable, Kernel, run_to_end
 from hwrt.hardware.experts.types import SlotDriver, SlotExecutable, SlotLayer
 from hwrt.hardware.extra_kernel import ExtraKernel, ReferenceKernel
@@ -74,12 +77,15 @@ __all__ = [
     "MAX_RANK",
     "NEVER",
     "WIDE_DTYPES",
+    "Accuracy",
     "Allocations",
     "AnyCase",
     "AsyncHardwareOperation",
     "Axis",
     "BackgroundDriver",
     "ChangingBackend",
+    "Claim",
+    "CompileCache",
     "DeviceMemory",
     "DeviceStatus",
     "Driver",

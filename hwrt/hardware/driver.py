@@ -12,6 +12,7 @@ import numpy as np
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import plan_memory
+from hwrt.hardware.claim import Claim
 from hwrt.hardware.types import DeviceStatus, HardwareCapabilities, HardwareConfig, HardwareType
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ComputeError, HwrtError, UnsupportedError, describe, locate
@@ -108,8 +109,8 @@ class Driver(ABC, Generic[Buffer]):
     Subclass it, and the core supplies the async device: a thread, a queue, handles and accounting.
 
     All calls may block, and come one at a time on the device's thread, except for `count`, `supports`,
-    `footprint`, `pooled_bytes` and `status`. With `Feature.CONCURRENT_LINK`, `link` and `lower` come on a
-    compile thread instead, one at a time, while the device goes on running programs.
+    `claim`, `footprint`, `pooled_bytes` and `status`. With `Feature.CONCURRENT_LINK`, `link` and `lower` come
+    on a compile thread instead, one at a time, while the device goes on running programs.
 
     Buffers are opaque to the core. Raise `UnsupportedError`, `OutOfMemoryError` or `DeviceLostError` where
     they apply. Any other exception fails that one call.
@@ -144,6 +145,17 @@ class Driver(ABC, Generic[Buffer]):
 
         It is pure, and is called from any thread.
         """
+
+    def claim(self, graph: Graph, runnable: Sequence[Node]) -> Claim:
+        """Choose among the nodes of a traced graph that it `supports`, as they are or expanded.
+
+        Implementing it declares `Feature.SUBGRAPHS`. It is pure, and is called from any thread.
+        """
+        return Claim([runnable])
+
+    def complete_capabilities(self) -> HardwareCapabilities:
+        """Return `capabilities`, with what a base class adds for its subclasses. It follows `__init__`."""
+        return self.capabilities
 
     @abstractmethod
     def allocate(self, spec: Spec) -> Buffer:

@@ -73,6 +73,7 @@ class DriverMemory:
         counters: Counters,
     ) -> None:
         self.driver, self.config, self.allocations, self.counters = driver, config, allocations, counters
+        driver.capabilities = driver.complete_capabilities()
         self.capabilities = _capabilities_of(driver)
         self.quota = Quota(driver, config, allocations)
         self._pins = Counter[DeviceMemory]()
@@ -183,6 +184,8 @@ def _capabilities_of(driver: Driver[Any]) -> HardwareCapabilities:
     features = set(driver.capabilities.features)
     if type(driver).link is Driver.link:
         features |= {Feature.LOWERS, Feature.PAUSABLE, Feature.TIMED}
+    if type(driver).claim is not Driver.claim:
+        features.add(Feature.SUBGRAPHS)
     if isinstance(driver, SharingDriver):
         features.add(Feature.DLPACK)
     if isinstance(driver, MappingDriver):

@@ -6,6 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from hwrt.bricks.accuracy import Accuracy
+from hwrt.bricks.assertions import Evidence
+from hwrt.bricks.base import Brick
+from hwrt.hardware.compile_cache import CompileCache
 from hwrt.values.dtypes import BUILT_IN_DTYPES, Array, DType, float32, float64
 from hwrt.values.memory import DeviceMemory
 from hwrt.values.requirements import OperationRequirements
@@ -55,6 +59,8 @@ class Feature(StrEnum):
     """Its executables implement `run_steps`. A driver that implements `lower` gets this from the core."""
     CONCURRENT_LINK = "concurrent-link"
     """Its driver's `link` or `lower` may be called on a compile thread, beside its other calls."""
+    SUBGRAPHS = "subgraphs"
+    """It compiles whole subgraphs, which is slow. It may claim them, and is checked at their boundaries."""
     LOWERS = "lowers"
     """Its driver gives a kernel for each node, and the core runs the graph. The core declares this."""
     DLPACK = "dlpack"
@@ -92,6 +98,8 @@ class HardwareCapabilities:
     For a brick that is not listed, those of plugin API version 1 are assumed. The device gets a brick only
     if each of its other parameters is at its default value.
     """
+    accuracy: Mapping[str, Accuracy] = field(default_factory=dict, hash=False)
+    """How far its kernels may err beyond their bricks' tolerances, by the name of the brick's class."""
 
     @property
     def best_precision(self) -> DType:
@@ -102,6 +110,20 @@ class HardwareCapabilities:
         """Whether its arithmetic is at least as precise as `precision`."""
         best = self.best_precision
         return best.is_float and best.epsilon <= precision.epsilon
+
+    def evidence(
+        self, brick: Brick, inputs: Sequence[Array], outputs: Sequence[Array], written: Sequence[Array] = ()
+    ) -> Evidence:
+        """Return a run on this device, with all that it declares about how the run is to be judged."""
+        return Evidence(
+            brick,
+            tuple(inputs),
+            tuple(outputs),
+            self.precision,
+            written=tuple(written),
+            exact_weights=self.exact_weights,
+            accuracy=self.accuracy,
+        )
 
 
 @dataclass(frozen=True)
@@ -118,6 +140,8 @@ class HardwareConfig:
     cache_dir: Path | None = None
     kernels: tuple["ExtraKernel", ...] = ()
     """What other plugins add to its backend. The core runs them on a device that has a driver."""
+    compile_cache: CompileCache = field(default_factory=CompileCache, compare=False)
+    """The place in `cache_dir` for what it compiles."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +253,10 @@ class Forecast(NamedTuple):
     memory: int = 0
     """The bytes that it would have to allocate."""
     basis: str = "nominal limits"
+    least_us: float = 0.0
+    """The time that its measured arithmetic and memory allow, or 0 if those have not been measured."""
+    compile_us: float = 0.0
+    """For a device that compiles whole subgraphs, a rough time for that, unless it is done."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,6 +280,10 @@ class Survey:
     """What a device's arithmetic must match for it to get any of the work without being named."""
     written_on: frozenset[str] = frozenset()
     """The devices of the tensors that it writes in place. They count as named."""
+    lossy_bricks: Mapping[str, str] = field(default_factory=dict)
+    """By device, a brick of the work for which it declares more error than rounding. It must be named."""
+    foreign_kernels: frozenset[str] = frozenset()
+    """The devices with their own kernels for the work's foreign operators, which others expand."""
 
 
 @dataclass(frozen=True)
@@ -287,7 +319,7 @@ class Placement:
     is_trial: bool = False
     """Whether the device was chosen in order to measure it."""
     favours_first: bool = False
-    """Whether the first of several devices keeps the longest stretch that it can run, whatever that costs."""
+    """Whether the first of several devices gets all that it can run and hold, whatever that costs."""
     homes: tuple[tuple[Spec, str], ...] = field(default=(), repr=False)
 
     @property

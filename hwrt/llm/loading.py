@@ -257,6 +257,7 @@ async def _loaded(rt: Runtime, plan: LoadPlan, build: Builder, fit: Fit, show: b
             total = sum(weight.spec.size for weight in missing)
             with _progress_bar(f"Loading {plan.name}", total, show and bool(missing)) as advance:
                 await upload(rt, missing, advance)
+            await rt.freeze(*held.values())
             if experts is not None:
                 await rt.to_thread(experts.require_unchanged)
             held |= tiered

@@ -11,11 +11,12 @@ from pathlib import Path
 from hwrt.hardware.experts.types import ExpertLayer, ExpertStack
 from hwrt.memory import expert_file
 from hwrt.memory.expert_file import ExpertFile, ExpertLayout
-from hwrt.memory.packing import CacheContext, Packing, digest, key_of, reading_sources
+from hwrt.memory.packing import CacheContext, Packing, reading_sources
 from hwrt.values.digests import digest_of_samples
 from hwrt.values.direct_io import Stamp
 from hwrt.values.dtypes import Array
 from hwrt.values.errors import ExpertReadError, FileFormatError, describe
+from hwrt.values.packed_store import digest, key_of
 from hwrt.values.spec import Spec
 
 logger = logging.getLogger("hwrt")

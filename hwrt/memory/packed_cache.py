@@ -8,12 +8,12 @@ from pathlib import Path
 from hwrt.hardware.mapping import Image, MappingDevice
 from hwrt.memory import packed_file
 from hwrt.memory.cache_entry import CacheEntry
-from hwrt.memory.packed_store import Key
-from hwrt.memory.packing import CacheContext, Packing, key_of, reading_sources
+from hwrt.memory.packing import CacheContext, Packing, reading_sources
 from hwrt.memory.tensors import Tensors
 from hwrt.values.digests import digest_of_files
 from hwrt.values.errors import FileFormatError
 from hwrt.values.memory import Tensor
+from hwrt.values.packed_store import Key, key_of
 
 
 @contextlib.asynccontextmanager

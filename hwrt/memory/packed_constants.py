@@ -13,14 +13,15 @@ from pathlib import Path
 import anyio
 
 from hwrt.hardware.mapping import Image
-from hwrt.memory import packed_file, packed_store
+from hwrt.memory import packed_file
 from hwrt.memory.packed_cache import adopt, expose, layout_of
-from hwrt.memory.packed_store import Key
-from hwrt.memory.packing import CacheContext, Packing, key_of, reading_sources
+from hwrt.memory.packing import CacheContext, Packing, reading_sources
 from hwrt.memory.scope import Origin
+from hwrt.values import packed_store
 from hwrt.values.digests import digest_of_samples
 from hwrt.values.errors import FileFormatError
 from hwrt.values.memory import Tensor
+from hwrt.values.packed_store import Key, key_of
 from hwrt.values.spec import Spec
 
 _SMALLEST = 1 << 14

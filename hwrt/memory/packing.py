@@ -1,8 +1,6 @@
 """Open one entry of the cache of packed tensors, or else become the process that writes it."""
 
 import contextlib
-import functools
-import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,19 +12,16 @@ import filelock
 
 from hwrt.config.model import Config
 from hwrt.hardware.worker import Worker
-from hwrt.memory import packed_store
-from hwrt.memory.packed_store import Draft, Key
 from hwrt.memory.tensors import Tensors
+from hwrt.values import packed_store
 from hwrt.values.cache import warn_unwritable
-from hwrt.values.digests import digest_of_files
 from hwrt.values.errors import FileFormatError, InvalidInputError
+from hwrt.values.packed_store import Draft, Key
 
 logger = logging.getLogger("hwrt")
 
 T = TypeVar("T")
 
-PATIENCE_S = 600.0
-"""How long a process waits for another that is packing the same tensors."""
 _POLL_S = 0.02
 
 
@@ -66,11 +61,13 @@ class Packing(Generic[T]):
             return found
         obstacle = None
         try:
-            with anyio.fail_after(PATIENCE_S):
+            with anyio.fail_after(packed_store.PATIENCE_S):
                 await self._take_draft()
         except TimeoutError:
             logger.warning(
-                "another process has been packing %s for %g s, and is not waited for", self._name, PATIENCE_S
+                "another process has been packing %s for %g s, and is not waited for",
+                self._name,
+                packed_store.PATIENCE_S,
             )
         except OSError as error:
             obstacle = error.strerror or str(error)
@@ -122,21 +119,6 @@ class Packing(Generic[T]):
         except OSError as error:
             self._fault = f"cannot be read ({error.strerror})"
         return None
-
-
-def key_of(name: str, values: object, layout: object) -> Key:
-    """Return an entry's key, from all that its values and its layout follow from beside hwrt's code."""
-    return Key(digest(name)[:12], digest(_our_code(), values), digest(layout))
-
-
-@functools.cache
-def _our_code() -> str:
-    """Two checkouts with one version number may read or round a weight differently."""
-    return digest_of_files(sorted(Path(__file__).parents[1].rglob("*.py")))
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 @contextlib.contextmanager

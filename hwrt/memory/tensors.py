@@ -182,8 +182,12 @@ class Tensors:
         return self.adopt(memory, graph.outputs[0].spec, Origin(f"a {dtype} copy of {tensor}"))
 
     async def write(self, tensor: Tensor, array: Array, at: int = 0) -> None:
+        require_writable([tensor])
         self.mark_changed([tensor])
         await self._call_device(tensor, lambda device: device.write(tensor.memory, array, at))
+
+    def freeze(self, tensor: Tensor) -> None:
+        object.__setattr__(tensor, "is_frozen", True)
 
     async def free(self, tensor: Tensor) -> None:
         self.mark_changed([tensor])  # so that a replica's next refresh meets the error
@@ -243,3 +247,9 @@ class Tensors:
             raise supervisor.tag_error(
                 TensorLostError(f"{tensor} was lost with its device: {error}")
             ) from error
+
+
+def require_writable(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_frozen:
+            raise InvalidInputError(f"{tensor} is frozen, so it cannot be written. Put a new tensor instead")

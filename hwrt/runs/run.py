@@ -1,13 +1,13 @@
 """The state of one run, and the hooks through which checks, history, telemetry and route recording see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hwrt.bricks.assertions import Evidence
 from hwrt.bricks.budget import TokenBudget
 from hwrt.compiler.plan import LinkedSegment, Plan
-from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation
+from hwrt.compiler.segments import NO_INSTRUMENTATION, Instrumentation, Segment
 from hwrt.compiler.signature import Inputs
 from hwrt.compiler.specialization import Specialization
 from hwrt.devices.registry import DeviceRegistry
@@ -175,6 +175,9 @@ class RunListener:
 
     def on_launch_started(self) -> None:
         """Called from any thread when that launch leaves its queue, and again if it is retried."""
+
+    async def after_launch(self, run: Run, segment: Segment, values: Mapping[Value, Array | Tensor]) -> None:
+        """Called when a segment has run. `values` has its inputs and outputs, until this returns."""
 
     async def on_node(self, run: Run, node: Node, evidence: Evidence) -> None:
         """Called with the values of each node that `run.instrumentation` exposes."""

@@ -12,7 +12,7 @@ from hwrt.graph.graph import Node, Value
 from hwrt.hardware.started_runs import LaunchArguments
 from hwrt.hardware.types import Launch
 from hwrt.memory.scope import Origin
-from hwrt.memory.tensors import Tensors
+from hwrt.memory.tensors import Tensors, require_writable
 from hwrt.runs.result import TokenResult
 from hwrt.runs.run import Run
 from hwrt.scheduling import history
@@ -136,6 +136,7 @@ class Executor:
             else:
                 inputs.append(operand)
         if graph.written and run.dependency is not None:
+            require_writable(run.dependency.writes)
             tensors.mark_changed(run.dependency.writes)
 
         routes = None
@@ -164,6 +165,8 @@ class Executor:
                 values[value] = tensors.adopt(output, value.spec.live(rows), run.keep or Origin(""))
             else:
                 values[value] = output
+        for listener in run.listeners:
+            await listener.after_launch(run, linked.segment, values)
         for node in exposed:
             evidence = await self._evidence(run, node, values, before.get(node))
             for listener in run.listeners:
@@ -222,14 +225,11 @@ class Executor:
         if inputs is None:
             wanted = node.inputs if run.instrumentation.nodes[node] else ()
             inputs = [await self._on_host(run, value, values) for value in wanted]
-        has = run.plan.supervisors[node].device.capabilities
-        return Evidence(
+        return run.plan.supervisors[node].device.capabilities.evidence(
             node.live(run.rows).brick,
-            tuple(inputs),
-            tuple([await self._on_host(run, value, values) for value in node.outputs]),
-            has.precision,
-            exact_weights=has.exact_weights,
-            written=tuple([await self._on_host(run, value, values) for value in node.written]),
+            inputs,
+            [await self._on_host(run, value, values) for value in node.outputs],
+            [await self._on_host(run, value, values) for value in node.written],
         )
 
     async def _on_host(self, run: Run, value: Value, values: Values) -> Array:

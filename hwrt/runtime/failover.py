@@ -8,6 +8,7 @@ import numpy as np
 
 from hwrt.compiler.context import CompilerContext
 from hwrt.compiler.function import CompiledFunction
+from hwrt.compiler.plan import CompileError
 from hwrt.devices.health import is_fault
 from hwrt.devices.probing import probe
 from hwrt.devices.supervisor import DeviceSupervisor
@@ -66,6 +67,17 @@ class Failover:
             await self._function.forget_plans(run.decision.specialization)
             is_first, self._has_rebuilt = not self._has_rebuilt, True
             return is_first and not run.writes
+        if isinstance(error, CompileError):  # Nothing has run, and the nodes at fault are declined by now.
+            try:
+                await self._placer.place_again(run)
+            except UnsupportedError as refusal:
+                if error.device_id is None:
+                    raise refusal from None
+                error.args = (
+                    f"{error}\nName a second device too, or pass fallback=True, to run that elsewhere.",
+                )
+                return False
+            return True
         if isinstance(error, OutOfMemoryError):
             self._first_shortage = self._first_shortage or self._widen_limit_advice(error)
         if isinstance(error, DeviceError | ComputeError | AssertionFailedError) and await self._move(error):

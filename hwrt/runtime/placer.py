@@ -24,6 +24,7 @@ from hwrt.values.sizes import rows_key
 logger = logging.getLogger("hwrt")
 
 _MOST_DECISIONS = 256
+_MOST_LOSSES = 8
 _REUSES = 64
 """How many calls in a row may share a decision that had alternatives, while its devices are idle."""
 
@@ -95,6 +96,8 @@ class Placer:
         placement, is_lasting = scheduler.schedule(
             survey, asked, run.options.priority, prepare, is_new, specialization.other_sizes
         )
+        if specialization.losses:
+            self._drop_lost_trials(specialization, placement)
         supervisors, history = [context.devices[id] for id in placement.devices], scheduler.history_of(survey)
         run_us = next((each.run_us for each in placement.candidates if each.run_us is not None), 0.0)
         decision = PlacementDecision(
@@ -152,6 +155,15 @@ class Placer:
             supervisor.reserve(run.priority, -1, -run.expected_us)
         run.reserved = ()
 
+    def _drop_lost_trials(self, specialization: Specialization, placement: Placement) -> None:
+        """Free a subgraph that was compiled for a trial and keeps losing. It holds a copy of the weights."""
+        losses = specialization.losses
+        for ids in list(losses):
+            losses[ids] = 0 if ids == placement.devices else losses[ids] + 1
+            if losses[ids] > _MOST_LOSSES:
+                del losses[ids]
+                specialization.forget_plans_on(ids)
+
     def _is_pinned(self, survey: Survey, request: DeviceRequest, placement: Placement) -> bool:
         context, chosen = self._context, set(placement.devices)
         if survey.requirements.performance != PerformanceRequirements():
@@ -192,6 +204,8 @@ class Placer:
             plan = await self._function.plan(specialization, inputs, placement, self._checker.prepare)
             await plan.link(self._checker.base_instrumentation(plan), may_evict=False)
             del specialization.trials[placement.devices]
+            if plan.has_subgraphs:
+                specialization.losses[placement.devices] = 0
         except HwrtError as error:
             specialization.trials[placement.devices] = Trial.IMPOSSIBLE
             logger.info("%s is not tried on %s: %s", self._function.name, placement.device_id, error)

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from hwrt.checks.observer import Observer
 from hwrt.compiler.function import CompiledFunction
+from hwrt.compiler.plan import CompileError
 from hwrt.graph.graph import Graph
 from hwrt.hardware.protocols import HardwareDevice
 from hwrt.hardware.types import JobStatus, OperationHandle, Placement, Survey
@@ -56,12 +57,16 @@ class Program:
         device: Devices = None,
         fallback: bool = False,
         dtypes: Mapping[str, DType | DTypeLike] | None = None,
+        dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     ) -> Self:
         """Like `rt.capture` with inputs of these `names`, where no shapes are known until the first call.
 
         Python numbers, lists and wider arrays of its kind are converted to an input's entry in `dtypes`.
+        `dynamic_axes` names the sizes that change, by input and axis. A device that compiles whole subgraphs
+        then does so for all of their values at the first call.
         """
         compiled = _with_named_inputs(rt._session, function, names, dtypes or {})
+        compiled.signature.dynamic_axes = {names.index(x): axes for x, axes in (dynamic_axes or {}).items()}
         return cls(Dispatcher(rt._session, compiled, Options(device, fallback), is_reused=True))
 
     @classmethod
@@ -283,13 +288,16 @@ def _with_named_inputs(
 async def _warm(dispatcher: Dispatcher, inputs: Sequence[Any], options: Options) -> Placement:
     session, function = dispatcher.session, dispatcher.function
     bound, request = await function.bind(inputs), options.request(dispatcher.placer.defaults)
-    specialization, survey = await function.specialize(
-        bound, request, exact=True, symbolic=dispatcher.allows_symbolic_sizes
-    )
-    session.require_usable()
-    placement = session.scheduler.place(survey, request)
-    plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)
-    linked = await plan.link(dispatcher.checker.base_instrumentation(plan))
+    while True:
+        specialization, survey = await function.specialize(
+            bound, request, exact=True, symbolic=dispatcher.allows_symbolic_sizes
+        )
+        session.require_usable()
+        placement = session.scheduler.place(survey, request)
+        plan = await function.plan(specialization, bound, placement, dispatcher.checker.prepare)
+        with contextlib.suppress(CompileError):  # Each one declines a node or splits a subgraph.
+            linked = await plan.link(dispatcher.checker.base_instrumentation(plan))
+            break
     replicas = [pair for each in linked for pair in each.replicas]
     async with session.tensors.dependencies.enqueue({tensor for tensor, _ in replicas}):
         for tensor, replica in replicas:

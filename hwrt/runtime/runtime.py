@@ -363,6 +363,14 @@ class Runtime:
             array = await session.tensors.plain(await session.tensors.on_host(rows), tensor.dtype)
             await session.tensors.write(tensor, array, operator.index(at))
 
+    async def freeze(self, *tensors: Tensor) -> None:
+        """Make tensors read-only for good, after earlier writes. Devices may then compile their values in."""
+        owner = self._session.tensors
+        frozen = set(map(owner.check, tensors))
+        async with owner.dependencies.enqueue(frozen, frozen):
+            for tensor in frozen:
+                owner.freeze(tensor)
+
     async def free(self, tensor: Tensor) -> None:
         """Free a tensor, after the earlier jobs that use it. Otherwise the garbage collector frees it."""
         session = self._session

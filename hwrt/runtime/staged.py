@@ -20,7 +20,7 @@ from hwrt.runs.run import Run
 from hwrt.runtime.dispatch import Dispatcher, new_run
 from hwrt.runtime.part_observers import ObservedCall, PartObserver
 from hwrt.runtime.session import Session
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, opaque
 from hwrt.values.errors import InvalidInputError, UseAfterFreeError
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
@@ -181,6 +181,8 @@ class StagedDispatcher(Dispatcher):
             await run.dependency.wait()
         tensors, inputs = self.session.tensors, list(run.inputs.operands)
         for at, (given, spec) in enumerate(zip(inputs, run.inputs.layout.specs, strict=True)):
+            if spec.dtype is opaque:
+                continue
             if isinstance(given, np.ndarray):
                 if given.dtype != spec.dtype.storage:
                     inputs[at] = await tensors.plain(given, spec.dtype)
@@ -196,7 +198,7 @@ class StagedDispatcher(Dispatcher):
     async def _kept(self, output: Any, device_id: str, run: Run) -> Any:
         """Return the output with a tensor in place of each array."""
         assert run.keep is not None
-        if isinstance(output, np.ndarray):
+        if isinstance(output, np.ndarray) and output.dtype.kind not in "OSU":
             return await self.session.tensors.put(output, device_id, run.keep)
         if isinstance(output, Mapping):
             return {key: await self._kept(each, device_id, run) for key, each in output.items()}

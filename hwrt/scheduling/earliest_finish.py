@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hwrt.hardware.types import Estimate, Feature, Forecast, HardwareType, Survey
+from hwrt.scheduling import standby
 from hwrt.scheduling.affinity import affinity
 from hwrt.scheduling.history import STABLE, Learned
 from hwrt.scheduling.state import Candidate, SchedulerState
@@ -18,6 +19,7 @@ _FIRST_TRIALS_US = 100_000
 _STALE_CALLS = 200
 _FASTEST_KIND = "it is the fastest kind of device that can run all of it"
 SLOWER_KIND = "it is a slower kind of device"
+STANDS_BY = "it would compile the work for the same processor, so it stands by until it has measured faster"
 
 
 class Contender(NamedTuple):
@@ -83,11 +85,40 @@ def _has(each: Contender, work: Survey, *features: Feature) -> bool:
     return is_here and each.id in work.forecasts and device.capabilities.features.issuperset(features)
 
 
+def stands_by(each: Contender, contenders: Sequence[Contender], work: Survey) -> bool:
+    """Whether it is a standby device that has not shown itself faster than the others."""
+    others = [x for x in contenders if not x.device.is_standby]
+    if not (each.device.is_standby and others) or each.id in work.foreign_kernels:
+        return False
+    best_us = min((x.transfer_us + x.run_us for x in others if x.learned), default=0.0)
+    return not (_is_stable(each) and each.transfer_us + each.run_us < standby.MARGIN * best_us)
+
+
 def choose_earliest(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> DeviceChoice:
+    waiting = [each for each in contenders if stands_by(each, contenders, work)]
+    choice = _choose_among([each for each in contenders if each not in waiting], work, state)
+    best, credit_us = choice.winner, state.credit_us
+    if choice.is_trial or credit_us is None or best.queue_us or not _is_stable(best):
+        return choice
+    for each in (each for each in waiting if each.id not in state.no_trials):
+        forecasts = work.forecasts[each.id], work.forecasts[best.id]
+        is_worth = standby.is_worth_compiling(
+            forecasts[0], each.learned, forecasts[1], best.run_us, credit_us
+        )
+        if is_worth and (why := _deserves_trial(each, best, credit_us)):
+            return DeviceChoice(each, why, f"{each.id} is being measured", is_trial=True)
+    return choice
+
+
+def _is_stable(each: Contender) -> bool:
+    return each.learned is not None and each.learned.samples >= STABLE
+
+
+def _choose_among(contenders: Sequence[Contender], work: Survey, state: SchedulerState) -> DeviceChoice:
     everyone, contenders = contenders, [x for x in contenders if not superior_of(x, contenders, work)]
     if len(contenders) == 1 < len(everyone):
         return DeviceChoice(contenders[0], _FASTEST_KIND)
-    known = [each for each in contenders if each.learned and each.learned.samples >= STABLE]
+    known = list(filter(_is_stable, contenders))
     if not known:
         return _first_guess([each for each in contenders if each.id == each.device.id], work, state)
     best = min(known, key=lambda each: each.finish_us)
@@ -127,6 +158,8 @@ def _first_guess(contenders: Sequence[Contender], work: Survey, state: Scheduler
 
     Affinity ignores what a network costs, so a remote device wins by its data or its times alone.
     """
+    if own := next((each for each in contenders if each.id in work.foreign_kernels), None):
+        return DeviceChoice(own, "it has kernels for the foreign operators", "it has not been timed yet")
     traits = affinity(work.bricks[0]) if work.is_one_brick else ()
 
     def rank(each: Contender) -> tuple[int, int, tuple[bool, ...]]:

@@ -19,7 +19,7 @@ STABLE = 5
 
 _WINDOW = 9
 _DRIFT_FACTOR, _DRIFT_RUNS = 2, 3
-_TRIAL_SHARE = 0.01
+TRIAL_SHARE = 0.01
 """Of the time spent on a kind, what may go to trying devices that have lost before."""
 
 
@@ -97,7 +97,7 @@ class KindHistory:
             timings.overheads.clear()
             timings.runs.clear()
         self.calls += 1
-        self.credit_us += _TRIAL_SHARE * (run_us + (overhead_us or 0))
+        self.credit_us += TRIAL_SHARE * (run_us + (overhead_us or 0))
         timings.last_call = self.calls
         if run_us >= FAST_US:
             timings.watched = _DRIFT_RUNS
@@ -120,7 +120,7 @@ class KindHistory:
         """Count fast runs that were not offered for recording."""
         self.calls += calls
         self._unrecorded += calls
-        self.credit_us += _TRIAL_SHARE * run_us
+        self.credit_us += TRIAL_SHARE * run_us
 
     def learned(self) -> dict[str, Learned]:
         for timings in self.timings.values():

@@ -7,7 +7,7 @@ path, whose steps are a node's time on a device and the cost of changing device 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import NamedTuple
 
 from hwrt.graph.graph import Graph, Node, Value
@@ -32,6 +32,8 @@ class PartitionTarget(NamedTuple):
     free: int | None = None
     footprint: Callable[[Spec], int] = lambda spec: spec.nbytes
     widened: bool = False
+    is_last_resort: bool = False
+    """Whether it gets only the nodes that no other device can take."""
 
 
 class Partition(NamedTuple):
@@ -87,6 +89,7 @@ class _Search:
                 math.inf
                 if each.refused
                 else sum(load_of(n, widened=s.widened).expected_us(s.limits) for _, n in each.placed)
+                + _LAST_RESORT_US * s.is_last_resort
                 for s, each in zip(self.targets, row, strict=True)
             ]
             for row in tries
@@ -125,8 +128,9 @@ class _Search:
             ]
             for node, row in zip(self.graph.nodes, self._run_us, strict=True)
         ]
+        has_overflowed = False
         while True:
-            path = self._shortest(self._favouring(costs) if favour_first else costs)
+            path = self._shortest(self._favouring(costs, has_overflowed) if favour_first else costs)
             full = [
                 (at, first)
                 for at in range(len(self.targets))
@@ -134,7 +138,7 @@ class _Search:
             ]
             if not full:
                 return path
-            at, first = full[0]
+            (at, first), has_overflowed = full[0], True
             target, taken = (
                 self.targets[at],
                 {
@@ -187,12 +191,16 @@ class _Search:
             return math.inf if any(value not in self.holders for value in away) else _LAST_RESORT_US
         return sum(target.limits.hop_us + 2 * target.limits.copy_us(value.spec.nbytes) for value in away)
 
-    def _favouring(self, costs: list[list[float]]) -> list[list[float]]:
-        """Return the costs, with the longest stretch that the first device can run closed to the others."""
-        stretches = [
-            list(run) for able, run in groupby(range(len(costs)), lambda n: costs[n][0] < math.inf) if able
-        ]
-        kept = set(max(stretches, key=lambda run: sum(self._run_us[n][0] for n in run), default=()))
+    def _favouring(self, costs: list[list[float]], is_short: bool) -> list[list[float]]:
+        """Return the costs, with the nodes that the first device can run closed to the others.
+
+        If memory `is_short`, those are only its longest stretch. The nodes without weights beyond that
+        would otherwise go back and forth.
+        """
+        able = groupby(range(len(costs)), lambda n: costs[n][0] < _LAST_RESORT_US)
+        stretches = [list(run) for is_able, run in able if is_able]
+        longest = max(stretches, key=lambda run: sum(self._run_us[n][0] for n in run), default=[])
+        kept = set(longest if is_short else chain(*stretches))
         return [[row[0], *[math.inf] * (len(row) - 1)] if n in kept else row for n, row in enumerate(costs)]
 
     def _shortest(self, costs: Sequence[Sequence[float]]) -> list[int]:

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from hwrt.hardware.types import Estimate, HardwareType, Placement, Survey
 from hwrt.scheduling.earliest_finish import (
     SLOWER_KIND,
+    STANDS_BY,
     Contender,
     DeviceChoice,
     choose_earliest,
     contender_for,
+    stands_by,
     superior_of,
 )
 from hwrt.scheduling.settings import Rule
@@ -135,8 +137,10 @@ class _Decision:
                 f"{id} cannot run {reason}" for id, each in self.exclusions.items() for reason in each
             ]
             raise UnsupportedError(f"no device can run {self.work.name}:{listed(exclusions)}")
-        lead = f"no {'chosen ' * self.strict}device can run all of it, so each node goes where it costs least"
-        return self._cut(usable, lead, favours_first=usable[0] in self.chosen)
+        is_named = usable[0] in self.chosen
+        share = f"{usable[0].id} takes all that it can and the rest" if is_named else "each node"
+        lead = f"no {'chosen ' * self.strict}device can run all of it, so {share} goes where it costs least"
+        return self._cut(usable, lead, favours_first=is_named)
 
     def _whole(self, able: Sequence[Candidate]) -> Placement:
         peers = {each.id: each for each in able if self.tier(each) == self.tier(able[0])}
@@ -210,6 +214,8 @@ class _Decision:
 
     def _loss(self, loser: Contender, choice: DeviceChoice, contenders: Sequence[Contender]) -> str:
         winner, competed = choice.winner, loser in contenders
+        if competed and stands_by(loser, contenders, self.work):
+            return STANDS_BY
         if competed and choice.loss:
             return choice.loss
         if competed and superior_of(loser, contenders, self.work):
@@ -253,11 +259,16 @@ class _Decision:
         return (*denied, *self._unmet(device), *self._imprecision(device))
 
     def _imprecision(self, device: Candidate) -> tuple[str, ...]:
-        needed, has = self.work.precision, device.capabilities
-        if needed is None or has.computes_in(needed) or device.id in self.work.written_on:
+        needed, has, lossy = self.work.precision, device.capabilities, self.work.lossy_bricks.get(device.id)
+        if needed is None or (has.computes_in(needed) and not lossy) or device.id in self.work.written_on:
             return ()
         if any(map(device.has_name, names_for(self.work, self.state, self.request, needed))):
             return ()
+        if has.computes_in(needed):
+            is_alone = len(self.state.candidates) == 1
+            return (
+                () if is_alone else (f"{lossy} unless it is named, as it declares a lower accuracy for that",)
+            )
         return (f"{needed} work unless it is named, as it computes in {has.best_precision}",)
 
     def _unmet(self, device: Candidate) -> list[str]:

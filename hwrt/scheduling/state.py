@@ -9,6 +9,7 @@ from hwrt.hardware.limits import Limits
 from hwrt.hardware.types import Estimate, Feature, HardwareCapabilities, HardwareType, Survey
 from hwrt.scheduling.history import Learned
 from hwrt.scheduling.settings import DeviceSettings
+from hwrt.scheduling.standby import is_standby
 
 
 class Candidate(NamedTuple):
@@ -31,6 +32,10 @@ class Candidate(NamedTuple):
     @property
     def is_remote(self) -> bool:
         return Feature.REMOTE in self.capabilities.features
+
+    @property
+    def is_standby(self) -> bool:
+        return is_standby(self.hardware_type, self.capabilities)
 
     @property
     def speed(self) -> tuple[bool, ...]:

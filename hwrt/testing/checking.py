@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from hwrt import AssertionFailedError, InvalidInputError, Runtime, Spec, Tensor, bricks, convert
-from hwrt.bricks.assertions import Evidence
 from hwrt.graph.promotion import Floats, promote_operands
 from hwrt.testing.cases import Case
 from hwrt.testing.results import expect_same
@@ -63,10 +62,7 @@ async def check(
         after = await rt.get(inputs[at]) if isinstance(inputs[at], Tensor) else inputs[at]
         expect_same(convert(after, specs[at].dtype), given[at], f"after the run, input {at}")
     written = tuple([await rt.get(inputs[position]) for position in brick.writes])
-    evidence = Evidence(
-        brick, given, outputs, has.precision, written=written, exact_weights=has.exact_weights
-    )
-    await rt.to_thread(bricks.equiv_scalar().check, evidence)
+    await rt.to_thread(bricks.equiv_scalar().check, has.evidence(brick, given, outputs, written))
 
 
 def _promoted(case: Case) -> Case:

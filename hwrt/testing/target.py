@@ -57,4 +57,5 @@ def bare(config: Config, timeout: float, **device: Any) -> Config:
     }
     return config.model_copy(
         update={key: type(getattr(config, key)).parse(new) for key, new in changes.items()}
+        | {"packed_cache_size": 0}
     )

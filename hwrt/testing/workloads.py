@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hwrt import Array, Brick, HardwareDevice, Spec, bricks, convert
-from hwrt.bricks.assertions import Evidence
 from hwrt.graph import Graph
 from hwrt.graph.tracing import trace
 from hwrt.hardware import HardwareCapabilities
@@ -61,7 +60,7 @@ class Workload:
         expected = self.brick.output_specs(*map(Spec.of, (x, *self.rest)))
         found = tuple(Spec.of(each) if isinstance(each, np.ndarray) else each for each in outputs)
         expect(found == expected, f"{what} gave {found}, not {expected}")
-        run = Evidence(self.brick, (x, *self.rest), outputs, has.precision, exact_weights=has.exact_weights)
+        run = has.evidence(self.brick, (x, *self.rest), outputs)
         if wrong := bricks.equiv_scalar().find(run):
             expect(
                 False,

@@ -72,7 +72,7 @@ class DType:
         try:
             return _KNOWN.get(like) or _KNOWN[np.dtype(like).newbyteorder("=")]
         except (KeyError, TypeError, ValueError):
-            names = ", ".join(key for key in _KNOWN if isinstance(key, str))
+            names = ", ".join(key for key in _KNOWN if isinstance(key, str) and key != "opaque")
             raise InvalidInputError(f"dtype {like} is not supported. Use one of: {names}") from None
 
 
@@ -97,6 +97,8 @@ uint32 = DType("uint32", np.dtype(np.uint32))
 int8 = DType("int8", np.dtype(np.int8))
 uint8 = DType("uint8", np.dtype(np.uint8))
 bool_ = DType("bool", np.dtype(np.bool_))
+opaque = DType("opaque", np.dtype([("value", object)]))
+"""One Python object that only a backend understands, such as an array of strings, or one of any shape."""
 q8_0 = _in_blocks("q8_0", blocks.Q8_0, 32, 127, 127, blocks.encode_q8_0, blocks.decode_q8_0)
 q4_0 = _in_blocks("q4_0", blocks.Q4_0, 32, 8, 8, blocks.encode_q4_0, blocks.decode_q4_0)
 q5_0 = _in_blocks("q5_0", blocks.Q5_0, 32, 16, 16, blocks.encode_q5_0, blocks.decode_q5_0)

@@ -41,6 +41,8 @@ class Tensor:
     spec: Spec
     sharer: Any = None
     """Its device, if other libraries can share that device's memory."""
+    is_frozen: bool = False
+    """Whether `rt.freeze` has made it read-only."""
 
     def __repr__(self) -> str:
         return f"Tensor({self.spec} on {self.device_id})"

@@ -60,7 +60,7 @@ def decide(settings=None, refusals=None, resident=None, needs=None, device=None,
         (
             {"device": "gpu:1", "fallback": True, "refusals": NO_GPU},
             ["gpu:1", "gpu:0", "fast:0", "slow:0"],
-            "each node",
+            "takes all that it can",
             True,
         ),
     ],

@@ -14,7 +14,8 @@ import pytest
 
 import hwrt
 from hwrt.llm.checkpoints.weights import Weight
-from hwrt.memory import expert_file, packed_cache, packed_store
+from hwrt.memory import expert_file, packed_cache
+from hwrt.values import packed_store
 from support import eventually, packed_files, used
 from support.checkpoints import IDS
 from support.experts import EXPERT_BYTES, EXPERTS, LAYERS, answer, is_healthy, leftovers, load_tiered

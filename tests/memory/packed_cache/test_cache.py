@@ -13,7 +13,8 @@ import pytest
 
 import hwrt
 from hwrt import bricks
-from hwrt.memory import packed_file, packed_store, packing
+from hwrt.memory import packed_file
+from hwrt.values import packed_store
 from hwrt_cpu import library
 from support import eventually, noise, packed_files
 
@@ -210,7 +211,7 @@ async def test_of_loads_at_once_one_packs_and_the_others_wait_for_it(rt, source,
 
 
 async def test_a_writer_that_is_stuck_is_not_waited_for_without_end(rt, source, caplog, monkeypatch):
-    monkeypatch.setattr(packing, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(packed_store, "PATIENCE_S", 0.05)
 
     async def another():
         assert (await load(rt, source)).path is None

@@ -1,10 +1,12 @@
-"""The folder of packed tensors, which any number of processes share. All calls block.
+"""The folder of packed tensors and compiled subgraphs, which any number of processes share. All calls block.
 
 An entry is written as `.partial`, under a file lock, and is renamed once it is whole. It is never
 changed afterwards, so removing it does no harm to a process that has it mapped.
 """
 
 import errno
+import functools
+import hashlib
 import os
 import shutil
 import threading
@@ -15,6 +17,8 @@ from typing import NamedTuple, TypeVar
 
 import filelock
 
+from hwrt.values.digests import digest_of_files
+
 T = TypeVar("T")
 
 FOLDER = "packed"
@@ -22,6 +26,8 @@ MAX_VERSIONS = 4
 """The most entries of one name. That many kinds of processor can share a folder."""
 KEPT_FREE_BYTES = 64 << 20
 """A cache must not be what fills a disk."""
+PATIENCE_S = 600.0
+"""How long a process waits for another that is writing the same entry."""
 
 
 class Key(NamedTuple):
@@ -35,6 +41,21 @@ class Key(NamedTuple):
     @property
     def identity(self) -> str:
         return f"{self.values}-{self.layout}"
+
+
+def key_of(name: str, values: object, layout: object) -> Key:
+    """Return an entry's key, from all that its values and its layout follow from beside hwrt's code."""
+    return Key(digest(name)[:12], digest(_our_code(), values), digest(layout))
+
+
+@functools.cache
+def _our_code() -> str:
+    """Two checkouts with one version number may read or round a weight differently."""
+    return digest_of_files(sorted(Path(__file__).parents[1].rglob("*.py")))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def find(folder: Path, key: Key) -> Path | None:
@@ -59,13 +80,20 @@ def note_use(path: Path) -> None:
 class Draft:
     """The right to write one entry. One process has it at a time, and loses it if it dies."""
 
-    def __init__(self, folder: Path, key: Key) -> None:
-        """Take the entry's lock. Raise `filelock.Timeout` while another process has it."""
+    def __init__(self, folder: Path, key: Key, stem: str | None = None, patience_s: float = 0) -> None:
+        """Take the lock of the entry, or of all that share a `stem`.
+
+        Raise `filelock.Timeout` if another process keeps it for longer than `patience_s`.
+        """
         folder.mkdir(parents=True, exist_ok=True)
-        self._key, self._path = key, folder / f"{key.identity}.partial"
+        self._key, self.path = key, folder / f"{stem or key.identity}.partial"
         self._is_wanted, self._writing = True, threading.Lock()
-        self._lock = _lock_of(self._path)
-        self._lock.acquire()
+        self._lock = _lock_of(self.path)
+        self._lock.acquire(patience_s)
+
+    @property
+    def has_filled_the_disk(self) -> bool:
+        return shutil.disk_usage(self.path.parent).free < KEPT_FREE_BYTES
 
     def publish(
         self, size: int, limit: int, write: Callable[[Path, Callable[[], None]], T]
@@ -74,34 +102,50 @@ class Draft:
 
         That gets a file of `size` zeros, and a function to call often, which raises once it should stop.
         """
-        folder, key = self._path.parent, self._key
-        entry = folder / f"{key.name}-{key.identity}.packed"
-        if size > limit:
-            raise OSError(errno.EFBIG, f"it needs {size:,} bytes, and packed_cache_size is {limit:,}")
+        _require_within(size, limit)
         with self._writing:
             self._check_wanted()
-            self._path.unlink(missing_ok=True)  # A writer that died has left it.
-            with self._path.open("xb") as file:
+            self.path.unlink(missing_ok=True)  # A writer that died has left it.
+            with self.path.open("xb") as file:
                 file.truncate(size)  # Other writers then count it.
-            _evict(folder, key, limit)
-            if (free := shutil.disk_usage(folder).free) < size + KEPT_FREE_BYTES:
-                raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has {free:,} left")
-            written = write(self._path, self._check_wanted)
+            self._make_room(self._key, limit, size)
+            written = write(self.path, self._check_wanted)
             self._check_wanted()
-            self._path.replace(entry)
-        return entry, written
+            return self._rename(self._key), written
+
+    def publish_written(self, key: Key, limit: int) -> Path:
+        """Like `publish`, for a file that has been written at `path`, and whose name is known only now."""
+        _require_within(self.path.stat().st_size, limit)
+        with self._writing:
+            self._make_room(key, limit, 0)
+            return self._rename(key)
 
     def close(self) -> None:
         """Release the lock, and stop a `publish` that is under way. Any thread may call this."""
         self._is_wanted = False
         with self._writing:
-            with suppress(OSError):
-                self._path.unlink()
-            self._lock.release()
+            if self._lock.is_locked:
+                with suppress(OSError):
+                    self.path.unlink()
+                self._lock.release()
+
+    def _make_room(self, key: Key, limit: int, unwritten: int) -> None:
+        _evict(self.path, key, limit)
+        if (free := shutil.disk_usage(self.path.parent).free) < unwritten + KEPT_FREE_BYTES:
+            size = self.path.stat().st_size
+            raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has {free:,} left")
+
+    def _rename(self, key: Key) -> Path:
+        return self.path.replace(self.path.with_name(f"{key.name}-{key.identity}.packed"))
 
     def _check_wanted(self) -> None:
         if not self._is_wanted:
             raise InterruptedError
+
+
+def _require_within(size: int, limit: int) -> None:
+    if size > limit:
+        raise OSError(errno.EFBIG, f"it needs {size:,} bytes, and packed_cache_size is {limit:,}")
 
 
 def _lock_of(partial: Path) -> filelock.BaseFileLock:
@@ -113,10 +157,11 @@ def _lock_of(partial: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(partial.with_suffix(".lock"), timeout=0, mode=0o666, thread_local=False)
 
 
-def _evict(folder: Path, key: Key, limit: int) -> None:
+def _evict(draft: Path, key: Key, limit: int) -> None:
     """Remove what dead writers left and what the new entry replaces, then the least recently used."""
+    folder = draft.parent
     for path in folder.glob("*.partial"):
-        if path.stem != key.identity:
+        if path != draft:
             with suppress(OSError), _lock_of(path):  # `filelock.Timeout` is an `OSError` too.
                 path.unlink()
     files = {}
