@@ -11,6 +11,8 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # The tests start hundreds of interpreters, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
+# Tests and benchmarks import ONNX Runtime, which would otherwise send usage events.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-all test-slow oracles lint format bench gpu-check gpu-wheels constraints
 
@@ -29,7 +31,7 @@ test-slow: oracles
 test-all: oracles
 	$(PYTEST)
 
-# PyTorch, transformers, sentence-transformers, PEFT and ONNX Runtime. The tests that need them skip without them.
+# PyTorch, transformers, sentence-transformers, PEFT, skl2onnx and ONNX Runtime. The tests that need them skip without them.
 oracles: .venv/oracles
 
 lint: .venv/dev
@@ -44,11 +46,12 @@ format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)
 
-# An OpenCL driver would count in the figures for memory and start-up.
-bench: export HWRT_PLUGINS__DISABLE := opencl
+# An OpenCL driver or ONNX Runtime would count in the figures for memory and start-up.
+bench: export HWRT_PLUGINS__DISABLE := opencl,ort
 bench: .venv/peer .venv/openvino oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/versus_onnx_runtime.py
+	$(BIN)/python benchmarks/subgraphs.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/concurrency.py
 	$(BIN)/python benchmarks/embedding.py
@@ -103,7 +106,7 @@ $(BIN)/python:
 
 # pip would compile 190 MB of Python. The import compiles the part that gets used.
 .venv/oracles: constraints.txt | .venv/dev
-	$(INSTALL) --no-compile torch transformers sentence-transformers peft onnxruntime onnxscript sentencepiece httpx
+	$(INSTALL) --no-compile torch transformers sentence-transformers peft onnxruntime onnxscript skl2onnx sentencepiece httpx
 	$(INSTALL) --no-compile --no-deps silero-vad
 	@$(BIN)/python -c "import onnxruntime, onnxscript, peft, sentence_transformers"
 	@touch $@

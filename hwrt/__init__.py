@@ -35,6 +35,7 @@ from hwrt.runtime.job import Job
 from hwrt.runtime.program import Program
 from hwrt.runtime.runtime import Runtime
 from hwrt.runtime.staged import StagedRun
+from hwrt.runtime.traced_work import TracedWork
 from hwrt.values.arrays import convert
 from hwrt.values.direct_io import DirectFile
 from hwrt.values.dtypes import Array, DType
@@ -142,6 +143,7 @@ __all__ = [
     "TokenBudget",
     "TokenResult",
     "TraceError",
+    "TracedWork",
     "UnsupportedError",
     "UseAfterFreeError",
     "UseAfterResetError",

@@ -50,7 +50,7 @@ class CudaDriver(Driver[Buffer], SharingDriver[Buffer], BackgroundDriver[Buffer]
     def __init__(self, config: HardwareConfig) -> None:
         super().__init__(config)
         with ExitStack() as cleanup:
-            gpu = Gpu(int(config.device_id.partition(":")[2]), config.cache_dir, cleanup)
+            gpu = Gpu(config.index, config.cache_dir, cleanup)
             self._machine = Machine(gpu, Pool(gpu, cleanup), Staging(gpu))
             self._copier = BackgroundCopier(gpu, cleanup)
             self._target = Target(gpu.multiprocessors, working_tile_formats(self._machine))

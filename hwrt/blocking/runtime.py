@@ -4,7 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
@@ -13,6 +13,9 @@ from hwrt.blocking.bridge import Bridge
 from hwrt.blocking.facade import Closable, Facade, blocking, waiting
 from hwrt.blocking.models import Model
 from hwrt.blocking.routes import RouteRecorder
+
+if TYPE_CHECKING:
+    from hwrt.onnx import OnnxModel
 
 T = TypeVar("T")
 
@@ -112,6 +115,13 @@ class Runtime(Facade[hwrt.Runtime]):
         from hwrt import onnx
 
         return Program(self._call(onnx.load, self, path, **options), self)
+
+    def export_onnx(self, work: Any, *inputs: Any, **options: Any) -> "OnnxModel":
+        """Export work as an ONNX model, with the options of `hwrt.onnx.export`."""
+        from hwrt import onnx
+
+        model: OnnxModel = self._call(onnx.export, self, work, *inputs, **options)
+        return model
 
     def routes(self, work: Any, *inputs: Any, **options: Any) -> RouteRecorder:
         """Record the routes of a program, a brick or a function, with the options of `hwrt.routes.record`."""

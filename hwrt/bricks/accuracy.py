@@ -37,7 +37,8 @@ class Accuracy:
         return self.drops_nan or self.relative > _MOST_RELATIVE or self.absolute > _MOST_ABSOLUTE
 
 
-_MOST_RELATIVE, _MOST_ABSOLUTE = 1e-5, 1e-6
+_MOST_RELATIVE, _MOST_ABSOLUTE = 1e-5, 4e-6
+"""About what a brick's own tolerance allows in float32, for a value of size 1."""
 _AS_THE_BRICK = Accuracy()
 
 

@@ -161,6 +161,8 @@ def hides_sizes(value: Any) -> bool:
         if type(each) in _SCALARS or id(each) in seen or isinstance(each, ModuleType | Tensor | np.ndarray):
             continue
         seen.add(id(each))
+        if isinstance(each, Brick) and each.is_foreign:  # It holds a part of a file, which may be large.
+            continue
         if isinstance(each, FunctionType):
             waiting += each.__closure__, each.__defaults__, each.__kwdefaults__
         elif isinstance(each, type):

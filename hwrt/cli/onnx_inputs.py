@@ -16,11 +16,13 @@ import hwrt
 from hwrt.bricks import require
 from hwrt.cli.options import sizes_in
 from hwrt.cli.running import several
+from hwrt.values.dtypes import opaque
 from hwrt.values.errors import describe, locate, printable
 from hwrt.values.settings import suggest
 
 if TYPE_CHECKING:
-    from hwrt.onnx import Port, Program
+    from hwrt.onnx import Program
+    from hwrt.onnx.ports import Input
 
 MAX_BYTES = 2 << 30
 _GUESSED_SIZES = (32, 224, 512, 3000, 16000)
@@ -62,12 +64,12 @@ async def given_inputs(
     return arrays
 
 
-def guessed_inputs(ports: Sequence["Port"]) -> Iterator[dict[str, hwrt.Array]]:
+def guessed_inputs(ports: Sequence["Input"]) -> Iterator[dict[str, hwrt.Array]]:
     """Yield inputs that a model may well take, for a command that was given no sizes.
 
     A batch has one row. Integers and booleans are 1 at first, which suits ids, lengths and flags alike.
     """
-    shapes = [port.shape for port in ports if port.shape is not None]
+    shapes = [port.shape for port in ports if port.shape is not None and port.dtype is not opaque]
     inner = {axis for shape in shapes for axis in shape[1:] if "batch" not in str(axis).lower()}
 
     def size_of(axis: int | str, usual: int) -> int:
@@ -87,7 +89,7 @@ def guessed_inputs(ports: Sequence["Port"]) -> Iterator[dict[str, hwrt.Array]]:
             }
 
 
-def _read(file: Path, ports: Sequence["Port"]) -> dict[str, hwrt.Array]:
+def _read(file: Path, ports: Sequence["Input"]) -> dict[str, hwrt.Array]:
     names, name = [port.name for port in ports], None
     try:
         with zipfile.ZipFile(file.expanduser()) as archive:
@@ -100,7 +102,11 @@ def _read(file: Path, ports: Sequence["Port"]) -> dict[str, hwrt.Array]:
                 with archive.open(members[name]) as member:
                     arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
                 dtype = arrays[name].dtype
-                require(dtype.kind in "biuf", f"the array {name!r} of {file} holds {dtype}, and not numbers")
+                is_text = dtype.kind == "U" and ports[names.index(name)].dtype is opaque
+                require(
+                    is_text or dtype.kind in "biuf",
+                    f"the array {name!r} of {file} holds {dtype}, and not numbers",
+                )
             return arrays
     except hwrt.HwrtError:
         raise
@@ -115,7 +121,7 @@ def _read(file: Path, ports: Sequence["Port"]) -> dict[str, hwrt.Array]:
         ) from None
 
 
-def _require_names(file: Path, found: Sequence[str], ports: Sequence["Port"]) -> None:
+def _require_names(file: Path, found: Sequence[str], ports: Sequence["Input"]) -> None:
     wanted = dict.fromkeys(port.name for port in ports)
     missing, unknown = sorted(wanted.keys() - found), sorted(found - wanted.keys())
     faults = [f"lacks {missing!r:.500}"] * bool(missing) + [f"has the unknown {unknown!r:.500}"] * bool(
@@ -128,25 +134,27 @@ def _require_names(file: Path, found: Sequence[str], ports: Sequence["Port"]) ->
     )
 
 
-def _how_to_save(ports: Sequence["Port"]) -> str:
+def _how_to_save(ports: Sequence["Input"]) -> str:
     keywords = (
         f"{port.name}=..." if port.name.isidentifier() else f"**{{{port.name!r}: ...}}" for port in ports
     )
     return f"numpy.savez(FILE, {', '.join(keywords)})"
 
 
-def _listed(ports: Sequence["Port"]) -> str:
+def _listed(ports: Sequence["Input"]) -> str:
     return "; ".join(map(str, ports)) or "no input"
 
 
-def _made_up(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, hwrt.Array]:
+def _made_up(ports: Sequence["Input"], given: Sequence[str]) -> dict[str, hwrt.Array]:
+    for port in ports:
+        require(port.dtype is not opaque, f"no values can be made up for {port}. Give --inputs FILE.npz")
     shapes = _shapes(ports, _assignments(ports, given))
     size = sum(hwrt.Spec(shapes[port.name], port.dtype).nbytes for port in ports)
     require(size <= MAX_BYTES, f"inputs of these shapes take {size:,} bytes, and the limit is {MAX_BYTES:,}")
     return {port.name: _values(port, shapes[port.name]) for port in ports}
 
 
-def _assignments(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, tuple[int, ...]]:
+def _assignments(ports: Sequence["Input"], given: Sequence[str]) -> dict[str, tuple[int, ...]]:
     """Assign the given shapes to inputs. Shapes without a name go to the inputs in their order."""
     inputs = [port.name for port in ports]
     known = {*inputs, *(axis for port in ports for axis in port.shape or () if isinstance(axis, str))}
@@ -168,7 +176,7 @@ def _assignments(ports: Sequence["Port"], given: Sequence[str]) -> dict[str, tup
     return assigned
 
 
-def _shapes(ports: Sequence["Port"], assigned: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+def _shapes(ports: Sequence["Input"], assigned: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     """Work out every input's shape. An input's shape also settles the other inputs that share its axes."""
     shapes = {port.name: assigned[port.name] for port in ports if port.name in assigned}
     axes = {}
@@ -201,7 +209,7 @@ def _shapes(ports: Sequence["Port"], assigned: Mapping[str, tuple[int, ...]]) ->
     return shapes
 
 
-def _values(port: "Port", shape: tuple[int, ...]) -> hwrt.Array:
+def _values(port: "Input", shape: tuple[int, ...]) -> hwrt.Array:
     """Make up an input's values, the same on every run. Only its name says what the input means."""
     name, dtype = port.name.lower(), port.dtype.storage
     chance = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))

@@ -8,23 +8,27 @@ from hwrt.cli.onnx_inputs import given_inputs, guessed_inputs
 from hwrt.cli.output import note
 
 
-def fetch(name: str, config: hwrt.Config) -> Path | None:
+def fetch(rt: hwrt.Runtime, name: str) -> Path | None:
     """Check a model's files, and bring those of a hub name under `cache_dir`. This blocks."""
+    from hwrt.onnx.foreign import takers_in
     from hwrt.onnx.reading import read
     from hwrt.onnx.request import request_of
 
-    return read(request_of(config, name, progress=True), config, copies=True).path
+    request = request_of(rt.config, name, progress=True)
+    return read(request, rt.config, takers_in(rt, None, fallback=True), copies=True).path
 
 
-async def pack(rt: hwrt.Runtime, name: str, file: Path | None, shapes: Sequence[str] | None) -> Path | None:
-    """Run a model on `cpu`, and keep the weights that it used. Return their entry, if it could be written."""
-    program = await hwrt.onnx.load(rt, name, device="cpu")
+async def run_once(
+    rt: hwrt.Runtime, name: str, devices: Sequence[str], file: Path | None, shapes: Sequence[str] | None
+) -> Path | None:
+    """Run a model, and keep the weights that it used on `cpu`. Return their entry, if one was written."""
+    program = await hwrt.onnx.load(rt, name, device=devices, fallback=True)
     try:
         if file or shapes:
             await rt.run(program, await given_inputs(rt, program, file, shapes))
         else:
             await _run_on_guesses(rt, program, name)
-        return await program.pack("cpu")
+        return await program.pack("cpu") if devices == ["cpu"] else None
     finally:
         await program.close()
 
@@ -39,6 +43,6 @@ async def _run_on_guesses(rt: hwrt.Runtime, program: "hwrt.onnx.Program", name: 
             refusals.append(str(error))
     cause = refusals[0] if refusals else "it declares no shapes that will do"
     note(
-        f"warning: {name} does not run on made-up inputs, so not all of its weights may be packed. "
+        f"warning: {name} does not run on made-up inputs, so not all of it may be prepared. "
         f"Prepare it with --inputs FILE.npz or --shape. The cause: {cause}"
     )

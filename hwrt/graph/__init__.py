@@ -1,6 +1,6 @@
 """Graphs of bricks: tracing, expansion, splitting between devices, and memory planning. All pure."""
 
-from hwrt.graph.expansion import expand
+from hwrt.graph.expansion import expand, expansions
 from hwrt.graph.fingerprints import fingerprint
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.graph.memory_plan import MemoryPlan, SymbolicMemoryPlan, plan_memory
@@ -16,6 +16,7 @@ __all__ = [
     "SymbolicMemoryPlan",
     "Value",
     "expand",
+    "expansions",
     "fingerprint",
     "name_of",
     "plan_memory",

@@ -59,7 +59,7 @@ from hwrt.hardware.types import (
 )
 from hwrt.hardware.worker import Worker
 from hwrt.values import dlpack
-from hwrt.values.arrays import pack, widen
+from hwrt.values.arrays import pack, split_blocks, widen
 from hwrt.values.cache import warn_unwritable
 from hwrt.values.digests import digest_of_files
 from hwrt.values.dtypes import BLOCK_FORMATS, BUILT_IN_DTYPES, WIDE_DTYPES
@@ -152,6 +152,7 @@ __all__ = [
     "processor_name",
     "rank_refusal",
     "run_to_end",
+    "split_blocks",
     "time_limit",
     "warn_unwritable",
     "widen",

@@ -5,12 +5,12 @@ import time
 from collections.abc import Awaitable, Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from hwrt.graph.graph import Graph, Node, Value
 from hwrt.hardware.allocations import Allocations
 from hwrt.hardware.claim import Claim
+from hwrt.hardware.compile_cache import CompileCache
 from hwrt.hardware.driver import Driver, KernelCache
 from hwrt.hardware.driver_memory import Counters, DriverMemory, Resource
 from hwrt.hardware.experts.stack import tiered_refusal
@@ -131,9 +131,8 @@ class DriverDevice:
         return self._memory.driver.claim(graph, runnable)
 
     @property
-    def compiled_files(self) -> list[Path]:
-        """The entries of `cache_dir` that its driver has opened or written."""
-        return list(self._memory.config.compile_cache.entries)
+    def compile_cache(self) -> CompileCache:
+        return self._memory.config.compile_cache
 
     def footprint(self, spec: Spec) -> int:
         """Return the bytes that a tensor of `spec` takes."""

@@ -143,6 +143,11 @@ class HardwareConfig:
     compile_cache: CompileCache = field(default_factory=CompileCache, compare=False)
     """The place in `cache_dir` for what it compiles."""
 
+    @property
+    def index(self) -> int:
+        """The number after the colon in the id of a driver's device."""
+        return int(self.device_id.partition(":")[2])
+
 
 @dataclass(frozen=True)
 class HardwareMetrics:

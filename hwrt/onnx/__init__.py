@@ -1,4 +1,7 @@
-"""ONNX files as programs, built on the runtime's public calls alone. Needs the extra `onnx`."""
+"""ONNX files as programs and programs as ONNX files, built on the runtime's public calls alone.
+
+It needs the extra `onnx`.
+"""
 
 from importlib.util import find_spec
 
@@ -7,8 +10,21 @@ from hwrt import MissingExtraError
 if find_spec("onnx") is None:
     raise MissingExtraError("onnx", "onnx")
 
+from hwrt.onnx.driver import OnnxDriver
+from hwrt.onnx.exported_model import OnnxModel
+from hwrt.onnx.exporting import export
 from hwrt.onnx.loading import Program, load
 from hwrt.onnx.metadata import Metadata
-from hwrt.onnx.ports import Port, UntypedPort
+from hwrt.onnx.ports import OpaquePort, Port, UntypedPort
 
-__all__ = ["Metadata", "Port", "Program", "UntypedPort", "load"]
+__all__ = [
+    "Metadata",
+    "OnnxDriver",
+    "OnnxModel",
+    "OpaquePort",
+    "Port",
+    "Program",
+    "UntypedPort",
+    "export",
+    "load",
+]

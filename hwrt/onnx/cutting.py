@@ -13,9 +13,10 @@ import numpy as np
 
 from hwrt.onnx import scans
 from hwrt.onnx.dependence import Dependence, reads_of
-from hwrt.onnx.ports import Output, Port
+from hwrt.onnx.opaque_stage import OpaqueStage
+from hwrt.onnx.ports import OpaquePort, Output, Port
 from hwrt.onnx.stages import Alias, Branch, HostStep, Import, Loop, Part, Plan, Stage, Tracer
-from hwrt.onnx.steps import Body, Slot, Step, Values
+from hwrt.onnx.steps import OPAQUE_KIND, Body, Slot, Step, Values
 
 _MOST_TRACED_BRANCHES = 3
 """A part is traced for each combination of the branches in it, so further ones run on their own."""
@@ -43,7 +44,7 @@ class Cutter:
     def __init__(
         self,
         body: Body,
-        inputs: Mapping[Slot, Port],
+        inputs: Mapping[Slot, Port | OpaquePort],
         constants: Values,
         dependence: Dependence,
         tracer: Tracer,
@@ -127,20 +128,22 @@ class _Schedule:
             self._place(step)
 
     def plan(self, ports: Sequence[Output] = ()) -> Plan:
-        """Return the stages. The model's outputs, which have `ports`, all come from parts."""
+        """Return the stages. Outputs with `ports` come from parts, unless they are opaque."""
         outputs, levels = self._body.outputs, self._levels
-        if ports:
-            last = max(self._ready[slot] for slot in outputs)
-            for port, slot in zip(ports, outputs, strict=True):
-                levels[self._ready[slot] if slot in self._own else last].ports.append((port, slot))
-        else:
-            self._export(outputs)
+        pairs = list(zip(ports, outputs, strict=False))
+        held = [(port, slot) for port, slot in pairs if not isinstance(port, OpaquePort)]
+        last = max((self._ready[slot] for _, slot in held), default=0)
+        for port, slot in held:
+            levels[self._ready[slot] if slot in self._own else last].ports.append((port, slot))
+        self._export(
+            results := [x for port, x in pairs if isinstance(port, OpaquePort)] if ports else outputs
+        )
         stages: list[Stage] = []
         for at in range(max(levels, default=-1), -1, -1):  # A part tells the earlier ones what to export.
             for exports, own_ports in self._groups(at):
                 stages.append(self._part(at, exports, own_ports, is_last=bool(own_ports) and not stages))
             stages += reversed(levels[at].host)
-        return Plan(stages[::-1], () if ports else outputs)
+        return Plan(stages[::-1], results)
 
     def _place(self, step: Step) -> None:
         cutter, reads, needed = self._cutter, reads_of(step), self._cutter.dependence.needed_by(step)
@@ -165,7 +168,7 @@ class _Schedule:
             is_here = slot in self._own and self._ready[slot] == level
             if not (is_here or slot in cutter.floating or slot in cutter.constants):
                 return True
-        if step.branches:
+        if step.branches or step.kind == OPAQUE_KIND:
             is_full = bool(needed) and self._traced_branches[level] >= _MOST_TRACED_BRANCHES
             return is_full or step in cutter.dependence.staged
         assert step.operator is not None
@@ -200,6 +203,8 @@ class _Schedule:
             cutter.rounds.add(body.inputs[0])
             cutter.whole.update(body.inputs[:2])
             return Loop(step, _Schedule(cutter, body).plan(), cutter.constants)
+        if step.kind == OPAQUE_KIND:
+            return OpaqueStage(step, cutter.tracer.__name__)
         if step.kind == "Identity":
             return Alias(step)
         return HostStep(replace(step, operator=scans.ROW) if step.kind == "Gather" else step)

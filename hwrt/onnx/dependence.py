@@ -7,7 +7,7 @@ import numpy as np
 
 from hwrt.bricks import give_way
 from hwrt.onnx.limits import MAX_UNROLLED_ROUNDS, MAX_UNROLLED_STEPS
-from hwrt.onnx.steps import Body, Slot, Step, Values
+from hwrt.onnx.steps import OPAQUE_KIND, Body, Slot, Step, Values
 
 _MOST_NAMED = 3
 _SEARCHES = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
@@ -25,7 +25,7 @@ class Dependence:
         """The values that only a run can give, each with the first few inputs that it depends on."""
         self.sequences = {slot for slot, value in constants.items() if isinstance(value, list)}
         self.staged = set[Step]()
-        """The branches and loops that cannot be traced as a whole. Their bodies are programs of their own."""
+        """The opaque steps, and the branches and loops whose bodies are programs of their own."""
         self.sized = set[Slot]()
         """The values whose sizes follow from values."""
         self._constants = constants
@@ -52,7 +52,7 @@ class Dependence:
 
     def _visit(self, body: Body) -> bool:
         """Follow the values through a body, and return whether any of its steps needs one."""
-        visit = {"If": self._visit_if, "Loop": self._visit_loop}
+        visit = {"If": self._visit_if, "Loop": self._visit_loop, OPAQUE_KIND: self._visit_opaque}
         return sum(visit.get(step.kind, self._visit_node)(step) for step in body.steps) > 0
 
     def _visit_node(self, step: Step) -> bool:
@@ -67,6 +67,12 @@ class Dependence:
         if step.operator.gives_sequence or (step.kind == "Identity" and step.inputs[0] in self.sequences):
             self.sequences.update(step.outputs)
         return needs_value
+
+    def _visit_opaque(self, step: Step) -> bool:
+        self.staged.add(step)
+        self.live.update(dict.fromkeys(step.outputs, self._inputs_behind(step.inputs)))
+        self.sized.update(step.outputs)
+        return True
 
     def _visit_if(self, step: Step) -> bool:
         if sum(map(self._visit, step.branches)):

@@ -104,20 +104,20 @@ def _prune(graph: GraphProto) -> None:
     for node in reversed(graph.node):
         kept.append(any(name and name in needed for name in node.output))
         if kept[-1]:
-            needed.update(_read_by(node))
+            needed.update(read_by(node))
     _keep(graph.node, kept[::-1])
     for values in (graph.input, graph.initializer):
         _keep(values, [each.name in needed for each in values])
 
 
-def _read_by(node: NodeProto) -> Iterator[str]:
+def read_by(node: NodeProto) -> Iterator[str]:
     """Yield a node's inputs, and the values around it that its branches read."""
     yield from node.input
     for attribute in node.attribute:
         for graph in (attribute.g,) * attribute.HasField("g"):
             own = {each.name for each in (*graph.input, *graph.initializer)}
             for inner in graph.node:
-                yield from (name for name in _read_by(inner) if name not in own)
+                yield from (name for name in read_by(inner) if name not in own)
                 own.update(inner.output)
             yield from (each.name for each in graph.output if each.name not in own)
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 import hwrt
+from hwrt.onnx.foreign import Takers, takers_in
 from hwrt.onnx.metadata import Metadata
-from hwrt.onnx.ports import Port, UntypedPort
+from hwrt.onnx.ports import Input, Output, Port
 from hwrt.onnx.request import Request, request_of
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Program(hwrt.Program):
     """An ONNX model, made by `load`. It takes its inputs by name or in order, and gives a dict of outputs."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port | UntypedPort, ...]
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
     metadata: Metadata
     path: Path | None
     """The file that it was read from, unless it was given as bytes."""
@@ -50,7 +51,7 @@ async def load(
     initializers that each run gives instead. `seed` makes the random operators repeatable.
 
     `device` and `fallback` become the defaults of its runs. It is traced and linked at its first run, or by
-    `warm`. A file that is damaged, or needs what hwrt lacks, is a `ModelError`.
+    `warm`. A file that is damaged, or needs what neither hwrt nor a device has, is a `ModelError`.
     """
     if not isinstance(rt, hwrt.Runtime):
         raise hwrt.InvalidInputError(
@@ -61,10 +62,15 @@ async def load(
     if isinstance(device, str) and not fallback:
         rt.device(device)
 
-    model, metadata, file, data_files = await rt.to_thread(_read, request, rt.config)
+    model, metadata, file, data_files = await rt.to_thread(
+        _read, request, rt.config, takers_in(rt, device, fallback)
+    )
     dtypes = {port.name: port.dtype for port in model.inputs}
     if model.plan is None:
-        program = Program.untraced(rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes)
+        axes = {port.name: port.dynamic_axes for port in model.inputs if isinstance(port, Port)}
+        program = Program.untraced(
+            rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes, dynamic_axes=axes
+        )
     else:
         program = Program.staged(
             rt,
@@ -89,12 +95,14 @@ async def load(
     return program
 
 
-def _spec(port: Port) -> hwrt.Spec | None:
+def _spec(port: Input) -> hwrt.Spec | None:
+    if not isinstance(port, Port):
+        return None
     sizes = [size for size in port.shape or () if isinstance(size, int)]
     return hwrt.Spec(sizes, port.dtype) if tuple(sizes) == port.shape else None
 
 
-def _read(request: Request, config: hwrt.Config) -> "Loaded":
+def _read(request: Request, config: hwrt.Config, takers: Takers) -> "Loaded":
     from hwrt.onnx.reading import read  # Importing `onnx` would stall the loop for a quarter of a second.
 
-    return read(request, config)
+    return read(request, config, takers)

@@ -1,7 +1,6 @@
 """An ONNX file as a function of bricks, or as the conductor of the parts that it is cut into."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,16 @@ from hwrt.bricks import Symbol, scope
 from hwrt.onnx import noise, steps
 from hwrt.onnx.cutting import Cutter
 from hwrt.onnx.dependence import Dependence
+from hwrt.onnx.foreign import Takers
+from hwrt.onnx.lacks import parse_runnable
 from hwrt.onnx.limits import FOLDING_BYTES
-from hwrt.onnx.parsing import Parser
-from hwrt.onnx.ports import Output, Port, disagreement, printable, require_fit
+from hwrt.onnx.ports import Input, OpaquePort, Output, disagreement, printable, require_fit
 from hwrt.onnx.shape_sources import read_shapes_early
 from hwrt.onnx.stages import Call, Plan
-from hwrt.onnx.steps import Body, Slot, Step, Values
+from hwrt.onnx.steps import Body, Slot, Values
 from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
 from hwrt.onnx.wire import ModelFile
 
-_MOST_LISTED = 250
 _WIDENED_ON_LOOP = 1 << 16
 
 
@@ -30,14 +29,13 @@ class Model:
     What does not depend on shapes is folded once, here, and the rest each time that it is traced.
     """
 
-    def __init__(self, name: str, file: ModelFile, seed: int | None) -> None:
+    def __init__(self, name: str, file: ModelFile, seed: int | None, takers: Takers) -> None:
         self.__name__, self._external, self._keys = printable(name), file.external, noise.keys(seed)
         self._seed = seed
-        parsed = Parser(file.proto, file.external)
+        parsed = parse_runnable(file, takers)
         file.external.release_held()
         self.inputs, self.outputs = parsed.inputs, parsed.outputs
         self._slots, self._body = parsed.input_slots, parsed.body
-        require_supported(parsed)
         self._folding_bytes = FOLDING_BYTES + 4 * (file.size + self._external.nbytes)
         work = Work(False, self._folding_bytes)
         with work.active():
@@ -50,6 +48,7 @@ class Model:
         read = {slot for step in self._body.steps for slot in step.inputs}
         self._batched = [at for at, slot in enumerate(self._slots) if slot in read]
         """The inputs that must agree on the batch. One that only a branch reads may be a placeholder."""
+        self._opaque_outputs = [port.name for port in self.outputs if isinstance(port, OpaquePort)]
         self.plan = self._cut()
 
     def __call__(self, /, **given: Symbol) -> dict[str, Value]:
@@ -68,7 +67,7 @@ class Model:
         assert self.plan is not None
         call = Call(run, self._host_constants.copy())
         for slot, port, x in zip(self._slots, self.inputs, inputs, strict=True):
-            is_as_declared = (
+            is_as_declared = isinstance(port, OpaquePort) or (
                 x.dtype == port.dtype.storage if isinstance(x, np.ndarray) else x.dtype is port.dtype
             )
             call.values[slot] = x if is_as_declared else await _widened(run, x, port)
@@ -76,10 +75,14 @@ class Model:
             is_fixed = run.is_rehearsal or run.is_compared  # Neither advances a seed's series.
             call.values[self._key_slot] = next(noise.keys(self._seed or 0) if is_fixed else self._keys)
         try:
-            await self.plan.run(call)
+            opaque = await self.plan.run(call)
         except InvalidInputError as error:
-            specs = [Spec(x.shape, x.dtype) for x in inputs]
+            specs = [
+                Spec((), port.dtype) if isinstance(port, OpaquePort) else Spec(x.shape, x.dtype)
+                for port, x in zip(self.inputs, inputs, strict=True)
+            ]
             raise self._failure(specs, error) from error.__cause__
+        call.outputs.update(zip(self._opaque_outputs, opaque, strict=True))
         return {port.name: call.outputs[port.name] for port in self.outputs}
 
     def check(self, *specs: Spec) -> None:
@@ -119,7 +122,8 @@ class Model:
         for port, slot in zip(self.outputs, self._body.outputs, strict=True):
             if slot in dependence.sequences:
                 raise ModelError(f"the output {port.name!r} is a sequence, and not a tensor")
-        if not dependence.needs_values and self._key_slot is None:
+        has_opaque_ports = any(isinstance(port, OpaquePort) for port in (*self.inputs, *self.outputs))
+        if not (dependence.needs_values or has_opaque_ports) and self._key_slot is None:
             return None
         ports = dict(zip(self._slots, self.inputs, strict=True))
         plan = Cutter(self._body, ports, self._constants, dependence, self).cut(self.outputs)
@@ -127,7 +131,8 @@ class Model:
         return plan
 
     def _failure(self, specs: Sequence[Spec], error: InvalidInputError) -> InvalidInputError:
-        shapes = ", ".join(f"{port.name!r} of {x}" for port, x in zip(self.inputs, specs, strict=True))
+        pairs = zip(self.inputs, specs, strict=True)
+        shapes = ", ".join(f"{p.name!r} of {p.type if isinstance(p, OpaquePort) else x}" for p, x in pairs)
         fault = disagreement(self.inputs, specs)
         return InvalidInputError(
             f"{self.__name__} does not run with {shapes or 'no inputs'}: {error}"
@@ -135,16 +140,7 @@ class Model:
         )
 
 
-def require_supported(parsed: Parser) -> None:
-    """Prune a model, and refuse it if it needs what hwrt lacks. No weight's values are read."""
-    needed = set[Slot]()
-    steps.prune(parsed.body, needed)
-    if lacks := [*_grouped(steps.lacks_of(parsed.body, needed)), *parsed.lacks]:
-        more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
-        raise ModelError("\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more]))
-
-
-async def _widened(run: StagedRun, x: Any, port: Port) -> Any:
+async def _widened(run: StagedRun, x: Any, port: Input) -> Any:
     if isinstance(x, Spec):
         return Spec(x.shape, port.dtype)
     array = await run.read(x)
@@ -167,13 +163,3 @@ def _as_declared(port: Output, value: Value) -> Value:
             "Correct its type, or add a Cast"
         )
     return cast(value, port.dtype.storage)
-
-
-def _grouped(lacks: Iterable[tuple[str, Step]]) -> list[str]:
-    labels = defaultdict[str, list[str]](list)
-    for lack, step in lacks:
-        labels[lack].append(step.label)
-    return [
-        f"{lack}, at '{first}'" + f" and {len(others):,} more" * bool(others)
-        for lack, (first, *others) in sorted(labels.items())
-    ]

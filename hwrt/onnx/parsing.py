@@ -21,13 +21,15 @@ from onnx import (
 
 from hwrt import Array, ModelError, Spec
 from hwrt.bricks import give_way
-from hwrt.onnx import flex_attention, scans
+from hwrt.onnx import flex_attention, offering, scans
 from hwrt.onnx.external import ExternalData
+from hwrt.onnx.foreign import OperatorName, Takers
 from hwrt.onnx.key_inputs import add_key
 from hwrt.onnx.limits import MAX_AXES, MAX_INLINED_BYTES, MAX_NESTING, MAX_NODES, MAX_SPARSE_VALUES
+from hwrt.onnx.opaque_groups import Group
 from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, operator_in
-from hwrt.onnx.ports import Port, UntypedPort, printable
-from hwrt.onnx.steps import Body, Slot, Step, Values
+from hwrt.onnx.ports import Input, OpaquePort, Output, Port, UntypedPort, printable
+from hwrt.onnx.steps import OPAQUE_KIND, Body, Slot, Step, Values
 from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
 
 _STANDARD = ("", "ai.onnx")
@@ -52,8 +54,16 @@ class _Scope:
 class Parser:
     """Turns a model's graph into steps."""
 
-    def __init__(self, model: ModelProto, external: ExternalData) -> None:
-        self._external = external
+    def __init__(
+        self,
+        model: ModelProto,
+        external: ExternalData,
+        takers: Takers,
+        nodes: Sequence[NodeProto | Group] | None = None,
+    ) -> None:
+        """`nodes` replaces those of the graph. With it, inputs and outputs may be of any type."""
+        self._external, self._takers, self._has_groups = external, takers, nodes is not None
+        self._ml_opset = next((x.version for x in model.opset_import if x.domain == offering.DOMAIN), None)
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._slots, self._nodes, self._inlined_bytes = itertools.count(), 0, 0
         self._sparse_values = 0
@@ -70,11 +80,11 @@ class Parser:
         self.input_slots = dict(zip(self._define(names, scope), names, strict=True))
         if not graph.output:
             raise ModelError("its graph has no outputs")
-        self.body = self._graph(graph, scope)
+        self.body = self._graph(graph, scope, nodes)
         self.key_slot = add_key(self.body, self.constants, self._slots)
         """The extra input that random nodes draw from, if there are any."""
 
-    def _output(self, declared: ValueInfoProto) -> tuple[Port | UntypedPort, ...]:
+    def _output(self, declared: ValueInfoProto) -> tuple[Output, ...]:
         is_untyped = declared.type.WhichOneof("value") in (None, "tensor_type") and (
             not declared.type.tensor_type.elem_type
         )
@@ -82,23 +92,26 @@ class Parser:
             return (UntypedPort(declared.name),)
         return self._ports([declared], "output")
 
-    def _ports(self, declared: Iterable[ValueInfoProto], role: str) -> tuple[Port, ...]:
-        ports = []
+    def _ports(self, declared: Iterable[ValueInfoProto], role: str) -> tuple[Input, ...]:
+        ports: list[Input] = []
         for each in declared:
             kind, tensor = each.type.WhichOneof("value"), each.type.tensor_type
             if not (isinstance(each.name, str) and each.name and kind):
                 raise ModelError(f"it is damaged: the {role} {each.name!r:.200} has no name or no type")
-            if kind != "tensor_type" or tensor.elem_type not in DTYPES:
+            sizes = tuple(_axis(dim, f"{each.name}_{at}") for at, dim in enumerate(tensor.shape.dim))
+            shape = sizes if tensor.HasField("shape") else None
+            if tensor.elem_type in DTYPES:
+                ports.append(Port(each.name, DTYPES[tensor.elem_type], shape))
+            elif self._has_groups:
+                ports.append(OpaquePort(each.name, _type_text(each.type), shape))
+            else:
                 name = type_name(tensor.elem_type) if kind == "tensor_type" else kind.removesuffix("_type")
                 self.lacks.append(f"the type {name}, of the {role} {each.name!r:.200}")
-                continue
-            shape = tuple(_axis(dim, f"{each.name}_{at}") for at, dim in enumerate(tensor.shape.dim))
-            ports.append(
-                Port(each.name, DTYPES[tensor.elem_type], shape if tensor.HasField("shape") else None)
-            )
         return tuple(ports)
 
-    def _graph(self, graph: GraphProto, scope: _Scope) -> Body:
+    def _graph(
+        self, graph: GraphProto, scope: _Scope, nodes: Sequence[NodeProto | Group] | None = None
+    ) -> Body:
         steps: list[Step] = []
         for tensor in itertools.chain(graph.initializer, graph.sparse_initializer):
             name = getattr(tensor, "values", tensor).name
@@ -107,8 +120,22 @@ class Parser:
                 self.constants[slot] = self._array(tensor)
             except Lacking as lack:
                 steps.append(Step(printable(str(name)), "initializer", (), (slot,), lacks=[str(lack)]))
-        self._nodes_of(graph.node, scope, steps)
+        for position, node in enumerate(graph.node if nodes is None else nodes):
+            first = len(steps)
+            if isinstance(node, Group):
+                steps.append(self._opaque(node, scope))
+            else:
+                self._nodes_of([node], scope, steps)
+            for step in steps[first:]:
+                step.position = position
         return Body(steps, tuple(_look_up(each.name, scope, "the graph's outputs") for each in graph.output))
+
+    def _opaque(self, group: Group, scope: _Scope) -> Step:
+        label = printable(group.label)
+        inputs = tuple(_find(name, scope, f"the node '{label}'") for name in group.inputs)
+        return Step(
+            label, OPAQUE_KIND, inputs, self._define(group.outputs, scope), attributes={"group": group}
+        )
 
     def _nodes_of(self, nodes: Iterable[NodeProto], scope: _Scope, steps: list[Step]) -> None:
         if scope.depth > MAX_NESTING:
@@ -154,8 +181,17 @@ class Parser:
                     {} if kind == "com.microsoft.QLinearSoftmax" else {"opset": scope.opset}
                 )  # It has its own.
                 self._bind(step, operator, attributes, opset | {"outputs": outputs})
+                self._offer(step, node, scope)
             step.outputs = self._define(node.output, scope)
             steps.append(step)
+
+    def _offer(self, step: Step, node: NodeProto, scope: _Scope) -> None:
+        """Let a backend have a classical operator, unless the node refers to anything outside itself."""
+        if node.domain != offering.DOMAIN or len(step.inputs) != 1 or step.lacks or not self._ml_opset:
+            return
+        is_whole = scope.arguments is None and not any(x.t.external_data for x in node.attribute)
+        if is_whole and self._takers.take([OperatorName(node.domain, node.op_type, self._ml_opset)]):
+            offering.offer(step, node, self._ml_opset)
 
     def _call(
         self,
@@ -353,6 +389,15 @@ def _axis(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
     return unnamed if dim.dim_param in _UNNAMED else str(dim.dim_param)
+
+
+def _type_text(kind: onnx.TypeProto) -> str:
+    name = str(kind.WhichOneof("value")).removesuffix("_type")
+    if name == "map":
+        return f"map({type_name(kind.map_type.key_type)},{_type_text(kind.map_type.value_type)})"
+    inner = getattr(getattr(kind, f"{name}_type", None), "elem_type", 0)
+    held = type_name(inner) if isinstance(inner, int) else _type_text(inner)
+    return f"{name.replace('sequence', 'seq')}({held})"
 
 
 def _row_of(declared: ValueInfoProto) -> Spec | None:

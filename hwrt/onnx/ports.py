@@ -7,6 +7,8 @@ import numpy as np
 
 from hwrt import DType, InvalidInputError, Spec
 
+OPAQUE = DType.of("opaque")
+
 
 @dataclass(frozen=True)
 class Port:
@@ -16,6 +18,10 @@ class Port:
     dtype: DType
     shape: tuple[int | str, ...] | None
     """A dynamic axis has a name. `None` is any rank."""
+
+    @property
+    def dynamic_axes(self) -> dict[int, str]:
+        return {axis: size for axis, size in enumerate(self.shape or ()) if isinstance(size, str)}
 
     def __str__(self) -> str:
         sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
@@ -34,7 +40,23 @@ class UntypedPort:
         return printable(self.name)
 
 
-Output = Port | UntypedPort
+@dataclass(frozen=True)
+class OpaquePort:
+    """An input or an output that only a backend's nodes touch, such as strings or a list of dicts."""
+
+    name: str
+    type: str
+    """As ONNX writes it, such as "tensor(string)" or "seq(map(int64,tensor(float)))"."""
+    shape: tuple[int | str, ...] | None = None
+    dtype: DType = OPAQUE
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return printable(f"{self.name}: {self.type}{sizes}")
+
+
+Input = Port | OpaquePort
+Output = Port | OpaquePort | UntypedPort
 
 
 def printable(text: str) -> str:
@@ -43,9 +65,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def require_fit(ports: Sequence[Port], specs: Sequence[Spec]) -> None:
+def require_fit(ports: Sequence[Input], specs: Sequence[Spec]) -> None:
     """Check the inputs' ranks, fixed sizes and types. Those that were too wide have been narrowed already."""
     for port, x in zip(ports, specs, strict=True):
+        if isinstance(port, OpaquePort):
+            continue
         pairs = zip(port.shape or (), x.shape, strict=False)
         if port.shape is not None and (
             len(port.shape) != x.ndim or any(isinstance(axis, int) and axis != size for axis, size in pairs)
@@ -58,7 +82,7 @@ def require_fit(ports: Sequence[Port], specs: Sequence[Spec]) -> None:
             raise InvalidInputError(f"the input {port.name!r} is {x}, but the model takes {port}; convert it")
 
 
-def disagreement(ports: Sequence[Port], specs: Sequence[Spec], word: str = "") -> str | None:
+def disagreement(ports: Sequence[Input], specs: Sequence[Spec], word: str = "") -> str | None:
     """Describe an axis with `word` in its name that has two sizes."""
     sizes: dict[str, tuple[int, str]] = {}
     for port, x in zip(ports, specs, strict=True):

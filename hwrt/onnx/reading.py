@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hwrt import Config, HwrtError, InvalidInputError, ModelError
 from hwrt.onnx.editing import edit
 from hwrt.onnx.finding import find
+from hwrt.onnx.foreign import Takers
 from hwrt.onnx.metadata import Metadata, metadata_of
 from hwrt.onnx.model import Model
 from hwrt.onnx.ports import printable
@@ -22,7 +23,7 @@ class Loaded(NamedTuple):
     data_files: list[Path]
 
 
-def read(request: Request, config: Config, copies: bool = False) -> Loaded:
+def read(request: Request, config: Config, takers: Takers, copies: bool = False) -> Loaded:
     """With `copies`, a model in the user's Hugging Face cache is first copied into hwrt's."""
     if isinstance(request.source, memoryview):
         path, file = None, _read_file(request.source)
@@ -33,7 +34,7 @@ def read(request: Request, config: Config, copies: bool = False) -> Loaded:
     with _blaming(shown, InvalidInputError):
         edit(file.proto.graph, request, file.external)
     with _blaming(shown, ModelError):
-        model = Model(path.name if path else "model.onnx", file, request.seed)
+        model = Model(path.name if path else "model.onnx", file, request.seed, takers)
     return Loaded(model, metadata, path, file.external.paths)
 
 

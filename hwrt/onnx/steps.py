@@ -1,6 +1,6 @@
 """A model's nodes with their values numbered, and what is done with them: pruning, checking and running."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from hwrt.onnx.sized import Sized
 from hwrt.onnx.values import SMALL, Memo, TooLargeToFold, Work, concatenate, dtype_of, reshape
 
 Slot = int
+OPAQUE_KIND = "opaque"
+"""The kind of a step that stands for a group of opaque nodes."""
 Values = dict[Slot, Any]
 
 
@@ -45,6 +47,10 @@ class Step:
     is_bounded: bool = False
     """Whether values decide the sizes of its results, which are then held to a limit."""
     memo: Memo = field(default_factory=dict)
+    position: int | None = None
+    """That of its node in the file's graph, if it is at the top level."""
+    foreign: Callable[[Any], Any] | None = None
+    """Traces it as one brick that a backend may run, or else returns `None`."""
 
     def __str__(self) -> str:
         return f"the node '{self.label}' ({self.kind})"
@@ -74,6 +80,15 @@ def lacks_of(body: Body, needed: set[Slot]) -> Iterator[tuple[str, Step]]:
             yield f"{step.kind} with more than {given} of its outputs in use", step
 
 
+def all_inputs(step: Step) -> Iterator[Slot | None]:
+    """Yield what a step reads, and all that its branches read or give."""
+    yield from step.inputs
+    for branch in step.branches:
+        yield from branch.outputs
+        for inner in branch.steps:
+            yield from all_inputs(inner)
+
+
 def fold(body: Body, values: Values, work: Work) -> None:
     """Replace the steps that follow from constants alone by their values."""
     _fold(body, values, work, {}, is_sure_to_run=True)
@@ -85,7 +100,8 @@ def _fold(body: Body, values: Values, work: Work, done: dict[Hashable, Step], is
     for step in body.steps:
         for branch in step.branches:
             _fold(branch, values, work, done, is_sure_to_run=False)
-        if step.branches or not all(slot is None or slot in values for slot in step.inputs):
+        is_known = all(slot is None or slot in values for slot in step.inputs)
+        if step.branches or step.kind == OPAQUE_KIND or not is_known:
             kept.append(step)
             continue
         arguments = (*_operands(step, values), *step.attributes.values())
@@ -187,7 +203,8 @@ def _run(step: Step, values: Values, work: Work) -> None:
                 inputs[at] = on_host(inputs[at])
                 if isinstance(inputs[at], bricks.Symbol):
                     raise InvalidInputError(f"its `{name}` is too large to be computed before the run")
-        result = apply_operator(step.kind, operator, inputs, step.attributes)
+        if (result := step.foreign(*inputs) if step.foreign else None) is None:
+            result = apply_operator(step.kind, operator, inputs, step.attributes)
         results = result if isinstance(result, tuple) else (result,)
         if not operator.outputs and len(results) != len(step.outputs):
             raise InvalidInputError(f"it gives {len(results)} outputs, but names {len(step.outputs)}")

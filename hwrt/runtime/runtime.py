@@ -41,10 +41,18 @@ from hwrt.runtime.operations import OperationCall
 from hwrt.runtime.program import Program, start_job
 from hwrt.runtime.session import Session
 from hwrt.runtime.staged import StagedDispatcher
+from hwrt.runtime.traced_work import TracedWork, traced_work
 from hwrt.scheduling.scheduler import device_request
 from hwrt.values.arrays import dtype_of
 from hwrt.values.dtypes import Array, DType
-from hwrt.values.errors import ConfigError, HwrtError, InvalidInputError, RuntimeStateError, require
+from hwrt.values.errors import (
+    ConfigError,
+    HwrtError,
+    InvalidInputError,
+    RuntimeStateError,
+    UnsupportedError,
+    require,
+)
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
@@ -203,7 +211,8 @@ class Runtime:
             return await (await _admit_operation(session, work, inputs, options)).finish()
         fast_path, signature = dispatcher.fast_path, dispatcher.function.signature
         if len(inputs) == 1 and type(named := inputs[0]) is dict and named.keys() == signature.keyword_set:
-            inputs = tuple([named[name] for name in signature.keywords or ()])
+            ordered = tuple([named[name] for name in signature.keywords or ()])
+            inputs = inputs if len(ordered) == 1 and isinstance(ordered[0], dict) else ordered
         if (
             has_default_options
             and fast_path.calls
@@ -298,6 +307,24 @@ class Runtime:
             dispatcher, given = parts[-1]
         request = options.request(dispatcher.placer.defaults)
         return await placement_of(dispatcher.session.compiler, dispatcher.function, given, request)
+
+    async def trace_symbolic(
+        self,
+        work: Callable[..., Any] | Program,
+        *inputs: Any,
+        dynamic_axes: Mapping[str | int, Mapping[int, str]] | None = None,
+    ) -> TracedWork:
+        """Trace work afresh with symbolic sizes, and ask no device. A `Spec` will do for each input.
+
+        `dynamic_axes` names the sizes that stay symbolic, by an input's name or position and then by axis.
+        The default is those that a program declares.
+        """
+        if isinstance(dispatcher := self._dispatcher_for_function(work, inputs), StagedDispatcher):
+            raise UnsupportedError(
+                f"{dispatcher.function.name} runs in parts, with Python between them, so it is not one "
+                "graph. After a run, its `graphs` has each part"
+            )
+        return await traced_work(dispatcher.function, inputs, dynamic_axes)
 
     async def memory_needs(
         self, work: Callable[..., Any] | Program, *inputs: Any, device: Devices = None

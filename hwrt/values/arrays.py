@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hwrt.values import dlpack
+from hwrt.values import blocks, dlpack
 from hwrt.values.dtypes import Array, DType, float32, float64
 from hwrt.values.errors import InvalidInputError, describe
 from hwrt.values.sizes import Size
@@ -121,6 +121,19 @@ def unpack(array: Array) -> Array:
     """Return the float32 values of an array of blocks. Any other array is returned as it is."""
     decode = DType.of(array.dtype).decode
     return array if decode is None else decode(array).reshape(Spec.of(array).shape)
+
+
+def split_blocks(array: Array) -> blocks.Split | None:
+    """Return an array in a built-in block format as int8 values, with a scale and an offset for each group.
+
+    Groups are equal runs along the last axis. Any other array gives `None`.
+    """
+    if (split := blocks.SPLITS.get(array.dtype)) is None:
+        return None
+    parts = (
+        x if x is None else x.reshape(*array.shape[:-1], array.shape[-1] * x.shape[-1]) for x in split(array)
+    )
+    return blocks.Split._make(parts)
 
 
 def widen(array: Array, floats: DTypeLike) -> Array:

@@ -4,7 +4,8 @@ An encoder takes values of shape (..., block) to records of shape (...), and a d
 In every format `scale` is the block's float16 factor, and `values` holds the low bits of its integers.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,14 @@ Q5_K = np.dtype(
 Q6_K = np.dtype([("values", "u1", (128,)), ("high", "u1", (64,)), ("groups", "i1", (16,)), ("scale", "<f2")])
 
 
+class Split(NamedTuple):
+    """Values as `integers * scales - offsets`, where each scale and offset is for a group of neighbours."""
+
+    integers: Array
+    scales: Array
+    offsets: Array | None = None
+
+
 def encode_q8_0(blocks: Array) -> Array:
     """Quantise as GGUF does, to the bit: the largest value maps to ±127, and halves round away from zero."""
     scale = np.abs(blocks).max(axis=-1, keepdims=True) / np.float32(127)
@@ -47,9 +56,8 @@ def encode_q8_0(blocks: Array) -> Array:
     return _records(Q8_0, scale, values=scaled)
 
 
-def decode_q8_0(records: Array) -> Array:
-    values: Array = records["values"] * _factor(records["scale"])
-    return values
+def _split_q8_0(records: Array) -> Split:
+    return Split(records["values"], _factor(records["scale"]))
 
 
 def encode_q4_0(blocks: Array) -> Array:
@@ -57,9 +65,8 @@ def encode_q4_0(blocks: Array) -> Array:
     return _records(Q4_0, scale, values=_stack(integers, bits=4, run=16))
 
 
-def decode_q4_0(records: Array) -> Array:
-    values: Array = (_spread(records["values"], bits=4, run=16).view(np.int8) - 8) * _factor(records["scale"])
-    return values
+def _split_q4_0(records: Array) -> Split:
+    return Split(_spread(records["values"], bits=4, run=16).view(np.int8) - 8, _factor(records["scale"]))
 
 
 def encode_q5_0(blocks: Array) -> Array:
@@ -68,11 +75,10 @@ def encode_q5_0(blocks: Array) -> Array:
     return _records(Q5_0, scale, high=high, values=_stack(integers, bits=4, run=16))
 
 
-def decode_q5_0(records: Array) -> Array:
+def _split_q5_0(records: Array) -> Split:
     integers = _spread(records["values"], bits=4, run=16)
     integers |= np.unpackbits(records["high"], -1, bitorder="little") * np.uint8(16)
-    values: Array = (integers.view(np.int8) - 16) * _factor(records["scale"])
-    return values
+    return Split(integers.view(np.int8) - 16, _factor(records["scale"]))
 
 
 def encode_q4_k(blocks: Array) -> Array:
@@ -80,7 +86,7 @@ def encode_q4_k(blocks: Array) -> Array:
     return _records(Q4_K, scale, **fields, values=_stack(integers, bits=4, run=32))
 
 
-def decode_q4_k(records: Array) -> Array:
+def _split_q4_k(records: Array) -> Split:
     return _from_ranges(records, _spread(records["values"], bits=4, run=32))
 
 
@@ -90,7 +96,7 @@ def encode_q5_k(blocks: Array) -> Array:
     return _records(Q5_K, scale, **fields, high=high, values=_stack(integers, bits=4, run=32))
 
 
-def decode_q5_k(records: Array) -> Array:
+def _split_q5_k(records: Array) -> Split:
     integers = _spread(records["values"], bits=4, run=32)
     integers |= _spread(records["high"], bits=1, run=32) * np.uint8(16)
     return _from_ranges(records, integers)
@@ -111,11 +117,27 @@ def encode_q6_k(blocks: Array) -> Array:
     return _records(Q6_K, scale, groups=steps, high=high, values=_stack(integers, bits=4, run=64))
 
 
-def decode_q6_k(records: Array) -> Array:
+def _split_q6_k(records: Array) -> Split:
     integers = _spread(records["values"], bits=4, run=64)
     integers |= _spread(records["high"], bits=2, run=32) * np.uint8(16)
-    steps = _factor(records["scale"]) * records["groups"]
-    values: Array = _split(integers.view(np.int8) - 32, 16) * steps[..., None]
+    return Split(integers.view(np.int8) - 32, _factor(records["scale"]) * records["groups"])
+
+
+SPLITS: dict[np.dtype[Any], Callable[[Array], Split]] = {
+    Q8_0: _split_q8_0,
+    Q4_0: _split_q4_0,
+    Q5_0: _split_q5_0,
+    Q4_K: _split_q4_k,
+    Q5_K: _split_q5_k,
+    Q6_K: _split_q6_k,
+}
+
+
+def decode(records: Array) -> Array:
+    integers, scales, offsets = SPLITS[records.dtype](records)
+    values: Array = _split(integers, integers.shape[-1] // scales.shape[-1]) * scales[..., None]
+    if offsets is not None:
+        values -= offsets[..., None]
     return values.reshape(integers.shape)
 
 
@@ -142,8 +164,8 @@ def _ranged(blocks: Array, top: int) -> tuple[Array, dict[str, Array], Array]:
     return scale, {"offset": offset[..., 0], "groups": packed}, integers.reshape(blocks.shape)
 
 
-def _from_ranges(records: Array, integers: Array) -> Array:
-    """Decode groups that have a step and a minimum.
+def _from_ranges(records: Array, integers: Array) -> Split:
+    """Unpack groups that have a step and a minimum.
 
     Eight bytes hold the steps, then the minima, of the first four groups, and the top two bits of those of
     the last four, whose low bits share the other four bytes.
@@ -151,9 +173,9 @@ def _from_ranges(records: Array, integers: Array) -> Array:
     head, tail = np.split(records["groups"], [8], -1)
     first, last = head & 63, _spread(tail, bits=4, run=4) | head >> 6 << 4
     steps, minima = (np.concatenate([first[..., half], last[..., half]], -1) for half in np.s_[:4, 4:])
-    values: Array = _split(integers, 32) * (_factor(records["scale"]) * steps)[..., None]
-    values -= (_factor(records["offset"]) * minima)[..., None]
-    return values.reshape(integers.shape)
+    return Split(
+        integers.view(np.int8), _factor(records["scale"]) * steps, _factor(records["offset"]) * minima
+    )
 
 
 def _multiples(sizes: Array, top: int) -> tuple[Array, Array]:

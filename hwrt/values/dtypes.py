@@ -77,13 +77,13 @@ class DType:
 
 
 def _in_blocks(
-    name: str, record: np.dtype[Any], block: int, steps: float, reach: int, encode: _Codec, decode: _Codec
+    name: str, record: np.dtype[Any], block: int, steps: float, reach: int, encode: _Codec
 ) -> DType:
     """Define a block format.
 
     A block's largest value is `steps` steps from zero, and at most `reach` times a float16.
     """
-    return DType(name, record, 1 / steps, block, encode=encode, decode=decode, largest=reach * 65504)
+    return DType(name, record, 1 / steps, block, encode=encode, decode=blocks.decode, largest=reach * 65504)
 
 
 float64 = DType("float64", np.dtype(np.float64), 2.0**-52)
@@ -99,12 +99,12 @@ uint8 = DType("uint8", np.dtype(np.uint8))
 bool_ = DType("bool", np.dtype(np.bool_))
 opaque = DType("opaque", np.dtype([("value", object)]))
 """One Python object that only a backend understands, such as an array of strings, or one of any shape."""
-q8_0 = _in_blocks("q8_0", blocks.Q8_0, 32, 127, 127, blocks.encode_q8_0, blocks.decode_q8_0)
-q4_0 = _in_blocks("q4_0", blocks.Q4_0, 32, 8, 8, blocks.encode_q4_0, blocks.decode_q4_0)
-q5_0 = _in_blocks("q5_0", blocks.Q5_0, 32, 16, 16, blocks.encode_q5_0, blocks.decode_q5_0)
-q4_k = _in_blocks("q4_k", blocks.Q4_K, 256, 7.5, 63, blocks.encode_q4_k, blocks.decode_q4_k)
-q5_k = _in_blocks("q5_k", blocks.Q5_K, 256, 15.5, 63, blocks.encode_q5_k, blocks.decode_q5_k)
-q6_k = _in_blocks("q6_k", blocks.Q6_K, 256, 32, 32 * 127, blocks.encode_q6_k, blocks.decode_q6_k)
+q8_0 = _in_blocks("q8_0", blocks.Q8_0, 32, 127, 127, blocks.encode_q8_0)
+q4_0 = _in_blocks("q4_0", blocks.Q4_0, 32, 8, 8, blocks.encode_q4_0)
+q5_0 = _in_blocks("q5_0", blocks.Q5_0, 32, 16, 16, blocks.encode_q5_0)
+q4_k = _in_blocks("q4_k", blocks.Q4_K, 256, 7.5, 63, blocks.encode_q4_k)
+q5_k = _in_blocks("q5_k", blocks.Q5_K, 256, 15.5, 63, blocks.encode_q5_k)
+q6_k = _in_blocks("q6_k", blocks.Q6_K, 256, 32, 32 * 127, blocks.encode_q6_k)
 
 BLOCK_FORMATS = (q8_0, q4_0, q5_0, q4_k, q5_k, q6_k)
 BUILT_IN_DTYPES = frozenset(

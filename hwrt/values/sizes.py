@@ -52,10 +52,12 @@ class ShapeEnvironment:
         """The value of each atom in the example. The variables come first."""
         self._derived: list[Callable[[Sizes], int]] = []
         self._atoms: dict[Hashable, int] = {}
+        self.quotients: dict[int, tuple[Any, Any]] = {}
+        """The dividend and the divisor of each atom that is a quotient, rounded down."""
         self._sizes: dict[Terms, Size] = {}
         self._guards: dict[Terms, _Guard] = {}
         self._lock = threading.RLock()
-        self.variables = [self.size({(at,): 1}) for at in range(len(examples))]
+        self.variables = [self.atom(at) for at in range(len(examples))]
 
     @property
     def example(self) -> "Sizes":
@@ -83,6 +85,18 @@ class ShapeEnvironment:
             size = self._sizes.setdefault(terms, Size(self, terms, _evaluate(terms, self._examples)))
         return size
 
+    def atom(self, number: int) -> Any:
+        return self.size({(number,): 1})
+
+    def atom_in(self, size: "Size") -> int | None:
+        """Return the number of the atom that a size is, if it is no more than that."""
+        [(monomial, factor), *others] = size.terms
+        return monomial[0] if len(monomial) == factor == 1 and not others else None
+
+    def guards(self) -> list[tuple["Size", _Guard]]:
+        """Return each polynomial that has a guard, with the values that it may have."""
+        return [(self.size(dict(terms)), guard) for terms, guard in self._guards.copy().items()]
+
     def derived(self, key: Hashable, function: Callable[["Sizes"], int], example: int) -> Any:
         """Return a size that is no polynomial of the others. Equal keys give the same size."""
         with self._lock:
@@ -90,7 +104,7 @@ class ShapeEnvironment:
                 self._atoms[key] = len(self._examples)
                 self._derived.append(function)
                 self._examples.append(example)
-        return self.size({(self._atoms[key],): 1})
+        return self.atom(self._atoms[key])
 
     def guard(self, size: "Size", low: float = -math.inf, high: float = math.inf, zero: bool = True) -> None:
         """Require that `size` is within these bounds, and unless `zero`, that it is not 0."""
@@ -275,7 +289,9 @@ def _quotient(environment: ShapeEnvironment, a: Any, b: Any) -> Any:
     if type(a) is int and (type(b) is int or not a):
         return whole + (a and a // b)
     example = _example(a) // _example(b)
-    return whole + environment.derived((_terms(a), _terms(b)), lambda at: at.of(a) // at.of(b), example)
+    rest = environment.derived((_terms(a), _terms(b)), lambda at: at.of(a) // at.of(b), example)
+    environment.quotients[rest.terms[0][0][0]] = a, b
+    return whole + rest
 
 
 def _remainder(environment: ShapeEnvironment, a: Any, b: Any) -> Any:

@@ -77,7 +77,7 @@ async def test_an_entry_point_is_all_that_a_backend_needs(install):
 async def test_a_broken_plugin_is_listed_with_its_cause_and_harms_no_other(install, code, cause):
     install(code)
     async with hwrt.Runtime(hwrt.Config(plugins={"timeout": 1 if "wait" in code else 60})) as rt:
-        absent = ("cuda", "dask", "opencl")
+        absent = ("cuda", "dask", "opencl", "ort")
         [broken] = [report for report in rt.inventory() if not report.available and report.id not in absent]
         assert broken.backend == "extra"
         assert cause in broken.reason

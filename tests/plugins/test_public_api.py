@@ -5,7 +5,7 @@ import pytest
 
 from support import ROOT
 
-PUBLIC = ("hwrt", "hwrt.bricks", "hwrt.graph", "hwrt.hardware", "hwrt.testing")
+PUBLIC = ("hwrt", "hwrt.bricks", "hwrt.graph", "hwrt.hardware", "hwrt.onnx", "hwrt.testing")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ _INSTALLED = entry_points(group="hwrt").names
 
 
 def without(*plugins):
-    """A value for `plugins.disable`. It has `opencl` too, which is slow to start and would get trials."""
-    return ",".join([*plugins, *{"opencl"} & _INSTALLED])
+    """A value for `plugins.disable`. It has `opencl` and `ort` too, which start slowly and get trials."""
+    return ",".join([*plugins, *sorted({"opencl", "ort"} & _INSTALLED)])
 
 
 def noise(*shape, seed=0):

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from hwrt import Array, bricks
+from hwrt import bricks
 from hwrt.bricks import require
 from hwrt.onnx.operators.registry import operator
 from hwrt.onnx.values import (
@@ -169,8 +169,10 @@ def _not_counting_back(indices: Value, size: int) -> Value:
     )
 
 
-def _multiples(count: int, step: int) -> Array:
-    return np.arange(count) * step
+def _multiples(count: int, step: int) -> Value:
+    if not step:
+        return broadcast_to(np.zeros((), np.int64), (count,))
+    return table(np.arange, (count,), np.int64, 0, count * step, step)
 
 
 def _rows(shape: Ints, indices: Value, batch: int) -> Value:
@@ -182,10 +184,10 @@ def _rows(shape: Ints, indices: Value, batch: int) -> Value:
     if batch == 0 and len(spanned) == 1:  # The brick that gets these checks them.
         return reshape(indices, indices.shape[:-1])
     count = math.prod(shape[:batch])
-    starts = table(_multiples, (count,), np.int64, count, math.prod(spanned[batch:]))
+    starts = _multiples(count, math.prod(spanned[batch:]))
     rows = reshape(starts, (*shape[:batch], *[1] * (last - batch)))
     for at in range(batch, len(spanned)):  # `Take` checks each index against its own axis.
-        offsets = table(_multiples, (spanned[at],), np.int64, spanned[at], math.prod(spanned[at + 1 :]))
+        offsets = _multiples(spanned[at], math.prod(spanned[at + 1 :]))
         rows = add(rows, take(offsets, sliced(indices, last, at - batch), 0))
     return broadcast_to(rows, indices.shape[:-1])
 

@@ -74,7 +74,9 @@ def arange(start: Known, limit: Known, delta: Known, *, stash_type: Literal[1] =
         count = bricks.size_from_sizes(_steps_between, first, last, step)
     else:
         first, last, step = (x if type(x) is bricks.Size else int(x) for x in (first, last, step))
-        count = -((first - last) // step)
+        count = max(-((first - last) // step), 0)
+        if not is_float(start):
+            return table(np.arange, (count,), start.dtype, first, first + count * step, step)
     return table(_progression, (max(count, 0),), start.dtype, first, step, max(count, 0))
 
 

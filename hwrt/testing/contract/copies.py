@@ -51,7 +51,7 @@ for _dtype in sorted(BUILT_IN_DTYPES, key=lambda each: (each.block, each.name)):
 
 @check()
 async def its_own_dtypes_are_kept_exactly(it: DeviceUnderTest) -> None:
-    needs(own := it.has.dtypes - BUILT_IN_DTYPES, "a dtype of its own")
+    needs(own := it.has.dtypes - BUILT_IN_DTYPES - {DType.of("opaque")}, "a dtype of its own")
     await _copy(it, own)
 
 

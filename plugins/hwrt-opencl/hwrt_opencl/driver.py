@@ -50,7 +50,7 @@ class OpenClDriver(Driver[Buffer]):
 
     def __init__(self, config: HardwareConfig) -> None:
         super().__init__(config)
-        hardware = find_devices(config.options)[int(config.device_id.partition(":")[2])]
+        hardware = find_devices(config.options)[config.index]
         dtypes = frozenset(map(DType.of, DTYPE_CODES))
         self.hardware_type = _type_of(hardware)
         self.capabilities = HardwareCapabilities(
