@@ -11,6 +11,7 @@ NAME is one of these, by default all. A file that is there already is kept.
     distilgpt2             with a past, under the names that Optimum gives its inputs and outputs
     bilstm, gru            two layers of 256 units over 128 features, with random weights
     tiny-bert              a BERT of two layers and a width of 16, with random weights
+    forest                 scikit-learn's random forest of 100 trees, fitted to made-up data
 """
 
 import shutil
@@ -26,13 +27,13 @@ from huggingface_hub import hf_hub_download
 CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 NAMES = ("minilm", *(f"{model}-{exporter}" for model in CLASSIFIERS for exporter in ("old", "new")))
 """The float32 encoders and classifiers, which are timed at fixed shapes."""
-ALL_NAMES = (*NAMES, "minilm-int8", "piper", "distilgpt2", "bilstm", "gru", "tiny-bert")
+ALL_NAMES = (*NAMES, "minilm-int8", "piper", "distilgpt2", "bilstm", "gru", "tiny-bert", "forest")
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
-FEATURES = 128
+FEATURES, FOREST_FEATURES = 128, 20
 PAST = tuple(f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value"))
 """distilgpt2 takes each as past_key_values.NAME, and gives it as present.NAME."""
 OLD_OPSET = 14
@@ -101,6 +102,8 @@ def _write(name: str, path: Path) -> None:
         _export_recurrent(name, path)
     elif name == "tiny-bert":
         _export_tiny_bert(path)
+    elif name == "forest":
+        _export_forest(path)
     else:
         _export_classifier(name, path)
 
@@ -168,6 +171,16 @@ def _export_tiny_bert(path: Path) -> None:
     names = "input_ids", "attention_mask", "token_type_ids"
     inputs = {name: torch.ones(2, 7, dtype=torch.long) for name in names}
     export(module, path, inputs, {0: "batch", 1: "tokens"}, "last_hidden_state", False, 17)
+
+
+def _export_forest(path: Path) -> None:
+    from skl2onnx import to_onnx
+    from sklearn.datasets import make_regression
+    from sklearn.ensemble import RandomForestRegressor
+
+    table, targets = make_regression(2000, FOREST_FEATURES, noise=10, random_state=0)
+    forest = RandomForestRegressor(100, random_state=0).fit(table, targets)
+    path.write_bytes(to_onnx(forest, table[:1].astype("float32")).SerializeToString())
 
 
 def _export_classifier(name: str, path: Path) -> None:

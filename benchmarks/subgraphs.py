@@ -26,13 +26,18 @@ import anyio
 import numpy as np
 from make_onnx import FOREST_FEATURES
 from onnx_sides import on_hwrt, on_onnx_runtime
-from onnx_workloads import Feed, Workload, signals, texts
+from onnx_workloads import Feed, Workload, lengths, signals, text, texts
 from versus_onnx_runtime import FEWEST_TURNS, FIRST_CALLS, TURN_S, Side, difference, make_missing, quartiles
 
 import hwrt
 from hwrt_onnxruntime import OrtDriver
 
 FLOOR, MOST_SLOWDOWN = 0.95, 1.1
+
+
+def batches(path: Path) -> Iterator[Feed]:
+    random = np.random.default_rng(0)
+    return (text(int(random.integers(1, 9)), tokens) for tokens in lengths())
 
 
 def images(path: Path) -> Iterator[Feed]:
@@ -49,7 +54,12 @@ def rows(count: int) -> Callable[[Path], Iterator[Feed]]:
 
 MINILM = Workload("minilm", "5 to 200 tokens", texts)
 RESNET = Workload("resnet50-new", "1 to 4 images", images)
-OVERHEAD = [MINILM, RESNET, Workload("resnet50-old", "1 to 4 images", images)]
+OVERHEAD = [
+    MINILM,
+    Workload("minilm", "1 to 8 texts of 5 to 200", batches),
+    RESNET,
+    Workload("resnet50-old", "1 to 4 images", images),
+]
 PLACEMENT = [
     MINILM,
     RESNET,
@@ -77,7 +87,9 @@ async def take_turns(work: Workload, path: Path, sides: Sequence[Side], seconds:
 
 async def side_on(stack: AsyncExitStack, path: Path, device: str | None, used: set[str]) -> Side:
     disabled = ["opencl", *["ort"] * (device == "cpu")]
-    config = hwrt.Config.load(plugins={"disable": disabled}, scheduler={"persist": False}, packed_cache_size=0)
+    config = hwrt.Config.load(
+        plugins={"disable": disabled}, scheduler={"persist": False}, packed_cache_size=0
+    )
     rt = await stack.enter_async_context(hwrt.Runtime(config))
     return Side(on_hwrt(rt, await hwrt.onnx.load(rt, path, device=device), used))
 
@@ -91,7 +103,10 @@ async def overhead(work: Workload, path: Path, seconds: float) -> dict[str, bool
 
     OrtDriver.compile = counted  # type: ignore[method-assign]
     async with AsyncExitStack() as stack:
-        sides = [await side_on(stack, path, "ort", set()), Side(on_onnx_runtime(path, hwrt.hardware.host_cores()))]
+        sides = [
+            await side_on(stack, path, "ort", set()),
+            Side(on_onnx_runtime(path, hwrt.hardware.host_cores())),
+        ]
         calls, largest = await take_turns(work, path, sides, seconds)
     OrtDriver.compile = compile  # type: ignore[method-assign]
     (low, ratio, high), count = quartiles(*sides), next(compiles)
@@ -127,7 +142,11 @@ def show(*cells: str) -> None:
 
 
 TABLES = {
-    "overhead": (overhead, OVERHEAD, ("ort, ms", "bare session, ms", "ratio", "quartiles", "compiles", "difference")),
+    "overhead": (
+        overhead,
+        OVERHEAD,
+        ("ort, ms", "bare session, ms", "ratio", "quartiles", "compiles", "difference"),
+    ),
     "placement": (
         placement,
         PLACEMENT,
@@ -153,6 +172,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--models", nargs="+", choices=sorted({work.file for work in OVERHEAD + PLACEMENT}))
-    parser.add_argument("--folder", type=Path, default=Path("build/onnx"), help="missing files are made there")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("build/onnx"), help="missing files are made there"
+    )
     parser.add_argument("--seconds", type=float, default=20, help="of turns, for each row")
     sys.exit("\n".join(anyio.run(main, parser.parse_args())) or 0)

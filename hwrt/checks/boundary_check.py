@@ -9,8 +9,11 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
+import anyio
 import numpy as np
 
 from hwrt.bricks.accuracy import accuracy_of
@@ -35,6 +38,7 @@ _LARGEST_INPUT = 1e6
 """Beyond this a sound kernel may overflow where its reference does not."""
 _FROZEN_FACTOR = 8
 """A frozen constant is read only when its node is reached, so it may be this many times `max_bytes`."""
+_READS_AT_ONCE = 32
 _SEEDS, _MARGIN = 2, 4
 """How many patterns of rounding errors are tried with each sign, and how far a device may exceed them."""
 
@@ -150,20 +154,28 @@ class BoundaryCheck(RunListener):
     async def _recompute(
         self, plan: Plan, boundary: Boundary, rounding: "_Rounding | None" = None
     ) -> list[Array]:
-        """Go node by node, so that only one node's frozen constants are on the host at a time."""
+        """Go in batches of nodes, so that only some of the frozen constants are on the host at a time.
+
+        Each read waits for the run that the device has in hand, so those of a batch are queued together.
+        """
         context, graph, arrays = self._context, boundary.segment.graph, dict(boundary.arrays)
-        for node, expired in zip(boundary.nodes, graph.expiring(), strict=True):
-            given = {
-                x: arrays[x]
-                if x in arrays
-                else await context.tensors.read_as(plan.constants[x], x.spec.dtype)
-                for x in node.inputs
-            }
-            outputs = await context.user_code.call(
-                partial(_step, node, given, rounding), source_of(node.brick)
-            )
-            arrays.update(zip(node.outputs, outputs, strict=True))
-            for value in expired:
+        steps = list(zip(boundary.nodes, graph.expiring(), strict=True))
+        sizes = accumulate(sum(x.spec.nbytes for x in node.inputs if x.is_frozen) for node, _ in steps)
+        numbers = [size // max(context.config.checks.max_bytes, 1) for size in sizes]
+
+        async def read(value: Value) -> None:
+            arrays[value] = await context.tensors.read_as(plan.constants[value], value.spec.dtype)
+
+        for _, members in groupby(zip(numbers, steps, strict=True), itemgetter(0)):
+            batch = [step for _, step in members]
+            frozen = list(dict.fromkeys(x for node, _ in batch for x in node.inputs if x.is_frozen))
+            for first in range(0, len(frozen), _READS_AT_ONCE):
+                async with anyio.create_task_group() as group:
+                    for value in frozen[first : first + _READS_AT_ONCE]:
+                        group.start_soon(read, value)
+            source = source_of(*(node.brick for node, _ in batch))
+            await context.user_code.call(partial(_run_steps, batch, arrays, rounding), source)
+            for value in frozen:
                 del arrays[value]
         return [arrays[value] for value in graph.outputs]
 
@@ -179,6 +191,17 @@ class _Rounding:
             return array
         signs = self._sign * (2 * self._random.integers(0, 2, array.shape, np.int8) - 1)
         return np.asarray(array + signs * (relative * np.abs(array) + absolute), array.dtype)
+
+
+def _run_steps(
+    steps: Sequence[tuple[Node, Sequence[Value]]], arrays: dict[Value, Array], rounding: _Rounding | None
+) -> None:
+    """Run each node, and drop the values that it is the last to need."""
+    for node, expired in steps:
+        outputs = _step(node, {x: arrays[x] for x in node.inputs}, rounding)
+        arrays.update(zip(node.outputs, outputs, strict=True))
+        for value in expired:
+            del arrays[value]
 
 
 @np.errstate(all="ignore")

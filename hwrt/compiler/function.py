@@ -135,8 +135,7 @@ class CompiledFunction:
         is to run on a named device that has none. Its sizes are all numbers, unless it may be `symbolic`.
         """
         context = self._context
-        named = context.named(request) if request.devices and not request.fallback else []
-        if named and not any(each.device.capabilities.computes_in(float64) for each in named):
+        if self._lacks_float64(request):
             return await self._specialize(inputs.rounded(), request, exact, symbolic)
         specialization, survey = await self._specialize(inputs, request, exact, symbolic)
         graph = specialization.graph
@@ -149,10 +148,17 @@ class CompiledFunction:
                 return rounded, its_survey
         return specialization, survey
 
-    def find_symbolic(self, inputs: Inputs) -> Specialization | None:
+    def find_symbolic(self, inputs: Inputs, request: DeviceRequest) -> Specialization | None:
         """Return the symbolic trace that `specialize` would use for a call, if there is one."""
-        found = self._find(inputs, False) if self._symbolic else None
+        if not self._symbolic:
+            return None
+        found = self._find(inputs.rounded() if self._lacks_float64(request) else inputs, False)
         return found if found and found.template else None
+
+    def _lacks_float64(self, request: DeviceRequest) -> bool:
+        """Whether the call is bound to devices of which none has float64."""
+        named = self._context.named(request) if request.devices and not request.fallback else []
+        return bool(named) and not any(each.device.capabilities.computes_in(float64) for each in named)
 
     def survey_now(self, inputs: Inputs) -> Survey:
         """Like `specialize`, for a caller that cannot await. New shapes are traced on its thread."""

@@ -64,6 +64,11 @@ class InputLayout:
         integers = [n for _, static in self.typing.statics for n in static.integers]
         return *[size for spec in self.specs for size in spec.shape], *integers
 
+    @cached_property
+    def rounded(self) -> "InputLayout":
+        typing = self.typing._replace(floats=Floats.ROUNDED)
+        return replace(self, typing=typing, family=(self.family, Floats.ROUNDED))
+
 
 class Inputs(NamedTuple):
     """A call's inputs, in the program's order. A `Spec` stands for one that has no values yet."""
@@ -73,9 +78,7 @@ class Inputs(NamedTuple):
 
     def rounded(self) -> "Inputs":
         """Return the same inputs, for a trace in which every float64 is rounded to float32."""
-        typing = self.layout.typing._replace(floats=Floats.ROUNDED)
-        family = self.layout.family, Floats.ROUNDED
-        return Inputs(self.operands, replace(self.layout, typing=typing, family=family))
+        return Inputs(self.operands, self.layout.rounded)
 
 
 class Signature:

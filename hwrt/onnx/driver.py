@@ -173,8 +173,13 @@ class _OnnxExecutable(Executable[Array]):
         exported: Exported,
     ) -> None:
         self._run, self._shared, self._graph = run, shared, graph
-        self._fed = {x.name: source for x, source in zip(exported.body.inputs, exported.fed, strict=True)}
-        self._constants = {value: array for value, array in constants.items() if not value.is_frozen}
+        fed = {x.name: source for x, source in zip(exported.body.inputs, exported.fed, strict=True)}
+        self._inputs = list(fed)[: len(graph.inputs)]
+        self._constants = {
+            name: constants[x] for name, x in fed.items() if type(x) is Value and x.is_constant
+        }
+        self._narrow = [name for name, x in fed.items() if type(x) is Value and x.spec.dtype.is_narrow_float]
+        self._sizes = {name: x for name, x in fed.items() if type(x) is not Value}
         self._checks = [check._replace(values=()) for check in exported.checks]
         self.transient_bytes = plan_memory(graph).size
 
@@ -182,11 +187,11 @@ class _OnnxExecutable(Executable[Array]):
         specs = [value.spec.live(rows) for value in self._graph.outputs]
         if not any(spec.size for spec in specs):
             return list(map(host_zeros, specs))
-        arrays = self._constants | dict(zip(self._graph.inputs, inputs, strict=True))
-        given = {
-            name: widen(arrays[x], np.float32) if type(x) is Value else np.array([_size(x, rows)], np.int64)
-            for name, x in self._fed.items()
-        }
+        given = dict(zip(self._inputs, inputs, strict=True), **self._constants)
+        for name in self._narrow:
+            given[name] = widen(given[name], np.float32)
+        for name, size in self._sizes.items():
+            given[name] = np.array([_size(size, rows)], np.int64)
         outputs = list(self._run(self._shared.compiled, given))
         if self._checks:
             for check, found in zip(self._checks, outputs.pop().reshape(-1, 3).tolist(), strict=True):
@@ -220,6 +225,8 @@ def _size(size: Any, rows: Any) -> int:
 def _as_stored(array: Array, spec: Spec) -> Array:
     if array.shape != spec.shape:
         raise ValueError(f"the compiled model gave the shape {array.shape} for an output of {spec}")
+    if array.dtype == spec.dtype.storage and array.flags.c_contiguous:
+        return array
     with np.errstate(over="ignore"):
         return np.asarray(array, spec.dtype.storage, order="C")
 

@@ -9,7 +9,6 @@ import numpy as np
 from hwrt import (
     Array,
     Brick,
-    DType,
     HardwareDevice,
     Runtime,
     Spec,

@@ -56,7 +56,9 @@ class Placer:
         scheduler, options = self._context.scheduler, run.options
         decision = self._decisions.get(exact := (run.inputs.layout, options.devices, options.fallback))
         if decision is None and symbolic:
-            if (key := self._keys.get(exact)) is None and (found := self._function.find_symbolic(run.inputs)):
+            if (key := self._keys.get(exact)) is None and (
+                found := self._function.find_symbolic(run.inputs, options.request(self.defaults))
+            ):
                 key = self._keys.put(exact, _key_of(run, found))
             decision = self._decisions.touch(key)
         if decision is None or decision.epoch != scheduler.epoch:

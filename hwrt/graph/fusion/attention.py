@@ -110,7 +110,7 @@ def _source(draft: Draft, value: Value, shape: tuple[int, ...], order: Order) ->
     fitting = [
         (source, scale)
         for source, scale, found in _sources(draft, value)
-        if surely_equal(found, order) and source.spec.shape == shape
+        if surely_equal(found, order) and surely_equal(source.spec.shape, shape)
     ]
     return fitting[-1] if fitting else None
 

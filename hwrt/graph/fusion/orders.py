@@ -6,11 +6,11 @@ original array in that order. A reshape leaves it as it is.
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any, cast
 
 from hwrt.bricks import Transpose
 from hwrt.graph.graph import Node
-from hwrt.values.sizes import surely_equal
+from hwrt.values.sizes import Size, surely_equal
 
 Order = list[tuple[int, int]]
 
@@ -41,13 +41,15 @@ def _transposed(order: Order, shape: Sequence[int], axes: Sequence[int]) -> Orde
     waiting, by_axis = order[::-1], []
     for size in shape:
         loops = []
-        while size > 1:
+        while _may_repeat(size):
+            if not waiting:
+                return None
             count, stride = waiting.pop()
-            if count > size and count % size == 0:
+            if not surely_equal(size % count, 0):
+                if not surely_equal(count % size, 0):
+                    return None
                 waiting.append((count // size, stride))
                 count, stride = size, stride * (count // size)
-            if size % count:
-                return None
             loops.append((count, stride))
             size //= count
         by_axis.append(loops)
@@ -56,9 +58,14 @@ def _transposed(order: Order, shape: Sequence[int], axes: Sequence[int]) -> Orde
 
 def _merged(loops: Iterable[tuple[int, int]]) -> Order:
     order: Order = []
-    for count, stride in loops:
-        if order and count > 1 and surely_equal(order[-1][1], count * stride):
+    for count, stride in (loop for loop in loops if _may_repeat(loop[0])):
+        if order and surely_equal(order[-1][1], count * stride):
             order[-1] = (order[-1][0] * count, stride)
-        elif count > 1:
+        else:
             order.append((count, stride))
     return order
+
+
+def _may_repeat(count: Any) -> bool:
+    """A symbolic count is kept as a loop, so that one trace also serves the calls in which it is 1."""
+    return type(count) is Size or count > 1

@@ -17,7 +17,7 @@ def _norm(draft: Draft, node: Node) -> Replacement | None:
 
 def _residual(draft: Draft, node: Node) -> Replacement | None:
     for projected, added in either_way(node):
-        if added.spec != projected.spec or not (product := draft.sole_maker(projected, *_KINDS)):
+        if not (product := draft.sole_maker(projected, *_KINDS)) or added.spec != projected.spec:
             continue
         brick = product.brick
         if not isinstance(brick, FusedProjection):

@@ -10,7 +10,7 @@ import numpy as np
 
 from hwrt.bricks import Size
 from hwrt.graph import Value
-from hwrt.onnx.exporter.builder import INT64, Builder, Inexpressible, OnnxValue, Rows, key_of
+from hwrt.onnx.exporter.builder import END, INT64, Builder, Inexpressible, OnnxValue, Rows, key_of
 
 
 class SizeSources:
@@ -63,7 +63,7 @@ def guarded(b: Builder, x: OnnxValue, size: Size, names: dict[Hashable, str]) ->
         least = _least(polynomial)
         refused = [
             *([(operator.lt, low)] if low > least else []),
-            *([(operator.gt, high)] if high < math.inf else []),
+            *([(operator.gt, high)] if high < END else []),
             *((b.equal, each) for each in sorted(excluded) if each >= least),
         ]
         for is_refused, limit in refused:
