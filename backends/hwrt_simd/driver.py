@@ -77,7 +77,7 @@ class SimdDriver(Driver[Buffer]):
     def supports(self, node: Node) -> str | None:
         if any(value.spec.dtype.block > 1 for value in node.written):
             return "it cannot write a block format in place"
-        return None
+        return "its reference would trace the expansion again in each run" if node.brick.is_foreign else None
 
     def footprint(self, spec: Spec) -> int:
         if not spec.dtype.is_narrow_float:

@@ -30,6 +30,8 @@ from hwrt.values.errors import BudgetExceededError, HwrtError, locate
 logger = logging.getLogger("hwrt")
 
 _WARN_EVERY_S = 60
+_SHADOW_RUNS = 10
+"""Shadow checks of subgraphs are thinned out, so that on average each costs no more than so many runs."""
 
 
 class _Prepared(NamedTuple):
@@ -49,7 +51,8 @@ class PlanChecks:
         nodes = plan.graph.nodes
         self.budgets = Budgets(nodes, [plan.supervisors[node] for node in nodes])
         compiled = {node for node, each in plan.supervisors.items() if each.has(Feature.SUBGRAPHS)}
-        compiled = compiled if len(plan.assignments) > 1 else set()  # A single node exposes everything.
+        if len(plan.assignments) == 1 and not nodes[0].brick.is_foreign:  # A single node exposes everything.
+            compiled = set()
         self.in_subgraphs = [node for _, node in plan.assignments if node in compiled]
         """The nodes that are checked only at the boundaries of their segments."""
         self.kernels = NodeSampler([node for _, node in plan.assignments if node not in compiled], max_bytes)
@@ -68,6 +71,10 @@ class PlanChecks:
         self.is_turn_of_boundaries = bool(self.in_subgraphs)
         """If so, the next check is of its subgraphs. They take turns with samples of its other nodes."""
         self.boundary_us: float | None = None
+        self.boundary_runs = 0.0
+        """How many runs take as long as the last check of the boundaries did."""
+        self.run_us = 0.0
+        """The time of its last run."""
         self.working_bytes = working_bytes(plan.graph)
         self.base: dict[tuple[str, ...], Instrumentation] = {}
         self.prepared: _Prepared | None = None
@@ -166,7 +173,7 @@ class Checker(RunHook):
         budget = checks.last_budget[1]
         run.budget = run.options.budget or budget.per_token
 
-        runs, self.skipped = self.skipped + 1, 0
+        runs, self.skipped, run.is_disturbed = self.skipped + 1, 0, checks.is_preparing
         is_shadowed = self.shadows.random() < settings.shadow_rate * runs
         is_sampled = settings.assertions == "sampled" and self.credit_us >= checks.next_cost_us(run.rows)
         if (is_shadowed or is_sampled) and not (checks.is_preparing or checks.prepared):
@@ -178,7 +185,7 @@ class Checker(RunHook):
 
     def after_run(self, run: Run, result: TokenResult) -> None:
         checks = self._plans[run.plan]
-        checks.runs += 1
+        checks.runs, checks.run_us = checks.runs + 1, result.run_us
         self.credit_us += self.settings.sample_share * result.run_us
         if result.run_us / max(run.tokens, 1) <= run.budget.us_per_token:
             return
@@ -203,7 +210,7 @@ class Checker(RunHook):
 
     def _choose_sample(self, run: Run, checks: PlanChecks, is_sampled: bool, is_shadowed: bool) -> None:
         if checks.is_turn_of_boundaries:
-            if is_sampled or is_shadowed:
+            if is_sampled or (is_shadowed and self.shadows.random() * checks.boundary_runs < _SHADOW_RUNS):
                 checks.is_turn_of_boundaries = not (checks.kernels.upcoming or checks.assertions.upcoming)
                 self._check_boundaries(run, checks, is_sampled, only_subgraphs=True)
             return
@@ -241,6 +248,7 @@ class Checker(RunHook):
         """Outputs that look wrong are worth holding up the device for the link that finds the kernel."""
         checks.is_preparing = False
         self.credit_us -= spent_us
+        checks.boundary_runs = spent_us / max(checks.run_us, 1)
         if differs:
             checks.output_tolerance *= 4
             self._prepare_sample(plan, checks, Sampling(shadowed=checks.kernels.one_of_each_kind()))

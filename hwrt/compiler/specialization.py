@@ -362,7 +362,7 @@ class Specialization:
             forecasts | joint,
             f"{self._operation}, {len(given)} resident, 2^{operations:g} operations, 2^{size:g} bytes",
             BrickUses(self._signatures, ranked, rows),
-            len(self.graph.nodes) == 1,
+            len(self.graph.nodes) == 1 and not self.graph.nodes[0].brick.is_foreign,
             self._precision,
             frozenset(filter(None, (*self.homes(inputs), *(tensor.device_id for tensor in self.written)))),
             {id: name for id, each in supervisors.items() if (name := self._lossy_brick(each))},

@@ -18,7 +18,7 @@ from hwrt import (
     convert,
 )
 from hwrt.bricks import Cost, Symbol, require
-from hwrt.graph import Node, Value, run_references, trace
+from hwrt.graph import Graph, Node, Value, run_references
 from hwrt.onnx.ports import OPAQUE, printable
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class ImportedNode(Source):
 
     message: bytes
     as_bricks: Callable[[Symbol], tuple[Any, ...]]
+    graph_for: Callable[[Spec], Graph]
+    """Traces `as_bricks`, and remembers its last few graphs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +90,7 @@ class ForeignOperator(Brick):
 
     def reference(self, x: Array) -> tuple[Array, ...]:
         x = x.astype(self.row.dtype.storage)
-        graph = trace(self.source.as_bricks, [Spec.of(x)]).graph
+        graph = self.source.graph_for(Spec.of(x))
         constants = {value: convert(value.constant, value.spec.dtype) for value in graph.constants}
         return tuple(run_references(graph, constants | {graph.inputs[0]: x}))
 

@@ -1,7 +1,7 @@
 """Offer the classical operators that hwrt can import to a backend that has its own kernels for them."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from onnx import NodeProto
@@ -31,9 +31,9 @@ def offer(step: Step, node: NodeProto, opset: int) -> None:
             result = remembered(function, x)
         return result if isinstance(result, tuple) else (result,)
 
-    source = ImportedNode(
-        xxh3_128_hexdigest(bare), (OperatorName(DOMAIN, node.op_type, opset),), bare, as_bricks
-    )
+    names = (OperatorName(DOMAIN, node.op_type, opset),)
+    graph_for = lru_cache(2)(lambda spec: trace(as_bricks, [spec]).graph)
+    source = ImportedNode(xxh3_128_hexdigest(bare), names, bare, as_bricks, graph_for)
     step.foreign = partial(_apply, cache(partial(_brick_for, source)))
 
 
@@ -46,7 +46,7 @@ def _apply(brick_for: Callable[[Spec], ForeignOperator | None], x: Any) -> Any:
 
 
 def _brick_for(source: ImportedNode, row: Spec) -> ForeignOperator | None:
-    graph = trace(source.as_bricks, [Spec((_ROWS, *row.shape))]).graph
+    graph = source.graph_for(Spec((_ROWS, *row.shape)))
     specs = [value.spec for value in graph.outputs]
     if any(spec.shape[:1] != (_ROWS,) or spec.dtype == "float64" for spec in specs):
         return None

@@ -3,6 +3,7 @@
 from hwrt.devices.calibration import Calibration
 from hwrt.runs.result import TokenResult
 from hwrt.runs.run import Run, RunHook
+from hwrt.scheduling.scheduler import Trial
 
 
 class HistoryHook(RunHook):
@@ -14,6 +15,8 @@ class HistoryHook(RunHook):
     def after_run(self, run: Run, result: TokenResult) -> None:
         decision, is_instrumented = run.decision, bool(run.instrumentation.nodes)
         if decision.history is None or (is_instrumented and len(run.plan.assignments) > 1):
+            return
+        if run.is_disturbed or Trial.PREPARING in decision.specialization.trials.values():
             return
         # Wall time less run time is the dispatch overhead, unless it has queueing, checks or transfers.
         forecast = decision.survey.forecasts.get(decision.history_key)

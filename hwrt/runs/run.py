@@ -87,6 +87,8 @@ class Run:
     expected_us: float = 0.0
     is_alone: bool = True
     """Whether its devices had no other job when it was placed."""
+    is_disturbed: bool = False
+    """Whether a check was being prepared or computed meanwhile, which takes the GIL and a core."""
     reschedules: int = 0
 
     # Set for each attempt. A hook's `before_run` may change the first four.
