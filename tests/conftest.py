@@ -170,6 +170,13 @@ def install_plugin(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def ort(monkeypatch, _no_settings_from_the_shell):
+    """Turn the backend `ort` on, and give the library."""
+    monkeypatch.setenv("HWRT_PLUGINS__DISABLE", "cuda,opencl")
+    return pytest.importorskip("onnxruntime", reason="needs ONNX Runtime: run `make oracles`")
+
+
+@pytest.fixture
 def opencl(monkeypatch):
     from hwrt_opencl.driver import OpenClOptions, find_devices
 

@@ -170,7 +170,7 @@ async def _prepare(
 
 async def _fetch(rt: hwrt.Runtime, name: str, is_onnx: bool, adapters: list[str] | None) -> Path | None:
     if is_onnx:
-        return await rt.to_thread(prepare_onnx.fetch, rt, name)
+        return await prepare_onnx.fetch(rt, name)
     from hwrt.llm.checkpoints.fetching import fetch
 
     return await rt.to_thread(fetch, name, rt.config, True, rt.plugins.values(), adapters)

@@ -8,14 +8,14 @@ from hwrt.cli.onnx_inputs import given_inputs, guessed_inputs
 from hwrt.cli.output import note
 
 
-def fetch(rt: hwrt.Runtime, name: str) -> Path | None:
-    """Check a model's files, and bring those of a hub name under `cache_dir`. This blocks."""
+async def fetch(rt: hwrt.Runtime, name: str) -> Path | None:
+    """Check a model's files, and bring those of a hub name under `cache_dir`."""
     from hwrt.onnx.foreign import takers_in
     from hwrt.onnx.reading import read
     from hwrt.onnx.request import request_of
 
     request = request_of(rt.config, name, progress=True)
-    return read(request, rt.config, takers_in(rt, None, fallback=True), copies=True).path
+    return (await rt.to_thread(read, request, rt.config, takers_in(rt, None, fallback=True), True)).path
 
 
 async def run_once(

@@ -1,7 +1,7 @@
 """What the devices that compile whole subgraphs have claimed of one traced graph, and failed to compile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.graph.graph import Graph, Node
@@ -63,8 +63,11 @@ class Claims:
     def _position(self, node: Node) -> int:
         if not self._positions:
             graphs = self._graph, self._example()
-            self._positions = {each: at for graph in graphs for at, each in enumerate(graph.nodes)}
-        return self._positions[node.origin]
+            numbered = [(at, each) for graph in graphs for at, each in enumerate(graph.nodes)]
+            self._positions = {part: at for at, each in numbered for part in _with_pieces(each)}
+        while node not in self._positions and node.part_of is not None:
+            node = node.part_of
+        return self._positions[node]
 
     def _answer(self, supervisor: DeviceSupervisor, node: Node) -> int | str:
         if not supervisor.claims_subgraphs:
@@ -84,3 +87,9 @@ class Claims:
             return answers | {self._position(node): str(reason) for node, reason in declined.items()}
         except Exception as error:
             return dict.fromkeys(range(len(graph.nodes)), f"its `claim` failed with {describe(error)}")
+
+
+def _with_pieces(node: Node) -> Iterator[Node]:
+    yield node
+    for piece in node.pieces:
+        yield from _with_pieces(piece)

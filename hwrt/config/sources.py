@@ -124,7 +124,9 @@ class Layers:
 
 
 def _holds_foreign_names(table: Key) -> bool:
-    """Whether a table's keys are names in a model's file, where letter case counts."""
+    """Whether a table's keys are names in a model's file or options of an SDK, where letter case counts."""
+    if table[:1] == ("backends",):
+        return table[2:][-1:] == ("options",)
     return table[:1] == ("models",) and table[2:] == ("initializers",)
 
 

@@ -74,6 +74,7 @@ class DriverDevice:
         self.device_id, self.hardware_type = device_id, driver_type.hardware_type
         self.state, self.is_open = DeviceState(), False
         self._driver_type = driver_type
+        self.claims_subgraphs = driver_type.claim is not Driver.claim
         self._allocations, self._counters = Allocations[Resource](device_id), Counters()
         self._opened_at = time.perf_counter()
         self._linkers: set[Linker] = set()
@@ -122,10 +123,6 @@ class DriverDevice:
         if any(value.tiered_on == self.device_id for value in node.inputs):
             return tiered_refusal(node, self._memory)
         return self._refusal(node, self._memory.config.kernels)
-
-    @property
-    def claims_subgraphs(self) -> bool:
-        return self._driver_type.claim is not Driver.claim
 
     def claim(self, graph: Graph, runnable: Sequence[Node]) -> Claim:
         return self._memory.driver.claim(graph, runnable)

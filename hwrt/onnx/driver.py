@@ -44,7 +44,8 @@ class OnnxDriver(Driver[Array], Generic[Compiled]):
     `run` goes on meanwhile.
     """
 
-    operations = tuple(kind.__name__ for kind in TRANSLATIONS if not kind.is_foreign)
+    exported_bricks: ClassVar[Collection[str]] = tuple(x.__name__ for x in TRANSLATIONS if not x.is_foreign)
+    """The bricks that become ONNX's operators. An SDK that has all of those sets `operations` to this."""
 
     onnx_operators: Collection[str] | None = None
     """The standard operators that the SDK has, if it lacks some. A node that needs another is declined."""
@@ -128,7 +129,7 @@ class OnnxDriver(Driver[Array], Generic[Compiled]):
         if isinstance(brick := graph.nodes[0].brick if graph.nodes else None, Opaque):
             return self._link_opaque(graph.nodes[0].name, brick)
         baked = {value: array for value, array in constants.items() if value.is_frozen}
-        exported = export_for_device(graph, baked)
+        exported = export_for_device(graph, baked, self.onnx_operators)
         key = f"{fingerprint(graph, baked)}-{exported.body.digest()}"
         if is_new := (shared := self._in_use.get(key)) is None:
             shared = self._in_use[key] = _Shared(self._compiled(key, lambda: _model_of(exported)))

@@ -108,7 +108,7 @@ def _newest_first(schema: Any) -> int:
 class OrtDriver(OnnxDriver[Any]):
     """Runs subgraphs on one execution provider. ONNX Runtime gives what that lacks to its CPU provider."""
 
-    options = Options
+    options, operations = Options, OnnxDriver.exported_bricks
     other_types = (HardwareType.GPU, _NPU)
 
     @classmethod

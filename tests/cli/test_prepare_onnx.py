@@ -9,6 +9,7 @@ import pytest
 from hwrt import Config, blocking
 from hwrt.cli.serve import _servable
 from hwrt_cpu.buffers import Stored
+from support.encoders import write_encoder
 from support.hub import contents, serving
 from support.onnx_files import TABLE, WEIGHT, encoded, encoder, normal, parse, save
 
@@ -133,3 +134,19 @@ def test_the_other_commands_know_the_configs_onnx_models(hwrt):
         status, _, err = hwrt("serve", *named, "--port", "0", "--config", "a.toml")
         assert (status, "hwrt.onnx.load" in err) == (2, True), err
     assert _servable(None, Config.load("a.toml", models={"chat": {"source": "tiny"}})) == ["chat"]
+
+
+@pytest.mark.parametrize("how", ["option", "config", "encoder"])
+def test_it_compiles_for_a_device_that_takes_subgraphs(hwrt, ort, tmp_path, monkeypatch, how):
+    name = str(write_encoder(tmp_path / "bert") if how == "encoder" else save(tmp_path, encoder()))
+    if how == "config":
+        monkeypatch.setenv("HWRT_DEVICE__PREFER", "ort")
+    [row] = prepared(hwrt, name, *["--device", "ort"] * (how != "config"))
+    assert [Path(each).stat().st_size for each in row["compiled"]] == [row["compiled_bytes"]]
+    monkeypatch.setattr("hwrt_onnxruntime.OrtDriver.compile", None)
+    with blocking.Runtime() as rt:
+        if how == "encoder":
+            assert rt.load(name, device="ort").embed(["a b", "c"]).any()
+        else:
+            found = rt.run(rt.load_onnx(name, device="ort"), IDS, MASK).output["pooled"]
+            np.testing.assert_allclose(found, encoded(IDS, MASK), atol=1e-4)

@@ -148,7 +148,7 @@ async def test_the_limit_that_a_failed_run_advises_is_enough_for_all_of_it(devic
 
 async def test_a_device_without_the_kernel_does_not_hide_that_the_others_are_full():
     limits = {"memory_limit": {"cpu": 100_000, "simd": 100_000}}
-    config = hwrt.Config(device=limits, plugins={"disable": ["cuda", "opencl", "dask"]})
+    config = hwrt.Config(device=limits, plugins={"disable": ["cuda", "opencl", "dask", "ort"]})
     async with hwrt.Runtime(config) as rt:
         assert rt.device("minimal")
         with pytest.raises(hwrt.OutOfMemoryError):

@@ -126,7 +126,9 @@ async def test_all_that_is_lacking_is_listed_in_one_error(rt, tmp_path):
         unused = StringConcat(x, x)  y = Add(m, small)
     }"""
     model = parse(text, imports=', "com.microsoft": 1', w=np.array([1, 1]), small=np.ones(1, np.complex64))
-    assert (await refusal(rt, save(tmp_path, model))).split("\n  ")[1:] == [
+    listed, _, advice = (await refusal(rt, save(tmp_path, model))).rpartition("\n")
+    assert advice.startswith("The plugin hwrt-onnxruntime runs such nodes")
+    assert listed.split("\n  ")[1:] == [
         "Cast with to=string, at 'i'",
         "Pad with mode='mirror', at 'h'",
         "RegexFullMatch, at 'r'",

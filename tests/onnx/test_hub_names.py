@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 
 import hwrt
 from hwrt.hub.onnx_files import names_onnx
+from hwrt.onnx.foreign import Takers
 from hwrt.onnx.reading import read
 from hwrt.onnx.request import request_of
 from support.hub import contents, serving
@@ -39,7 +40,7 @@ def labelled(label):
 
 def find(name, revision=None, copies=False, **settings):
     config = hwrt.Config.load().model_copy(update=settings)
-    return read(request_of(config, name, revision=revision), config, copies)
+    return read(request_of(config, name, revision=revision), config, Takers([], []), copies)
 
 
 def label(name, revision=None, **settings):

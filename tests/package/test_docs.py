@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -24,9 +25,13 @@ def blocks(language):
 def test_an_example_runs_and_prints_what_it_says(code, tmp_path):
     if oracle.SMALL in code:
         oracle.folder_of(oracle.SMALL)
+    environment = os.environ
+    if "skl2onnx" in code:
+        pytest.importorskip("skl2onnx", reason="needs skl2onnx and ONNX Runtime: run `make oracles`")
+        environment = environment | {"HWRT_PLUGINS__DISABLE": "cuda,opencl"}
     if "import torch" in code:
         pytest.importorskip("torch", reason="needs PyTorch: run `make oracles`")
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert printed
     for promised in re.findall(r"print\(.*\)  # (.*)", code):
         assert promised in printed

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hwrt import Brick, bricks
-from hwrt.onnx.exporter.builder import BOOL, Builder, Inexpressible, OnnxValue
+from hwrt.onnx.exporter.builder import BOOL, Builder, OnnxValue
+from hwrt.onnx.exporter.indexing import ordered
 from hwrt.onnx.exporter.translations import Translation, arithmetic_for, translates, widened
 
 _OF_FLOATS: dict[type[Brick], str] = {
@@ -90,9 +91,15 @@ def _arithmetic(b: Builder, t: Translation, *operands: OnnxValue) -> OnnxValue:
 def _comparison(b: Builder, t: Translation, *operands: OnnxValue) -> OnnxValue:
     floats = [x.dtype for x in operands if x.is_float]
     common = np.result_type(*(floats or [x.dtype for x in operands]))
-    if common.kind == "f" and not floats:
-        raise Inexpressible("no ONNX type holds both uint64 and signed integers")
-    result = b.op(_COMPARISONS[type(t.brick)], *(x.cast(arithmetic_for(common)) for x in operands))
+    kind, is_mixed = _COMPARISONS[type(t.brick)], common.kind == "f" and not floats
+    if is_mixed or common == np.uint64:
+        result = b.op(kind, *(ordered(b, x.cast(np.uint64)) for x in operands))
+    else:
+        result = b.op(kind, *(x.cast(arithmetic_for(common)) for x in operands))
+    if is_mixed:  # No type holds both uint64 and a negative number, which is the lesser of the two.
+        at = int(operands[1].dtype.kind == "i")
+        is_negative = widened(operands[at]) < 0
+        result = result | is_negative if kind.startswith(("Less", "Greater")[at]) else result & ~is_negative
     return ~result if type(t.brick) is bricks.NotEqual else result
 
 

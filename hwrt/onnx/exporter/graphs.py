@@ -1,6 +1,6 @@
 """Translate a whole graph: for a device that compiles it, or as a model that stands alone."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,12 +42,22 @@ class Exported:
 def operators_of(node: Node) -> set[str]:
     """Return the operators that a node becomes on a device, or raise `Inexpressible`."""
     b = Builder(lambda b, size: b.value(INT64), checks_values=True)
-    translate(b, node, [b.value(computed_in(spec.dtype), dims_of(spec)) for spec in node.input_specs])
+    inputs = [b.value(computed_in(spec.dtype), dims_of(spec)) for spec in node.input_specs]
+    for x, value in zip(inputs, node.inputs, strict=True):
+        if value.is_frozen and value.spec.dtype == "float32":  # Its layout is then changed on the host.
+            x.array = np.broadcast_to(np.float32(0), value.spec.shape)
+    outputs, b.root.inputs = translate(b, node, inputs), inputs
+    _set_outputs(b, outputs, [""] * len(outputs), [()] * len(outputs))
     return {each.kind for each in b.root.all_nodes()}
 
 
-def export_for_device(graph: Graph, baked: Mapping[Value, Array]) -> Exported:
-    """Its other constants become inputs. Narrow floats and block formats come and go as float32."""
+def export_for_device(
+    graph: Graph, baked: Mapping[Value, Array], operators: Collection[str] | None
+) -> Exported:
+    """Its other constants become inputs. Narrow floats and block formats come and go as float32.
+
+    A baked constant keeps its narrow form if the device has the `operators` that widen it.
+    """
     exported, inputs = Exported(Body()), list[OnnxValue]()
 
     def feed(b: Builder, source: Value | Size | Rows) -> OnnxValue:
@@ -61,8 +71,11 @@ def export_for_device(graph: Graph, baked: Mapping[Value, Array]) -> Exported:
     values = {value: feed(b, value) for value in (*graph.inputs, *graph.constants) if value not in baked}
     for x in inputs:
         sizes.note(x)
-    for value, array in baked.items():  # NumPy's arrays of bfloat16 are foreign to most SDKs.
-        values[value] = _constant(b, widen(array, np.float32) if value.spec.dtype == "bfloat16" else array)
+    for value, array in baked.items():
+        needed = {"Cast"} if value.spec.dtype.block == 1 else {"DequantizeLinear", "Reshape", "Sub"}
+        # NumPy's arrays of bfloat16 are foreign to most SDKs.
+        stays = value.spec.dtype != "bfloat16" and (operators is None or needed.issubset(operators))
+        values[value] = _constant(b, array if stays else widen(array, np.float32))
     for node in graph.nodes:
         give_way()
         values.update(zip(node.outputs, translate(b, node, [values[x] for x in node.inputs]), strict=True))
@@ -71,7 +84,7 @@ def export_for_device(graph: Graph, baked: Mapping[Value, Array]) -> Exported:
         outputs.append(b.concat(0, *(x for check in b.checks for x in check.values)))
         outputs[-1].dims = (3 * len(b.checks),)
     b.root.inputs = inputs
-    b.root.outputs = [_named(b, x, f"output_{at}", x.dims) for at, x in enumerate(outputs)]
+    _set_outputs(b, outputs, [f"output_{at}" for at in range(len(outputs))], [x.dims for x in outputs])
     exported.body, exported.checks = b.root, b.checks
     return exported
 
@@ -96,8 +109,7 @@ def export_alone(
         outputs = [exporter.output(value) for value in graph.outputs]
         if environment is not None and outputs:
             outputs[0] = guarded(b, outputs[0], environment.variables[0], axis_names)
-        dims = [dims_of(value.spec) for value in graph.outputs]
-        b.root.outputs = [_named(b, *each) for each in zip(outputs, output_names, dims, strict=True)]
+        _set_outputs(b, outputs, output_names, [dims_of(value.spec) for value in graph.outputs])
     return Exported(b.root, axis_names)
 
 
@@ -168,11 +180,15 @@ def _constant(b: Builder, array: Array) -> OnnxValue:
     return x
 
 
-def _named(b: Builder, x: OnnxValue, name: str, dims: tuple[Any, ...]) -> OnnxValue:
-    b.scope = ""
-    result = b.op("Identity", x)
-    result.name, result.dims = name, dims
-    return result
+def _set_outputs(
+    b: Builder, outputs: Sequence[OnnxValue], names: Sequence[str], shapes: Sequence[tuple[Any, ...]]
+) -> None:
+    """Each output needs a node of its own."""
+    b.scope, taken, b.root.outputs = "", set(b.root.inputs), []
+    for x, name, dims in zip(outputs, names, shapes, strict=True):
+        own = b.op("Identity", x) if x in taken or x.array is not None else x
+        own.name, own.dims, b.root.outputs = name, dims, [*b.root.outputs, own]
+        taken.add(own)
 
 
 def axis_names_of(specs: Sequence[Spec], given: Mapping[int, Mapping[int, str]]) -> dict[Hashable, str]:
