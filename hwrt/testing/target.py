@@ -8,6 +8,7 @@ from typing import Any
 
 from hwrt import Config, HardwareBackend, Runtime
 from hwrt.bricks import require
+from hwrt.hardware.device import DriverDevice
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Target:
             device["memory_limit"] = {self.device: device["memory_limit"]}
         config = bare(self.config or Config.load(), self.timeout, allow=[self.device], **device)
         async with Runtime(config, backends=[self.backend()] if self.backend else []) as rt:
+            for each in (each for each in rt.devices if isinstance(each, DriverDevice)):
+                each.claims_subgraphs = False  # It may well decline graphs as small as the kit's.
             yield rt
 
 
