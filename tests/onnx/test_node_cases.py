@@ -125,3 +125,42 @@ async def test_each_other_node_case_is_refused_by_its_type(rt, cases):
         if not _is_held(model):
             with pytest.raises(hwrt.ModelError, match=re.compile(r"lacks:.*\n  the type \w+, of the", re.S)):
                 await hwrt.onnx.load(rt, model.SerializeToString())
+
+
+def _value(value):
+    return value if value is None or isinstance(value, list) else _array(value)
+
+
+async def test_with_ort_each_other_case_gives_what_onnx_runtime_gives(ort, cases):
+    ort.set_default_logger_severity(4)
+    compared = 0
+    async with hwrt.Runtime() as rt:
+        for name, model, inputs, *_ in (case for case in cases if not _is_held(case[1])):
+            feed = {port.name: _value(x) for port, x in zip(model.graph.input, inputs, strict=True)}
+            try:
+                expected = ort.InferenceSession(model.SerializeToString()).run(None, feed)
+            except Exception:  # It lacks the type or the opset, or cannot take the type from NumPy.
+                continue
+            result = await rt.run(await hwrt.onnx.load(rt, model.SerializeToString()), feed)
+            np.testing.assert_equal(list(result.output.values()), expected, name)
+            compared += 1
+    assert compared > 50
+
+
+@pytest.mark.exhaustive
+async def test_each_node_case_passes_after_its_export_to_ort(ort, cases):
+    """A named device without float64 rounds it, so those cases are left out."""
+    wrong = []
+    async with hwrt.Runtime() as rt:
+        for name, model, inputs, outputs, (rtol, atol) in (case for case in cases if _is_held(case[1])):
+            inputs, outputs = list(map(_array, inputs)), list(map(_array, outputs))
+            if any(x.dtype == np.float64 for x in inputs):
+                continue
+            try:
+                program = await hwrt.onnx.load(rt, model.SerializeToString(), device="ort", fallback=True)
+                found = list((await rt.run(program, *inputs)).output.values())
+                for own, expected in zip(found, _expected(name, inputs, outputs, found), strict=True):
+                    _compare(own, expected, rtol, max(atol, 1e-6))
+            except (AssertionError, hwrt.HwrtError) as error:
+                wrong.append(f"{name}: {error}")
+    assert not wrong, "\n".join(wrong)
