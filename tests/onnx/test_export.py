@@ -135,6 +135,38 @@ async def test_a_size_for_which_the_trace_does_not_hold_fails_the_run(module_rt)
         )
 
 
+@pytest.mark.parametrize(
+    "key", [np.s_[-5::-1], np.s_[-5:-9:-2], np.s_[2::-1], np.s_[:-9:-1], np.s_[-5:], np.s_[9:]], ids=str
+)
+async def test_a_slice_is_right_at_every_size_or_fails(module_rt, key):
+    session = session_of(await export(module_rt, lambda x: x[key], Spec((7, 2)), dynamic_axes={0: {0: "n"}}))
+    assert session.run(None, {"input_0": noise(7, 2)})
+    for x in (noise(rows, 2) for rows in range(12)):
+        try:
+            found = session.run(None, {"input_0": x})[0]
+        except Exception as error:
+            assert "not exported for this size" in str(error)
+        else:
+            np.testing.assert_array_equal(found, x[key], strict=True)
+
+
+async def test_sizes_of_0_and_1_take_no_other_sizes_branch(module_rt):
+    axes = {0: {0: "n"}}
+    model = await export(module_rt, lambda x: x.sum() + (1.0 if x.shape[0] else 2.0), X, dynamic_axes=axes)
+    with pytest.raises(Exception, match="not exported for this size of n"):
+        run(model, X[:0])
+    with pytest.raises(hwrt.InvalidInputError, match="'n' is dynamic, so it was traced at a size of 2"):
+        await export(module_rt, lambda x: -x if x.shape[0] == 1 else x * 2, X[:1], dynamic_axes=axes)
+
+
+@pytest.mark.parametrize("axes", [None, {0: {0: "height", 1: "width"}}], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("shape", [(512, 512, 3), (300_000, 2, 3)], ids=str)
+async def test_a_long_sum_does_not_stall(module_rt, shape, axes):
+    white = np.full(shape, 255.1, np.float32)
+    model = await export(module_rt, lambda x: x.mean(axis=(0, 1)), white, dynamic_axes=axes)
+    np.testing.assert_allclose(run(model, white)[0], white[0, 0], 2e-5)
+
+
 async def test_ragged_rows_are_dynamic(module_rt):
     model = await export(module_rt, lambda x: (x.mean(0), x[-1], x * 2), Spec((8, 64), ragged="rows"))
     for found, right in zip(run(model, X[:3]), (X[:3].mean(0), X[2], X[:3] * 2), strict=True):

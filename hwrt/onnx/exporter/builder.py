@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hwrt import Array, Spec
+from hwrt import Array, InvalidInputError, Spec
 from hwrt.bricks import Size
 
 OPSET = 21
@@ -178,9 +178,13 @@ class RangeCheck(NamedTuple):
     from_the_end: bool
     message: str | None
 
-    def fault(self, least: int, greatest: int, size: int) -> str | None:
-        index = least if least < -size * self.from_the_end else greatest if greatest >= size else None
-        return None if index is None else self.message or f"index {index} is out of range for size {size}"
+    def require(self, least: int, greatest: int, size: int) -> None:
+        if (least, greatest) == (END, -END - 1):  # These are the extremes of no values.
+            return
+        for index in (least, greatest):
+            if not -size * self.from_the_end <= index < size:
+                fault = self.message or f"index {index} is out of range for size {size}"
+                raise InvalidInputError(f"{self.node}: {fault}")
 
 
 class Builder:
@@ -193,6 +197,9 @@ class Builder:
     def __init__(self, size_of: Callable[["Builder", Any], OnnxValue], checks_values: bool) -> None:
         self.root = self._body = Body()
         self.checks: list[RangeCheck] = []
+        self.known_to_host: Collection[OnnxValue] = ()
+        """The inputs that the caller checks itself before each run, as `input_checks` lists."""
+        self.input_checks: list[tuple[OnnxValue, Dim, RangeCheck]] = []
         self.scope = ""
         """The name of the brick's node that is being translated."""
         self._size_of, self._checks_values, self._numbers = size_of, checks_values, itertools.count()
@@ -205,11 +212,11 @@ class Builder:
     def constant(self, values: Any, dtype: DTypeLike | None = None) -> OnnxValue:
         with np.errstate(over="ignore"):
             array = np.asarray(values, dtype)
-        key = (array.tobytes(), array.dtype, array.shape) if array.size <= _SMALL else None
-        if key is None or key not in self._constants:
-            self._constants[key] = made = self.value(array.dtype, array.shape)
-            made.array = array
-        return self._constants[key]
+        made = self.value(array.dtype, array.shape)
+        made.array = array
+        if array.size > _SMALL:
+            return made
+        return self._constants.setdefault((array.tobytes(), array.dtype, array.shape), made)
 
     def op(self, kind: str, *inputs: Any, dtype: DTypeLike | None = None, **attributes: Any) -> OnnxValue:
         """Add a node with one output. A Python number takes the dtype of the first value among the inputs."""
@@ -269,8 +276,11 @@ class Builder:
 
     def indices(self, x: OnnxValue, size: Dim, from_the_end: bool = False) -> OnnxValue:
         """Return indices as int64, which a run must find in range. It cannot be used in a loop."""
-        x, low = x.cast(INT64), 0
+        given, x = x, x.cast(INT64)
         if not self._checks_values:
+            return x
+        if given in self.known_to_host and not isinstance(size, OnnxValue):
+            self.input_checks.append((given, size, RangeCheck(self.scope, (), from_the_end, None)))
             return x
         if x.array is not None and type(size) is int:
             low = -size * from_the_end

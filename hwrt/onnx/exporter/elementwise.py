@@ -28,8 +28,6 @@ _ARITHMETIC: dict[type[Brick], str] = {
     bricks.Subtract: "Sub",
     bricks.Multiply: "Mul",
     bricks.Divide: "Div",
-    bricks.Maximum: "Max",
-    bricks.Minimum: "Min",
     bricks.BitwiseAnd: "BitwiseAnd",
     bricks.BitwiseOr: "BitwiseOr",
     bricks.BitwiseXor: "BitwiseXor",
@@ -55,9 +53,20 @@ def _rounding(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
     return b.op(type(t.brick).__name__, x) if x.is_float else x
 
 
-@translates(bricks.Abs, bricks.Sign)
-def _by_sign(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
-    return b.op(type(t.brick).__name__, widened(x))
+def _chosen(b: Builder, kind: str, x: OnnxValue, y: Any) -> OnnxValue:
+    """Return the "Max" or the "Min". ONNX Runtime up to 1.30 gets those wrong for some large int64 values."""
+    return b.where(x > y if kind == "Max" else x < y, x, y) if x.dtype == np.int64 else b.op(kind, x, y)
+
+
+@translates(bricks.Abs)
+def _abs(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
+    return b.op("Abs", widened(x))
+
+
+@translates(bricks.Sign)
+def _sign(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
+    x = widened(x)
+    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype) if x.dtype == np.int64 else b.op("Sign", x)
 
 
 @translates(bricks.Negative)
@@ -72,14 +81,23 @@ def _square(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
 
 @translates(bricks.Relu)
 def _relu(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
-    return b.op("Relu", x) if x.is_float else b.op("Max", widened(x), 0)
+    return b.op("Relu", x) if x.is_float else _chosen(b, "Max", widened(x), 0)
 
 
 @translates(bricks.Clip)
 def _clip(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
-    """A limit that is left out would stand for the largest finite float, which clips infinity."""
-    limits = t.brick.limits if t.dtype.kind == "f" else (t.brick.min, t.brick.max)
-    return b.op("Clip", x.cast(arithmetic_for(t.dtype)), *limits)
+    x = x.cast(arithmetic_for(t.dtype))
+    if x.is_float:  # A limit that is left out would stand for the largest finite float.
+        return b.op("Clip", x, *t.brick.limits)
+    for kind, limit in (("Max", t.brick.min), ("Min", t.brick.max)):
+        x = x if limit is None else _chosen(b, kind, x, limit)
+    return x
+
+
+@translates(bricks.Maximum, bricks.Minimum)
+def _extreme(b: Builder, t: Translation, x: OnnxValue, y: OnnxValue) -> OnnxValue:
+    dtype = arithmetic_for(t.dtype)
+    return _chosen(b, "Max" if type(t.brick) is bricks.Maximum else "Min", x.cast(dtype), y.cast(dtype))
 
 
 @translates(*_ARITHMETIC)

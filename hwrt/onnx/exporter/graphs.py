@@ -15,6 +15,7 @@ from hwrt.onnx.exporter.builder import (
     INT64,
     Body,
     Builder,
+    Dim,
     Inexpressible,
     OnnxValue,
     RangeCheck,
@@ -37,6 +38,8 @@ class Exported:
     """What each input of the model is: a value of the graph, or a size as one int64."""
     checks: Sequence[RangeCheck] = ()
     """If there are any, the last output has the `values` of each."""
+    input_checks: Sequence[tuple[OnnxValue, Dim, RangeCheck]] = ()
+    """Inputs that are indices, each with the size that it indexes."""
 
 
 def operators_of(node: Node) -> set[str]:
@@ -69,6 +72,7 @@ def export_for_device(
 
     b = Builder(sizes := SizeSources(feed), checks_values=True)
     values = {value: feed(b, value) for value in (*graph.inputs, *graph.constants) if value not in baked}
+    b.known_to_host = set(inputs)
     for x in inputs:
         sizes.note(x)
     for value, array in baked.items():
@@ -85,7 +89,7 @@ def export_for_device(
         outputs[-1].dims = (3 * len(b.checks),)
     b.root.inputs = inputs
     _set_outputs(b, outputs, [f"output_{at}" for at in range(len(outputs))], [x.dims for x in outputs])
-    exported.body, exported.checks = b.root, b.checks
+    exported.body, exported.checks, exported.input_checks = b.root, b.checks, b.input_checks
     return exported
 
 

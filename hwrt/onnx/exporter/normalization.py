@@ -20,10 +20,3 @@ def _layer_norm(b: Builder, t: Translation, x: OnnxValue, *affine: OnnxValue) ->
     axes = len(t.brick.row_shape(*t.specs))
     affine = affine or (b.full(x.dims[-axes:], 1, x.dtype),)
     return b.op("LayerNormalization", x, *affine, axis=-axes, epsilon=float(t.brick.eps))
-
-
-@translates(bricks.BatchNorm)
-def _batch_norm(
-    b: Builder, t: Translation, x: OnnxValue, mean: OnnxValue, variance: OnnxValue, *affine: OnnxValue
-) -> OnnxValue:
-    return b.op("BatchNormalization", x, *affine, mean, variance, epsilon=float(t.brick.eps))

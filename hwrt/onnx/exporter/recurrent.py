@@ -23,10 +23,10 @@ def _layer(b: Builder, t: Translation, x: OnnxValue, *inputs: OnnxValue) -> list
     operands = [x, *inputs[:2], bias, lengths, *firsts, *[peepholes] * (peepholes is not None)]
     kind, dtypes = type(brick).__name__.upper(), [x.dtype] * (1 + brick.states)
     output, *lasts = b.ops(kind, operands, dtypes, hidden_size=int(hidden), **_attributes(brick))
-    for at, first in enumerate(firsts):  # Runtimes give zeros as the last state of a sequence with no steps.
-        if first is not None and (lengths is not None or type(steps) is not int):
+    for at, first in enumerate(firsts):  # Runtimes lose the state of a sequence that has no steps.
+        if lengths is not None or type(steps) is not int:
             has_steps = (b.shape([steps]) if lengths is None else lengths) > 0
-            lasts[at] = b.where(has_steps.unsqueeze(1), lasts[at], first)
+            lasts[at] = b.where(has_steps.unsqueeze(1), lasts[at], first or 0)
     output = output.transpose(2, 0, 1, 3) if brick.batch_first else output.transpose(0, 2, 1, 3)
     return [output.reshape(*t.dims), *lasts]
 

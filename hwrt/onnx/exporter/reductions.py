@@ -8,7 +8,10 @@ import numpy as np
 from hwrt import bricks
 from hwrt.onnx.exporter.builder import INT64, Builder, OnnxValue
 from hwrt.onnx.exporter.indexing import ordered
-from hwrt.onnx.exporter.translations import Translation, translates
+from hwrt.onnx.exporter.translations import Translation, arithmetic_for, translates
+
+_LONGEST_CHAIN = 2048
+"""The most floats that are added in one `ReduceSum`, which the bricks' tolerance allows for."""
 
 
 @translates(bricks.Sum, bricks.Mean)
@@ -16,13 +19,33 @@ def _sum(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
     axes, keepdims = t.brick.axes(x.ndim), bool(t.brick.keepdims)
     if t.dtype.kind != "f" and x.dtype.itemsize > 1:
         return _exact_sum(b, x.cast(INT64), axes).reshape(*t.dims)
-    total = x.cast(t.dtype if t.dtype.kind == "f" else INT64).reduce("Sum", axes, keepdims)
+    x, sizes = x.cast(t.dtype if t.dtype.kind == "f" else INT64), [x.dims[axis] for axis in axes]
+    is_fixed = all(type(size) is int for size in sizes)
+    if not x.is_float or (is_fixed and math.prod(sizes) <= _LONGEST_CHAIN):
+        total = x.reduce("Sum", axes, keepdims)
+    else:
+        total = _sum_in_blocks(b, x, axes).reshape(*t.dims)
     if type(t.brick) is bricks.Sum or not axes:
         return total
-    sizes = [x.dims[axis] for axis in axes]
-    if all(type(size) is int for size in sizes):  # `ReduceMean` of no values is undefined.
+    if is_fixed:  # `ReduceMean` of no values is undefined.
         return total / math.prod(sizes)
     return total / b.shape(sizes).reduce("Prod", [0], keepdims=False).cast(t.dtype)
+
+
+def _sum_in_blocks(b: Builder, x: OnnxValue, axes: tuple[int, ...]) -> OnnxValue:
+    """Sum one axis at a time, and a long one in blocks. A runtime may add all the terms in one chain."""
+    dims = list(x.dims)
+    for axis in reversed(axes):
+        size = dims.pop(axis)
+        if type(size) is not int or size > _LONGEST_CHAIN:
+            # There are about as many blocks as each has terms, so a short axis gains little padding.
+            length = b.shape([size])
+            block = b.op("Sqrt", length.cast(np.float32)).cast(INT64) + 1
+            count = (length + block - 1) / block
+            padded = b.op("Pad", x, b.shape([0, count * block - length]), 0, b.shape([axis]))
+            x = padded.reshape(*dims[:axis], count, block, *dims[axis:]).reduce("Sum", [axis + 1], False)
+        x = x.reduce("Sum", [axis], keepdims=False)
+    return x
 
 
 def _exact_sum(b: Builder, x: OnnxValue, axes: tuple[int, ...]) -> OnnxValue:
@@ -43,8 +66,11 @@ def _extreme(b: Builder, t: Translation, x: OnnxValue) -> OnnxValue:
     options = type(t.brick).__name__, t.brick.axes(x.ndim), bool(t.brick.keepdims)
     if x.is_float:
         return extreme(b, x, *options)
-    found = ordered(b, x).reduce(*options)
-    return b.op("BitwiseXor", found, -1 << 63) if x.dtype == np.uint64 else found
+    if arithmetic_for(x.dtype) == np.int32:
+        return x.cast(np.int32).reduce(*options)
+    for axis in options[1]:  # ONNX Runtime up to 1.30 reduces some large int64 values wrongly.
+        x = b.op("GatherElements", x, b.op(f"Arg{options[0]}", ordered(b, x), axis=axis), axis=axis)
+    return x.reshape(*t.dims)
 
 
 @translates(bricks.Argmax, bricks.Argmin)

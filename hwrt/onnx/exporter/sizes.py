@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,28 +57,29 @@ def table_of(b: Builder, value: Value) -> OnnxValue:
 
 def guarded(b: Builder, x: OnnxValue, size: Size, names: dict[Hashable, str]) -> OnnxValue:
     """Return `x`, behind nodes that fail at the sizes for which the trace that has `size` does not hold."""
-    for polynomial, (low, high, excluded) in size.environment.guards():
-        if low == high and (name := names.get(key_of(polynomial))):
+    guards, ones = size.environment.guards(), []
+    positive = {key_of(each) for each, guard in guards if guard.low > 0 or 0 in guard.excluded}
+    for polynomial, (low, high, excluded) in guards:
+        name = names.get(key_of(polynomial))
+        if low == high and name:
             raise Inexpressible(f"the axis {name!r} cannot be dynamic, as the work is traced for {low} alone")
-        least = _least(polynomial)
+        least = 0 if name else _least(polynomial, positive)
         refused = [
             *([(operator.lt, low)] if low > least else []),
             *([(operator.gt, high)] if high < END else []),
-            *((b.equal, each) for each in sorted(excluded) if each >= least),
+            *((b.equal, each) for each in sorted(excluded) if each >= max(least, low)),
         ]
-        for is_refused, limit in refused:
-            b.scope = f"this model was not exported for this size of {_shown(polynomial, names)}"
-            line = is_refused(b.scalar(polynomial), int(limit)).cast(INT64)
-            x = b.op("Expand", x, b.constant([[1] * max(x.ndim, 1)], INT64).take(line).slice(0, 0, x.ndim))
-    return x
+        b.scope = f"this model was not exported for this size of {name or ' and '.join(names.values())}"
+        for is_refused, limit in refused:  # There is no second line to take.
+            ones.append(
+                b.constant([[1]], INT64).take(is_refused(b.scalar(polynomial), int(limit)).cast(INT64))
+            )
+    return b.op("Expand", x, functools.reduce(operator.mul, ones).slice(0, 0, x.ndim)) if ones else x
 
 
-def _least(size: Size) -> float:
-    """Return a lower bound for inputs that are not empty."""
-    count = len(size.environment.variables)
-    is_rising = all(factor > 0 and max(atoms) < count for atoms, factor in size.terms)
-    return sum(factor for _, factor in size.terms) if is_rising else -math.inf
-
-
-def _shown(size: Size, names: dict[Hashable, str]) -> str:
-    return names.get(key_of(size)) or " and ".join(dict.fromkeys(names.values()))
+def _least(size: Size, positive: Collection[Hashable]) -> float:
+    """Return a lower bound of a polynomial, given the variables that are at least 1."""
+    variables = size.environment.variables
+    if not all(factor > 0 and max(atoms) < len(variables) for atoms, factor in size.terms):
+        return -math.inf
+    return sum(factor for atoms, factor in size.terms if all(key_of(variables[x]) in positive for x in atoms))

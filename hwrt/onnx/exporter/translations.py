@@ -52,10 +52,16 @@ def widened(x: OnnxValue) -> OnnxValue:
     return x.cast(arithmetic_for(x.dtype))
 
 
+def why_untranslated(brick: Brick) -> str:
+    if brick.is_foreign:
+        return "it is opaque to hwrt, so only its own file has it"
+    return "it writes in place, which ONNX cannot" if brick.writes else "ONNX has no operator for it"
+
+
 def translate(b: Builder, node: Node, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
     """Add a node's operators, or else raise `Inexpressible` and add none."""
     if (function := TRANSLATIONS.get(type(node.brick))) is None:
-        raise Inexpressible("it writes in place" if node.brick.writes else "ONNX has no operator for it")
+        raise Inexpressible(why_untranslated(node.brick))
     b.scope, specs = node.name, [value.spec for value in node.outputs]
     if all(map(_is_empty, specs)):
         results = [b.full(dims_of(spec), 0, computed_in(spec.dtype)) for spec in specs]
