@@ -1,10 +1,14 @@
 """How far a backend declares that its kernel for a brick may err beyond the brick's own tolerance."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from hwrt.values.arrays import widen
+from hwrt.values.dtypes import Array
 from hwrt.values.errors import require
 
 if TYPE_CHECKING:
@@ -19,22 +23,34 @@ class Accuracy:
     absolute: float = 0.0
     drops_nan: bool = False
     """Whether it may give a number where the reference gives NaN."""
+    largest_input: float = math.inf
+    """If it is finite, the kernel is not held to runs with a larger input, an infinity or NaN."""
 
     def __post_init__(self) -> None:
         require(
             all(isinstance(x, int | float) and 0 <= x < math.inf for x in (self.relative, self.absolute)),
             f"the errors of {self} must be finite numbers from 0 up",
         )
+        require(self.largest_input > 0, f"the largest_input of {self} must be above 0")
+
+    def covers(self, inputs: Sequence[Array]) -> bool:
+        """Whether a run with these inputs is to be judged."""
+        sizes = (np.abs(widen(x, np.float64).astype(np.float64)) for x in inputs)
+        return self.largest_input == math.inf or all((x <= self.largest_input).all() for x in sizes)
 
     def __add__(self, other: "Accuracy") -> "Accuracy":
         return Accuracy(
-            self.relative + other.relative, self.absolute + other.absolute, self.drops_nan or other.drops_nan
+            self.relative + other.relative,
+            self.absolute + other.absolute,
+            self.drops_nan or other.drops_nan,
+            min(self.largest_input, other.largest_input),
         )
 
     @property
     def is_lossy(self) -> bool:
         """Whether it errs by more than float32 rounding, so that its device must be named for such work."""
-        return self.drops_nan or self.relative > _MOST_RELATIVE or self.absolute > _MOST_ABSOLUTE
+        is_limited = self.drops_nan or self.largest_input < math.inf
+        return is_limited or self.relative > _MOST_RELATIVE or self.absolute > _MOST_ABSOLUTE
 
 
 _MOST_RELATIVE, _MOST_ABSOLUTE = 1e-5, 4e-6

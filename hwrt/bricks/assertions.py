@@ -101,7 +101,9 @@ def equiv_scalar(tolerance: float | None = None, *, sampled: bool = False) -> As
     def find(run: Evidence) -> Mismatch | None:
         brick, limit, declared = run.brick, tolerance, Accuracy()
         if limit is None:
-            declared = accuracy_of(brick, run.accuracy)
+            brick, declared = brick.allowing(run.accuracy), accuracy_of(brick, run.accuracy)
+            if not declared.covers(run.inputs):
+                return None
             exact = [each for each in run.exact_weights if each.is_float and brick.may_round_activations]
             specs = (Spec(spec.shape) if spec.dtype in exact else spec for spec in map(Spec.of, run.inputs))
             limit = brick.tolerance(*specs, precision=run.arithmetic) + declared.relative

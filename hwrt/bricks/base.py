@@ -4,7 +4,7 @@ import copy
 import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from hwrt.bricks.accuracy import Accuracy
 from hwrt.bricks.assertions import Assertion, equiv_scalar
 from hwrt.bricks.budget import Cost, TokenBudget
 from hwrt.values.dtypes import Array, DType, float32, float64
@@ -155,6 +156,10 @@ class Brick(ABC):
     def inner_bricks(self) -> Iterator["Brick"]:
         """Yield the bricks among its parameters, such as the activation of a fused product."""
         return _bricks_in(tuple(vars(self).values()))
+
+    def allowing(self, accuracy: Mapping[str, Accuracy]) -> Self:
+        """Return the brick as it is checked on a device with this accuracy, if errors pass through steps."""
+        return self
 
     def in_float64(self) -> Self:
         """Return the brick as it is applied to float64 inputs, for one whose reference rounds to float32."""

@@ -1,13 +1,15 @@
 """Several element-wise bricks as one, so that what is between them never leaves the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Self, TypeVar
+from types import MappingProxyType
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from hwrt.bricks import activations, arithmetic, functions
+from hwrt.bricks.accuracy import Accuracy, accuracy_of
 from hwrt.bricks.base import Brick, Numeric, Portion
 from hwrt.bricks.budget import Cost
 from hwrt.bricks.operands import as_floats
@@ -47,6 +49,7 @@ class ElementwiseChain(Numeric):
     steps: Sequence[Sequence[Any]]
 
     _precision = float32  # What each step's result is rounded to.
+    _accuracy = cast(Mapping[str, Accuracy], MappingProxyType({}))  # What a device declares for the steps.
 
     def __post_init__(self) -> None:
         require(
@@ -79,6 +82,9 @@ class ElementwiseChain(Numeric):
 
     def in_float64(self) -> Self:
         return self.with_attribute("_precision", float64)
+
+    def allowing(self, accuracy: Mapping[str, Accuracy]) -> Self:
+        return self.with_attribute("_accuracy", accuracy) if accuracy else self
 
     def expand(self, *inputs: Symbol) -> Any:
         return self._through(inputs, lambda brick, *operands: brick(*operands))
@@ -120,7 +126,9 @@ class ElementwiseChain(Numeric):
             values, errors = zip(*operands, strict=True)
             result = self._rounded(brick, *values)
             size = np.where(np.isfinite(result), np.abs(result) + brick.term_size(*values), 0)
-            error = self._inherited(brick, result, values, errors) + allowed * size + float(held.tiny)
+            declared = accuracy_of(brick, self._accuracy)
+            own = (allowed + declared.relative) * size + declared.absolute + float(held.tiny)
+            error = self._inherited(brick, result, values, errors) + own
             overflows = np.isfinite(result) & (np.abs(result) + error > float(held.max))
             return result, np.where(overflows, np.inf, error)
 

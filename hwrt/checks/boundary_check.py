@@ -147,7 +147,7 @@ class BoundaryCheck(RunListener):
                 reason = (
                     f"the output of {last.name} is off by {error:.3g}, where rounding explains {most:.3g}"
                 )
-                supervisor.quarantine_subgraph(program, boundary.segment.graph.nodes, reason)
+                supervisor.quarantine_subgraph(program, plan.graph, boundary.segment.graph.nodes, reason)
                 break
         return False
 

@@ -18,6 +18,7 @@ from hwrt.cli.options import (
     Context,
     Device,
     ExpertMemory,
+    Fallback,
     Json,
     Weights,
     brick_named,
@@ -48,6 +49,7 @@ def explain(
     inputs: InputFile = None,
     shape: Shapes = None,
     device: Device = None,
+    fallback: Fallback = False,
     weights: Weights = None,
     adapter: Adapters = None,
     context: Context = None,
@@ -70,13 +72,22 @@ def explain(
             context=context,
             expert_memory=expert_memory,
         )
-        program, arrays = await load_with_inputs(rt, work, device, inputs, [*(shapes or ()), *(shape or ())])
+        program, arrays = await load_with_inputs(
+            rt, work, device, fallback, inputs, [*(shapes or ()), *(shape or ())]
+        )
         for _ in range(runs):
             await rt.run(program, arrays, device=several(device))
         return await rt.place(program, arrays, device=several(device))
 
     async def place_model(rt: hwrt.Runtime) -> hwrt.Placement:
-        refuse_options("a language model", set=options, runs=runs or None, inputs=inputs, shape=shape)
+        refuse_options(
+            "a language model",
+            fallback=fallback or None,
+            set=options,
+            runs=runs or None,
+            inputs=inputs,
+            shape=shape,
+        )
         placement: hwrt.Placement = await hwrt.llm.place(
             rt,
             work,

@@ -19,6 +19,7 @@ from hwrt.cli.options import (
     ConfigFile,
     Device,
     ExpertMemory,
+    Fallback,
     Json,
     Weights,
     refuse_options,
@@ -44,6 +45,7 @@ def parity(
     model: AnyModel,
     prompt: Annotated[str | None, Argument(help="A text, run as it is. Default: 40 fixed tokens.")] = None,
     device: Device = None,
+    fallback: Fallback = False,
     against: Annotated[
         str | None, Option(help="Another device, or a stored trace. Default: one that runs the references.")
     ] = None,
@@ -75,7 +77,7 @@ def parity(
         if is_file := await is_onnx(rt, model):
             refuse_options("an ONNX file", PROMPT=prompt, decode=decode, **options)
         else:
-            refuse_options("a language model", inputs=inputs, shape=shape)
+            refuse_options("a language model", fallback=fallback or None, inputs=inputs, shape=shape)
         known = {name for each in rt.inventory() for name in (each.id, each.backend)}
         stored = None
         if against and against.lower() not in known and (Path(against).suffix or os.path.exists(against)):
@@ -83,7 +85,8 @@ def parity(
         elif against:
             await rt.place(lambda: None, device=several(against))
         if is_file:
-            trace_on = partial(_trace_file, rt, *await load_with_inputs(rt, model, device, inputs, shape))
+            loaded = await load_with_inputs(rt, model, device, fallback, inputs, shape)
+            trace_on = partial(_trace_file, rt, *loaded, fallback)
         else:
             trace_on = partial(_trace_model, rt, model, options, prompt, decode)
         first = await trace_on(device)
@@ -96,7 +99,12 @@ def parity(
                 Feature.REFERENCE not in each.capabilities.features,
             ),
         )
-        return first, stored or await trace_on(against or others[0].device_id)
+        second = stored or await trace_on(against or others[0].device_id)
+        if second[0] == first[0] and "," in f"{device}{against}":
+            note(
+                f"warning: both sides ran on {first[0]}. To give a device all that it can run, use --fallback"
+            )
+        return first, second
 
     (a, first), (b, second) = with_runtime(trace_both, config, **UNCHECKED)
     comparison = BrickTracer.compare(first, second, DRIFT if tolerance is None else tolerance)
@@ -132,13 +140,16 @@ async def _trace_model(
 
 
 async def _trace_file(
-    rt: hwrt.Runtime, program: hwrt.Program, arrays: dict[str, hwrt.Array], device: str | None
+    rt: hwrt.Runtime, program: hwrt.Program, arrays: dict[str, hwrt.Array], fallback: bool, device: str | None
 ) -> Traced:
     from hwrt.observe.parity import trace_program
 
-    devices = (await rt.place(program, arrays, device=several(device))).devices
+    if fallback and (named := several(device)):
+        devices = tuple(rt.device(name).device_id for name in named)
+    else:
+        devices = (await rt.place(program, arrays, device=several(device))).devices
     with _tracing_on(devices[0]):
-        tracer = await trace_program(rt, program, [arrays], devices)
+        tracer = await trace_program(rt, program, [arrays], devices, fallback)
     digest = 0
     for array in arrays.values():
         digest = zlib.crc32(array.tobytes(), digest)
@@ -173,6 +184,7 @@ def profile(
     ] = False,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a JSON trace for Perfetto.")] = None,
     device: Device = None,
+    fallback: Fallback = False,
     weights: Weights = None,
     adapter: Adapters = None,
     expert_memory: ExpertMemory = None,
@@ -187,13 +199,13 @@ def profile(
 
     async def of_file(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
         refuse_options("an ONNX file", prompt=prompt, generate=generate, **options)
-        program, arrays = await load_with_inputs(rt, model, device, inputs, shape)
+        program, arrays = await load_with_inputs(rt, model, device, fallback, inputs, shape)
         return "run", await observe.profile(
             rt, program, arrays, device=several(device), runs=runs or _RUNS, warmups=_WARM_UPS
         )
 
     async def of_model(rt: hwrt.Runtime) -> tuple[str, "Profile"]:
-        refuse_options("a language model", inputs=inputs, shape=shape)
+        refuse_options("a language model", fallback=fallback or None, inputs=inputs, shape=shape)
         decoded = _GENERATE if generate is None else generate
         loaded = await load(rt, model, device, cache_tokens=(prompt or _PROMPT) + decoded, **options)
         if loaded.kind == "generation":

@@ -43,9 +43,14 @@ Shapes = Annotated[
 
 
 async def load_with_inputs(
-    rt: hwrt.Runtime, model: str, device: str | None, file: Path | None, shapes: Sequence[str] | None
+    rt: hwrt.Runtime,
+    model: str,
+    device: str | None,
+    fallback: bool,
+    file: Path | None,
+    shapes: Sequence[str] | None,
 ) -> tuple["Program", dict[str, hwrt.Array]]:
-    program = await hwrt.onnx.load(rt, model, device=several(device), progress=True)
+    program = await hwrt.onnx.load(rt, model, device=several(device), fallback=fallback, progress=True)
     return program, await given_inputs(rt, program, file, shapes)
 
 
@@ -147,7 +152,10 @@ def _listed(ports: Sequence["Input"]) -> str:
 
 def _made_up(ports: Sequence["Input"], given: Sequence[str]) -> dict[str, hwrt.Array]:
     for port in ports:
-        require(port.dtype is not opaque, f"no values can be made up for {port}. Give --inputs FILE.npz")
+        require(
+            port.dtype is not opaque,
+            f"no values can be made up for {port}. Strings can come from --inputs FILE.npz",
+        )
     shapes = _shapes(ports, _assignments(ports, given))
     size = sum(hwrt.Spec(shapes[port.name], port.dtype).nbytes for port in ports)
     require(size <= MAX_BYTES, f"inputs of these shapes take {size:,} bytes, and the limit is {MAX_BYTES:,}")

@@ -29,6 +29,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Device = Annotated[
     str | None, Option(help="A backend or a device's id, or several with commas. Default: automatic.")
 ]
+Fallback = Annotated[
+    bool, Option("--fallback", help="Run elsewhere the nodes of an ONNX file that the device cannot.")
+]
 Weights = Annotated[str | None, Option(help="float32, float16, bfloat16, q8_0 or q4_0. Default: as stored.")]
 Adapters = Annotated[
     list[str] | None,

@@ -127,10 +127,9 @@ async def _prepare(
     expert_memory: int | None,
     server_limit: int | None,
     pack: bool,
-    example: tuple[Path | None, list[str] | None],
+    example: prepare_onnx.Example,
     devices: "_Devices",
 ) -> list[_Prepared]:
-    """`example` has the inputs that an ONNX model is run on, as a file or as shapes."""
     async with hwrt.Runtime(config) as rt:
         reports = [each for each in rt.inventory() if each.backend == "cpu"]
         if not any(each.available for each in reports):
@@ -176,11 +175,9 @@ async def _fetch(rt: hwrt.Runtime, name: str, is_onnx: bool, adapters: list[str]
     return await rt.to_thread(fetch, name, rt.config, True, rt.plugins.values(), adapters)
 
 
-async def _pack_onnx(
-    rt: hwrt.Runtime, name: str, files: str, example: tuple[Path | None, list[str] | None]
-) -> _Prepared:
+async def _pack_onnx(rt: hwrt.Runtime, name: str, files: str, example: prepare_onnx.Example) -> _Prepared:
     with blaming(name), _noting_compiles(rt, row := _Prepared(name, files)):
-        entry = await prepare_onnx.run_once(rt, name, ["cpu"], *example)
+        entry = await prepare_onnx.pack(rt, name, example)
     if entry is None:
         raise _failure(f"the weights of {name} were not kept in {rt.config.cache_dir}")
     row.packed, row.bytes = str(entry), entry.stat().st_size
@@ -195,7 +192,7 @@ async def _compile(rt: hwrt.Runtime, name: str, files: str, devices: list[str], 
             row.weights = model.weights
             await model.close()
         else:
-            await prepare_onnx.run_once(rt, name, devices, *given)
+            await prepare_onnx.compile_for(rt, name, devices, given)
     if not row.compiled:
         note(f"warning: {devices[0]} has kept nothing of {name}, so it will compile that at each start")
     return row

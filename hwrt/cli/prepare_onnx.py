@@ -1,11 +1,16 @@
 """What `hwrt prepare` does with an ONNX model."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import hwrt
 from hwrt.cli.onnx_inputs import given_inputs, guessed_inputs
 from hwrt.cli.output import note
+
+Example = tuple[Path | None, list[str] | None]
+"""The inputs that a model is run on, as a file or as shapes."""
 
 
 async def fetch(rt: hwrt.Runtime, name: str) -> Path | None:
@@ -18,30 +23,48 @@ async def fetch(rt: hwrt.Runtime, name: str) -> Path | None:
     return (await rt.to_thread(read, request, rt.config, takers_in(rt, None, fallback=True), True)).path
 
 
-async def run_once(
-    rt: hwrt.Runtime, name: str, devices: Sequence[str], file: Path | None, shapes: Sequence[str] | None
-) -> Path | None:
-    """Run a model, and keep the weights that it used on `cpu`. Return their entry, if one was written."""
-    program = await hwrt.onnx.load(rt, name, device=devices, fallback=True)
+async def pack(rt: hwrt.Runtime, name: str, example: Example) -> Path | None:
+    """Run a model on `cpu`, and keep the weights that it used. Return their entry, if it could be written."""
+    from hwrt.onnx.foreign import takers_in
+
+    devices = ["cpu", *(each.device_id for each in takers_in(rt, None, fallback=True).usable)]
+    async with _loaded(rt, name, device=devices) as program:
+        await _run(rt, program, name, devices, example)
+        entry = await program.pack("cpu")
+        # A server first tries foreign operators on a backend that has them.
+        if any(node.brick.is_foreign for graph in program.graphs for node in graph.nodes):
+            await _run(rt, program, name, [*devices[1:], "cpu"], example)
+    return entry
+
+
+async def compile_for(rt: hwrt.Runtime, name: str, devices: Sequence[str], example: Example) -> None:
+    async with _loaded(rt, name, device=devices, fallback=True) as program:
+        await _run(rt, program, name, devices, example)
+
+
+@asynccontextmanager
+async def _loaded(rt: hwrt.Runtime, name: str, **options: Any) -> AsyncIterator["hwrt.onnx.Program"]:
+    program = await hwrt.onnx.load(rt, name, **options)
     try:
-        if file or shapes:
-            await rt.run(program, await given_inputs(rt, program, file, shapes))
-        else:
-            await _run_on_guesses(rt, program, name)
-        return await program.pack("cpu") if devices == ["cpu"] else None
+        yield program
     finally:
         await program.close()
 
 
-async def _run_on_guesses(rt: hwrt.Runtime, program: "hwrt.onnx.Program", name: str) -> None:
+async def _run(
+    rt: hwrt.Runtime, program: "hwrt.onnx.Program", name: str, devices: Sequence[str] | None, example: Example
+) -> None:
+    if any(example):
+        await rt.run(program, await given_inputs(rt, program, *example), device=devices)
+        return
     refusals = []
     for arrays in guessed_inputs(program.inputs):
         try:
-            await rt.run(program, arrays)
+            await rt.run(program, arrays, device=devices)
             return
         except (hwrt.InvalidInputError, hwrt.OutOfMemoryError) as error:
             refusals.append(str(error))
-    cause = refusals[0] if refusals else "it declares no shapes that will do"
+    cause = refusals[0] if refusals else "its inputs have no shapes or types that will do"
     note(
         f"warning: {name} does not run on made-up inputs, so not all of it may be prepared. "
         f"Prepare it with --inputs FILE.npz or --shape. The cause: {cause}"

@@ -1,6 +1,9 @@
 """`hwrt verify`."""
 
+import faulthandler
 import importlib
+import logging
+import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -38,6 +41,9 @@ def verify(
     modules: Annotated[
         list[str] | None, Option("--import", help="The module of a brick that no plugin brings.")
     ] = None,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Name each check and case as it starts, to find one that crashes.")
+    ] = False,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
@@ -45,6 +51,8 @@ def verify(
     from hwrt.testing import Target, running
     from hwrt.testing.contract import CONTRACT
 
+    faulthandler.enable(sys.__stderr__ or 2)  # A driver may crash the process.
+    logging.getLogger("hwrt.testing").setLevel(logging.INFO if verbose else logging.NOTSET)
     for module in modules or ():
         try:
             importlib.import_module(module)

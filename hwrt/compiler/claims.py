@@ -19,9 +19,9 @@ class Claims:
     An answer is about a traced node, and holds for all parts of its expansion.
     """
 
-    def __init__(self, program: str, graph: Graph, example: Callable[[], Graph]) -> None:
+    def __init__(self, graph: Graph, example: Callable[[], Graph]) -> None:
         """`example` gives the same graph with numbers for its sizes, which is what devices are shown."""
-        self._program, self._graph, self._example = program, graph, example
+        self._graph, self._example = graph, example
         self._positions: dict[Node, int] = {}
         self._answers: dict[Hashable, Answers] = {}
         self._failures = defaultdict[str, dict[int, str]](dict)
@@ -32,7 +32,7 @@ class Claims:
     def refusal(self, supervisor: DeviceSupervisor, node: Node) -> str | None:
         if not supervisor.has(Feature.SUBGRAPHS):
             return None
-        if reason := supervisor.subgraph_quarantine(self._program, node):
+        if reason := supervisor.subgraph_quarantine(self._graph, node):
             return reason
         if (failures := self._failures.get(supervisor.id)) and (reason := failures.get(self._position(node))):
             return reason
@@ -77,7 +77,7 @@ class Claims:
         return answers.get(self._position(node), 0)
 
     def _ask(self, supervisor: DeviceSupervisor) -> Answers:
-        """The nodes that `supports` refuses get no answer, so that its own reasons are shown."""
+        """Call `claim`. The nodes that `supports` refuses get no answer, so that its reasons are shown."""
         graph, alone = self._example(), {supervisor.id: supervisor.supports}
         runnable = [node for node in graph.nodes if not assign([node], alone, may_unroll=False).refused]
         try:

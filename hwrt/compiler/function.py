@@ -207,7 +207,8 @@ class CompiledFunction:
         self, inputs: Inputs, request: DeviceRequest, exact: bool, symbolic: bool
     ) -> tuple[Specialization, Survey]:
         context = self._context
-        is_general = symbolic and self.signature.dynamic_axes and self._compiles_subgraphs(request)
+        is_general = symbolic and bool(self.signature.dynamic_axes)
+        is_general = is_general and (self.signature.starts_symbolic or self._compiles_subgraphs(request))
         found = await self._general(inputs) if is_general else None
         if (found := found or self._find(inputs, exact)) is None:
             async with self._tracing:
@@ -252,12 +253,28 @@ class CompiledFunction:
         def build() -> Specialization:
             layout = inputs.layout
             if (template := Template.for_axes(layout, axes)) is not None:
-                return self._symbolic_trace(template, layout)
+                return self._trace_for_example(template, layout, axes)
             statics = {at: x.value for at, x in layout.typing.statics}
             traced = self._fused(layout.specs, layout.typing, statics)
             return self._specialization((layout.specs, layout.typing, None), traced)
 
         return await self._context.user_code.call(build, source_of(self.work))
+
+    def _trace_for_example(
+        self, template: Template, layout: InputLayout, axes: DynamicAxes
+    ) -> Specialization:
+        small = [x for at in axes for axis, x in axes[at].items() if layout.specs[at].shape[axis] < 2]
+        advice = f"The axis {next(iter(small), '')!r} is dynamic, so it was traced at a size of 2"
+        try:
+            traced = self._symbolic_trace(template, layout)
+        except HwrtError as error:
+            error.args = (f"{error}. {advice}",) if small else error.args
+            raise
+        if not template.matches(layout):
+            raise InvalidInputError(
+                f"{advice}, but {self.name} treats the given size otherwise. Give 2 or more"
+            )
+        return traced
 
     async def _symbolic_survey(
         self, specialization: Specialization, inputs: Inputs, request: DeviceRequest

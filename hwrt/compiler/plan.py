@@ -211,7 +211,8 @@ class Plan:
         self._context.devices.note_change()
         lines = [f"{node.origin}: {reason}" for node, reason in bisection.failed]
         cause = listed(lines) or f" {error}. Its nodes compile in {len(bisection.compiled)} parts"
-        failure = CompileError(f"{supervisor.id} cannot compile a subgraph:{cause}")
+        sizes = " with symbolic sizes" * segment.graph.is_symbolic
+        failure = CompileError(f"{supervisor.id} cannot compile a subgraph{sizes}:{cause}")
         logger.warning("%s", failure)
         return supervisor.tag_error(failure)
 

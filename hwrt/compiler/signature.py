@@ -92,6 +92,8 @@ class Signature:
         """The names under which the function gets its inputs, if it was captured with a mapping."""
         self.keyword_set: frozenset[str] | None = None
         self.dynamic_axes: DynamicAxes = {}
+        self.starts_symbolic = False
+        """Whether those are symbolic from the first call on any device, and not only on one that compiles."""
         self._layouts = Lru[Hashable, InputLayout](_MOST_LAYOUTS)
         self._alike = Lru[Hashable, InputLayout](_MOST_FAMILIES)
         """A layout for each of the latest `_kinds_of`."""

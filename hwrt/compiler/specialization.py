@@ -112,7 +112,7 @@ class Specialization:
         self.losses: dict[tuple[str, ...], int] = {}
         """For the devices that have compiled subgraphs for a trial, the decisions in a row against them."""
         self._example = _example_of(self.graph, self.template)
-        self.claims = Claims(name, self.graph, self._example)
+        self.claims = Claims(self.graph, self._example)
 
     @property
     def example(self) -> Graph:
@@ -430,9 +430,8 @@ class Specialization:
             size = sum(value.spec.nbytes for value in graph.constants)
             compile_us = standby.compile_us(len(graph.nodes), size, supervisor.last_link_s is None)
         overhead_us = limits.hop_us + limits.copy_us(copied)
-        return Forecast(
-            run_us, overhead_us, moving_us, memory, f"{limits.source} limits", least_us, compile_us
-        )
+        basis = f"{limits.source} limits" if limits is supervisor.limits else "its processor's limits"
+        return Forecast(run_us, overhead_us, moving_us, memory, basis, least_us, compile_us)
 
 
 def _example_of(graph: Graph, template: Template | None) -> Callable[[], Graph]:

@@ -52,7 +52,7 @@ def resolve(key: Key, value: Any, folder: Path | None) -> Any:
 
     `folder` is that of the file that set it, if a file did.
     """
-    if key[0] == "models" and isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):
         return [resolve(key, each, folder) for each in value]
     if not isinstance(value, str | os.PathLike):
         return value

@@ -92,7 +92,7 @@ class DeviceSupervisor:
         self.watchdog = Watchdog(device, self.state, settings, loop, self._note_hang)
         self.quarantined: dict[Hashable, Quarantine] = {}
         self._quarantined_nodes: dict[Hashable, str] = {}
-        """Why each node of a quarantined subgraph is, by its program, its name and its kernel."""
+        """Why each node of a quarantined subgraph is, by the structure of its graph and by its name."""
         self.evictables = weakref.WeakSet[Evictable]()
         self.budget_misses = self._faults = 0
         self.jobs = 0
@@ -419,9 +419,9 @@ class DeviceSupervisor:
             self._on_change()
         return is_new
 
-    def quarantine_subgraph(self, program: str, nodes: Sequence[Node], reason: str) -> None:
-        """Stop running these nodes of a program. Their kernels may be sound in other subgraphs."""
-        keys = [_node_key(program, node) for node in nodes]
+    def quarantine_subgraph(self, program: str, whole: Graph, nodes: Sequence[Node], reason: str) -> None:
+        """Stop running these nodes of graphs like `whole`. Their kernels may be sound in other subgraphs."""
+        keys = [(whole.structure, _traced(node).name) for node in nodes]
         if keys[0] not in self._quarantined_nodes:
             self._quarantined_nodes |= dict.fromkeys(keys, f"its subgraph is quarantined, as {reason}")
             self.quarantined[keys[0]] = Quarantine(f"a subgraph of {program}", (), reason)
@@ -432,8 +432,9 @@ class DeviceSupervisor:
             )
             self._on_change()
 
-    def subgraph_quarantine(self, program: str, node: Node) -> str | None:
-        return self._quarantined_nodes.get(_node_key(program, node)) if self._quarantined_nodes else None
+    def subgraph_quarantine(self, whole: Graph, node: Node) -> str | None:
+        known = self._quarantined_nodes
+        return known.get((whole.structure, _traced(node).name)) if known else None
 
     async def close(self) -> None:
         try:
@@ -514,8 +515,8 @@ class DeviceSupervisor:
                 self._take_out(f"its slow call has returned, but it fails a probe: {describe(failure)}")
 
 
-def _node_key(program: str, node: Node) -> Hashable:
-    return program, node.origin.name, kernel_of(node.origin)
+def _traced(node: Node) -> Node:
+    return node if node.part_of is None else _traced(node.part_of)
 
 
 def kernel_of(node: Node) -> Hashable:

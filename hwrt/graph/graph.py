@@ -132,6 +132,11 @@ class Graph:
     def written(self) -> frozenset[Value]:
         return frozenset(value for node in self.nodes for value in node.written)
 
+    @cached_property
+    def structure(self) -> int:
+        """A hash of its nodes' names, kinds and dtypes, which a program's graphs share at all sizes."""
+        return hash(tuple((node.name, type(node.brick), node.dtypes) for node in self.nodes))
+
     def expiring(self) -> list[list[Value]]:
         """List, for each node, the intermediate values that nothing needs once it has run."""
         last_use: dict[Value, int] = {}

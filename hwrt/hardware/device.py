@@ -35,7 +35,7 @@ from hwrt.hardware.types import (
     RouteMarks,
 )
 from hwrt.hardware.worker import Call, Worker
-from hwrt.values.dtypes import Array, uint8
+from hwrt.values.dtypes import Array, opaque, uint8
 from hwrt.values.errors import (
     DeviceError,
     DeviceLostError,
@@ -381,7 +381,12 @@ class DriverDevice:
         capabilities = self.capabilities
         for value in (*node.inputs, *node.outputs):
             if value.spec.dtype not in capabilities.dtypes:
-                return f"it cannot hold {value.spec.dtype}"
+                is_opaque = value.spec.dtype is opaque
+                return (
+                    "it takes no node that hwrt cannot import"
+                    if is_opaque
+                    else f"it cannot hold {value.spec.dtype}"
+                )
         if node.is_ragged and Feature.RAGGED not in capabilities.features:
             return "it cannot run ragged rows"
         if kernels and kernel_for(node, kernels):

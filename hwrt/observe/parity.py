@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hwrt.hardware import Feature
 from hwrt.observe.comparison import TraceComparison
 from hwrt.observe.events import numbers_of, relative_distance, summarize
@@ -32,29 +34,40 @@ async def parity(
     *inputs: Any,
     devices: Sequence[str],
     tolerance: float = DRIFT,
+    fallback: bool = False,
 ) -> TraceComparison:
-    """Compare a brick, a function or a program on two devices. It runs twice on each."""
+    """Compare a brick, a function or a program on two devices. It runs twice on each.
+
+    With `fallback`, the steps that a device cannot run go elsewhere. It must run at least one.
+    """
     require(
         isinstance(devices, list | tuple) and len(devices) == 2, f"parity takes two devices, not {devices!r}"
     )
-    program = work if isinstance(work, Program) else await rt.capture(work, *inputs, device=devices[0])
+    program = (
+        work
+        if isinstance(work, Program)
+        else await rt.capture(work, *inputs, device=devices[0], fallback=fallback)
+    )
 
     require(
         not program.writes_in_place,
         f"{program.name} writes in place, so it cannot run again on the same inputs",
     )
 
-    first, second = [await trace_program(rt, program, inputs, [device]) for device in devices]
+    first, second = [await trace_program(rt, program, inputs, [device], fallback) for device in devices]
     return await rt.to_thread(BrickTracer.compare, first, second, tolerance)
 
 
 async def trace_program(
-    rt: Runtime, program: Program, inputs: Sequence[Any], devices: Sequence[str]
+    rt: Runtime, program: Program, inputs: Sequence[Any], devices: Sequence[str], fallback: bool = False
 ) -> BrickTracer:
     async def run() -> Any:
-        return (await rt.run(program, *inputs, device=devices, fallback=False)).output
+        return (await rt.run(program, *inputs, device=devices, fallback=fallback)).output
 
-    return await _trace(rt, program, run, rt.device(devices[0]).device_id)
+    tracer = await _trace(rt, program, run, first := rt.device(devices[0]).device_id)
+    used = {event.device_id for event in tracer.events if event.name != WHOLE}
+    require(not fallback or first in used, f"{first} runs no step of {program.name} that can be compared")
+    return tracer
 
 
 async def trace_model(rt: Runtime, model: "Model", prompt: "Prompt", decoded: int = 2) -> BrickTracer:
@@ -119,4 +132,5 @@ def _leaves(tree: Any) -> list[Any]:
         return [
             leaf for each in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in _leaves(each)
         ]
-    return [] if tree is None else [tree]
+    is_opaque = type(tree) is float or (isinstance(tree, np.ndarray) and tree.dtype.hasobject)
+    return [] if tree is None or is_opaque else [tree]

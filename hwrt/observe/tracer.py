@@ -18,7 +18,7 @@ from hwrt.observe.comparison import TraceComparison, compare
 from hwrt.observe.events import BUCKETS, PROJECTIONS, TraceEvent, numbers_of, summarize
 from hwrt.observe.flips import Contest, group_contest, with_ties_settled
 from hwrt.values.archive import read_archive, write_archive
-from hwrt.values.dtypes import Array
+from hwrt.values.dtypes import Array, opaque
 from hwrt.values.errors import BrickError, InvalidInputError, require
 
 FORMAT = 1
@@ -128,6 +128,8 @@ class BrickTracer(Observer):
     def on_step(self, step: Step) -> None:
         """A step with several results is logged as all their values in a row."""
         run, contest = step.evidence, None
+        if any(each.dtype == opaque.storage for each in run.results):  # It has no reference, and may be text.
+            return
         parts = [numbers_of(each) for each in run.results]
         if isinstance(run.brick, TopKRouter):
             contest, parts = Contest.of(run.inputs[0], run.outputs[0]), parts[1:]

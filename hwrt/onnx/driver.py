@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from hwrt import Array, Brick, HwrtError, InvalidInputError, Spec, UnsupportedError
+from hwrt.bricks import Size
 from hwrt.graph import Graph, Node, Value, fingerprint, plan_memory
 from hwrt.hardware import (
     Driver,
@@ -26,7 +27,7 @@ from hwrt.onnx.exported_model import OnnxModel
 from hwrt.onnx.exporter import TRANSLATIONS
 from hwrt.onnx.exporter.builder import Inexpressible, Rows
 from hwrt.onnx.exporter.graphs import Exported, export_for_device, operators_of
-from hwrt.onnx.exporter.translations import LATER_FEATURES
+from hwrt.onnx.exporter.translations import LATER_FEATURES, why_untranslated
 from hwrt.onnx.foreign import ForeignOperator, Opaque, boxed, unboxed
 from hwrt.onnx.ports import OPAQUE
 
@@ -98,7 +99,7 @@ class OnnxDriver(Driver[Array], Generic[Compiled]):
             refusals = ((x, self.takes_foreign(*x)) for x in node.brick.source.operators)
             return next((f"{f'{x.domain}.{x.name}'.lstrip('.')}: {why}" for x, why in refusals if why), None)
         if type(node.brick) not in TRANSLATIONS:
-            return "ONNX has no operator for it"
+            return why_untranslated(node.brick)
         try:
             needed = operators_of(node)
         except Inexpressible as error:
@@ -182,6 +183,7 @@ class _OnnxExecutable(Executable[Array]):
         self._narrow = [name for name, x in fed.items() if type(x) is Value and x.spec.dtype.is_narrow_float]
         self._sizes = {name: x for name, x in fed.items() if type(x) is not Value}
         self._checks = [check._replace(values=()) for check in exported.checks]
+        self._input_checks = [(x.name, size, check) for x, size, check in exported.input_checks]
         self.transient_bytes = plan_memory(graph).size
 
     def run(self, inputs: Sequence[Array], rows: dict[str, int], keep: bool) -> Sequence[Array]:
@@ -193,11 +195,13 @@ class _OnnxExecutable(Executable[Array]):
             given[name] = widen(given[name], np.float32)
         for name, size in self._sizes.items():
             given[name] = np.array([_size(size, rows)], np.int64)
+        for name, limit, check in self._input_checks:
+            if (indices := given[name]).size:
+                check.require(int(indices.min()), int(indices.max()), _size(limit, rows))
         outputs = list(self._run(self._shared.compiled, given))
         if self._checks:
             for check, found in zip(self._checks, outputs.pop().reshape(-1, 3).tolist(), strict=True):
-                if fault := check.fault(*found):
-                    raise InvalidInputError(f"{check.node}: {fault}")
+                check.require(*found)
         return list(map(_as_stored, outputs, specs))
 
     def close(self) -> None:
@@ -220,7 +224,7 @@ class _OpaqueExecutable(Executable[Array]):
 
 
 def _size(size: Any, rows: Any) -> int:
-    return int(rows[size.name] if type(size) is Rows else rows.of(size))
+    return int(rows[size.name] if type(size) is Rows else rows.of(size) if type(size) is Size else size)
 
 
 def _as_stored(array: Array, spec: Spec) -> Array:

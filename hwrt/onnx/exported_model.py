@@ -13,6 +13,8 @@ from hwrt.onnx.limits import MAX_FILE_BYTES
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+EXTERNAL = "weights"
+"""The location that a model without its weights gives for each."""
 _ALIGNMENT = 1 << 16
 """External data at such offsets can be mapped on every system."""
 _BYTES_PER_WEIGHT = 64

@@ -129,8 +129,8 @@ class Opaque(Brick):
     @property
     def name(self) -> str:
         """That of its operator, or those of its first few."""
-        first, *others = dict.fromkeys(printable(each.name) for each in self.source.operators)
-        return "+".join([first, *others[:2], *["…"] * bool(others[2:])])
+        names = list(dict.fromkeys(printable(each.name) for each in self.source.operators))
+        return "+".join([*names[:3], *["…"] * bool(names[3:])]) or "Opaque"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (_BOX,) * self.source.output_count

@@ -27,14 +27,15 @@ def parse_runnable(file: ModelFile, takers: Takers) -> Parser:
         return parsed
     nodes = with_groups(file.proto, file.external, positions)
     groups = [each.source.operators for each in nodes if isinstance(each, Group)]
-    refused = [operators for operators in groups if not takers.take(operators)]
-    if groups and not refused:
+    refused = [operators for operators in groups or [()] if not takers.take(operators)]
+    if not refused:
         parsed = Parser(file.proto, file.external, takers, nodes)
         if not (lacks := _lacks_of(parsed)[0]):
             return parsed
     more = [f"and {len(lacks) - _MOST_LISTED:,} more"] * (len(lacks) > _MOST_LISTED)
     listed = "\n  ".join(["it needs what hwrt lacks:", *lacks[:_MOST_LISTED], *more])
-    raise ModelError("\n".join([listed, *_advice([each for group in refused for each in group], takers)]))
+    advice = _advice([each for group in refused for each in group], takers) if refused else []
+    raise ModelError("\n".join([listed, *advice]))
 
 
 def _lacks_of(parsed: Parser) -> tuple[list[str], set[int]]:
@@ -61,8 +62,6 @@ def _grouped(lacks: Iterable[tuple[str, Step]]) -> list[str]:
 
 
 def _advice(operators: Sequence[OperatorName], takers: Takers) -> list[str]:
-    if not operators:
-        return []
     for device in takers.others:
         if refusal_by(device, operators) is None:
             return [f"{device.device_id} can run that. Name it as a device too, or pass fallback=True"]

@@ -69,7 +69,14 @@ async def load(
     if model.plan is None:
         axes = {port.name: port.dynamic_axes for port in model.inputs if isinstance(port, Port)}
         program = Program.untraced(
-            rt, model, list(dtypes), device=device, fallback=fallback, dtypes=dtypes, dynamic_axes=axes
+            rt,
+            model,
+            list(dtypes),
+            device=device,
+            fallback=fallback,
+            dtypes=dtypes,
+            dynamic_axes=axes,
+            starts_symbolic=model.has_foreign_operators,
         )
     else:
         program = Program.staged(

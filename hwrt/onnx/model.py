@@ -13,14 +13,14 @@ from hwrt.onnx.dependence import Dependence
 from hwrt.onnx.foreign import Takers
 from hwrt.onnx.lacks import parse_runnable
 from hwrt.onnx.limits import FOLDING_BYTES
-from hwrt.onnx.ports import Input, OpaquePort, Output, disagreement, printable, require_fit
+from hwrt.onnx.ports import OpaquePort, Output, Port, disagreement, printable, require_fit
 from hwrt.onnx.shape_sources import read_shapes_early
 from hwrt.onnx.stages import Call, Plan
 from hwrt.onnx.steps import Body, Slot, Values
 from hwrt.onnx.values import Value, Work, cast, dtype_of, is_float, shared
 from hwrt.onnx.wire import ModelFile
 
-_WIDENED_ON_LOOP = 1 << 16
+_WIDENED_ON_LOOP, _CHECKED_ON_LOOP = 1 << 16, 1 << 12
 
 
 class Model:
@@ -49,6 +49,7 @@ class Model:
         self._batched = [at for at, slot in enumerate(self._slots) if slot in read]
         """The inputs that must agree on the batch. One that only a branch reads may be a placeholder."""
         self._opaque_outputs = [port.name for port in self.outputs if isinstance(port, OpaquePort)]
+        self.has_foreign_operators = any(step.foreign for step in self._body.steps)
         self.plan = self._cut()
 
     def __call__(self, /, **given: Symbol) -> dict[str, Value]:
@@ -67,7 +68,10 @@ class Model:
         assert self.plan is not None
         call = Call(run, self._host_constants.copy())
         for slot, port, x in zip(self._slots, self.inputs, inputs, strict=True):
-            is_as_declared = isinstance(port, OpaquePort) or (
+            if isinstance(port, OpaquePort):
+                call.values[slot] = await _as_port_takes(run, x, port)
+                continue
+            is_as_declared = (
                 x.dtype == port.dtype.storage if isinstance(x, np.ndarray) else x.dtype is port.dtype
             )
             call.values[slot] = x if is_as_declared else await _widened(run, x, port)
@@ -140,7 +144,15 @@ class Model:
         )
 
 
-async def _widened(run: StagedRun, x: Any, port: Input) -> Any:
+async def _as_port_takes(run: StagedRun, x: Any, port: OpaquePort) -> Any:
+    if port.storage is None or isinstance(x, Spec):
+        return x
+    given = await run.read(x)
+    is_small = isinstance(given, np.ndarray) and given.size <= _CHECKED_ON_LOOP
+    return port.array_of(given) if is_small else await run.to_thread(port.array_of, given)
+
+
+async def _widened(run: StagedRun, x: Any, port: Port) -> Any:
     if isinstance(x, Spec):
         return Spec(x.shape, port.dtype)
     array = await run.read(x)

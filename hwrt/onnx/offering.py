@@ -20,6 +20,12 @@ _ROWS = 61
 """The rows of the trace from which the outputs and the cost are learnt."""
 
 
+def suits(step: Step) -> bool:
+    """ONNX Runtime's `Binarizer` fails on NaN, where hwrt's own gives a result."""
+    is_classical = step.kind.startswith(f"{DOMAIN}.") and step.kind != f"{DOMAIN}.Binarizer"
+    return is_classical and len(step.inputs) == 1 and not step.lacks
+
+
 def offer(step: Step, node: NodeProto, opset: int) -> None:
     """Have a step traced as one brick, which holds the file's own node."""
     assert step.operator is not None

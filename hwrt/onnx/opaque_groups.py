@@ -19,11 +19,11 @@ from xxhash import xxh3_128
 
 from hwrt import Array, DType, ModelError
 from hwrt.onnx.editing import read_by
-from hwrt.onnx.exported_model import OnnxModel
+from hwrt.onnx.exported_model import EXTERNAL, OnnxModel
 from hwrt.onnx.external import ExternalData
 from hwrt.onnx.foreign import OpaqueNodes, OperatorName
 from hwrt.onnx.limits import MAX_AXES
-from hwrt.onnx.tensors import DTYPES, STORAGE, array_of
+from hwrt.onnx.tensors import DTYPES, STORAGE, array_of, storage_of
 
 _LARGEST_INLINE_VALUES = 1024
 _BITS = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
@@ -157,7 +157,7 @@ def _group(
         _read_in(tensor, external)
     for tensor in (each for each in model.graph.initializer if each.name in weights):
         tensor.data_location = TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value="weights")
+        tensor.external_data.add(key="location", value=EXTERNAL)
     for ports, names in ((model.graph.input, inputs), (model.graph.output, outputs)):
         for name in names:
             ports.add(name=name, type=_without_shape(types[name]) if name in types else None)
@@ -167,10 +167,7 @@ def _group(
     operators = tuple(dict.fromkeys(_operators_in(nodes, file)))
     source = OpaqueNodes(digest.hexdigest(), operators, len(outputs), partial(_model_for, model, weights))
     codes = (types[name].tensor_type.elem_type if name in types else 0 for name in inputs)
-    dtypes = tuple(
-        np.dtype(helper.tensor_dtype_to_np_dtype(x)) if x in helper.get_all_tensor_dtypes() else None
-        for x in codes
-    )
+    dtypes = tuple(map(storage_of, codes))
     first = nodes[0]
     return Group(str(first.name or next(iter(first.output))).strip("/"), inputs, outputs, dtypes, source)
 

@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hwrt import InvalidInputError
 from hwrt.bricks import Symbol
 from hwrt.onnx.foreign import Opaque, boxed, unboxed
 from hwrt.onnx.opaque_groups import Group
 from hwrt.onnx.stages import Call
 from hwrt.onnx.steps import Step
-
-_CONVERTED_ON_LOOP = 1 << 12
 
 
 class OpaqueStage:
@@ -27,23 +24,11 @@ class OpaqueStage:
     async def run(self, call: Call) -> None:
         inputs = [await call.read(slot) for slot in self.reads]
         for at, (x, dtype) in enumerate(zip(inputs, self._group.dtypes, strict=True)):
-            if dtype is not None and (dtype.hasobject or not isinstance(x, np.ndarray) or x.dtype != dtype):
-                is_small = isinstance(x, np.ndarray) and x.size <= _CONVERTED_ON_LOOP
-                inputs[at] = self._typed(at, x) if is_small else await call.run.to_thread(self._typed, at, x)
+            if dtype is not None and x.dtype != dtype:  # Narrow floats have been computed in float32.
+                inputs[at] = await call.run.to_thread(x.astype, dtype)
         dtypes = tuple(x.dtype.name if isinstance(x, np.ndarray) else "object" for x in inputs)
         boxes = await call.run.part(self._part_for(dtypes), *map(boxed, inputs))
         call.values.update(zip(self.writes, map(unboxed, boxes), strict=True))
-
-    def _typed(self, at: int, x: Any) -> Any:
-        """Narrow floats have been computed in float32, and a caller's strings may be in a list."""
-        dtype, what = self._group.dtypes[at], f"the value {self._group.inputs[at]!r:.200}"
-        try:
-            array = np.asarray(x, dtype)
-        except (OverflowError, TypeError, ValueError) as error:
-            raise InvalidInputError(f"{what} is not an array of {dtype}: {error}") from None
-        if array.dtype == object and not all(isinstance(each, str) for each in array.flat):
-            raise InvalidInputError(f"{what} must be an array of str, or lists of str that are equally long")
-        return array
 
     def _new_part(self, dtypes: tuple[str, ...]) -> Any:
         def part(*boxes: Symbol) -> tuple[Symbol, ...]:

@@ -30,7 +30,7 @@ from hwrt.onnx.opaque_groups import Group
 from hwrt.onnx.operators import NEWEST_OPSET, OLDEST_OPSET, OPERATORS, Operator, operator_in
 from hwrt.onnx.ports import Input, OpaquePort, Output, Port, UntypedPort, printable
 from hwrt.onnx.steps import OPAQUE_KIND, Body, Slot, Step, Values
-from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, type_name
+from hwrt.onnx.tensors import DTYPES, STORAGE, Lacking, array_of, storage_of, type_name
 
 _STANDARD = ("", "ai.onnx")
 _FLOATS = (AttributeProto.FLOAT, AttributeProto.FLOATS)
@@ -103,7 +103,9 @@ class Parser:
             if tensor.elem_type in DTYPES:
                 ports.append(Port(each.name, DTYPES[tensor.elem_type], shape))
             elif self._has_groups:
-                ports.append(OpaquePort(each.name, _type_text(each.type), shape))
+                ports.append(
+                    OpaquePort(each.name, _type_text(each.type), shape, storage_of(tensor.elem_type))
+                )
             else:
                 name = type_name(tensor.elem_type) if kind == "tensor_type" else kind.removesuffix("_type")
                 self.lacks.append(f"the type {name}, of the {role} {each.name!r:.200}")
@@ -117,7 +119,8 @@ class Parser:
             name = getattr(tensor, "values", tensor).name
             [slot] = self._define([name], scope)
             try:
-                self.constants[slot] = self._array(tensor)
+                is_text = self._has_groups and getattr(tensor, "data_type", 0) == onnx.TensorProto.STRING
+                self.constants[slot] = _texts(tensor) if is_text else self._array(tensor)
             except Lacking as lack:
                 steps.append(Step(printable(str(name)), "initializer", (), (slot,), lacks=[str(lack)]))
         for position, node in enumerate(graph.node if nodes is None else nodes):
@@ -187,7 +190,7 @@ class Parser:
 
     def _offer(self, step: Step, node: NodeProto, scope: _Scope) -> None:
         """Let a backend have a classical operator, unless the node refers to anything outside itself."""
-        if node.domain != offering.DOMAIN or len(step.inputs) != 1 or step.lacks or not self._ml_opset:
+        if not (offering.suits(step) and self._ml_opset):
             return
         is_whole = scope.arguments is None and not any(x.t.external_data for x in node.attribute)
         if is_whole and self._takers.take([OperatorName(node.domain, node.op_type, self._ml_opset)]):
@@ -389,6 +392,16 @@ def _axis(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
     return unnamed if dim.dim_param in _UNNAMED else str(dim.dim_param)
+
+
+def _texts(tensor: Any) -> Array:
+    """Strings are held only to be given back, as a classifier's labels may be."""
+    try:
+        array = np.array([each.decode() for each in tensor.string_data], object).reshape(tuple(tensor.dims))
+    except ValueError:
+        raise ModelError(f"the tensor {tensor.name!r:.200} does not hold text of its shape") from None
+    array.flags.writeable = False
+    return array
 
 
 def _type_text(kind: onnx.TypeProto) -> str:

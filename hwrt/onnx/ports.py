@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from hwrt import DType, InvalidInputError, Spec
+from hwrt import Array, DType, InvalidInputError, Spec
+from hwrt.bricks import require
 
 OPAQUE = DType.of("opaque")
 
@@ -48,7 +50,27 @@ class OpaquePort:
     type: str
     """As ONNX writes it, such as "tensor(string)" or "seq(map(int64,tensor(float)))"."""
     shape: tuple[int | str, ...] | None = None
+    storage: np.dtype[Any] | None = None
+    """NumPy's dtype, if it is a tensor."""
     dtype: DType = OPAQUE
+
+    def array_of(self, given: Any) -> Array:
+        """Return an input as the tensor that the port declares. A value that does not fit is an error."""
+        fault = f"the input {self.name!r} does not fit {self}"
+        try:
+            array = np.asarray(given, object if self.storage == np.dtype(object) else None)
+            with np.errstate(all="ignore"):
+                typed = array.astype(self.storage, copy=False)
+        except (TypeError, ValueError) as error:
+            raise InvalidInputError(f"{fault}: {error}") from None
+        if typed.dtype.hasobject:
+            require(
+                all(isinstance(x, str) for x in typed.flat), f"{fault}: it takes str, in lists of one length"
+            )
+        elif typed.dtype.kind in "iu" and array.size:
+            require(array.dtype.kind in "iub" and (typed == array).all(), f"{fault}: it has other values")
+        require(_has_shape(self, typed.shape), f"{fault}: its shape is {list(typed.shape)}")
+        return typed
 
     def __str__(self) -> str:
         sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
@@ -65,15 +87,20 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
+def _has_shape(port: Input, shape: Sequence[int]) -> bool:
+    pairs = zip(port.shape or (), shape, strict=False)
+    return port.shape is None or (
+        len(port.shape) == len(shape)
+        and not any(isinstance(axis, int) and axis != size for axis, size in pairs)
+    )
+
+
 def require_fit(ports: Sequence[Input], specs: Sequence[Spec]) -> None:
     """Check the inputs' ranks, fixed sizes and types. Those that were too wide have been narrowed already."""
     for port, x in zip(ports, specs, strict=True):
         if isinstance(port, OpaquePort):
             continue
-        pairs = zip(port.shape or (), x.shape, strict=False)
-        if port.shape is not None and (
-            len(port.shape) != x.ndim or any(isinstance(axis, int) and axis != size for axis, size in pairs)
-        ):
+        if not _has_shape(port, x.shape):
             raise InvalidInputError(f"the input {port.name!r} is {x}, but the model takes {port}")
         is_widened = port.dtype.is_float == x.dtype.is_float and (
             x.dtype.is_float or np.can_cast(x.dtype.storage, port.dtype.storage)

@@ -8,6 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from hwrt import Array, __version__
 from hwrt.bricks import Size, give_way
+from hwrt.onnx.exported_model import EXTERNAL
 from hwrt.onnx.exporter.builder import OPSET, Body, OnnxNode, OnnxValue, Rows, key_of
 from hwrt.onnx.exporter.graphs import Exported
 
@@ -15,8 +16,6 @@ _IR_VERSION = 10
 """The first that has `OPSET`."""
 _LARGEST_INLINE_BYTES = 1024
 """Runtimes read shapes and axes while they load a graph, so small constants stay inside it."""
-EXTERNAL = "weights"
-"""The location that a model without its weights gives for each."""
 
 
 def serialized(exported: Exported, name: str) -> tuple[ModelProto, dict[str, Array]]:

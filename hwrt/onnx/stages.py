@@ -122,6 +122,9 @@ class Part:
         self._static = [(at, imports[x]) for at, x in enumerate(self.reads) if imports[x] is not Import.ARRAY]
         self._body = Body(steps, (*exports, *(slot for _, slot in ports)))
         self._ports = [port for port, _ in ports]
+        # A backend is likely to compile a foreign operator, and should do so once for all counts of rows.
+        rows = {at: {0: "rows"} for at, x in enumerate(self.reads) if imports[x] is Import.ARRAY}
+        self._dynamic_axes = rows if any(step.foreign for step in steps) else None
 
     def __call__(self, *inputs: Any) -> list[Any]:
         given = {
@@ -136,7 +139,7 @@ class Part:
         for at, how in self._static:
             if how is Import.KNOWN or math.prod(inputs[at].shape) <= SMALL:
                 inputs[at] = _static(await call.read(self.reads[at]))
-        results = await call.run.part(self, *inputs, is_last=self._is_last)
+        results = await call.run.part(self, *inputs, is_last=self._is_last, dynamic_axes=self._dynamic_axes)
         values.update(zip(self.writes, results, strict=False))
         for port, result in zip(self._ports, results[len(self.writes) :], strict=True):
             call.outputs[port.name] = result

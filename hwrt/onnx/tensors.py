@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from hwrt import Array, DType, ModelError
 from hwrt.onnx.external import ExternalData
@@ -58,6 +58,11 @@ def type_name(code: int) -> str:
     return (
         TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"number {code}"
     )
+
+
+def storage_of(code: int) -> np.dtype[Any] | None:
+    """Return NumPy's dtype for any of ONNX's element types, whether or not hwrt holds it."""
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code)) if code in helper.get_all_tensor_dtypes() else None
 
 
 def array_of(tensor: TensorProto | SparseTensorProto, external: ExternalData) -> Array:

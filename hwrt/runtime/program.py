@@ -58,15 +58,17 @@ class Program:
         fallback: bool = False,
         dtypes: Mapping[str, DType | DTypeLike] | None = None,
         dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+        starts_symbolic: bool = False,
     ) -> Self:
         """Like `rt.capture` with inputs of these `names`, where no shapes are known until the first call.
 
         Python numbers, lists and wider arrays of its kind are converted to an input's entry in `dtypes`.
-        `dynamic_axes` names the sizes that change, by input and axis. A device that compiles whole subgraphs
-        then does so for all of their values at the first call.
+        `dynamic_axes` names the sizes that change, by input and axis. They are symbolic from the first call
+        if it `starts_symbolic`, or if a device that compiles whole subgraphs is named.
         """
         compiled = _with_named_inputs(rt._session, function, names, dtypes or {})
         compiled.signature.dynamic_axes = {names.index(x): axes for x, axes in (dynamic_axes or {}).items()}
+        compiled.signature.starts_symbolic = starts_symbolic
         return cls(Dispatcher(rt._session, compiled, Options(device, fallback), is_reused=True))
 
     @classmethod

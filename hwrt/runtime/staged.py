@@ -11,7 +11,7 @@ import numpy as np
 
 from hwrt.bricks.budget import TokenBudget
 from hwrt.compiler.function import CompiledFunction
-from hwrt.compiler.signature import InputLayout
+from hwrt.compiler.signature import DynamicAxes, InputLayout
 from hwrt.compiler.specialization import Specialization
 from hwrt.hardware.types import Forecast, Placement, Survey
 from hwrt.runs.options import Options, plain_options
@@ -77,11 +77,12 @@ class StagedDispatcher(Dispatcher):
         self._is_closed = False
         self._check, self._checked = check, Lru[InputLayout, bool](_MOST_CHECKED)
 
-    def part_for(self, work: Callable[..., Any]) -> PartDispatcher:
+    def part_for(self, work: Callable[..., Any], dynamic_axes: DynamicAxes | None) -> PartDispatcher:
         if self._is_closed:
             raise UseAfterFreeError(f"{self.function.name} has been closed. Load it again to use it")
         if (part := self.parts.touch(work)) is None:
             function = CompiledFunction(self.session.compiler, work)
+            function.signature.dynamic_axes, function.signature.starts_symbolic = dynamic_axes or {}, True
             function.share_constants_with(self.function)
             part = PartDispatcher(self.session, function, self.placer.defaults, is_reused=True)
             part.key = self.key  # Hooks on the program see the run of each part.
@@ -239,14 +240,21 @@ class StagedRun:
         """Whether `warm`, `rt.place` or their like made the call. Then an input may be a `Spec`."""
         return self._reached is not None
 
-    async def part(self, function: Callable[..., Any], *inputs: Any, is_last: bool = False) -> Any:
+    async def part(
+        self,
+        function: Callable[..., Any],
+        *inputs: Any,
+        is_last: bool = False,
+        dynamic_axes: DynamicAxes | None = None,
+    ) -> Any:
         """Run a pure function of bricks, and return its output as arrays.
 
         It is compiled once for the program, so pass the same function in each call. With `is_last`, its
-        outputs go to the caller untouched, and are tensors if the call has `keep`.
+        outputs go to the caller untouched, and are tensors if the call has `keep`. `dynamic_axes` names, by
+        input and axis, sizes that are symbolic from its first call.
         """
         session, whole = self._session, self._run
-        part = self._dispatcher.part_for(function)
+        part = self._dispatcher.part_for(function, dynamic_axes)
         if self._reached is not None:
             self._reached[part] = inputs
             if is_last or any(isinstance(each, Spec) for each in inputs):

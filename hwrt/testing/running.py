@@ -11,7 +11,7 @@ from hwrt.testing.brick_contract import BRICK_CONTRACT
 from hwrt.testing.contract import Check
 from hwrt.testing.results import CheckResult
 from hwrt.testing.target import Target
-from hwrt.testing.verifying import Outcome, verify
+from hwrt.testing.verifying import Outcome, logger, verify
 
 
 def check_contract(
@@ -58,6 +58,7 @@ def check_brick(kind: type[Brick], cases: int, seed: int) -> list[CheckResult]:
 
 
 def _result_of(check: str, subject: str, run: Callable[[], None]) -> CheckResult:
+    logger.info("%s on %s", check, subject)
     try:
         run()
     except Exception as error:

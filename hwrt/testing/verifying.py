@@ -1,6 +1,7 @@
 """Hold every kernel of a device to its reference, and the device to its claims."""
 
 import itertools
+import logging
 from dataclasses import dataclass, field
 
 from hwrt import Brick, HwrtError, Runtime, UnsupportedError
@@ -9,6 +10,8 @@ from hwrt.testing import capabilities
 from hwrt.testing.cases import CASES, Case
 from hwrt.testing.checking import OTHER_SIZES, WAYS, check
 from hwrt.values.errors import describe
+
+logger = logging.getLogger("hwrt.testing")
 
 _DRAWS = 500
 """How many more cases are looked through for those that a choosy kernel takes."""
@@ -27,6 +30,7 @@ class Outcome:
 
     async def add(self, rt: Runtime, label: str, drawn: Case, way: str) -> bool:
         """Count a case, and return whether the device took it."""
+        logger.info("%s on %s: %s, %s as %s", self.brick, self.device_id, label, drawn, way)
         try:
             await check(rt, self.device_id, drawn, way, guard_inputs=True)
             self.passed += 1

@@ -1,14 +1,15 @@
 """The backend `ort`: a device for each execution provider of the installed ONNX Runtime."""
 
 import functools
+import importlib.util
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import FilePath, PositiveInt, field_validator
 
-from hwrt import Array, DeviceUnavailableError, DType, bricks
+from hwrt import Array, ConfigError, DeviceUnavailableError, DType, bricks
 from hwrt.graph import Graph, Node
 from hwrt.hardware import (
     Accuracy,
@@ -18,6 +19,7 @@ from hwrt.hardware import (
     HardwareCapabilities,
     HardwareConfig,
     HardwareType,
+    Names,
     Section,
     hookimpl,
     host_cores,
@@ -41,6 +43,7 @@ _SETTINGS = {
 }
 _ACCURACY = {
     "Elu": Accuracy(absolute=2e-7),
+    "RoiAlign": Accuracy(relative=1e-4),
     "Sigmoid": Accuracy(absolute=2e-7),
     "Silu": Accuracy(absolute=3e-6),
 }
@@ -64,9 +67,16 @@ class Options(Section):
     """The section `[backends.ort]`."""
 
     threads: PositiveInt | None = None
-    libraries: tuple[Path, ...] = ()
-    """Shared libraries of custom operators."""
+    library_file: tuple[FilePath, ...] = ()
+    """A shared library of custom operators, or a list of them."""
+    packages: Names = ("onnxruntime_qnn",)
+    """Python packages that each bring a provider as a library of its own. Any that is missing is skipped."""
     providers: dict[str, Provider] = {}  # noqa: RUF012
+
+    @field_validator("library_file", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | Path) else given
 
     @field_validator("providers")
     @classmethod
@@ -86,23 +96,35 @@ def _library() -> Any:
     return onnxruntime
 
 
-def _providers() -> list[str]:
-    """Azure's provider sends its inputs to a web service, and is no device."""
-    return [
-        _CPU,
-        *(x for x in _library().get_available_providers() if _short_name(x) not in ("cpu", "azure")),
-    ]
+@functools.cache
+def _register(package: str) -> Sequence[str]:
+    """Load the provider that a package brings, and return its names."""
+    if importlib.util.find_spec(package) is None:
+        return ()
+    library, module = _library(), importlib.import_module(package)
+    if not set(module.get_ep_names()) & set(library.get_available_providers()):
+        library.register_execution_provider_library(module.get_ep_name(), module.get_library_path())
+    return list(module.get_ep_names())
+
+
+def _providers(options: Options) -> dict[str, bool]:
+    """Tell for each provider whether a package has brought it. Azure's, a web service, is left out."""
+    brought = [name for package in options.packages for name in _register(package)]
+    others = (x for x in _library().get_available_providers() if _short_name(x) not in ("cpu", "azure"))
+    return {name: name in brought for name in (_CPU, *others)}
 
 
 @functools.cache
-def _operators() -> dict[tuple[str, str], int]:
-    """Return the first opset of each operator that the library knows."""
-    schemas = sorted(_library().capi.onnxruntime_pybind11_state.get_all_operator_schema(), key=_newest_first)
-    return {(each.domain, each.name): each.since_version for each in schemas}
-
-
-def _newest_first(schema: Any) -> int:
-    return -int(schema.since_version)
+def _operators(needs_kernel: bool) -> dict[tuple[str, str], int]:
+    """Return the first opset of each operator that it knows. Standard ones may be functions of others."""
+    state = _library().capi.onnxruntime_pybind11_state
+    kernels = {(x.domain, x.op_name) for x in state.get_all_opkernel_def()}
+    schemas = sorted(state.get_all_operator_schema(), key=lambda each: -each.since_version)
+    return {
+        (x.domain, x.name): x.since_version
+        for x in schemas
+        if not (needs_kernel and x.domain) or (x.domain, x.name) in kernels
+    }
 
 
 class OrtDriver(OnnxDriver[Any]):
@@ -113,12 +135,17 @@ class OrtDriver(OnnxDriver[Any]):
 
     @classmethod
     def count(cls, options: Options) -> int:
-        return len(_providers())
+        found = _providers(options)
+        known = {_short_name(each) for each in (*found, *_library().get_all_providers())}
+        if unknown := options.providers.keys() - known:
+            raise ConfigError(f"backends.ort.providers has {min(unknown)!r}, and not one of {sorted(known)}")
+        return len(found)
 
     def __init__(self, config: HardwareConfig) -> None:
         super().__init__(config)
         assert isinstance(config.options, Options)
-        self._ort, self._options, self._provider = _library(), config.options, _providers()[config.index]
+        self._ort, self._options = _library(), config.options
+        self._provider, self._is_from_package = list(_providers(self._options).items())[config.index]
         self._settings = self._options.providers.get(name := _short_name(self._provider), Provider())
         self._threads = self._options.threads or max(host_cores() // config.processes, 1)
         self.hardware_type, is_cpu = _TYPES.get(name, HardwareType.GPU), self._provider == _CPU
@@ -130,7 +157,7 @@ class OrtDriver(OnnxDriver[Any]):
             features=frozenset({Feature.VECTOR}),
             accuracy=_ACCURACY,
         )
-        if is_cpu and not self._options.libraries:  # Other providers cannot save what they have compiled.
+        if is_cpu and not self._options.library_file:  # Other providers cannot save what they have compiled.
             self.cache_version = repr((self._ort.get_build_info(), processor_name(), self._settings))
 
     def supports(self, node: Node) -> str | None:
@@ -139,13 +166,16 @@ class OrtDriver(OnnxDriver[Any]):
         return super().supports(node)
 
     def runs_inline(self, graph: Graph) -> bool:
-        """An opaque node's time says nothing of its next run, whose inputs may be of any size."""
+        """Allow it on the CPU, except for an opaque node, whose next inputs may be of any size."""
         return self._provider == _CPU and "opaque" not in graph.dtypes
 
     def takes_foreign(self, domain: str, operator: str, opset: int) -> str | None:
-        if _operators().get((domain, operator), opset + 1) <= opset or self._options.libraries:
+        if (
+            _operators(self._provider == _CPU).get((domain, operator), opset + 1) <= opset
+            or self._options.library_file
+        ):
             return None
-        return "ONNX Runtime has no such operator. `backends.ort.libraries` can add custom ones"
+        return "ONNX Runtime has no such operator. `backends.ort.library_file` can add custom ones"
 
     def compile(self, model: OnnxModel, save_to: Path | None) -> Any:
         options = self._session_options()
@@ -171,12 +201,17 @@ class OrtDriver(OnnxDriver[Any]):
         options.enable_mem_pattern = _short_name(self._provider) != "dml"  # DirectML refuses it.
         for key, value in _SETTINGS.items():
             options.add_session_config_entry(key, value)
-        for library in self._options.libraries:
-            options.register_custom_ops_library(str(library.expanduser()))
+        for library in self._options.library_file:
+            options.register_custom_ops_library(str(library))
         return options
 
     def _open(self, model: bytes | str, options: Any) -> Any:
-        providers = [(self._provider, self._settings.options), *[_CPU] * (self._provider != _CPU)]
+        providers: Any = [(self._provider, self._settings.options), *[_CPU] * (self._provider != _CPU)]
+        if self._is_from_package:
+            devices, providers = [x for x in self._ort.get_ep_devices() if x.ep_name == self._provider], None
+            options.add_provider_for_devices(
+                devices[:1], {k: str(x) for k, x in self._settings.options.items()}
+            )
         session = self._ort.InferenceSession(model, options, providers, enable_fallback=False)
         if session.get_providers()[0] != self._provider:
             raise DeviceUnavailableError(f"{self._provider} did not start. Check its libraries and options")

@@ -186,6 +186,12 @@ async def test_a_wrong_subgraph_is_quarantined_and_parity_names_its_node(monkeyp
         assert "the output of last is off by" in quarantine.reason and sdk.attempts == 1
         result = await rt.run(program, X)
         assert "sdk:0" not in result.devices
+
+        def other(x):
+            return bricks.Tanh()(x @ W, name="first")
+
+        other.__name__ = layers.__name__
+        assert (await rt.run(other, X, device="sdk")).devices == ("sdk:0",)
         np.testing.assert_allclose(result.output, EXPECTED, atol=1e-6)
     async with sdk.runtime() as rt:
         found = (await parity(rt, layers, X, devices=("sdk", "simd"))).first_divergence()
@@ -201,6 +207,26 @@ async def test_a_declared_error_is_allowed_and_a_large_one_needs_the_device_to_b
         assert (await rt.run(bricks.Cos(), X)).device_id == "sdk:0"
         result = await rt.run(bricks.Sin(), X)
         assert result.device_id != "sdk:0" and "declares a lower accuracy" in str(result.placement)
+
+
+async def test_a_kernel_is_not_held_to_inputs_beyond_what_it_declares():
+    sdk = Sdk(
+        distort=lambda node, x: np.nan_to_num(x).clip(-10, 10), accuracy={"Abs": Accuracy(largest_input=20)}
+    )
+    checked = bricks.Abs().with_assertions(bricks.equiv_scalar())
+    async with sdk.runtime() as rt:
+        for x in ([21.0], [np.nan]):
+            await rt.run(checked, x, device="sdk")
+        with pytest.raises(hwrt.AssertionFailedError):
+            await rt.run(checked, [20.0], device="sdk")
+
+
+async def test_parity_with_fallback_needs_the_device_to_run_something():
+    async with Sdk(lacks={"Tanh", "Cos"}, distort=off_in_the_middle(0.01)).runtime() as rt:
+        found = (await parity(rt, layers, X, devices=("sdk", "cpu"), fallback=True)).first_divergence()
+        assert (found.name, found.verdict) == ("middle", "wrong")
+        with pytest.raises(hwrt.InvalidInputError, match="sdk:0 runs no step"):
+            await parity(rt, bricks.Cos(), X, devices=("sdk", "cpu"), fallback=True)
 
 
 async def test_a_device_on_the_same_processor_stands_by():

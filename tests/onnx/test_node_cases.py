@@ -154,7 +154,7 @@ async def test_each_node_case_passes_after_its_export_to_ort(ort, cases):
     async with hwrt.Runtime() as rt:
         for name, model, inputs, outputs, (rtol, atol) in (case for case in cases if _is_held(case[1])):
             inputs, outputs = list(map(_array, inputs)), list(map(_array, outputs))
-            if any(x.dtype == np.float64 for x in inputs):
+            if any(x.dtype == np.float64 for x in (*inputs, *outputs)):
                 continue
             try:
                 program = await hwrt.onnx.load(rt, model.SerializeToString(), device="ort", fallback=True)

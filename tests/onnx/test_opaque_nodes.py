@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import hwrt
+from hwrt.observe import parity
 from support import noise
 from support.onnx_files import parse, save
 
@@ -90,7 +91,7 @@ async def test_sizes_may_be_known_only_after_an_opaque_node_and_it_compiles_once
         with monkeypatch.context() as patch:
             patch.setattr(ort, "InferenceSession", lambda *x, **y: opened.append(x) or session(*x, **y))
             results = [await rt.run(program, feed) for feed in feeds]
-        with pytest.raises(hwrt.InvalidInputError, match="'text' must be an array of str"):
+        with pytest.raises(hwrt.InvalidInputError, match=r"'text' does not fit .* it takes str"):
             await rt.run(program, [1, 2], noise(4))
         kept = (await rt.run(program, feeds[0], keep=True)).output
         assert isinstance(kept["y"], hwrt.Tensor) and kept["words"][2, 2] == "e"
@@ -147,6 +148,44 @@ async def test_weights_of_an_opaque_node_are_read_only_from_the_models_folder(or
         model.graph.initializer[0].external_data[0].value = "../data"
         with pytest.raises(hwrt.ModelError, match="outside the model's folder"):
             await hwrt.onnx.load(rt, save(tmp_path / "below", model))
+
+
+@pytest.mark.parametrize("given", [[70000], [1.5], [[1]], ["1"]], ids=str)
+async def test_a_value_that_does_not_fit_an_opaque_input_is_an_error(ort, given):
+    model = parse("g (int16[n] x) => (int16[n] y) { y = Add(x, x) }")
+    async with hwrt.Runtime() as rt:
+        program = await hwrt.onnx.load(rt, model.SerializeToString())
+        np.testing.assert_array_equal((await rt.run(program, [3])).output["y"], np.int16([6]), strict=True)
+        with pytest.raises(hwrt.InvalidInputError, match=r"does not fit x: tensor\(int16\)"):
+            await rt.run(program, given)
+
+
+async def test_opaque_ports_that_no_node_touches(ort):
+    text = "g (string[n] unused, int16[1] same, float[1] x) => (float[1] y, int16[1] same, string[2] labels)"
+    model = parse(text + " { y = Neg(x) }", labels=np.array(["a", "é"], object))
+    async with hwrt.Runtime() as rt:
+        output = (await rt.run(await hwrt.onnx.load(rt, model.SerializeToString()), ["a"], [7], [2.0])).output
+    assert {name: x.tolist() for name, x in output.items()} == {"y": [-2], "same": [7], "labels": ["a", "é"]}
+
+
+def scaled_scores():
+    text = """g (float[n, 2] x) => (seq(map(int64, float)) y) {
+        scores = ai.onnx.ml.Scaler<offset = [1.0, 2.0], scale = [3.0, 4.0]>(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [5, 6]>(scores)
+    }"""
+    return parse(text, imports=', "ai.onnx.ml": 1').SerializeToString()
+
+
+async def test_a_classical_operator_compiles_once_and_can_be_compared_with_hwrts_own(ort, monkeypatch):
+    opened, session = [], ort.InferenceSession
+    monkeypatch.setattr(ort, "InferenceSession", lambda *x, **y: opened.append(x) or session(*x, **y))
+    async with hwrt.Runtime() as rt:
+        program = await hwrt.onnx.load(rt, scaled_scores())
+        for rows in (1, 3, 1, 8):
+            result = await rt.run(program, np.full((rows, 2), 2, np.float32))
+            assert (result.output["y"], result.devices) == ([{5: 3, 6: 0}] * rows, ("ort:0",))
+        assert len(opened) == 2
+        assert (await parity(rt, program, noise(4, 2), devices=("ort", "cpu"), fallback=True)).is_equivalent()
 
 
 CUSTOM = parse("g (float[n] x) => (float[n] y) { y = acme.Magic(x) }", imports=', "acme": 1')

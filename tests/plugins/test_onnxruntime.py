@@ -164,6 +164,44 @@ async def test_each_provider_is_a_device_with_its_own_options(providers, tmp_pat
             await rt.run(bricks.Abs(), X, device="ort:1")
 
 
+async def test_a_provider_from_a_package_is_registered_and_asked_for_by_its_device(
+    ort, monkeypatch, tmp_path
+):
+    source = (
+        "get_ep_name, get_ep_names, get_library_path = lambda: 'AcmeEp', lambda: ['AcmeEp'], lambda: 'a.so'"
+    )
+    (tmp_path / "acme_provider.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    found, asked, real = ["CPUExecutionProvider"], [], ort.InferenceSession
+    device = SimpleNamespace(ep_name="AcmeEp")
+    monkeypatch.setattr(ort, "get_available_providers", lambda: found)
+    monkeypatch.setattr(ort, "register_execution_provider_library", lambda name, path: found.append(name))
+    monkeypatch.setattr(ort, "get_ep_devices", lambda: [SimpleNamespace(ep_name=found[0]), device])
+    monkeypatch.setattr(ort.SessionOptions, "add_provider_for_devices", lambda _, *given: asked.append(given))
+    monkeypatch.setattr(real, "get_providers", lambda _: ["AcmeEp"])
+    settings = {"packages": ["acme_provider", "missing"], "providers": {"acmeep": {"options": {"level": 3}}}}
+    async with hwrt.Runtime(hwrt.Config.load(backends={"ort": settings})) as rt:
+        await rt.run(bricks.Abs(), X, device="ort:1")
+    assert asked == [([device], {"level": "3"})]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"providers": {"cudaa": {}}}, "'cudaa'"), ({"library_file": "none.so"}, "none.so")],
+)
+async def test_a_mistake_in_its_settings_is_reported_when_it_opens(settings, message):
+    with pytest.raises(hwrt.HwrtError, match=message):
+        async with hwrt.Runtime(hwrt.Config.load(backends={"ort": settings})) as rt:
+            rt.device("ort")
+
+
+def test_its_libraries_are_paths_like_any_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (config := tmp_path / "hwrt.toml").write_text('[backends.ort]\nlibrary_file = ["a.so", "~/b.so"]')
+    files = hwrt.Config.load(config).backends["ort"]["library_file"]
+    assert list(files) == [str(tmp_path / "a.so"), str(tmp_path / "home/b.so")]
+
+
 TELEMETRY = """
 import os, sys, hwrt.blocking
 def note(event, arguments):
