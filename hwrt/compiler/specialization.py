@@ -16,6 +16,7 @@ from hwrt.bricks.accuracy import accuracy_of
 from hwrt.compiler.claims import Claims
 from hwrt.compiler.constants import ConstantStore
 from hwrt.compiler.context import CompilerContext
+from hwrt.compiler.forecaster import Forecaster
 from hwrt.compiler.plan import Plan
 from hwrt.compiler.signature import InputLayout, Inputs, Typing
 from hwrt.compiler.templates import Template
@@ -23,16 +24,13 @@ from hwrt.compiler.uses import BrickUses
 from hwrt.devices.sources import source_of
 from hwrt.devices.supervisor import DeviceSupervisor
 from hwrt.graph.graph import Graph, Node, Value
-from hwrt.graph.memory_plan import SymbolicMemoryPlan
 from hwrt.graph.segments import assign
 from hwrt.graph.sizing import graph_at
 from hwrt.graph.tracing import Trace
-from hwrt.hardware.limits import Limits
-from hwrt.hardware.types import Feature, Forecast, HardwareType, Placement, Survey
-from hwrt.scheduling import standby
-from hwrt.scheduling.costs import Kinds, Load, load_of
+from hwrt.hardware.types import Feature, Forecast, Placement, Survey
+from hwrt.scheduling.costs import Kinds, load_of
 from hwrt.scheduling.history import ScaledHistory
-from hwrt.scheduling.partition import SCRATCH_MARGIN, Partition, PartitionTarget, partition, working_bytes
+from hwrt.scheduling.partition import Partition, PartitionTarget, partition, working_bytes
 from hwrt.scheduling.placement import DeviceRequest
 from hwrt.scheduling.scheduler import Trial
 from hwrt.values.dtypes import float32, float64
@@ -40,7 +38,7 @@ from hwrt.values.errors import InvalidInputError, OutOfMemoryError, require
 from hwrt.values.lru import Lru
 from hwrt.values.memory import Tensor
 from hwrt.values.requirements import OperationRequirements
-from hwrt.values.sizes import Sizes, rows_key
+from hwrt.values.sizes import MOST_SIZE_CLASSES, Sizes, rows_key
 from hwrt.values.spec import Spec
 
 _MOST_PLANS = 8
@@ -94,7 +92,9 @@ class Specialization:
         self.linked_on: frozenset[str] = frozenset()
         """The devices that hold a plan for all of it, and so its constants and scratch memory."""
         self._kinds, self.working_bytes = Kinds(self.graph.nodes), working_bytes(self.graph)
-        self._scratch = SymbolicMemoryPlan(self.graph) if self.template else None
+        working = None if self.template else self.working_bytes
+        self._forecaster = Forecaster(self.graph, self._kinds.counts, working, context, constants)
+        self._lossy_bricks: dict[str, str | None] = {}
         self._latest_sizes: Sizes | None = None
         self.other_sizes = ScaledHistory() if self.template else None
         """What its runs at all sizes say of the devices."""
@@ -103,7 +103,7 @@ class Specialization:
         self._signatures = [(node.brick.name, node.input_specs) for node in self._kinds.examples]
         self._operation = _operation_of(self._kinds)
         self._support = Lru[Hashable, tuple[dict[str, tuple[str, ...]], dict[str, Forecast]]](8)
-        self._surveys = Lru[Hashable, Survey](64)
+        self._surveys = Lru[Hashable, Survey](MOST_SIZE_CLASSES)
         self._plans = Lru[tuple[tuple[str, ...], bool, Homes], Plan](_MOST_PLANS)
         self.building = defaultdict[tuple[str, ...], anyio.Lock](anyio.Lock)
         """For each set of devices, a lock that is held while a plan for it is built."""
@@ -335,7 +335,9 @@ class Specialization:
             }
         }
         forecasts = {
-            id: self._forecast(each, loads[each.has(Feature.REFERENCE)], inputs)
+            id: self._forecaster.forecast(
+                each, loads[each.has(Feature.REFERENCE)], inputs, rows, id in self.linked_on
+            )
             for id, each in supervisors.items()
         }
         given = [x for x in inputs.operands if isinstance(x, Tensor)]
@@ -370,68 +372,18 @@ class Specialization:
         )
 
     def _lossy_brick(self, supervisor: DeviceSupervisor) -> str | None:
-        declared = supervisor.device.capabilities.accuracy
-        bricks = (node.brick for node in self._kinds.examples) if declared else ()
-        return next((brick.name for brick in bricks if accuracy_of(brick, declared).is_lossy), None)
+        if supervisor.id not in self._lossy_bricks:
+            declared = supervisor.device.capabilities.accuracy
+            bricks = (node.brick for node in self._kinds.examples) if declared else ()
+            lossy = (brick.name for brick in bricks if accuracy_of(brick, declared).is_lossy)
+            self._lossy_bricks[supervisor.id] = next(lossy, None)
+        return self._lossy_bricks[supervisor.id]
 
     def _has_foreign_kernels(self, supervisor: DeviceSupervisor) -> bool:
         foreign = [node for node in self._kinds.examples if node.brick.is_foreign]
         return (
             bool(foreign) and supervisor.has(Feature.SUBGRAPHS) and not any(map(supervisor.supports, foreign))
         )
-
-    def _limits_of(self, supervisor: DeviceSupervisor) -> Limits:
-        """A standby device is not measured, and is assumed to be as fast as its processor's own kernels."""
-        peers = (
-            self._context.devices.values()
-            if supervisor.is_standby and supervisor.limits.source == "nominal"
-            else ()
-        )
-        kernels = (x for x in peers if x.device.hardware_type == HardwareType.CPU and x.has(Feature.COMPILED))
-        return next((x for x in kernels if x.has(Feature.VECTOR)), supervisor).limits
-
-    def _forecast(self, supervisor: DeviceSupervisor, loads: Sequence[Load], inputs: Inputs) -> Forecast:
-        limits, graph, rows = self._limits_of(supervisor), self.graph, self.rows_of(inputs)
-        run_us = limits.launch_us + sum(
-            n * load.expected_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
-        )
-        outputs = [value.spec.live(rows) for value in graph.outputs]
-        given = list(
-            zip(inputs.operands, (spec.live(inputs.layout.rows) for spec in inputs.layout.specs), strict=True)
-        )
-        passed = [spec for operand, spec in given if not isinstance(operand, Tensor)]
-        away = [spec for x, spec in given if isinstance(x, Tensor) and x.device_id != supervisor.id]
-        memory = sum(map(supervisor.footprint, (*outputs, *away, *(() if limits.borrows else passed))))
-        is_fixed = self._context.config.scheduler.mode == "fixed"  # Then what it made before must not count.
-        if is_fixed or supervisor.id not in self.linked_on:
-            lacking = [
-                v
-                for v in graph.constants
-                if self._constants.home_of(v.constant, v.spec.dtype) != supervisor.id
-                or (is_fixed and not isinstance(v.constant, Tensor))
-            ]
-            away += [value.spec for value in lacking if isinstance(value.constant, Tensor)]
-            scratch = (
-                0 if self.template else self.working_bytes - sum(value.spec.nbytes for value in graph.outputs)
-            )
-            memory += sum(supervisor.footprint(v.spec) for v in lacking) + scratch * (
-                SCRATCH_MARGIN if lacking else 1
-            )
-        if self._scratch:  # Each run allocates it.
-            memory += self._scratch.offsets(rows)[-1]
-        copied = 0 if limits.borrows else sum(spec.nbytes for spec in (*passed, *outputs))
-        moving_us = sum(limits.hop_us + 2 * limits.copy_us(spec.nbytes) for spec in away)
-        least_us = compile_us = 0.0
-        if limits.source == "measured":
-            least_us = sum(
-                n * load.least_us(limits) for n, load in zip(self._kinds.counts, loads, strict=True)
-            )
-        if supervisor.has(Feature.SUBGRAPHS) and supervisor.id not in self.linked_on:
-            size = sum(value.spec.nbytes for value in graph.constants)
-            compile_us = standby.compile_us(len(graph.nodes), size, supervisor.last_link_s is None)
-        overhead_us = limits.hop_us + limits.copy_us(copied)
-        basis = f"{limits.source} limits" if limits is supervisor.limits else "its processor's limits"
-        return Forecast(run_us, overhead_us, moving_us, memory, basis, least_us, compile_us)
 
 
 def _example_of(graph: Graph, template: Template | None) -> Callable[[], Graph]:

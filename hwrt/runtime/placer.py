@@ -19,11 +19,10 @@ from hwrt.scheduling.scheduler import Trial
 from hwrt.values.errors import HwrtError
 from hwrt.values.lru import Lru
 from hwrt.values.requirements import PerformanceRequirements
-from hwrt.values.sizes import rows_key
+from hwrt.values.sizes import MOST_SIZE_CLASSES, rows_key
 
 logger = logging.getLogger("hwrt")
 
-_MOST_DECISIONS = 256
 _MOST_LOSSES = 8
 _REUSES = 64
 """How many calls in a row may share a decision that had alternatives, while its devices are idle."""
@@ -46,8 +45,8 @@ class Placer:
     ) -> None:
         self.defaults = defaults
         self._context, self._function, self._checker, self._is_reused = context, function, checker, is_reused
-        self._decisions = Lru[Hashable, PlacementDecision](_MOST_DECISIONS)
-        self._keys = Lru[Hashable, Hashable](_MOST_DECISIONS)
+        self._decisions = Lru[Hashable, PlacementDecision](MOST_SIZE_CLASSES)
+        self._keys = Lru[Hashable, Hashable](MOST_SIZE_CLASSES)
         """For the latest layouts that a symbolic trace has served, the key of their decision."""
         function.derived_caches += self._decisions, self._keys
 

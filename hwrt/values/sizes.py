@@ -22,6 +22,8 @@ Terms = tuple[tuple[Monomial, int], ...]
 """A polynomial: each monomial with its coefficient, from the lowest degree up."""
 
 _CLASSES_IN_AN_OCTAVE = 4
+MOST_SIZE_CLASSES = 256
+"""How many estimates a trace keeps. Batches of 1 to 8 texts of 5 to 512 tokens have about 220 classes."""
 
 
 class _Guard(NamedTuple):
