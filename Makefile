@@ -51,7 +51,6 @@ bench: export HWRT_PLUGINS__DISABLE := opencl,ort
 bench: .venv/peer .venv/openvino oracles
 	$(BIN)/python benchmarks/versus_llama_cpp.py
 	$(BIN)/python benchmarks/versus_onnx_runtime.py
-	$(BIN)/python benchmarks/subgraphs.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/concurrency.py
 	$(BIN)/python benchmarks/embedding.py
@@ -64,6 +63,7 @@ bench: .venv/peer .venv/openvino oracles
 	$(BIN)/python benchmarks/call_path.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/routes.py
+	$(BIN)/python benchmarks/subgraphs.py
 	$(BIN)/python benchmarks/gguf_start.py
 	$(BIN)/python benchmarks/expert_cache.py
 

@@ -15,6 +15,8 @@ from support.clusters import local_cluster
 
 pytestmark = pytest.mark.slow
 
+A_FEW_CHECKS = ("--check=handles", "--brick=Add", "--brick=Linear", "--cases=4")
+
 
 class Environment:
     def __init__(self, folder):
@@ -90,6 +92,11 @@ def test_from_its_wheel_with_the_newest_dependencies_and_then_a_plugin(environme
     environment.assert_answers("cpu:0")
     environment.pip("install", ROOT / "plugins/hwrt-minimal")
     assert environment.devices()["minimal"] is None
+    environment.pip("install", f"{ROOT / 'plugins/hwrt-onnxruntime'}[cpu]")
+    report = json.loads(
+        environment.run("hwrt", "verify", "--device=ort", *A_FEW_CHECKS, "--json", HWRT_PLUGINS__DISABLE="")
+    )
+    assert report["failed"] == 0 < report["passed"]
     assert "pytest" not in environment.pip("list")
     report = json.loads(environment.run("hwrt", "verify", "--device", "minimal", "--json"))
     assert {each["brick"] for each in report["results"] if each["passed"]} >= {"Add", "Multiply"}
@@ -104,8 +111,9 @@ def test_installing_a_plugin_is_all_that_a_driver_or_a_cluster_needs(environment
         address = {"HWRT_BACKENDS__DASK__ADDRESS": cluster.scheduler_address}
         assert environment.devices(**address).items() >= {"dask": None, "opencl": None}.items()
         for device in ("opencl", "dask"):
-            some = ("--check=handles", "--brick=Add", "--brick=Linear", "--cases=4")
-            report = environment.run("hwrt", "verify", f"--device={device}", *some, "--json", **address)
+            report = environment.run(
+                "hwrt", "verify", f"--device={device}", *A_FEW_CHECKS, "--json", **address
+            )
             assert json.loads(report)["failed"] == 0 < json.loads(report)["passed"]
 
 
