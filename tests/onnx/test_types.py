@@ -98,6 +98,8 @@ def nodes_in(dtype):
     yield "CumSum", [rows], [1], {}
     yield "Clip", [x], [x[0, 1], x[0, 0]], {}
     yield "Range", [], [x[0, 0] - 9 * one, x[0, 0], 2 * one], {"outputs": [dtype]}
+    if not is_float:
+        yield "Range", [], [one, x[0, 0], x[0, 2]], {"outputs": [dtype]}
     yield "Pad", [x], [[1, 0, 0, 1], x[0, 0]], {}
     yield "Where", [rows > 0, x, x[::-1]], [], {"outputs": [dtype]}
     yield "Concat", [x, x], [], {"axis": 0}

@@ -75,7 +75,8 @@ def arange(start: Known, limit: Known, delta: Known, *, stash_type: Literal[1] =
     else:
         first, last, step = (x if type(x) is bricks.Size else int(x) for x in (first, last, step))
         count = max(-((first - last) // step), 0)
-        if not is_float(start):
+        is_exact = all(type(x) is bricks.Size or abs(x) < 1 << 50 for x in (first, last, step))
+        if is_exact and not is_float(start):  # NumPy counts the steps in floats. An export makes it a Range.
             return table(np.arange, (count,), start.dtype, first, first + count * step, step)
     return table(_progression, (max(count, 0),), start.dtype, first, step, max(count, 0))
 
