@@ -1,7 +1,8 @@
 """What `hwrt prepare` does with an ONNX model."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,31 @@ async def pack(rt: hwrt.Runtime, name: str, example: Example) -> Path | None:
     from hwrt.onnx.foreign import takers_in
 
     devices = ["cpu", *(each.device_id for each in takers_in(rt, None, fallback=True).usable)]
-    async with _loaded(rt, name, device=devices) as program:
-        await _run(rt, program, name, devices, example)
-        entry = await program.pack("cpu")
-        # A server first tries foreign operators on a backend that has them.
-        if any(node.brick.is_foreign for graph in program.graphs for node in graph.nodes):
-            await _run(rt, program, name, [*devices[1:], "cpu"], example)
+    with _no_fallback_warnings():  # The user has not asked for these devices.
+        async with _loaded(rt, name, device=devices) as program:
+            await _run(rt, program, name, devices, example)
+            entry = await program.pack("cpu")
+            # A server first tries foreign operators on a backend that has them.
+            if any(node.brick.is_foreign for graph in program.graphs for node in graph.nodes):
+                await _run(rt, program, name, [*devices[1:], "cpu"], example)
     return entry
 
 
 async def compile_for(rt: hwrt.Runtime, name: str, devices: Sequence[str], example: Example) -> None:
     async with _loaded(rt, name, device=devices, fallback=True) as program:
         await _run(rt, program, name, devices, example)
+
+
+@contextmanager
+def _no_fallback_warnings() -> Iterator[None]:
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("%s falls back")
+
+    (logger := logging.getLogger("hwrt")).addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 @asynccontextmanager

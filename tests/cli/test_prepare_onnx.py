@@ -150,3 +150,9 @@ def test_it_compiles_for_a_device_that_takes_subgraphs(hwrt, ort, tmp_path, monk
         else:
             found = rt.run(rt.load_onnx(name, device="ort"), IDS, MASK).output["pooled"]
             np.testing.assert_allclose(found, encoded(IDS, MASK), atol=1e-4)
+
+
+def test_nodes_that_only_ort_has_are_compiled_for_it_without_a_warning(hwrt, ort, tmp_path):
+    text = "g (float[n, 64] x) => (string[n, 80] y) { z = MatMul(x, w) y = Cast<to = 8>(z) }"
+    status, out, err = hwrt("prepare", str(save(tmp_path, parse(text, w=WEIGHT))), "--shape=x=2x64", "--json")
+    assert (status, "warning" in err) == (0, False) and json.loads(out)[0]["compiled"]
