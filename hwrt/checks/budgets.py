@@ -12,7 +12,7 @@ from hwrt.hardware.types import Feature
 from hwrt.scheduling.costs import Kinds, depends_on_values, load_of
 from hwrt.values.dtypes import Array
 from hwrt.values.lru import Lru
-from hwrt.values.sizes import MOST_SIZE_CLASSES, rows_key
+from hwrt.values.sizes import rows_key
 
 SLACK = 4
 """A derived budget is this many times what the device's limits predict."""
@@ -43,7 +43,7 @@ class Budgets:
         self._of_node = np.array(kinds.of_node, np.intp)
         self._changing = [at for at, node in enumerate(kinds.examples) if depends_on_values(node)]
         self.depend_on_values = bool(self._changing)
-        self._known = Lru[Hashable, tuple[RunBudget, list[int]]](MOST_SIZE_CLASSES)
+        self._known = Lru[Hashable, tuple[RunBudget, list[int]]](64)
         inputs = (value for at in self._changing for value in kinds.examples[at].inputs)
         self._indices = list({each for each in inputs if each.spec.dtype.is_integer and each.spec.ndim == 1})
         self.declared = [at for at, node in enumerate(nodes) if node.brick.budget is not None]

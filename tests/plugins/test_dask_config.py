@@ -113,6 +113,7 @@ def load_security(info):
 @pytest.mark.slow
 def test_dasks_own_certificates_and_scheme_are_used_if_the_section_has_none():
     import dask
+    import distributed  # noqa: F401  # If `set` came first, it would take this module's defaults away again.
 
     from hwrt_dask.cluster import _security
 
