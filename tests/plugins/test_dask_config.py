@@ -10,6 +10,16 @@ import hwrt
 from hwrt_dask.options import DaskOptions
 from support.clusters import LOOPBACK
 
+
+@pytest.fixture
+def dask_config():
+    """Were `distributed` first imported within a `set`, its defaults would go when that ends."""
+    import dask
+    import distributed  # noqa: F401
+
+    return dask.config
+
+
 WATCHED = """
 import json, sys, anyio, hwrt
 
@@ -90,12 +100,10 @@ async def test_a_port_that_is_not_a_schedulers_is_left_out_with_the_reason():
 
 
 @pytest.mark.slow
-async def test_dasks_own_demand_for_encryption_keeps_the_runtime_from_a_plain_cluster():
-    import dask
-
+async def test_dasks_own_demand_for_encryption_keeps_the_runtime_from_a_plain_cluster(dask_config):
     with (
         socket.create_server((LOOPBACK, 0)) as plain,
-        dask.config.set({"distributed.comm.require-encryption": True}),
+        dask_config.set({"distributed.comm.require-encryption": True}),
     ):
         section = {"address": f"tcp://{LOOPBACK}:{plain.getsockname()[1]}", "connect_timeout": 1}
         async with hwrt.Runtime(hwrt.Config(backends={"dask": section}, plugins={"timeout": 120})) as rt:
@@ -111,10 +119,7 @@ def load_security(info):
 
 
 @pytest.mark.slow
-def test_dasks_own_certificates_and_scheme_are_used_if_the_section_has_none():
-    import dask
-    import distributed  # noqa: F401  # If `set` came first, it would take this module's defaults away again.
-
+def test_dasks_own_certificates_and_scheme_are_used_if_the_section_has_none(dask_config):
     from hwrt_dask.cluster import _security
 
     tls = {
@@ -123,11 +128,11 @@ def test_dasks_own_certificates_and_scheme_are_used_if_the_section_has_none():
         "tls.min-version": 1.3,
         "default-scheme": "tls",
     }
-    with dask.config.set({f"distributed.comm.{key}": value for key, value in tls.items()}):
+    with dask_config.set({f"distributed.comm.{key}": value for key, value in tls.items()}):
         options = DaskOptions.parse({"address": f"{LOOPBACK}:1"})
         found = _security(options)
     assert (found.require_encryption, found.tls_client_cert) == (True, "me.pem")
     assert found.tls_min_version == ssl.TLSVersion.TLSv1_3
-    with dask.config.set({"distributed.client.security-loader": f"{__name__}.load_security"}):
+    with dask_config.set({"distributed.client.security-loader": f"{__name__}.load_security"}):
         found = _security(DaskOptions.parse({"address": options.address}))
     assert (found.require_encryption, found.tls_ca_file) == (True, f"for tls://{LOOPBACK}:1")

@@ -12,6 +12,7 @@ import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hwrt.compiler.signature import Signature
 from hwrt.compiler.specialization import Specialization
 from hwrt.scheduling.scheduler import Scheduler
 from hwrt.values import spec
@@ -88,6 +89,8 @@ async def test_nothing_outlives_its_request(tiny):
         for each in gc.get_objects():
             if type(each) is Specialization:
                 each._surveys.clear()
+            elif type(each) is Signature:
+                each._layouts.clear()
             elif type(each) is Scheduler:
                 each.forget_decisions()
         gc.collect()
